@@ -1,0 +1,95 @@
+"""One measurement, taken inside the process that is given over to it."""
+
+import os
+import resource
+import shutil
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from time import perf_counter
+
+import numpy as np
+from readers import READERS, Reader
+from reference import Fingerprint, fingerprint
+from rows import Work
+
+FRAMES_CHECKED = 6
+PIMS_TRIAL_SECONDS = 0.7
+
+
+@dataclass(frozen=True)
+class Job:
+    reader: str
+    threads: int
+    work: Work
+    path: Path
+    frames: int
+    numbers: Sequence[int]
+    cache: Path
+    trial: bool
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds_per_frame: float
+    peak_bytes: int
+    fingerprints: dict[int, Fingerprint]
+
+
+def measure(job: Job) -> Timing:
+    if job.work.workers and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: job.work.workers])
+    seconds, pictures = {"cold": _cold, "open": _opening}.get(job.work.method, _reading)(job)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return Timing(seconds, peak, {number: fingerprint(picture) for number, picture in pictures.items()})
+
+
+def _open(job: Job) -> Reader:
+    return READERS[job.reader](job.path, job.work.mode, job.threads)
+
+
+def _reading(job: Job) -> tuple[float, dict[int, np.ndarray]]:
+    reader = _open(job)
+    checked = {job.numbers[int(at)] for at in np.linspace(0, len(job.numbers) - 1, FRAMES_CHECKED)}
+    pictures, count = {}, 0
+    start = perf_counter()
+    frames = getattr(reader, job.work.method)(job.numbers)
+    if job.trial and job.work.method in ("iterated", "strided") and len(job.numbers) > 1:
+        next(frames)  # Starting up would weigh more in a sample than in the whole.
+        start = perf_counter()
+    for number, picture in frames:
+        count += 1
+        if number in checked and picture is not None:
+            pictures[number] = np.array(picture)  # A view would keep its whole batch in memory.
+        if job.trial and job.reader == "pims" and perf_counter() - start > PIMS_TRIAL_SECONDS:
+            break
+    return (perf_counter() - start) / count, pictures
+
+
+def _cold(job: Job) -> tuple[float, dict[int, np.ndarray]]:
+    """Each frame comes from a new reader that has shown frame 0: set up, but with nothing useful in hand."""
+    pictures, seconds = {}, 0.0
+    for number in job.numbers:
+        reader = _open(job)
+        reader.frame(0)
+        start = perf_counter()
+        picture = reader.frame(number)
+        seconds += perf_counter() - start
+        pictures[number] = np.array(picture)
+        reader.close()
+    return seconds / len(job.numbers), pictures
+
+
+def _opening(job: Job) -> tuple[float, dict[int, np.ndarray]]:
+    if job.reader == "videoarray" and job.work.mode == "unindexed":
+        shutil.rmtree(job.cache, ignore_errors=True)
+    start = perf_counter()
+    reader = _open(job)
+    frames = len(reader)
+    seconds = perf_counter() - start
+    if frames != job.frames:
+        raise ValueError(f"counted {frames} frames, not {job.frames}")
+    pictures = {number: np.array(reader.frame(number)) for number in job.numbers[:2]}
+    reader.close()
+    return seconds / frames, pictures
