@@ -1,0 +1,3 @@
+from videoarray._apps.cli import main
+
+raise SystemExit(main())

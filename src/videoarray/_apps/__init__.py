@@ -1,0 +1,1 @@
+"""Entry points: the command line and the plugins for xarray and napari."""

@@ -1,0 +1,61 @@
+"""``videoarray demo``: motion per frame, saved as a contact sheet with a plot."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from videoarray._array import VideoArray
+from videoarray._inference.map_frames import map_frames
+from videoarray._values.text import printable
+
+COLUMNS, ROWS, CELL_WIDTH, MARGIN, PLOT_HEIGHT = 4, 2, 280, 12, 220
+INK, LINE, FAINT = (40, 44, 52), (42, 127, 212), (208, 212, 218)
+
+
+def demo(source: str | Path, output: Path) -> None:
+    video = VideoArray(source)
+    sizes = video.to_dask().chunks[0]
+    print(video)
+    print(
+        f"{len(sizes)} chunks of frames: {', '.join(map(str, sizes[:24]))}{', ...' * (len(sizes) > 24)}",
+        flush=True,
+    )
+    small = VideoArray(source, format="gray", width=min(160, video.shape[2]))
+    motion = map_frames(_motion, small, overlap=(1, 0))["result"].values
+    print(f"Most motion at frame {motion.argmax()}, {video.times[motion.argmax()]:.2f} s")
+    shown = np.unique(np.linspace(0, len(video) - 1, COLUMNS * ROWS).round().astype(int))
+    size = {"width" if video.shape[2] >= video.shape[1] else "height": CELL_WIDTH}
+    thumbnails = VideoArray(source, format="rgb24", width=size.get("width"), height=size.get("height"))[shown]
+    _sheet(thumbnails, shown, video.times, motion).save(output, "PNG")
+    print(f"Saved {printable(output)}")
+
+
+def _motion(batch: NDArray[Any]) -> Any:
+    return np.abs(np.diff(batch.astype(np.int16), axis=0)).mean(axis=(1, 2))
+
+
+def _sheet(thumbnails: NDArray[Any], shown: NDArray[Any], times: NDArray[Any], motion: NDArray[Any]) -> Any:
+    from PIL import Image, ImageDraw
+
+    cell_width, cell_height = CELL_WIDTH + MARGIN, thumbnails.shape[1] + 30
+    top = MARGIN + cell_height * -(-len(shown) // COLUMNS) + 26
+    sheet = Image.new("RGB", (MARGIN + COLUMNS * cell_width, top + PLOT_HEIGHT + 34), "white")
+    draw = ImageDraw.Draw(sheet)
+    left, right, bottom = 56, sheet.width - 2 * MARGIN, top + PLOT_HEIGHT
+    span, peak = max(times[-1] - times[0], 1e-9), max(motion.max(), 1e-9)
+    xs = left + (times - times[0]) / span * (right - left)
+    for at, (frame, pixels) in enumerate(zip(shown, thumbnails, strict=True)):
+        x, y = MARGIN + at % COLUMNS * cell_width, MARGIN + at // COLUMNS * cell_height
+        sheet.paste(Image.fromarray(pixels), (x, y))
+        draw.text((x, y + len(pixels) + 3), f"frame {frame}, {times[frame]:.2f} s", INK, font_size=14)
+        draw.line((xs[frame], top, xs[frame], bottom), FAINT)
+        draw.text((xs[frame], bottom + 6), f"{times[frame]:.1f} s", INK, anchor="ma", font_size=13)
+    for level in (0, peak / 2, peak):
+        y = bottom - level / peak * PLOT_HEIGHT
+        draw.line((left, y, right, y), FAINT)
+        draw.text((left - 6, y), f"{level:.2f}", INK, anchor="rm", font_size=13)
+    draw.text((left, top - 24), "Motion: mean change in gray level from the frame before", INK, font_size=15)
+    draw.line(list(zip(xs.tolist(), (bottom - motion / peak * PLOT_HEIGHT).tolist(), strict=True)), LINE, 2)
+    return sheet

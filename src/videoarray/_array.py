@@ -1,0 +1,266 @@
+"""`VideoArray` and `imread`."""
+
+import math
+import operator
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self, overload
+
+import dask.array
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from videoarray._decoding.pool import POOL
+from videoarray._planning.chunks import check_chunks
+from videoarray._planning.selection import Selection, normalise
+from videoarray._reading import passes
+from videoarray._reading.video import Info, Video
+from videoarray._storage.segments import Sources, find_segments
+from videoarray._values.limits import thread_budget
+from videoarray._values.options import PathLike, check_options
+from videoarray._views import card, dask_array, labelled
+
+if TYPE_CHECKING:
+    import xarray
+
+TOLERANCE_SECONDS = 1e-9  # i / fps must not round down to frame i - 1
+
+
+class VideoArray:
+    """The frames of a video, indexed like a NumPy array and decoded on demand.
+
+    Frame ``i`` is the ``i``-th picture that playing the file shows, bit for bit, whatever was read before.
+    The object pickles small, can be shared among threads and across a fork, and needs no closing.
+
+    Parameters
+    ----------
+    source : str, Path or list of them
+        A path or an fsspec URL. A list, a glob or a folder gives segments joined along time, globs and
+        folders in natural order.
+    format : {None, "rgb24", "bgr24", "rgba", "rgb48", "gray", "gray16", "luma"}
+        None gives a gray file's values unchanged, and ``"rgb24"`` for all else. ``"luma"`` is the stored Y
+        plane at its own depth, with no conversion.
+    height, width : int, optional
+        The size of the result, scaled bilinearly. One alone keeps the proportions.
+    rotate : bool
+        Apply the file's turns and mirrors, as players do.
+    stream : int, optional
+        Which video stream, counting from 0. By default FFmpeg's best, never cover art.
+    errors : {"warn", "raise"}
+        For damaged frames: go on with a `DecodeWarning`, or raise `DecodeError`.
+    index : str, Path, False or None
+        Where the index is kept. None: the sidecar ``<video>.index.zarr`` if there is one, else the user's
+        cache folder. False: nowhere.
+    frame_cache : str, Path, True or None
+        A Zarr store for decoded frames. True: in the user's cache folder.
+    timestamps : array-like, optional
+        Seconds, one a frame, in place of the file's own times.
+    storage_options : dict, optional
+        Passed to fsspec.
+
+    Raises
+    ------
+    FileNotFoundError
+        There is no such file, or nothing matches.
+    VideoError
+        The file is no readable video. The message names the cause.
+    """
+
+    __module__ = "videoarray"
+
+    def __init__(
+        self,
+        source: Sources,
+        *,
+        format: str | None = None,
+        height: int | None = None,
+        width: int | None = None,
+        rotate: bool = True,
+        stream: int | None = None,
+        errors: str = "warn",
+        index: PathLike | bool | None = None,
+        frame_cache: PathLike | bool | None = None,
+        timestamps: ArrayLike | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._options = check_options(
+            format=format,
+            height=height,
+            width=width,
+            rotate=rotate,
+            stream=stream,
+            errors=errors,
+            index=index,
+            frame_cache=frame_cache,
+            timestamps=timestamps,
+            storage_options=storage_options,
+        )
+        self._places = find_segments(source, self._options.storage_options)
+        self._identity: str | None = None
+        self._identity = self._video.identity
+        self._video.warn_if_cut_short()
+
+    @cached_property
+    def _video(self) -> Video:
+        """An unpickled array opens its files when it is first used."""
+        return Video(self._places, self._options, self._identity)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_video"}
+
+    def __dask_tokenize__(self) -> tuple[Any, ...]:
+        return self._video.reader.token, self._options.timestamps is not None and self.times.tobytes()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """``(frames, height, width)``, then the channels unless the format is gray."""
+        return self._video.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """uint8 or uint16."""
+        return self._video.reader.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def times(self) -> NDArray[np.float64]:
+        """Seconds, one a frame, strictly rising from 0. Given `timestamps` are kept as given."""
+        return self._video.times
+
+    @property
+    def keyframes(self) -> NDArray[np.int64]:
+        """The frames where the file says that decoding can start. The first is always 0."""
+        return self._video.keyframes
+
+    @property
+    def fps(self) -> float:
+        """The average rate: frames over duration."""
+        return self._video.fps
+
+    @property
+    def info(self) -> Info:
+        """Container, codec, pixel format, duration, rotation and tags."""
+        return self._video.info
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, key: Any) -> NDArray[Any]:
+        """Decode just the frames that `key` selects, in file order and each GOP at most once."""
+        selection, rest = Selection.whole(self.shape).narrowed(key)
+        array = self._video.reader.select(selection)
+        return array if rest is None else array[rest]
+
+    def __iter__(self) -> Iterator[NDArray[Any]]:
+        """Every frame in turn, in bounded memory."""
+        return self._video.reader.iterate(len(self), thread_budget())
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("a video has no array to share: its frames must be decoded")
+        return np.asarray(self[:], dtype)
+
+    @overload
+    def frame_at(self, seconds: float) -> int: ...  # type: ignore[overload-overlap]
+    @overload
+    def frame_at(self, seconds: ArrayLike) -> NDArray[np.int64]: ...
+    def frame_at(self, seconds: ArrayLike) -> int | NDArray[np.int64]:
+        """The number of the frame on screen at each time. ValueError outside the video."""
+        given = np.asarray(seconds, np.float64)
+        moments = given + TOLERANCE_SECONDS
+        start, end = self.times[0], self.times[0] + self.info.duration_seconds
+        if (outside := ~((moments >= start) & (moments < end))).any():
+            raise ValueError(
+                f"{given[outside][0]} s is outside the video, which runs from {start} s to {end} s"
+            )
+        frames = self.times.searchsorted(moments, "right") - 1
+        return frames if given.ndim else int(frames)
+
+    def locate(self, frame: int) -> tuple[str, int]:
+        """The path or URL (without credentials) of the file that holds a frame, and its number there."""
+        number = normalise(operator.index(frame), self.shape[:1])[0]
+        segment = self._video.reader.segment_of(number)
+        return segment.source.place.name, number - segment.file_start
+
+    def to_dask(self, chunks: int | str = "auto") -> dask.array.Array:
+        """The frames as a dask array. See `imread` for `chunks`."""
+        return dask_array.to_dask(self._video, chunks)
+
+    def to_xarray(self, chunks: int | str = "auto") -> "xarray.DataArray":
+        """A lazy DataArray on ``time``, ``y``, ``x`` and ``channel``, with ``time`` and ``frame`` coordinates."""
+        return labelled.label(self._video, self.to_dask(chunks))
+
+    def check(self) -> passes.Report:
+        """Decode everything, on all cores, and report damaged frames and gaps. Never raises for damage."""
+        return passes.check(self._video)
+
+    def close(self) -> None:
+        """Free this video's idle decoders and their pictures now. It can still be read afterwards."""
+        if "_video" in vars(self):
+            for segment in self._video.reader.segments:
+                POOL.release(segment.source.token)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return card.one_line(self._video)
+
+    def _repr_html_(self) -> str:
+        return card.card(self._video)
+
+
+def imread(
+    source: Sources,
+    *,
+    chunks: int | str = "auto",
+    format: str | None = None,
+    height: int | None = None,
+    width: int | None = None,
+    rotate: bool = True,
+    stream: int | None = None,
+    errors: str = "warn",
+    index: PathLike | bool | None = None,
+    frame_cache: PathLike | bool | None = None,
+    timestamps: ArrayLike | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> dask.array.Array:
+    """Open a video as a dask array whose chunks follow its keyframes.
+
+    A task seeks once and decodes one contiguous run. Indexing the array reads only the frames selected.
+
+    Parameters
+    ----------
+    source : str, Path or list of them
+        A path, an fsspec URL, a glob, a folder or a list.
+    chunks : "auto", "gop", int or str
+        ``"gop"`` is one GOP a chunk. Otherwise a target: dask's ``array.chunk-size`` for ``"auto"``, a number
+        of frames, or a size such as ``"64MiB"``. Whole GOPs are grouped up to the target, and only a GOP of
+        more than twice the target is split, into equal parts.
+    format, height, width, rotate, stream, errors, index, frame_cache, timestamps, storage_options
+        As for `VideoArray`.
+    """
+    check_chunks(chunks)
+    return VideoArray(
+        source,
+        format=format,
+        height=height,
+        width=width,
+        rotate=rotate,
+        stream=stream,
+        errors=errors,
+        index=index,
+        frame_cache=frame_cache,
+        timestamps=timestamps,
+        storage_options=storage_options,
+    ).to_dask(chunks)

@@ -1,0 +1,92 @@
+"""A container's own framing: is it intact between two packets, and is the file as long as it says?
+
+Demuxers step over a hole without a word, so that the packets after it would pass for sound ones.
+"""
+
+import re
+from collections.abc import Callable
+
+Read = Callable[[int, int], bytes]
+_SEGMENT = 0x18538067
+_EBML_MASTERS = (_SEGMENT, 0x1F43B675, 0xA0)  # segment, cluster, block group
+_EBML_LEAVES = (
+    *(
+        0x8E,
+        0x9B,
+        0xA1,
+        0xA3,
+        0xA4,
+        0xA7,
+        0xAB,
+        0xAF,
+        0xBF,
+        0xE7,
+        0xEC,
+        0xFA,
+        0xFB,
+        0xFD,
+        0x5854,
+        0x75A1,
+        0x75A2,
+    ),
+    *(0x1043A770, 0x114D9B74, 0x1254C367, 0x1549A966, 0x1654AE6B, 0x1941A469, 0x1A45DFA3, 0x1C53BB6B),
+)
+_CHUNK_NAME = re.compile(rb"\d\d[a-zA-Z_\d]{2}|ix\d\d|JUN[KQ]|LIST|RIFF|idx1|indx")
+TS_PACKET_BYTES = (188, 192, 204)
+
+
+def first_break(container: str, between: bytes, previous_size: int) -> int | None:
+    """Where the framing fails in the bytes from the end of one packet to the start of the next."""
+    step = {"matroska,webm": _matroska_step, "avi": _avi_step, "flv": _flv_step}[container]
+    at = previous_size % 2 if container == "avi" else 0
+    while at < len(between):
+        if (size := step(between[at : at + 16])) is None:
+            return at
+        at += size
+    return None
+
+
+def _ebml_element(head: bytes) -> tuple[int, int, int | None]:
+    """Its id, the size of its header, and the size of its body if that is known."""
+    id_bytes = 9 - sum(head[:1]).bit_length()
+    size_bytes = 9 - sum(head[id_bytes : id_bytes + 1]).bit_length()
+    mask = (1 << 7 * size_bytes) - 1
+    size = int.from_bytes(head[id_bytes : id_bytes + size_bytes]) & mask
+    return int.from_bytes(head[:id_bytes]), id_bytes + size_bytes, None if size == mask else size
+
+
+def _matroska_step(head: bytes) -> int | None:
+    kind, header, size = _ebml_element(head)
+    if kind in _EBML_MASTERS:
+        return header
+    return header + size if kind in _EBML_LEAVES and size is not None else None
+
+
+def _avi_step(head: bytes) -> int | None:
+    if not _CHUNK_NAME.match(head):
+        return None
+    size = int.from_bytes(head[4:8], "little")
+    return 12 if head[:4] in (b"LIST", b"RIFF") else 8 + size + size % 2
+
+
+def _flv_step(head: bytes) -> int | None:
+    return 15 + int.from_bytes(head[5:8]) if sum(head[4:5]) & 31 in (8, 9, 18) else None
+
+
+def transport_is_intact(span: bytes) -> bool:
+    """Whether a stretch that begins at a transport packet has all its sync bytes."""
+    return any(not span[at::size].strip(b"\x47") for size in TS_PACKET_BYTES for at in (0, 4))
+
+
+def is_cut_short(container: str, read: Read, size: int) -> bool:
+    if container == "mpegts":
+        return all(size % packet for packet in TS_PACKET_BYTES)
+    if container == "matroska,webm":
+        _, header, body = _ebml_element(read(0, 16))
+        start = header + (body or 0)
+        kind, header, body = _ebml_element(read(start, start + 16))
+        return kind == _SEGMENT and start + header + (body or 0) > size
+    at = 0
+    while container == "avi" and (head := read(at, at + 8))[:4] == b"RIFF":
+        at += 8 + int.from_bytes(head[4:], "little")
+    return at > size

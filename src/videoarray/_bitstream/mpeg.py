@@ -1,0 +1,100 @@
+"""MPEG-1, MPEG-2 and MPEG-4 part 2: a B picture is shown before the last picture of another type."""
+
+from videoarray._bitstream.syntax import Ordering, Syntax
+
+NOT_CODED_BYTES = 8  # an MPEG-4 picture this small may say only that there is no picture
+
+
+class Mpeg2(Syntax):
+    has_preambles = True
+    needs_primer = False
+    picture_code = b"\0\0\1\0"
+    sequence_code = b"\0\0\1\xb3"
+    group_code = b"\0\0\1\xb8"
+
+    def __init__(self) -> None:
+        self._header = b""
+        self._types: list[str] = []
+
+    def picture_type(self, packet: bytes, start: int = 0) -> str:
+        """``"I"``, ``"P"`` or ``"B"``; ``"?"`` if there is no readable picture."""
+        at = packet.find(self.picture_code, start)
+        return "?IPB????"[packet[at + 5] >> 3 & 7] if 0 <= at < len(packet) - 5 else "?"
+
+    def starts_cleanly(self, packet: bytes) -> bool | None:
+        return None if (kind := self.picture_type(packet)) == "?" else kind == "I"
+
+    def is_disposable(self, packet: bytes) -> bool:
+        return packet.startswith(self.picture_code) and self.picture_type(packet) == "B"
+
+    def note_extradata(self, extradata: bytes) -> None:
+        self._header = b""
+
+    def note_headers(self, packet: bytes) -> None:
+        header = packet[: max(0, packet.find(self.picture_code, 0, 4096))].split(self.group_code)[0]
+        if self.sequence_code in header:
+            self._header = header
+
+    def note_picture(self, packet: bytes, is_key: bool) -> None:
+        self._types.append(self.picture_type(packet))
+
+    def preamble(self) -> bytes:
+        return self._header
+
+    def ordering(self) -> Ordering | None:
+        order, held = [], None
+        usual = "B" if "B" in self._types else "P"
+        for packet, kind in enumerate(self._types):
+            if kind == "?":  # most likely what stood one period of P pictures earlier
+                before = "".join(self._types[max(0, packet - 16) : packet]).replace("I", "P").split("P")
+                kind = "B" if len(before) > 2 and len(before[-1]) < len(before[-2]) else "P"
+            if kind == usual == "B":
+                order.append(packet)
+            else:
+                order += [] if held is None else [held]
+                held = packet
+        return Ordering(order + ([] if held is None else [held]), regular="?" not in self._types)
+
+
+class Mpeg4(Mpeg2):
+    picture_code = b"\0\0\1\xb6"
+    sequence_code = b"\0\0\1\x20"
+    group_code = b"\0\0\1\xb3"
+    name_code = b"\0\0\1\xb2"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._encoder_name = b""
+        self._deferred = ""
+        self._packed = self._has_empty_pictures = False
+
+    def picture_type(self, packet: bytes, start: int = 0) -> str:
+        at = packet.find(self.picture_code, start)
+        return "IPBP"[packet[at + 4] >> 6] if 0 <= at < len(packet) - 4 else "?"
+
+    def note_headers(self, packet: bytes) -> None:
+        super().note_headers(packet)
+        if (at := self._header.find(self.name_code)) >= 0:
+            self._encoder_name = self._header[at:]
+
+    def preamble(self) -> bytes:
+        return self._header + (b"" if self.name_code in self._header else self._encoder_name)
+
+    def note_picture(self, packet: bytes, is_key: bool) -> None:
+        # DivX packs two pictures in a packet. FFmpeg then decodes each picture one packet late, until a
+        # placeholder packet makes up for it.
+        kind = self.picture_type(packet)
+        if self._deferred:
+            kind, self._deferred = self._deferred, kind if len(packet) > NOT_CODED_BYTES else ""
+        else:
+            self._has_empty_pictures |= len(packet) <= NOT_CODED_BYTES
+            second = self.picture_type(packet, packet.find(self.picture_code) + 4)
+            self._deferred = second if second == "B" else ""
+            self._packed |= second == "B"
+        self._types.append(kind)
+
+    def ordering(self) -> Ordering | None:
+        ordering = None if self._has_empty_pictures else super().ordering()
+        if ordering:
+            ordering.regular &= not self._packed
+        return ordering

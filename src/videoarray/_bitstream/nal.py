@@ -1,0 +1,190 @@
+"""What H.264 and HEVC share: units, bit fields, parameter sets and picture order counts."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Container, Iterator
+from itertools import pairwise
+
+from videoarray._bitstream.syntax import Syntax
+
+START_CODE = b"\0\0\1"
+KEPT_OF_A_TYPE = 64
+SEI_ENCODER_NAME, SEI_RECOVERY_POINT = 5, 6
+
+
+class Bits:
+    """Reads fields from the start of a unit's payload. ValueError past the end."""
+
+    def __init__(self, payload: bytes) -> None:
+        data = payload.replace(b"\0\0\3", b"\0\0")
+        self._value, self._left = int.from_bytes(data), 8 * len(data)
+
+    def fixed(self, count: int) -> int:
+        self._left -= count
+        if self._left < 0:
+            raise ValueError("the header is cut short")
+        field = self._value >> self._left
+        self._value -= field << self._left
+        return field
+
+    def golomb(self, most: int = 2**32) -> int:
+        value = self.fixed(2 * (self._left - self._value.bit_length()) + 1) - 1
+        if value > most:
+            raise ValueError("a field is out of range")
+        return value
+
+    def signed(self) -> int:
+        value = self.golomb()
+        return (value + 1) // 2 if value % 2 else -value // 2
+
+
+class NalSyntax(Syntax):
+    has_preambles = True
+    needs_primer = False
+    header_bytes: int
+    slice_types: Container[int]
+    parameter_types: tuple[int, ...]
+    sei_type: int
+
+    def __init__(self, extradata: bytes) -> None:
+        self._length_bytes = 0  # 0: units are parted by start codes
+        self._in_band: dict[bytes, int] = {}
+        self._encoder_name = b""
+        self.note_extradata(extradata)
+
+    def unit_type(self, unit: bytes) -> int:
+        raise NotImplementedError
+
+    def _configuration(self, extradata: bytes) -> tuple[int, list[bytes]]:
+        """The size of the length before each unit, and the parameter sets, from an avcC or hvcC record."""
+        raise NotImplementedError
+
+    def _parse_parameters(self, kind: int, bits: Bits) -> None:
+        raise NotImplementedError
+
+    def units(self, packet: bytes, most: int = 4096) -> Iterator[bytes]:
+        """Each unit, a slice only up to its first `most` bytes. The packet may be cut short."""
+        size = self._length_bytes
+        at = 0 if size else packet.find(START_CODE)
+        while 0 <= at < len(packet):
+            start = at + (size or len(START_CODE))
+            at = start + int.from_bytes(packet[at:start]) if size else packet.find(START_CODE, start)
+            stop = len(packet) if at < 0 else min(at, len(packet))
+            if stop - start >= self.header_bytes:
+                is_slice = self.unit_type(packet[start : start + 1]) in self.slice_types
+                yield packet[start : min(stop, start + most) if is_slice else stop]
+            elif size and at == start:
+                return  # zeros, of which there may be megabytes
+
+    def first_slice(self, packet: bytes) -> bytes | None:
+        return next(
+            (unit for unit in self.units(packet, 48) if self.unit_type(unit) in self.slice_types), None
+        )
+
+    def is_malformed(self, packet: bytes) -> bool:
+        if not (size := self._length_bytes):
+            return not packet[:64].lstrip(b"\0").startswith(b"\1")
+        at = 0
+        while at + size < len(packet) and (length := int.from_bytes(packet[at : at + size])):
+            if packet[at + size] & 0x80:
+                return True
+            at += size + length
+        return at == 0 or at > len(packet)
+
+    def holds_no_picture(self, packet: bytes) -> bool:
+        """Whether this is a sound packet of nothing but headers."""
+        if len(packet) > 2048 or self.is_malformed(packet) or packet.endswith(b"\0\0"):
+            return False
+        plain = (*self.parameter_types, self.sei_type)
+        return all(self.unit_type(unit) in plain or len(unit) <= 4 for unit in self.units(packet))
+
+    def sei_messages(self, unit: bytes) -> Iterator[tuple[int, bytes]]:
+        data, at = unit[self.header_bytes :].replace(b"\0\0\3", b"\0\0"), 0
+        while at + 2 < len(data):
+            numbers = [0, 0]
+            for i in range(2):
+                while at < len(data) - 1 and data[at] == 255:
+                    numbers[i], at = numbers[i] + 255, at + 1
+                numbers[i], at = numbers[i] + sum(data[at : at + 1]), at + 1
+            yield numbers[0], data[at : at + numbers[1]]
+            at += numbers[1]
+
+    def note_extradata(self, extradata: bytes) -> None:
+        self._in_band.clear()
+        self._length_bytes, units = 0, []
+        if len(extradata) > 6 and not extradata.startswith((START_CODE, b"\0" + START_CODE)):
+            with contextlib.suppress(IndexError):
+                self._length_bytes, units = self._configuration(extradata)
+        for unit in units or self.units(extradata):
+            self._learn(unit)
+
+    def note_headers(self, packet: bytes) -> None:
+        for unit in self.units(packet, 2):
+            if (kind := self.unit_type(unit)) in self.slice_types:
+                return
+            if kind in self.parameter_types and self._learn(unit := unit.rstrip(b"\0")):
+                self._in_band.pop(unit, None)
+                self._in_band[unit] = kind
+                if len(same := [u for u, k in self._in_band.items() if k == kind]) > KEPT_OF_A_TYPE:
+                    del self._in_band[same[0]]
+            elif kind == self.sei_type and b"x264 - core " in unit[:256]:
+                self._encoder_name = unit.rstrip(b"\0")
+
+    @property
+    def has_parameters_in_band(self) -> bool:
+        return bool(self._in_band)
+
+    def preamble(self) -> bytes:
+        size, units = self._length_bytes, filter(None, [*self._in_band, self._encoder_name])
+        if not size:
+            return b"".join(b"\0" + START_CODE + unit for unit in units)
+        return b"".join(len(unit).to_bytes(size) + unit for unit in units if len(unit) < 256**size)
+
+    def _learn(self, unit: bytes) -> bool:
+        try:
+            self._parse_parameters(self.unit_type(unit), Bits(unit[self.header_bytes : 1024]))
+        except (ValueError, IndexError):
+            return False
+        return True
+
+
+def length_prefixed(record: bytes, at: int, count: int, units: list[bytes]) -> int:
+    """Add `count` units with two-byte lengths to `units`, and give the position after them."""
+    for _ in range(count):
+        stop = at + 2 + (record[at] << 8 | record[at + 1])
+        units.append(record[at + 2 : stop])
+        at = stop
+    return at
+
+
+def unwrap(low_bits: int, period: int, previous: int) -> int:
+    """The order count with these low bits that lies nearest to the previous one."""
+    step = (low_bits - previous) % period
+    return previous + (step - period if step > period // 2 else step)
+
+
+def sort_by_count(pictures: list[tuple[int, int, int | None]]) -> tuple[list[int], bool]:
+    """Order (packet, sequence, order count) triples, and say whether every count was sound.
+
+    A picture whose count is unreadable or taken fills a vacancy in its sequence, so that the others keep
+    their numbers.
+    """
+    sequences = defaultdict(list)
+    for packet, sequence, count in pictures:
+        sequences[sequence].append((packet, count))
+    order, sound = [], True
+    for members in sequences.values():
+        known = {count: packet for packet, count in reversed(members) if count is not None}
+        placed: list[tuple[float, int]] = sorted(known.items())
+        if len(known) < len(members):
+            sound, counts = False, sorted(known)
+            step = min((b - a for a, b in pairwise(counts)), default=1)
+            vacancies = (c for a, b in pairwise(counts) for c in range(a + step, b, step))
+            latest = -float("inf")
+            for packet, count in members:
+                if count is not None and known[count] == packet:
+                    latest = max(latest, count)
+                else:
+                    placed.append((next(vacancies, latest + 0.5), packet))
+        order += [packet for _, packet in sorted(placed)]
+    return order, sound

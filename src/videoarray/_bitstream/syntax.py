@@ -1,0 +1,62 @@
+"""What can be learnt from a codec's packets without decoding them.
+
+Note [Parameter sets]
+    A keyframe need not carry all that a decoder must know. Parameter sets may have changed in-band long
+    before it, and FFmpeg works around old encoders' bugs only once it has seen their name in the first packet.
+    The scan gathers these headers, and the index keeps for each keyframe a *preamble* to put in front of it.
+"""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Ordering:
+    """The order of display, as the packets' own headers give it."""
+
+    packets: list[int]  # those that hold a picture, in the order shown
+    jumps: list[int] = field(default_factory=list)  # those just after a missing reference picture
+    regular: bool = True  # no fields, packed pictures or unreadable headers
+
+
+class Syntax:
+    """A codec of which nothing is known. The `note` methods serve one scan; the others keep no state."""
+
+    has_preambles = False
+    needs_primer = True  # the first keyframe may hold tables that later ones rely on
+
+    @property
+    def has_parameters_in_band(self) -> bool:
+        """Whether a packet so far has carried parameter sets that belong in the container's header."""
+        return False
+
+    def starts_cleanly(self, packet: bytes) -> bool | None:
+        """Whether this and later pictures need no earlier packet; None if the packet does not say."""
+        return None
+
+    def is_disposable(self, packet: bytes) -> bool:
+        """Whether it is certain that no other picture refers to this one."""
+        return False
+
+    def is_malformed(self, packet: bytes) -> bool:
+        return False
+
+    def note_extradata(self, extradata: bytes) -> None:
+        """The container replaces the codec's parameters from here on."""
+
+    def note_headers(self, packet: bytes) -> None:
+        """Gather what belongs in the preamble."""
+
+    def note_picture(self, packet: bytes, is_key: bool) -> None:
+        """Gather what `ordering` needs. Called for every packet in turn."""
+
+    def preamble(self) -> bytes:
+        return b""
+
+    def ordering(self) -> Ordering | None:
+        return None
+
+
+class SelfContained(Syntax):
+    """A codec whose every keyframe stands alone."""
+
+    needs_primer = False

@@ -1,0 +1,165 @@
+"""From a decoded picture to the array that the options ask for."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+from numpy.typing import NDArray
+
+from videoarray._values.errors import VideoError
+from videoarray._values.index import Header
+from videoarray._values.limits import limit
+from videoarray._values.options import Pixels
+
+# FFmpeg's name, the channels, and the type.
+_TARGETS = {
+    "rgb24": ("rgb24", (3,), "uint8"),
+    "bgr24": ("bgr24", (3,), "uint8"),
+    "rgba": ("rgba", (4,), "uint8"),
+    "rgb48": ("rgb48le", (3,), "uint16"),
+    "gray": ("gray", (), "uint8"),
+    "gray16": ("gray16le", (), "uint16"),
+}
+_PLANAR_8_BIT = frozenset(("yuv420p", "yuv422p", "yuv444p", "yuvj420p", "yuvj422p", "yuvj444p"))
+_BLOCK_PIXELS = 2**17  # stays in the processor's cache between the steps of `_stretch`
+
+
+@dataclass(frozen=True)
+class Converter:
+    target: str  # an FFmpeg pixel format
+    plane_only: bool
+    height: int  # before turning
+    width: int
+    transpose: bool
+    steps: tuple[int, int]
+    shape: tuple[int, ...]
+    dtype: str
+
+    @classmethod
+    def plan(cls, header: Header, pixels: Pixels, name: str) -> "Converter":
+        stored = av.VideoFormat(header.pixel_format)
+        is_gray = (
+            stored.name.startswith("gray") and not stored.name.startswith("grayf") and _depth(stored) <= 16
+        )
+        plane_only = pixels.format == "luma" or (pixels.format is None and is_gray)
+        if plane_only:
+            target, channels, dtype = _luma_target(stored, name)
+        else:
+            target, channels, dtype = _TARGETS[pixels.format or "rgb24"]
+        transpose, steps = _orientation(header.display_matrix if pixels.rotate else [])
+        height, width = (header.width, header.height) if transpose else (header.height, header.width)
+        height, width = (
+            pixels.height or max(1, round(height * (pixels.width or width) / width)),
+            pixels.width or max(1, round(width * (pixels.height or height) / height)),
+        )
+        if height * width > limit("max-pixels"):
+            raise ValueError(f"{name}: frames of {height} x {width} are over the limit videoarray.max-pixels")
+        unturned = (width, height) if transpose else (height, width)
+        return cls(target, plane_only, *unturned, transpose, steps, (height, width, *channels), dtype)
+
+    def __call__(self, picture: av.VideoFrame, reformatter: VideoReformatter) -> NDArray[Any]:
+        """The frame, perhaps as a read-only view of the decoder's own memory."""
+        same_size = (picture.height, picture.width) == (self.height, self.width)
+        stored = picture.format.name
+        line = None
+        if self.target == "gray" and not self.plane_only and same_size and stored in _PLANAR_8_BIT:
+            line = _gray_line(stored, int(picture.color_range), int(picture.colorspace))
+        if line:
+            array = _stretch(_plane(picture, "uint8"), *line)
+        elif self.plane_only and same_size and stored == self.target:
+            array = _plane(picture, self.dtype)
+            array.flags.writeable = False
+        else:
+            try:
+                converted = reformatter.reformat(picture, self.width, self.height, self.target, threads=1)
+            except av.FFmpegError as error:
+                raise VideoError(
+                    f"FFmpeg cannot convert {stored} to {self.target} ({error.strerror})"
+                ) from None
+            array = _plane(converted, self.dtype, self.shape[2:])
+            array.flags.writeable = converted is not picture and array.flags.writeable
+        if self.transpose:
+            array = array.swapaxes(0, 1)
+        return array if self.steps == (1, 1) else array[:: self.steps[0], :: self.steps[1]]
+
+
+def rotation_degrees(matrix: Sequence[int]) -> int:
+    """Counterclockwise, as FFmpeg reports it."""
+    if not matrix:
+        return 0
+    a, b, c, d = matrix
+    return -round(math.degrees(math.atan2(b / (math.hypot(b, d) or 1), a / (math.hypot(a, c) or 1))))
+
+
+def _orientation(matrix: Sequence[int]) -> tuple[bool, tuple[int, int]]:
+    """The matrix takes (x, y) to (a x + c y, b x + d y). Only quarter turns and mirrors are applied."""
+    if not matrix or abs((rotation_degrees(matrix) + 45) % 90 - 45) > 1:
+        return False, (1, 1)
+    a, b, c, d = matrix
+    transpose = abs(b) > abs(a)
+    down, across = (b, c) if transpose else (d, a)
+    return transpose, (-1 if down < 0 else 1, -1 if across < 0 else 1)
+
+
+def _depth(stored: av.VideoFormat) -> int:
+    return int(stored.components[0].bits)
+
+
+def _luma_target(stored: av.VideoFormat, name: str) -> tuple[str, tuple[int, ...], str]:
+    if stored.is_rgb or stored.has_palette or not 8 <= _depth(stored) <= 16 or stored.name.startswith("xyz"):
+        raise ValueError(
+            f"{name}: format='luma' needs a Y plane, but the file is coded as {stored.name}. Use 'gray'."
+        )
+    depth = _depth(stored)
+    target = stored.name
+    if not target.startswith(("yuv", "gray", "nv")):  # Y is packed with other values, or shifted
+        target = "gray" if target == "ya8" else "yuv444p" + (f"{depth}le" if depth > 8 else "")
+    return target, (), "uint8" if depth == 8 else "uint16"
+
+
+def _plane(picture: av.VideoFrame, dtype: str, channels: tuple[int, ...] = ()) -> NDArray[Any]:
+    plane, size = picture.planes[0], 1 if dtype == "uint8" else 2
+    if plane.line_size < 0:  # a bottom-up bitmap
+        return picture.to_ndarray().astype(dtype)
+    kind = np.dtype(dtype).newbyteorder(">" if size == 2 and picture.format.is_big_endian else "<")
+    strides = (plane.line_size, size * channels[0], size) if channels else (plane.line_size, size)
+    return np.ndarray((picture.height, picture.width, *channels), kind, plane, 0, strides)
+
+
+@lru_cache(maxsize=64)
+def _gray_line(stored: str, color_range: int, colorspace: int) -> tuple[int, int, int, int] | None:
+    """Whole-number arithmetic that gives just what swscale does for each of the 256 values, several times faster."""
+    ramp = av.VideoFrame(256, 2, stored)
+    ramp.color_range, ramp.colorspace = color_range, colorspace
+    for plane in ramp.planes:
+        plane.update(bytes(plane.buffer_size))
+    values = np.arange(256, dtype=np.uint8)
+    _plane(ramp, "uint8")[:] = values
+    try:
+        table = VideoReformatter().reformat(ramp, format="gray", threads=1).to_ndarray()
+    except av.FFmpegError:
+        return None
+    lines = [(0, 255, 0, 0), *((16, 235, gain, bias) for gain in (168, 169) for bias in range(384, 640))]
+    return next((line for line in lines if (_stretch(values[None], *line) == table).all()), None)
+
+
+def _stretch(luma: NDArray[Any], black: int, white: int, gain: int, bias: int) -> NDArray[Any]:
+    """y + (y * gain + bias) // 1024, for y = the level above black."""
+    if not gain:
+        return luma.copy()
+    gray = np.empty(luma.shape, np.uint8)
+    rows = max(1, _BLOCK_PIXELS // luma.shape[1])
+    for top in range(0, len(luma), rows):
+        level = np.clip(luma[top : top + rows], np.uint8(black), np.uint8(white), out=gray[top : top + rows])
+        level -= black
+        extra = level.astype(np.uint16)
+        extra *= gain
+        extra += bias
+        extra >>= 10
+        level += extra.astype(np.uint8)
+    return gray

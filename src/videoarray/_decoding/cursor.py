@@ -1,0 +1,265 @@
+"""A warm decoder at some place in a stream, with the pictures that it has lately passed."""
+
+import contextlib
+from collections.abc import Container, Iterator, Sequence
+from typing import Any
+
+import av
+from av.video.reformatter import VideoReformatter
+
+from videoarray._decoding.decoder import Decoder, make_packet, threads_for
+from videoarray._decoding.ledger import NEVER, Ledger, Misordered, Mode, Picture, Surprise
+from videoarray._decoding.packets import packets_of
+from videoarray._decoding.stream import Stream
+from videoarray._values.limits import limit
+
+STEP_FRAMES = 32  # a request this near the last one is taken for a step, and others are likely to follow
+READ_AHEAD_PACKETS = 300
+NOT_INTRA = (2, 3, 4)  # P, B and S pictures
+
+
+class _UnsafeStart(Exception):
+    """The keyframe that a run began at depends on earlier packets."""
+
+
+class Cursor:
+    """Used by one thread at a time; the pool sees to that."""
+
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
+        self.reformatter = VideoReformatter()
+        self.last_frame = -NEVER
+        self.awaited = False  # a long read stopped part-way through a GOP, and its next part should come
+        self._packets = packets_of(stream)
+        self._kept: dict[int, Picture] = {}  # in rising order
+        self._most_kept = 0
+        self._decoder: Decoder | None = None
+        self._witness: Decoder | None = None
+        self._ledger: Ledger | None = None
+        self._mode, self._key, self._stop_frame, self._highest_fed = Mode.QUICK, 0, 0, -1
+        self._reusable = False
+        header = stream.index.header
+        self._picture_bytes = (
+            header.height * header.width * av.VideoFormat(header.pixel_format).bits_per_pixel // 8 + 4096
+        )
+        self._side_data: dict[int, list[tuple[str, bytes]]] = {}
+        for packet, kind, data in header.side_data:
+            self._side_data.setdefault(packet, []).append((kind, bytes.fromhex(data)))
+
+    @property
+    def cached_bytes(self) -> int:
+        """FFmpeg keeps a freed picture's buffer for reuse, so the most that was ever kept counts."""
+        return self._most_kept * self._picture_bytes
+
+    @property
+    def spent(self) -> bool:
+        return self._ledger is None
+
+    def distance(self, frame: int) -> int | None:
+        """How many frames lie before `frame` for this cursor; None if it would have to seek."""
+        if frame in self._kept:
+            return 0
+        ledger, index = self._ledger, self.stream.index
+        if ledger is None or not ledger.next_frame <= frame < self._stop_frame or ledger.has_skipped(frame):
+            return None
+        if index.key_packets[self.stream.key_for(frame)] > ledger.next_packet:
+            return None
+        return frame - ledger.next_frame + 1
+
+    def pictures(self, frames: Sequence[int], threads: int, *, stepping: bool) -> Iterator[Picture]:
+        """The pictures of rising, distinct `frames`. With `stepping`, neighbours are kept for later calls."""
+        last, step = frames[-1], frames[0] - self.last_frame
+        capacity = (
+            limit("picture-cache") // self._picture_bytes if stepping and abs(step) <= STEP_FRAMES else 0
+        )
+        keep_from = last - capacity + 1 if capacity and step < 0 else last
+        wanted = frames if isinstance(frames, range) else set(frames)
+        stop_packet = len(self.stream.index.packet_sizes) if stepping and step == 1 else 0
+        stop_frame = 0
+        for at, frame in enumerate(frames):
+            if frame >= stop_frame and not (stepping and step == 1):
+                stop_frame = self._end_of_run(frames, at)
+                stop_packet = self.stream.stop_packet(stop_frame - 1)
+                reach = self.stream.index.frame_packets.item(min(last, stop_frame - 1)) + READ_AHEAD_PACKETS
+            elif stepping:
+                reach = frame + READ_AHEAD_PACKETS
+            if frame not in self._kept:
+                self._reach(frame, wanted, keep_from, stop_packet, min(reach, stop_packet), threads)
+            picture = self._kept[frame]
+            self.last_frame = frame
+            self._forget(frame if stepping else frame + 1, capacity if step >= 0 else NEVER)
+            if capacity:
+                self._most_kept = max(self._most_kept, min(capacity, len(self._kept)))
+            yield picture
+        self.awaited = not stepping and not self.spent
+
+    def keyframe(self, key: int) -> Picture | None:
+        """A keyframe's picture from its packet alone, or None if that is not enough."""
+        frame, stop = int(self.stream.index.keyframes[key]), int(self.stream.index.key_packets[key]) + 1
+        self._start(frame, key, Mode.QUICK, 1)
+        with contextlib.suppress(Surprise, _UnsafeStart):
+            self._decode_until(frame, (), frame, stop, stop)
+        return self._kept.get(frame)
+
+    def _end_of_run(self, frames: Sequence[int], at: int) -> int:
+        """The safe keyframe at which the frames from `at` on first leave a whole GOP out."""
+        stop = self.stream.stop_frame(frames[at])
+        if isinstance(frames, range) and frames.step == 1:
+            return self.stream.stop_frame(frames[-1])
+        for frame in frames[at + 1 :]:
+            if frame >= stop:
+                if frame >= (following := self.stream.stop_frame(stop)):
+                    break
+                stop = following
+        return stop
+
+    def _forget(self, before: int, capacity: int) -> None:
+        kept = self._kept
+        while len(kept) > capacity and (oldest := next(iter(kept))) < before:
+            del kept[oldest]
+
+    def _reach(
+        self, frame: int, wanted: Container[int], keep_from: int, stop: int, reach: int, threads: int
+    ) -> None:
+        """Decode until `frame` is kept, with more care after each surprise.
+
+        The first careful run starts a GOP early, in case the keyframe leans on it. If that GOP is itself
+        damaged it is no help, and the second starts at the keyframe.
+        """
+        stream, surprises = self.stream, 0
+        if self.distance(frame) is None:
+            self._start(frame, stream.key_for(frame), Mode.QUICK, threads)
+        while True:
+            try:
+                self._decode_until(frame, wanted, keep_from, stop, reach)
+            except _UnsafeStart:
+                stream.distrusted.add(self._key)
+                self._start(frame, stream.key_for(frame), self._mode, threads)
+            except Surprise as surprise:
+                surprises += 1
+                key = stream.key_for(frame)
+                if self._mode is Mode.QUICK and key > 0 and surprises == 1:
+                    self._start(frame, self._earlier(key), Mode.CAREFUL, 1)
+                elif isinstance(surprise, Misordered) and self._key == key and self._mode is Mode.CAREFUL:
+                    self._start(frame, key, Mode.COUNTING, 1)
+                else:
+                    self._start(frame, key, Mode.CAREFUL, 1)
+            else:
+                if frame in self._kept:
+                    return
+                raise AssertionError(f"frame {frame} was never settled")
+
+    def _earlier(self, key: int) -> int:
+        safe = self.stream.index.safe_keys
+        earlier = [k for k in safe[: safe.searchsorted(key)][-4:].tolist() if k not in self.stream.distrusted]
+        return int(earlier[-1]) if earlier else key
+
+    def _start(self, frame: int, key: int, mode: Mode, threads: int) -> None:
+        index, header = self.stream.index, self.stream.index.header
+        quick = mode is Mode.QUICK
+        self._kept.clear()
+        self._ledger = None
+        same = self._decoder and self._decoder.threads == threads_for(header.decoder, threads)
+        if self._decoder and quick and same and self._reusable:
+            self._decoder.flush()
+        else:
+            self._most_kept = 0
+            self._decoder = self._new_decoder(threads, strict=quick)
+        # A strict decoder gives no picture for a faulty packet, so one decodes beside the lenient one.
+        self._witness = None if quick or header.decoder == "h264" else self._new_decoder(1, strict=True)
+        # See Note [Parameter sets]: a flush keeps them, which is right only if they never change.
+        self._reusable = (
+            quick and header.keys_inspected and len(header.preambles) == 1 and not header.side_data
+        )
+        self._mode, self._key, self._highest_fed = mode, key, -1
+        self._stop_frame = len(index) if quick else self.stream.stop_frame(frame)
+        self._ledger = Ledger(index, key, self._stop_frame, mode)
+
+    def _new_decoder(self, threads: int, strict: bool) -> Decoder:
+        header = self.stream.index.header
+        decoder = Decoder(
+            header.decoder, header.decoder_settings, bytes.fromhex(header.extradata), threads, strict
+        )
+        if self.stream.syntax.needs_primer:
+            _try(decoder, make_packet(self._packets.primer(), -1))
+            decoder.flush()
+        return decoder
+
+    def _decode_until(
+        self, frame: int, wanted: Container[int], keep_from: int, stop: int, reach: int
+    ) -> None:
+        ledger, index = self._ledger, self.stream.index
+        assert ledger is not None
+        careful = self._mode is not Mode.QUICK
+        if careful:
+            stop = self.stream.stop_packet(frame)
+        own_key = index.key_packets[self.stream.key_for(frame)] if careful else 0
+        while frame not in self._kept and self._ledger:
+            if finished := ledger.next_packet >= stop:
+                self._drain(ledger)
+            else:
+                shown = index.packet_frames.item(ledger.next_packet)
+                # Only pictures that the index knows to be out of order are skipped: see docs/guarantee.md.
+                passing = 0 <= shown < min(keep_from, self._highest_fed) and shown not in wanted
+                self._highest_fed = max(self._highest_fed, shown)
+                self._feed(
+                    ledger, shown if passing and index.header.may_skip and not careful else None, reach
+                )
+            for picture in ledger.settled(finished):
+                if picture.frame >= keep_from or (picture.frame >= frame and picture.frame in wanted):
+                    if ledger.damaged_from < own_key:
+                        raise Surprise
+                    self._kept[picture.frame] = picture
+
+    def _feed(self, ledger: Ledger, skippable: int | None, reach: int) -> None:
+        stream, number = self.stream, ledger.next_packet
+        index, syntax = stream.index, stream.syntax
+        data = self._packets.get(number, max(reach, number + 1))
+        if skippable is not None and syntax.is_disposable(data):
+            ledger.skip(skippable)
+            return
+        ledger.feed(self._mode is not Mode.QUICK and syntax.is_disposable(data))
+        side_data = self._side_data.get(number, [])
+        first = index.key_packets.item(self._key)
+        at_file_start = self._key == 0 and stream.first_frame == 0
+        if number == first:
+            if not at_file_start and syntax.starts_cleanly(data) is False:
+                raise _UnsafeStart
+            data = bytes.fromhex(index.header.preambles[index.key_preambles[self._key]]) + data
+            latest = {k: v for packet, items in self._side_data.items() if packet <= number for k, v in items}
+            side_data = list(latest.items())
+        packet = make_packet(data, number, side_data)
+        assert self._decoder is not None
+        pictures = _try(self._decoder, packet)
+        if pictures is None and self._mode is Mode.QUICK:
+            raise Surprise  # with threads, the error may be any recent packet's
+        if pictures is None or (self._witness and _try(self._witness, packet) is None):
+            ledger.fail(number)
+        for pixels in pictures or ():
+            if (
+                pixels.pts == first
+                and not at_file_start
+                and pixels.pict_type in NOT_INTRA
+                and not pixels.key_frame
+            ):
+                raise _UnsafeStart
+            ledger.arrive(pixels)
+
+    def _drain(self, ledger: Ledger) -> None:
+        assert self._decoder is not None
+        self._ledger = self._witness = None
+        self._packets.rest()
+        self._reusable &= self.stream.index.header.codec != "hevc"  # it can keep pictures through a flush
+        pictures = _try(self._decoder, None)
+        if pictures is None and self._mode is Mode.QUICK:
+            raise Surprise
+        for pixels in pictures or ():
+            ledger.arrive(pixels)
+        ledger.finish()
+
+
+def _try(decoder: Decoder, packet: Any) -> list[av.VideoFrame] | None:
+    try:
+        return decoder.decode(packet)
+    except av.FFmpegError:
+        return None

@@ -1,0 +1,108 @@
+"""One FFmpeg decoder, made from the index alone."""
+
+import ctypes
+import os
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import av
+from av.packet import PacketSideData, packet_sidedata_type_from_literal
+
+from videoarray._values.errors import VideoError
+from videoarray._values.limits import limit
+
+SideData = Iterable[tuple[str, bytes]]
+# Other decoders gain little from threads, or stop reporting damage with them.
+THREAD_TYPES = {
+    **dict.fromkeys(("h264", "hevc", "vvc", "vp8", "vp9", "libdav1d"), "FRAME"),
+    **dict.fromkeys(("ffv1", "prores", "jpeg2000", "dnxhd"), "SLICE"),
+}
+MOST_THREADS = 8
+_SETTINGS = (
+    *("width", "height", "pix_fmt", "bits_per_coded_sample", "bits_per_raw_sample", "reorder_depth"),
+    *("color_range", "colorspace", "color_primaries", "color_trc", "field_order", "chroma_sample_location"),
+)
+
+
+def settings_of(context: Any) -> dict[str, Any]:
+    """What a demuxer told its decoder, as plain values."""
+    settings = {name: getattr(context, name, None) for name in _SETTINGS}
+    settings = {k: v if isinstance(v, str) else int(v) for k, v in settings.items() if v is not None}
+    try:
+        tag = context.codec_tag
+    except UnicodeDecodeError as error:
+        tag = error.object.decode("latin-1")
+    return {**settings, "codec_tag": tag}
+
+
+def make_packet(data: bytes, number: int, side_data: SideData = ()) -> Any:
+    """See Note [Pictures are named by packet]."""
+    packet = av.Packet(len(data))  # FFmpeg reads past the end, and only its own buffers are padded
+    packet.update(data)
+    packet.pts = number
+    for kind, value in side_data:
+        extra = PacketSideData(packet_sidedata_type_from_literal(kind), len(value))  # type: ignore[call-arg, arg-type]
+        extra.update(value)
+        packet.set_sidedata(extra)
+    return packet
+
+
+class Decoder:
+    """With `strict`, decoders that would hide an error raise it. H.264's marks its pictures instead."""
+
+    def __init__(
+        self, name: str, settings: dict[str, Any], extradata: bytes, threads: int, strict: bool
+    ) -> None:
+        try:
+            context: Any = av.CodecContext.create(name, "r")
+        except ValueError:
+            raise VideoError(f"this build of PyAV has no {name} decoder") from None
+        options = {"max_pixels": str(min(limit("max-pixels"), 2**31 - 1))}
+        for key, value in settings.items():
+            if key == "codec_tag":
+                if value.isascii():
+                    context.codec_tag = value
+            elif hasattr(type(context), key):
+                setattr(context, key, value)
+            else:
+                options[key] = str(value)
+        context.extradata = extradata or None
+        context.thread_count = self.threads = threads_for(name, threads)
+        context.thread_type = THREAD_TYPES.get(name, "SLICE")
+        if name == "h264" and self.threads > 1:
+            # A picture's damage flag is copied when it is output, perhaps while another thread still decodes
+            # it. Holding pictures back by one round of threads closes that race
+            # (test_damage.py::test_threads_do_not_hide_damage).
+            context.reorder_depth = min(16, context.reorder_depth + self.threads)
+        if strict and name != "h264":
+            options["err_detect"] = "crccheck+explode"
+        context.options = options
+        self._context = context
+        if self.threads > 1:
+            _threaded.add(weakref.ref(self, _threaded.discard))
+
+    def decode(self, packet: Any) -> list[av.VideoFrame]:
+        """The pictures that are ready; with None, all that are left."""
+        pictures: list[av.VideoFrame] = self._context.decode(packet)
+        return pictures
+
+    def flush(self) -> None:
+        self._context.flush_buffers()
+
+
+def threads_for(name: str, threads: int) -> int:
+    return min(threads, MOST_THREADS) if name in THREAD_TYPES else 1
+
+
+# In a forked child, freeing an inherited decoder would wait for ever for threads that are not there. They are
+# held from before the fork, since Python frees other threads' locals in the child before any hook runs, and
+# leaked there (test_load.py::test_forked_children).
+_threaded: set["weakref.ref[Decoder]"] = set()
+_held: list[list[Decoder | None]] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lambda: _held.append([reference() for reference in _threaded.copy()]),
+        after_in_parent=_held.pop,
+        after_in_child=lambda: ctypes.pythonapi.Py_IncRef(ctypes.py_object(_held.copy())),
+    )

@@ -1,0 +1,126 @@
+"""FFmpeg's demuxers over a `Source`, and over nothing else."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+import av
+
+from videoarray._bitstream.framing import TS_PACKET_BYTES
+from videoarray._storage.source import Source
+
+BLOCK_BYTES = 2**16
+FUTILE_ERRORS = 64  # a demuxer that fails this often in a row is at its end
+
+
+class SourceFile:
+    """A file object for PyAV, whose callbacks lose exceptions: a failure is kept, and raised afterwards."""
+
+    def __init__(self, source: Source, patches: Sequence[Sequence[int]] = ()) -> None:
+        extension = os.path.splitext(source.place.basename)[1]
+        self.name = "video" + (extension if extension[1:].isascii() and extension[1:].isalnum() else "")
+        self.source, self.position = source, 0
+        self.reach = 0  # how far a remote request should go
+        self.read_ahead = BLOCK_BYTES  # and by how much at least
+        self._patches = [(start, min(size, 2**32 - 1).to_bytes(4) + b"free") for start, size in patches]
+        self._failure: BaseException | None = None
+        self._waiting = False
+
+    def read(self, size: int) -> bytes:
+        start = self.position
+        if self._failure:
+            return b""
+        try:
+            self._waiting = True
+            reach = self.reach if start < self.reach else start + self.read_ahead
+            data = self.source.read(start, start + size, reach)
+            self._waiting = False
+        except BaseException as error:
+            self._waiting, self._failure = False, error
+            return b""
+        for at, patch in self._patches:
+            if start - len(patch) < at < start + len(data):
+                cut = max(0, start - at)
+                data = (data[: at + cut - start] + patch[cut:] + data[at + len(patch) - start :])[: len(data)]
+        self.position += len(data)
+        return data
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self.position = max(0, offset + (0, self.position, self.source.size)[whence])
+        return self.position
+
+    def tell(self) -> int:
+        return self.position
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Wrap every call into the demuxer.
+
+        Ctrl-C at the wrong moment in a callback would be swallowed and look like the end of the file, so the
+        interrupt is held until the call returns (test_remote.py::test_ctrl_c_during_a_scan).
+        """
+        previous = (
+            signal.getsignal(signal.SIGINT) if threading.current_thread() is threading.main_thread() else None
+        )
+
+        def hold(number: int, frame: FrameType | None) -> None:
+            try:
+                previous(number, frame)  # type: ignore[misc, operator]
+            except BaseException as error:
+                self._failure = error
+                if self._waiting:
+                    raise
+
+        if callable(previous):
+            signal.signal(signal.SIGINT, hold)
+        try:
+            yield
+        finally:
+            if callable(previous):
+                signal.signal(signal.SIGINT, previous)
+            if self._failure:
+                raise self._failure from None
+
+
+class Demuxer:
+    def __init__(self, file: SourceFile, format: str | None = None, **options: str) -> None:
+        self.file = file
+        # With no protocol allowed, a playlist or a concat script cannot open what it names.
+        options = {"protocol_whitelist": "none", **options}
+        if format == "mpegts" or (format is None and _looks_like_transport(file.source.read(0, 2048))):
+            options["resync_size"] = str(2**31 - 1)  # by default it gives up after a hole of 64 KiB
+        lenient: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
+        with file.guarded():
+            self.container = av.open(file, "r", format, options, buffer_size=BLOCK_BYTES, **lenient)
+
+    def packets(self, streams: Sequence[Any], batch: int) -> Iterator[Any]:
+        """The packets that hold data, going on past whatever the demuxer cannot read."""
+        errors, ended = 0, False
+        demuxed = self.container.demux(list(streams))
+        while not ended and errors < FUTILE_ERRORS:
+            found, size = [], 0
+            with self.file.guarded():
+                try:
+                    for packet in demuxed:
+                        if packet.size:
+                            found.append(packet)
+                            errors, size = 0, size + packet.size
+                            if len(found) >= batch or size > 2**20:
+                                break
+                    else:
+                        ended = True
+                except (av.FFmpegError, IndexError):  # PyAV's IndexError: a stream appeared part-way
+                    errors += 1
+                    demuxed = self.container.demux(list(streams))
+            yield from found
+
+    def close(self) -> None:
+        self.container.close()
+
+
+def _looks_like_transport(head: bytes) -> bool:
+    return any(head[at::size][:5] == b"G" * 5 for size in TS_PACKET_BYTES for at in range(size))

@@ -1,0 +1,180 @@
+"""The bytes of packet number n: straight from the file where possible, else through a demuxer."""
+
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import av
+import numpy as np
+
+from videoarray._decoding.demuxer import Demuxer, SourceFile
+from videoarray._decoding.stream import Stream
+from videoarray._values.errors import VideoError
+
+LOCAL_BLOCK_BYTES = 2**18
+REMOTE_BLOCK_BYTES = 2**26
+SEEKS_BY_BYTE = ("mpegts", "mpeg")
+READ_ON_PACKETS = 16  # passing over this few is cheaper than a seek
+
+
+def checksum(packet: bytes) -> int:
+    return zlib.crc32(packet[-512:], zlib.crc32(packet[:512]))
+
+
+class PacketsByPosition:
+    def __init__(self, stream: Stream) -> None:
+        self._source, self._index = stream.source, stream.index
+        self._start, self._block = 0, b""
+
+    def get(self, number: int, stop: int) -> bytes:
+        """Packet `number`; those up to `stop` are likely to be asked for next."""
+        positions, sizes = self._index.packet_positions, self._index.packet_sizes
+        start, size = positions.item(number), sizes.item(number)
+        if not self._start <= start <= start + size <= self._start + len(self._block):
+            most = LOCAL_BLOCK_BYTES if self._source.place.local else REMOTE_BLOCK_BYTES
+            ends = positions[number:stop][:16384] + sizes[number:stop][:16384]
+            end = int(ends[ends <= start + most].max(initial=start + size))
+            self._start, self._block = start, self._source.read(start, end)
+        return self._block[start - self._start : start - self._start + size]
+
+    def primer(self) -> bytes:
+        start, size = self._index.header.primer
+        return self._source.read(start, start + size)
+
+    def rest(self) -> None:
+        self._block = b""
+
+
+class PacketsByDemuxing:
+    """Seeks land where they please, so packets are recognised by position, size and checksum."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._source, self._index = stream.source, stream.index
+        self._demuxer: Demuxer | None = None
+        self._packets: Iterator[Any] = iter(())
+        self._next = -READ_ON_PACKETS - 1
+
+    def get(self, number: int, stop: int) -> bytes:
+        if 0 <= number - self._next <= READ_ON_PACKETS and (data := self._read_on(number, stop)):
+            return data
+        back = 0
+        while True:
+            anchor = number - back
+            if self._seek(anchor, stop) and (data := self._recognise(number, stop, from_start=anchor < 0)):
+                return data
+            if anchor < 0:
+                raise VideoError(
+                    f"{self._source.place}: the demuxer does not give the packets that it gave when the file "
+                    "was indexed. Open it with index=False."
+                )
+            back = 4 * back + 4
+
+    def primer(self) -> bytes:
+        self._seek(-1, 0)
+        self._next = -READ_ON_PACKETS - 1
+        return next(
+            (bytes(packet) for packet in self._packets if packet.size == self._index.header.primer[1]), b""
+        )
+
+    def rest(self) -> None:
+        """The demuxer stays open: the next GOP may follow."""
+
+    def _seek(self, anchor: int, stop: int) -> bool:
+        """Go to about packet `anchor`, or with a negative one to the start of the file."""
+        header = self._index.header
+        if anchor < 0 or self._demuxer is None:
+            self._open(thoroughly=anchor < 0)
+        assert self._demuxer is not None
+        container, file = self._demuxer.container, self._demuxer.file
+        by_id = header.container in SEEKS_BY_BYTE
+        matching = [
+            s
+            for s in container.streams
+            if (s.id == header.stream_id if by_id else s.index == header.stream_position)
+        ]
+        if not matching:
+            return False
+        if anchor >= 0:
+            self._read_ahead(anchor, stop)
+            try:
+                with file.guarded():
+                    if by_id:
+                        known = self._index.packet_positions[max(0, anchor - 256) : anchor + 1]
+                        container.seek(int(known.max(initial=0)), unsupported_byte_offset=True)
+                    else:
+                        container.seek(int(self._index.packet_ticks[anchor]), stream=matching[0])
+            except av.FFmpegError:
+                return False
+        self._packets = self._demuxer.packets(matching[:1], batch=1)
+        return True
+
+    def _open(self, thoroughly: bool) -> None:
+        if self._demuxer:
+            self._demuxer.close()
+        header, self._demuxer = self._index.header, None
+        briefly = {"probesize": "32768", "skip_estimate_duration_from_pts": "1", "fflags": "-genpts"}
+        file = SourceFile(self._source, header.patches)
+        try:
+            self._demuxer = Demuxer(file, header.container.split(",")[0], **({} if thoroughly else briefly))
+        except av.FFmpegError as error:
+            if thoroughly:
+                raise VideoError(f"{self._source.place}: cannot be opened again ({error.strerror})") from None
+            self._open(thoroughly=True)
+
+    def _read_ahead(self, number: int, stop: int) -> None:
+        if self._demuxer and not self._source.place.local:
+            positions = self._index.packet_positions
+            here = int(positions[max(0, number - 256) : number + 1].max())
+            end = int(
+                positions[stop + 1 : stop + 3].max(initial=-1)
+            )  # a parser ends a packet at the next one
+            self._demuxer.file.reach = min(
+                end if end > here else self._source.size, here + REMOTE_BLOCK_BYTES
+            )
+
+    def _recognise(self, number: int, stop: int, from_start: bool) -> bytes | None:
+        """Read until a packet is beyond doubt one of the index, then count on from it."""
+        index = self._index
+        last_position = index.packet_positions[number : number + 256].max()
+        for count, packet in enumerate(self._packets):
+            data = bytes(packet)
+            position = -1 if packet.pos is None else packet.pos
+            if from_start and count == 0 and self._is(0, data) and position == index.packet_positions[0]:
+                same = np.zeros(1, np.int64)
+            else:
+                same = (
+                    np.flatnonzero(index.packet_positions == position) if position >= 0 else np.zeros(0, int)
+                )
+                same = same[index.packet_checksums[same] == checksum(data)]
+            if len(same) == 1 and self._is(same[0], data):
+                self._next = int(same[0]) + 1
+                if self._next > number:
+                    return data if self._next == number + 1 else None
+                return self._read_on(number, stop)
+            if position > last_position >= 0:
+                break
+        return None
+
+    def _read_on(self, number: int, stop: int) -> bytes | None:
+        self._read_ahead(number, stop)
+        for packet in self._packets:
+            if not self._is(self._next, data := bytes(packet)):
+                break
+            self._next += 1
+            if self._next > number:
+                return data
+        self._next = -READ_ON_PACKETS - 1
+        return None
+
+    def _is(self, number: int, data: bytes) -> bool:
+        index = self._index
+        return bool(
+            index.packet_sizes[number] == len(data) and index.packet_checksums[number] == checksum(data)
+        )
+
+
+Packets = PacketsByPosition | PacketsByDemuxing
+
+
+def packets_of(stream: Stream) -> Packets:
+    return (PacketsByPosition if stream.index.header.by_position else PacketsByDemuxing)(stream)

@@ -1,0 +1,56 @@
+"""A video stream ready to be decoded: its bytes, its index, and where decoding can start."""
+
+from functools import cached_property
+
+from videoarray._bitstream.codecs import syntax_for
+from videoarray._bitstream.syntax import Syntax
+from videoarray._storage.source import Source
+from videoarray._values.index import Index
+
+
+class NeedsEarlierPackets(Exception):
+    """A part of an index holds no keyframe that is safe to start from."""
+
+
+class Stream:
+    """`index` may be a part of the file's; `first_frame` is then where that part begins."""
+
+    def __init__(self, source: Source, index: Index, token: str, first_frame: int = 0) -> None:
+        self.source, self.index, self.token, self.first_frame = source, index, token, first_frame
+        self.distrusted: set[int] = set()  # keyframes that a read found unsafe
+
+    @cached_property
+    def syntax(self) -> Syntax:
+        header = self.index.header
+        syntax = syntax_for(header.codec, bytes.fromhex(header.extradata))
+        for preamble in header.preambles[:64]:
+            syntax.note_headers(bytes.fromhex(preamble))
+        return syntax
+
+    def key_for(self, frame: int) -> int:
+        """The last keyframe, by its place in `Index.keyframes`, from which `frame` can be decoded."""
+        safe = self.index.safe_keys
+        at = int(self.index.safe_keyframes.searchsorted(frame, "right")) - 1
+        while at >= 0 and safe[at] in self.distrusted:
+            at -= 1
+        if at < 0:
+            raise NeedsEarlierPackets
+        return int(safe[at])
+
+    def stop_frame(self, frame: int) -> int:
+        """The first safe keyframe after `frame`, or the length."""
+        starts = self.index.safe_keyframes
+        at = starts.searchsorted(frame, "right")
+        return int(starts[at]) if at < len(starts) else len(self.index)
+
+    def stop_packet(self, frame: int) -> int:
+        """One past the last packet that any frame before ``stop_frame(frame)`` needs."""
+        index, stop = self.index, self.stop_frame(frame)
+        if stop == len(index):
+            return len(index.packet_sizes)
+        next_key = int(index.key_packets[index.keyframes.searchsorted(stop)])
+        last = int(index.last_packets[stop - 1])  # leading pictures follow that key
+        if last < next_key:
+            return next_key
+        second_field = last + 1 < len(index.packet_sizes) and index.packet_frames[last + 1] < 0
+        return last + 1 + int(second_field)

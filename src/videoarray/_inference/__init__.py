@@ -1,0 +1,1 @@
+"""`map_frames`: run a function over a video and keep its results."""

@@ -1,0 +1,89 @@
+"""The result's variables, gathered from pieces that may overlap and come in any order."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from videoarray._inference.outputs import Kind, Piece, Schema
+from videoarray._values.index import Ints
+
+STATUS_ATTRIBUTES = {"flag_values": [0, 1, 2], "flag_meanings": "good concealed missing"}
+
+
+class Column(NamedTuple):
+    dimensions: tuple[str, ...]
+    shape: tuple[int, ...]
+    dtype: str
+    rows: Callable[[int, int], NDArray[Any]]  # a stretch of it, so that the whole need not fit in memory
+    attributes: dict[str, Any]
+
+
+def columns(
+    pieces: Sequence[Piece],
+    schema: Schema,
+    frames: Ints,
+    order: Ints,
+    times: NDArray[np.float64],
+    load: Callable[[Piece, str], NDArray[Any]],
+) -> dict[str, Column]:
+    """`frames` are those done, rising; `order` picks from them the frames that the user asked for."""
+    load = lru_cache(maxsize=4)(load)
+    owners = np.full(len(frames), -1)
+    for number, piece in enumerate(pieces):
+        owners[piece.start : piece.stop] = number
+    assert (owners >= 0).all()
+    asked = frames[order]
+
+    def column(name: str, kind: Kind, dimension: str, attributes: dict[str, Any]) -> tuple[Column, Ints]:
+        firsts, counts = (
+            np.arange(len(frames)) - np.array([p.start for p in pieces], int)[owners],
+            np.ones(len(frames), int),
+        )
+        for number, piece in enumerate(pieces if kind.ragged else ()):
+            places = piece.start + np.flatnonzero(owners[piece.start : piece.stop] == number)
+            row_frames = load(piece, f"{name}_frame")
+            firsts[places] = row_frames.searchsorted(frames[places])
+            counts[places] = row_frames.searchsorted(frames[places], "right") - firsts[places]
+        offsets = np.append(0, np.cumsum(counts[order]))
+
+        def rows(start: int, stop: int) -> NDArray[Any]:
+            wanted = np.arange(start, stop)
+            at = offsets.searchsorted(wanted, "right") - 1
+            sources, source_rows = owners[order[at]], firsts[order[at]] + wanted - offsets[at]
+            out = np.empty((len(wanted), *kind.shape), kind.dtype)
+            by_source = np.argsort(sources, kind="stable")
+            for same in (
+                np.split(by_source, np.flatnonzero(np.diff(sources[by_source])) + 1) if len(wanted) else ()
+            ):
+                out[same] = load(pieces[sources[same[0]]], name)[source_rows[same]]
+            return out
+
+        dimensions = (dimension, *(f"{name}_dim_{axis + 1}" for axis in range(len(kind.shape))))
+        return Column(dimensions, (int(offsets[-1]), *kind.shape), kind.dtype, rows, attributes), counts[
+            order
+        ]
+
+    found = {
+        "time": _held("time", times[asked], {"units": "s"}),
+        "frame": _held("time", asked, {}),
+        "status": column(
+            "status", Kind(False, (), "uint8"), "time", {**STATUS_ATTRIBUTES, "coordinates": "frame"}
+        )[0],
+    }
+    for name, kind in schema.items():
+        dimension, coordinate = (f"{name}_row", f"{name}_frame") if kind.ragged else ("time", "frame")
+        found[name], counts = column(name, kind, dimension, {"coordinates": coordinate})
+        if kind.ragged:
+            found[coordinate] = _held(dimension, np.repeat(asked, counts), {})
+    return found
+
+
+def _held(dimension: str, values: NDArray[Any], attributes: dict[str, Any]) -> Column:
+    return Column((dimension,), values.shape, values.dtype.name, partial(_stretch, values), attributes)
+
+
+def _stretch(values: NDArray[Any], start: int, stop: int) -> NDArray[Any]:
+    return values[start:stop]

@@ -1,0 +1,241 @@
+"""`map_frames`: check the arguments, plan the tasks, run what is missing, and label the result."""
+
+import os
+import threading
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from videoarray._array import VideoArray
+from videoarray._inference.columns import Column, columns
+from videoarray._inference.outputs import Piece, Schema, merged
+from videoarray._inference.schedule import Work, run_tasks
+from videoarray._inference.store import ResultStore
+from videoarray._inference.task import Job
+from videoarray._planning.selection import Frames, Selection, as_array, runs
+from videoarray._reading import policy
+from videoarray._reading.reader import Part
+from videoarray._reading.video import Video
+from videoarray._storage.segments import Sources
+from videoarray._storage.source import digest_of
+from videoarray._values.index import Ints
+from videoarray._values.options import PathLike, whole_number
+from videoarray._values.progress import progress_bar
+from videoarray._values.text import frame_ranges, printable
+
+if TYPE_CHECKING:
+    import xarray
+
+# Tasks must not depend on the number of workers: batches would differ, and a model's rounding with them.
+TASKS_OF_A_SHORT_VIDEO = 64
+MOST_TASK_FRAMES = 1024
+
+
+def map_frames(
+    func: Callable[..., Any],
+    video: VideoArray | Sources,
+    store: PathLike | None = None,
+    *,
+    batch_size: int = 32,
+    setup: Callable[[], Any] | None = None,
+    frames: slice | ArrayLike | None = None,
+    overlap: tuple[int, int] = (0, 0),
+    resume: bool = False,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> "xarray.Dataset":
+    """Run a function over a video in batches, on the active dask `Client` or else on local threads.
+
+    A task seeks once and streams its GOPs through `func`, so memory follows `batch_size`.
+
+    Parameters
+    ----------
+    func : callable
+        ``func(batch)``, or ``func(batch, state)`` with `setup`. It returns one output (the variable
+        ``result``) or a dict of them. An array has one row a frame. A list with one array a frame is ragged:
+        it is stored on the dimension ``<name>_row``, with the coordinate ``<name>_frame``. Batches may be
+        short, and come in any order and from several threads.
+    video : VideoArray or source
+    store : str or Path, optional
+        A path or URL where finished work is saved as it goes, as Zarr.
+    batch_size : int
+    setup : callable, optional
+        Makes the state, once a worker process.
+    frames : slice or list of int, optional
+        The frames to do, in the order that the result should have.
+    overlap : (int, int)
+        How many neighbouring frames to put before and after each batch, repeated at the video's ends. They
+        get no rows in the result: `func` may leave theirs out, or they are dropped.
+    resume : bool
+        Do only what `store` lacks.
+    overwrite : bool
+        Delete what an earlier call wrote in `store`, and start again.
+    progress : bool
+        Show frames done, rate and time left.
+
+    Returns
+    -------
+    xarray.Dataset
+        With coordinates ``time`` and ``frame``, and ``status``: 0 good, 1 concealed, 2 missing.
+    """
+    batch_size, overlap = whole_number("batch_size", batch_size, 1), _checked_overlap(overlap)
+    _check_arguments(func, setup, store, resume, overwrite)
+    opened = (video if isinstance(video, VideoArray) else VideoArray(video))._video
+    wanted, order = _chosen_frames(frames, opened.shape[0])
+    numbers, results = as_array(wanted), None
+    terms = {
+        "video": digest_of(opened.key, opened.times.tobytes()),
+        "set of options": {
+            **asdict(opened.options.pixels),
+            "stream": opened.indexes[0].header.stream_position,
+        },
+        "selection of frames": digest_of(numbers[order].astype("<i8").tobytes()),
+        "overlap": list(overlap),
+        "batch_size": batch_size,
+    }
+    if store is not None:
+        place = opened.places[0].beside(os.fspath(store), opened.options.storage_options)
+        results = ResultStore.open(place, terms, resume=resume, overwrite=overwrite)
+    if results and results.complete:
+        results.remove_pieces()
+        return _warned(results.dataset(), opened)
+
+    done = _Done(numbers, results)
+    tasks = _plan(opened, wanted, done.pieces, batch_size, overlap)
+    job = Job(
+        f"map_frames-{uuid.uuid4().hex}",
+        (func, setup),
+        batch_size,
+        overlap,
+        opened.shape[0],
+        results,
+        len(tasks),
+    )
+    _run(job, tasks, done, printable(opened.short_name), progress)
+
+    load = results.load if results else lambda piece, name: piece.arrays[name]
+    variables = columns(done.pieces, done.schema or {}, numbers, order, opened.times, load)
+    if results is None:
+        return _warned(_in_memory(variables, {"source": opened.name, "complete": 1}), opened)
+    results.finish(terms, variables, {"source": opened.name})
+    return _warned(results.dataset(), opened)
+
+
+def _check_arguments(func: object, setup: object, store: object, resume: bool, overwrite: bool) -> None:
+    if not callable(func) or not (setup is None or callable(setup)):
+        raise TypeError("func, which comes first, and setup must be functions")
+    if not isinstance(store, str | os.PathLike | None):
+        raise TypeError(f"store must be a path, a URL or None, not {type(store).__name__}")
+    if resume and overwrite:
+        raise ValueError("resume and overwrite exclude each other")
+    if resume and store is None:
+        raise ValueError("resume=True needs a store")
+
+
+def _checked_overlap(overlap: object) -> tuple[int, int]:
+    if not isinstance(overlap, Sequence) or len(overlap) != 2:
+        raise ValueError(f"overlap must be a pair (before, after), not {overlap!r}")
+    return whole_number("overlap", overlap[0], 0), whole_number("overlap", overlap[1], 0)
+
+
+def _chosen_frames(frames: Any, length: int) -> tuple[Frames, Ints]:
+    """The distinct frames in rising order, and the index that puts them as they were asked for."""
+    key = (
+        slice(None)
+        if frames is None
+        else frames
+        if isinstance(frames, slice)
+        else np.asarray(frames).tolist()
+    )
+    selection, rest = Selection.whole((length,)).narrowed(key)
+    if rest is not None or len(selection.shape) != 1:
+        raise ValueError(f"frames must be a slice or a flat list of frame numbers, not {frames!r:.80}")
+    wanted, reorder = selection.in_file_order()
+    order = np.arange(len(wanted))
+    return wanted, order if reorder is None else order[reorder]
+
+
+class _Done:
+    """The pieces so far, all checked to be of one schema."""
+
+    def __init__(self, frames: Ints, store: ResultStore | None) -> None:
+        self.frames, self.store = frames, store
+        self.pieces: list[Piece] = []
+        self.schema: Schema | None = None
+        if store:
+            self.add([piece for span in store.piece_names() if (piece := store.piece(*span))])
+
+    def add(self, pieces: list[Piece]) -> None:
+        for piece in pieces:
+            try:
+                self.schema = merged(self.schema, piece.schema, self.frames[piece.start : piece.stop])
+            except ValueError as error:
+                first = self.pieces[0]
+                error.add_note(f"The others include {frame_ranges(self.frames[first.start : first.stop])}.")
+                raise
+            self.pieces.append(self.store.save(piece) if self.store and piece.arrays else piece)
+
+
+def _plan(
+    video: Video, frames: Frames, done: list[Piece], batch_size: int, overlap: tuple[int, int]
+) -> list[Work]:
+    """Runs of whole GOPs, less what is done. Pieces end where batches do, so the batches stay the same."""
+    missing = np.ones(len(frames), bool)
+    for piece in done:
+        missing[piece.start : piece.stop] = False
+    target = max(batch_size, min(MOST_TASK_FRAMES, len(frames) // TASKS_OF_A_SHORT_VIDEO))
+    edges = np.union1d(
+        runs(frames, video.reader.safe_keyframes, target), np.flatnonzero(np.diff(missing)) + 1
+    )
+    tasks = []
+    for start, stop in pairwise(edges.tolist()):
+        if missing[start]:
+            first, last = (
+                max(0, frames[start] - overlap[0]),
+                min(video.shape[0] - 1, frames[stop - 1] + overlap[1]),
+            )
+            tasks.append((Part(video.reader, int(first), int(last)), start, frames[start:stop]))
+    return tasks
+
+
+def _run(job: Job, tasks: list[Work], done: _Done, label: str, progress: bool) -> None:
+    total, lock = len(done.frames), threading.Lock()
+    counts = {start: 0 for _, start, _ in tasks}
+    with progress_bar(
+        label, total, show=progress, initial=total - sum(len(task[2]) for task in tasks)
+    ) as bar:
+
+        def report(start: int, count: int) -> None:
+            with lock:
+                bar.update(max(0, count - counts[start]))
+                counts[start] = max(count, counts[start])
+
+        def receive(pieces: list[Piece]) -> None:
+            done.add(pieces)
+            if pieces:
+                report(pieces[0].start, pieces[-1].stop - pieces[0].start)
+
+        if tasks:
+            run_tasks(job, tasks, report, receive)
+
+
+def _in_memory(variables: dict[str, Column], attributes: dict[str, Any]) -> "xarray.Dataset":
+    import xarray
+
+    data, coordinates = {}, set()
+    for name, column in variables.items():
+        own = dict(column.attributes)
+        coordinates.add(own.pop("coordinates", "frame"))
+        data[name] = (column.dimensions, column.rows(0, column.shape[0]), own)
+    return xarray.Dataset(data, attrs=attributes).set_coords(coordinates)
+
+
+def _warned(result: "xarray.Dataset", video: Video) -> "xarray.Dataset":
+    if len(damaged := result["frame"].values[result["status"].values != 0]):
+        policy.warn(f"{video.name}: damage in {frame_ranges(damaged)}; the result's status marks them.")
+    return result

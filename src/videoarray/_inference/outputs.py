@@ -1,0 +1,142 @@
+"""Check what the user's function returns, and gather it into pieces."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from videoarray._values.index import Ints
+from videoarray._values.text import frame_ranges
+
+RESERVED = ("time", "frame", "status")
+Arrays = dict[str, NDArray[Any]]
+
+
+class Kind(NamedTuple):
+    """What one output looks like, apart from its number of rows."""
+
+    ragged: bool
+    shape: tuple[int, ...]
+    dtype: str
+    tentative: bool = False  # only empty arrays so far, which come in any shape
+
+    def __str__(self) -> str:
+        return f"{'a list of arrays' if self.ragged else 'an array'} with rows of shape {self.shape} and dtype {self.dtype}"
+
+
+Schema = dict[str, Kind]
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """The results for the places from `start` to `stop` among the frames to be done."""
+
+    start: int
+    stop: int
+    schema: Schema
+    lengths: dict[str, int]
+    arrays: Arrays = field(default_factory=dict, repr=False)  # empty once they are in the store
+
+
+def merged(known: Schema | None, new: Schema, frames: Ints) -> Schema:
+    """Both schemas as one, or an error that names the frames whose output differs."""
+    if known is None or known == new:
+        return new
+    where = f"func returned for {frame_ranges(frames)}"
+    if known.keys() != new.keys():
+        raise ValueError(f"{where} the outputs {sorted(new)}, but for other frames {sorted(known)}")
+    for name, kind in new.items():
+        other = known[name]
+        if kind.ragged != other.ragged or (kind != other and not kind.tentative and not other.tentative):
+            raise ValueError(
+                f"{where} {name!r} as {kind}, but for other frames as {other}. Shape and dtype must not change; "
+                "for a varying number of rows, return a list with one array a frame."
+            )
+    return {name: new[name] if kind.tentative else kind for name, kind in known.items()}
+
+
+def checked(output: Any, frames: Ints, overlap: tuple[int, int]) -> tuple[Schema, Arrays]:
+    """One batch's output as arrays of our own. A ragged one gets ``<name>_frame`` beside it."""
+    outputs = output if isinstance(output, Mapping) else {"result": output}
+    schema, arrays = {}, {}
+    for name, value in outputs.items():
+        _check_name(name, outputs)
+        if value is None or isinstance(value, tuple):
+            raise TypeError(
+                _complaint(name, frames, f"is {type(value).__name__}: return an array, a list or a dict")
+            )
+        is_ragged = isinstance(value, list) and any(np.ndim(item) for item in value)
+        rows = value if is_ragged else _numbers(value, name, frames)
+        count = len(rows) if is_ragged or rows.ndim else None
+        if count == len(frames) + sum(overlap):
+            rows = rows[overlap[0] : overlap[0] + len(frames)]
+        elif count != len(frames):
+            what = "is a single value" if count is None else f"has {count} rows"
+            raise ValueError(
+                _complaint(name, frames, f"{what}, but must have {len(frames)}: one row a frame")
+            )
+        if is_ragged:
+            schema[name], arrays[name], arrays[f"{name}_frame"] = _ragged(name, rows, frames)
+        else:
+            schema[name], arrays[name] = (
+                Kind(False, rows.shape[1:], rows.dtype.name),
+                np.array(rows, rows.dtype.name),
+            )
+    return schema, arrays
+
+
+def joined(start: int, schema: Schema, batches: list[Arrays]) -> Piece:
+    arrays = {}
+    for name in batches[0]:
+        filled = [batch[name] for batch in batches if len(batch[name])]
+        kind = schema.get(name, Kind(False, (), "int64"))
+        arrays[name] = np.concatenate(filled) if filled else np.empty((0, *kind.shape), kind.dtype)
+    return Piece(
+        start, start + len(arrays["frame"]), schema, {name: len(a) for name, a in arrays.items()}, arrays
+    )
+
+
+def _ragged(name: str, items: list[Any], frames: Ints) -> tuple[Kind, NDArray[Any], Ints]:
+    schema = None
+    parts = [_numbers(item, name, frames[at : at + 1]) for at, item in enumerate(items)]
+    for at, part in enumerate(parts):
+        if not part.ndim:
+            raise ValueError(
+                _complaint(name, frames[at : at + 1], "is a single value, but other frames have arrays")
+            )
+        schema = merged(
+            schema, {name: Kind(True, part.shape[1:], part.dtype.name, not len(part))}, frames[at : at + 1]
+        )
+    assert schema is not None
+    rows = np.concatenate([part for part in parts if len(part)] or parts[-1:], dtype=schema[name].dtype)
+    return schema[name], rows, np.repeat(frames, [len(part) for part in parts])
+
+
+def _numbers(value: Any, name: str, frames: Ints) -> NDArray[Any]:
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(_complaint(name, frames, f"is not an array ({error})")) from error
+    if array.dtype.kind not in "biufc":
+        raise TypeError(
+            _complaint(name, frames, f"has dtype {array.dtype}: return numbers, such as class ids")
+        )
+    return array
+
+
+def _check_name(name: object, outputs: Mapping[Any, Any]) -> None:
+    if not isinstance(name, str) or not re.fullmatch(r"[^\W_][\w .+-]*", name) or name == "zarr.json":
+        raise ValueError(f"func's keys must be plain names that begin with a letter or a digit, not {name!r}")
+    owner = re.fullmatch(r"(.*)_(frame|row|dim_\d+)", name)
+    taken = (
+        owner and owner[1] in outputs and (owner[2].startswith("dim") or isinstance(outputs[owner[1]], list))
+    )
+    if name in RESERVED or taken:
+        raise ValueError(f"func must not use the key {name!r}: the result has that name already")
+
+
+def _complaint(name: str, frames: Ints, fault: str) -> str:
+    return f"func's output {name!r} for {frame_ranges(frames)} {fault}"

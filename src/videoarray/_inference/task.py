@@ -1,0 +1,208 @@
+"""One task of `map_frames`: stream a run of GOPs through the function, saving results on the way."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from numpy.typing import NDArray
+
+from videoarray._inference import outputs
+from videoarray._inference.outputs import Arrays, Piece, Schema
+from videoarray._inference.store import ResultStore
+from videoarray._planning.selection import Frames, as_array
+from videoarray._reading.reader import Part, Reader
+from videoarray._reading.segment import Frame
+from videoarray._values.forking import after_fork
+from videoarray._values.index import Ints
+from videoarray._values.limits import current_worker, thread_budget
+from videoarray._values.text import frame_ranges
+
+SAVE_BYTES = 2**24
+SAVE_SECONDS = 5.0
+REPORT_SECONDS = 0.25
+IDLE_RUNS = 4
+
+
+@dataclass(frozen=True)
+class Job:
+    """What all tasks of one call share."""
+
+    run_id: str
+    code: tuple[Callable[..., Any], Callable[[], Any] | None] | bytes  # func and setup, perhaps pickled
+    batch_size: int
+    overlap: tuple[int, int]
+    length: int
+    store: ResultStore | None
+    task_count: int
+
+
+@dataclass
+class Run:
+    """What one process holds for one call."""
+
+    stopped: threading.Event = field(default_factory=threading.Event)
+    report: Callable[[int, int], None] | None = None
+    busy: int = 0
+    changed: threading.Condition = field(default_factory=threading.Condition)
+    _setting_up: threading.Lock = field(default_factory=threading.Lock)
+    _model: Callable[[NDArray[Any]], Any] | None = None
+
+    def model(self, job: Job) -> Callable[[NDArray[Any]], Any]:
+        with self._setting_up:
+            if (model := self._model) is None:
+                func, setup = cloudpickle.loads(job.code) if isinstance(job.code, bytes) else job.code
+                state = [setup()] if setup else []
+                model = self._model = lambda batch: func(batch, *state)
+            return model
+
+    def stop(self) -> None:
+        self.stopped.set()
+        self._model = self.report = None
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        with self.changed:
+            self.busy += 1
+        try:
+            yield
+        finally:
+            with self.changed:
+                self.busy -= 1
+                self.changed.notify_all()
+
+
+_runs: dict[str, Run] = {}
+after_fork(_runs.clear)
+
+
+def run_for(run_id: str) -> Run:
+    # A client that was killed never ends its run, so old ones are let go here, and their models with them.
+    others = [
+        (key, run) for key, run in list(_runs.items()) if key != run_id and not run.busy and not run.report
+    ]
+    for key, _ in others[:-IDLE_RUNS]:
+        _runs.pop(key, None)
+    return _runs.setdefault(run_id, Run())
+
+
+def stop_run(run_id: str) -> None:
+    run_for(run_id).stop()
+
+
+def run_task(job: Job, part: Part, start: int, frames: Frames) -> list[Piece]:
+    """`start` is the place of ``frames[0]`` among all the frames to be done."""
+    run = run_for(job.run_id)
+    with run.working():
+        saver = _Saver(job.store, start)
+        if current_worker():
+            saver.take_up(len(frames))
+        first = saver.start - start
+        if run.stopped.is_set() or first == len(frames):
+            return saver.pieces
+        model, report = run.model(job), _reporter(job, run, start)
+        threads = max(1, thread_budget() // job.task_count)
+        try:
+            for numbers, batch, status in _batches(
+                job, part.reader, as_array(frames[first:]), threads, run.stopped
+            ):
+                try:
+                    output = model(batch)
+                except Exception as error:
+                    error.add_note(f"func raised this for {frame_ranges(numbers)}")
+                    raise
+                saver.add(numbers, status, *outputs.checked(output, numbers, job.overlap))
+                del batch, output
+                report(first := first + len(numbers))
+        finally:
+            saver.flush()
+        return saver.pieces
+
+
+def _reporter(job: Job, run: Run, start: int) -> Callable[[int], None]:
+    worker, last = current_worker(), time.monotonic()
+
+    def report(done: int) -> None:
+        nonlocal last
+        if local := run.report:
+            local(start, done)
+        elif worker and time.monotonic() - last > REPORT_SECONDS:
+            worker.log_event(job.run_id, (start, done))
+            last = time.monotonic()
+
+    return report
+
+
+def _batches(
+    job: Job, reader: Reader, frames: Ints, threads: int, stopped: threading.Event
+) -> Iterator[tuple[Ints, NDArray[Any], NDArray[np.uint8]]]:
+    """With an overlap a batch holds consecutive frames, so that each has its true neighbours."""
+    (before, after), shared = job.overlap, sum(job.overlap)
+    breaks = (np.flatnonzero(np.diff(frames) > 1) + 1).tolist() if shared else []
+    stretches = list(pairwise([0, *breaks, len(frames)]))
+    needed = frames
+    if shared:
+        around = [np.arange(frames[a] - before, frames[b - 1] + after + 1) for a, b in stretches]
+        needed = np.unique(np.concatenate(around).clip(0, job.length - 1))
+    whole = needed[-1] - needed[0] + 1 == len(needed)
+    stream = reader.frames(range(needed[0], needed[-1] + 1) if whole else needed, threads)
+    recent: dict[int, Frame] = {}
+    for numbers in (
+        frames[at : min(b, at + job.batch_size)] for a, b in stretches for at in range(a, b, job.batch_size)
+    ):
+        padded = (
+            np.arange(numbers[0] - before, numbers[-1] + after + 1).clip(0, job.length - 1)
+            if shared
+            else numbers
+        )
+        batch, status = (
+            np.empty((len(padded), *reader.frame_shape), reader.dtype),
+            np.empty(len(padded), np.uint8),
+        )
+        for row, number in enumerate(padded.tolist()):
+            if stopped.is_set():
+                return
+            frame = recent[number] = recent.get(number) or next(stream)
+            batch[row], status[row] = frame.pixels, frame.status
+            if len(recent) > shared:
+                del recent[next(iter(recent))]
+        yield numbers, batch, status[before : before + len(numbers)]
+        del batch
+    next(stream, None)  # hands the decoder back
+
+
+class _Saver:
+    def __init__(self, store: ResultStore | None, start: int) -> None:
+        self.store, self.start = store, start
+        self.pieces: list[Piece] = []
+        self._schema: Schema | None = None
+        self._batches: list[Arrays] = []
+        self._bytes, self._saved_at = 0, time.monotonic()
+
+    def take_up(self, count: int) -> None:
+        """Keep what a worker that died had saved of a long task. Listing a store is not worth it for a short one."""
+        if self.store and count > 4096 and self.store.takes_pieces():
+            stop = self.start + count
+            for first, last in self.store.piece_names():
+                if first == self.start and last <= stop and (piece := self.store.piece(first, last)):
+                    self.pieces.append(piece)
+                    self.start = last
+
+    def add(self, frames: Ints, status: NDArray[np.uint8], schema: Schema, arrays: Arrays) -> None:
+        self._schema = outputs.merged(self._schema, schema, frames)
+        self._batches.append({"frame": frames, "status": status, **arrays})
+        self._bytes += sum(array.nbytes for array in arrays.values())
+        if self._bytes > SAVE_BYTES or time.monotonic() - self._saved_at > SAVE_SECONDS:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._batches and self._schema is not None:
+            piece, self._batches = outputs.joined(self.start, self._schema, self._batches), []
+            # A worker that cannot see the store sends its pieces to the client, which saves them.
+            self.pieces.append(self.store.save(piece) if self.store and self.store.takes_pieces() else piece)
+            self.start, self._bytes, self._saved_at = piece.stop, 0, time.monotonic()

@@ -1,0 +1,1 @@
+"""Pure arithmetic from keyframes and selections to pieces of work."""

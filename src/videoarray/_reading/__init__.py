@@ -1,0 +1,1 @@
+"""From frame numbers to arrays: segments, caches, threads and the error policy."""

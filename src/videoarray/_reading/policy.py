@@ -1,0 +1,53 @@
+"""What ``errors=`` does about damaged frames."""
+
+import sys
+import warnings
+from collections.abc import Iterable
+from functools import lru_cache
+from itertools import chain
+
+from videoarray._planning.selection import Frames, as_array
+from videoarray._storage.place import Place
+from videoarray._values.errors import DecodeError, DecodeWarning
+from videoarray._values.limits import current_worker
+from videoarray._values.text import frame_ranges
+
+MOST_MESSAGES = 20
+
+
+def damage_error(place: Place, stretch: range, wanted: Frames) -> DecodeError:
+    numbers = as_array(wanted)
+    frames = numbers[(numbers >= stretch.start) & (numbers < stretch.stop)].tolist()
+    return DecodeError(
+        f"{place}: damage in {frame_ranges(frames)}. Pass errors='warn' to read on; check() lists all damage.",
+        place.name,
+        frames,
+    )
+
+
+def warn_of_damage(place: Place, stretches: Iterable[range]) -> None:
+    """The message names whole stretches, so that Python shows it once however the frames are read."""
+    message = f"{place}: damage in {frame_ranges(chain(*stretches))}; pixels there are concealed or zero."
+    said = _said(place.name)
+    if message not in said and len(said) >= MOST_MESSAGES:
+        message = f"{place}: damage in yet more frames; check() lists them all."
+    said.add(message)
+    warn(message)
+
+
+def warn(message: str) -> None:
+    """Warn at the user's own line, and from a worker on the client as well."""
+    if current_worker():
+        from distributed import warn as warn_client
+
+        warn_client(message, DecodeWarning)
+        return
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("videoarray."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, DecodeWarning, stacklevel=level)
+
+
+@lru_cache(maxsize=256)
+def _said(name: str) -> set[str]:
+    return set()

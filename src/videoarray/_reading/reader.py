@@ -1,0 +1,201 @@
+"""Frames by number across segments, through the frame cache and under the error policy."""
+
+import threading
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from videoarray._planning.selection import Frames, Selection, cuts, runs
+from videoarray._reading import policy
+from videoarray._reading.memory import check_fits
+from videoarray._reading.segment import Frame, Segment
+from videoarray._reading.threads import fair_share, map_in_order
+from videoarray._storage.frame_cache import FrameCache
+from videoarray._values.index import Ints
+from videoarray._values.status import GOOD
+
+Crop = tuple[slice | int, ...]
+ITERATION_BLOCK_BYTES = 2**24
+ITERATION_AHEAD_BYTES = 2**28
+
+
+@dataclass(frozen=True, eq=False)
+class Reader:
+    """Everything that a task needs. Where a method takes `frames`, they are rising and distinct."""
+
+    segments: tuple[Segment, ...]
+    errors: str
+    cache: FrameCache | None
+    token: str
+
+    @property
+    def frame_shape(self) -> tuple[int, ...]:
+        return self.segments[0].converter.shape
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(self.segments[0].converter.dtype)
+
+    @cached_property
+    def frame_bytes(self) -> int:
+        return int(np.prod(self.frame_shape)) * self.dtype.itemsize
+
+    @cached_property
+    def starts(self) -> Ints:
+        return np.array([segment.frames.start for segment in self.segments])
+
+    @cached_property
+    def safe_keyframes(self) -> Ints:
+        return np.concatenate([s.stream.index.safe_keyframes + s.frames.start for s in self.segments])
+
+    def segment_of(self, frame: int) -> Segment:
+        return self.segments[bisect_right(self.starts, frame) - 1]
+
+    def part(self, first: int, last: int) -> "Reader":
+        segments = self.segments[bisect_right(self.starts, first) - 1 : bisect_right(self.starts, last)]
+        return replace(self, segments=tuple(segment.part(first, last) for segment in segments))
+
+    def frames(self, frames: Frames, threads: int = 1, *, stepping: bool = False) -> Iterator[Frame]:
+        """Each frame with its status. Raises for damage if that is the policy, but never warns."""
+        cache = self.cache if self.cache and self.cache.ready() else None
+        for start, stop in pairwise(cuts(frames, self.starts).tolist()):
+            segment, own = self.segment_of(frames[start]), frames[start:stop]
+            found = (
+                _through(cache, segment, own, threads, stepping)
+                if cache
+                else segment.decode(own, threads, stepping=stepping)
+            )
+            for frame in found:
+                if frame.status != GOOD and self.errors == "raise":
+                    raise policy.damage_error(segment.source.place, frame.damage, frames)
+                yield frame
+
+    def one(self, number: int, threads: int) -> Frame:
+        """A frame on its own, as a viewer asks for it."""
+        (frame,) = self.frames(range(number, number + 1), threads, stepping=True)
+        return frame
+
+    def hand_over(self, frame: Frame, crop: Crop = ()) -> NDArray[Any]:
+        """An array of the user's own, after any warning."""
+        if frame.status != GOOD:
+            self.warn([frame.damage])
+        pixels = frame.pixels[(*crop, ...)]
+        is_own = pixels.flags.writeable and pixels.flags.c_contiguous and pixels.size == frame.pixels.size
+        return pixels if is_own and pixels.dtype == self.dtype else np.array(pixels, self.dtype, order="C")
+
+    def read(self, frames: Frames, crop: Crop, threads: int) -> NDArray[Any]:
+        """Several GOPs are decoded side by side, which scales better than threads within one."""
+        out = np.empty((len(frames), *np.broadcast_to(0, self.frame_shape)[crop].shape), self.dtype)
+        if not out.size:
+            return out
+        edges = [0, len(frames)]
+        if threads > 1:
+            edges = runs(frames, self.safe_keyframes, len(frames) // (8 * threads)).tolist()
+        workers = min(threads, len(edges) - 1)
+
+        def fill(job: tuple[int, int], cancelled: threading.Event) -> set[range]:
+            damage = set()
+            for row, frame in enumerate(self.frames(frames[job[0] : job[1]], threads // workers), job[0]):
+                out[row] = frame.pixels[crop]
+                if frame.status != GOOD:
+                    damage.add(frame.damage)
+                if cancelled.is_set():
+                    break
+            return damage
+
+        self.warn(set().union(*map_in_order(fill, pairwise(edges), workers, len(edges))))
+        return out
+
+    def select(self, selection: Selection) -> NDArray[Any]:
+        """The selected frames, in any order and with repeats, as one array."""
+        frames, reorder = selection.in_file_order()
+        with fair_share() as threads:
+            if len(frames) == 1:
+                array = self.hand_over(self.one(int(frames[0]), threads), selection.crop_key())[None]
+            else:
+                check_fits(selection.shape, self.dtype, copies=1 + isinstance(reorder, np.ndarray))
+                array = self.read(frames, selection.crop_key(), threads)
+        return array if reorder is None else array[reorder]
+
+    def iterate(self, length: int, threads: int) -> Iterator[NDArray[Any]]:
+        said = range(0)
+        for frame in self._in_turn(length, threads):
+            if frame.status != GOOD and frame.damage != said:
+                self.warn([said := frame.damage])
+            yield self.hand_over(frame._replace(status=GOOD))
+
+    def _in_turn(self, length: int, threads: int) -> Iterator[Frame]:
+        """Short GOPs are decoded ahead side by side; a long one by a decoder with threads."""
+        frames, threads = range(length), min(threads, 8)
+        longest = np.diff(self.safe_keyframes, append=length).max() * self.frame_bytes
+        if threads == 1 or self.errors == "raise" or longest * (threads + 1) > ITERATION_AHEAD_BYTES:
+            yield from self.frames(frames, threads)
+            return
+        edges = runs(
+            frames, self.safe_keyframes, min(256, ITERATION_BLOCK_BYTES // self.frame_bytes)
+        ).tolist()
+
+        def decode(job: tuple[int, int], cancelled: threading.Event) -> list[Frame]:
+            return list(self.frames(frames[job[0] : job[1]]))
+
+        for block in map_in_order(decode, pairwise(edges), threads, threads + 1):
+            block.reverse()
+            while block:
+                yield block.pop()
+
+    def warn(self, stretches: Iterable[range]) -> None:
+        by_segment = defaultdict(list)
+        for stretch in stretches:
+            by_segment[self.segment_of(stretch.start)].append(stretch)
+        for segment, own in by_segment.items():
+            policy.warn_of_damage(segment.source.place, own)
+
+
+class Part:
+    """Stands in a task for a reader, and pickles as just the part of it that the task needs."""
+
+    __slots__ = ("_first", "_last", "reader")
+
+    def __init__(self, reader: Reader, first: int, last: int) -> None:
+        self.reader, self._first, self._last = reader, first, last
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Sent, (self.reader.part(self._first, self._last), self._first, self._last)
+
+    def __dask_tokenize__(self) -> tuple[str, int, int]:
+        return self.reader.token, self._first, self._last
+
+
+class _Sent(Part):
+    __slots__ = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Sent, (self.reader, self._first, self._last)
+
+
+def _through(
+    cache: FrameCache, segment: Segment, frames: Frames, threads: int, stepping: bool
+) -> Iterator[Frame]:
+    """Serve frames from the cache. From a miss to the end of its GOP, decode them and store the good ones."""
+    segment.source.check_unchanged()
+    at, writable = 0, True
+    while at < len(frames):
+        number = int(frames[at])
+        if (pixels := cache.get(number)) is not None:
+            yield Frame(number, pixels, GOOD)
+            at += 1
+            continue
+        start = segment.frames.start
+        stop = bisect_right(frames, start + segment.stream.stop_frame(number - start) - 1, at)
+        for frame in segment.decode(frames[at:stop], threads, stepping=stepping):
+            if frame.status == GOOD and writable:
+                writable = cache.put(frame.number, frame.pixels)
+            yield frame
+        at = stop

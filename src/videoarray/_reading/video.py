@@ -1,0 +1,195 @@
+"""An opened video: its segments joined along time, and the facts about it."""
+
+import contextlib
+import threading
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+from fractions import Fraction
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from videoarray._decoding.convert import Converter, rotation_degrees
+from videoarray._planning.chunks import Chunks, chunk_boundaries
+from videoarray._reading import indexes, policy
+from videoarray._reading.reader import Reader
+from videoarray._reading.segment import whole_segment
+from videoarray._reading.threads import map_in_order
+from videoarray._storage import frame_cache, saved_index
+from videoarray._storage.frame_cache import FrameCache
+from videoarray._storage.place import Place
+from videoarray._storage.source import Source, digest_of
+from videoarray._values.errors import VideoError
+from videoarray._values.index import Index, Ints
+from videoarray._values.limits import thread_budget
+from videoarray._values.options import Options
+from videoarray._values.progress import scan_bar
+
+GAP_STEPS = 1.5  # a step this many times the usual one has lost a frame
+OPENING_THREADS = 16
+
+
+@dataclass(frozen=True)
+class Info:
+    """Facts about a video. For segments, those of the first, but for the duration and `times_repaired`."""
+
+    container: str
+    codec: str
+    pixel_format: str
+    duration_seconds: float
+    start_seconds: float
+    rotation: int
+    sample_aspect_ratio: Fraction
+    times_repaired: bool
+    tags: dict[str, str]
+
+
+class Video:
+    def __init__(self, places: Sequence[Place], options: Options, identity: str | None = None) -> None:
+        """With `identity`, the files must be the ones that gave it."""
+        opened = _open_all(places, options)
+        self.options, self.places = options, places
+        self.indexes = [index for _, index in opened]
+        self.identity = digest_of(*(source.identity for source, _ in opened))
+        if identity not in (None, self.identity):
+            raise VideoError(f"{self.name}: the video changed after it was opened. Open it again.")
+        segments, length = [], 0
+        for source, index in opened:
+            converter = Converter.plan(index.header, options.pixels, str(source.place))
+            segments.append(whole_segment(source, options.stream, converter, index, length))
+            length += len(index)
+            if (converter.shape, converter.dtype) != (
+                segments[0].converter.shape,
+                segments[0].converter.dtype,
+            ):
+                raise VideoError(
+                    f"{source.place}: its frames are {converter.shape} {converter.dtype}, but those of {places[0]} "
+                    f"are {segments[0].converter.shape} {segments[0].converter.dtype}. Leave it out, or pass "
+                    "height=, width= and format= to make them alike."
+                )
+        self.shape = (length, *segments[0].converter.shape)
+        if options.timestamps is not None and len(options.timestamps) != length:
+            raise ValueError(
+                f"{self.name}: there are {len(options.timestamps)} timestamps for {length} frames"
+            )
+        # Stores are matched by this key, so what goes into it must stay the same in later releases.
+        numbering = [
+            (i.header.stream_position, len(i), digest_of(i.frame_packets.astype("<i8").tobytes()))
+            for i in self.indexes
+        ]
+        self.key = digest_of(self.identity, numbering, astuple(options.pixels))
+        cache = self._frame_cache(opened, segments[0].converter.dtype)
+        where = cache and cache.given and cache.given.name
+        token = digest_of(self.key, [s.source.token for s in segments], options.errors, bool(cache), where)
+        self.reader = Reader(tuple(segments), options.errors, cache, token)
+
+    @property
+    def name(self) -> str:
+        return str(self.places[0]) + (f" and {len(self.places) - 1} more" if len(self.places) > 1 else "")
+
+    @property
+    def short_name(self) -> str:
+        """The file's name, or that of the segments' folder."""
+        first = self.places[0]
+        return (
+            first.basename
+            if len(self.places) == 1
+            else Place(first.name[: -len(first.basename) - 1], first.local).basename
+        )
+
+    @cached_property
+    def times(self) -> NDArray[np.float64]:
+        times = self.options.timestamps
+        if times is None:
+            starts = np.cumsum([0, *(index.header.duration_seconds for index in self.indexes)])
+            times = np.concatenate(
+                [index.times + start for index, start in zip(self.indexes, starts, strict=False)]
+            )
+        times.flags.writeable = False
+        return times
+
+    @cached_property
+    def keyframes(self) -> Ints:
+        keyframes = np.concatenate(
+            [i.keyframes + start for i, start in zip(self.indexes, self.reader.starts, strict=True)]
+        )
+        keyframes.flags.writeable = False
+        return keyframes
+
+    @cached_property
+    def gaps(self) -> Ints:
+        """The frames that follow a gap in time."""
+        steps = np.diff(self.times)
+        if not len(steps):
+            return np.zeros(0, np.int64)
+        # The upper quartile, not the median: a coarse clock makes steps of two sizes out of an even rate.
+        usual = max(np.median(steps), min(np.percentile(steps, 75), np.median(steps) * 1.2))
+        return np.flatnonzero(steps > GAP_STEPS * usual * 1.001) + 1
+
+    @cached_property
+    def info(self) -> Info:
+        headers, given = [index.header for index in self.indexes], self.options.timestamps
+        duration = sum(header.duration_seconds for header in headers)
+        if given is not None and len(given) > 1:
+            duration = float(given[-1] - given[0] + np.median(np.diff(given)))
+        return Info(
+            container=headers[0].container,
+            codec=headers[0].codec,
+            pixel_format=headers[0].pixel_format,
+            duration_seconds=duration,
+            start_seconds=headers[0].start_seconds,
+            rotation=rotation_degrees(headers[0].display_matrix),
+            sample_aspect_ratio=Fraction(*headers[0].sample_aspect_ratio),
+            times_repaired=given is None and any(header.times_repaired for header in headers),
+            tags=dict(headers[0].tags),
+        )
+
+    @property
+    def fps(self) -> float:
+        return round(self.shape[0] / self.info.duration_seconds, 9)
+
+    def chunk_boundaries(self, chunks: Chunks) -> Ints:
+        return chunk_boundaries(self.keyframes, self.shape[0], self.reader.frame_bytes, chunks)
+
+    def warn_if_cut_short(self) -> None:
+        for place, index in zip(self.places, self.indexes, strict=True):
+            if index.header.cut_short:
+                policy.warn(f"{place}: {cut_short_note(index)}")
+
+    def _frame_cache(self, opened: list[tuple[Source, Index]], dtype: str) -> FrameCache | None:
+        options = self.options
+        if not options.frame_cache:
+            return None
+        given = None
+        if isinstance(options.frame_cache, str):
+            given = self.places[0].beside(options.frame_cache, options.storage_options)
+        cache = FrameCache(given, self.key, self.places[0].name, self.shape, dtype)
+        cache.create(self.times)
+        with contextlib.suppress(OSError):  # `create` has warned
+            for source, index in opened:
+                place = saved_index.in_folder(cache.place / frame_cache.INDEXES, source, options.stream)
+                if not saved_index.load(place, source, options.stream):
+                    indexes.save(place, source, options.stream, index)
+        return cache
+
+
+def cut_short_note(index: Index) -> str:
+    claimed = index.header.frames_from_header
+    of_claimed = f" of {claimed}" if claimed > len(index) else ""
+    return f"the file is cut short, shorter than its header claims: {len(index)}{of_claimed} frames play."
+
+
+def _open_all(places: Sequence[Place], options: Options) -> list[tuple[Source, Index]]:
+    def open_one(place: Place, cancelled: threading.Event | None = None) -> tuple[Source, Index]:
+        source = Source.open(place)
+        return source, indexes.index_for(source, options, several=len(places) > 1)
+
+    opened = [open_one(places[0])]
+    if len(places) > 1:
+        threads = min(OPENING_THREADS, 2 * thread_budget()) if places[0].local else OPENING_THREADS
+        with scan_bar("Opening", len(places) - 1, "files") as bar:
+            for result in map_in_order(open_one, places[1:], threads, 4 * threads):
+                opened.append(result)
+                bar.update()
+    return opened

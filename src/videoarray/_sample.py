@@ -1,0 +1,55 @@
+"""A small clip to try things on, generated on first use."""
+
+import io
+from pathlib import Path
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+
+from videoarray._storage import user_cache, zarr_files
+
+HEIGHT, WIDTH, FRAMES, RATE, GOP = 360, 480, 600, 30, 60
+
+
+def sample_video() -> Path:
+    """The path of a 20-second H.264 clip of two discs that move in bouts, each frame showing its number.
+
+    It is generated on first use, with no download, and kept in the user's cache folder.
+    """
+    place = user_cache.folder() / "sample-v1.mp4"
+    if not Path(place.url).exists():
+        zarr_files.put(place, _encode(), replace=False)
+    return Path(place.url)
+
+
+def _encode() -> bytes:
+    encoded = io.BytesIO()
+    seconds = np.arange(FRAMES) / RATE
+    travelled = np.cumsum(np.maximum(0, np.sin(seconds * 1.3) + 0.4 * np.sin(seconds * 3.1))) / RATE
+    with av.open(encoded, "w", format="mp4") as container:
+        stream = container.add_stream(
+            "libx264", RATE, {"preset": "veryfast", "x264-params": f"keyint={GOP}:scenecut=0"}
+        )
+        assert isinstance(stream, av.VideoStream)
+        stream.height, stream.width, stream.pix_fmt = HEIGHT, WIDTH, "yuv420p"
+        for number in range(FRAMES):
+            container.mux(
+                stream.encode(av.VideoFrame.from_ndarray(_draw(number, travelled[number]), format="rgb24"))
+            )
+        container.mux(stream.encode())
+    return encoded.getvalue()
+
+
+def _draw(number: int, travelled: float) -> NDArray[np.uint8]:
+    from PIL import Image, ImageDraw
+
+    image = Image.new("RGB", (WIDTH, HEIGHT), (24, 28, 36))
+    draw = ImageDraw.Draw(image)
+    draw.ellipse((30, 20, WIDTH - 30, HEIGHT - 20), fill=(214, 208, 192))
+    for colour, phase, radius in (((200, 70, 40), 0.0, 22), ((40, 100, 190), 2.5, 15)):
+        angle = 1.7 * travelled + phase
+        x, y = WIDTH / 2 + 150 * np.sin(angle), HEIGHT / 2 + 95 * np.sin(angle * (1.5 if phase else 2))
+        draw.circle((x, y), radius, fill=colour)
+    draw.text((10, 4), str(number), fill="white", font_size=36)
+    return np.asarray(image)

@@ -1,0 +1,98 @@
+"""Put a table of packets and their order of display together as an index."""
+
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from videoarray._scanning.order import Order
+from videoarray._scanning.table import Table
+from videoarray._scanning.timing import Timing, frame_times
+from videoarray._values.index import EDITED_OUT, FOLLOWS_HOLE, UNDECODABLE, Header, Index, Ints
+
+
+class Clock(NamedTuple):
+    tick: Fraction
+    rate: float
+    kind: str  # "pts"; "slots" where packets are only numbered, as in AVI; "none" in elementary streams
+
+
+def assemble(table: Table, order: Order, clock: Clock, make_header: Callable[..., Header]) -> Index:
+    flags = table.flags.copy()
+    is_shown = flags[order.packets] & EDITED_OUT == 0
+    frame_packets = order.packets[is_shown]
+    rank = np.full(len(flags), -1)
+    rank[order.packets[::-1]] = np.arange(len(order.packets))[::-1]
+
+    keys = np.array(table.keys.packets, np.int64)
+    latest_key_rank = np.full(len(flags), -1)
+    latest_key_rank[keys] = rank[keys]
+    hidden_leading = (flags & EDITED_OUT > 0) & (rank < np.maximum.accumulate(latest_key_rank))
+    flags[hidden_leading] = UNDECODABLE
+    flags[order.undecodable] = UNDECODABLE
+
+    rows = np.flatnonzero(rank[keys] >= 0)
+    keyframes = (np.cumsum(is_shown) - is_shown)[rank[keys[rows]]]
+    rows, keyframes = rows[keyframes < len(frame_packets)], keyframes[keyframes < len(frame_packets)]
+    earliest_packet = np.minimum.accumulate(frame_packets[::-1])[::-1]
+    safe = np.array([clean is not False for clean in table.keys.clean], bool)[rows]
+    safe &= earliest_packet[keyframes] >= keys[rows]
+
+    # Frame 0 starts from the last safe keyframe that does not come after it, or else from the first packet.
+    openers = rows[(keyframes == 0) & safe]
+    first_packet = int(keys[openers[-1]]) if len(openers) else 0
+    later = (keyframes > np.maximum.accumulate(np.append(0, keyframes))[:-1]) & (keys[rows] > first_packet)
+    preambles = [table.keys.preambles[openers[-1]] if len(openers) else b""]
+    preambles += [table.keys.preambles[row] for row in rows[later].tolist()]
+    numbers = {preamble: i for i, preamble in enumerate(dict.fromkeys(preambles))}
+
+    timing = _timing(table, frame_packets, clock)
+    primer = keys[0] if len(keys) else 0
+    demuxed: dict[str, Any] = {"packet_checksums": table.checksums, "packet_ticks": _seek_ticks(table)}
+    return Index(
+        header=make_header(
+            preambles=[preamble.hex() for preamble in numbers],
+            side_data=table.side_data,
+            primer=[int(table.positions[primer]), int(table.sizes[primer])],
+            by_position=table.by_position,
+            keys_inspected=table.keys.inspected,
+            method=order.method,
+            start_seconds=timing.start_seconds,
+            duration_seconds=timing.duration_seconds,
+            times_repaired=timing.repaired,
+        ),
+        packet_positions=table.positions,
+        packet_sizes=table.sizes,
+        packet_flags=flags,
+        **{name: values[: 0 if table.by_position else None] for name, values in demuxed.items()},
+        frame_packets=frame_packets,
+        times=timing.times,
+        keyframes=np.append(0, keyframes[later]),
+        key_packets=np.append(first_packet, keys[rows[later]]),
+        key_safe=np.append(1, safe[later]).astype(np.int64),
+        key_preambles=np.array([numbers[preamble] for preamble in preambles], np.int64),
+    )
+
+
+def _seek_ticks(table: Table) -> Ints:
+    ticks = np.fmax.accumulate(np.where(np.isnan(table.dts), table.pts, table.dts))
+    return np.nan_to_num(ticks).clip(-(2**62), 2**62).astype(np.int64)
+
+
+def _timing(table: Table, frame_packets: Ints, clock: Clock) -> Timing:
+    if clock.kind == "none":
+        return frame_times([np.full(len(frame_packets), np.nan)], clock.tick, clock.rate)
+    in_file_order = np.sort(frame_packets)
+    if clock.kind == "pts":
+        candidates = [table.pts[frame_packets], table.pts[in_file_order], table.dts[in_file_order]]
+        return frame_times(candidates, clock.tick, clock.rate)
+    # Slots are counted, not stamped, so those lost in a hole can only be estimated from its size.
+    slots, holes = table.dts.copy(), np.flatnonzero(table.flags & FOLLOWS_HOLE)
+    if len(holes) and len(slots) > 2:
+        strides, lost = np.diff(table.positions, prepend=table.positions[0]), np.zeros(len(slots))
+        usual = max(1.0, np.delete(strides, holes).mean())
+        lost[holes] = np.maximum(1, np.round(strides[holes] / usual) - 1)
+        slots += np.cumsum(lost) * np.median(np.diff(slots))
+    timing = frame_times([slots[in_file_order]], clock.tick, clock.rate)
+    return timing._replace(repaired=timing.repaired or bool(len(holes)))

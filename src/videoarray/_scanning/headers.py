@@ -1,0 +1,99 @@
+"""Packet tables from what a container lists in its header, without demuxing the file."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from videoarray._bitstream import mp4
+from videoarray._bitstream.mpeg import NOT_CODED_BYTES, Mpeg4
+from videoarray._bitstream.syntax import Syntax
+from videoarray._scanning.table import Keys, Row, Table
+from videoarray._storage.source import Source
+from videoarray._values.index import EDITED_OUT, Ints
+from videoarray._values.limits import limit
+
+KEY, DISCARD = 1, 2  # FFmpeg's flags on an index entry
+PEEK_BYTES = 2048
+AVI_CHUNK_HEADER = 8
+
+
+def entries_of(stream: Any) -> Ints:
+    """Position, size, dts and flags of each packet that the demuxer knows of."""
+    values = [value for e in stream.index_entries for value in (e.pos, e.size, e.timestamp, e.flags)]
+    entries = np.array(values, np.int64).reshape(-1, 4)
+    found: Ints = entries[entries[:, 1] > 0]
+    return found
+
+
+def mp4_table(source: Source, moov: bytes, stream: Any, head: Table, syntax: Syntax) -> Table | None:
+    """The table, if the file is whole and its header agrees with the packets in `head`. `syntax` is fresh."""
+    positions, sizes, dts, flags = entries_of(stream).T.copy()
+    count = len(head.sizes)
+    if (
+        not head.by_position
+        or len(sizes) < count
+        or (positions + sizes).max() > source.size
+        or positions.min() < 0
+    ):
+        return None
+    if isinstance(syntax, Mpeg4) and sizes.min() <= NOT_CODED_BYTES:
+        return None
+    if (offsets := mp4.composition_offsets(moov, stream.id, positions, limit("max-frames"))) is None:
+        return None
+    pts = dts + offsets + (head.pts[0] - dts[0] - offsets[0])
+    key_packets = np.flatnonzero(flags & KEY)
+    table_flags = np.where(flags & DISCARD, EDITED_OUT, 0)
+    pairs = ((positions, head.positions), (sizes, head.sizes), (pts, head.pts), (table_flags, head.flags))
+    if not all(np.array_equal(ours[:count], theirs) for ours, theirs in pairs):
+        return None
+    if not head.keys.packets or key_packets[key_packets < count].tolist() != head.keys.packets:
+        return None
+    keys = _inspect_keys(source, positions, sizes, key_packets, syntax)
+    return Table(positions, sizes, pts, dts.astype(float), table_flags, sizes[:0], keys, head.side_data)
+
+
+def _inspect_keys(source: Source, positions: Ints, sizes: Ints, packets: Ints, syntax: Syntax) -> Keys:
+    """Read the start of each keyframe. Of a remote file only two are read, unless they look suspect."""
+    keys = Keys()
+
+    def inspect(numbers: Ints) -> None:
+        spans = [
+            (start, start + size)
+            for start, size in zip(positions[numbers].tolist(), sizes[numbers].tolist(), strict=True)
+        ]
+        peeks = source.read_each((start, min(stop, start + PEEK_BYTES)) for start, stop in spans)
+        for number, span, peek in zip(numbers.tolist(), spans, peeks, strict=True):
+            packet = source.read(*span) if syntax.starts_cleanly(peek) is None else peek
+            syntax.note_headers(packet)
+            keys.add(number, packet, syntax)
+
+    if syntax.has_preambles:
+        inspect(packets[:2])
+        if source.place.local or syntax.has_parameters_in_band or False in keys.clean:
+            inspect(packets[2:])
+    rest = packets[len(keys.packets) :].tolist()
+    keys.inspected = not (rest and syntax.has_preambles)
+    keys.packets += rest
+    keys.clean += [None] * len(rest)
+    keys.preambles += [syntax.preamble()] * len(rest)
+    return keys
+
+
+def avi_rows(source: Source, entries: Ints, demuxed: Table) -> Iterator[Row] | None:
+    """Where the demuxer lost packets to a hole, the rows by the AVI's own index, in which they keep their place."""
+    starts = entries[:, 0] + AVI_CHUNK_HEADER
+    entries, starts = (values[starts + entries[:, 1] <= source.size] for values in (entries, starts))
+    found = np.isin(starts, demuxed.positions)
+    if not demuxed.by_position or not found.any() or found.all() or (np.diff(starts) <= 0).any():
+        return None
+    listed = np.column_stack([starts, entries[:, 1:]]).tolist()
+    is_key = np.isin(np.arange(len(demuxed.sizes)), demuxed.keys.packets)
+    beyond = np.column_stack(
+        [demuxed.positions, demuxed.sizes, np.nan_to_num(demuxed.dts).astype(np.int64), is_key]
+    )
+    listed += beyond[demuxed.positions > starts[-1]].tolist()
+    return (
+        Row(source.read(at, at + size), at, dts=dts, is_key=bool(flags & KEY))
+        for at, size, dts, flags in listed
+    )

@@ -1,0 +1,83 @@
+"""Open a file, pick its video stream, and say plainly why when that fails."""
+
+from typing import Any
+
+import av
+from av.stream import Disposition
+
+from videoarray._bitstream import mp4
+from videoarray._decoding.demuxer import Demuxer, SourceFile
+from videoarray._storage.source import Source
+from videoarray._values.errors import VideoError
+from videoarray._values.limits import limit
+
+# FFmpeg would draw the first kind as pictures of text, and follow the second to other files.
+TEXT_FORMATS = ("tty", "bin", "xbin", "adf", "idf")
+LIST_FORMATS = ("concat", "hls", "dash", "imf", "sdp")
+LIST_MARKS = (b"#EXTM3U", b"ffconcat", b"<MPD", b"v=0\n", b"v=0\r")
+PROBE_PIXELS = 2**27  # a larger picture is not decoded just to learn its size
+
+
+def open_demuxer(file: SourceFile, **options: str) -> Demuxer:
+    source = file.source
+    if not source.size:
+        raise VideoError(f"{source.place}: the file is empty. Check that the recording or the copy finished.")
+    if any(mark in source.read(0, 256)[:256] for mark in LIST_MARKS[:3]) or source.read(0, 4) in LIST_MARKS:
+        raise _not_a_video(source, "a playlist or a script that names other files")
+    try:
+        demuxer = Demuxer(file, max_pixels=str(PROBE_PIXELS), **options)
+    except (av.FFmpegError, UnicodeDecodeError) as error:
+        if source.read(4, 8) in mp4.TOP_LEVEL and mp4.read_moov(source.read, source.size) is None:
+            raise VideoError(
+                f"{source.place}: this MP4 has no moov box, which lists its frames: the recording or the copy "
+                "never finished. Copy it again, or rebuild it with a repair tool such as untrunc."
+            ) from None
+        raise _not_a_video(
+            source, f"not a video that FFmpeg can read: {getattr(error, 'strerror', error)}"
+        ) from None
+    if (name := demuxer.container.format.name) in (*TEXT_FORMATS, *LIST_FORMATS):
+        demuxer.close()
+        raise _not_a_video(source, "text, not a video" if name in TEXT_FORMATS else "a playlist")
+    return demuxer
+
+
+def pick_stream(demuxer: Demuxer, wanted: int | None) -> Any:
+    container, place = demuxer.container, demuxer.file.source.place
+    videos = [s for s in container.streams.video if not s.disposition & Disposition.attached_pic]
+    if not videos:
+        kinds = " and ".join(sorted({s.type for s in container.streams if s.type != "video"})) or "no stream"
+        raise VideoError(
+            f"{place}: it has no video stream (it holds {kinds}). Check that this is the right file."
+        )
+    if wanted is None:
+        best = container.streams.best("video")
+        stream = next((s for s in videos if best is not None and s.index == best.index), videos[0])
+    elif wanted < len(videos):
+        stream = videos[wanted]
+    else:
+        raise ValueError(f"{place}: stream must be from 0 to {len(videos) - 1}, or None, not {wanted}")
+    if stream.codec_context is None:
+        raise VideoError(
+            f"{place}: the FFmpeg {av.ffmpeg_version_info} in PyAV has no decoder for this video's codec. "
+            "Upgrade av, or build it against an FFmpeg that has one."
+        )
+    check_limits(demuxer.file.source, stream.codec_context.height, stream.codec_context.width, stream.frames)
+    return stream
+
+
+def check_limits(source: Source, height: int = 0, width: int = 0, frames: int = 0) -> None:
+    for key, count, claim in (
+        ("max-pixels", height * width, f"frames of {height} x {width}"),
+        ("max-frames", frames, f"{frames} frames"),
+    ):
+        if count > limit(key):
+            raise VideoError(
+                f"{source.place}: it claims {claim}, over the limit of {limit(key)}. "
+                f"If that is real, raise videoarray.{key} in dask.config."
+            )
+
+
+def _not_a_video(source: Source, cause: str) -> VideoError:
+    return VideoError(
+        f"{source.place}: this is {cause}. Give the path of the video file itself, or a list of them."
+    )

@@ -1,0 +1,87 @@
+"""Play packets from the start of the file, and note which of them show a picture."""
+
+from typing import Any
+
+import av
+from av.sidedata.sidedata import SideDataContainer, Type
+
+from videoarray._decoding.decoder import Decoder, make_packet, settings_of
+from videoarray._scanning.table import Row
+from videoarray._values.limits import limit
+
+ENOUGH_PICTURES = 3  # B-frames without timestamps, fields and a start mid-GOP all show within these
+CHROMA_LOCATIONS = range(7)
+
+
+class Playback:
+    """Uses the demuxer's own decoder, which alone knows the display matrix."""
+
+    def __init__(self, stream: Any) -> None:
+        self._context = context = stream.codec_context
+        self.settings = settings_of(context)
+        self.extradata: bytes = context.extradata or b""
+        context.thread_count = 1
+        context.options = {"max_pixels": str(min(limit("max-pixels"), 2**31 - 1))}
+        self.shown: list[int] = []  # packet numbers, one for each picture
+        self.failed: list[int] = []
+        self.first: av.VideoFrame | None = None
+        self._first_row: Row | None = None
+        self._seen: set[int] = set()
+        self._count = 0
+
+    @property
+    def enough(self) -> bool:
+        return len(self.shown) >= (1 if self._context.codec.intra_only else ENOUGH_PICTURES)
+
+    def feed(self, row: Row | None) -> None:
+        """Decode a packet, or with None take the pictures that are left."""
+        self._first_row = self._first_row or row
+        try:
+            pictures = self._context.decode(row and make_packet(row.data, self._count, row.side_data))
+        except av.FFmpegError:
+            pictures = []
+            self.failed += [self._count] if row else []
+        for picture in pictures:
+            self.first = self.first or picture
+            if picture.pts is not None and picture.pts not in self._seen and 0 <= picture.pts <= self._count:
+                self._seen.add(picture.pts)
+                self.shown.append(picture.pts)
+            else:  # a further picture from the same packet
+                self.shown.append(self.shown[-1] if self.shown else 0)
+        self._count += row is not None
+
+    def display_matrix(self) -> list[int]:
+        assert self.first is not None
+        found = SideDataContainer(self.first).get(Type.DISPLAYMATRIX)  # type: ignore[call-arg]
+        matrix = memoryview(bytes(found)).cast("i") if found is not None else []
+        return [matrix[i] for i in (0, 1, 3, 4)] if matrix else []
+
+    def decoder_settings(self, container: str) -> dict[str, Any]:
+        """PyAV 18 does not tell where the container sites the chroma, so that is found by trial."""
+        context, row, first = self._context, self._first_row, self.first
+        may_site = container in ("matroska,webm", "mxf", "yuv4mpegpipe") and context.name not in (
+            "h264",
+            "hevc",
+        )
+        if (
+            "chroma_sample_location" in self.settings
+            or not may_site
+            or not row
+            or not first
+            or first.pts != 0
+        ):
+            return self.settings
+
+        def look(picture: av.VideoFrame) -> bytes:
+            return picture.to_ndarray(format="rgb24", width=62, height=62, threads=1).tobytes()
+
+        for location in CHROMA_LOCATIONS:
+            settings = {**self.settings, "chroma_sample_location": location}
+            decoder = Decoder(context.name, settings, self.extradata, 1, strict=False)
+            try:
+                pictures = decoder.decode(make_packet(row.data, 0, row.side_data)) or decoder.decode(None)
+                if pictures and look(pictures[0]) == look(first):
+                    return settings
+            except av.FFmpegError:
+                break
+        return self.settings

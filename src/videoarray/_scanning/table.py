@@ -1,0 +1,164 @@
+"""One row for each packet, gathered from a demuxer."""
+
+import math
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from videoarray._bitstream import framing
+from videoarray._bitstream.syntax import Syntax
+from videoarray._decoding.packets import checksum
+from videoarray._storage.source import Source
+from videoarray._values.index import EDITED_OUT, FOLLOWS_HOLE, INCOMPLETE, Ints
+
+DECODER_SIDE_DATA = ("palette", "new_extradata", "param_change")
+HEADER_BYTES = 64  # a packet's data starts within this distance of its position
+BLOCK_BYTES = 2**18
+LONGEST_STRETCH = 2**24
+SPLIT_PACKETS = ("mpegts", "mpeg", "asf", "ogg", "rm")
+FRAMED = ("matroska,webm", "avi", "flv")
+
+
+class Row(NamedTuple):
+    data: bytes
+    position: int = -1
+    pts: float = math.nan
+    dts: float = math.nan
+    is_key: bool = False
+    flags: int = 0
+    side_data: tuple[tuple[str, bytes], ...] = ()
+
+
+def rows_of(packets: Iterator[Any]) -> Iterator[Row]:
+    for packet in packets:
+        position, pts, dts = packet.pos, packet.pts, packet.dts
+        yield Row(
+            bytes(packet),
+            -1 if position is None else position,
+            math.nan if pts is None else pts,
+            math.nan if dts is None else dts,
+            packet.is_keyframe,
+            EDITED_OUT * packet.is_discard | INCOMPLETE * packet.is_corrupt,
+            tuple((k, bytes(packet.get_sidedata(k))) for k in DECODER_SIDE_DATA if packet.has_sidedata(k)),
+        )
+
+
+@dataclass
+class Keys:
+    """The packets that the container calls keyframes."""
+
+    packets: list[int] = field(default_factory=list)
+    clean: list[bool | None] = field(default_factory=list)
+    preambles: list[bytes] = field(default_factory=list)
+    inspected: bool = True
+
+    def add(self, number: int, packet: bytes, syntax: Syntax) -> None:
+        preamble = syntax.preamble()
+        self.packets.append(number)
+        self.clean.append(syntax.starts_cleanly(packet))
+        self.preambles.append(self.preambles[-1] if self.preambles[-1:] == [preamble] else preamble)
+
+
+@dataclass
+class Table:
+    positions: Ints
+    sizes: Ints
+    pts: NDArray[np.float64]  # ticks; NaN where there is none
+    dts: NDArray[np.float64]
+    flags: Ints
+    checksums: Ints
+    keys: Keys
+    side_data: list[list[Any]]
+    by_position: bool = True
+
+
+class TableBuilder:
+    def __init__(self, source: Source, container: str, syntax: Syntax) -> None:
+        self.source, self.container, self.syntax = source, container, syntax
+        self.keys, self.first_packet = Keys(), b""
+        self.read_ahead = 0
+        self._side_data: list[list[Any]] = []
+        self._by_position = container not in SPLIT_PACKETS
+        self._integers, self._stamps = array("q"), array("d")
+        self._breaks: list[tuple[int, int]] = []  # packet, flag
+        self._offset = self._position = self._end = self._size = 0
+        self._block_start, self._block = 0, b""
+
+    def __len__(self) -> int:
+        return len(self._stamps) // 2
+
+    def add(self, row: Row) -> None:
+        number, data, syntax = len(self), row.data, self.syntax
+        for kind, value in row.side_data:
+            self._side_data.append([number, kind, value.hex()])
+            if kind == "new_extradata":
+                syntax.note_extradata(value)
+        syntax.note_headers(data)
+        syntax.note_picture(data, row.is_key)
+        if row.is_key:
+            self.keys.add(number, data, syntax)
+        self.first_packet = self.first_packet or data
+        start = self._locate(row) if self._by_position else -1
+        self._by_position = start >= 0
+        if number:
+            self._check_framing(number, row.position, start)
+        self._integers.extend((row.position, start, len(data), row.flags, checksum(data)))
+        self._stamps.extend((row.pts, row.dts))
+        self._position, self._end, self._size = (
+            max(row.position, self._position),
+            start + len(data),
+            len(data),
+        )
+
+    def table(self) -> Table:
+        positions, starts, sizes, flags, checksums = (
+            np.array(self._integers, np.int64).reshape(-1, 5).T.copy()
+        )
+        pts, dts = np.array(self._stamps).reshape(-1, 2).T.copy()
+        if self.container == "mpegts":
+            flags = self._transport_flags(flags)
+        for number, flag in self._breaks:
+            flags[number] |= flag
+        positions = starts if self._by_position else positions
+        return Table(
+            positions, sizes, pts, dts, flags, checksums, self.keys, self._side_data, self._by_position
+        )
+
+    def _transport_flags(self, flags: Ints) -> Ints:
+        """The parser flags the packet before the one whose counter skipped. Joined streams skip too."""
+        moved = np.zeros_like(flags)
+        for number in np.flatnonzero(flags & INCOMPLETE).tolist():
+            if number + 2 not in self.keys.packets:
+                moved[min(number + 1, len(flags) - 1)] = INCOMPLETE
+        return moved
+
+    def _read(self, start: int, stop: int) -> bytes:
+        if not self._block_start <= start <= stop <= self._block_start + len(self._block):
+            end = max(stop, start + BLOCK_BYTES) if self.read_ahead else stop
+            self._block_start, self._block = start, self.source.read(start, end, start + self.read_ahead)
+        return self._block[start - self._block_start : stop - self._block_start]
+
+    def _locate(self, row: Row) -> int:
+        """Where the packet's bytes lie in the file, or -1 if they don't lie there in one piece."""
+        if row.position < 0:
+            return -1
+        start = row.position + self._offset
+        if self._read(start, start + len(row.data)) != row.data:
+            self._offset = self._read(row.position, row.position + HEADER_BYTES + len(row.data)).find(
+                row.data
+            )
+        return -1 if self._offset < 0 else row.position + self._offset
+
+    def _check_framing(self, number: int, position: int, start: int) -> None:
+        if self.container == "mpegts" and position > self._position:
+            stretch = self._read(self._position, min(position, self._position + LONGEST_STRETCH))
+            if not framing.transport_is_intact(stretch):
+                self._breaks += [(number - 1, INCOMPLETE), (number, FOLLOWS_HOLE)]
+        elif self.container in FRAMED and self._by_position and start - self._end > 20:
+            between = self._read(self._end, min(start, self._end + LONGEST_STRETCH))
+            if (at := framing.first_break(self.container, between, self._size)) is not None:
+                self._breaks += [(number - 1, INCOMPLETE * (at <= 1)), (number, FOLLOWS_HOLE)]

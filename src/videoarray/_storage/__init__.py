@@ -1,0 +1,1 @@
+"""Bytes in and out: sources, the saved index and the frame cache."""

@@ -1,0 +1,156 @@
+"""A path or URL, the filesystem behind it, and a name for it that holds no secret."""
+
+import os
+import random
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import fsspec
+from dask.tokenize import tokenize
+
+from videoarray._values.forking import after_fork
+from videoarray._values.limits import limit
+from videoarray._values.text import printable
+
+T = TypeVar("T")
+FIRST_PAUSE_SECONDS = 0.1
+_URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://|(\w*cache::)")  # one letter before the colon is a drive
+_FINAL = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
+
+
+@dataclass(frozen=True)
+class Place:
+    """An absolute local path, or an fsspec URL with its options."""
+
+    url: str = field(repr=False)
+    local: bool
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    options_token: str = field(default="", repr=False)
+
+    @classmethod
+    def parse(cls, text: str, storage_options: Mapping[str, Any]) -> "Place":
+        if text.startswith(("file://", "local://")):
+            return cls(os.path.abspath(fsspec.core.url_to_fs(text)[1]), True)
+        if not _URL.match(text) or os.path.exists(text):
+            return cls(os.path.abspath(text if os.path.exists(text) else os.path.expanduser(text)), True)
+        options = dict(storage_options)
+        if options and all(key in fsspec.available_protocols() for key in options):
+            chain = [link.split("://")[0] for link in text.split("::")]
+            options = {key: value for key, value in options.items() if key in chain}
+            options = options if len(chain) > 1 else options.get(chain[0], {})
+        return cls(text, False, options, tokenize(options))
+
+    def beside(self, text: str, storage_options: Mapping[str, Any]) -> "Place":
+        """Another place for the same job. Options meant for one protocol are not handed to another."""
+        by_protocol = all(key in fsspec.available_protocols() for key in storage_options)
+        shared = by_protocol or self.local or text.split("://")[0] == self.url.split("://")[0]
+        return Place.parse(text, storage_options if shared else {})
+
+    @property
+    def name(self) -> str:
+        """The path or URL without user, password or query."""
+        return self.url if self.local else "::".join(map(_redact, self.url.split("::")))
+
+    @property
+    def basename(self) -> str:
+        inner = next((link for link in self.name.split("::") if "://" in link), self.name)
+        return os.path.basename(self.url) if self.local else inner.rstrip("/").rsplit("/", 1)[-1]
+
+    @property
+    def has_query(self) -> bool:
+        return not self.local and bool(re.search(r"https?://[^?]*\?", self.url))
+
+    def __str__(self) -> str:
+        return printable(self.name)
+
+    def __truediv__(self, child: str) -> "Place":
+        if self.local:
+            return Place(os.path.join(self.url, *child.split("/")), True)
+        return self.edited(lambda path: f"{path.rstrip('/')}/{child}" if path else child)
+
+    def edited(self, change: Callable[[str], str]) -> "Place":
+        """The place whose innermost path is ``change(path)``."""
+        if self.local:
+            return Place(change(self.url), True)
+        links = self.url.split("::")
+        at = next((i for i, link in enumerate(links) if "://" in link), len(links) - 1)
+        protocol, separator, path = links[at].rpartition("://")
+        path, mark, query = path.partition("?") if protocol.startswith("http") else (path, "", "")
+        links[at] = protocol + separator + change(path) + mark + query
+        return replace(self, url="::".join(links))
+
+    def connect(self) -> tuple[Any, str]:
+        """The filesystem, made once a process, and the path within it."""
+        if self.local:
+            return fsspec.filesystem("file"), self.url
+        try:
+            return _connect(self)
+        except (ImportError, ValueError, TypeError) as error:
+            kind = ImportError if isinstance(error, ImportError) else ValueError
+            raise kind(f"{self}: {self.scrub(str(error))}") from None
+
+    def retry(self, action: Callable[[], T]) -> T:
+        """Do I/O, again after growing pauses while its failure may be a passing one.
+
+        What is raised is an OSError free of secrets. Clients quote the whole URL, so it is not chained.
+        """
+        attempts = 1 + limit("retries")
+        for attempt in range(1, attempts + 1):
+            try:
+                return action()
+            except _FINAL as error:
+                kind = next(kind for kind in _FINAL if isinstance(error, kind))
+                cause = "no such file" if kind is FileNotFoundError else self.scrub(str(error))
+                failure: OSError = kind(f"{self}: {cause}")
+                break
+            except Exception as error:
+                if type(error).__module__ == "videoarray" or isinstance(error, ImportError | MemoryError):
+                    raise
+                cause = f"{type(error).__name__}: {self.scrub(str(error))}"
+                failure = OSError(f"{self}: I/O failed, {attempt} attempt(s) made ({cause})")
+                if isinstance(error, TypeError | ValueError):
+                    break
+            if attempt < attempts:
+                time.sleep(min(10, FIRST_PAUSE_SECONDS * 2 ** (attempt - 1)) * _jitter.uniform(0.5, 1))
+        raise failure
+
+    def scrub(self, text: str) -> str:
+        """Take this place's secrets out of a message."""
+        text = re.sub(r"\w+://[^\s'\"]+", lambda url: _redact(url[0]), text)
+        in_url = re.findall(r"://([^/@]+)@|\?([^:]+)", "" if self.local else self.url)
+        for secret in (*_strings(self.options), *(part for match in in_url for part in match)):
+            if len(secret) > 3 and secret not in self.name:
+                text = text.replace(secret, "***")
+        return printable(text)
+
+
+_jitter = random.SystemRandom()  # leaves the user's seeded generator alone
+
+
+@lru_cache(maxsize=64)
+def _connect(place: Place) -> tuple[Any, str]:
+    options = dict(place.options)
+    if place.url.startswith(("s3://", "s3a://")):
+        options.setdefault("use_listings_cache", False)  # other processes write to the same stores
+    filesystem, path = fsspec.core.url_to_fs(place.url, **options)
+    return filesystem, path
+
+
+after_fork(_connect.cache_clear)
+
+
+def _redact(url: str) -> str:
+    url = re.sub(r"://[^/]*@", "://", url)
+    return url.split("?")[0] if url.startswith("http") or re.search(r"\?[\w-]+=", url) else url
+
+
+def _strings(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _strings(item)

@@ -1,0 +1,105 @@
+"""The index as a Zarr group. docs/formats.md describes it.
+
+Writers take no lock: all of them write the same bytes for the same video, the group's metadata goes last,
+and its digest exposes a mixture.
+"""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from videoarray._storage import user_cache, zarr_files
+from videoarray._storage.place import Place
+from videoarray._storage.source import Source, digest_of
+from videoarray._values.index import ARRAY_NAMES, Header, Index, Ints
+from videoarray._values.limits import limit
+
+FORMAT_VERSION = 1
+SCANNER_VERSION = 1  # raise it when a fix changes the index of any file
+SUFFIX = ".index.zarr"
+FOLDER_NODE = zarr_files.group_node({"videoarray": {"kind": "indexes"}})
+
+
+def sidecar(source: Source) -> Place:
+    return source.place.edited(lambda path: path + SUFFIX)
+
+
+def in_user_cache(source: Source, stream: int | None) -> Place:
+    # A query is left out of a place's name, but may be all that tells two videos apart.
+    key = source.token if source.place.has_query else source.place.name
+    return _member(user_cache.folder() / "indexes", source, digest_of(key, stream))
+
+
+def in_folder(folder: Place, source: Source, stream: int | None) -> Place:
+    return _member(folder, source, digest_of(source.identity, stream))
+
+
+def _member(folder: Place, source: Source, digest: str) -> Place:
+    return folder / (
+        re.sub(r"[^\w.-]", "_", source.place.basename, flags=re.ASCII)[-60:] + f"-{digest[:16]}{SUFFIX}"
+    )
+
+
+def holds(place: Place) -> str:
+    """``"nothing"``, an ``"index"`` or the remains of one, a ``"folder"``, or another Zarr ``"store"``."""
+    try:
+        node = zarr_files.read_node(place)
+    except zarr_files.GarbledError:
+        node = None
+    if (kind := zarr_files.own_attributes(node).get("kind")) in ("index", "indexes"):
+        return "index" if kind == "index" else "folder"
+    names = set(zarr_files.children(place))
+    if not names:
+        return "nothing"
+    if names <= {*ARRAY_NAMES, zarr_files.METADATA} and names & set(ARRAY_NAMES):
+        return "index"
+    return "store" if names & {zarr_files.METADATA, ".zgroup", ".zarray"} else "folder"
+
+
+def load(place: Place, source: Source, stream: int | None) -> Index | None:
+    """The saved index, or None unless it is whole, current and of this very file."""
+    try:
+        saved = zarr_files.own_attributes(zarr_files.read_node(place))
+        if any(saved.get(key) != value for key, value in _stamp(source, stream).items()):
+            return None
+        arrays: dict[str, Any] = {}
+        for name in ARRAY_NAMES:
+            if not 0 <= (length := saved["lengths"][name]) <= limit("max-frames"):
+                return None
+            arrays[name] = zarr_files.read_chunk(place / name, 0, [length], "f8" if name == "times" else "i8")
+        index = Index(Header(**saved["header"]), **arrays)
+        return index if index.digest == saved["digest"] else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def save(place: Place, source: Source, stream: int | None, index: Index, chunk_boundaries: Ints) -> None:
+    if holds(place) not in ("nothing", "index"):
+        raise FileExistsError(f"{place} holds something other than an index")
+    for name, values in index.arrays().items():
+        zarr_files.write_array(place / name, values, [f"{name}_row"])
+    saved = {
+        **_stamp(source, stream),
+        "source": source.place.name,
+        "digest": index.digest,
+        "lengths": {name: len(values) for name, values in index.arrays().items()},
+        "header": vars(index.header),
+    }
+    attributes = {
+        "frame_count": len(index),
+        "keyframes": index.keyframes.tolist(),
+        "chunk_boundaries": np.asarray(chunk_boundaries).tolist(),
+        "videoarray": saved,
+    }
+    zarr_files.write_node(place, zarr_files.group_node(attributes))
+
+
+def _stamp(source: Source, stream: int | None) -> dict[str, Any]:
+    return {
+        "kind": "index",
+        "format_version": FORMAT_VERSION,
+        "scanner_version": SCANNER_VERSION,
+        "identity": source.identity,
+        "stream": stream,
+    }

@@ -1,0 +1,92 @@
+"""The user's cache folder: saved indexes, frame caches, and the limit on their size."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import platformdirs
+
+from videoarray._storage import zarr_files
+from videoarray._storage.place import Place
+from videoarray._values.forking import after_fork
+from videoarray._values.limits import limit
+
+KINDS = ("frames", "indexes")
+
+
+class Entry(NamedTuple):
+    kind: str
+    path: str
+    source: str
+    size_bytes: int
+
+
+def folder() -> Place:
+    return Place(platformdirs.user_cache_dir("videoarray", appauthor=False), True)
+
+
+def entries() -> list[Entry]:
+    found = []
+    for kind in KINDS:
+        for name in sorted(zarr_files.children(folder() / kind)):
+            store, source = folder() / kind / name, ""
+            with contextlib.suppress(zarr_files.GarbledError):
+                source = str(zarr_files.own_attributes(zarr_files.read_node(store)).get("source", ""))
+            found.append(Entry(kind, store.url, source, sum(status.st_size for _, status in _files(store))))
+    return found
+
+
+def clear() -> None:
+    for kind in KINDS:
+        zarr_files.remove(folder() / kind)
+    QUOTA.reset()
+
+
+class Quota:
+    """Keeps the cached frames under ``videoarray.disk-cache`` by deleting the least recently used."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._lock = threading.Lock()
+        self._room, self._measured = 0, ("", 0)
+
+    def admit(self, size: int) -> bool:
+        """Make room for a frame, unless it is larger than the whole limit."""
+        budget, root = limit("disk-cache"), folder() / "frames"
+        if size > budget:
+            return False
+        with self._lock:
+            if self._room < size or self._measured != (root.url, budget):
+                # Other processes write too, so the folder is measured again after each tenth of the limit.
+                self._room, self._measured = max(size, budget // 10), (root.url, budget)
+                _trim(root, budget - self._room)
+            self._room -= size
+        return True
+
+
+def _trim(root: Place, allowed: int) -> None:
+    files = sorted(_files(root), key=lambda file: file[1].st_mtime_ns)
+    excess = sum(status.st_size for _, status in files) - allowed
+    for path, status in files:
+        is_frame = os.path.basename(os.path.dirname(path)) == "frames" and not path.endswith(
+            zarr_files.METADATA
+        )
+        if excess > 0 and is_frame:
+            with contextlib.suppress(OSError):
+                os.remove(path)
+            excess -= status.st_size
+
+
+def _files(root: Place) -> Iterator[tuple[str, os.stat_result]]:
+    for parent, _, names in os.walk(root.url):
+        for name in names:
+            with contextlib.suppress(OSError):
+                yield (path := os.path.join(parent, name)), os.stat(path)
+
+
+QUOTA = Quota()
+after_fork(QUOTA.reset)

@@ -1,0 +1,61 @@
+"""Limits on memory, threads and disk: the `dask.config` keys under ``videoarray.``."""
+
+import multiprocessing
+import sys
+from functools import cache
+from typing import Any
+
+import dask.config
+from dask.system import cpu_count
+from dask.utils import parse_bytes
+
+DEFAULTS: dict[str, int | str | None] = {
+    "threads": None,
+    "decoders": None,
+    "picture-cache": "256MiB",
+    "byte-cache": "128MiB",
+    "disk-cache": "20GiB",
+    "max-read": None,
+    "max-pixels": 2**28,
+    "max-frames": 100_000_000,
+    "retries": 5,
+    "timeout-seconds": 60,
+}
+_cores = cache(cpu_count)
+
+
+def limit(key: str, automatic: int = 0) -> int:
+    """The current value of a limit; `automatic` stands in where it is None."""
+    value = dask.config.get(f"videoarray.{key}", DEFAULTS[key])
+    if value is None:
+        return automatic
+    try:
+        return parse_bytes(value) if isinstance(value, str) else int(value)
+    except (TypeError, ValueError):
+        raise ValueError(f"videoarray.{key} must be a number or a size like '1GiB', not {value!r}") from None
+
+
+def current_worker() -> Any:
+    """The dask.distributed worker that runs this task, or None."""
+    if "distributed" not in sys.modules:
+        return None
+    from distributed import get_worker
+
+    try:
+        return get_worker()
+    except ValueError:
+        return None
+
+
+def thread_budget() -> int:
+    """How many threads one read may keep busy.
+
+    Workers of dask, of a process pool or of a DataLoader have had the cores shared out among them already.
+    """
+    shared_out = multiprocessing.parent_process() is not None and multiprocessing.current_process().daemon
+    return max(1, limit("threads", 1 if shared_out or current_worker() else _cores()))
+
+
+def idle_decoders() -> int:
+    """How many warm decoders a process keeps: every thread may be in the middle of a split GOP."""
+    return limit("decoders", max(8, 2 * _cores()))

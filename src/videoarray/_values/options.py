@@ -1,0 +1,105 @@
+"""The options of `VideoArray`, checked before any I/O."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+PathLike = str | os.PathLike[str]
+FORMATS = (None, "rgb24", "bgr24", "rgba", "rgb48", "gray", "gray16", "luma")
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """Everything that decides what a frame's array holds."""
+
+    format: str | None = None
+    height: int | None = None
+    width: int | None = None
+    rotate: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class Options:
+    pixels: Pixels
+    stream: int | None
+    errors: str
+    index: str | bool | None
+    frame_cache: str | bool | None
+    timestamps: NDArray[np.float64] | None
+    storage_options: Mapping[str, Any] = field(repr=False)
+
+
+def check_options(
+    *,
+    format: str | None,
+    height: int | None,
+    width: int | None,
+    rotate: bool,
+    stream: int | None,
+    errors: str,
+    index: PathLike | bool | None,
+    frame_cache: PathLike | bool | None,
+    timestamps: ArrayLike | None,
+    storage_options: Mapping[str, Any] | None,
+) -> Options:
+    _check_choice("format", format, FORMATS)
+    _check_choice("errors", errors, ("warn", "raise"))
+    _check_choice("rotate", rotate, (True, False))
+    if not isinstance(storage_options, Mapping | None):
+        raise TypeError(f"storage_options must be a dict or None, not {type(storage_options).__name__}")
+    height, width = (
+        None if size is None else whole_number(name, size, 1)
+        for name, size in (("height", height), ("width", width))
+    )
+    return Options(
+        pixels=Pixels(format, height, width, bool(rotate)),
+        stream=None if stream is None else whole_number("stream", stream, 0),
+        errors=errors,
+        index=_place("index", index, flag=False),
+        frame_cache=_place("frame_cache", None if frame_cache is False else frame_cache, flag=True),
+        timestamps=None if timestamps is None else _rising_times(timestamps),
+        storage_options=dict(storage_options or {}),
+    )
+
+
+def whole_number(name: str, value: object, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of {least} or more, not {value!r}")
+    return int(value)
+
+
+def _check_choice(name: str, value: object, allowed: tuple[object, ...]) -> None:
+    if not isinstance(value, str | bool | np.bool_ | None) or value not in allowed:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
+
+
+def _place(name: str, value: object, flag: bool) -> str | bool | None:
+    if value is None or value is flag:
+        return None if value is None else flag
+    if isinstance(value, str | os.PathLike) and os.fspath(value):
+        return str(os.fspath(value))
+    raise ValueError(f"{name} must be a path, a URL, {flag} or None, not {value!r}")
+
+
+def _rising_times(timestamps: ArrayLike) -> NDArray[np.float64]:
+    given = np.asarray(timestamps)
+    if given.dtype.kind == "m":
+        given = given / np.timedelta64(1, "s")
+    if given.ndim != 1 or given.dtype.kind not in "iufO":
+        raise ValueError(
+            f"timestamps must be one number of seconds a frame, not an array of {given.dtype} "
+            f"with shape {given.shape}"
+        )
+    times = given.astype(np.float64)
+    if (unknown := np.flatnonzero(~np.isfinite(times))).size:
+        raise ValueError(f"timestamps must be finite, but timestamps[{unknown[0]}] is {times[unknown[0]]}")
+    if (falls := np.flatnonzero(np.diff(times) <= 0)).size:
+        at = falls[0] + 1
+        raise ValueError(f"timestamps must rise, but timestamps[{at}] is {times[at]} after {times[at - 1]}")
+    times.flags.writeable = False
+    return times

@@ -1,0 +1,1 @@
+"""A video as a dask array, an xarray object or a picture."""

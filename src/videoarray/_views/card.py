@@ -1,0 +1,122 @@
+"""How a video presents itself: a line of text, and a card for notebooks."""
+
+import base64
+import contextlib
+import io
+import threading
+from html import escape
+from typing import Any
+
+import numpy as np
+from dask.utils import format_bytes
+from numpy.typing import NDArray
+
+from videoarray._decoding.convert import Converter
+from videoarray._decoding.cursor import Cursor
+from videoarray._reading.threads import map_in_order
+from videoarray._reading.video import Video
+from videoarray._values.errors import VideoError
+from videoarray._values.index import Ints
+from videoarray._values.options import Pixels
+from videoarray._values.text import clock, printable
+
+THUMBNAILS = 6
+THUMBNAIL_HEIGHT = 96
+TIMELINE_WIDTH = 720
+MOST_TAGS = 12
+
+
+def one_line(video: Video) -> str:
+    segments = f" ({len(video.places)} files)" if len(video.places) > 1 else ""
+    return (
+        f"<VideoArray {video.short_name!r}{segments} {video.shape} {video.reader.dtype}, "
+        f"{video.info.codec}, {video.fps:.4g} fps, {clock(video.info.duration_seconds)}>"
+    )
+
+
+def facts(video: Video) -> dict[str, str]:
+    info, longest = video.info, np.diff(video.keyframes, append=video.shape[0]).max()
+    found = {
+        "array": f"{video.shape} {video.reader.dtype}, {format_bytes(video.shape[0] * video.reader.frame_bytes)} decoded",
+        "time": f"{clock(info.duration_seconds)} at {video.fps:.5g} fps"
+        + (f", {len(video.gaps)} gap(s)" if len(video.gaps) else "")
+        + (", timestamps repaired" if info.times_repaired else ""),
+        "coding": f"{info.codec} {info.pixel_format} in {info.container}"
+        + (f", turned by {info.rotation} degrees" if info.rotation else ""),
+        "keyframes": f"{len(video.keyframes)}, at most {longest} frames apart",
+    }
+    return found | ({"segments": str(len(video.places))} if len(video.places) > 1 else {})
+
+
+def card(video: Video) -> str:
+    tags = [(f"tag {key}", value[:200]) for key, value in list(video.info.tags.items())[:MOST_TAGS]]
+    more = f"<details><summary>tags</summary>{_table(tags)}</details>" if tags else ""
+    return (
+        '<div style="font:13px sans-serif;border:1px solid #8886;border-radius:6px;padding:10px;'
+        f'max-width:{TIMELINE_WIDTH}px"><div style="margin-bottom:6px"><b>VideoArray</b> '
+        f"<code>{_text(video.short_name)}</code></div>"
+        f'<div style="display:flex;gap:4px">{"".join(_thumbnails(video))}</div>'
+        f"{_timeline(video)}{_table(list(facts(video).items()))}{more}</div>"
+    )
+
+
+def _text(value: str) -> str:
+    return escape(printable(value)).replace("$", "<span>$</span>")  # Jupyter would typeset $...$ as maths
+
+
+def _table(rows: list[tuple[str, str]]) -> str:
+    cell = '<td style="text-align:left;padding:1px 12px 1px 0;{}">{}</td>'
+    lines = (
+        f'<tr style="background:none">{cell.format("opacity:.6", _text(name))}{cell.format("", _text(value))}</tr>'
+        for name, value in rows
+    )
+    return f'<table style="margin:0;font:inherit">{"".join(lines)}</table>'
+
+
+def _timeline(video: Video) -> str:
+    times, duration = video.times, video.info.duration_seconds
+
+    def columns(frames: Ints) -> Ints:
+        return ((times[frames] - times[0]) / duration * (TIMELINE_WIDTH - 1)).astype(np.int64)
+
+    ticks = "".join(f"M{x + 0.5} 0v14" for x in np.unique(columns(video.keyframes)))
+    starts, first = np.unique(columns(video.gaps - 1), return_index=True)
+    widths = np.maximum(columns(video.gaps[first]) - starts, 2)
+    gaps = "".join(f"M{x} 0h{width}v14h-{width}z" for x, width in zip(starts, widths, strict=True))
+    return (
+        f'<svg viewBox="0 0 {TIMELINE_WIDTH} 14" width="100%" height="14" preserveAspectRatio="none" '
+        f'style="display:block;margin-top:6px;background:#8882"><path d="{ticks}" stroke="#2a7fd4" stroke-width="1.5"/>'
+        f'<path d="{gaps}" fill="#e4572e"/></svg><div style="font-size:11px;margin:2px 0 6px">'
+        '<span style="color:#2a7fd4">keyframes</span> and <span style="color:#e4572e">gaps</span> over time</div>'
+    )
+
+
+def _thumbnails(video: Video) -> list[str]:
+    starts = video.reader.safe_keyframes
+    chosen = np.unique(starts[np.linspace(0, len(starts) - 1, THUMBNAILS).round().astype(int)]).tolist()
+
+    def draw(frame: int, cancelled: threading.Event) -> str:
+        segment = video.reader.segment_of(frame)
+        with contextlib.suppress(VideoError, OSError):  # a repr that fails would hide the facts as well
+            cursor = Cursor(segment.stream)
+            picture = cursor.keyframe(
+                int(segment.stream.index.keyframes.searchsorted(frame - segment.frames.start))
+            )
+            if picture and picture.pixels:
+                small = Pixels("rgb24", THUMBNAIL_HEIGHT, None, video.options.pixels.rotate)
+                pixels = Converter.plan(segment.header, small, "")(picture.pixels, cursor.reformatter)
+                return (
+                    f'<div style="min-width:0;font-size:11px"><img src="data:image/jpeg;base64,{_jpeg(pixels)}" '
+                    f'alt="frame {frame}" style="display:block;max-width:100%;margin:0">{frame}</div>'
+                )
+        return ""
+
+    return list(map_in_order(draw, chosen, THUMBNAILS, THUMBNAILS))
+
+
+def _jpeg(pixels: NDArray[Any]) -> str:
+    from PIL import Image
+
+    encoded = io.BytesIO()
+    Image.fromarray(np.ascontiguousarray(pixels)).save(encoded, "JPEG", quality=80)
+    return base64.b64encode(encoded.getvalue()).decode()

@@ -1,0 +1,111 @@
+"""The tasks that read a selection of frames.
+
+Note [Chains]
+    Dask runs independent tasks in any order, and each part of a split GOP would then decode from the keyframe
+    again. So a part depends on the part before it, and finds the decoder where that one left it. The
+    dependency is on the array itself, which keeps a chain on one worker; its value is never used.
+
+    Dask would run such a chain to its end before consuming any of it. It doesn't when each link also has a
+    root task of its own (test_dask.py::test_a_reduction_over_split_gops_holds_few_chunks).
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from dask.task_spec import Task, TaskRef
+from numpy.typing import NDArray
+
+from videoarray._planning.chunks import split_evenly
+from videoarray._planning.selection import Frames, as_array, cuts
+from videoarray._reading.read_ahead import READ_AHEAD
+from videoarray._reading.reader import Crop, Part, Reader
+from videoarray._values.index import Ints
+from videoarray._values.limits import thread_budget
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """A video and its chunks."""
+
+    reader: Reader
+    boundaries: Ints
+    token: str
+
+    @cached_property
+    def _safe_boundaries(self) -> Ints:
+        return np.intersect1d(self.boundaries, self.reader.safe_keyframes)
+
+    @cached_property
+    def _longest(self) -> int:
+        return int(np.diff(self.boundaries).max())
+
+    def pieces(self, frames: Frames) -> Ints:
+        """Where to cut rising frames into tasks. A sparse selection keeps each GOP in as few as fit."""
+        if len(frames) == frames[-1] - frames[0] + 1:
+            return cuts(frames, self.boundaries)
+        edges = cuts(frames, self._safe_boundaries)
+        return split_evenly(edges, -(-np.diff(edges) // self._longest))
+
+
+class ReadTasks(Mapping[Any, Task]):
+    """One layer of a graph. A task is made when it is looked up, so the layer costs little until it runs."""
+
+    def __init__(
+        self, name: str, reader: Reader, frames: Frames, edges: Ints, crop: Crop, ndim: int, chain: bool
+    ) -> None:
+        self._name, self._frames, self._edges, self._crop = name, frames, edges, crop
+        self._whole = Part(reader, int(frames[0]), int(frames[-1]))
+        self._zeros, self._chained = (0,) * (ndim - 1), np.zeros(len(edges) - 1, bool)
+        if len(edges) > 2:
+            inner = edges[1:-1]
+            before, after = (
+                frames.start + frames.step * at if isinstance(frames, range) else as_array(frames)[at]
+                for at in (inner - 1, inner)
+            )
+            gops = reader.safe_keyframes
+            self._chained[1:] = chain & (
+                gops.searchsorted(before, "right") == gops.searchsorted(after, "right")
+            )
+        self._chains = int(np.count_nonzero(~self._chained))
+        self._rooted = self._chained | np.append(self._chained[1:], False)
+
+    def __len__(self) -> int:
+        return len(self._chained) + int(self._rooted.sum())
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from ((self._name, piece, *self._zeros) for piece in range(len(self._chained)))
+        yield from ((f"turn-{self._name}", piece) for piece in np.flatnonzero(self._rooted).tolist())
+
+    def __getitem__(self, key: Any) -> Task:
+        if not (isinstance(key, tuple) and len(key) > 1 and isinstance(key[1], int | np.integer)):
+            raise KeyError(key)
+        piece = int(key[1])
+        if not 0 <= piece < len(self._chained):
+            raise KeyError(key)
+        if key == (f"turn-{self._name}", piece) and self._rooted[piece]:
+            return Task(key, _turn)
+        if key != (self._name, piece, *self._zeros):
+            raise KeyError(key)
+        frames = self._frames[self._edges[piece] : self._edges[piece + 1]]
+        waits = [TaskRef((f"turn-{self._name}", piece))] if self._rooted[piece] else []
+        waits += [TaskRef((self._name, piece - 1, *self._zeros))] if self._chained[piece] else []
+        part = Part(self._whole.reader, int(frames[0]), int(frames[-1]))
+        return Task(key, read_frames, part, frames, self._crop, self._chains, *waits)
+
+
+def _turn() -> None:
+    """See Note [Chains]."""
+
+
+def read_frames(part: Part, frames: Frames, crop: Crop, chains: int, *waits: object) -> NDArray[Any]:
+    """One seek and one run of decoding. Only cores that the other `chains` leave idle go to the decoder."""
+    return part.reader.read(frames, crop, max(1, thread_budget() // chains))
+
+
+def read_frame(part: Part, frame: int, crop: Crop, keep_axis: bool) -> NDArray[Any]:
+    """A frame on its own, as a viewer asks for it."""
+    pixels = part.reader.hand_over(READ_AHEAD.one(part.reader, frame, thread_budget()), crop)
+    return pixels[None] if keep_axis else pixels
