@@ -32,7 +32,8 @@ def _encode() -> bytes:
             "libx264", RATE, {"preset": "veryfast", "x264-params": f"keyint={GOP}:scenecut=0"}
         )
         assert isinstance(stream, av.VideoStream)
-        stream.height, stream.width, stream.pix_fmt = HEIGHT, WIDTH, "yuv420p"
+        context = stream.codec_context
+        context.height, context.width, context.pix_fmt = HEIGHT, WIDTH, "yuv420p"
         for number in range(FRAMES):
             container.mux(
                 stream.encode(av.VideoFrame.from_ndarray(_draw(number, travelled[number]), format="rgb24"))

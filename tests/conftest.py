@@ -1,0 +1,64 @@
+import os
+from types import SimpleNamespace
+
+import clips
+import pytest
+
+from videoarray._decoding.cursor import Cursor
+from videoarray._decoding.decoder import Decoder
+from videoarray._decoding.pool import POOL
+from videoarray._reading import indexes, policy
+from videoarray._reading.read_ahead import READ_AHEAD
+from videoarray._storage import user_cache
+from videoarray._storage.byte_cache import BYTE_CACHE
+from videoarray._storage.place import Place
+
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
+
+@pytest.fixture(autouse=True)
+def fresh_process(tmp_path_factory, monkeypatch):
+    """Each test has a cache folder of its own and finds nothing warm."""
+    home = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(home))  # for the processes that a test starts
+    monkeypatch.setattr(user_cache, "folder", lambda: Place(str(home / "videoarray"), True))
+    for reset in (READ_AHEAD.reset, POOL.reset, BYTE_CACHE.clear, policy._said.cache_clear):
+        reset()
+
+
+@pytest.fixture(scope="session")
+def clip(tmp_path_factory):
+    """120 frames of H.264 with B-frames in MP4, a keyframe every 12. Not to be changed."""
+    return clips.write(tmp_path_factory.mktemp("clip") / "clip.mp4", 120)
+
+
+@pytest.fixture(scope="session")
+def truth(clip):
+    return clips.play(clip)
+
+
+@pytest.fixture(scope="session")
+def long_gops(tmp_path_factory):
+    """600 frames in three GOPs. Not to be changed."""
+    return clips.write(tmp_path_factory.mktemp("clip") / "long_gops.mp4", 600, gop=200)
+
+
+@pytest.fixture
+def counts(monkeypatch):
+    """Lists that grow by one for each packet decoded by a read, each seek and each scan in this process."""
+    seen = SimpleNamespace(packets=[], seeks=[], scans=[])
+
+    def spy(owner, name, log, when=lambda *args: True):
+        real = getattr(owner, name)
+
+        def counted(*args, **kwargs):
+            if when(*args):
+                log.append(None)
+            return real(*args, **kwargs)
+
+        monkeypatch.setattr(owner, name, counted)
+
+    spy(Decoder, "decode", seen.packets, lambda decoder, packet: packet is not None)
+    spy(Cursor, "_start", seen.seeks)
+    spy(indexes, "scan", seen.scans)
+    return seen
