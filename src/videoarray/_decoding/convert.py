@@ -1,7 +1,7 @@
 """From a decoded picture to the array that the options ask for."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -26,7 +26,7 @@ _TARGETS = {
     "gray16": ("gray16le", (), "uint16"),
 }
 _PLANAR_8_BIT = frozenset(("yuv420p", "yuv422p", "yuv444p", "yuvj420p", "yuvj422p", "yuvj444p"))
-_BLOCK_PIXELS = 2**17  # stays in the processor's cache between the steps of `_stretch`
+_BLOCK_PIXELS = 2**18  # stays in the processor's cache between the steps of `_to_full_range`
 
 
 @dataclass(frozen=True)
@@ -66,11 +66,11 @@ class Converter:
         """The frame, perhaps as a read-only view of the decoder's own memory."""
         same_size = (picture.height, picture.width) == (self.height, self.width)
         stored = picture.format.name
-        line = None
+        shortcut = None
         if self.target == "gray" and not self.plane_only and same_size and stored in _PLANAR_8_BIT:
-            line = _gray_line(stored, int(picture.color_range), int(picture.colorspace))
-        if line:
-            array = _stretch(_plane(picture, "uint8"), *line)
+            shortcut = _gray_shortcut(stored, int(picture.color_range), int(picture.colorspace))
+        if shortcut:
+            array = shortcut(_plane(picture, "uint8"))
         elif self.plane_only and same_size and stored == self.target:
             array = _plane(picture, self.dtype)
             array.flags.writeable = False
@@ -132,34 +132,30 @@ def _plane(picture: av.VideoFrame, dtype: str, channels: tuple[int, ...] = ()) -
 
 
 @lru_cache(maxsize=64)
-def _gray_line(stored: str, color_range: int, colorspace: int) -> tuple[int, int, int, int] | None:
-    """Whole-number arithmetic that gives just what swscale does for each of the 256 values, several times faster."""
+def _gray_shortcut(stored: str, color_range: int, colorspace: int) -> Callable[[Any], NDArray[Any]] | None:
+    """A function of the Y plane that gives what swscale does at all 256 levels, several times faster."""
     ramp = av.VideoFrame(256, 2, stored)
     ramp.color_range, ramp.colorspace = color_range, colorspace
     for plane in ramp.planes:
         plane.update(bytes(plane.buffer_size))
-    values = np.arange(256, dtype=np.uint8)
-    _plane(ramp, "uint8")[:] = values
+    levels = _plane(ramp, "uint8")
+    levels[:] = np.arange(256)
     try:
-        table = VideoReformatter().reformat(ramp, format="gray", threads=1).to_ndarray()
+        expected = VideoReformatter().reformat(ramp, format="gray", threads=1).to_ndarray()
     except av.FFmpegError:
         return None
-    lines = [(0, 255, 0, 0), *((16, 235, gain, bias) for gain in (168, 169) for bias in range(384, 640))]
-    return next((line for line in lines if (_stretch(values[None], *line) == table).all()), None)
+    shortcuts: list[Callable[[Any], NDArray[Any]]] = [np.copy, _to_full_range]
+    return next((shortcut for shortcut in shortcuts if (shortcut(levels) == expected).all()), None)
 
 
-def _stretch(luma: NDArray[Any], black: int, white: int, gain: int, bias: int) -> NDArray[Any]:
-    """y + (y * gain + bias) // 1024, for y = the level above black."""
-    if not gain:
-        return luma.copy()
+def _to_full_range(luma: NDArray[Any]) -> NDArray[Any]:
+    """round((y - 16) * 255 / 219), in the narrowest integers that hold it."""
     gray = np.empty(luma.shape, np.uint8)
     rows = max(1, _BLOCK_PIXELS // luma.shape[1])
     for top in range(0, len(luma), rows):
-        level = np.clip(luma[top : top + rows], np.uint8(black), np.uint8(white), out=gray[top : top + rows])
-        level -= black
-        extra = level.astype(np.uint16)
-        extra *= gain
-        extra += bias
-        extra >>= 10
-        level += extra.astype(np.uint8)
+        level = luma[top : top + rows].clip(np.uint8(16), np.uint8(235)).astype(np.uint16)
+        level *= 85
+        level -= 16 * 85 - 36
+        level //= 73
+        gray[top : top + rows] = level
     return gray

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import fsspec
 from dask.tokenize import tokenize
 
+from videoarray._storage.event_loops import note_loop_of
 from videoarray._values.forking import after_fork
 from videoarray._values.limits import limit
 from videoarray._values.text import printable
@@ -137,6 +138,7 @@ def _connect(place: Place) -> tuple[Any, str]:
     if place.url.startswith(("s3://", "s3a://")):
         options.setdefault("use_listings_cache", False)  # other processes write to the same stores
     filesystem, path = fsspec.core.url_to_fs(place.url, **options)
+    note_loop_of(filesystem)
     return filesystem, path
 
 

@@ -1,0 +1,57 @@
+import ast
+from pathlib import Path
+
+import videoarray
+
+PACKAGE = Path(videoarray.__file__).parent
+LAYERS = (
+    *("_values", "_bitstream", "_storage", "_planning", "_decoding", "_scanning", "_reading", "_views"),
+    *("_array", "_sample", "_inference", "__init__", "_apps", "__main__"),
+)
+
+
+def imports():
+    """Module to the modules of the package that it imports, at any depth of the code."""
+    modules = {
+        ".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")
+    }
+    graph = {}
+    for module, path in modules.items():
+        named = set()
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom):
+                assert not node.level, f"{module} has a relative import"
+                named |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
+            elif isinstance(node, ast.Import):
+                named |= {alias.name for alias in node.names}
+        graph[module] = {name.removeprefix("videoarray.") for name in named} & modules.keys()
+    return graph
+
+
+def test_imports_run_one_way():
+    graph = imports()
+    assert "_reading.video" in graph["_array"]
+    for module, used in graph.items():
+        for other in used:
+            assert LAYERS.index(other.split(".")[0]) <= LAYERS.index(module.split(".")[0]), (
+                f"{module} imports {other}"
+            )
+    while leaves := [module for module, used in graph.items() if not used & graph.keys()]:
+        graph = {module: used for module, used in graph.items() if module not in leaves}
+    assert not graph, f"a cycle among {sorted(graph)}"
+
+
+def test_nothing_is_public_by_accident():
+    names = {
+        "imread",
+        "VideoArray",
+        "map_frames",
+        "sample_video",
+        "VideoError",
+        "DecodeError",
+        "DecodeWarning",
+    }
+    assert set(videoarray.__all__) == names == {name for name in vars(videoarray) if name[0] != "_"}
+    members = "shape dtype ndim size times frame_at locate keyframes fps info to_dask to_xarray check close"
+    assert {name for name in dir(videoarray.VideoArray) if name[0] != "_"} == set(members.split())
+    assert (PACKAGE / "py.typed").exists()

@@ -1,0 +1,75 @@
+"""The fast paths, held by counting."""
+
+import clips
+import dask
+import pytest
+
+import videoarray as va
+from videoarray._decoding import packets
+from videoarray._decoding.convert import Converter
+from videoarray._decoding.pool import POOL
+
+PICTURE_BYTES = 48 * 64 * 3 // 2 + 4096
+
+
+@pytest.fixture(autouse=True)
+def two_threads():
+    with dask.config.set({"videoarray.threads": 2}):
+        yield
+
+
+def test_a_jump_skips_what_nothing_refers_to_and_converts_one_frame(long_gops, counts, monkeypatch):
+    converted, convert = [], Converter.__call__
+    monkeypatch.setattr(Converter, "__call__", lambda *args: (converted.append(None), convert(*args))[1])
+    assert clips.number_of(va.VideoArray(long_gops)[380]) == 380
+    assert len(counts.packets) <= 105 and len(converted) == 1  # of 181 up to that frame
+
+
+def test_hevc_skips_too(tmp_path, counts):
+    video = va.VideoArray(clips.write(tmp_path / "hevc.mp4", 100, "libx265", gop=100, size=(64, 64)))
+    assert clips.number_of(video[90]) == 90
+    assert len(counts.packets) <= 60
+
+
+def test_every_tenth_frame_skips_as_well(long_gops, counts):
+    assert clips.numbers_of(va.VideoArray(long_gops)[::10]) == list(range(0, 600, 10))
+    assert len(counts.packets) <= 320
+
+
+@pytest.mark.parametrize("name", ["clip.mp4", "clip.ts"])
+def test_reading_on_never_seeks_again(long_gops, tmp_path, counts, name):
+    video = va.VideoArray(clips.remux(long_gops, tmp_path / name))
+    assert [clips.number_of(video[i]) for i in range(50, 450)] == list(range(50, 450))
+    assert len(counts.seeks) == 1 and len(counts.packets) <= 450
+
+
+def test_readers_that_take_turns_each_keep_a_decoder(long_gops, counts):
+    video = va.VideoArray(long_gops)
+    for step in range(50):
+        assert clips.numbers_of([video[20 + step], video[420 + step]]) == [20 + step, 420 + step]
+    assert len(counts.seeks) == 2
+
+
+@pytest.mark.parametrize(("pictures", "most_packets"), [(1000, 800), (50, 1500)])
+def test_stepping_back_does_not_decode_the_gop_each_time(long_gops, counts, pictures, most_packets):
+    video = va.VideoArray(long_gops)
+    with dask.config.set({"videoarray.picture-cache": pictures * PICTURE_BYTES}):
+        for frame in range(599, -1, -1):
+            assert clips.number_of(video[frame]) == frame
+            assert sum(len(cursor._kept) for cursor in POOL._idle) <= pictures + 32
+    assert len(counts.packets) <= most_packets
+
+
+def test_the_pool_is_bounded(clip, tmp_path):
+    with dask.config.set({"videoarray.decoders": 3}):
+        for number in range(6):
+            (path := tmp_path / f"{number}.mp4").write_bytes(clip.read_bytes())
+            va.VideoArray(path)[5]
+    assert len(POOL._idle) == 3
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mov", "a.mkv", "a.flv", "a.h264"])
+def test_packets_are_read_by_position(clip, tmp_path, monkeypatch, name):
+    video = va.VideoArray(clips.remux(clip, tmp_path / name))
+    monkeypatch.setattr(packets, "Demuxer", None)
+    assert clips.number_of(video[77]) == 77
