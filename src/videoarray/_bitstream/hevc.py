@@ -45,7 +45,7 @@ class Hevc(NalSyntax):
     def note_picture(self, packet: bytes, is_key: bool) -> None:
         if (unit := self.first_slice(packet)) is not None or not self.holds_no_picture(packet):
             try:
-                count = self._order_count(unit or b"")
+                count: int | None = self._order_count(unit or b"")
             except (ValueError, KeyError, IndexError):
                 count = 0 if is_key else None
                 self._sequence += is_key

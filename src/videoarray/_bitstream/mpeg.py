@@ -11,6 +11,7 @@ class Mpeg2(Syntax):
     picture_code = b"\0\0\1\0"
     sequence_code = b"\0\0\1\xb3"
     group_code = b"\0\0\1\xb8"
+    geometry_bytes = 3  # how far into the sequence header the size reaches
 
     def __init__(self) -> None:
         self._header = b""
@@ -33,7 +34,14 @@ class Mpeg2(Syntax):
     def note_headers(self, packet: bytes) -> None:
         header = packet[: max(0, packet.find(self.picture_code, 0, 4096))].split(self.group_code)[0]
         if self.sequence_code in header:
+            # At a change of size, FFmpeg forgets the picture that it was holding back.
+            self.loses_pictures |= bool(self._header) and self._geometry(header) != self._geometry(
+                self._header
+            )
             self._header = header
+
+    def _geometry(self, header: bytes) -> bytes:
+        return header.partition(self.sequence_code)[2][: self.geometry_bytes]
 
     def note_picture(self, packet: bytes, is_key: bool) -> None:
         self._types.append(self.picture_type(packet))
@@ -41,7 +49,7 @@ class Mpeg2(Syntax):
     def preamble(self) -> bytes:
         return self._header
 
-    def ordering(self) -> Ordering | None:
+    def ordering(self) -> Ordering:
         order, held = [], None
         usual = "B" if "B" in self._types else "P"
         for packet, kind in enumerate(self._types):
@@ -61,12 +69,13 @@ class Mpeg4(Mpeg2):
     sequence_code = b"\0\0\1\x20"
     group_code = b"\0\0\1\xb3"
     name_code = b"\0\0\1\xb2"
+    geometry_bytes = 10
 
     def __init__(self) -> None:
         super().__init__()
         self._encoder_name = b""
         self._deferred = ""
-        self._packed = self._has_empty_pictures = False
+        self._packed = False
 
     def picture_type(self, packet: bytes, start: int = 0) -> str:
         at = packet.find(self.picture_code, start)
@@ -87,14 +96,13 @@ class Mpeg4(Mpeg2):
         if self._deferred:
             kind, self._deferred = self._deferred, kind if len(packet) > NOT_CODED_BYTES else ""
         else:
-            self._has_empty_pictures |= len(packet) <= NOT_CODED_BYTES
+            self.loses_pictures |= len(packet) <= NOT_CODED_BYTES
             second = self.picture_type(packet, packet.find(self.picture_code) + 4)
             self._deferred = second if second == "B" else ""
             self._packed |= second == "B"
         self._types.append(kind)
 
-    def ordering(self) -> Ordering | None:
-        ordering = None if self._has_empty_pictures else super().ordering()
-        if ordering:
-            ordering.regular &= not self._packed
+    def ordering(self) -> Ordering:
+        ordering = super().ordering()
+        ordering.regular &= not self._packed
         return ordering

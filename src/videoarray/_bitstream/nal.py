@@ -111,7 +111,8 @@ class NalSyntax(Syntax):
 
     def note_extradata(self, extradata: bytes) -> None:
         self._in_band.clear()
-        self._length_bytes, units = 0, []
+        self._length_bytes = 0
+        units: list[bytes] = []
         if len(extradata) > 6 and not extradata.startswith((START_CODE, b"\0" + START_CODE)):
             with contextlib.suppress(IndexError):
                 self._length_bytes, units = self._configuration(extradata)

@@ -23,6 +23,7 @@ class Syntax:
 
     has_preambles = False
     needs_primer = True  # the first keyframe may hold tables that later ones rely on
+    loses_pictures = False  # the scan met something at which the decoder may give fewer pictures
 
     @property
     def has_parameters_in_band(self) -> bool:

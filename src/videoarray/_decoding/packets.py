@@ -8,8 +8,9 @@ import av
 import numpy as np
 
 from videoarray._decoding.demuxer import Demuxer, SourceFile
-from videoarray._decoding.stream import Stream
+from videoarray._decoding.stream import NeedsEarlierPackets, Stream
 from videoarray._values.errors import VideoError
+from videoarray._values.index import Ints
 
 LOCAL_BLOCK_BYTES = 2**18
 REMOTE_BLOCK_BYTES = 2**26
@@ -50,6 +51,7 @@ class PacketsByDemuxing:
 
     def __init__(self, stream: Stream) -> None:
         self._source, self._index = stream.source, stream.index
+        self._earliest = -stream.first_frame  # about the file's first packet, where the index is a part
         self._demuxer: Demuxer | None = None
         self._packets: Iterator[Any] = iter(())
         self._next = -READ_ON_PACKETS - 1
@@ -59,10 +61,12 @@ class PacketsByDemuxing:
             return data
         back = 0
         while True:
-            anchor = number - back
-            if self._seek(anchor, stop) and (data := self._recognise(number, stop, from_start=anchor < 0)):
+            anchor = number - back if number - back >= self._earliest else None
+            if self._seek(anchor, stop) and (data := self._recognise(number, stop, anchor is None)):
                 return data
-            if anchor < 0:
+            if anchor is None and self._earliest:
+                raise NeedsEarlierPackets
+            if anchor is None:
                 raise VideoError(
                     f"{self._source.place}: the demuxer does not give the packets that it gave when the file "
                     "was indexed. Open it with index=False."
@@ -70,7 +74,7 @@ class PacketsByDemuxing:
             back = 4 * back + 4
 
     def primer(self) -> bytes:
-        self._seek(-1, 0)
+        self._seek(None, 0)
         self._next = -READ_ON_PACKETS - 1
         return next(
             (bytes(packet) for packet in self._packets if packet.size == self._index.header.primer[1]), b""
@@ -79,11 +83,11 @@ class PacketsByDemuxing:
     def rest(self) -> None:
         """The demuxer stays open: the next GOP may follow."""
 
-    def _seek(self, anchor: int, stop: int) -> bool:
-        """Go to about packet `anchor`, or with a negative one to the start of the file."""
+    def _seek(self, anchor: int | None, stop: int) -> bool:
+        """Go to about packet `anchor`, or with None to the start of the file."""
         header = self._index.header
-        if anchor < 0 or self._demuxer is None:
-            self._open(thoroughly=anchor < 0)
+        if anchor is None or self._demuxer is None:
+            self._open(thoroughly=anchor is None)
         assert self._demuxer is not None
         container, file = self._demuxer.container, self._demuxer.file
         by_id = header.container in SEEKS_BY_BYTE
@@ -94,15 +98,15 @@ class PacketsByDemuxing:
         ]
         if not matching:
             return False
-        if anchor >= 0:
-            self._read_ahead(anchor, stop)
+        if anchor is not None:
+            self._read_ahead(max(0, anchor), stop)
             try:
                 with file.guarded():
                     if by_id:
-                        known = self._index.packet_positions[max(0, anchor - 256) : anchor + 1]
-                        container.seek(int(known.max(initial=0)), unsupported_byte_offset=True)
+                        position = _value_at(self._index.packet_positions, anchor)
+                        container.seek(max(0, position), unsupported_byte_offset=True)
                     else:
-                        container.seek(int(self._index.packet_ticks[anchor]), stream=matching[0])
+                        container.seek(_value_at(self._index.packet_ticks, anchor), stream=matching[0])
             except av.FFmpegError:
                 return False
         self._packets = self._demuxer.packets(matching[:1], batch=1)
@@ -124,10 +128,8 @@ class PacketsByDemuxing:
     def _read_ahead(self, number: int, stop: int) -> None:
         if self._demuxer and not self._source.place.local:
             positions = self._index.packet_positions
-            here = int(positions[max(0, number - 256) : number + 1].max())
-            end = int(
-                positions[stop + 1 : stop + 3].max(initial=-1)
-            )  # a parser ends a packet at the next one
+            here = int(positions[number])
+            end = int(positions[stop + 1 : stop + 3].max(initial=-1))  # a parser ends a packet at the next
             self._demuxer.file.reach = min(
                 end if end > here else self._source.size, here + REMOTE_BLOCK_BYTES
             )
@@ -135,17 +137,17 @@ class PacketsByDemuxing:
     def _recognise(self, number: int, stop: int, from_start: bool) -> bytes | None:
         """Read until a packet is beyond doubt one of the index, then count on from it."""
         index = self._index
-        last_position = index.packet_positions[number : number + 256].max()
+        position, last_position = -1, index.packet_positions[number : number + 256].max()
         for count, packet in enumerate(self._packets):
             data = bytes(packet)
-            position = -1 if packet.pos is None else packet.pos
+            position = position if packet.pos is None else packet.pos
             if from_start and count == 0 and self._is(0, data) and position == index.packet_positions[0]:
                 same = np.zeros(1, np.int64)
-            else:
-                same = (
-                    np.flatnonzero(index.packet_positions == position) if position >= 0 else np.zeros(0, int)
-                )
+            elif position >= 0:
+                same = np.flatnonzero(index.packet_positions == position)
                 same = same[index.packet_checksums[same] == checksum(data)]
+            else:
+                continue
             if len(same) == 1 and self._is(same[0], data):
                 self._next = int(same[0]) + 1
                 if self._next > number:
@@ -171,6 +173,14 @@ class PacketsByDemuxing:
         return bool(
             index.packet_sizes[number] == len(data) and index.packet_checksums[number] == checksum(data)
         )
+
+
+def _value_at(values: Ints, packet: int) -> int:
+    """A packet's position or ticks; an estimate for a packet before the first of the index."""
+    if packet >= 0:
+        return int(values[packet])
+    first, last = int(values[0]), int(values[-1])
+    return max(-(2**62), first + packet * max(1, (last - first) // len(values)))
 
 
 Packets = PacketsByPosition | PacketsByDemuxing

@@ -1,21 +1,14 @@
 """Put a table of packets and their order of display together as an index."""
 
 from collections.abc import Callable
-from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from videoarray._scanning.order import Order
 from videoarray._scanning.table import Table
-from videoarray._scanning.timing import Timing, frame_times
+from videoarray._scanning.timing import Clock, Timing, frame_times
 from videoarray._values.index import EDITED_OUT, FOLLOWS_HOLE, UNDECODABLE, Header, Index, Ints
-
-
-class Clock(NamedTuple):
-    tick: Fraction
-    rate: float
-    kind: str  # "pts"; "slots" where packets are only numbered, as in AVI; "none" in elementary streams
 
 
 def assemble(table: Table, order: Order, clock: Clock, make_header: Callable[..., Header]) -> Index:

@@ -18,6 +18,9 @@ class Order(NamedTuple):
     undecodable: Ints
     method: str
 
+    def without(self, packet: int) -> "Order":
+        return Order(self.packets[self.packets != packet], np.append(self.undecodable, packet), self.method)
+
 
 def predict(
     table: Table, ordering: Ordering | None, head: Playback, *, has_pts: bool, reorders: bool

@@ -123,7 +123,9 @@ class TableBuilder:
             flags = self._transport_flags(flags)
         for number, flag in self._breaks:
             flags[number] |= flag
-        positions = starts if self._by_position else positions
+        # A packet that begins inside another's chunk has no position, and goes by that one's.
+        latest = np.maximum.accumulate(np.where(positions < 0, 0, np.arange(len(positions))))
+        positions = starts if self._by_position else positions[latest]
         return Table(
             positions, sizes, pts, dts, flags, checksums, self.keys, self._side_data, self._by_position
         )

@@ -10,6 +10,12 @@ Floats = NDArray[np.float64]
 FALLBACK_RATE = 25.0
 
 
+class Clock(NamedTuple):
+    tick: Fraction
+    rate: float
+    kind: str  # "pts"; "slots" where packets are only numbered, as in AVI; "none" in elementary streams
+
+
 class Timing(NamedTuple):
     times: Floats
     start_seconds: float
@@ -23,17 +29,41 @@ def frame_times(candidates: list[Floats], tick: Fraction, rate: float) -> Timing
     known = np.flatnonzero(~np.isnan(ticks))
     origin = ticks[known[0]] if len(known) else 0.0
     seconds = (ticks - origin) * tick.numerator / tick.denominator
-    grid = np.arange(len(ticks)) / (rate or FALLBACK_RATE)
+    if len(known) > 1 and not seconds[known].any() and rate * tick > 0.9:
+        rate = 0  # with no steps to go by, FFmpeg offers the clock's rate as the video's
     repaired = len(known) < len(ticks) or not (np.diff(seconds) > 0).all()
-    on_grid = bool(rate) and bool((np.abs(seconds - grid)[known] <= tick * 1.001).all())
+    even_rate = _even_rate(seconds, known, float(tick), rate, fit=repaired)
+    grid = np.arange(len(ticks)) / (even_rate or rate or FALLBACK_RATE)
+    if even_rate and not repaired:  # a coarse clock makes an even rate look like one with gaps
+        repaired = bool(len(ticks) > 2 and np.ptp(np.diff(seconds)) > 0.4 / even_rate)
     if repaired:
-        seconds = grid if on_grid else _repair(seconds, known)
+        seconds = grid if even_rate else _repair(seconds, known)
         seconds = seconds if (np.diff(seconds) > 0).all() and np.isfinite(seconds).all() else grid
-    if (on_grid and tick < 0.9 / rate) or len(seconds) == 1:
-        duration = max(len(seconds) / (rate or FALLBACK_RATE), float(np.nextafter(seconds[-1], np.inf)))
+    if even_rate or len(seconds) == 1:
+        duration = len(seconds) / (even_rate or rate or FALLBACK_RATE)
     else:
         duration = seconds[-1] + np.median(np.diff(seconds))
+    duration = max(duration, np.nextafter(seconds[-1], np.inf))
     return Timing(seconds, float(origin * tick), float(duration), repaired)
+
+
+def _even_rate(seconds: Floats, known: NDArray[np.intp], tick: float, rate: float, fit: bool) -> float:
+    """A rate that explains every stamp but for rounding, or 0.
+
+    The header's is tried first, and with `fit` then the stamps' own, from its roundest form on.
+    """
+    stamps = seconds[known]
+    if not len(stamps):
+        return rate
+    rates = [rate] if rate else []
+    if fit and stamps[-1] > stamps[0] and (slope := np.polyfit(known, stamps, 1)[0]) > 0:
+        rates += [float(f"{1 / slope:.{digits}g}") for digits in range(1, 10)]
+    for candidate in rates:
+        # Where a tick is about as long as a frame, an error of a whole tick is a dropped frame.
+        rounding = tick * (0.999 if 0.9 < tick * candidate < 1.1 else 1.001)
+        if np.ptp(stamps - known / candidate) <= rounding:
+            return candidate
+    return 0
 
 
 def _repair(seconds: Floats, known: NDArray[np.intp]) -> Floats:
