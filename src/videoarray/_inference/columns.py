@@ -36,18 +36,18 @@ def columns(
         owners[piece.start : piece.stop] = number
     assert (owners >= 0).all()
     asked = frames[order]
+    places_in_piece = np.arange(len(frames)) - np.array([piece.start for piece in pieces], int)[owners]
 
     def column(name: str, kind: Kind, dimension: str, attributes: dict[str, Any]) -> tuple[Column, Ints]:
-        firsts, counts = (
-            np.arange(len(frames)) - np.array([p.start for p in pieces], int)[owners],
-            np.ones(len(frames), int),
-        )
+        """Also gives how many rows each frame that was asked for has."""
+        firsts, counts = places_in_piece.copy(), np.ones(len(frames), int)
         for number, piece in enumerate(pieces if kind.ragged else ()):
             places = piece.start + np.flatnonzero(owners[piece.start : piece.stop] == number)
             row_frames = load(piece, f"{name}_frame")
             firsts[places] = row_frames.searchsorted(frames[places])
             counts[places] = row_frames.searchsorted(frames[places], "right") - firsts[places]
-        offsets = np.append(0, np.cumsum(counts[order]))
+        counts = counts[order]
+        offsets = np.append(0, np.cumsum(counts))
 
         def rows(start: int, stop: int) -> NDArray[Any]:
             wanted = np.arange(start, stop)
@@ -62,9 +62,7 @@ def columns(
             return out
 
         dimensions = (dimension, *(f"{name}_dim_{axis + 1}" for axis in range(len(kind.shape))))
-        return Column(dimensions, (int(offsets[-1]), *kind.shape), kind.dtype, rows, attributes), counts[
-            order
-        ]
+        return Column(dimensions, (int(offsets[-1]), *kind.shape), kind.dtype, rows, attributes), counts
 
     found = {
         "time": _held("time", times[asked], {"units": "s"}),

@@ -5,6 +5,7 @@ import threading
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,8 @@ from numpy.typing import ArrayLike
 
 from videoarray._array import VideoArray
 from videoarray._inference.columns import Column, columns
-from videoarray._inference.outputs import Piece, Schema, merged
+from videoarray._inference.outputs import Piece, Schema, agreeing, merged
+from videoarray._inference.runs import Code
 from videoarray._inference.schedule import Work, run_tasks
 from videoarray._inference.store import ResultStore
 from videoarray._inference.task import Job
@@ -88,41 +90,27 @@ def map_frames(
     opened = (video if isinstance(video, VideoArray) else VideoArray(video))._video
     wanted, order = _chosen_frames(frames, opened.shape[0])
     numbers, results = as_array(wanted), None
-    terms = {
-        "video": digest_of(opened.key, opened.times.tobytes()),
-        "set of options": {
-            **asdict(opened.options.pixels),
-            "stream": opened.indexes[0].header.stream_position,
-        },
-        "selection of frames": digest_of(numbers[order].astype("<i8").tobytes()),
-        "overlap": list(overlap),
-        "batch_size": batch_size,
-    }
+    terms = _terms(opened, numbers[order], batch_size, overlap)
     if store is not None:
         place = opened.places[0].beside(os.fspath(store), opened.options.storage_options)
         results = ResultStore.open(place, terms, resume=resume, overwrite=overwrite)
-    if results and results.complete:
+    if results and results.is_complete():
         results.remove_pieces()
         return _warned(results.dataset(), opened)
 
     done = _Done(numbers, results)
     tasks = _plan(opened, wanted, done.pieces, batch_size, overlap)
-    job = Job(
-        f"map_frames-{uuid.uuid4().hex}",
-        (func, setup),
-        batch_size,
-        overlap,
-        opened.shape[0],
-        results,
-        len(tasks),
-    )
-    _run(job, tasks, done, printable(opened.short_name), progress)
+    run_id = f"map_frames-{uuid.uuid4().hex}"
+    job = Job(run_id, batch_size, overlap, opened.shape[0], results, done.schema, len(tasks))
+    _run(job, (func, setup), tasks, done, printable(opened.short_name), progress)
 
-    load = results.load if results else lambda piece, name: piece.arrays[name]
-    variables = columns(done.pieces, done.schema or {}, numbers, order, opened.times, load)
+    gather = partial(columns, done.pieces, done.schema or {}, numbers, order, opened.times)
     if results is None:
+        variables = gather(lambda piece, name: piece.arrays[name])
         return _warned(_in_memory(variables, {"source": opened.name, "complete": 1}), opened)
-    results.finish(terms, variables, {"source": opened.name})
+    if not results.is_complete():  # another call may have resumed it meanwhile
+        results.finish(terms, gather(results.load), {"source": opened.name})
+    results.remove_pieces()
     return _warned(results.dataset(), opened)
 
 
@@ -145,19 +133,27 @@ def _checked_overlap(overlap: object) -> tuple[int, int]:
 
 def _chosen_frames(frames: Any, length: int) -> tuple[Frames, Ints]:
     """The distinct frames in rising order, and the index that puts them as they were asked for."""
-    key = (
-        slice(None)
-        if frames is None
-        else frames
-        if isinstance(frames, slice)
-        else np.asarray(frames).tolist()
-    )
+    key = slice(None) if frames is None else frames
+    key = key if isinstance(key, slice) else np.asarray(key).tolist()
     selection, rest = Selection.whole((length,)).narrowed(key)
     if rest is not None or len(selection.shape) != 1:
         raise ValueError(f"frames must be a slice or a flat list of frame numbers, not {frames!r:.80}")
     wanted, reorder = selection.in_file_order()
     order = np.arange(len(wanted))
     return wanted, order if reorder is None else order[reorder]
+
+
+def _terms(video: Video, frames: Ints, batch_size: int, overlap: tuple[int, int]) -> dict[str, Any]:
+    """What must be the same to resume. A refusal names the first that is not."""
+    return {
+        "video": video.identity,
+        "set of options": {**asdict(video.options.pixels), "stream": video.indexes[0].header.stream_position},
+        "numbering of frames": video.key,
+        "set of timestamps": digest_of(video.times.astype("<f8").tobytes()),
+        "selection of frames": digest_of(frames.astype("<i8").tobytes()),
+        "overlap": list(overlap),
+        "batch_size": batch_size,
+    }
 
 
 class _Done:
@@ -168,7 +164,7 @@ class _Done:
         self.pieces: list[Piece] = []
         self.schema: Schema | None = None
         if store:
-            self.add([piece for span in store.piece_names() if (piece := store.piece(*span))])
+            self.add(agreeing(store.pieces()))
 
     def add(self, pieces: list[Piece]) -> None:
         for piece in pieces:
@@ -203,7 +199,7 @@ def _plan(
     return tasks
 
 
-def _run(job: Job, tasks: list[Work], done: _Done, label: str, progress: bool) -> None:
+def _run(job: Job, code: Code, tasks: list[Work], done: _Done, label: str, progress: bool) -> None:
     total, lock = len(done.frames), threading.Lock()
     counts = {start: 0 for _, start, _ in tasks}
     with progress_bar(
@@ -221,7 +217,7 @@ def _run(job: Job, tasks: list[Work], done: _Done, label: str, progress: bool) -
                 report(pieces[0].start, pieces[-1].stop - pieces[0].start)
 
         if tasks:
-            run_tasks(job, tasks, report, receive)
+            run_tasks(job, code, tasks, report, receive)
 
 
 def _in_memory(variables: dict[str, Column], attributes: dict[str, Any]) -> "xarray.Dataset":

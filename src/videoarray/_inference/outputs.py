@@ -1,6 +1,8 @@
 """Check what the user's function returns, and gather it into pieces."""
 
+import contextlib
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -24,7 +26,8 @@ class Kind(NamedTuple):
     tentative: bool = False  # only empty arrays so far, which come in any shape
 
     def __str__(self) -> str:
-        return f"{'a list of arrays' if self.ragged else 'an array'} with rows of shape {self.shape} and dtype {self.dtype}"
+        what = "a list of arrays" if self.ragged else "an array"
+        return f"{what} with rows of shape {self.shape} and dtype {self.dtype}"
 
 
 Schema = dict[str, Kind]
@@ -52,10 +55,23 @@ def merged(known: Schema | None, new: Schema, frames: Ints) -> Schema:
         other = known[name]
         if kind.ragged != other.ragged or (kind != other and not kind.tentative and not other.tentative):
             raise ValueError(
-                f"{where} {name!r} as {kind}, but for other frames as {other}. Shape and dtype must not change; "
-                "for a varying number of rows, return a list with one array a frame."
+                f"{where} {name!r} as {kind}, but for other frames as {other}. Shape and dtype must not "
+                "change; for a varying number of rows, return a list with one array a frame."
             )
     return {name: new[name] if kind.tentative else kind for name, kind in known.items()}
+
+
+def agreeing(pieces: list[Piece]) -> list[Piece]:
+    """The pieces that fit the schema of most frames. The odd ones ended an earlier call with an error."""
+    frames: Counter[str] = Counter()
+    for piece in pieces:
+        frames[repr(piece.schema)] += piece.stop - piece.start
+    schema, kept = None, []
+    for piece in sorted(pieces, key=lambda piece: -frames[repr(piece.schema)]):
+        with contextlib.suppress(ValueError):
+            schema = merged(schema, piece.schema, np.arange(piece.start, piece.stop))
+            kept.append(piece)
+    return kept
 
 
 def checked(output: Any, frames: Ints, overlap: tuple[int, int]) -> tuple[Schema, Arrays]:
@@ -68,8 +84,8 @@ def checked(output: Any, frames: Ints, overlap: tuple[int, int]) -> tuple[Schema
             raise TypeError(
                 _complaint(name, frames, f"is {type(value).__name__}: return an array, a list or a dict")
             )
-        is_ragged = isinstance(value, list) and any(np.ndim(item) for item in value)
-        rows = value if is_ragged else _numbers(value, name, frames)
+        is_ragged = isinstance(value, list) and any(map(_is_array, value))
+        rows: Any = value if is_ragged else _numbers(value, name, frames)
         count = len(rows) if is_ragged or rows.ndim else None
         if count == len(frames) + sum(overlap):
             rows = rows[overlap[0] : overlap[0] + len(frames)]
@@ -97,6 +113,10 @@ def joined(start: int, schema: Schema, batches: list[Arrays]) -> Piece:
     return Piece(
         start, start + len(arrays["frame"]), schema, {name: len(a) for name, a in arrays.items()}, arrays
     )
+
+
+def _is_array(item: Any) -> bool:
+    return isinstance(item, list | tuple) or np.ndim(item) > 0
 
 
 def _ragged(name: str, items: list[Any], frames: Ints) -> tuple[Kind, NDArray[Any], Ints]:

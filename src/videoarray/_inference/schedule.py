@@ -13,15 +13,19 @@ from dask.callbacks import Callback
 from dask.task_spec import Task
 
 from videoarray._inference.outputs import Piece
-from videoarray._inference.task import Job, run_for, run_task, stop_run
+from videoarray._inference.runs import Code, clients_of_runs, run_for, stop_on_worker
+from videoarray._inference.task import Job, run_task
 from videoarray._planning.selection import Frames
 from videoarray._reading.reader import Part
 
 Work = tuple[Part, int, Frames]
+INLINE_CODE_BYTES = 2**16
+STOP_SECONDS = 10
 
 
 def run_tasks(
     job: Job,
+    code: Code,
     tasks: Sequence[Work],
     report: Callable[[int, int], None],
     receive: Callable[[list[Piece]], None],
@@ -30,14 +34,15 @@ def run_tasks(
     get = dask.base.get_scheduler() or dask.threaded.get
     client = getattr(get, "__self__", None)
     if "distributed" in sys.modules and isinstance(client, sys.modules["distributed"].Client):
-        _on_cluster(client, job, tasks, report, receive)
+        _on_cluster(client, job, code, tasks, report, receive)
     else:
-        _locally(get, job, tasks, report, receive)
+        _locally(get, job, code, tasks, report, receive)
 
 
 def _locally(
     get: Any,
     job: Job,
+    code: Code,
     tasks: Sequence[Work],
     report: Callable[[int, int], None],
     receive: Callable[[list[Piece]], None],
@@ -46,7 +51,7 @@ def _locally(
     run.report = report
     # Dask starts with the greatest key, so they count down for the video to be done from its start.
     keys = [(job.run_id, f"{len(tasks) - at:09}") for at in range(len(tasks))]
-    graph = {key: Task(key, run_task, job, *task) for key, task in zip(keys, tasks, strict=True)}
+    graph = {key: Task(key, run_task, job, code, *task) for key, task in zip(keys, tasks, strict=True)}
 
     def finished(key: Any, result: list[Piece], *_: object) -> None:
         if key in graph:
@@ -57,25 +62,30 @@ def _locally(
         get(graph, keys, callbacks=[*Callback.active, Callback(posttask=finished)._callback])
     finally:
         run.stop()
-        with run.changed:  # the other threads finish their batch and save what they have
-            while run.busy:
-                run.changed.wait(0.25)
+        run.wait_until_idle()
 
 
 def _on_cluster(
     client: Any,
     job: Job,
+    code: Code,
     tasks: Sequence[Work],
     report: Callable[[int, int], None],
     receive: Callable[[list[Piece]], None],
 ) -> None:
     from distributed import as_completed
 
-    job = replace(job, code=cloudpickle.dumps(job.code))  # so that the scheduler need not import the model
-    client.subscribe_topic(job.run_id, lambda event: report(*event[1]))
-    keys = [(job.run_id, at) for at in range(len(tasks))]
-    futures = client.map(run_task, [job] * len(tasks), *zip(*tasks, strict=True), key=keys)
+    _stop_abandoned_runs(client)
+    job = replace(job, client_id=client.id)
+    code = cloudpickle.dumps(code)  # so that the scheduler need not import the model
+    if len(code) > INLINE_CODE_BYTES:
+        # It then travels once to each worker. Unlike scattered data, it outlives the worker that holds it.
+        code = client.submit(bytes, code, key=f"func-{job.run_id}")
+    keys, futures = [(job.run_id, at) for at in range(len(tasks))], []
     try:
+        client.subscribe_topic(job.run_id, lambda event: report(*event[1]))
+        shared = [job] * len(tasks), [code] * len(tasks)
+        futures = client.map(run_task, *shared, *zip(*tasks, strict=True), key=keys)
         for future in as_completed(futures):
             receive(future.result())
             future.release()
@@ -83,4 +93,24 @@ def _on_cluster(
         with contextlib.suppress(Exception):  # the cluster may be what failed
             client.cancel(futures)
             client.unsubscribe_topic(job.run_id)
-            client.run(stop_run, job.run_id, on_error="ignore", callback_timeout=10)
+        _stop(client, job.run_id)
+
+
+def _stop_abandoned_runs(client: Any) -> None:
+    """A killed client leaves its model on the workers, where a GPU may not hold a second one."""
+    with contextlib.suppress(OSError):
+        found = client.run(clients_of_runs, on_error="ignore", callback_timeout=STOP_SECONDS)
+        if owners := {run_id: owner for runs in found.values() for run_id, owner in runs.items()}:
+            connected = client.run_on_scheduler(_connected_clients)
+            for run_id, owner in owners.items():
+                if owner not in connected:
+                    _stop(client, run_id)
+
+
+def _connected_clients(dask_scheduler: Any) -> list[str]:
+    return list(dask_scheduler.clients)
+
+
+def _stop(client: Any, run_id: str) -> None:
+    with contextlib.suppress(Exception):
+        client.run(stop_on_worker, run_id, on_error="ignore", callback_timeout=STOP_SECONDS)

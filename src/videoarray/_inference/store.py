@@ -1,8 +1,8 @@
 """The result store. docs/formats.md describes it.
 
-Tasks follow keyframes, so their results don't fall on a regular grid of chunks. Each is saved as a small group
-of its own, metadata last, and the final arrays are written from these when all are there. Until then the
-store's root lists no variable, so that it cannot pass for a result.
+Tasks follow keyframes, so their results don't fall on a regular grid of chunks. Each is saved as a small
+group of its own, metadata last, and the final arrays are written from these when all are there. Until then
+the store's root lists no variable, so that it cannot pass for a result.
 """
 
 import contextlib
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from videoarray._inference.columns import Column
 from videoarray._inference.outputs import Kind, Piece
+from videoarray._reading.threads import map_in_order
 from videoarray._storage import zarr_files
 from videoarray._storage.place import Place
 from videoarray._values.errors import VideoError
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 PIECES = "_unfinished"
 CHUNK_BYTES = 2**23
+REMOTE_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -45,36 +47,38 @@ class ResultStore:
                 return store
         if found.get("kind") != "results":
             raise FileExistsError(f"{place} holds something that map_frames did not write. Give a new place.")
+        if found.get("format_version") != FORMAT_VERSION:
+            raise VideoError(f"{place} was written by a newer videoarray. Upgrade, or give a new place.")
         if overwrite:
-            store, old = (
-                cls(place, uuid.uuid4().hex),
-                [name for name in found["variables"] if name in zarr_files.children(place)],
-            )
+            store = cls(place, uuid.uuid4().hex)
+            old = sorted(set(zarr_files.children(place)).intersection(found["variables"]))
             zarr_files.write_node(place, store._root(job, old))
             for name in (*old, PIECES):
                 zarr_files.remove(place / name)
+            zarr_files.write_node(place, store._root(job, []))
             return store
         if not resume:
             raise FileExistsError(
                 f"{place} holds results already. Pass resume=True to go on, or overwrite=True."
             )
-        if found.get("format_version") != FORMAT_VERSION:
-            raise VideoError(f"{place} was written by a newer videoarray. Upgrade to resume it.")
         if differing := [key for key, value in job.items() if found["job"].get(key) != value]:
             raise ValueError(
-                f"cannot resume {place}: it was started with another {' and '.join(differing)}. "
-                "Call with the same ones, give a new place, or pass overwrite=True."
+                f"cannot resume {place}: it was started with another {differing[0]}. "
+                "Call with the same one, give a new place, or pass overwrite=True."
             )
         return cls(place, found["claim"])
 
-    @property
-    def complete(self) -> bool:
-        return bool(_record(self.place).get("complete"))
+    def is_complete(self) -> bool:
+        found = _record(self.place)
+        if found.get("claim") != self.claim:
+            raise VideoError(f"{self.place} was deleted or overwritten while map_frames was filling it.")
+        return bool(found["complete"])
 
     def takes_pieces(self) -> bool:
         """False on a worker that does not see the store, and once the job is finished or overwritten."""
-        found = _record(self.place)
-        return found.get("claim") == self.claim and not found.get("complete")
+        with contextlib.suppress(OSError, ImportError, VideoError):
+            return not self.is_complete()
+        return False
 
     def save(self, piece: Piece) -> Piece:
         place, members = self._place_of(piece.start, piece.stop), {}
@@ -92,6 +96,11 @@ class ResultStore:
         return sorted(
             (int(name[1]), int(name[2])) for name in names if name[0] == self.claim[:8] and len(name) == 3
         )
+
+    def pieces(self) -> list[Piece]:
+        threads = 1 if self.place.local else REMOTE_THREADS
+        found = map_in_order(lambda span, _: self.piece(*span), self.piece_names(), threads, 4 * threads)
+        return [piece for piece in found if piece]
 
     def piece(self, start: int, stop: int) -> Piece | None:
         """A saved piece, if it is there and every array of it passes its checksum."""
@@ -112,18 +121,18 @@ class ResultStore:
         return zarr_files.read_chunk(self._place_of(piece.start, piece.stop) / name, 0, shape, kind.dtype)
 
     def finish(self, job: dict[str, Any], variables: dict[str, Column], attributes: dict[str, Any]) -> None:
-        ours = _record(self.place)["variables"]
-        if foreign := set(zarr_files.children(self.place)).intersection(variables).difference(ours):
+        ours, present = _record(self.place)["variables"], set(zarr_files.children(self.place))
+        if foreign := present.intersection(variables).difference(ours):
             raise FileExistsError(
                 f"{self.place} holds {sorted(foreign)}, which map_frames did not write. Move it, and resume."
             )
-        names = sorted({*ours, *variables})
-        zarr_files.write_node(self.place, self._root(job, names))
+        for name in present.intersection(ours):  # left by a call that was killed while it wrote or deleted
+            zarr_files.remove(self.place / name)
+        zarr_files.write_node(self.place, self._root(job, list(variables)))
         members = {name: self._write(self.place / name, column) for name, column in variables.items()}
         for name, node in members.items():
             zarr_files.write_node(self.place / name, node)
         zarr_files.write_node(self.place, self._root(job, list(variables), members, attributes))
-        self.remove_pieces()
 
     def remove_pieces(self) -> None:
         with contextlib.suppress(OSError):  # a worker of an interrupted run may be writing one

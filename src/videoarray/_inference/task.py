@@ -4,21 +4,20 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 
 from videoarray._inference import outputs
 from videoarray._inference.outputs import Arrays, Piece, Schema
+from videoarray._inference.runs import Code, Run, run_for
 from videoarray._inference.store import ResultStore
 from videoarray._planning.selection import Frames, as_array
 from videoarray._reading.reader import Part, Reader
 from videoarray._reading.segment import Frame
-from videoarray._values.forking import after_fork
 from videoarray._values.index import Ints
 from videoarray._values.limits import current_worker, thread_budget
 from videoarray._values.text import frame_ranges
@@ -26,7 +25,7 @@ from videoarray._values.text import frame_ranges
 SAVE_BYTES = 2**24
 SAVE_SECONDS = 5.0
 REPORT_SECONDS = 0.25
-IDLE_RUNS = 4
+LONG_TASK_FRAMES = 4096
 
 
 @dataclass(frozen=True)
@@ -34,78 +33,26 @@ class Job:
     """What all tasks of one call share."""
 
     run_id: str
-    code: tuple[Callable[..., Any], Callable[[], Any] | None] | bytes  # func and setup, perhaps pickled
     batch_size: int
     overlap: tuple[int, int]
     length: int
     store: ResultStore | None
+    schema: Schema | None  # of what the store holds already
     task_count: int
+    client_id: str | None = None
 
 
-@dataclass
-class Run:
-    """What one process holds for one call."""
-
-    stopped: threading.Event = field(default_factory=threading.Event)
-    report: Callable[[int, int], None] | None = None
-    busy: int = 0
-    changed: threading.Condition = field(default_factory=threading.Condition)
-    _setting_up: threading.Lock = field(default_factory=threading.Lock)
-    _model: Callable[[NDArray[Any]], Any] | None = None
-
-    def model(self, job: Job) -> Callable[[NDArray[Any]], Any]:
-        with self._setting_up:
-            if (model := self._model) is None:
-                func, setup = cloudpickle.loads(job.code) if isinstance(job.code, bytes) else job.code
-                state = [setup()] if setup else []
-                model = self._model = lambda batch: func(batch, *state)
-            return model
-
-    def stop(self) -> None:
-        self.stopped.set()
-        self._model = self.report = None
-
-    @contextlib.contextmanager
-    def working(self) -> Iterator[None]:
-        with self.changed:
-            self.busy += 1
-        try:
-            yield
-        finally:
-            with self.changed:
-                self.busy -= 1
-                self.changed.notify_all()
-
-
-_runs: dict[str, Run] = {}
-after_fork(_runs.clear)
-
-
-def run_for(run_id: str) -> Run:
-    # A client that was killed never ends its run, so old ones are let go here, and their models with them.
-    others = [
-        (key, run) for key, run in list(_runs.items()) if key != run_id and not run.busy and not run.report
-    ]
-    for key, _ in others[:-IDLE_RUNS]:
-        _runs.pop(key, None)
-    return _runs.setdefault(run_id, Run())
-
-
-def stop_run(run_id: str) -> None:
-    run_for(run_id).stop()
-
-
-def run_task(job: Job, part: Part, start: int, frames: Frames) -> list[Piece]:
+def run_task(job: Job, code: Code, part: Part, start: int, frames: Frames) -> list[Piece]:
     """`start` is the place of ``frames[0]`` among all the frames to be done."""
-    run = run_for(job.run_id)
+    run = run_for(job.run_id, job.client_id)
     with run.working():
-        saver = _Saver(job.store, start)
-        if current_worker():
+        saver = _Saver(job.store, job.schema, start)
+        if current_worker() and len(frames) > LONG_TASK_FRAMES:  # else not worth listing the store
             saver.take_up(len(frames))
         first = saver.start - start
-        if run.stopped.is_set() or first == len(frames):
+        if first == len(frames) or not (model := run.model(code)):
             return saver.pieces
-        model, report = run.model(job), _reporter(job, run, start)
+        report = _reporter(job, run, start)
         threads = max(1, thread_budget() // job.task_count)
         try:
             for numbers, batch, status in _batches(
@@ -177,21 +124,23 @@ def _batches(
 
 
 class _Saver:
-    def __init__(self, store: ResultStore | None, start: int) -> None:
+    def __init__(self, store: ResultStore | None, schema: Schema | None, start: int) -> None:
         self.store, self.start = store, start
         self.pieces: list[Piece] = []
-        self._schema: Schema | None = None
+        self._schema = schema
         self._batches: list[Arrays] = []
         self._bytes, self._saved_at = 0, time.monotonic()
 
     def take_up(self, count: int) -> None:
-        """Keep what a worker that died had saved of a long task. Listing a store is not worth it for a short one."""
-        if self.store and count > 4096 and self.store.takes_pieces():
+        """Keep what a worker that died had saved of this task."""
+        if self.store and self.store.takes_pieces():
             stop = self.start + count
             for first, last in self.store.piece_names():
                 if first == self.start and last <= stop and (piece := self.store.piece(first, last)):
-                    self.pieces.append(piece)
-                    self.start = last
+                    with contextlib.suppress(ValueError):  # it is left from a func that was at fault
+                        self._schema = outputs.merged(self._schema, piece.schema, np.arange(first, last))
+                        self.pieces.append(piece)
+                        self.start = last
 
     def add(self, frames: Ints, status: NDArray[np.uint8], schema: Schema, arrays: Arrays) -> None:
         self._schema = outputs.merged(self._schema, schema, frames)
@@ -203,6 +152,12 @@ class _Saver:
     def flush(self) -> None:
         if self._batches and self._schema is not None:
             piece, self._batches = outputs.joined(self.start, self._schema, self._batches), []
-            # A worker that cannot see the store sends its pieces to the client, which saves them.
-            self.pieces.append(self.store.save(piece) if self.store and self.store.takes_pieces() else piece)
+            self.pieces.append(self._saved(piece))
             self.start, self._bytes, self._saved_at = piece.stop, 0, time.monotonic()
+
+    def _saved(self, piece: Piece) -> Piece:
+        """A piece that cannot be saved from here keeps its arrays, and the client saves it."""
+        with contextlib.suppress(OSError):
+            if self.store and self.store.takes_pieces():
+                return self.store.save(piece)
+        return piece
