@@ -39,6 +39,8 @@ class FrameArray(da.Array):
         items = key if isinstance(key, tuple) else (key,)
         if not self._untouched or any(is_dask_collection(item) or isinstance(item, str) for item in items):
             return super().__getitem__(key)
+        if sum(np.ndim(item) > 0 for item in items) > 1:  # xarray relies on this refusal of dask's
+            raise NotImplementedError("dask indexes with one list at a time; use .vindex or a VideoArray")
         _, layout, selection = self._origin
         selection, rest = selection.narrowed(key)
         return _selected(layout, selection) if rest is None else _index(_build(layout, selection), rest)
@@ -103,9 +105,8 @@ def _from_graph(graph: HighLevelGraph, name: str, chunks: tuple[tuple[int, ...],
 
 
 def _index(array: Any, key: tuple[Any, ...]) -> Any:
-    """Index as NumPy does: a list that is parted from an int by a slice gives the first axis."""
-    advanced = [at for at, item in enumerate(key) if isinstance(item, int | np.ndarray)]
-    lists = [at for at in advanced if isinstance(key[at], np.ndarray)]
+    """A list keeps its place among the axes, as in dask and unlike in NumPy. xarray relies on that."""
+    lists = [at for at, item in enumerate(key) if isinstance(item, np.ndarray)]
     if len(lists) > 1 or (lists and key[lists[0]].ndim > 1):
         whole = array.rechunk(-1)  # dask has no such index
         result = np.broadcast_to(0, array.shape)[key]
@@ -117,12 +118,7 @@ def _index(array: Any, key: tuple[Any, ...]) -> Any:
     ):
         if not isinstance(item, slice):
             array = array[(*(slice(None),) * axis, item)]
-    array = array[tuple(item if item is None else slice(None) for item in kept)]
-    if lists and advanced[-1] - advanced[0] >= len(advanced):
-        array = da.moveaxis(
-            array, next(at for at, item in enumerate(kept) if isinstance(item, np.ndarray)), 0
-        )
-    return array
+    return array[tuple(item if item is None else slice(None) for item in kept)]
 
 
 def _take(block: Any, key: tuple[Any, ...]) -> Any:
