@@ -31,7 +31,7 @@ def test_the_fast_gray_is_swscales_for_every_level(pix_fmt):
     frame = av.VideoFrame(700, 400, pix_fmt)
     for plane in frame.planes:
         plane.update(np.random.default_rng(0).bytes(plane.buffer_size))
-    shortcut = convert._gray_shortcut(pix_fmt, int(frame.color_range), int(frame.colorspace))
+    shortcut = convert._gray_shortcut(pix_fmt, int(frame.color_range))
     np.testing.assert_array_equal(shortcut(convert._plane(frame, "uint8")), frame.to_ndarray(format="gray"))
 
 
@@ -118,3 +118,16 @@ def test_turns_and_mirrors(clip, truth, tmp_path, degrees, mirror):
     np.testing.assert_array_equal(va.VideoArray(path, rotate=False)[7], truth[7])
     assert va.VideoArray(path, height=20, width=30)[0].shape == (20, 30, 3)
     assert mirror or video.info.rotation % 360 == degrees
+
+
+@pytest.mark.parametrize("colorspace", [1, 6, 9])
+def test_gray_is_the_files_luma_at_full_range_whatever_the_matrix(tmp_path, colorspace):
+    path = write_planes(
+        tmp_path / "a.mkv", "yuv420p", np.full((1, 32, 32), 170, "u1"), colorspace=colorspace, color_range=1
+    )
+    level = (170 - 16) / 219
+    for size in (None, 16):
+        assert (va.VideoArray(path, format="gray", height=size)[0] == round(255 * level)).all()
+        np.testing.assert_allclose(
+            va.VideoArray(path, format="gray16", height=size)[0] / 65535, level, atol=0.004
+        )

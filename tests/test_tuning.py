@@ -2,12 +2,14 @@
 
 import clips
 import dask
+import numpy as np
 import pytest
 
 import videoarray as va
 from videoarray._decoding import packets
 from videoarray._decoding.convert import Converter
 from videoarray._decoding.pool import POOL
+from videoarray._reading import buffers
 
 PICTURE_BYTES = 48 * 64 * 3 // 2 + 4096
 
@@ -73,3 +75,15 @@ def test_packets_are_read_by_position(clip, tmp_path, monkeypatch, name):
     video = va.VideoArray(clips.remux(clip, tmp_path / name))
     monkeypatch.setattr(packets, "Demuxer", None)
     assert clips.number_of(video[77]) == 77
+
+
+def test_a_large_buffer_is_used_again_only_once_no_view_of_it_is_left(monkeypatch):
+    monkeypatch.setattr(buffers, "IDLE_SECONDS", 30)
+    pool, shape, dtype = buffers.Buffers(), (20, 2**20), np.dtype("u1")
+    first = pool.empty(shape, dtype)
+    address, view = first.ctypes.data, first[3:][:2].T
+    del first
+    second = pool.empty(shape, dtype)
+    assert not np.shares_memory(second, view)
+    del view
+    assert pool.empty((21, 2**20), dtype).ctypes.data == address

@@ -68,7 +68,7 @@ class Converter:
         stored = picture.format.name
         shortcut = None
         if self.target == "gray" and not self.plane_only and same_size and stored in _PLANAR_8_BIT:
-            shortcut = _gray_shortcut(stored, int(picture.color_range), int(picture.colorspace))
+            shortcut = _gray_shortcut(stored, int(picture.color_range))
         if shortcut:
             array = shortcut(_plane(picture, "uint8"))
         elif self.plane_only and same_size and stored == self.target:
@@ -76,7 +76,11 @@ class Converter:
             array.flags.writeable = False
         else:
             try:
-                converted = reformatter.reformat(picture, self.width, self.height, self.target, threads=1)
+                # Gray is the file's own luma. Told the true matrix, swscale would weigh the colours anew.
+                matrix = "ITU601" if self.target.startswith("gray") and not picture.format.is_rgb else None
+                converted = reformatter.reformat(
+                    picture, self.width, self.height, self.target, matrix, matrix, threads=1
+                )
             except av.FFmpegError as error:
                 raise VideoError(
                     f"FFmpeg cannot convert {stored} to {self.target} ({error.strerror})"
@@ -132,10 +136,10 @@ def _plane(picture: av.VideoFrame, dtype: str, channels: tuple[int, ...] = ()) -
 
 
 @lru_cache(maxsize=64)
-def _gray_shortcut(stored: str, color_range: int, colorspace: int) -> Callable[[Any], NDArray[Any]] | None:
+def _gray_shortcut(stored: str, color_range: int) -> Callable[[Any], NDArray[Any]] | None:
     """A function of the Y plane that gives what swscale does at all 256 levels, several times faster."""
     ramp = av.VideoFrame(256, 2, stored)
-    ramp.color_range, ramp.colorspace = color_range, colorspace
+    ramp.color_range = color_range
     for plane in ramp.planes:
         plane.update(bytes(plane.buffer_size))
     levels = _plane(ramp, "uint8")

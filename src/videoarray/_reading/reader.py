@@ -3,7 +3,7 @@
 import threading
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from videoarray._planning.selection import Frames, Selection, cuts, runs
 from videoarray._reading import policy
+from videoarray._reading.buffers import BUFFERS, keep_frames_on_the_heap
 from videoarray._reading.memory import check_fits
 from videoarray._reading.segment import Frame, Segment
 from videoarray._reading.threads import fair_share, map_in_order
@@ -64,6 +65,7 @@ class Reader:
 
     def frames(self, frames: Frames, threads: int = 1, *, stepping: bool = False) -> Iterator[Frame]:
         """Each frame with its status. Raises for damage if that is the policy, but never warns."""
+        keep_frames_on_the_heap()
         cache = self.cache if self.cache and self.cache.ready() else None
         for start, stop in pairwise(cuts(frames, self.starts).tolist()):
             segment, own = self.segment_of(frames[start]), frames[start:stop]
@@ -90,9 +92,13 @@ class Reader:
         is_own = pixels.flags.writeable and pixels.flags.c_contiguous and pixels.size == frame.pixels.size
         return pixels if is_own and pixels.dtype == self.dtype else np.array(pixels, self.dtype, order="C")
 
-    def read(self, frames: Frames, crop: Crop, threads: int) -> NDArray[Any]:
-        """Several GOPs are decoded side by side, which scales better than threads within one."""
-        out = np.empty((len(frames), *np.broadcast_to(0, self.frame_shape)[crop].shape), self.dtype)
+    def read(self, frames: Frames, crop: Crop, threads: int, order: Ints | None = None) -> NDArray[Any]:
+        """`frames`, or ``frames[order]``. GOPs are decoded side by side, which scales better than threads within one."""
+        count = len(frames if order is None else order)
+        out = BUFFERS.empty((count, *np.broadcast_to(0, self.frame_shape)[crop].shape), self.dtype)
+        rows: Sequence[Any] = range(count)
+        if order is not None:
+            rows = np.split(np.argsort(order), np.cumsum(np.bincount(order))[:-1])
         if not out.size:
             return out
         edges = [0, len(frames)]
@@ -102,8 +108,8 @@ class Reader:
 
         def fill(job: tuple[int, int], cancelled: threading.Event) -> set[range]:
             damage = set()
-            for row, frame in enumerate(self.frames(frames[job[0] : job[1]], threads // workers), job[0]):
-                out[row] = frame.pixels[crop]
+            for at, frame in enumerate(self.frames(frames[job[0] : job[1]], threads // workers), job[0]):
+                out[rows[at]] = frame.pixels[crop]
                 if frame.status != GOOD:
                     damage.add(frame.damage)
                 if cancelled.is_set():
@@ -117,10 +123,12 @@ class Reader:
         """The selected frames, in any order and with repeats, as one array."""
         frames, reorder = selection.in_file_order()
         with fair_share() as threads:
-            if len(frames) == 1:
+            if len(frames) == 1 and not isinstance(reorder, np.ndarray):
                 array = self.hand_over(self.one(int(frames[0]), threads), selection.crop_key())[None]
             else:
-                check_fits(selection.shape, self.dtype, copies=1 + isinstance(reorder, np.ndarray))
+                check_fits(selection.shape, self.dtype)
+                if isinstance(reorder, np.ndarray):
+                    return self.read(frames, selection.crop_key(), threads, reorder)
                 array = self.read(frames, selection.crop_key(), threads)
         return array if reorder is None else array[reorder]
 
@@ -136,7 +144,8 @@ class Reader:
         frames, threads = range(length), min(threads, 8)
         longest = np.diff(self.safe_keyframes, append=length).max() * self.frame_bytes
         if threads == 1 or self.errors == "raise" or longest * (threads + 1) > ITERATION_AHEAD_BYTES:
-            yield from self.frames(frames, threads)
+            # Frames settle in bursts, and extra threads go on decoding while those are converted.
+            yield from self.frames(frames, 1 if threads == 1 else 2 * threads)
             return
         edges = runs(
             frames, self.safe_keyframes, min(256, ITERATION_BLOCK_BYTES // self.frame_bytes)
