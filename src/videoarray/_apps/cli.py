@@ -3,18 +3,20 @@
 import argparse
 import json
 import sys
+import traceback
 import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from dask.utils import format_bytes
 
 from videoarray._apps.demo import demo
 from videoarray._array import VideoArray
 from videoarray._reading import indexes, passes
+from videoarray._reading.video import Video
 from videoarray._sample import sample_video
 from videoarray._storage import saved_index, user_cache
 from videoarray._storage.place import Place
@@ -34,24 +36,39 @@ def main(argv: Sequence[str] | None = None) -> int:
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: print(
-            f"warning: {printable(message)}", file=sys.stderr
-        )
+        warnings.showwarning = _warned
         try:
             return int(arguments.run(arguments))
-        except FAILURES as error:
+        except Exception as error:
             return _failed(error)
         except KeyboardInterrupt:
             return INTERRUPTED
 
 
+def _warned(message: Warning | str, *where: object, **more: object) -> None:
+    print(f"warning: {printable(message)}", file=sys.stderr)
+
+
 def _failed(error: Exception) -> int:
-    print(f"error: {printable(error)}", file=sys.stderr)
+    """A fault of the library's own ends here too, since Python's exit status for it would mean "damaged"."""
+    if not isinstance(error, FAILURES):
+        traceback.print_tb(error.__traceback__)
+        message = f"{type(error).__name__}: {error}"
+    elif isinstance(error, OSError) and error.filename and error.strerror:
+        message = f"{error.filename}: {error.strerror}"
+    else:
+        message = str(error)
+    print(f"error: {printable(message)}", file=sys.stderr)
     return UNREADABLE
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))  # it quotes surplus arguments, which are often file names
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         "videoarray",
         description="Any video file as a lazy, frame-exact array.",
         epilog="Exit status: 0 sound, 1 damaged, 2 unreadable or misused.",
@@ -68,11 +85,13 @@ def _parser() -> argparse.ArgumentParser:
         return sub
 
     sub = command("demo", _demo, "compute motion per frame and save a contact sheet", nargs="?")
-    sub.add_argument("-o", "--output", type=Path, default=Path("videoarray-demo.png"), metavar="PNG")
-    command("info", _info, "describe a video").add_argument("--json", action="store_true")
-    command("check", _check, "decode everything and report damage", nargs="+").add_argument(
-        "--json", action="store_true"
+    sub.add_argument(
+        "-o", "--output", type=Path, default="videoarray-demo.png", metavar="PNG", help="default: %(default)s"
     )
+    sub = command("info", _info, "describe a video")
+    sub.add_argument("--json", action="store_true", help="print one JSON object")
+    sub = command("check", _check, "decode everything and report damage", nargs="+")
+    sub.add_argument("--json", action="store_true", help="print a JSON list, one object a video")
     sub = command("index", _index, "save the index beside each video", nargs="+")
     sub.add_argument(
         "-o", "--output", metavar="PLACE", help="save it here instead; a folder for several videos"
@@ -92,54 +111,65 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _demo(arguments: argparse.Namespace) -> int:
-    demo(arguments.video or sample_video(), arguments.output)
-    return SOUND
+    source = sample_video() if arguments.video is None else arguments.video
+    return SOUND if demo(source, arguments.output) else DAMAGED
 
 
 def _info(arguments: argparse.Namespace) -> int:
-    array = VideoArray(arguments.video)
-    video, info = array._video, array.info
+    video = VideoArray(arguments.video)._video
     if arguments.json:
-        described = {
-            "source": video.name,
-            "frames": len(array),
-            "shape": array.shape,
-            "dtype": array.dtype.name,
-        }
-        described |= {
-            "fps": array.fps,
-            **asdict(info),
-            "sample_aspect_ratio": float(info.sample_aspect_ratio),
-        }
-        print(json.dumps({**described, "keyframes": array.keyframes.tolist()}))
+        print(json.dumps(_described(video)))
     else:
         print(video.name)
-        for name, value in (
-            *facts(video).items(),
-            *((f"tag {key}", value) for key, value in info.tags.items()),
-        ):
-            print(f"  {printable(name):<10} {printable(value)}")
-    return DAMAGED if any(index.header.cut_short for index in video.indexes) else SOUND
+        for name, value in facts(video).items():
+            print(f"  {name:<10} {printable(value)}")
+        for row, (key, value) in enumerate(video.info.tags.items()):
+            print(f"  {'' if row else 'tags':<10} {printable(key)}: {printable(value)}")
+    return DAMAGED if video.cut_short else SOUND
+
+
+def _described(video: Video) -> dict[str, Any]:
+    return {
+        "source": video.places[0].name,
+        "segments": [place.name for place in video.places],
+        "frames": video.shape[0],
+        "shape": video.shape,
+        "dtype": video.reader.dtype.name,
+        "fps": video.fps,
+        **asdict(video.info),
+        "sample_aspect_ratio": float(video.info.sample_aspect_ratio),
+        "keyframes": video.keyframes.tolist(),
+    }
 
 
 def _check(arguments: argparse.Namespace) -> int:
     warnings.simplefilter("ignore", DecodeWarning)  # the report says it all
     results, status = [], SOUND
     for source in arguments.video:
-        result: dict[str, Any] = {"source": source if Path(source).exists() else Place.parse(source, {}).name}
+        place = Place.parse(source, {})
+        name = source if place.local else place.name  # as it was typed, but without credentials
         try:
             array = VideoArray(source)
             report = array.check()
-        except FAILURES as error:
+        except Exception as error:
             status = _failed(error)
-            results.append(result | {"status": "unreadable", "ok": False, "error": str(error)})
+            results.append({"source": name, "status": "unreadable", "ok": False, "error": str(error)})
             continue
         status = max(status, SOUND if report.ok else DAMAGED)
-        result |= {"status": "sound" if report.ok else "damaged", "ok": report.ok, "frames": len(array)}
-        result |= {name: getattr(report, name).tolist() for name in ("damaged", "missing", "gaps")}
-        results.append(result | {"findings": report.findings})
+        results.append(
+            {
+                "source": name,
+                "status": "sound" if report.ok else "damaged",
+                "ok": report.ok,
+                "frames": len(array),
+                "damaged": report.damaged.tolist(),
+                "missing": report.missing.tolist(),
+                "gaps": report.gaps.tolist(),
+                "findings": report.findings,
+            }
+        )
         if not arguments.json:
-            print(f"{printable(result['source'])}: {len(array)} frames, {report}", flush=True)
+            print(f"{printable(name)}: {len(array)} frames, {report}", flush=True)
     if arguments.json:
         print(json.dumps(results))
     return status
@@ -167,19 +197,23 @@ def _index(arguments: argparse.Namespace) -> int:
 def _cache(arguments: argparse.Namespace) -> int:
     if bool(arguments.video) + arguments.list + arguments.clear != 1:
         raise ValueError("give one of VIDEO [STORE], --list and --clear")
-    if not arguments.video:
-        entries = user_cache.entries()
-        if arguments.clear:
-            user_cache.clear()
-        for entry in entries if arguments.list else ():
-            print(
-                f"{entry.kind:<8} {format_bytes(entry.size_bytes):>11}  {printable(entry.source or entry.path)}"
-            )
-        size = format_bytes(sum(entry.size_bytes for entry in entries))
-        print(
-            f"{'Deleted ' * arguments.clear}{size} in {user_cache.folder()} (limit {format_bytes(limit('disk-cache'))})"
-        )
-        return SOUND
+    if arguments.video:
+        return _fill_cache(arguments)
+    entries = user_cache.entries()
+    total = format_bytes(sum(entry.size_bytes for entry in entries))
+    summary = f"{total} in {user_cache.folder()} (limit {format_bytes(limit('disk-cache'))})"
+    if arguments.clear:
+        user_cache.clear()
+        print(f"Deleted {summary}")
+    else:
+        for entry in entries:
+            name = printable(entry.source or entry.path)
+            print(f"{entry.kind:<8} {format_bytes(entry.size_bytes):>11}  {name}")
+        print(summary)
+    return SOUND
+
+
+def _fill_cache(arguments: argparse.Namespace) -> int:
     options = {name: getattr(arguments, name) for name in ("format", "height", "width", "stream", "rotate")}
     video = VideoArray(arguments.video, frame_cache=arguments.store or True, **options)._video
     size = video.shape[0] * video.reader.frame_bytes
@@ -189,9 +223,8 @@ def _cache(arguments: argparse.Namespace) -> int:
         )
     absent, damaged = passes.fill_cache(video)
     assert video.reader.cache is not None
-    print(
-        f"{video.reader.cache.place}: {video.shape[0] - absent - len(damaged)} of {video.shape[0]} frames cached"
-    )
+    cached = video.shape[0] - absent - len(damaged)
+    print(f"{video.reader.cache.place}: {cached} of {video.shape[0]} frames cached")
     if len(damaged):
         print(f"Damage in {frame_ranges(damaged)}: left out.")
     return UNREADABLE if absent > 0 else DAMAGED if len(damaged) else SOUND

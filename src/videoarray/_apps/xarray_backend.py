@@ -12,6 +12,7 @@ from xarray.core import indexing  # not public, but the way that xarray's guide 
 
 from videoarray._array import VideoArray
 from videoarray._planning.selection import Selection
+from videoarray._storage.place import Place
 from videoarray._storage.segments import VIDEO_EXTENSIONS
 from videoarray._values.options import PathLike
 from videoarray._views.labelled import label
@@ -20,7 +21,7 @@ from videoarray._views.labelled import label
 class VideoBackend(BackendEntrypoint):
     description = "Open a video file as a lazy, frame-exact array"
 
-    def open_dataset(  # type: ignore[override]
+    def open_dataset(
         self,
         filename_or_obj: Any,
         *,
@@ -60,8 +61,9 @@ class VideoBackend(BackendEntrypoint):
         return dataset
 
     def guess_can_open(self, filename_or_obj: Any) -> bool:
-        is_path = isinstance(filename_or_obj, str | os.PathLike)
-        return is_path and os.fsdecode(filename_or_obj).lower().split("?")[0].endswith(VIDEO_EXTENSIONS)
+        if not isinstance(filename_or_obj, str | os.PathLike):
+            return False
+        return Place.parse(os.fsdecode(filename_or_obj), {}).basename.lower().endswith(VIDEO_EXTENSIONS)
 
 
 class _Frames(BackendArray):

@@ -9,44 +9,63 @@ from videoarray._values.forking import after_fork
 
 AHEAD_FRAMES = 4
 STEPS_OF_PLAYING = 3
+MOST_VIDEOS = 4  # the cameras of one rig are played together, as layers
 
 
 class ReadAhead:
-    """Follows one video at a time; a second thread that asks meanwhile simply reads for itself."""
+    """Follows the few videos that were read last."""
 
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
         self._lock = threading.Lock()
-        self._expected, self._steps = ("", -1), 0
+        self._players: dict[str, _Player] = {}  # least recently used first
+
+    def one(self, reader: Reader, number: int, threads: int) -> Frame:
+        with self._lock:
+            player = self._players[reader.token] = self._players.pop(reader.token, _Player())
+            if len(self._players) > MOST_VIDEOS:
+                del self._players[next(iter(self._players))]
+        if not player.lock.acquire(blocking=False):  # a second thread simply reads for itself
+            return reader.one(number, threads)
+        try:
+            return player.one(reader, number, threads)
+        finally:
+            player.lock.release()
+
+
+class _Player:
+    """One viewer's way through one video."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self._last, self._steps = -1, 0
         self._ready: dict[int, Frame] = {}
         self._thread: threading.Thread | None = None
 
     def one(self, reader: Reader, number: int, threads: int) -> Frame:
-        if not self._lock.acquire(blocking=False):
-            return reader.one(number, threads)
-        try:
-            playing = self._expected == (reader.token, number)
-            if self._thread and not (playing and number in self._ready):
-                self._thread.join()
-            if not playing:
-                self._ready, self._steps = {}, 0
-            reader.segment_of(number).source.check_unchanged()
-            frame = self._ready.pop(number, None) or reader.one(number, threads)
-            self._expected, self._steps = (reader.token, number + 1), self._steps + 1
-            if self._steps > STEPS_OF_PLAYING and not (self._thread and self._thread.is_alive()):
-                stop = min(number + 1 + AHEAD_FRAMES, reader.segments[-1].frames.stop)
-                wanted = range(number + 1 + len(self._ready), stop)
-                self._thread = threading.Thread(
+        step = number - self._last
+        if self._thread and (step != 1 or number not in self._ready):
+            self._thread.join()
+        if step != 1:
+            self._ready = {n: frame for n, frame in self._ready.items() if step >= 0 and n >= number}
+        reader.segment_of(number).source.check_unchanged()
+        frame = self._ready.pop(number, None)
+        # A viewer that falls behind drops frames, so a hop to one that is ready is still playing.
+        self._last, self._steps = number, self._steps + 1 if frame or step == 1 else 0
+        frame = frame or reader.one(number, threads)
+        if self._steps >= STEPS_OF_PLAYING and not (self._thread and self._thread.is_alive()):
+            stop = min(number + 1 + AHEAD_FRAMES, reader.segments[-1].frames.stop)
+            if wanted := [n for n in range(number + 1, stop) if n not in self._ready]:
+                thread = threading.Thread(
                     target=self._fill, args=(reader, wanted, threads), name="videoarray"
                 )
-                self._thread.start()
-            return frame
-        finally:
-            self._lock.release()
+                thread.start()
+                self._thread = thread
+        return frame
 
-    def _fill(self, reader: Reader, frames: range, threads: int) -> None:
+    def _fill(self, reader: Reader, frames: list[int], threads: int) -> None:
         with contextlib.suppress(Exception):  # it is raised again when the frame is asked for
             for number in frames:
                 self._ready[number] = reader.one(number, threads)

@@ -14,7 +14,7 @@ from videoarray._decoding.convert import Converter, rotation_degrees
 from videoarray._planning.chunks import Chunks, chunk_boundaries
 from videoarray._reading import indexes, policy
 from videoarray._reading.reader import Reader
-from videoarray._reading.segment import whole_segment
+from videoarray._reading.segment import Segment, whole_segment
 from videoarray._reading.threads import map_in_order
 from videoarray._storage import frame_cache, saved_index
 from videoarray._storage.frame_cache import FrameCache
@@ -54,20 +54,8 @@ class Video:
         self.identity = digest_of(*(source.identity for source, _ in opened))
         if identity not in (None, self.identity):
             raise VideoError(f"{self.name}: the video changed after it was opened. Open it again.")
-        segments, length = [], 0
-        for source, index in opened:
-            converter = Converter.plan(index.header, options.pixels, str(source.place))
-            segments.append(whole_segment(source, options.stream, converter, index, length))
-            length += len(index)
-            if (converter.shape, converter.dtype) != (
-                segments[0].converter.shape,
-                segments[0].converter.dtype,
-            ):
-                raise VideoError(
-                    f"{source.place}: its frames are {converter.shape} {converter.dtype}, but those of {places[0]} "
-                    f"are {segments[0].converter.shape} {segments[0].converter.dtype}. Leave it out, or pass "
-                    "height=, width= and format= to make them alike."
-                )
+        segments = _join(opened, options)
+        length = segments[-1].frames.stop
         self.shape = (length, *segments[0].converter.shape)
         if options.timestamps is not None and len(options.timestamps) != length:
             raise ValueError(
@@ -82,7 +70,7 @@ class Video:
         cache = self._frame_cache(opened, segments[0].converter.dtype)
         where = cache and cache.given and cache.given.name
         token = digest_of(self.key, [s.source.token for s in segments], options.errors, bool(cache), where)
-        self.reader = Reader(tuple(segments), options.errors, cache, token)
+        self.reader = Reader(segments, options.errors, cache, token)
 
     @property
     def name(self) -> str:
@@ -149,6 +137,10 @@ class Video:
     def fps(self) -> float:
         return round(self.shape[0] / self.info.duration_seconds, 9)
 
+    @property
+    def cut_short(self) -> bool:
+        return any(index.header.cut_short for index in self.indexes)
+
     def chunk_boundaries(self, chunks: Chunks) -> Ints:
         return chunk_boundaries(self.keyframes, self.shape[0], self.reader.frame_bytes, chunks)
 
@@ -178,6 +170,21 @@ def cut_short_note(index: Index) -> str:
     claimed = index.header.frames_from_header
     of_claimed = f" of {claimed}" if claimed > len(index) else ""
     return f"the file is cut short, shorter than its header claims: {len(index)}{of_claimed} frames play."
+
+
+def _join(opened: list[tuple[Source, Index]], options: Options) -> tuple[Segment, ...]:
+    segments: list[Segment] = []
+    for source, index in opened:
+        own = Converter.plan(index.header, options.pixels, str(source.place))
+        first, start = (segments[0].converter, segments[-1].frames.stop) if segments else (own, 0)
+        if (own.shape, own.dtype) != (first.shape, first.dtype):
+            raise VideoError(
+                f"{source.place}: its frames are {own.shape} {own.dtype}, but those of "
+                f"{segments[0].source.place} are {first.shape} {first.dtype}. Leave it out, or pass "
+                "height=, width= and format= to make them alike."
+            )
+        segments.append(whole_segment(source, options.stream, own, index, start))
+    return tuple(segments)
 
 
 def _open_all(places: Sequence[Place], options: Options) -> list[tuple[Source, Index]]:

@@ -24,6 +24,7 @@ THUMBNAILS = 6
 THUMBNAIL_HEIGHT = 96
 TIMELINE_WIDTH = 720
 MOST_TAGS = 12
+KEYFRAME_COLOUR, GAP_COLOUR = "#2a7fd4", "#e4572e"
 
 
 def one_line(video: Video) -> str:
@@ -36,20 +37,27 @@ def one_line(video: Video) -> str:
 
 def facts(video: Video) -> dict[str, str]:
     info, longest = video.info, np.diff(video.keyframes, append=video.shape[0]).max()
+    size = format_bytes(video.shape[0] * video.reader.frame_bytes)
     found = {
-        "array": f"{video.shape} {video.reader.dtype}, {format_bytes(video.shape[0] * video.reader.frame_bytes)} decoded",
+        "array": f"{video.shape} {video.reader.dtype}, {size} decoded",
         "time": f"{clock(info.duration_seconds)} at {video.fps:.5g} fps"
         + (f", {len(video.gaps)} gap(s)" if len(video.gaps) else "")
         + (", timestamps repaired" if info.times_repaired else ""),
-        "coding": f"{info.codec} {info.pixel_format} in {info.container}"
+        "coding": f"{info.codec} {info.pixel_format} in {_container(video)}"
         + (f", turned by {info.rotation} degrees" if info.rotation else ""),
         "keyframes": f"{len(video.keyframes)}, at most {longest} frames apart",
     }
     return found | ({"segments": str(len(video.places))} if len(video.places) > 1 else {})
 
 
+def _container(video: Video) -> str:
+    """FFmpeg names a family, such as ``mov,mp4,m4a``; the file's extension picks the member."""
+    names, extension = video.info.container.split(","), video.places[0].basename.lower().rpartition(".")[2]
+    return extension if extension in names else names[0]
+
+
 def card(video: Video) -> str:
-    tags = [(f"tag {key}", value[:200]) for key, value in list(video.info.tags.items())[:MOST_TAGS]]
+    tags = [(key[:80], value[:200]) for key, value in list(video.info.tags.items())[:MOST_TAGS]]
     more = f"<details><summary>tags</summary>{_table(tags)}</details>" if tags else ""
     return (
         '<div style="font:13px sans-serif;border:1px solid #8886;border-radius:6px;padding:10px;'
@@ -65,48 +73,50 @@ def _text(value: str) -> str:
 
 
 def _table(rows: list[tuple[str, str]]) -> str:
-    cell = '<td style="text-align:left;padding:1px 12px 1px 0;{}">{}</td>'
+    style = "text-align:left;padding:1px 12px 1px 0;overflow-wrap:anywhere"
     lines = (
-        f'<tr style="background:none">{cell.format("opacity:.6", _text(name))}{cell.format("", _text(value))}</tr>'
+        f'<tr style="background:none"><td style="{style};opacity:.6">{_text(name)}</td>'
+        f'<td style="{style}">{_text(value)}</td></tr>'
         for name, value in rows
     )
-    return f'<table style="margin:0;font:inherit">{"".join(lines)}</table>'
+    return f'<table style="margin:0;font:inherit;table-layout:auto">{"".join(lines)}</table>'
 
 
 def _timeline(video: Video) -> str:
     times, duration = video.times, video.info.duration_seconds
 
     def columns(frames: Ints) -> Ints:
-        return ((times[frames] - times[0]) / duration * (TIMELINE_WIDTH - 1)).astype(np.int64)
+        return np.asarray((times[frames] - times[0]) / duration * (TIMELINE_WIDTH - 1), np.int64)
 
     ticks = "".join(f"M{x + 0.5} 0v14" for x in np.unique(columns(video.keyframes)))
     starts, first = np.unique(columns(video.gaps - 1), return_index=True)
     widths = np.maximum(columns(video.gaps[first]) - starts, 2)
     gaps = "".join(f"M{x} 0h{width}v14h-{width}z" for x, width in zip(starts, widths, strict=True))
     return (
-        f'<svg viewBox="0 0 {TIMELINE_WIDTH} 14" width="100%" height="14" preserveAspectRatio="none" '
-        f'style="display:block;margin-top:6px;background:#8882"><path d="{ticks}" stroke="#2a7fd4" stroke-width="1.5"/>'
-        f'<path d="{gaps}" fill="#e4572e"/></svg><div style="font-size:11px;margin:2px 0 6px">'
-        '<span style="color:#2a7fd4">keyframes</span> and <span style="color:#e4572e">gaps</span> over time</div>'
+        f'<svg viewBox="0 0 {TIMELINE_WIDTH} 14" preserveAspectRatio="none" '
+        'style="display:block;width:100%;height:14px;margin-top:6px;background:#8882">'
+        f'<path d="{ticks}" stroke="{KEYFRAME_COLOUR}" stroke-width="1.5"/>'
+        f'<path d="{gaps}" fill="{GAP_COLOUR}"/></svg>'
+        f'<div style="font-size:11px;margin:2px 0 6px"><span style="color:{KEYFRAME_COLOUR}">keyframes</span>'
+        f' and <span style="color:{GAP_COLOUR}">gaps</span> over time</div>'
     )
 
 
 def _thumbnails(video: Video) -> list[str]:
     starts = video.reader.safe_keyframes
     chosen = np.unique(starts[np.linspace(0, len(starts) - 1, THUMBNAILS).round().astype(int)]).tolist()
+    small = Pixels("rgb24", THUMBNAIL_HEIGHT, None, video.options.pixels.rotate)
 
     def draw(frame: int, cancelled: threading.Event) -> str:
         segment = video.reader.segment_of(frame)
+        key = int(segment.stream.index.keyframes.searchsorted(frame - segment.frames.start))
         with contextlib.suppress(VideoError, OSError):  # a repr that fails would hide the facts as well
             cursor = Cursor(segment.stream)
-            picture = cursor.keyframe(
-                int(segment.stream.index.keyframes.searchsorted(frame - segment.frames.start))
-            )
+            picture = cursor.keyframe(key)
             if picture and picture.pixels:
-                small = Pixels("rgb24", THUMBNAIL_HEIGHT, None, video.options.pixels.rotate)
-                pixels = Converter.plan(segment.header, small, "")(picture.pixels, cursor.reformatter)
+                jpeg = _jpeg(Converter.plan(segment.header, small, "")(picture.pixels, cursor.reformatter))
                 return (
-                    f'<div style="min-width:0;font-size:11px"><img src="data:image/jpeg;base64,{_jpeg(pixels)}" '
+                    f'<div style="min-width:0;font-size:11px"><img src="data:image/jpeg;base64,{jpeg}" '
                     f'alt="frame {frame}" style="display:block;max-width:100%;margin:0">{frame}</div>'
                 )
         return ""

@@ -1,0 +1,175 @@
+"""The real napari, on a screen: run these under ``xvfb-run``, with the ``napari`` extra installed."""
+
+import os
+import shutil
+import subprocess
+import sys
+import threading
+
+import clips
+import dask.config
+import napari
+import numpy as np
+import pytest
+from qtpy.QtCore import Qt
+from qtpy.QtTest import QTest
+from qtpy.QtWidgets import QApplication
+
+import videoarray as va
+from videoarray._reading.read_ahead import AHEAD_FRAMES
+
+
+@pytest.fixture(scope="module")
+def window(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NAPARI_CONFIG", str(tmp_path_factory.mktemp("napari") / "settings.yaml"))
+        viewer = napari.Viewer()
+        yield viewer
+        viewer.close()
+
+
+@pytest.fixture
+def viewer(window):
+    yield window
+    window.layers.clear()
+    window.dims.ndisplay = 2
+    settle()
+
+
+@pytest.fixture(params=["add_image", "plugin"])
+def layer(request, viewer, long_gops, tmp_path):
+    path = shutil.copy(long_gops, tmp_path)  # or napari's dask cache would serve frames of earlier tests
+    if request.param == "plugin":
+        return viewer.open(path, plugin="videoarray")[0]
+    return viewer.add_image(va.imread(path))
+
+
+def settle():
+    """Wait for the frames that are being read ahead."""
+    for thread in threading.enumerate():
+        if thread.name == "videoarray":
+            thread.join()
+
+
+def slide(viewer, frame):
+    viewer.window._qt_viewer.dims.slider_widgets[0].slider.setValue(frame)
+    settle()
+
+
+def on_screen(viewer):
+    """The number that the canvas shows, cut out of a screenshot."""
+    QApplication.processEvents()
+    shot = viewer.screenshot(canvas_only=True, flash=False)[..., :3]
+    lit = shot.max(axis=2) > 8
+    rows, columns = np.flatnonzero(lit.any(axis=1)), np.flatnonzero(lit.any(axis=0))
+    return clips.number_of(shot[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1])
+
+
+def test_the_screen_shows_the_frame_of_the_slider(viewer, layer):
+    assert viewer.dims.nsteps[0] == 600
+    for frame in (0, 1, 437, 436, 199, 200, 599, 23):
+        slide(viewer, frame)
+        assert on_screen(viewer) == frame
+
+
+def test_a_step_decodes_about_one_frame_either_way(viewer, layer, counts):
+    for frames in (range(150, 250), range(599, 399, -1)):
+        slide(viewer, frames[0])
+        counts.packets.clear()
+        for frame in frames[1:]:
+            slide(viewer, frame)
+        assert 0.9 * len(frames) <= len(counts.packets) <= 1.1 * len(frames)
+        assert on_screen(viewer) == frames[-1]
+
+
+@pytest.mark.parametrize("pix_fmt", ["yuv420p", "gray16le"])
+@pytest.mark.parametrize("plugin", [False, True])
+def test_opening_decodes_only_the_frames_shown(viewer, tmp_path, counts, pix_fmt, plugin):
+    path = clips.write(tmp_path / "cells.mkv", 200, "ffv1", gop=1, pix_fmt=pix_fmt)
+    frames = va.imread(path)
+    counts.packets.clear()
+    (layer,) = viewer.open(path, plugin="videoarray") if plugin else [viewer.add_image(frames)]
+    assert 1 <= len(counts.packets) <= 3
+    assert layer.rgb == (pix_fmt == "yuv420p")
+    slide(viewer, 77)
+    assert on_screen(viewer) == 77
+
+
+def test_playing_reads_ahead(viewer, tmp_path, counts):
+    viewer.open(clips.write(tmp_path / "intra.avi", 60, "mjpeg", pix_fmt="yuvj420p"), plugin="videoarray")
+    slide(viewer, 0)
+    counts.packets.clear()
+    for frame in range(1, 11):
+        slide(viewer, frame)
+    assert len(counts.packets) >= 10 + AHEAD_FRAMES
+    assert on_screen(viewer) == 10
+
+
+def test_the_play_button_plays(viewer, layer):
+    slide(viewer, 0)
+    viewer.window._qt_viewer.dims.play(0, fps=60, loop_mode="once")
+    while viewer.dims.current_step[0] < 20:
+        QTest.qWait(10)
+    viewer.window._qt_viewer.dims.stop()
+    while viewer.window._qt_viewer.dims.is_playing:
+        QTest.qWait(10)
+    QApplication.processEvents()
+    assert on_screen(viewer) == viewer.dims.current_step[0]
+
+
+def test_the_3d_button_is_a_quick_error(viewer, layer, counts, monkeypatch):
+    errors = []
+    monkeypatch.setattr(sys, "excepthook", lambda kind, error, trace: errors.append(error))
+    button = viewer.window._qt_viewer.viewerButtons.ndisplayButton
+    with dask.config.set({"videoarray.max-read": "1MiB"}):
+        QTest.mouseClick(button, Qt.MouseButton.LeftButton)
+        assert isinstance(errors[0], MemoryError)
+        assert "(600, 48, 64, 3) takes 5.27 MiB" in str(errors[0])
+        assert not counts.packets
+        QTest.mouseClick(button, Qt.MouseButton.LeftButton)
+    assert viewer.dims.ndisplay == 2
+    slide(viewer, 123)
+    assert on_screen(viewer) == 123
+
+
+def test_16_bit_gray_keeps_its_values(viewer, tmp_path):
+    path = clips.write(tmp_path / "CELLS.MKV", 20, "ffv1", pix_fmt="gray16le")
+    (layer,) = viewer.open(path, plugin="videoarray")
+    assert (layer.name, layer.dtype, list(layer.contrast_limits)) == ("CELLS", np.uint16, [0, 65535])
+    slide(viewer, 13)
+    assert on_screen(viewer) == 13
+    assert layer.get_value((13, 40, 9)) == clips.play(path, "gray16le")[13, 40, 9]
+
+
+def test_a_folder_is_one_layer(viewer, tmp_path):
+    (folder := tmp_path / "mouse 3").mkdir()
+    for segment in range(11):
+        clips.write(folder / f"{segment}.avi", 5, "mpeg4", first=5 * segment)
+    (folder / "times.csv").write_text("frame,seconds\n")
+    (layer,) = viewer.open(folder, plugin="videoarray")
+    assert (layer.name, viewer.dims.nsteps[0]) == ("mouse 3", 55)
+    for frame in (9, 10, 54, 49):
+        slide(viewer, frame)
+        assert on_screen(viewer) == frame
+
+
+def test_the_napari_command_opens_a_video(clip, tmp_path):
+    """The command's own entry point, with its endless event loop exchanged for a report."""
+    script = """
+import sys, napari, napari.__main__
+def report(*args, **kwargs):
+    (layer,) = napari.current_viewer().layers
+    print("layer", layer.name, layer.data.shape, layer.source.reader_plugin, flush=True)
+    napari.current_viewer().close()
+napari.run = report
+sys.argv[0] = "napari"
+napari.__main__.main()
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script, "--plugin", "videoarray", str(clip)],
+        capture_output=True,
+        text=True,
+        env=os.environ | {"NAPARI_CONFIG": str(tmp_path / "settings.yaml")},
+        timeout=150,
+    )
+    assert "layer clip (120, 48, 64, 3) videoarray" in done.stdout, done.stderr
