@@ -51,7 +51,7 @@ def write(
     pts=None,
     prepare=None,
 ):
-    """Encode frames numbered from `first`. `params` adds to x264's or x265's; `prepare` is given the stream."""
+    """Encode frames numbered from `first`. `params` adds to x264's or x265's; `prepare` gets the stream."""
     options = dict(options or {})
     if codec in ("libx264", "libx265"):
         key, usual = ("x264-params", X264) if codec == "libx264" else ("x265-params", X265)
@@ -74,7 +74,7 @@ def write(
 
 
 def remux(source, path, change=None, *, repeats=1, container=None, container_options=None, prepare=None):
-    """Copy the packets, `repeats` times over. ``change(number, packet)`` gives the packet to write, or None."""
+    """Copy the packets, `repeats` times. ``change(number, packet)`` gives the packet to write, or None."""
     with (
         av.open(str(source)) as old,
         av.open(str(path), "w", container, container_options=container_options or {}) as new,

@@ -203,5 +203,6 @@ def test_streams_count_from_zero_and_cover_art_is_none_of_them(tmp_path):
 
 
 def test_importing_loads_no_heavy_adapter():
-    code = "import sys, videoarray; print([m for m in ('xarray', 'zarr', 'napari', 'distributed') if m in sys.modules])"
+    heavy = {"xarray", "zarr", "napari", "distributed"}
+    code = f"import sys, videoarray; print(list({heavy} & sys.modules.keys()))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

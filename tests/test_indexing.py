@@ -1,5 +1,7 @@
 """Chains of indexing, under any chunking, against NumPy."""
 
+from itertools import pairwise
+
 import clips
 import dask
 import numpy as np
@@ -94,10 +96,10 @@ def test_chunks_follow_keyframes(gops, target):
     boundaries = chunk_boundaries(edges[:-1], edges[-1], 1000, target)
     assert np.array_equal(boundaries, chunk_boundaries(edges[:-1], edges[-1], 1000, f"{target}kB"))
     assert boundaries[0] == 0 and boundaries[-1] == edges[-1] and (np.diff(boundaries) > 0).all()
-    for start, stop in zip(boundaries, boundaries[1:], strict=False):
+    for start, stop in pairwise(boundaries):
         if ((edges > start) & (edges < stop)).any():
             assert start in edges and stop in edges and stop - start <= target
-    for start, stop in zip(edges, edges[1:], strict=False):
+    for start, stop in pairwise(edges):
         parts = np.diff([start, *boundaries[(boundaries > start) & (boundaries < stop)], stop])
         assert (len(parts) > 1) == (stop - start > 2 * target)
         assert np.ptp(parts) <= 1 and (len(parts) == 1 or parts.max() <= target)

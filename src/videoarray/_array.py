@@ -168,7 +168,7 @@ class VideoArray:
         return np.asarray(self[:], dtype)
 
     @overload
-    def frame_at(self, seconds: float) -> int: ...  # type: ignore[overload-overlap]
+    def frame_at(self, seconds: float) -> int: ...
     @overload
     def frame_at(self, seconds: ArrayLike) -> NDArray[np.int64]: ...
     def frame_at(self, seconds: ArrayLike) -> int | NDArray[np.int64]:
@@ -194,7 +194,7 @@ class VideoArray:
         return dask_array.to_dask(self._video, chunks)
 
     def to_xarray(self, chunks: int | str = "auto") -> "xarray.DataArray":
-        """A lazy DataArray on ``time``, ``y``, ``x`` and ``channel``, with ``time`` and ``frame`` coordinates."""
+        """A lazy DataArray on ``time``, ``y``, ``x`` and ``channel``, with a ``frame`` coordinate too."""
         return labelled.label(self._video, self.to_dask(chunks))
 
     def check(self) -> passes.Report:

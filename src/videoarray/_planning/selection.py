@@ -14,7 +14,7 @@ Axis = range | int
 
 
 def normalise(key: Any, shape: tuple[int, ...]) -> list[Any]:
-    """One item for each axis (an int, a slice or an array of ints), with any None or Ellipsis left in place."""
+    """An int, a slice or an array of ints for each axis, with any None or Ellipsis left in place."""
     items = [_item(item) for item in (key if isinstance(key, tuple) else (key,))]
     used = sum(item.ndim if _is_mask(item) else item is not None and item is not Ellipsis for item in items)
     if used > len(shape):
@@ -81,7 +81,7 @@ class Selection:
         return tuple(len(axis) for axis in (self.frames, *self.crop) if not isinstance(axis, int))
 
     def narrowed(self, key: Any) -> tuple["Selection", tuple[Any, ...] | None]:
-        """A narrower selection, and the index to apply to its array if the selection can't express all of `key`."""
+        """A narrower selection, and what is left of `key` to apply to its array, if anything."""
         full = normalise(key, self.shape)
         items = [item for item in full if item is not None and item is not Ellipsis]
         arrays = [at for at, item in enumerate(items) if isinstance(item, np.ndarray)]

@@ -20,9 +20,9 @@ def check_fits(shape: tuple[int, ...], dtype: DTypeLike, copies: int = 1) -> Non
     allowed = limit("max-read", SURELY_FITS if size <= SURELY_FITS else _available() // copies)
     if size > allowed:
         raise MemoryError(
-            f"An array of shape {shape} takes {format_bytes(size)}, and there is room for {format_bytes(allowed)}. "
-            "Select fewer frames, pass a smaller height= or width=, or work chunk by chunk with dask or "
-            "map_frames. The limit is videoarray.max-read in dask.config."
+            f"An array of shape {shape} takes {format_bytes(size)}, and there is room for "
+            f"{format_bytes(allowed)}. Select fewer frames, pass a smaller height= or width=, or work chunk "
+            "by chunk with dask or map_frames. The limit is videoarray.max-read in dask.config."
         )
 
 

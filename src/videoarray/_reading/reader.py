@@ -93,7 +93,7 @@ class Reader:
         return pixels if is_own and pixels.dtype == self.dtype else np.array(pixels, self.dtype, order="C")
 
     def read(self, frames: Frames, crop: Crop, threads: int, order: Ints | None = None) -> NDArray[Any]:
-        """`frames`, or ``frames[order]``. GOPs are decoded side by side, which scales better than threads within one."""
+        """`frames`, or ``frames[order]``. GOPs run side by side: that scales better than decoder threads."""
         count = len(frames if order is None else order)
         out = BUFFERS.empty((count, *np.broadcast_to(0, self.frame_shape)[crop].shape), self.dtype)
         rows: Sequence[Any] = range(count)

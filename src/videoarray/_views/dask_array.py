@@ -101,7 +101,13 @@ def _from_graph(graph: HighLevelGraph, name: str, chunks: tuple[tuple[int, ...],
         return da.Array(graph, name, chunks, meta=meta)
     from dask.array._array_expr._collection import from_graph  # query planning has no public way to do this
 
-    return from_graph(dict(graph), meta, chunks, [key for key in graph if key[0] == name], name)
+    return from_graph(
+        dict(graph),
+        meta,
+        chunks,
+        [(name, at, *[0] * (len(chunks) - 1)) for at in range(len(chunks[0]))] if chunks else [(name,)],
+        name,
+    )
 
 
 def _index(array: Any, key: tuple[Any, ...]) -> Any:
