@@ -65,6 +65,9 @@ def transport_is_intact(span: bytes) -> bool:
 def is_cut_short(container: str, read: Read, size: int) -> bool:
     if container == "mpegts":
         return all(size % packet for packet in TS_PACKET_BYTES)
+    if container == "flv":  # each tag is followed by its size
+        last = size - 4 - int.from_bytes(read(max(0, size - 4), size))
+        return last < 4 or _flv_step(read(last - 4, last + 12)) != size - last
     if container == "matroska,webm":
         _, header, body = _ebml_element(read(0, 16))
         start = header + (body or 0)

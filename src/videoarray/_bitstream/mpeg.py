@@ -28,6 +28,9 @@ class Mpeg2(Syntax):
     def is_disposable(self, packet: bytes) -> bool:
         return packet.startswith(self.picture_code) and self.picture_type(packet) == "B"
 
+    def is_malformed(self, packet: bytes) -> bool:
+        return len(packet) > NOT_CODED_BYTES and b"\0\0\1" not in packet
+
     def note_extradata(self, extradata: bytes) -> None:
         self._header = b""
 

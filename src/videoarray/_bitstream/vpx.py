@@ -7,12 +7,15 @@ class Vp8(SelfContained):
     def __init__(self) -> None:
         self._shown: list[bool] = []
 
+    def is_malformed(self, packet: bytes) -> bool:
+        tag = int.from_bytes(packet[:3], "little")
+        return tag >> 1 & 7 > 3 or not 0 < tag >> 5 < len(packet)  # the version, and the first partition
+
     def is_shown(self, packet: bytes) -> bool:
-        plausible = packet[0] >> 1 & 7 <= 3 and 0 < int.from_bytes(packet[:3], "little") >> 5 < len(packet)
-        return bool(packet[0] & 0x10) or not plausible  # a garbled packet keeps its frame
+        return bool(packet[0] & 0x10) or self.is_malformed(packet)  # a garbled packet keeps its frame
 
     def starts_cleanly(self, packet: bytes) -> bool | None:
-        return not packet[0] & 1 if packet else None
+        return None if self.is_malformed(packet) else not packet[0] & 1
 
     def note_picture(self, packet: bytes, is_key: bool) -> None:
         self._shown.append(not packet or self.is_shown(packet))
@@ -22,9 +25,12 @@ class Vp8(SelfContained):
 
 
 class Vp9(Vp8):
+    def is_malformed(self, packet: bytes) -> bool:
+        return not packet or packet[0] >> 6 != 2
+
     def _flags(self, packet: bytes) -> int | None:
         """Three bits: shows an existing frame, is no keyframe, is shown."""
-        if not packet or packet[0] >> 6 != 2:
+        if self.is_malformed(packet):
             return None
         return packet[0] >> (0 if packet[0] & 0x30 == 0x30 else 1) & 7
 

@@ -70,11 +70,15 @@ class Decoder:
         context.extradata = extradata or None
         context.thread_count = self.threads = threads_for(name, threads)
         context.thread_type = THREAD_TYPES.get(name, "SLICE")
+        self._fillers: list[bytes] = []
         if name == "h264" and self.threads > 1:
             # A picture's damage flag is copied when it is output, perhaps while another thread still decodes
             # it. Holding pictures back by one round of threads closes that race
             # (test_damage.py::test_threads_do_not_hide_damage).
             context.reorder_depth = min(16, context.reorder_depth + self.threads)
+            # A drain outputs all pictures at once, so a round of "end of sequence" units must come before it.
+            prefix = (1).to_bytes((extradata[4] & 3) + 1 if extradata[:-6].startswith(b"\1") else 4)
+            self._fillers = [prefix + b"\x0a"] * (self.threads - 1)
         if strict and name != "h264":
             options["err_detect"] = "crccheck+explode"
         context.options = options
@@ -84,7 +88,11 @@ class Decoder:
 
     def decode(self, packet: Any) -> list[av.VideoFrame]:
         """The pictures that are ready; with None, all that are left."""
-        pictures: list[av.VideoFrame] = self._context.decode(packet)
+        pictures: list[av.VideoFrame] = []
+        if packet is None:
+            for filler in self._fillers:
+                pictures += self._context.decode(make_packet(filler, -1))
+        pictures += self._context.decode(packet)
         return pictures
 
     def flush(self) -> None:

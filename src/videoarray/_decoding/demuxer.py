@@ -36,8 +36,10 @@ class SourceFile:
             return b""
         try:
             self._waiting = True
-            reach = self.reach if start < self.reach else start + self.read_ahead
-            data = self.source.read(start, start + size, reach)
+            if start < self.reach:
+                data = self.source.read(start, min(start + size, self.reach), self.reach)
+            else:
+                data = self.source.read(start, start + size, start + self.read_ahead)
             self._waiting = False
         except BaseException as error:
             self._waiting, self._failure = False, error

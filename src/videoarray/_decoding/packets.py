@@ -15,6 +15,7 @@ from videoarray._values.index import Ints
 LOCAL_BLOCK_BYTES = 2**18
 REMOTE_BLOCK_BYTES = 2**26
 SEEKS_BY_BYTE = ("mpegts", "mpeg")
+PACKET_START_BYTES = 2048
 READ_ON_PACKETS = 16  # passing over this few is cheaper than a seek
 
 
@@ -129,7 +130,8 @@ class PacketsByDemuxing:
         if self._demuxer and not self._source.place.local:
             positions = self._index.packet_positions
             here = int(positions[number])
-            end = int(positions[stop + 1 : stop + 3].max(initial=-1))  # a parser ends a packet at the next
+            # A parser ends a packet at the next, which the demuxer ends at the start of the one after that.
+            end = int(positions[stop + 1]) + PACKET_START_BYTES if stop + 1 < len(positions) else -1
             self._demuxer.file.reach = min(
                 end if end > here else self._source.size, here + REMOTE_BLOCK_BYTES
             )

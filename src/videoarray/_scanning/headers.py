@@ -10,7 +10,7 @@ from videoarray._bitstream.mpeg import NOT_CODED_BYTES, Mpeg4
 from videoarray._bitstream.syntax import Syntax
 from videoarray._scanning.table import Keys, Row, Table
 from videoarray._storage.source import Source
-from videoarray._values.index import EDITED_OUT, Ints
+from videoarray._values.index import EDITED_OUT, INCOMPLETE, Ints
 from videoarray._values.limits import limit
 
 KEY, DISCARD = 1, 2  # FFmpeg's flags on an index entry
@@ -87,13 +87,15 @@ def avi_rows(source: Source, entries: Ints, demuxed: Table) -> Iterator[Row] | N
     found = np.isin(starts, demuxed.positions)
     if not demuxed.by_position or not found.any() or found.all() or (np.diff(starts) <= 0).any():
         return None
-    listed = np.column_stack([starts, entries[:, 1:]]).tolist()
+    # A hole that took a chunk's header began in the chunk just before it.
+    sizes, keys = entries[:, 1], entries[:, 3] & KEY
+    torn = found[:-1] & ~found[1:] & (starts[1:] - starts[:-1] - sizes[:-1] <= AVI_CHUNK_HEADER + 1)
+    listed = np.column_stack([starts, sizes, entries[:, 2], keys, np.append(torn, False) * INCOMPLETE])
     is_key = np.isin(np.arange(len(demuxed.sizes)), demuxed.keys.packets)
-    beyond = np.column_stack(
-        [demuxed.positions, demuxed.sizes, np.nan_to_num(demuxed.dts).astype(np.int64), is_key]
-    )
-    listed += beyond[demuxed.positions > starts[-1]].tolist()
+    slots = np.nan_to_num(demuxed.dts).astype(np.int64)
+    unlisted = np.column_stack([demuxed.positions, demuxed.sizes, slots, is_key, demuxed.flags])
+    rows = np.concatenate([listed, unlisted[demuxed.positions > starts[-1]]]).tolist()
     return (
-        Row(source.read(at, at + size), at, dts=dts, is_key=bool(flags & KEY))
-        for at, size, dts, flags in listed
+        Row(source.read(at, at + size), at, dts=dts, is_key=bool(key), flags=flags)
+        for at, size, dts, key, flags in rows
     )

@@ -4,7 +4,9 @@ import numpy as np
 
 from videoarray._bitstream import framing, mp4
 from videoarray._bitstream.syntax import Ordering
-from videoarray._scanning.table import Keys, Table
+from videoarray._scanning.order import Order
+from videoarray._scanning.playback import Playback
+from videoarray._scanning.table import Keys, Table, TableBuilder
 from videoarray._storage.source import Source
 from videoarray._values.index import FOLLOWS_HOLE, INCOMPLETE, Ints
 
@@ -37,8 +39,19 @@ def mark_holes(table: Table, patches: list[list[int]], ordering: Ordering | None
         table.flags[ordering.jumps] |= FOLLOWS_HOLE
 
 
-def restore_first_key(table: Table, container: str) -> None:
-    """A garbled first keyframe loses its flag, and must not pass for a start mid-GOP."""
-    keys = table.keys
-    if keys.packets[:1] != [0] and container.startswith(STARTS_WITH_A_KEYFRAME):
-        table.keys = Keys([0, *keys.packets], [None, *keys.clean], [b"", *keys.preambles])
+def note_garbled_start(builder: TableBuilder, head: Playback) -> None:
+    """A garbled first keyframe may lose its flag and fail in silence, but it is no start mid-GOP."""
+    syntax, packet, keys = builder.syntax, builder.first_packet, builder.keys
+    if not builder.container.startswith(STARTS_WITH_A_KEYFRAME) or syntax.starts_cleanly(packet) is not None:
+        return
+    if 0 not in head.failed and 0 not in head.shown and syntax.is_malformed(packet):
+        head.failed.append(0)
+    if 0 in head.failed and keys.packets[:1] != [0]:
+        builder.keys = Keys([0, *keys.packets], [None, *keys.clean], [b"", *keys.preambles])
+
+
+def mark_lost_start(table: Table, head: Playback, played: Order) -> None:
+    """Some decoders show the pictures that depend on a first keyframe which failed, and do not mark them."""
+    keys = table.keys.packets
+    if 0 in head.failed and keys[:1] == [0] and keys[1:2] != [1] and 0 not in played.packets:
+        table.flags[1:2] |= FOLLOWS_HOLE

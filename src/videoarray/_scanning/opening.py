@@ -1,5 +1,6 @@
 """Open a file, pick its video stream, and say plainly why when that fails."""
 
+import contextlib
 from typing import Any
 
 import av
@@ -61,8 +62,22 @@ def pick_stream(demuxer: Demuxer, wanted: int | None) -> Any:
             f"{place}: the FFmpeg {av.ffmpeg_version_info} in PyAV has no decoder for this video's codec. "
             "Upgrade av, or build it against an FFmpeg that has one."
         )
-    check_limits(demuxer.file.source, stream.codec_context.height, stream.codec_context.width, stream.frames)
+    check_limits(demuxer.file.source, *_claimed_size(demuxer, stream), stream.frames)
     return stream
+
+
+def _claimed_size(demuxer: Demuxer, stream: Any) -> tuple[int, int]:
+    """A decoder that probes a stream erases a size that it finds too large, so then none may probe."""
+    if stream.codec_context.width:
+        return stream.codec_context.height, stream.codec_context.width
+    with (
+        contextlib.suppress(av.FFmpegError, UnicodeDecodeError),
+        contextlib.closing(Demuxer(SourceFile(demuxer.file.source), codec_whitelist="none")) as unprobed,
+    ):
+        for same in unprobed.container.streams.video:
+            if same.index == stream.index and same.codec_context is not None:
+                return same.codec_context.height, same.codec_context.width
+    return 0, 0
 
 
 def check_limits(source: Source, height: int = 0, width: int = 0, frames: int = 0) -> None:

@@ -66,7 +66,7 @@ def _by_pts(table: Table, pictures: Ints) -> Ints | None:
     if np.isnan(pts).any():
         return None
     # A keyframe is shown after all earlier packets, so one with an earlier pts begins a new clock.
-    keys = np.flatnonzero(np.isin(pictures, table.keys.packets))
+    keys = np.flatnonzero(np.isin(pictures, table.keys.readable()))
     starts = np.union1d(keys, [0])
     restarts = np.zeros(len(pts), np.int64)
     restarts[starts[1:]] = pts[starts[1:]] <= np.maximum.reduceat(pts, starts)[:-1]

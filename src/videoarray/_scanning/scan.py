@@ -124,13 +124,16 @@ class _Scan:
         return builder
 
     def _from_packets(self, builder: TableBuilder) -> Index:
+        losses.note_garbled_start(builder, self.head)
         table, syntax = builder.table(), builder.syntax
         ordering = syntax.ordering()
-        self._note_losses(builder, table, ordering)
+        self._note_losses(table, ordering)
         has_pts = self.clock.kind == "pts"
         found = order.predict(table, ordering, self.head, has_pts=has_pts, reorders=self.reorders)
         if found is None or syntax.loses_pictures:
-            return self._assemble(table, self._play_all(len(table.sizes)), may_skip=False)
+            found = self._play_all(len(table.sizes))
+            losses.mark_lost_start(table, self.head, found)
+            return self._assemble(table, found, may_skip=False)
         if isinstance(syntax, NalSyntax):  # its packets without a picture are no damage
             found = found._replace(undecodable=np.setdiff1d(np.arange(len(table.sizes)), found.packets))
         may_skip = ordering is None or ordering.regular
@@ -139,15 +142,13 @@ class _Scan:
             return self._assemble(table, found.without(len(table.sizes) - 1), may_skip)
         return index
 
-    def _note_losses(self, builder: TableBuilder, table: Table, ordering: Ordering | None) -> None:
+    def _note_losses(self, table: Table, ordering: Ordering | None) -> None:
         listed = headers.entries_of(self.stream) if self.moov and not self.fragmented else None
         self.cut_short = losses.is_cut_short(self.source, self.container, table, listed)
         if self.fragmented:
             self.fragment_holes, cut = losses.fragment_holes(self.source, table)
             self.cut_short |= cut
         losses.mark_holes(table, self.patches, ordering)
-        if 0 in self.head.failed and builder.syntax.starts_cleanly(builder.first_packet) is None:
-            losses.restore_first_key(table, self.container)
 
     def _last_packet_fails(self, index: Index) -> bool:
         """The length is what plays, and only decoding tells whether a packet that is cut short does."""

@@ -62,6 +62,12 @@ class Keys:
         self.clean.append(syntax.starts_cleanly(packet))
         self.preambles.append(self.preambles[-1] if self.preambles[-1:] == [preamble] else preamble)
 
+    def readable(self) -> list[int]:
+        """Without the garbled packets, which FFmpeg's parsers may call keyframes."""
+        if not self.inspected or True not in self.clean:
+            return self.packets
+        return [packet for packet, clean in zip(self.packets, self.clean, strict=True) if clean is not None]
+
 
 @dataclass
 class Table:

@@ -58,9 +58,10 @@ def _even_rate(seconds: Floats, known: NDArray[np.intp], tick: float, rate: floa
     rates = [rate] if rate else []
     if fit and stamps[-1] > stamps[0] and (slope := np.polyfit(known, stamps, 1)[0]) > 0:
         rates += [float(f"{1 / slope:.{digits}g}") for digits in range(1, 10)]
+    rising = (np.diff(stamps) > 0).all()
     for candidate in rates:
-        # Where a tick is about as long as a frame, an error of a whole tick is a dropped frame.
-        rounding = tick * (0.999 if 0.9 < tick * candidate < 1.1 else 1.001)
+        # Where a tick is about as long as a frame, a tick too many between rising stamps is a dropped frame.
+        rounding = tick * (0.999 if rising and tick * candidate > 0.9 else 1.001)
         if np.ptp(stamps - known / candidate) <= rounding:
             return candidate
     return 0

@@ -1,0 +1,228 @@
+"""Damage never ends a job, shifts a frame or passes in silence."""
+
+import pickle
+import shutil
+import warnings
+
+import av
+import clips
+import crafted
+import dask
+import numpy as np
+import pytest
+
+import videoarray as va
+from videoarray._decoding.pool import POOL
+from videoarray._reading.policy import MOST_MESSAGES
+
+quietly = pytest.mark.filterwarnings("ignore::videoarray.DecodeWarning")
+B_FRAMES = {"options": {"bf": "2"}}
+FRAGMENTS = {"container_options": {"movflags": "frag_keyframe+empty_moov"}}
+CODECS = {
+    "h264.mp4": {},
+    "h264.mkv": {},
+    "h264.avi": {},
+    "h264_no_b_frames.mp4": {"params": "bframes=0"},
+    "h264_open_gop.mp4": {"gop": 14, "params": "open-gop=1"},
+    "hevc.mp4": {"codec": "libx265", "params": "open-gop=0"},
+    "hevc.mkv": {"codec": "libx265", "params": "open-gop=0"},
+    "mpeg4.avi": {"codec": "mpeg4"},
+    "mpeg4_b_frames.avi": {"codec": "mpeg4", **B_FRAMES},
+    "mpeg2.mkv": {"codec": "mpeg2video", **B_FRAMES},
+    "vp8.webm": {"codec": "libvpx"},
+    "vp9.webm": {"codec": "libvpx-vp9", "options": {"cpu-used": "8"}},
+    "av1.mp4": {"codec": "libsvtav1", "size": (64, 64), "options": {"svtav1-params": "lp=1"}},
+    "mjpeg.avi": {"codec": "mjpeg", "pix_fmt": "yuvj420p"},
+    "ffv1.mkv": {"codec": "ffv1", "options": {"level": "3"}},
+}
+CONTAINERS = {
+    "plain.mp4": {"container_options": {"movflags": "faststart"}},
+    "fragmented.mp4": FRAGMENTS,
+    "plain.mkv": {"container_options": {"cluster_time_limit": "300"}},
+    "indexed.avi": {},
+    "unindexed.avi": {},
+    "mjpeg_indexed.avi": CODECS["mjpeg.avi"],
+    "mjpeg_unindexed.avi": CODECS["mjpeg.avi"],
+    "mpeg4_unindexed.avi": CODECS["mpeg4.avi"],
+    "plain.ts": {},
+    "plain.flv": {},
+}
+
+
+@pytest.fixture(scope="module")
+def sound(tmp_path_factory):
+    """Gives the path of an undamaged clip, and its frames."""
+    folder, made = tmp_path_factory.mktemp("sound"), {}
+
+    def get(name):
+        if name not in made:
+            path = clips.write(folder / name, 60 if name in CODECS else 120, **{**CODECS, **CONTAINERS}[name])
+            made[name] = crafted.without_index(path) if "unindexed" in name else path, clips.play(path)
+        return made[name]
+
+    return get
+
+
+def garbled(source, path, *packets):
+    spans = clips.packet_spans(source)
+    shutil.copy(source, path)
+    for packet in packets:
+        clips.overwrite(path, *spans[packet], seed=packet)
+    return path
+
+
+def key_packets(path):
+    return [number for number, (_, is_key) in enumerate(crafted.payloads(path)) if is_key]
+
+
+def refused(path, order, truth):
+    """The frames for which errors="raise" raises, read one at a time. All others must be exact."""
+    POOL.reset()
+    video, found = va.VideoArray(path, errors="raise"), set()
+    for number in order:
+        try:
+            assert np.array_equal(video[number], truth[number]), f"frame {number}"
+        except va.DecodeError:
+            found.add(number)
+    return sorted(found)
+
+
+@quietly
+@pytest.mark.parametrize("where", ["first", "key", "key + 1", "key + 3", "last"])
+@pytest.mark.parametrize("name", CODECS)
+def test_a_garbled_packet_costs_one_gop_at_most_in_any_order(sound, name, where, tmp_path):
+    source, truth = sound(name)
+    key = key_packets(source)[2]
+    packet = {"first": 0, "key": key, "key + 1": key + 1, "key + 3": key + 3, "last": -1}[where] % 60
+    path = garbled(source, tmp_path / name, packet)
+    if (name, where) == ("h264.avi", "first"):  # FFmpeg finds no parameters there, and gives up
+        with pytest.raises(va.VideoError):
+            va.VideoArray(path)
+        return
+    video = va.VideoArray(path)
+    assert len(video) == 60
+    np.testing.assert_allclose(video.times, np.arange(60) / 30, atol=1e-3)
+    report = video.check()
+    damaged = report.damaged.tolist()
+    assert damaged and not report.ok and set(report.missing) <= set(damaged)
+    # Pictures that lead a keyframe depend on the GOPs on both sides.
+    assert damaged[-1] - damaged[0] < np.diff([*key_packets(source), 60]).max() + 3
+    assert np.array_equal(np.delete(video[:], damaged, 0), np.delete(truth, damaged, 0))
+    for order in (range(60), range(59, -1, -1), np.random.default_rng(0).permutation(60).tolist()):
+        assert refused(path, order, truth) == damaged
+
+
+@pytest.fixture
+def hurt(clip, tmp_path):
+    """Frames 25 to 35 depend on a garbled packet."""
+    return garbled(clip, tmp_path / "hurt.mp4", 25)
+
+
+def test_the_warning_names_the_file_and_the_frames_at_the_users_line(hurt):
+    with pytest.warns(va.DecodeWarning, match=r"hurt\.mp4: damage in frames 25-35;") as said:
+        frames = va.VideoArray(hurt)[:]
+    assert [warning.filename for warning in said] == [__file__]
+    assert not frames[28].any()
+
+
+def test_sound_frames_of_a_damaged_file_give_no_warning(hurt, truth):
+    numbers = [*range(25), *range(36, 120)]
+    assert np.array_equal(va.VideoArray(hurt)[numbers], truth[numbers])
+
+
+def test_the_error_carries_source_and_frames_through_pickling(hurt):
+    with pytest.raises(va.DecodeError, match="frames 30-35") as raised:
+        va.imread(hurt, errors="raise")[30:40].compute()
+    error = pickle.loads(pickle.dumps(raised.value))
+    assert (error.source, error.frames, str(error)) == (str(hurt), tuple(range(30, 36)), str(raised.value))
+
+
+def test_the_report_is_in_plain_words(hurt):
+    report = va.VideoArray(hurt, errors="raise").check()
+    assert report.missing.tolist() == [28]
+    assert "Damage in frames 25-35" in str(report)
+    assert "No picture at all for frame 28" in str(report)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [list, lambda video: [video[i] for i in range(len(video))], lambda video: video.to_dask(4).compute()],
+    ids=["iterating", "one by one", "dask"],
+)
+def test_warnings_do_not_flood(hurt, read, tmp_path):
+    sound = clips.write(tmp_path / "sound.mp4", 240, gop=4, params="bframes=0")
+    riddled = garbled(sound, tmp_path / "riddled.mp4", *range(5, 240, 4))
+    for path, most in ((hurt, 1), (riddled, MOST_MESSAGES + 1)):
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("default")
+            read(va.VideoArray(path))
+        assert 1 <= len({str(w.message) for w in said if w.category is va.DecodeWarning}) <= most
+        assert len(said) <= 2 * most + 2
+
+
+@quietly
+def test_threads_do_not_hide_damage(tmp_path):
+    """A picture cut off part-way is concealed without an error, so its flag is the only sign."""
+    source = clips.write(tmp_path / "sound.mp4", 24, size=(480, 640), params="bframes=0:cabac=0:qp=10")
+    for packet in (13, 17, 23):
+        start, stop = clips.packet_spans(source)[packet]
+        path = shutil.copy(source, tmp_path / f"{packet}.mp4")
+        clips.overwrite(path, (start + 9 * stop) // 10, stop)
+        with av.open(str(path)) as container:
+            container.streams.video[0].codec_context.thread_count = 1
+            assert [n for n, frame in enumerate(container.decode(video=0)) if frame.is_corrupt][0] == packet
+        for threads in (2, 4, 8) * 3:
+            POOL.reset()
+            with dask.config.set({"videoarray.threads": threads}), pytest.raises(va.DecodeError):
+                va.VideoArray(path, errors="raise")[packet]
+
+
+@pytest.mark.parametrize("share", [0.5, 0.71])
+@pytest.mark.parametrize("name", [name for name in CONTAINERS if "unindexed" not in name])
+def test_a_cut_file_gives_all_that_plays_and_says_so(sound, name, share, tmp_path):
+    source, truth = sound(name)
+    path = tmp_path / name
+    path.write_bytes(source.read_bytes()[: int(share * source.stat().st_size) | 1])
+    with pytest.warns(va.DecodeWarning, match="cut short"):
+        video = va.VideoArray(path)
+    played, report = clips.play(path), video.check()
+    assert len(video) == len(played) > 20
+    assert not report.ok and "cut short" in str(report) and len(report.damaged) <= 4
+    good = np.delete(np.arange(len(video)), report.damaged)
+    assert np.array_equal(video[good], played[good])
+    if name != "indexed.avi":  # which has no timestamps to show that its last B-frames are lost
+        assert np.array_equal(video[good], truth[np.round(video.times[good] * 30).astype(int)])
+
+
+@quietly
+@pytest.mark.parametrize("seed", [None, 1], ids=["zeros", "garbage"])
+@pytest.mark.parametrize(("first", "last"), [(40, 42), (43, 65)], ids=["small", "large"])
+@pytest.mark.parametrize("name", [name for name in CONTAINERS if "flv" not in name])
+def test_a_hole_does_not_hide_what_follows(sound, name, first, last, seed, tmp_path):
+    source, truth = sound(name)
+    with av.open(str(source)) as container:
+        packets = [packet for packet in container.demux(video=0) if packet.size]
+    # Garbage in a packet's tail can decode without complaint. Only a break in the framing then betrays it.
+    inside = seed is None or not name.endswith(".mp4")
+    starts = [packet.pos + inside * packet.size // 2 for packet in packets]
+    path = clips.overwrite(shutil.copy(source, tmp_path / name), starts[first], starts[last], seed)
+    video = va.VideoArray(path)
+    report = video.check()
+    assert not report.ok
+    good = np.delete(np.arange(len(video)), report.damaged)
+    frames = video[good]
+    numbers = clips.numbers_of(frames)
+    assert np.array_equal(frames, truth[numbers]) and numbers == sorted(set(numbers))
+    assert {*range(36), *range((last // 12 + 1) * 12, 120)} <= set(numbers)
+    if name in ("plain.mp4", "indexed.avi", "mjpeg_indexed.avi"):
+        assert len(video) == 120
+    if len(video) == 120:
+        assert numbers == good.tolist()
+    else:
+        assert len(report.gaps) and "lost frames" in str(report)
+    # Without an index, an AVI's lost frames are estimated from the size of the hole.
+    error = np.abs(video.times[good] * 30 - numbers).max()
+    assert error < (8 if "unindexed" in name else 0.05)
+    by_number = dict(zip(good.tolist(), frames, strict=True))
+    order = np.random.default_rng(0).permutation(len(video))[:40].tolist()
+    assert refused(path, order, {n: by_number.get(n) for n in order}) == sorted(set(order) - set(by_number))
