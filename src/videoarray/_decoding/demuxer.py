@@ -26,6 +26,7 @@ class SourceFile:
         self.source, self.position = source, 0
         self.reach = 0  # how far a remote request should go
         self.read_ahead = BLOCK_BYTES  # and by how much at least
+        self._block_start, self.block = 0, b""  # held here, since many threads would overrun the byte cache
         self._patches = [(start, min(size, 2**32 - 1).to_bytes(4) + b"free") for start, size in patches]
         self._failure: BaseException | None = None
         self._waiting = False
@@ -37,7 +38,9 @@ class SourceFile:
         try:
             self._waiting = True
             if start < self.reach:
-                data = self.source.read(start, min(start + size, self.reach), self.reach)
+                if not 0 <= start - self._block_start < len(self.block):
+                    self._block_start, self.block = start, self.source.read(start, self.reach)
+                data = self.block[start - self._block_start : start - self._block_start + size]
             else:
                 data = self.source.read(start, start + size, start + self.read_ahead)
             self._waiting = False

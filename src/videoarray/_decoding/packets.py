@@ -83,6 +83,8 @@ class PacketsByDemuxing:
 
     def rest(self) -> None:
         """The demuxer stays open: the next GOP may follow."""
+        if self._demuxer:
+            self._demuxer.file.block = b""
 
     def _seek(self, anchor: int | None, stop: int) -> bool:
         """Go to about packet `anchor`, or with None to the start of the file."""

@@ -157,8 +157,9 @@ class Video:
         if isinstance(options.frame_cache, str):
             given = self.places[0].beside(options.frame_cache, options.storage_options)
         cache = FrameCache(given, self.key, self.places[0].name, self.shape, dtype)
-        cache.create(self.times)
-        with contextlib.suppress(OSError):  # `create` has warned
+        if not cache.create(self.times):
+            return cache
+        with contextlib.suppress(OSError):  # frames will meet the same failure, and warn
             for source, index in opened:
                 place = saved_index.in_folder(cache.place / frame_cache.INDEXES, source, options.stream)
                 if not saved_index.load(place, source, options.stream):

@@ -7,6 +7,7 @@ the frame is cached, so concurrent and killed writers have no bookkeeping to get
 import contextlib
 import json
 import os
+import re
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -38,17 +39,22 @@ class FrameCache:
     def place(self) -> Place:
         return self.given or user_cache.folder() / "frames" / f"{self.key}.zarr"
 
-    def create(self, times: NDArray[np.float64]) -> None:
-        """Claim the store and complete its metadata. A store that holds something else is a VideoError."""
+    def create(self, times: NDArray[np.float64]) -> bool:
+        """Claim the store and complete its metadata; False, after a warning, if it cannot be written.
+
+        A store that holds something else is a VideoError.
+        """
         try:
             self._claim()
             for name, node in self._members().items():
-                if name != "time" and zarr_files.get(self.place / name / zarr_files.METADATA) is None:
+                if name != "time" and not _has_node(self.place / name):
                     zarr_files.write_node(self.place / name, node)
             if not self._holds_times(times):
                 zarr_files.write_array(self.place / "time", times, ["time"])
         except OSError as error:
             self._warn(error)
+            return False
+        return True
 
     def ready(self) -> bool:
         """Whether the store is still this video's. A worker that sees none makes its own."""
@@ -63,16 +69,18 @@ class FrameCache:
         frames = self.place / "frames"
         try:
             chunk = zarr_files.read_chunk(frames, frame, (1, *self.shape[1:]), self.dtype, compress=False)
-            if self.given is None:
-                os.utime((frames / zarr_files.chunk_name(frame, len(self.shape))).url)
         except (zarr_files.GarbledError, OSError):
             return None
+        if self.given is None:
+            with contextlib.suppress(OSError):  # the quota goes by the time of the last use
+                os.utime((frames / zarr_files.chunk_name(frame, len(self.shape))).url)
         pixels: NDArray[Any] = chunk[0]
         return pixels
 
     def put(self, frame: int, pixels: NDArray[Any]) -> bool:
         """False, after a warning, if the store cannot be written."""
         try:
+            self._claim()  # during a long pass, the store may be deleted and go to another video
             if self.given or user_cache.QUOTA.admit(pixels.nbytes + 4):
                 zarr_files.write_chunk(self.place / "frames", frame, pixels[None], compress=False)
         except OSError as error:
@@ -82,7 +90,7 @@ class FrameCache:
 
     def cached_frames(self) -> set[int]:
         names = zarr_files.children(self.place / "frames")
-        return {int(name.split(".")[1]) for name in names if name.startswith("c.")}
+        return {int(found[1]) for name in names if (found := re.fullmatch(r"c\.(\d+)(\.0)+", name))}
 
     def _claim(self) -> None:
         claim = {"kind": "frames", "format_version": FORMAT_VERSION, "key": self.key, "source": self.source}
@@ -119,9 +127,15 @@ class FrameCache:
     def _holds_times(self, times: NDArray[np.float64]) -> bool:
         with contextlib.suppress(zarr_files.GarbledError):
             stored = zarr_files.read_chunk(self.place / "time", 0, times.shape, "f8")
-            return bool(zarr_files.read_node(self.place / "time")) and np.array_equal(stored, times)
+            return _has_node(self.place / "time") and np.array_equal(stored, times)
         return False
 
     def _warn(self, error: OSError) -> None:
         message = f"{self.place}: cannot write the frame cache ({error.strerror or error}). Reading goes on."
         warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def _has_node(place: Place) -> bool:
+    with contextlib.suppress(zarr_files.GarbledError):
+        return zarr_files.read_node(place) is not None
+    return False

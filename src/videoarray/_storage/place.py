@@ -1,16 +1,19 @@
 """A path or URL, the filesystem behind it, and a name for it that holds no secret."""
 
+import contextlib
 import os
 import random
 import re
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import fsspec
 from dask.tokenize import tokenize
+from fsspec.asyn import AsyncFileSystem
 
 from videoarray._storage.event_loops import note_loop_of
 from videoarray._values.forking import after_fork
@@ -21,6 +24,7 @@ T = TypeVar("T")
 FIRST_PAUSE_SECONDS = 0.1
 _URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://|(\w*cache::)")  # one letter before the colon is a drive
 _FINAL = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
+_ARCHIVES = ("zip", "tar", "libarchive")
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,20 @@ class Place:
 
     @property
     def has_query(self) -> bool:
-        return not self.local and bool(re.search(r"https?://[^?]*\?", self.url))
+        return not self.local and any(map(_has_query, self.url.split("::")))
+
+    @property
+    def protocol(self) -> str:
+        """The first of a chain."""
+        return "file" if self.local else self.url.split(":")[0]
+
+    @property
+    def archive(self) -> "Place | None":
+        """For ``zip://clip.mp4::archive.zip``, the place of the archive."""
+        if self.protocol not in _ARCHIVES or "::" not in self.url:
+            return None
+        options = {key: value for key, value in self.options.items() if key in fsspec.available_protocols()}
+        return Place.parse(self.url.split("::", 1)[1], options)
 
     def __str__(self) -> str:
         return printable(self.name)
@@ -85,14 +102,23 @@ class Place:
         return replace(self, url="::".join(links))
 
     def connect(self) -> tuple[Any, str]:
-        """The filesystem, made once a process, and the path within it."""
+        """The filesystem and the path within it. An archive is opened anew, since it may have changed."""
         if self.local:
             return fsspec.filesystem("file"), self.url
-        try:
-            return _connect(self)
-        except (ImportError, ValueError, TypeError) as error:
-            kind = ImportError if isinstance(error, ImportError) else ValueError
-            raise kind(f"{self}: {self.scrub(str(error))}") from None
+        for link in self.url.split("::"):
+            if "://" in link:
+                fsspec.get_filesystem_class(link.split("://")[0])  # its errors say what to install
+        return self.retry(lambda: _connect(self) if self.protocol in _ARCHIVES else _connect_once(self))
+
+    def call(self, action: Callable[[Any, str], T]) -> T:
+        """``action(filesystem, path)``, with retries."""
+        filesystem, path = self.connect()
+
+        def attempt() -> T:
+            with turn(filesystem):
+                return action(filesystem, path)
+
+        return self.retry(attempt)
 
     def retry(self, action: Callable[[], T]) -> T:
         """Do I/O, again after growing pauses while its failure may be a passing one.
@@ -102,7 +128,7 @@ class Place:
         attempts = 1 + limit("retries")
         for attempt in range(1, attempts + 1):
             try:
-                return action()
+                return _with_plain_errors(action)
             except _FINAL as error:
                 kind = next(kind for kind in _FINAL if isinstance(error, kind))
                 cause = "no such file" if kind is FileNotFoundError else self.scrub(str(error))
@@ -132,22 +158,57 @@ class Place:
 _jitter = random.SystemRandom()  # leaves the user's seeded generator alone
 
 
-@lru_cache(maxsize=64)
+_turns: dict[type, contextlib.AbstractContextManager[Any]] = {}
+
+
+def turn(filesystem: Any) -> contextlib.AbstractContextManager[Any]:
+    """Only fsspec's asynchronous filesystems are safe among threads: the others share files or sockets."""
+    if isinstance(filesystem, AsyncFileSystem):
+        return contextlib.nullcontext()
+    return _turns.setdefault(type(filesystem), threading.RLock())
+
+
+def raise_for_status(status: int) -> NoReturn:
+    """Raise the error by which `Place.retry` knows whether an HTTP failure may pass."""
+    if status in (404, 410):
+        raise FileNotFoundError
+    if status in (401, 403):
+        raise PermissionError(f"the server refused access (HTTP {status})")
+    passing = status in (408, 429) or (status >= 500 and status != 501)
+    raise (OSError if passing else ValueError)(f"HTTP {status}")
+
+
+def _with_plain_errors(action: Callable[[], T]) -> T:
+    try:
+        return action()
+    except Exception as error:
+        if isinstance(status := getattr(error, "status", None), int) and status >= 400:  # aiohttp's
+            raise_for_status(status)
+        raise
+
+
 def _connect(place: Place) -> tuple[Any, str]:
     options = dict(place.options)
-    if place.url.startswith(("s3://", "s3a://")):
+    if place.protocol in ("s3", "s3a"):
         options.setdefault("use_listings_cache", False)  # other processes write to the same stores
     filesystem, path = fsspec.core.url_to_fs(place.url, **options)
     note_loop_of(filesystem)
     return filesystem, path
 
 
-after_fork(_connect.cache_clear)
+_connect_once = lru_cache(maxsize=64)(_connect)
+after_fork(_connect_once.cache_clear)
+after_fork(_turns.clear)
+
+
+def _has_query(url: str) -> bool:
+    """Elsewhere than on the web, a lone question mark is a glob."""
+    return bool(re.search(r"^https?://[^?]*\?|\?[\w-]+=", url))
 
 
 def _redact(url: str) -> str:
-    url = re.sub(r"://[^/]*@", "://", url)
-    return url.split("?")[0] if url.startswith("http") or re.search(r"\?[\w-]+=", url) else url
+    url = re.sub(r"://[^/?]*@", "://", url)
+    return url.split("?")[0] if _has_query(url) else url
 
 
 def _strings(value: object) -> Iterator[str]:

@@ -4,6 +4,7 @@ Writers take no lock: all of them write the same bytes for the same video, the g
 and its digest exposes a mixture.
 """
 
+import contextlib
 import re
 from typing import Any
 
@@ -43,18 +44,21 @@ def _member(folder: Place, source: Source, digest: str) -> Place:
 
 def holds(place: Place) -> str:
     """``"nothing"``, an ``"index"`` or the remains of one, a ``"folder"``, or another Zarr ``"store"``."""
-    try:
-        node = zarr_files.read_node(place)
-    except zarr_files.GarbledError:
-        node = None
-    if (kind := zarr_files.own_attributes(node).get("kind")) in ("index", "indexes"):
-        return "index" if kind == "index" else "folder"
-    names = set(zarr_files.children(place))
+    names = set() if _kind(place) else set(zarr_files.children(place))
+    if kind := _kind(place):  # asked again, since another process may have written it meanwhile
+        return kind
     if not names:
         return "nothing"
-    if names <= {*ARRAY_NAMES, zarr_files.METADATA} and names & set(ARRAY_NAMES):
+    if ARRAY_NAMES[0] in names and names <= {*ARRAY_NAMES, zarr_files.METADATA}:
         return "index"
     return "store" if names & {zarr_files.METADATA, ".zgroup", ".zarray"} else "folder"
+
+
+def _kind(place: Place) -> str | None:
+    with contextlib.suppress(zarr_files.GarbledError):
+        kind = zarr_files.own_attributes(zarr_files.read_node(place)).get("kind")
+        return {"index": "index", "indexes": "folder"}.get(str(kind))
+    return None
 
 
 def load(place: Place, source: Source, stream: int | None) -> Index | None:

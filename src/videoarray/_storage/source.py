@@ -111,9 +111,7 @@ class Source:
         return reply.data
 
     def _fingerprint(self) -> str:
-        """A hash of samples of the content, for edits that size and version would not show."""
-        if not self.place.local and self.version.endswith('"') and not self.place.has_query:
-            return ""  # an ETag speaks for the content
+        """A hash of samples of the content. Size and version alone can be the same for two files."""
         end = min(self.size, END_BYTES if self.place.local else SAMPLE_BYTES)
         ranges = [(0, end), (max(end, self.size - end), self.size)]
         if not self.place.local:

@@ -19,6 +19,7 @@ import numpy as np
 from numcodecs import Blosc
 from numpy.typing import DTypeLike, NDArray
 
+from videoarray._storage import remote
 from videoarray._storage.place import Place
 
 METADATA = "zarr.json"
@@ -35,8 +36,7 @@ def get(place: Place) -> bytes | None:
         if place.local:
             with open(place.url, "rb", buffering=0) as file:
                 return file.readall()
-        filesystem, path = place.connect()
-        return bytes(place.retry(lambda: filesystem.cat_file(path)))
+        return remote.whole(place)
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         return None
 
@@ -44,11 +44,8 @@ def get(place: Place) -> bytes | None:
 def put(place: Place, *pieces: bytes | memoryview, replace: bool = True) -> None:
     """Write a file so that readers see all of it or none; without `replace`, only if there is none."""
     if not place.local:
-        filesystem, path = place.connect()
         if replace or get(place) is None:
-            if not filesystem.async_impl:  # object stores have no folders
-                place.retry(lambda: filesystem.makedirs(path.rpartition("/")[0], exist_ok=True))
-            place.retry(lambda: filesystem.pipe_file(path, b"".join(pieces)))
+            place.call(lambda filesystem, path: _upload(filesystem, path, b"".join(pieces), replace))
         return
     if not os.path.isdir(folder := os.path.dirname(place.url)):
         os.makedirs(folder, exist_ok=True)
@@ -66,16 +63,20 @@ def put(place: Place, *pieces: bytes | memoryview, replace: bool = True) -> None
             os.remove(partial)
 
 
+def _upload(filesystem: Any, path: str, data: bytes, replace: bool) -> None:
+    if not filesystem.async_impl:  # object stores have no folders
+        filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
+    if not replace:
+        with contextlib.suppress(OSError, TypeError, NotImplementedError):  # it exists, or the store can't
+            filesystem.pipe_file(path, data, mode="create")
+    if replace or not filesystem.exists(path):
+        filesystem.pipe_file(path, data)
+
+
 def children(place: Place) -> list[str]:
     """The names in a folder, leaving out unfinished writes. Empty if there is no such folder."""
     try:
-        if place.local:
-            names = os.listdir(place.url)
-        else:
-            filesystem, path = place.connect()
-            filesystem.invalidate_cache(path)
-            paths = place.retry(lambda: filesystem.ls(path, detail=False))
-            names = [name.rstrip("/").rpartition("/")[2] for name in paths]
+        names = os.listdir(place.url) if place.local else place.call(_listing)
     except FileNotFoundError:
         return []
     except NotADirectoryError:
@@ -83,13 +84,17 @@ def children(place: Place) -> list[str]:
     return [name for name in names if not name.endswith(PARTIAL)]
 
 
+def _listing(filesystem: Any, path: str) -> list[str]:
+    filesystem.invalidate_cache(path)
+    return [name.rstrip("/").rpartition("/")[2] for name in filesystem.ls(path, detail=False)]
+
+
 def remove(place: Place) -> None:
     with contextlib.suppress(FileNotFoundError):
         if place.local:
             shutil.rmtree(place.url)
         else:
-            filesystem, path = place.connect()
-            place.retry(lambda: filesystem.rm(path, recursive=True))
+            place.call(lambda filesystem, path: filesystem.rm(path, recursive=True))
 
 
 def read_node(place: Place) -> dict[str, Any] | None:
@@ -186,7 +191,10 @@ def read_chunk(
     if claimed != size or _checksum(data) != stored[-4:].tobytes():
         raise GarbledError(f"{place}: the chunk is absent or fails its checksum")
     if compress:
-        data = Blosc().decode(data, np.empty(size, np.uint8))
+        try:
+            data = Blosc().decode(data, np.empty(size, np.uint8))
+        except RuntimeError:
+            raise GarbledError(f"{place}: the chunk cannot be decompressed") from None
     return data.view(kind).reshape(shape).astype(dtype, copy=False)
 
 

@@ -1,0 +1,56 @@
+"""Look at the files of a store, and spoil them."""
+
+import json
+import os
+import random
+import shutil
+
+SEEDS = range(int(os.environ.get("STORE_MUTATIONS", "60")))
+ODD_VALUES = (None, True, -1, 0, 1.5, 10**30, float("nan"), "", "x", [], [[]], {}, {"kind": []})
+
+
+def contents(store):
+    return {
+        path.relative_to(store).as_posix(): path.read_bytes() for path in store.rglob("*") if path.is_file()
+    }
+
+
+def mutate(store, written, seed):
+    """Restore `store` to the contents `written`, then spoil up to three of its files."""
+    draw, names = random.Random(seed), sorted(written)
+    files = dict(written)
+    for name in {
+        "zarr.json" if draw.random() < 0.2 else draw.choice(names) for _ in range(draw.randint(1, 3))
+    }:
+        data = bytearray(written[name])
+        at = draw.randrange(len(data))
+        match draw.choice(["flip", "cut", "zero", "noise", "grow", "delete", "value", "value"]):
+            case "cut":
+                del data[draw.choice([0, at]) :]
+            case "zero":
+                data[at:] = bytes(len(data) - at)
+            case "noise":
+                data[at : at + 16] = draw.randbytes(16)
+            case "grow":
+                data += draw.randbytes(at + 1)
+            case "delete":
+                data = None
+            case "value" if name.endswith(".json"):
+                data = json.dumps(_with_odd_value(json.loads(data), draw)).encode()
+            case _:
+                data[at] ^= 1 << draw.randrange(8)
+        files[name] = data
+    shutil.rmtree(store)
+    for name, data in files.items():
+        if data is not None:
+            (store / name).parent.mkdir(parents=True, exist_ok=True)
+            (store / name).write_bytes(data)
+
+
+def _with_odd_value(node, draw):
+    if not node or not isinstance(node, dict | list) or draw.random() < 0.1:
+        return draw.choice(ODD_VALUES)
+    keys = list(node) if isinstance(node, dict) else range(len(node))
+    key = draw.choice([*keys, *(key for key in keys if key in ("attributes", "videoarray")), *keys[-1:]])
+    node[key] = _with_odd_value(node[key], draw)
+    return node
