@@ -126,6 +126,11 @@ class Demuxer:
     def close(self) -> None:
         self.container.close()
 
+    def __del__(self) -> None:
+        # A container and its streams refer to each other, and would keep their buffers until a collection.
+        if hasattr(self, "container"):
+            self.close()
+
 
 def _looks_like_transport(head: bytes) -> bool:
     return any(head[at::size][:5] == b"G" * 5 for size in TS_PACKET_BYTES for at in range(size))
