@@ -7,7 +7,6 @@ import sys
 import threading
 
 import clips
-import dask.config
 import napari
 import numpy as np
 import pytest
@@ -117,19 +116,22 @@ def test_the_play_button_plays(viewer, layer):
     assert on_screen(viewer) == viewer.dims.current_step[0]
 
 
-def test_the_3d_button_is_a_quick_error(viewer, layer, counts, monkeypatch):
+def test_the_3d_button_on_hours_of_video_is_a_quick_error(viewer, clip, tmp_path, counts, monkeypatch):
+    """With no limit set: four hours of 1080p are more than any machine's memory."""
+    hour = clips.remux(clip, tmp_path / "hour.mp4", repeats=900)
+    viewer.add_image(va.imread([hour] * 4, height=1080, width=1920))
     errors = []
     monkeypatch.setattr(sys, "excepthook", lambda kind, error, trace: errors.append(error))
     button = viewer.window._qt_viewer.viewerButtons.ndisplayButton
-    with dask.config.set({"videoarray.max-read": "1MiB"}):
-        QTest.mouseClick(button, Qt.MouseButton.LeftButton)
-        assert isinstance(errors[0], MemoryError)
-        assert "(600, 48, 64, 3) takes 5.27 MiB" in str(errors[0])
-        assert not counts.packets
-        QTest.mouseClick(button, Qt.MouseButton.LeftButton)
+    counts.packets.clear()
+    QTest.mouseClick(button, Qt.MouseButton.LeftButton)
+    assert isinstance(errors[0], MemoryError)
+    assert "(432000, 1080, 1920, 3) takes 2.44 TiB" in str(errors[0])
+    assert not counts.packets
+    QTest.mouseClick(button, Qt.MouseButton.LeftButton)
     assert viewer.dims.ndisplay == 2
-    slide(viewer, 123)
-    assert on_screen(viewer) == 123
+    slide(viewer, 400_077)
+    assert on_screen(viewer) == 400_077 % 120
 
 
 def test_16_bit_gray_keeps_its_values(viewer, tmp_path):
