@@ -49,6 +49,10 @@ def treat_every_task_as_long():
     task.SAVE_SECONDS, task.LONG_TASK_FRAMES = -1, 0
 
 
+async def add_gpu(dask_worker):
+    await dask_worker.set_resources(GPU=1)
+
+
 def report():
     return {**seen, "has_cache": os.path.exists("cache"), "states": len(states)}
 

@@ -1,12 +1,15 @@
 """dask.distributed with real processes. Workers fetch the video by URL and have folders of their own."""
 
 import contextlib
+import io
+import logging
 import os
 import pickle
 import shutil
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,18 +17,21 @@ import clips
 import cloudpickle
 import dask
 import dask.array as da
+import fsspec
 import numpy as np
 import probes
 import psutil
 import pytest
 import xarray as xr
 from distributed import Client, LocalCluster, SchedulerPlugin
+from moto.server import ThreadedMotoServer
 from numpy.testing import assert_array_equal
 from probes import Traced, wait_for
 from servers import serve
 
 import videoarray as va
 from videoarray._inference.runs import clients_of_runs
+from videoarray._inference.task import REPORT_SECONDS
 
 QUIET = {"batch_size": 5, "progress": False}
 CLIENT_SCRIPT = """
@@ -166,6 +172,32 @@ def test_map_frames_sets_up_once_a_process_and_lets_go(client, url, expected, tm
     assert on_workers(client, "scans") == [[], []] and on_workers(client, "states") == [0, 0]
 
 
+def test_progress_moves_while_a_task_is_under_way(client, long_gops, tmp_path):
+    def watch():
+        try:
+            return wait_for(lambda: "50/200" in shown.getvalue())
+        finally:
+            model.let_go()
+
+    def slow(batch):
+        time.sleep(REPORT_SECONDS * 1.1)
+        return model(batch)
+
+    model = Traced(tmp_path / "trace", waits_at=50)
+    with contextlib.redirect_stderr(shown := io.StringIO()), ThreadPoolExecutor(1) as watcher:
+        seen = watcher.submit(watch)
+        va.map_frames(slow, long_gops, frames=slice(200), batch_size=50)
+    assert seen.result()
+
+
+def test_annotations_choose_the_workers(client, url, tmp_path):
+    model, (address, pid) = Traced(tmp_path / "trace"), client.run(os.getpid).popitem()
+    client.run(probes.add_gpu, workers=[address])
+    with dask.annotate(resources={"GPU": 1}):
+        va.map_frames(model, url, setup=model.setup, **QUIET)
+    assert model.set_up_in() == [pid]
+
+
 def test_overlap_reaches_beyond_the_gops_of_a_task(client, url):
     def ends(batch):
         return np.stack([clips.numbers_of(batch[:-70]), clips.numbers_of(batch[70:])], axis=1)
@@ -236,6 +268,31 @@ def test_resume_after_the_client_ends(client, url, expected, tmp_path, end):
     xr.testing.assert_equal(va.map_frames(second, url, store, resume=True, **QUIET), expected)
     assert second.done() == missing
     assert on_workers(client, "states") == [0, 0]
+
+
+def test_resume_with_the_video_and_the_store_on_s3(client, clip, expected, tmp_path):
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    try:
+        endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+        options = {"key": "testing", "secret": "not-a-real-secret", "endpoint_url": endpoint}
+        filesystem = fsspec.filesystem("s3", use_listings_cache=False, **options)
+        filesystem.call_s3("create_bucket", Bucket="inference")
+        filesystem.pipe_file("inference/clip.mp4", clip.read_bytes())
+        video = va.VideoArray("s3://inference/clip.mp4", storage_options=options)
+        store, settings = "s3://inference/out.zarr", {"frames": slice(48, 72), **QUIET}
+        first, second = Traced(tmp_path / "1", fails_at=66), Traced(tmp_path / "2")
+        with pytest.raises(ZeroDivisionError):
+            va.map_frames(first, video, store, **settings)
+        result = va.map_frames(second, video, store, resume=True, **settings)
+        assert 60 not in second.done()  # the worker itself saved the batch before the failure
+        xr.testing.assert_equal(result["batch_start"], expected["batch_start"][48:72])
+        xr.testing.assert_equal(xr.open_zarr(store, storage_options=options, chunks=None), result)
+        assert not filesystem.find("inference/out.zarr/_unfinished")
+        assert options["secret"].encode() not in filesystem.cat_file("inference/out.zarr/zarr.json")
+    finally:
+        server.stop()
 
 
 def test_a_worker_is_killed_part_way(url, expected, tmp_path):

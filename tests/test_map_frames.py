@@ -114,6 +114,12 @@ def test_dtypes_are_kept(clip, tmp_path, dtype):
     assert_array_equal(stored, np.arange(20).astype(np.dtype(dtype).name), strict=True)
 
 
+def test_func_may_keep_large_batches(clip):
+    kept = []
+    run(lambda batch: kept.append(batch) or numbers(batch), va.VideoArray(clip, height=960), frames=slice(20))
+    assert sorted(number for batch in kept for number in numbers(batch)) == list(range(20))
+
+
 def test_a_list_of_numbers_is_not_ragged(clip):
     assert run(clips.numbers_of, clip)["result"].dims == ("time",)
 

@@ -191,10 +191,8 @@ def _plan(
     tasks = []
     for start, stop in pairwise(edges.tolist()):
         if missing[start]:
-            first, last = (
-                max(0, frames[start] - overlap[0]),
-                min(video.shape[0] - 1, frames[stop - 1] + overlap[1]),
-            )
+            first = max(0, frames[start] - overlap[0])
+            last = min(video.shape[0] - 1, frames[stop - 1] + overlap[1])
             tasks.append((Part(video.reader, int(first), int(last)), start, frames[start:stop]))
     return tasks
 

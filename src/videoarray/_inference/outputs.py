@@ -97,10 +97,8 @@ def checked(output: Any, frames: Ints, overlap: tuple[int, int]) -> tuple[Schema
         if is_ragged:
             schema[name], arrays[name], arrays[f"{name}_frame"] = _ragged(name, rows, frames)
         else:
-            schema[name], arrays[name] = (
-                Kind(False, rows.shape[1:], rows.dtype.name),
-                np.array(rows, rows.dtype.name),
-            )
+            schema[name] = Kind(False, rows.shape[1:], rows.dtype.name)
+            arrays[name] = np.array(rows, rows.dtype.name)
     return schema, arrays
 
 

@@ -16,6 +16,7 @@ from videoarray._inference.outputs import Arrays, Piece, Schema
 from videoarray._inference.runs import Code, Run, run_for
 from videoarray._inference.store import ResultStore
 from videoarray._planning.selection import Frames, as_array
+from videoarray._reading.buffers import BUFFERS
 from videoarray._reading.reader import Part, Reader
 from videoarray._reading.segment import Frame
 from videoarray._values.index import Ints
@@ -99,18 +100,13 @@ def _batches(
     whole = needed[-1] - needed[0] + 1 == len(needed)
     stream = reader.frames(range(needed[0], needed[-1] + 1) if whole else needed, threads)
     recent: dict[int, Frame] = {}
-    for numbers in (
-        frames[at : min(b, at + job.batch_size)] for a, b in stretches for at in range(a, b, job.batch_size)
-    ):
-        padded = (
-            np.arange(numbers[0] - before, numbers[-1] + after + 1).clip(0, job.length - 1)
-            if shared
-            else numbers
-        )
-        batch, status = (
-            np.empty((len(padded), *reader.frame_shape), reader.dtype),
-            np.empty(len(padded), np.uint8),
-        )
+    spans = ((at, min(b, at + job.batch_size)) for a, b in stretches for at in range(a, b, job.batch_size))
+    for start, stop in spans:
+        numbers = padded = frames[start:stop]
+        if shared:
+            padded = np.arange(numbers[0] - before, numbers[-1] + after + 1).clip(0, job.length - 1)
+        batch = BUFFERS.empty((len(padded), *reader.frame_shape), reader.dtype)
+        status = np.empty(len(padded), np.uint8)
         for row, number in enumerate(padded.tolist()):
             if stopped.is_set():
                 return
