@@ -193,6 +193,19 @@ def test_a_mutated_store_never_gives_a_wrong_frame(tmp_path, store):
     assert 0 < refused < len(SEEDS) / 2
 
 
+def test_a_file_that_a_reader_holds_is_replaced_a_moment_later(clip, store, monkeypatch):
+    video, real, refusals = va.VideoArray(clip, frame_cache=store), os.replace, [PermissionError] * 2
+
+    def as_on_windows(*paths):
+        if refusals:
+            raise refusals.pop()
+        real(*paths)
+
+    monkeypatch.setattr(os, "replace", as_on_windows)
+    video[5]
+    assert cached(store) == [5] and not refusals
+
+
 WRITE = """
 import sys, warnings, numpy, videoarray as va
 warnings.simplefilter("error")

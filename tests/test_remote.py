@@ -116,6 +116,15 @@ def test_an_mp4_is_indexed_from_its_header(heavy, name):
         assert server.bytes < 2**20 < (heavy / name).stat().st_size / 10
 
 
+def test_keyframes_with_parameters_in_band_are_only_peeked_at(tmp_path):
+    seed = clips.write(tmp_path / "seed.mp4", 4, "libx265", size=(288, 384), params="qp=0:repeat-headers=1")
+    path = clips.remux(seed, tmp_path / "a.mp4", repeats=60)
+    start, stop = clips.packet_spans(seed)[0]
+    with serve(tmp_path) as server:
+        assert len(va.VideoArray(server.url(path.name)).keyframes) == 60
+        assert server.bytes < 60 * (stop - start) / 2
+
+
 @pytest.mark.parametrize("name", ["fragments.mp4", "clip.mkv", "clip.ts"])
 def test_other_containers_are_read_once_with_progress(heavy, name, monkeypatch, capsys):
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
@@ -127,7 +136,7 @@ def test_other_containers_are_read_once_with_progress(heavy, name, monkeypatch, 
         go_cold()
         server.reset()
         va.VideoArray(server.url(name))
-        assert server.bytes < 10_000
+        assert server.bytes < 10_000 and server.requests == 3
 
 
 @pytest.mark.parametrize("name", KINDS)
@@ -337,6 +346,13 @@ def test_storage_options_reach_the_server(server, truth):
     go_cold()
     assert np.array_equal(pickle.loads(pickle.dumps(video))[70], truth[70])
     assert {headers["X-Token"] for _, headers in server.log} == {SECRET}
+
+
+def test_a_new_signature_finds_the_index_again(server, counts):
+    for signature in ("old", "new"):
+        va.VideoArray(f"{server.url('clip.mp4')}?signature={signature}")
+    assert len(counts.scans) == 1
+    assert all(path.startswith("/clip.mp4?signature=") for path, _ in server.log)
 
 
 def test_a_published_sidecar_and_cache_are_read_over_http(server, truth, counts):

@@ -10,6 +10,7 @@ import json
 import math
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Sequence
 from typing import Any
@@ -24,6 +25,7 @@ from videoarray._storage.place import Place
 
 METADATA = "zarr.json"
 PARTIAL = ".partial"
+RENAME_PAUSES_SECONDS = (0.001, 0.01, 0.1)
 _BLOSC = {"cname": "lz4", "clevel": 5, "shuffle": "shuffle", "blocksize": 0}
 
 
@@ -57,10 +59,19 @@ def put(place: Place, *pieces: bytes | memoryview, replace: bool = True) -> None
             with contextlib.suppress(OSError):  # it exists, or the filesystem has no hard links
                 os.link(partial, place.url)
         if replace or not os.path.exists(place.url):
-            os.replace(partial, place.url)
+            _rename(partial, place.url)
     finally:
         with contextlib.suppress(OSError):
             os.remove(partial)
+
+
+def _rename(partial: str, path: str) -> None:
+    """Windows refuses to replace a file for as long as a reader has it open."""
+    for pause in RENAME_PAUSES_SECONDS:
+        with contextlib.suppress(PermissionError):
+            return os.replace(partial, path)
+        time.sleep(pause)
+    os.replace(partial, path)
 
 
 def _upload(filesystem: Any, path: str, data: bytes, replace: bool) -> None:
