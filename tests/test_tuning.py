@@ -87,3 +87,11 @@ def test_a_large_buffer_is_used_again_only_once_no_view_of_it_is_left(monkeypatc
     assert not np.shares_memory(second, view)
     del view
     assert pool.empty((21, 2**20), dtype).ctypes.data == address
+
+
+def test_two_videos_that_step_back_together_share_the_cache(long_gops, tmp_path, counts):
+    videos = [va.VideoArray(long_gops), va.VideoArray(clips.remux(long_gops, tmp_path / "twin.mkv"))]
+    with dask.config.set({"videoarray.picture-cache": 100 * PICTURE_BYTES}):
+        for frame in range(399, 199, -1):
+            assert clips.numbers_of(video[frame] for video in videos) == [frame, frame]
+    assert len(counts.packets) <= 3 * 400

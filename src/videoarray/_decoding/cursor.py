@@ -11,7 +11,6 @@ from videoarray._decoding.decoder import Decoder, make_packet, threads_for
 from videoarray._decoding.ledger import NEVER, Ledger, Misordered, Mode, Picture, Surprise
 from videoarray._decoding.packets import packets_of
 from videoarray._decoding.stream import Stream
-from videoarray._values.limits import limit
 
 STEP_FRAMES = 32  # a request this near the last one is taken for a step, and others are likely to follow
 READ_AHEAD_PACKETS = 300
@@ -29,6 +28,7 @@ class Cursor:
         self.stream = stream
         self.reformatter = VideoReformatter()
         self.last_frame = -NEVER
+        self.room_bytes = 0  # its share of the picture cache
         self.awaited = False  # a long read stopped part-way through a GOP, and its next part should come
         self._packets = packets_of(stream)
         self._kept: dict[int, Picture] = {}  # in rising order
@@ -69,9 +69,7 @@ class Cursor:
     def pictures(self, frames: Sequence[int], threads: int, *, stepping: bool) -> Iterator[Picture]:
         """The pictures of rising, distinct `frames`. With `stepping`, neighbours are kept for later calls."""
         last, step = frames[-1], frames[0] - self.last_frame
-        capacity = (
-            limit("picture-cache") // self._picture_bytes if stepping and abs(step) <= STEP_FRAMES else 0
-        )
+        capacity = self.room_bytes // self._picture_bytes if stepping and abs(step) <= STEP_FRAMES else 0
         keep_from = last - capacity + 1 if capacity and step < 0 else last
         wanted = frames if isinstance(frames, range) else set(frames)
         stop_packet = len(self.stream.index.packet_sizes) if stepping and step == 1 else 0
@@ -219,6 +217,9 @@ class Cursor:
             ledger.skip(skippable)
             return
         ledger.feed(self._mode is not Mode.QUICK and syntax.is_disposable(data))
+        # Decoders often take zeros for a picture.
+        if syntax.has_hole(data) or (data.endswith(b"\0\0") and stream.hole_follows(number)):
+            ledger.fail(number)
         side_data = self._side_data.get(number, [])
         first = index.key_packets.item(self._key)
         at_file_start = self._key == 0 and stream.first_frame == 0

@@ -23,13 +23,16 @@ class Pool:
     @contextlib.contextmanager
     def cursor(self, stream: Stream, frame: int) -> Iterator[Cursor]:
         """Borrow the cursor that is best placed for `frame`. One that fails or is interrupted is dropped."""
+        most, budget = idle_decoders(), limit("picture-cache")
         with self._lock:
             cursor = self._best(stream, frame)
             if cursor:
                 self._idle.remove(cursor)
+            taken = [size for other in self._idle if (size := other.cached_bytes)]
         cursor = cursor or Cursor(stream)
+        # What is free, or else an equal share, so that two videos side by side don't evict each other.
+        cursor.room_bytes = max(budget - sum(taken), budget // (len(taken) + 1))
         yield cursor
-        most, budget = idle_decoders(), limit("picture-cache")
         dropped = []  # freed outside the lock, since that waits for their threads
         with self._lock:
             self._idle.append(cursor)
