@@ -93,7 +93,7 @@ def _macroblocks(bits, kind, luma):
 
 
 def packed_b_frames(path, b_frames):
-    """MPEG-4 as DivX stores it: a B picture shares a packet with the P before it, and a placeholder follows."""
+    """MPEG-4 as DivX stores it: a B picture shares the packet before its own, and a placeholder follows."""
     plain = clips.write(path.with_name("plain.avi"), 60, "mpeg4", options={"bf": str(b_frames)})
     groups = []
     for data, is_key in payloads(plain):

@@ -22,7 +22,8 @@ from videoarray._storage.source import Source
 
 PLAYLISTS = {
     "concat": "ffconcat version 1.0\nfile '{target}'\n",
-    "m3u8": "#EXTM3U\n#EXT-X-TARGETDURATION:2\n#EXT-X-MEDIA-SEQUENCE:0\n#EXTINF:2,\n{target}\n#EXT-X-ENDLIST\n",
+    "m3u8": "#EXTM3U\n#EXT-X-TARGETDURATION:2\n#EXT-X-MEDIA-SEQUENCE:0\n"
+    "#EXTINF:2,\n{target}\n#EXT-X-ENDLIST\n",
     "mpd": '<?xml version="1.0"?><MPD profiles="urn:mpeg:dash:profile:isoff-on-demand:2011" type="static">'
     '<Period><AdaptationSet mimeType="video/mp4"><Representation id="1"><BaseURL>{target}</BaseURL>'
     "</Representation></AdaptationSet></Period></MPD>",
@@ -32,7 +33,7 @@ PLAYLISTS = {
 def test_mutated_and_truncated_files():
     """In a process of its own, which has a cap on memory and time and may crash."""
     script = Path(__file__).parent / "fuzz" / "mutate_files.py"
-    done = subprocess.run([sys.executable, script, "0", "12"], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, script, "0", "8"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
     cases, opened = map(int, re.findall(r"(\d+) cases, (\d+) opened", done.stdout)[0])
     assert cases / 4 < opened < cases

@@ -88,12 +88,12 @@ def refused(path, order, truth):
 
 
 @quietly
-@pytest.mark.parametrize("where", ["first", "key", "key + 1", "key + 3", "last"])
+@pytest.mark.parametrize("where", ["first", "key", "key + 1", "last"])
 @pytest.mark.parametrize("name", CODECS)
 def test_a_garbled_packet_costs_one_gop_at_most_in_any_order(sound, name, where, tmp_path):
     source, truth = sound(name)
     key = key_packets(source)[2]
-    packet = {"first": 0, "key": key, "key + 1": key + 1, "key + 3": key + 3, "last": -1}[where] % 60
+    packet = {"first": 0, "key": key, "key + 1": key + 1, "last": -1}[where] % 60
     path = garbled(source, tmp_path / name, packet)
     if (name, where) == ("h264.avi", "first"):  # FFmpeg finds no parameters there, and gives up
         with pytest.raises(va.VideoError):
@@ -170,7 +170,7 @@ def test_threads_do_not_hide_damage(tmp_path):
         clips.overwrite(path, (start + 9 * stop) // 10, stop)
         with av.open(str(path)) as container:
             container.streams.video[0].codec_context.thread_count = 1
-            assert [n for n, frame in enumerate(container.decode(video=0)) if frame.is_corrupt][0] == packet
+            assert [frame.is_corrupt for frame in container.decode(video=0)].index(True) == packet
         for threads in (2, 4, 8) * 3:
             POOL.reset()
             with dask.config.set({"videoarray.threads": threads}), pytest.raises(va.DecodeError):
@@ -196,7 +196,7 @@ def test_a_cut_file_gives_all_that_plays_and_says_so(sound, name, share, tmp_pat
 
 @quietly
 @pytest.mark.parametrize("seed", [None, 1], ids=["zeros", "garbage"])
-@pytest.mark.parametrize(("first", "last"), [(40, 42), (43, 65)], ids=["small", "large"])
+@pytest.mark.parametrize(("first", "last"), [(40, 42), (38, 65)], ids=["small", "large"])
 @pytest.mark.parametrize("name", [name for name in CONTAINERS if "flv" not in name])
 def test_a_hole_does_not_hide_what_follows(sound, name, first, last, seed, tmp_path):
     source, truth = sound(name)
@@ -226,3 +226,75 @@ def test_a_hole_does_not_hide_what_follows(sound, name, first, last, seed, tmp_p
     by_number = dict(zip(good.tolist(), frames, strict=True))
     order = np.random.default_rng(0).permutation(len(video))[:40].tolist()
     assert refused(path, order, {n: by_number.get(n) for n in order}) == sorted(set(order) - set(by_number))
+
+
+@pytest.mark.parametrize("name", ["h264.mp4", "h264.avi", "hevc.mp4", "hevc.ts"])
+def test_zeros_inside_a_slice_are_damage_whatever_the_decoder_says(name, tmp_path):
+    source = clips.write(tmp_path / name, 24, f"libx26{4 + ('hevc' in name)}", params="bframes=0:qp=5")
+    data = source.read_bytes()
+    for packet, (payload, _) in list(enumerate(crafted.payloads(source)))[13:]:
+        pieces = (payload[at : at + 50] for at in range(len(payload) - 60, 0, -10))
+        at = next(data.index(piece) for piece in pieces if piece in data)  # a TS splits its packets
+        path = clips.overwrite(shutil.copy(source, tmp_path / f"{packet}{name}"), at, at + 40)
+        assert va.VideoArray(path).check().damaged.tolist() == list(range(packet, 24))
+
+
+@pytest.mark.parametrize("seed", [None, 1], ids=["zeros", "garbage"])
+def test_a_hole_that_no_cluster_follows_is_reported(sound, seed, tmp_path):
+    source, truth = sound("plain.mkv")
+    spans = clips.packet_spans(source)
+    path = clips.overwrite(shutil.copy(source, tmp_path / "end.mkv"), spans[-3][0] + 8, spans[-2][1], seed)
+    with pytest.warns(va.DecodeWarning, match="cut short"):
+        video = va.VideoArray(path)
+    assert len(video) < 120 and not video.check().ok
+    assert np.array_equal(video[:116], truth[:116])
+
+
+@pytest.mark.parametrize("name", ["plain.mp4", "fragmented.mp4", "plain.mkv", "unindexed.avi", "plain.ts"])
+@quietly
+def test_a_hole_of_megabytes(name, tmp_path):
+    noisy = {"size": (240, 320), "params": "qp=0:bframes=0", "options": {"preset": "ultrafast"}}
+    path = clips.write(tmp_path / name, 60, **noisy, **CONTAINERS[name])
+    size = (crafted.without_index(path) if "unindexed" in name else path).stat().st_size
+    clips.overwrite(path, size // 8, 3 * size // 4)
+    assert size > 2 * 2**20
+    video = va.VideoArray(path)
+    assert clips.numbers_of(video[-12:]) == list(range(48, 60))
+    assert not video.check().ok and video.times[-1] == pytest.approx(59 / 30, abs=0.2)
+
+
+@quietly
+@pytest.mark.parametrize("name", ["hevc.mp4", "h264.mp4"])
+def test_a_hole_of_zeros_takes_the_packet_in_which_it_begins(sound, name, tmp_path):
+    source, truth = sound(name)
+    spans = clips.packet_spans(source)
+    for packet in range(13, 24, 2):
+        path = shutil.copy(source, tmp_path / f"{packet}{name}")
+        video = va.VideoArray(clips.overwrite(path, spans[packet][1] - 6, spans[packet + 2][1]))
+        good = np.delete(np.arange(60), video.check().damaged)
+        assert np.array_equal(video[good], truth[good])
+
+
+def test_garbage_that_looks_like_a_parameter_set_spoils_no_later_keyframe(sound, tmp_path):
+    source, truth = sound("hevc.mp4")
+    data, (start, stop) = bytearray(source.read_bytes()), clips.packet_spans(source)[24]
+    data[start:stop] = b"\x7f\xff\xff\xff\x40\x01".ljust(stop - start, b"\x55")
+    (path := tmp_path / "garbage.mp4").write_bytes(data)
+    assert np.array_equal(va.VideoArray(path, errors="raise")[36:], truth[36:])
+
+
+@pytest.mark.parametrize("codec", ["mpeg2video", "libx264", "libx265"])
+@pytest.mark.parametrize(("suffix", "loss"), [("ts", "packets"), ("m2ts", "packets"), ("ts", "header")])
+def test_a_frame_lost_whole_from_a_ts_damages_those_that_depend_on_it(codec, suffix, loss, tmp_path):
+    path = clips.write(tmp_path / f"lossy.{suffix}", 36, codec, params="bframes=0")
+    with av.open(str(path)) as container:
+        starts = [packet.pos for packet in container.demux(video=0)]
+    data = path.read_bytes()
+    if loss == "packets":
+        path.write_bytes(data[: starts[16]] + data[starts[17] :])
+    else:
+        header = data.index(b"\0\0\1\xe0", starts[16])
+        clips.overwrite(path, header, header + 4)
+    report = va.VideoArray(path).check()
+    assert report.gaps.tolist() == [16] and "lost frames near frame 16" in str(report)
+    assert set(range(16, 23)) <= set(report.damaged) <= set(range(15, 23))

@@ -40,7 +40,7 @@ def fuzz_codec(codec, data):
     for packet in packets:
         syntax.note_headers(packet)
         syntax.note_picture(packet, bool(syntax.starts_cleanly(packet)))
-        syntax.is_disposable(packet), syntax.is_malformed(packet), syntax.preamble()
+        syntax.is_disposable(packet), syntax.is_malformed(packet), syntax.has_hole(packet), syntax.preamble()
     if ordering := syntax.ordering():
         assert len(set(ordering.packets)) == len(ordering.packets)
         assert {*ordering.packets, *ordering.jumps} <= set(range(len(packets)))
@@ -57,8 +57,9 @@ def fuzz_container(container, data):
             mp4.composition_offsets(moov, 1, np.array([48]), 100_000_000)
         return
     framing.is_cut_short(container, read, len(data))
+    framing.break_after(container, read, len(data) // 2, len(data))
     if container == "mpegts":
-        framing.transport_is_intact(data)
+        framing.transport_is_intact(data), framing.transport_loses_data(data)
     else:
         framing.first_break(container, data, len(data))
 

@@ -5,6 +5,7 @@ Demuxers step over a hole without a word, so that the packets after it would pas
 
 import re
 from collections.abc import Callable
+from itertools import pairwise
 
 Read = Callable[[int, int], bytes]
 _SEGMENT = 0x18538067
@@ -17,6 +18,7 @@ _EBML_LEAVES = (
 )
 _CHUNK_NAME = re.compile(rb"\d\d[a-zA-Z_\d]{2}|ix\d\d|JUN[KQ]|LIST|RIFF|idx1|indx")
 TS_PACKET_BYTES = (188, 192, 204)
+_TS_START, _TS_STREAM, _TS_ADAPTATION, _TS_PAYLOAD = 0x400000, 0x1FFF00, 0x20, 0x10  # in a packet's header
 
 
 def first_break(container: str, between: bytes, previous_size: int) -> int | None:
@@ -59,7 +61,44 @@ def _flv_step(head: bytes) -> int | None:
 
 def transport_is_intact(span: bytes) -> bool:
     """Whether a stretch that begins at a transport packet has all its sync bytes."""
-    return any(not span[at::size].strip(b"\x47") for size in TS_PACKET_BYTES for at in (0, 4))
+    return _transport_grid(span) is not None
+
+
+def transport_loses_data(span: bytes) -> bool:
+    """Whether the stream whose packet begins this stretch skips a count, or has a frame with no header."""
+    first, size = _transport_grid(span) or (len(span), 1)
+    stream, counters = int.from_bytes(span[first : first + 4]) & _TS_STREAM, []
+    for at in range(first, len(span) - 3, size):
+        head = int.from_bytes(span[at : at + 4])
+        if head & _TS_STREAM == stream and head & _TS_PAYLOAD:
+            counters.append(head % 16)
+            payload = at + (5 + sum(span[at + 4 : at + 5]) if head & _TS_ADAPTATION else 4)
+            if head & _TS_START and not b"\0\0\1".startswith(span[payload : payload + 3]):
+                return True
+    return any((b - a) % 16 > 1 for a, b in pairwise(counters))
+
+
+def _transport_grid(span: bytes) -> tuple[int, int] | None:
+    """Where the first sync byte lies, and how far apart they all are."""
+    grids = ((at, size) for size in TS_PACKET_BYTES for at in (0, 4) if not span[at::size].strip(b"\x47"))
+    return next(grids, None)
+
+
+def break_after(container: str, read: Read, start: int, stop: int) -> int | None:
+    """Where the framing fails after the last packet, which ends at `start`: a hole with no way on."""
+    if container == "matroska,webm":
+        stop = min(stop, _segment_end(read) or stop)
+    elif container != "flv":
+        return None
+    at = first_break(container, read(start, stop), 0) if start < stop else None
+    return None if at is None or start + at + 16 > stop else at
+
+
+def _segment_end(read: Read) -> int | None:
+    _, header, body = _ebml_element(read(0, 16))
+    start = header + (body or 0)
+    kind, header, body = _ebml_element(read(start, start + 16))
+    return start + header + body if kind == _SEGMENT and body else None
 
 
 def is_cut_short(container: str, read: Read, size: int) -> bool:
@@ -69,10 +108,7 @@ def is_cut_short(container: str, read: Read, size: int) -> bool:
         last = size - 4 - int.from_bytes(read(max(0, size - 4), size))
         return last < 4 or _flv_step(read(last - 4, last + 12)) != size - last
     if container == "matroska,webm":
-        _, header, body = _ebml_element(read(0, 16))
-        start = header + (body or 0)
-        kind, header, body = _ebml_element(read(start, start + 16))
-        return kind == _SEGMENT and start + header + (body or 0) > size
+        return (_segment_end(read) or 0) > size
     at = 0
     while container == "avi" and (head := read(at, at + 8))[:4] == b"RIFF":
         at += 8 + int.from_bytes(head[4:], "little")

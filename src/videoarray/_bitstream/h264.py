@@ -130,11 +130,11 @@ class H264(NalSyntax):
         length_prefixed(extradata, at + 1, extradata[at], units)
         return (extradata[4] & 3) + 1, units
 
-    def _parse_parameters(self, kind: int, bits: Bits) -> None:
+    def _parse_parameters(self, kind: int, bits: Bits) -> int:
         if kind == PPS:
             number = bits.golomb(255)
             self._sequence_ids[number] = bits.golomb(31)
-        elif kind == SPS:
+        else:
             profile, number = bits.fixed(24) >> 16, bits.golomb(31)
             separate_planes = _skip_high_profile_fields(bits) if profile in HIGH_PROFILES else 0
             frame_number_bits, order_type = bits.golomb(12) + 4, bits.golomb(2)
@@ -154,6 +154,7 @@ class H264(NalSyntax):
                 gaps_allowed,
                 bits.fixed(1),
             )
+        return number
 
     def _parse_slice(self, unit: bytes) -> Slice | None:
         bits, is_idr = Bits(unit[1:]), self.unit_type(unit) == IDR

@@ -86,11 +86,13 @@ class Hevc(NalSyntax):
             at = length_prefixed(extradata, at + 3, extradata[at + 1] << 8 | extradata[at + 2], units)
         return (extradata[21] & 3) + 1, units
 
-    def _parse_parameters(self, kind: int, bits: Bits) -> None:
-        if kind == PPS:
+    def _parse_parameters(self, kind: int, bits: Bits) -> int:
+        if kind == VPS:
+            number = bits.fixed(4)
+        elif kind == PPS:
             number, sequence, flags = bits.golomb(63), bits.golomb(15), bits.fixed(5)
             self._picture_sets[number] = (sequence, flags >> 3 & 1, flags & 7)
-        elif kind == SPS:
+        else:
             sublayers = bits.fixed(8) >> 1 & 7
             bits.fixed(96)  # profile, tier and level
             present = [bits.fixed(2) for _ in range(8 if sublayers else 0)][:sublayers]
@@ -102,3 +104,4 @@ class Hevc(NalSyntax):
                 bits.golomb()
             self._sequences[number] = (separate_planes, bits.golomb(12) + 4)
             self._temporal_layers = max(self._temporal_layers, sublayers + 1)
+        return number

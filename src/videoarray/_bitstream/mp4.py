@@ -99,7 +99,7 @@ def _offsets(tables: bytes, positions: Ints, most_samples: int) -> Ints:
 
 
 def fragment_holes(read: Read, size: int) -> tuple[list[list[int]], bool]:
-    """[position, size] of each unreadable stretch that a sound fragment follows, and whether the file is cut."""
+    """[position, size] of each hole that a sound fragment follows, and whether the file is cut short."""
     holes: list[list[int]] = []
     start = 0
     while True:

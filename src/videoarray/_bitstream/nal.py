@@ -1,14 +1,14 @@
 """What H.264 and HEVC share: units, bit fields, parameter sets and picture order counts."""
 
 import contextlib
-from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable, Iterator
 from itertools import pairwise
 
 from videoarray._bitstream.syntax import Syntax
 
 START_CODE = b"\0\0\1"
-KEPT_OF_A_TYPE = 64
+ZEROS = bytes(32)
 SEI_ENCODER_NAME, SEI_RECOVERY_POINT = 5, 6
 
 
@@ -48,7 +48,7 @@ class NalSyntax(Syntax):
 
     def __init__(self, extradata: bytes) -> None:
         self._length_bytes = 0  # 0: units are parted by start codes
-        self._in_band: dict[bytes, int] = {}
+        self._in_band: dict[tuple[int, int], bytes] = {}  # by type and id
         self._encoder_name = b""
         self.note_extradata(extradata)
 
@@ -59,7 +59,8 @@ class NalSyntax(Syntax):
         """The size of the length before each unit, and the parameter sets, from an avcC or hvcC record."""
         raise NotImplementedError
 
-    def _parse_parameters(self, kind: int, bits: Bits) -> None:
+    def _parse_parameters(self, kind: int, bits: Bits) -> int:
+        """Learn a parameter set, and give its id."""
         raise NotImplementedError
 
     def units(self, packet: bytes, most: int = 4096) -> Iterator[bytes]:
@@ -71,8 +72,10 @@ class NalSyntax(Syntax):
             at = start + int.from_bytes(packet[at:start]) if size else packet.find(START_CODE, start)
             stop = len(packet) if at < 0 else min(at, len(packet))
             if stop - start >= self.header_bytes:
-                is_slice = self.unit_type(packet[start : start + 1]) in self.slice_types
-                yield packet[start : min(stop, start + most) if is_slice else stop]
+                if self.unit_type(packet[start : start + 1]) in self.slice_types:
+                    yield packet[start : min(stop, start + most)]
+                elif at <= len(packet):  # or else garbage could pass for a parameter set
+                    yield packet[start:stop]
             elif size and at == start:
                 return  # zeros, of which there may be megabytes
 
@@ -83,13 +86,20 @@ class NalSyntax(Syntax):
 
     def is_malformed(self, packet: bytes) -> bool:
         if not (size := self._length_bytes):
-            return not packet[:64].lstrip(b"\0").startswith(b"\1")
+            return not (packet.startswith(b"\0\0") and packet[:64].lstrip(b"\0").startswith(b"\1"))
         at = 0
         while at + size < len(packet) and (length := int.from_bytes(packet[at : at + size])):
             if packet[at + size] & 0x80:
                 return True
             at += size + length
         return at == 0 or at > len(packet)
+
+    def has_hole(self, packet: bytes) -> bool:
+        # A slice never has three zero bytes in a row, but padding may follow it.
+        return ZEROS in packet and any(
+            self.unit_type(unit) in self.slice_types and ZEROS in unit.rstrip(b"\0")
+            for unit in self.units(packet, len(packet))
+        )
 
     def holds_no_picture(self, packet: bytes) -> bool:
         """Whether this is a sound packet of nothing but headers."""
@@ -123,11 +133,8 @@ class NalSyntax(Syntax):
         for unit in self.units(packet, 2):
             if (kind := self.unit_type(unit)) in self.slice_types:
                 return
-            if kind in self.parameter_types and self._learn(unit := unit.rstrip(b"\0")):
-                self._in_band.pop(unit, None)
-                self._in_band[unit] = kind
-                if len(same := [u for u, k in self._in_band.items() if k == kind]) > KEPT_OF_A_TYPE:
-                    del self._in_band[same[0]]
+            if (number := self._learn(unit)) is not None:
+                self._in_band[kind, number] = unit.rstrip(b"\0")
             elif kind == self.sei_type and b"x264 - core " in unit[:256]:
                 self._encoder_name = unit.rstrip(b"\0")
 
@@ -136,17 +143,18 @@ class NalSyntax(Syntax):
         return bool(self._in_band)
 
     def preamble(self) -> bytes:
-        size, units = self._length_bytes, filter(None, [*self._in_band, self._encoder_name])
+        sets = [unit for _, unit in sorted(self._in_band.items())]
+        size, units = self._length_bytes, filter(None, [*sets, self._encoder_name])
         if not size:
             return b"".join(b"\0" + START_CODE + unit for unit in units)
         return b"".join(len(unit).to_bytes(size) + unit for unit in units if len(unit) < 256**size)
 
-    def _learn(self, unit: bytes) -> bool:
-        try:
-            self._parse_parameters(self.unit_type(unit), Bits(unit[self.header_bytes : 1024]))
-        except (ValueError, IndexError):
-            return False
-        return True
+    def _learn(self, unit: bytes) -> int | None:
+        """The id of the parameter set, if the unit is a readable one."""
+        with contextlib.suppress(ValueError, IndexError):
+            if (kind := self.unit_type(unit)) in self.parameter_types and not unit[0] & 0x80:
+                return self._parse_parameters(kind, Bits(unit[self.header_bytes : 1024]))
+        return None
 
 
 def length_prefixed(record: bytes, at: int, count: int, units: list[bytes]) -> int:
@@ -173,14 +181,13 @@ def sort_by_count(pictures: list[tuple[int, int, int | None]]) -> tuple[list[int
     sequences = defaultdict(list)
     for packet, sequence, count in pictures:
         sequences[sequence].append((packet, count))
-    order, sound = [], True
+    order, step = [], 0
     for members in sequences.values():
         known = {count: packet for packet, count in reversed(members) if count is not None}
         placed: list[tuple[float, int]] = sorted(known.items())
         if len(known) < len(members):
-            sound, counts = False, sorted(known)
-            step = min((b - a for a, b in pairwise(counts)), default=1)
-            vacancies = (c for a, b in pairwise(counts) for c in range(a + step, b, step))
+            step = step or _usual_step(sequences.values())
+            vacancies = (c for a, b in pairwise(sorted(known)) for c in range(a + step, b - step + 1, step))
             latest = -float("inf")
             for packet, count in members:
                 if count is not None and known[count] == packet:
@@ -188,4 +195,12 @@ def sort_by_count(pictures: list[tuple[int, int, int | None]]) -> tuple[list[int
                 else:
                     placed.append((next(vacancies, latest + 0.5), packet))
         order += [packet for _, packet in sorted(placed)]
-    return order, sound
+    return order, not step
+
+
+def _usual_step(sequences: Iterable[list[tuple[int, int | None]]]) -> int:
+    """From one frame's count to the next, over the whole stream: a damaged sequence may not show it."""
+    steps: Counter[int] = Counter()
+    for members in sequences:
+        steps.update(b - a for a, b in pairwise(sorted({count for _, count in members if count is not None})))
+    return max(steps, key=steps.__getitem__, default=1)

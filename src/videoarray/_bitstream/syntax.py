@@ -2,8 +2,9 @@
 
 Note [Parameter sets]
     A keyframe need not carry all that a decoder must know. Parameter sets may have changed in-band long
-    before it, and FFmpeg works around old encoders' bugs only once it has seen their name in the first packet.
-    The scan gathers these headers, and the index keeps for each keyframe a *preamble* to put in front of it.
+    before it, and FFmpeg works around old encoders' bugs only once it has seen their name in the first
+    packet. The scan gathers these headers, and the index keeps for each keyframe a *preamble* to put in front
+    of it.
 """
 
 from dataclasses import dataclass, field
@@ -39,6 +40,10 @@ class Syntax:
         return False
 
     def is_malformed(self, packet: bytes) -> bool:
+        return False
+
+    def has_hole(self, packet: bytes) -> bool:
+        """Whether it holds zeros that no encoder can have written. Asked of every packet decoded."""
         return False
 
     def note_extradata(self, extradata: bytes) -> None:

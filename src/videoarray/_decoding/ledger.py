@@ -106,9 +106,12 @@ class Ledger:
             if not self._bad and self.damaged_from == NEVER:
                 raise Misordered
             self._doubtful_from = min(self._doubtful_from, frame)
-        elif self._mode is Mode.QUICK and frame > following:
-            if not self._skipped.issuperset(range(following, frame)):
-                raise Surprise
+        elif (
+            frame > following
+            and self._mode is Mode.QUICK
+            and not self._skipped.issuperset(range(following, frame))
+        ):
+            raise Surprise
         self._arrived[frame] = (pixels, label)
         self._last_arrived = max(frame, self._last_arrived)
         if self._mode is Mode.CAREFUL:

@@ -37,6 +37,17 @@ class Stream:
             raise NeedsEarlierPackets
         return int(safe[at])
 
+    def hole_follows(self, packet: int) -> bool:
+        """Whether zeros at the end of a packet run on into the next, and so are no padding."""
+        index, zeros = self.index, bytes(16)
+        if not index.header.by_position or packet + 1 == len(index.packet_sizes):
+            return False
+        end = index.packet_positions.item(packet) + index.packet_sizes.item(packet)
+        start = index.packet_positions.item(packet + 1)
+        return (
+            self.syntax.is_malformed(zeros) and start == end and self.source.read(end - 2, end + 14) == zeros
+        )
+
     def stop_frame(self, frame: int) -> int:
         """The first safe keyframe after `frame`, or the length."""
         starts = self.index.safe_keyframes

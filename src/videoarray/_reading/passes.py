@@ -98,7 +98,7 @@ def check(video: Video) -> Report:
 
 
 def fill_cache(video: Video) -> tuple[int, Ints]:
-    """Cache the frames that are not yet cached. Gives how many good ones are still absent, and the damaged."""
+    """Cache the frames that are absent. Gives how many good ones still are, and the damaged ones."""
     cache, length = video.reader.cache, video.shape[0]
     assert cache is not None
     absent = np.setdiff1d(np.arange(length), list(cache.cached_frames()))

@@ -19,7 +19,8 @@ def damage_error(place: Place, stretch: range, wanted: Frames) -> DecodeError:
     numbers = as_array(wanted)
     frames = numbers[(numbers >= stretch.start) & (numbers < stretch.stop)].tolist()
     return DecodeError(
-        f"{place}: damage in {frame_ranges(frames)}. Pass errors='warn' to read on; check() lists all damage.",
+        f"{place}: damage in {frame_ranges(frames)}. "
+        "Pass errors='warn' to read on; check() lists all damage.",
         place.name,
         frames,
     )

@@ -14,7 +14,7 @@ from videoarray._values.index import EDITED_OUT, INCOMPLETE, Ints
 from videoarray._values.limits import limit
 
 KEY, DISCARD = 1, 2  # FFmpeg's flags on an index entry
-PEEK_BYTES = 2048
+PEEK_BYTES = 4096  # x265 can put 2.5 kB of its settings before each keyframe's slices
 AVI_CHUNK_HEADER = 8
 
 
@@ -81,21 +81,29 @@ def _inspect_keys(source: Source, positions: Ints, sizes: Ints, packets: Ints, s
 
 
 def avi_rows(source: Source, entries: Ints, demuxed: Table) -> Iterator[Row] | None:
-    """Where the demuxer lost packets to a hole, the rows by the AVI's own index, in which they keep their place."""
+    """Where the demuxer lost packets to a hole, the rows by the AVI's own index, which keeps their places."""
     starts = entries[:, 0] + AVI_CHUNK_HEADER
     entries, starts = (values[starts + entries[:, 1] <= source.size] for values in (entries, starts))
     found = np.isin(starts, demuxed.positions)
     if not demuxed.by_position or not found.any() or found.all() or (np.diff(starts) <= 0).any():
         return None
-    # A hole that took a chunk's header began in the chunk just before it.
-    sizes, keys = entries[:, 1], entries[:, 3] & KEY
-    torn = found[:-1] & ~found[1:] & (starts[1:] - starts[:-1] - sizes[:-1] <= AVI_CHUNK_HEADER + 1)
-    listed = np.column_stack([starts, sizes, entries[:, 2], keys, np.append(torn, False) * INCOMPLETE])
-    is_key = np.isin(np.arange(len(demuxed.sizes)), demuxed.keys.packets)
-    slots = np.nan_to_num(demuxed.dts).astype(np.int64)
-    unlisted = np.column_stack([demuxed.positions, demuxed.sizes, slots, is_key, demuxed.flags])
-    rows = np.concatenate([listed, unlisted[demuxed.positions > starts[-1]]]).tolist()
+    _, sizes, slots, flags = entries.T
+    torn = ~found
+    torn[torn] = [
+        source.read(at - 4, at) != size.to_bytes(4, "little")
+        for at, size in zip(starts[torn].tolist(), sizes[torn].tolist(), strict=True)
+    ]
+    # A hole that took a chunk's header reaches into that chunk, and into one that ends just before it.
+    torn[:-1] |= torn[1:] & (np.diff(starts) - sizes[:-1] <= AVI_CHUNK_HEADER + 1)
+    listed = np.column_stack([starts, sizes, slots, flags & KEY, torn * INCOMPLETE])
+    unlisted = _columns(demuxed)[demuxed.positions > starts[-1]]
     return (
-        Row(source.read(at, at + size), at, dts=dts, is_key=bool(key), flags=flags)
-        for at, size, dts, key, flags in rows
+        Row(source.read(at, at + size), at, dts=slot, is_key=bool(is_key), flags=flags)
+        for at, size, slot, is_key, flags in np.concatenate([listed, unlisted]).tolist()
     )
+
+
+def _columns(table: Table) -> Ints:
+    is_key = np.isin(np.arange(len(table.sizes)), table.keys.packets)
+    slots = np.nan_to_num(table.dts).astype(np.int64)
+    return np.column_stack([table.positions, table.sizes, slots, is_key, table.flags])

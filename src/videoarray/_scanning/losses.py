@@ -6,12 +6,13 @@ from videoarray._bitstream import framing, mp4
 from videoarray._bitstream.syntax import Ordering
 from videoarray._scanning.order import Order
 from videoarray._scanning.playback import Playback
-from videoarray._scanning.table import Keys, Table, TableBuilder
+from videoarray._scanning.table import LONGEST_STRETCH, Keys, Table, TableBuilder
 from videoarray._storage.source import Source
 from videoarray._values.index import FOLLOWS_HOLE, INCOMPLETE, Ints
 
 STARTS_WITH_A_KEYFRAME = ("mov", "matroska", "avi", "flv")
-TRAILER_BYTES = 2**18  # what may follow the last fragment: audio, and an index
+MOST_GAPS = 256  # each costs a read, and a variable rate has one at every other frame
+TRAILER_BYTES = 2**18  # what may follow the last packet: audio, and an index
 
 
 def is_cut_short(source: Source, container: str, table: Table, listed: Ints | None) -> bool:
@@ -19,6 +20,17 @@ def is_cut_short(source: Source, container: str, table: Table, listed: Ints | No
     if table.flags[-1] & INCOMPLETE or framing.is_cut_short(container, source.read, source.size):
         return True
     return listed is not None and bool((listed[:, 0] + listed[:, 1] > source.size).any())
+
+
+def ends_in_a_hole(source: Source, container: str, table: Table) -> bool:
+    """Whether the demuxer stopped at a hole. The last packet is flagged if the hole begins in it."""
+    if not table.by_position:
+        return False
+    end = int(table.positions[-1] + table.sizes[-1])
+    at = framing.break_after(container, source.read, end, min(source.size, end + TRAILER_BYTES))
+    if at == 0:
+        table.flags[-1] |= INCOMPLETE
+    return at is not None
 
 
 def fragment_holes(source: Source, table: Table) -> tuple[list[list[int]], bool]:
@@ -37,6 +49,20 @@ def mark_holes(table: Table, patches: list[list[int]], ordering: Ordering | None
     table.flags[after[after < count]] |= FOLLOWS_HOLE
     if ordering and len(ordering.jumps) <= 2 + count // 50:  # more would be an encoder's habit
         table.flags[ordering.jumps] |= FOLLOWS_HOLE
+
+
+def mark_lost_transport(source: Source, table: Table) -> None:
+    """FFmpeg does not flag the loss of whole frames from a TS. Its counters tell that from dropped frames."""
+    steps = np.diff(table.dts)
+    if not len(known := steps[~np.isnan(steps)]):
+        return
+    after_gaps = np.flatnonzero(steps > 1.5 * np.median(known)) + 1
+    suspects = np.setdiff1d(after_gaps, table.keys.packets)  # joined streams skip too, before a keyframe
+    for packet in suspects[:MOST_GAPS].tolist():
+        start, stop = table.positions[packet - 1 : packet + 1].tolist()
+        stretch = source.read(start, min(stop + 8, start + LONGEST_STRETCH)) if 0 <= start < stop else b""
+        if framing.transport_loses_data(stretch):
+            table.flags[packet] |= FOLLOWS_HOLE
 
 
 def note_garbled_start(builder: TableBuilder, head: Playback) -> None:

@@ -30,8 +30,8 @@ def open_demuxer(file: SourceFile, **options: str) -> Demuxer:
     except (av.FFmpegError, UnicodeDecodeError) as error:
         if source.read(4, 8) in mp4.TOP_LEVEL and mp4.read_moov(source.read, source.size) is None:
             raise VideoError(
-                f"{source.place}: this MP4 has no moov box, which lists its frames: the recording or the copy "
-                "never finished. Copy it again, or rebuild it with a repair tool such as untrunc."
+                f"{source.place}: this MP4 has no moov box, which lists its frames: the recording or the "
+                "copy never finished. Copy it again, or rebuild it with a repair tool such as untrunc."
             ) from None
         raise _not_a_video(
             source, f"not a video that FFmpeg can read: {getattr(error, 'strerror', error)}"

@@ -145,9 +145,12 @@ class _Scan:
     def _note_losses(self, table: Table, ordering: Ordering | None) -> None:
         listed = headers.entries_of(self.stream) if self.moov and not self.fragmented else None
         self.cut_short = losses.is_cut_short(self.source, self.container, table, listed)
+        self.cut_short |= losses.ends_in_a_hole(self.source, self.container, table)
         if self.fragmented:
             self.fragment_holes, cut = losses.fragment_holes(self.source, table)
             self.cut_short |= cut
+        if self.container == "mpegts":
+            losses.mark_lost_transport(self.source, table)
         losses.mark_holes(table, self.patches, ordering)
 
     def _last_packet_fails(self, index: Index) -> bool:
