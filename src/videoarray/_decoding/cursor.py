@@ -1,6 +1,7 @@
 """A warm decoder at some place in a stream, with the pictures that it has lately passed."""
 
 import contextlib
+from bisect import bisect_left
 from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
@@ -83,11 +84,10 @@ class Cursor:
                 reach = frame + READ_AHEAD_PACKETS
             if frame not in self._kept:
                 self._reach(frame, wanted, keep_from, stop_packet, min(reach, stop_packet), threads)
+                self._most_kept = max(self._most_kept, min(capacity, len(self._kept)))
             picture = self._kept[frame]
             self.last_frame = frame
             self._forget(frame if stepping else frame + 1, capacity if step >= 0 else NEVER)
-            if capacity:
-                self._most_kept = max(self._most_kept, min(capacity, len(self._kept)))
             yield picture
         self.awaited = not stepping and not self.spent
 
@@ -104,11 +104,10 @@ class Cursor:
         stop = self.stream.stop_frame(frames[at])
         if isinstance(frames, range) and frames.step == 1:
             return self.stream.stop_frame(frames[-1])
-        for frame in frames[at + 1 :]:
-            if frame >= stop:
-                if frame >= (following := self.stream.stop_frame(stop)):
-                    break
-                stop = following
+        while (at := bisect_left(frames, stop, at)) < len(frames):
+            if frames[at] >= (following := self.stream.stop_frame(stop)):
+                break
+            stop = following
         return stop
 
     def _forget(self, before: int, capacity: int) -> None:
