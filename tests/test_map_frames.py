@@ -1,3 +1,5 @@
+import contextlib
+import io
 import json
 import re
 import shutil
@@ -458,3 +460,22 @@ def test_progress_shows_frames_rate_and_time_left(clip, tmp_path, capsys):
     shown = capsys.readouterr().err
     assert f"{len(before)}/120" in shown
     assert re.search(r"clip\.mp4.*120/120 \[[\d:]+<[\d:]+, *[\d.]+ frames/s", shown)
+
+
+def test_progress_is_drawn_by_a_thread_of_this_call(clip):
+    """Jupyter puts the output of dask's threads in whichever cell started them."""
+    writers, drawn = set(), threading.Event()
+
+    class Screen(io.StringIO):
+        def write(self, text):
+            if "5/10" in text:
+                writers.add(threading.current_thread())
+                drawn.set()
+
+    def func(batch):
+        assert numbers(batch)[0] == 0 or drawn.wait(120)
+        return numbers(batch)
+
+    with contextlib.redirect_stderr(Screen()):
+        run(func, clip, frames=slice(10), progress=True)
+    assert writers and not any(writer.is_alive() for writer in writers)

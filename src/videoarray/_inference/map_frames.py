@@ -1,7 +1,6 @@
 """`map_frames`: check the arguments, plan the tasks, run what is missing, and label the result."""
 
 import os
-import threading
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -18,6 +17,7 @@ from videoarray._inference.outputs import Piece, Schema, agreeing, merged
 from videoarray._inference.runs import Code
 from videoarray._inference.schedule import Work, run_tasks
 from videoarray._inference.store import ResultStore
+from videoarray._inference.tally import tally
 from videoarray._inference.task import Job
 from videoarray._planning.selection import Frames, Selection, as_array, runs
 from videoarray._reading import policy
@@ -27,7 +27,6 @@ from videoarray._storage.segments import Sources
 from videoarray._storage.source import digest_of
 from videoarray._values.index import Ints
 from videoarray._values.options import PathLike, whole_number
-from videoarray._values.progress import progress_bar
 from videoarray._values.text import frame_ranges, printable
 
 if TYPE_CHECKING:
@@ -198,16 +197,8 @@ def _plan(
 
 
 def _run(job: Job, code: Code, tasks: list[Work], done: _Done, label: str, progress: bool) -> None:
-    total, lock = len(done.frames), threading.Lock()
-    counts = {start: 0 for _, start, _ in tasks}
-    with progress_bar(
-        label, total, show=progress, initial=total - sum(len(task[2]) for task in tasks)
-    ) as bar:
-
-        def report(start: int, count: int) -> None:
-            with lock:
-                bar.update(max(0, count - counts[start]))
-                counts[start] = max(count, counts[start])
+    total = len(done.frames)
+    with tally(label, total, total - sum(len(frames) for *_, frames in tasks), progress) as report:
 
         def receive(pieces: list[Piece]) -> None:
             done.add(pieces)

@@ -14,6 +14,7 @@ from dask.task_spec import Task
 
 from videoarray._inference.outputs import Piece
 from videoarray._inference.runs import Code, clients_of_runs, run_for, stop_on_worker
+from videoarray._inference.tally import Report
 from videoarray._inference.task import Job, run_task
 from videoarray._planning.selection import Frames
 from videoarray._reading.reader import Part
@@ -27,7 +28,7 @@ def run_tasks(
     job: Job,
     code: Code,
     tasks: Sequence[Work],
-    report: Callable[[int, int], None],
+    report: Report,
     receive: Callable[[list[Piece]], None],
 ) -> None:
     """`report` hears of progress, from any thread; `receive` gets each task's pieces, in this one."""
@@ -44,7 +45,7 @@ def _locally(
     job: Job,
     code: Code,
     tasks: Sequence[Work],
-    report: Callable[[int, int], None],
+    report: Report,
     receive: Callable[[list[Piece]], None],
 ) -> None:
     run = run_for(job.run_id)
@@ -70,7 +71,7 @@ def _on_cluster(
     job: Job,
     code: Code,
     tasks: Sequence[Work],
-    report: Callable[[int, int], None],
+    report: Report,
     receive: Callable[[list[Piece]], None],
 ) -> None:
     from distributed import as_completed

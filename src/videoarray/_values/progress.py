@@ -7,7 +7,7 @@ from typing import Any
 QUIET_SECONDS = 2.0
 
 
-def progress_bar(label: str, total: int, unit: str = "frames", *, show: bool = True, **settings: Any) -> Any:
+def progress_bar(label: str, total: int, unit: str = "frames", **settings: Any) -> Any:
     """A tqdm bar with the count, the rate and the time left."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "IProgress not found")  # tqdm then draws the bar as text
@@ -17,7 +17,7 @@ def progress_bar(label: str, total: int, unit: str = "frames", *, show: bool = T
         monitor_interval = 0  # tqdm's watchdog thread would outlive the bar
 
     Bar.set_lock(threading.RLock())  # tqdm's own lock is shared with forked children
-    return Bar(desc=label, total=total, unit=f" {unit}", disable=not show, miniters=1, **settings)
+    return Bar(desc=label, total=total, unit=f" {unit}", miniters=1, **settings)
 
 
 def scan_bar(label: str, total: int, unit: str) -> Any:

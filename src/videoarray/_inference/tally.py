@@ -1,0 +1,47 @@
+"""Count the frames that tasks have done, and show them."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+
+from videoarray._values.progress import progress_bar
+
+DRAW_SECONDS = 0.2
+Report = Callable[[int, int], None]  # a task's start, and how many of its frames are done
+
+
+@contextlib.contextmanager
+def tally(label: str, total: int, initial: int, show: bool) -> Iterator[Report]:
+    """Reports may come from any thread, late or twice.
+
+    The bar is drawn by a thread of this call, because Jupyter puts a thread's output in the cell that started
+    it, and dask's threads belong to earlier cells.
+    """
+    counts: dict[int, int] = {}
+    lock, ended = threading.Lock(), threading.Event()
+
+    def report(start: int, count: int) -> None:
+        with lock:
+            counts[start] = max(count, counts.get(start, 0))
+
+    def draw() -> None:
+        with lock:
+            done = initial + sum(counts.values())
+        bar.update(done - bar.n)
+
+    def keep_drawing() -> None:
+        while not ended.wait(DRAW_SECONDS):
+            draw()
+
+    if not show:
+        yield report
+        return
+    with progress_bar(label, total, initial=initial) as bar:
+        drawer = threading.Thread(target=keep_drawing, name="videoarray-progress", daemon=True)
+        drawer.start()
+        try:
+            yield report
+        finally:
+            ended.set()
+            drawer.join()
+            draw()
