@@ -95,3 +95,23 @@ def test_two_videos_that_step_back_together_share_the_cache(long_gops, tmp_path,
         for frame in range(399, 199, -1):
             assert clips.numbers_of(video[frame] for video in videos) == [frame, frame]
     assert len(counts.packets) <= 3 * 400
+
+
+def test_a_long_read_keeps_no_pictures_wherever_its_decoder_was_before(long_gops, monkeypatch):
+    video, most, convert = va.VideoArray(long_gops), [], Converter.__call__
+    video[590:]
+    (cursor,) = POOL._idle
+    monkeypatch.setattr(
+        Converter, "__call__", lambda *args: (most.append(len(cursor._kept)), convert(*args))[1]
+    )
+    video[:200]
+    assert cursor.last_frame == 199 and max(most) <= 8
+
+
+def test_jumps_among_keyframes_reuse_one_decoder(tmp_path, counts):
+    video = va.VideoArray(clips.write(tmp_path / "a.avi", 30, "mjpeg", pix_fmt="yuvj420p"))
+    video[0]
+    counts.packets.clear()
+    with dask.config.set({"videoarray.picture-cache": 0}):
+        assert clips.numbers_of(video[i] for i in (20, 5, 29)) == [20, 5, 29]
+    assert len(counts.packets) == 3

@@ -92,7 +92,7 @@ def _offsets(tables: bytes, positions: Ints, most_samples: int) -> Ints:
     starts = before + np.repeat(chunk_starts - before[np.cumsum(per_chunk) - per_chunk], per_chunk)
     by_position = np.argsort(starts, kind="stable")
     samples = by_position[np.searchsorted(starts[by_position], positions)]
-    if not np.array_equal(starts[samples], positions) or len(np.unique_values(starts)) != count:
+    if not np.array_equal(starts[samples], positions) or not np.diff(starts[by_position]).all():
         raise ValueError("FFmpeg read the tables otherwise")
     found: Ints = np.repeat(offsets[:, 1], offsets[:, 0])[samples]
     return found

@@ -54,7 +54,11 @@ class Cursor:
 
     @property
     def spent(self) -> bool:
-        return self._ledger is None
+        """Whether it has nothing that a start from a keyframe would lose."""
+        ledger = self._ledger
+        if ledger is None:
+            return True
+        return self.stream.stop_frame(self.last_frame) == self.last_frame + 1 == ledger.next_frame
 
     def distance(self, frame: int) -> int | None:
         """How many frames lie before `frame` for this cursor; None if it would have to seek."""
@@ -71,7 +75,8 @@ class Cursor:
         """The pictures of rising, distinct `frames`. With `stepping`, neighbours are kept for later calls."""
         last, step = frames[-1], frames[0] - self.last_frame
         capacity = self.room_bytes // self._picture_bytes if stepping and abs(step) <= STEP_FRAMES else 0
-        keep_from = last - capacity + 1 if capacity and step < 0 else last
+        backwards = capacity > 0 and step < 0
+        keep_from = last - capacity + 1 if backwards else last
         wanted = frames if isinstance(frames, range) else set(frames)
         stop_packet = len(self.stream.index.packet_sizes) if stepping and step == 1 else 0
         stop_frame = 0
@@ -87,7 +92,8 @@ class Cursor:
                 self._most_kept = max(self._most_kept, min(capacity, len(self._kept)))
             picture = self._kept[frame]
             self.last_frame = frame
-            self._forget(frame if stepping else frame + 1, capacity if step >= 0 else NEVER)
+            if not backwards:
+                self._forget(frame if stepping else frame + 1, capacity)
             yield picture
         self.awaited = not stepping and not self.spent
 

@@ -20,9 +20,11 @@ from videoarray._reading.segment import Frame, Segment
 from videoarray._reading.threads import fair_share, map_in_order
 from videoarray._storage.frame_cache import FrameCache
 from videoarray._values.index import Ints
+from videoarray._values.limits import limit
 from videoarray._values.status import GOOD
 
 Crop = tuple[slice | int, ...]
+SMALL_PIXELS = 320 * 240  # below this, handing a packet to a thread costs more than it saves
 ITERATION_BLOCK_BYTES = 2**24
 ITERATION_AHEAD_BYTES = 2**28
 
@@ -81,6 +83,9 @@ class Reader:
 
     def one(self, number: int, threads: int) -> Frame:
         """A frame on its own, as a viewer asks for it."""
+        header = self.segment_of(number).header
+        if header.height * header.width < SMALL_PIXELS and not limit("threads"):
+            threads = 1
         (frame,) = self.frames(range(number, number + 1), threads, stepping=True)
         return frame
 

@@ -1,6 +1,8 @@
 """Packet tables from what a container lists in its header, without demuxing the file."""
 
 from collections.abc import Iterator
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -20,8 +22,8 @@ AVI_CHUNK_HEADER = 8
 
 def entries_of(stream: Any) -> Ints:
     """Position, size, dts and flags of each packet that the demuxer knows of."""
-    values = [value for e in stream.index_entries for value in (e.pos, e.size, e.timestamp, e.flags)]
-    entries = np.array(values, np.int64).reshape(-1, 4)
+    rows = map(attrgetter("pos", "size", "timestamp", "flags"), stream.index_entries)
+    entries = np.fromiter(chain.from_iterable(rows), np.int64).reshape(-1, 4)
     found: Ints = entries[entries[:, 1] > 0]
     return found
 
