@@ -72,8 +72,8 @@ class Decoder:
         context.thread_type = THREAD_TYPES.get(name, "SLICE")
         self._fillers: list[bytes] = []
         if name == "h264" and self.threads > 1 and context.reorder_depth:
-            # A reordered picture's damage flag is copied at output, perhaps while another thread still decodes
-            # it. Holding pictures back by one round of threads closes that race
+            # A reordered picture's damage flag is copied at output, perhaps while another thread still
+            # decodes it. Holding pictures back by one round of threads closes that race
             # (test_damage.py::test_threads_do_not_hide_damage).
             context.reorder_depth = min(16, context.reorder_depth + self.threads)
             # A drain outputs all pictures at once, so a round of "end of sequence" units must come before it.

@@ -149,8 +149,8 @@ class Reader:
         frames, threads = range(length), min(threads, 8)
         longest = np.diff(self.safe_keyframes, append=length).max() * self.frame_bytes
         if threads == 1 or self.errors == "raise" or longest * (threads + 1) > ITERATION_AHEAD_BYTES:
-            # Frames settle in bursts, and extra threads go on decoding while those are converted.
-            yield from self.frames(frames, 1 if threads == 1 else 2 * threads)
+            # Frames settle in bursts, and an extra thread goes on decoding while those are converted.
+            yield from self.frames(frames, threads + (threads > 1))
             return
         edges = runs(
             frames, self.safe_keyframes, min(256, ITERATION_BLOCK_BYTES // self.frame_bytes)

@@ -54,7 +54,7 @@ class Segment:
         return Stream(self.source, self.index, self.token, self.frames.start - self.file_start)
 
     def part(self, first: int, last: int) -> "Segment":
-        """What reading the frames from `first` to `last` needs, and a GOP before that in case of a surprise."""
+        """What the frames from `first` to `last` need, and a GOP before that in case of a surprise."""
         stream, start = self.stream, self.frames.start
         key = stream.key_for(max(0, first - start))
         first_key = stream.key_for(max(0, int(stream.index.keyframes[key]) - 1))

@@ -1,0 +1,138 @@
+"""Measure videoarray's own costs, each beside its baseline in the same run.
+
+    python tests/benchmarks/costs.py VIDEO
+
+VIDEO should have long GOPs. Needs `fork`: Linux or macOS.
+"""
+
+import multiprocessing
+import os
+import resource
+import signal
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import dask
+import numpy as np
+import xarray  # noqa: F401 (imports are not timed)
+from numcodecs import Blosc, Zstd
+
+import videoarray as va
+from videoarray._decoding.decoder import Decoder
+
+sys.path.append(str(Path(__file__).parent.parent))
+import clips
+
+
+def milliseconds(*works, repeats=3):
+    """The median time of each work, taken in turn."""
+    times = [[] for _ in works]
+    for repeat in range(repeats):
+        for work, own in zip(works, times, strict=True):
+            start = time.perf_counter()
+            work(repeat)
+            own.append(1000 * (time.perf_counter() - start))
+    return [statistics.median(own) for own in times]
+
+
+def reduction(path, scratch):
+    packets, decode = [], Decoder.decode
+    Decoder.decode = lambda self, packet: (packets.append(packet is not None), decode(self, packet))[1]
+    array = va.imread(path)
+    array.mean().compute(num_workers=2)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+    return f"`mean()` on 2 threads: peak {peak:.0f} MB, {sum(packets) / len(array):.2f} packets a frame"
+
+
+def map_frames_overhead(path, scratch):
+    def func(batch):
+        return batch.max(axis=1)
+
+    def by_hand(_):
+        frames, rows = iter(va.VideoArray(path)), []
+        for start in range(0, count, 32):
+            batch = np.empty((min(32, count - start), *shape), np.uint8)
+            for row, frame in zip(batch, frames, strict=False):
+                row[:] = frame
+            rows.append(func(batch))
+
+    def mapped(repeat):
+        va.map_frames(func, path, scratch / f"{repeat}.zarr", frames=slice(count), progress=False)
+
+    length, *shape = va.VideoArray(path).shape
+    count = min(500, length)
+    with dask.config.set({"videoarray.threads": 1, "scheduler": "sync"}):
+        hand, ours = milliseconds(by_hand, mapped)
+    return f"`map_frames` with a store, on one thread: {ours / hand:.2f} times the loop by hand"
+
+
+def first_cached_read(path, scratch):
+    def read(repeat, **options):
+        with va.VideoArray(path, **options) as video:
+            video[(repeat * 337 + 101) % len(video)]
+
+    plain, caching = milliseconds(
+        read, lambda repeat: read(repeat, frame_cache=scratch / "c.zarr"), repeats=7
+    )
+    return f"Opening and a first random read, with a frame cache: {caching / plain:.2f} times without"
+
+
+def compressors(path, scratch):
+    frame, found = va.VideoArray(path)[100], []
+    for name, codec in {"none": None, "blosc lz4": Blosc("lz4", 5, 0), "zstd 1": Zstd(1)}.items():
+        file = scratch / name
+
+        def write(_, codec=codec, file=file):
+            file.write_bytes(codec.encode(frame) if codec else frame)
+
+        def read(_, codec=codec, file=file):
+            return (codec.decode if codec else np.asarray)(np.fromfile(file, np.uint8))
+
+        writing, reading = milliseconds(write, read, repeats=30)
+        found.append(
+            f"{name} {reading:.1f} and {writing:.1f} ms ({file.stat().st_size / frame.nbytes:.0%} of the size)"
+        )
+    return f"Reading and writing one stored frame: {', '.join(found)}"
+
+
+def ctrl_c(path, scratch):
+    video, sent = va.VideoArray([path] * 20, height=64), []
+    threading.Timer(
+        1, lambda: (sent.append(time.perf_counter()), os.kill(os.getpid(), signal.SIGINT))
+    ).start()
+    try:
+        video[:]
+    except KeyboardInterrupt:
+        return f"Ctrl-C in a long read returns after {1000 * (time.perf_counter() - sent[0]):.0f} ms"
+    return "The read ended before Ctrl-C"
+
+
+def long_videos(_, scratch):
+    clip, lines = clips.write(scratch / "clip.mp4", 250, gop=10, size=(16, 32)), []
+    for laps in (4, 432, 4320):
+        path = clips.remux(clip, scratch / f"{laps}.mp4", repeats=laps)
+
+        def opened(_, path=path):
+            return va.imread(path, chunks="gop")
+
+        (first,) = milliseconds(lambda _, path=path: va.VideoArray(path), repeats=1)
+        (again,), array = milliseconds(opened), opened(0)
+        (one,) = milliseconds(lambda i, array=array: array[i * 7919 % array.shape[0]].compute(), repeats=100)
+        lines.append(
+            f"{len(array):,} frames in {array.numblocks[0]:,} chunks: first open {first:.0f} ms, "
+            f"`imread` from the saved index {again:.0f} ms, `x[i].compute()` {one:.1f} ms"
+        )
+    return "\n- ".join(lines)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["XDG_CACHE_HOME"] = folder
+        for measure in (reduction, map_frames_overhead, first_cached_read, compressors, ctrl_c, long_videos):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+                print("-", process.submit(measure, sys.argv[1], Path(folder)).result(), flush=True)
