@@ -20,6 +20,7 @@ from servers import serve
 
 import videoarray as va
 from videoarray._decoding.decoder import Decoder
+from videoarray._reading import indexes
 
 needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="fork is safe on Linux only")
 
@@ -176,3 +177,21 @@ def test_a_long_video_costs_its_index_and_no_more(tmp_path, counts):
     frame = array[107_999]
     assert len(pickle.dumps(dict(frame.dask))) < 6000
     assert clips.number_of(frame.compute()) == 59 and len(counts.packets) <= 30
+
+
+def test_opening_one_video_does_not_hold_up_another(clip, long_gops, monkeypatch):
+    scanning, go_on, scan = threading.Event(), threading.Event(), indexes.scan
+
+    def slow_scan(source, stream):
+        if source.place.url == str(long_gops):
+            scanning.set()
+            assert go_on.wait(30)
+        return scan(source, stream)
+
+    monkeypatch.setattr(indexes, "scan", slow_scan)
+    with ThreadPoolExecutor(1) as threads:
+        slow = threads.submit(va.VideoArray, long_gops)
+        scanning.wait()
+        assert len(va.VideoArray(clip)) == 120
+        go_on.set()
+        assert len(slow.result()) == 600

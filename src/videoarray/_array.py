@@ -3,7 +3,6 @@
 import math
 import operator
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, overload
 
 import dask.array
@@ -16,6 +15,7 @@ from videoarray._planning.selection import Selection, normalise
 from videoarray._reading import passes
 from videoarray._reading.video import Info, Video
 from videoarray._storage.segments import Sources, find_segments
+from videoarray._values.forking import cached_property
 from videoarray._values.limits import thread_budget
 from videoarray._values.options import PathLike, check_options
 from videoarray._views import card, dask_array, labelled

@@ -95,7 +95,7 @@ def compressors(path, scratch):
 
         writing, reading = milliseconds(write, read, repeats=30)
         found.append(
-            f"{name} {reading:.1f} and {writing:.1f} ms ({file.stat().st_size / frame.nbytes:.0%} of the size)"
+            f"{name} {reading:.1f} and {writing:.1f} ms ({file.stat().st_size / frame.nbytes:.0%} as big)"
         )
     return f"Reading and writing one stored frame: {', '.join(found)}"
 

@@ -1,10 +1,9 @@
 """A video stream ready to be decoded: its bytes, its index, and where decoding can start."""
 
-from functools import cached_property
-
 from videoarray._bitstream.codecs import syntax_for
 from videoarray._bitstream.syntax import Syntax
 from videoarray._storage.source import Source
+from videoarray._values.forking import cached_property
 from videoarray._values.index import Index
 
 

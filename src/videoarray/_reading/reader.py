@@ -5,7 +5,6 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -19,6 +18,7 @@ from videoarray._reading.memory import check_fits
 from videoarray._reading.segment import Frame, Segment
 from videoarray._reading.threads import fair_share, map_in_order
 from videoarray._storage.frame_cache import FrameCache
+from videoarray._values.forking import cached_property
 from videoarray._values.index import Ints
 from videoarray._values.limits import limit
 from videoarray._values.status import GOOD

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from videoarray._planning.selection import Frames, shifted
 from videoarray._scanning.scan import scan
 from videoarray._storage.source import Source
 from videoarray._values.errors import VideoError
+from videoarray._values.forking import cached_property
 from videoarray._values.index import Header, Index, pack, unpack
 
 

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from fractions import Fraction
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +20,7 @@ from videoarray._storage.frame_cache import FrameCache
 from videoarray._storage.place import Place
 from videoarray._storage.source import Source, digest_of
 from videoarray._values.errors import VideoError
+from videoarray._values.forking import cached_property
 from videoarray._values.index import Index, Ints
 from videoarray._values.limits import thread_budget
 from videoarray._values.options import Options

@@ -11,12 +11,12 @@ import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from videoarray._storage import remote
 from videoarray._storage.byte_cache import BYTE_CACHE
 from videoarray._storage.place import Place
 from videoarray._values.errors import VideoError
+from videoarray._values.forking import cached_property
 from videoarray._values.limits import limit
 
 END_BYTES = 2**18

@@ -10,11 +10,12 @@ import hashlib
 import json
 import zlib
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from videoarray._values.forking import cached_property
 
 Ints = NDArray[np.int64]
 

@@ -37,7 +37,7 @@ class FrameArray(da.Array):
 
     def __getitem__(self, key: Any) -> Any:
         items = key if isinstance(key, tuple) else (key,)
-        if not self._untouched or any(is_dask_collection(item) or isinstance(item, str) for item in items):
+        if not self._untouched or any(map(_is_for_dask, items)):
             return super().__getitem__(key)
         if sum(np.ndim(item) > 0 for item in items) > 1:  # xarray relies on this refusal of dask's
             raise NotImplementedError("dask indexes with one list at a time; use .vindex or a VideoArray")
@@ -60,6 +60,10 @@ class FrameArray(da.Array):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (_selected, self._origin[1:]) if self._untouched else super().__reduce__()
+
+
+def _is_for_dask(item: Any) -> bool:
+    return is_dask_collection(item) or isinstance(item, str) or np.ndim(item) > 1
 
 
 def _restore(plain: da.Array, origin: tuple[str, Layout, Selection]) -> da.Array:
@@ -112,20 +116,9 @@ def _from_graph(graph: HighLevelGraph, name: str, chunks: tuple[tuple[int, ...],
 
 def _index(array: Any, key: tuple[Any, ...]) -> Any:
     """A list keeps its place among the axes, as in dask and unlike in NumPy. xarray relies on that."""
-    lists = [at for at, item in enumerate(key) if isinstance(item, np.ndarray)]
-    if len(lists) > 1 or (lists and key[lists[0]].ndim > 1):
-        whole = array.rechunk(-1)  # dask has no such index
-        result = np.broadcast_to(0, array.shape)[key]
-        changed = {"drop_axis": list(range(array.ndim)), "new_axis": list(range(result.ndim))}
-        return whole.map_blocks(_take, key, chunks=result.shape, dtype=array.dtype, **changed)
+    axes = [item for item in key if item is not None and item is not Ellipsis]
+    for axis in reversed(range(len(axes))):
+        if not isinstance(axes[axis], slice):
+            array = array[(*(slice(None),) * axis, axes[axis])]
     kept = [item for item in key if item is not Ellipsis and not isinstance(item, int)]
-    for axis, item in reversed(
-        list(enumerate(item for item in key if item is not None and item is not Ellipsis))
-    ):
-        if not isinstance(item, slice):
-            array = array[(*(slice(None),) * axis, item)]
     return array[tuple(item if item is None else slice(None) for item in kept)]
-
-
-def _take(block: Any, key: tuple[Any, ...]) -> Any:
-    return block[key]

@@ -11,7 +11,6 @@ Note [Chains]
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,7 @@ from videoarray._planning.chunks import split_evenly
 from videoarray._planning.selection import Frames, as_array, cuts
 from videoarray._reading.read_ahead import READ_AHEAD
 from videoarray._reading.reader import Crop, Part, Reader
+from videoarray._values.forking import cached_property
 from videoarray._values.index import Ints
 from videoarray._values.limits import thread_budget
 
