@@ -1,4 +1,5 @@
 import os
+import signal
 from types import SimpleNamespace
 
 import clips
@@ -14,6 +15,7 @@ from videoarray._storage.byte_cache import BYTE_CACHE
 from videoarray._storage.place import Place
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
 
 
 @pytest.fixture(autouse=True)
