@@ -101,6 +101,7 @@ def compressors(path, scratch):
 
 
 def ctrl_c(path, scratch):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs start with it ignored
     video, sent = va.VideoArray([path] * 20, height=64), []
     threading.Timer(
         1, lambda: (sent.append(time.perf_counter()), os.kill(os.getpid(), signal.SIGINT))
