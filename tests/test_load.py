@@ -162,7 +162,7 @@ def test_ctrl_c_ends_a_long_read_and_leaves_the_array_usable(
     with dask.config.set({"videoarray.threads": threads}), pytest.raises(KeyboardInterrupt):
         read(video)
     for thread in threading.enumerate():
-        if thread.name.startswith("videoarray_"):
+        if thread.name.startswith("videoarray") and not thread.daemon:
             thread.join()
     assert len(decoded) < 6000
     np.testing.assert_array_equal(video[6050:6060], truth[50:60])

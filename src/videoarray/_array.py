@@ -13,6 +13,7 @@ from videoarray._decoding.pool import POOL
 from videoarray._planning.chunks import check_chunks
 from videoarray._planning.selection import Selection, normalise
 from videoarray._reading import passes
+from videoarray._reading.iteration import iterate
 from videoarray._reading.video import Info, Video
 from videoarray._storage.segments import Sources, find_segments
 from videoarray._values.forking import cached_property
@@ -160,7 +161,7 @@ class VideoArray:
 
     def __iter__(self) -> Iterator[NDArray[Any]]:
         """Every frame in turn, in bounded memory."""
-        return self._video.reader.iterate(len(self), thread_budget())
+        return iterate(self._video.reader, len(self), thread_budget())
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:

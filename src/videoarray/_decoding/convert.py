@@ -26,7 +26,6 @@ _TARGETS = {
     "gray16": ("gray16le", (), "uint16"),
 }
 _PLANAR_8_BIT = frozenset(("yuv420p", "yuv422p", "yuv444p", "yuvj420p", "yuvj422p", "yuvj444p"))
-_BLOCK_PIXELS = 2**18  # stays in the processor's cache between the steps of `_to_full_range`
 
 
 @dataclass(frozen=True)
@@ -153,13 +152,15 @@ def _gray_shortcut(stored: str, color_range: int) -> Callable[[Any], NDArray[Any
 
 
 def _to_full_range(luma: NDArray[Any]) -> NDArray[Any]:
-    """round((y - 16) * 255 / 219), in the narrowest integers that hold it."""
-    gray = np.empty(luma.shape, np.uint8)
-    rows = max(1, _BLOCK_PIXELS // luma.shape[1])
-    for top in range(0, len(luma), rows):
-        level = luma[top : top + rows].clip(np.uint8(16), np.uint8(235)).astype(np.uint16)
-        level *= 85
-        level -= 16 * 85 - 36
-        level //= 73
-        gray[top : top + rows] = level
+    """round((y - 16) * 255 / 219) without leaving uint8, since NumPy's casts cost more than its sums.
+
+    255 / 219 is 1 + 12 / 73, and 12 / 73 is a sixth of 1 - 1 / 73. The two offsets do the rounding.
+    """
+    gray: NDArray[Any] = luma.clip(np.uint8(16), np.uint8(235))
+    gray -= 14
+    extra = gray // 73
+    np.subtract(gray, extra, out=extra)
+    extra //= 6
+    gray += extra
+    gray -= 2
     return gray

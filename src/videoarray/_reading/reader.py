@@ -25,8 +25,6 @@ from videoarray._values.status import GOOD
 
 Crop = tuple[slice | int, ...]
 SMALL_PIXELS = 320 * 240  # below this, handing a packet to a thread costs more than it saves
-ITERATION_BLOCK_BYTES = 2**24
-ITERATION_AHEAD_BYTES = 2**28
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,6 +91,9 @@ class Reader:
         """An array of the user's own, after any warning."""
         if frame.status != GOOD:
             self.warn([frame.damage])
+        return self.own_pixels(frame, crop)
+
+    def own_pixels(self, frame: Frame, crop: Crop = ()) -> NDArray[Any]:
         pixels = frame.pixels[(*crop, ...)]
         is_own = pixels.flags.writeable and pixels.flags.c_contiguous and pixels.size == frame.pixels.size
         return pixels if is_own and pixels.dtype == self.dtype else np.array(pixels, self.dtype, order="C")
@@ -136,33 +137,6 @@ class Reader:
                     return self.read(frames, selection.crop_key(), threads, reorder)
                 array = self.read(frames, selection.crop_key(), threads)
         return array if reorder is None else array[reorder]
-
-    def iterate(self, length: int, threads: int) -> Iterator[NDArray[Any]]:
-        said = range(0)
-        for frame in self._in_turn(length, threads):
-            if frame.status != GOOD and frame.damage != said:
-                self.warn([said := frame.damage])
-            yield self.hand_over(frame._replace(status=GOOD))
-
-    def _in_turn(self, length: int, threads: int) -> Iterator[Frame]:
-        """Short GOPs are decoded ahead side by side; a long one by a decoder with threads."""
-        frames, threads = range(length), min(threads, 8)
-        longest = np.diff(self.safe_keyframes, append=length).max() * self.frame_bytes
-        if threads == 1 or self.errors == "raise" or longest * (threads + 1) > ITERATION_AHEAD_BYTES:
-            # Frames settle in bursts, and an extra thread goes on decoding while those are converted.
-            yield from self.frames(frames, threads + (threads > 1))
-            return
-        edges = runs(
-            frames, self.safe_keyframes, min(256, ITERATION_BLOCK_BYTES // self.frame_bytes)
-        ).tolist()
-
-        def decode(job: tuple[int, int], cancelled: threading.Event) -> list[Frame]:
-            return list(self.frames(frames[job[0] : job[1]]))
-
-        for block in map_in_order(decode, pairwise(edges), threads, threads + 1):
-            block.reverse()
-            while block:
-                yield block.pop()
 
     def warn(self, stretches: Iterable[range]) -> None:
         by_segment = defaultdict(list)

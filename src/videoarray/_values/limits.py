@@ -13,6 +13,7 @@ DEFAULTS: dict[str, int | str | None] = {
     "threads": None,
     "decoders": None,
     "picture-cache": "256MiB",
+    "look-ahead": "256MiB",
     "byte-cache": "128MiB",
     "disk-cache": "20GiB",
     "max-read": None,
@@ -54,6 +55,15 @@ def thread_budget() -> int:
     """
     shared_out = multiprocessing.parent_process() is not None and multiprocessing.current_process().daemon
     return max(1, limit("threads", 1 if shared_out or current_worker() else _cores()))
+
+
+def pipeline_threads(cores: int) -> int:
+    """Threads for one decoder that has `cores` to itself.
+
+    They spend much time waiting for each other's pictures, so it takes more of them to fill the cores. That
+    is safe only where there are no further cores for them to spill over to.
+    """
+    return 3 * cores if cores >= _cores() > 1 else cores
 
 
 def idle_decoders() -> int:

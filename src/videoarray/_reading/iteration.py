@@ -1,0 +1,73 @@
+"""Every frame in turn, on all cores.
+
+A GOP a core is the cheapest way to decode, but the frames of a later GOP must wait for their turn. So as many
+GOPs run side by side as ``videoarray.look-ahead`` has room for, and the other cores go to threads within each
+decoder.
+"""
+
+import os
+from collections.abc import Iterator
+from itertools import chain, islice, pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from videoarray._planning.selection import runs
+from videoarray._reading.look_ahead import LookAhead
+from videoarray._reading.reader import Reader
+from videoarray._reading.segment import Frame
+from videoarray._values.limits import limit, pipeline_threads
+from videoarray._values.status import GOOD
+
+BLOCK_BYTES, MOST_BLOCK_FRAMES = 2**21, 32  # frames change threads in blocks, since each change costs a wait
+RUN_BYTES, MOST_RUN_FRAMES = 2**24, 256  # short GOPs are grouped up to this
+MOST_WORKERS = 16  # more would only queue for the GIL
+
+
+def iterate(reader: Reader, length: int, threads: int) -> Iterator[NDArray[Any]]:
+    said, done = range(0), 0
+    while done < length:
+        process = os.getpid()
+        for frame in _in_turn(reader, range(done, length), threads):
+            if frame.status != GOOD and frame.damage != said:
+                reader.warn([said := frame.damage])
+            yield frame.pixels
+            done += 1
+            if os.getpid() != process:  # a forked child has none of the threads, and starts its own
+                break
+
+
+def _in_turn(reader: Reader, frames: range, threads: int) -> Iterator[Frame]:
+    size, room = reader.frame_bytes, limit("look-ahead")
+    edges = runs(frames, reader.safe_keyframes, min(MOST_RUN_FRAMES, RUN_BYTES // size))
+    lengths = np.sort(np.diff(edges))
+    usual = int(lengths[lengths.cumsum().searchsorted(len(frames) / 2)])  # of the run of the median frame
+    workers = min(threads, MOST_WORKERS, len(lengths), 1 + room // (usual * size))
+    if workers == 1:
+        return (_own(reader, frame) for frame in reader.frames(frames, pipeline_threads(threads)))
+    count = max(1, min(MOST_BLOCK_FRAMES, BLOCK_BYTES // size))
+    streams = (
+        _blocks(reader, reader.frames(frames[start:stop], threads // workers), count)
+        for start, stop in pairwise(edges.tolist())
+    )
+    most_frames = min(room // size, (workers + 1) * usual)
+    return chain.from_iterable(LookAhead(streams, workers, most_frames // count))
+
+
+def _blocks(reader: Reader, frames: Iterator[Frame], count: int) -> Iterator[list[Frame]]:
+    """A failure comes after the frames before it, just as it would without blocks."""
+    while True:
+        block: list[Frame] = []
+        try:
+            block.extend(islice(frames, count))
+        except Exception:
+            yield [_own(reader, frame) for frame in block]
+            raise
+        if not block:
+            return
+        yield [_own(reader, frame) for frame in block]
+
+
+def _own(reader: Reader, frame: Frame) -> Frame:
+    return Frame(frame.number, reader.own_pixels(frame), frame.status, frame.damage)
