@@ -1,9 +1,11 @@
 """Threads, processes, many files, long files and Ctrl-C."""
 
+import ctypes
 import gc
 import multiprocessing
 import os
 import pickle
+import platform
 import signal
 import subprocess
 import sys
@@ -142,6 +144,29 @@ def test_many_reads_leave_nothing_behind(clip, truth, traced):
         before = resources()
         read_at_random(video, truth, 1, 800)
         assert (resources() - before <= [0, 0, 1]).all()
+
+
+class HeapFigures(ctypes.Structure):
+    _fields_ = (("before", ctypes.c_size_t * 7), ("in_use", ctypes.c_size_t), ("after", ctypes.c_size_t * 2))
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it asks glibc's allocator")
+def test_ffmpegs_heap_does_not_grow(tmp_path):
+    """tracemalloc cannot see it. Each of these reads leaves a demuxer's packets half-way."""
+    video = va.VideoArray(clips.write(tmp_path / "a.ts", 80, gop=2))
+    figures = ctypes.CDLL(None).mallinfo2
+    figures.restype = HeapFigures
+
+    def in_use_after(rounds):
+        for frame in [70, 60, 50, 40, 30, 20] * rounds:
+            assert clips.number_of(video[frame]) == frame
+        video.close()
+        gc.collect()
+        return figures().in_use
+
+    with dask.config.set({"videoarray.threads": 1, "videoarray.picture-cache": 0}):
+        sizes = [in_use_after(50) for _ in range(4)]
+    assert np.diff(sizes).min() < 300 * 32  # a leaked packet is over 100 bytes
 
 
 @pytest.mark.parametrize("threads", [1, 2])

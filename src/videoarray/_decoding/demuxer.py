@@ -105,23 +105,28 @@ class Demuxer:
     def packets(self, streams: Sequence[Any], batch: int) -> Iterator[Any]:
         """The packets that hold data, going on past whatever the demuxer cannot read."""
         errors, ended = 0, False
-        demuxed = self.container.demux(list(streams))
-        while not ended and errors < FUTILE_ERRORS:
-            found, size = [], 0
-            with self.file.guarded():
-                try:
-                    for packet in demuxed:
-                        if packet.size:
-                            found.append(packet)
-                            errors, size = 0, size + packet.size
-                            if len(found) >= batch or size > 2**20:
-                                break
-                    else:
-                        ended = True
-                except (av.FFmpegError, IndexError):  # PyAV's IndexError: a stream appeared part-way
-                    errors += 1
-                    demuxed = self.container.demux(list(streams))
-            yield from found
+        demuxed: Any = self.container.demux(list(streams))
+        try:
+            while not ended and errors < FUTILE_ERRORS:
+                found, size = [], 0
+                with self.file.guarded():
+                    try:
+                        for packet in demuxed:
+                            if packet.size:
+                                found.append(packet)
+                                errors, size = 0, size + packet.size
+                                if len(found) >= batch or size > 2**20:
+                                    break
+                        else:
+                            ended = True
+                    except (av.FFmpegError, IndexError):  # PyAV's IndexError: a stream appeared part-way
+                        errors += 1
+                        demuxed = self.container.demux(list(streams))
+                yield from found
+        finally:
+            # PyAV's generator leaks its packet unless it is closed, and each such leak pins a stretch of the
+            # heap (test_load.py::test_ffmpegs_heap_does_not_grow).
+            demuxed.close()
 
     def close(self) -> None:
         self.container.close()
