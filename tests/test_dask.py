@@ -92,7 +92,7 @@ def test_a_reduction_over_split_gops_holds_few_chunks(long_gops, counts, monkeyp
 
     monkeypatch.setattr(Reader, "read", tracked)
     reduce(va.imread(long_gops, chunks=5)).compute(scheduler="sync")
-    assert max(most) <= 8  # of 40 in a GOP
+    assert max(most) <= 2  # of 40 in a GOP
     assert len(counts.packets) == 600
 
 

@@ -27,8 +27,11 @@ class Fingerprint:
 
 
 def column_maxima(frames):
-    """The reduction in the dask and `map_frames` rows: cheap, yet it reads every pixel."""
-    return frames.max(axis=-3)
+    """The reduction in the dask and `map_frames` rows: cheap, yet it reads every pixel.
+
+    Few columns are kept, so that the result does not count towards a long video's peak memory.
+    """
+    return frames.max(axis=-3)[..., ::32, :]
 
 
 def fingerprint(picture: np.ndarray) -> Fingerprint:
@@ -54,7 +57,7 @@ def wrong_frames(video: Video, got: dict[int, Fingerprint], comparison: str) -> 
 
 @functools.lru_cache(maxsize=2)
 def _truth(path: Path) -> dict[str, np.ndarray]:
-    with np.load(derived(path, "reference.npz", lambda target: _decode(path, target))) as stored:
+    with np.load(derived(path, "checksums.npz", lambda target: _decode(path, target))) as stored:
         return dict(stored)
 
 
@@ -67,7 +70,7 @@ def _decode(path: Path, target: Path) -> None:
             found = fingerprint(rgb)
             truth["rgb"].append(found.checksum)
             truth["thumbnails"].append(found.thumbnail)
-            truth["reduced"].append(zlib.crc32(column_maxima(rgb)))
+            truth["reduced"].append(zlib.crc32(column_maxima(rgb).tobytes()))
             truth["luma"].append(zlib.crc32(_luma_bytes(frame)))
     np.savez(target, **truth)
 

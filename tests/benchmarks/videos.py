@@ -14,7 +14,7 @@ from PIL import Image
 
 SCRATCH = Path(os.environ.get("VIDEOARRAY_BENCHMARK_DIR", Path(tempfile.gettempdir(), "videoarray-bench")))
 HOUR_FRAMES = 108_000
-EXCERPT_PIXELS_PER_CORE = 500_000_000
+EXCERPT_PIXELS_PER_CORE = 1_000_000_000
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,10 @@ def one_hour() -> Video:
 
 
 def excerpt(video: Video, cores: int) -> Video:
-    """The first GOPs: the same number for each core, and enough for a pass of a second or two."""
+    """The first GOPs: the same number for each core, and enough for a pass of some seconds.
+
+    A video that is less than twice that long is taken whole.
+    """
     wanted = cores * EXCERPT_PIXELS_PER_CORE / (video.width * video.height)
     end = next((number for number in video.keyframes[cores::cores] if number >= 0.95 * wanted), None)
     return video if end is None or end > video.frames / 2 else resized(video, end)

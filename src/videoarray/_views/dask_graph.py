@@ -2,10 +2,11 @@
 
 Note [Chains]
     Dask runs independent tasks in any order, and each part of a split GOP would then decode from the keyframe
-    again. So a part depends on the part before it, and finds the decoder where that one left it. The
-    dependency is on the array itself, which keeps a chain on one worker; its value is never used.
+    again. So a part depends on the part before it, and finds the decoder where that one left it. It does so
+    through a baton, so that the earlier part can be freed while the later is read. The baton claims that
+    part's size, since only a heavy dependency keeps a cluster from moving the chain to another worker.
 
-    Dask would run such a chain to its end before consuming any of it. It doesn't when each link also has a
+    Dask would run such a chain to its end before consuming any of it. It doesn't when each part also has a
     root task of its own (test_dask.py::test_a_reduction_over_split_gops_holds_few_chunks).
 """
 
@@ -73,11 +74,12 @@ class ReadTasks(Mapping[Any, Task]):
         self._rooted = self._chained | np.append(self._chained[1:], False)
 
     def __len__(self) -> int:
-        return len(self._chained) + int(self._rooted.sum())
+        return len(self._chained) + int(self._rooted.sum() + self._chained.sum())
 
     def __iter__(self) -> Iterator[Any]:
-        yield from ((self._name, piece, *self._zeros) for piece in range(len(self._chained)))
-        yield from ((f"turn-{self._name}", piece) for piece in np.flatnonzero(self._rooted).tolist())
+        yield from map(self._key, range(len(self._chained)))
+        yield from map(self._turn_key, np.flatnonzero(self._rooted).tolist())
+        yield from map(self._baton_key, np.flatnonzero(self._chained).tolist())
 
     def __getitem__(self, key: Any) -> Task:
         if not (isinstance(key, tuple) and len(key) > 1 and isinstance(key[1], int | np.integer)):
@@ -85,19 +87,40 @@ class ReadTasks(Mapping[Any, Task]):
         piece = int(key[1])
         if not 0 <= piece < len(self._chained):
             raise KeyError(key)
-        if key == (f"turn-{self._name}", piece) and self._rooted[piece]:
+        if key == self._turn_key(piece) and self._rooted[piece]:
             return Task(key, _turn)
-        if key != (self._name, piece, *self._zeros):
+        if key == self._baton_key(piece) and self._chained[piece]:
+            return Task(key, _Baton, TaskRef(self._key(piece - 1)))
+        if key != self._key(piece):
             raise KeyError(key)
         frames = self._frames[self._edges[piece] : self._edges[piece + 1]]
-        waits = [TaskRef((f"turn-{self._name}", piece))] if self._rooted[piece] else []
-        waits += [TaskRef((self._name, piece - 1, *self._zeros))] if self._chained[piece] else []
+        waits = [TaskRef(self._turn_key(piece))] if self._rooted[piece] else []
+        waits += [TaskRef(self._baton_key(piece))] if self._chained[piece] else []
         part = Part(self._whole.reader, int(frames[0]), int(frames[-1]))
         return Task(key, read_frames, part, frames, self._crop, self._chains, *waits)
+
+    def _key(self, piece: int) -> tuple[Any, ...]:
+        return (self._name, piece, *self._zeros)
+
+    def _turn_key(self, piece: int) -> tuple[str, int]:
+        return f"turn-{self._name}", piece
+
+    def _baton_key(self, piece: int) -> tuple[str, int]:
+        return f"baton-{self._name}", piece
 
 
 def _turn() -> None:
     """See Note [Chains]."""
+
+
+class _Baton:
+    """See Note [Chains]."""
+
+    def __init__(self, earlier: NDArray[Any]) -> None:
+        self._claimed_bytes = earlier.nbytes
+
+    def __sizeof__(self) -> int:
+        return self._claimed_bytes
 
 
 def read_frames(part: Part, frames: Frames, crop: Crop, chains: int, *waits: object) -> NDArray[Any]:
