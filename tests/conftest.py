@@ -9,7 +9,7 @@ from videoarray._decoding.cursor import Cursor
 from videoarray._decoding.decoder import Decoder
 from videoarray._decoding.pool import POOL
 from videoarray._reading import indexes, policy
-from videoarray._reading.read_ahead import READ_AHEAD
+from videoarray._reading.playing import PLAYERS
 from videoarray._storage import user_cache
 from videoarray._storage.byte_cache import BYTE_CACHE
 from videoarray._storage.place import Place
@@ -24,7 +24,7 @@ def fresh_process(tmp_path_factory, monkeypatch):
     home = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("XDG_CACHE_HOME", str(home))  # for the processes that a test starts
     monkeypatch.setattr(user_cache, "folder", lambda: Place(str(home / "videoarray"), True))
-    for reset in (READ_AHEAD.reset, POOL.reset, BYTE_CACHE.clear, policy._said.cache_clear):
+    for reset in (PLAYERS.reset, POOL.reset, BYTE_CACHE.clear, policy._said.cache_clear):
         reset()
 
 

@@ -22,7 +22,7 @@ from stores import SEEDS, contents, mutate
 import videoarray as va
 from videoarray._apps.cli import main
 from videoarray._decoding.pool import POOL
-from videoarray._storage import user_cache, zarr_files
+from videoarray._storage import user_cache
 
 FRAME_BYTES = 48 * 64 * 3
 
@@ -273,7 +273,9 @@ def test_a_full_disk_warns_and_reading_goes_on(clip, truth, store, monkeypatch, 
             return len(data)
 
     with monkeypatch.context() as disk, dask.config.set({"videoarray.threads": 1}):
-        disk.setattr(zarr_files, "open", lambda path, mode, **_: Filling(path, mode), raising=False)
+        disk.setattr(
+            "videoarray._storage.files.open", lambda path, mode, **_: Filling(path, mode), raising=False
+        )
         with pytest.warns(RuntimeWarning, match="cannot write the frame cache .No space"):
             assert np.array_equal(va.VideoArray(clip, frame_cache=store)[:], truth)
         with warnings.catch_warnings(action="ignore"):

@@ -15,7 +15,8 @@ from clips import write
 
 import videoarray as va
 from videoarray._decoding.pool import POOL
-from videoarray._reading.reader import Part
+from videoarray._reading import segment
+from videoarray._reading.part import Part
 from videoarray._scanning.playback import Playback
 from videoarray._scanning.table import TableBuilder
 from videoarray._values import progress
@@ -257,6 +258,21 @@ def test_a_pickled_task_is_exact(case):
         POOL.reset()
         sent = pickle.loads(pickle.dumps(Part(reader, frames[0], frames[-1])))
         assert np.array_equal(sent.reader.read(frames, (), 1), truth[frames])
+
+
+def test_a_task_that_holds_only_false_keyframes_scans_to_start_earlier(tmp_path, monkeypatch):
+    def flag(number, packet):
+        packet.is_keyframe |= number % 10 == 0
+        return packet
+
+    plain = clips.write(tmp_path / "plain.avi", 60, "msmpeg4", gop=600, options={"sc_threshold": "1000000"})
+    path, scans, scan = clips.remux(plain, tmp_path / "false.avi", flag), [], segment.scan
+    monkeypatch.setattr(segment, "scan", lambda *args: (scans.append(None), scan(*args))[1])
+    video = va.VideoArray(path)
+    assert video.keyframes.tolist() == [0, 10, 20, 30, 40, 50]
+    sent = pickle.loads(pickle.dumps(Part(video._video.reader, 42, 47)))
+    assert np.array_equal(sent.reader.read(range(42, 48), (), 1), clips.play(plain)[42:48])
+    assert len(scans) == 1
 
 
 def test_times_are_true_and_the_file_is_sound(case):

@@ -11,7 +11,7 @@ import pytest
 
 import videoarray as va
 from videoarray._apps.napari_reader import get_reader
-from videoarray._reading.read_ahead import AHEAD_FRAMES
+from videoarray._reading.playing import AHEAD_FRAMES
 from videoarray._reading.reader import Reader
 from videoarray._storage.segments import VIDEO_EXTENSIONS
 

@@ -26,7 +26,7 @@ import videoarray as va
 from videoarray._apps.cli import main
 from videoarray._decoding.demuxer import SourceFile
 from videoarray._decoding.pool import POOL
-from videoarray._storage import place, remote, user_cache
+from videoarray._storage import remote, retries, user_cache
 from videoarray._storage.byte_cache import BYTE_CACHE
 from videoarray._values import progress
 
@@ -51,7 +51,7 @@ def go_cold():
 def pauses(monkeypatch):
     """The pauses between retries, which are noted instead of being waited out."""
     asked = []
-    monkeypatch.setattr(place, "time", SimpleNamespace(sleep=asked.append))
+    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=asked.append))
     remote._file.cache_clear()
     return asked
 

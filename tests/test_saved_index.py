@@ -19,7 +19,7 @@ from stores import SEEDS, contents, mutate
 
 import videoarray as va
 from videoarray._apps.cli import main
-from videoarray._storage import saved_index, user_cache, zarr_files
+from videoarray._storage import files, saved_index, user_cache
 
 
 @pytest.fixture
@@ -188,7 +188,7 @@ def test_a_folder_that_cannot_be_written_costs_only_the_saving(path, tmp_path, t
     def refuse(*args, **kwargs):  # permissions don't bind root, or a folder on Windows
         raise PermissionError(errno.EACCES, "Permission denied")
 
-    monkeypatch.setattr(zarr_files, "put", refuse)
+    monkeypatch.setattr(files, "put", refuse)
     with warnings.catch_warnings(action="error"):
         assert np.array_equal(va.VideoArray(path)[50], truth[50])
 

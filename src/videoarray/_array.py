@@ -14,6 +14,7 @@ from videoarray._planning.chunks import check_chunks
 from videoarray._planning.selection import Selection, normalise
 from videoarray._reading import passes
 from videoarray._reading.iteration import iterate
+from videoarray._reading.report import Report
 from videoarray._reading.video import Info, Video
 from videoarray._storage.segments import Sources, find_segments
 from videoarray._values.forking import cached_property
@@ -198,7 +199,7 @@ class VideoArray:
         """A lazy DataArray on ``time``, ``y``, ``x`` and ``channel``, with a ``frame`` coordinate too."""
         return labelled.label(self._video, self.to_dask(chunks))
 
-    def check(self) -> passes.Report:
+    def check(self) -> Report:
         """Decode everything, on all cores, and report damaged frames and gaps. Never raises for damage."""
         return passes.check(self._video)
 

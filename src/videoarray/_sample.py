@@ -7,7 +7,7 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
-from videoarray._storage import user_cache, zarr_files
+from videoarray._storage import files, user_cache
 
 HEIGHT, WIDTH, FRAMES, RATE, GOP = 360, 480, 600, 30, 60
 
@@ -19,7 +19,7 @@ def sample_video() -> Path:
     """
     place = user_cache.folder() / "sample-v1.mp4"
     if not Path(place.url).exists():
-        zarr_files.put(place, _encode(), replace=False)
+        files.put(place, _encode(), replace=False)
     return Path(place.url)
 
 

@@ -1,13 +1,13 @@
 """MP4 boxes: the composition offsets that PyAV does not expose, and holes between fragments."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from videoarray._bitstream.framing import Read
 from videoarray._values.index import Ints
 
-Read = Callable[[int, int], bytes]
 TOP_LEVEL = frozenset(
     b"ftyp styp moov moof mdat free skip wide sidx ssix mfra uuid meta prft emsg pnot junk".split()
 )

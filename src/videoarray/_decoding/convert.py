@@ -1,7 +1,6 @@
 """From a decoded picture to the array that the options ask for."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -15,6 +14,7 @@ from videoarray._values.errors import VideoError
 from videoarray._values.index import Header
 from videoarray._values.limits import limit
 from videoarray._values.options import Pixels
+from videoarray._values.orientation import transpose_and_steps
 
 # FFmpeg's name, the channels, and the type.
 _TARGETS = {
@@ -50,7 +50,7 @@ class Converter:
             target, channels, dtype = _luma_target(stored, name)
         else:
             target, channels, dtype = _TARGETS[pixels.format or "rgb24"]
-        transpose, steps = _orientation(header.display_matrix if pixels.rotate else [])
+        transpose, steps = transpose_and_steps(header.display_matrix if pixels.rotate else [])
         height, width = (header.width, header.height) if transpose else (header.height, header.width)
         height, width = (
             pixels.height or max(1, round(height * (pixels.width or width) / width)),
@@ -89,24 +89,6 @@ class Converter:
         if self.transpose:
             array = array.swapaxes(0, 1)
         return array if self.steps == (1, 1) else array[:: self.steps[0], :: self.steps[1]]
-
-
-def rotation_degrees(matrix: Sequence[int]) -> int:
-    """Counterclockwise, as FFmpeg reports it."""
-    if not matrix:
-        return 0
-    a, b, c, d = matrix
-    return -round(math.degrees(math.atan2(b / (math.hypot(b, d) or 1), a / (math.hypot(a, c) or 1))))
-
-
-def _orientation(matrix: Sequence[int]) -> tuple[bool, tuple[int, int]]:
-    """The matrix takes (x, y) to (a x + c y, b x + d y). Only quarter turns and mirrors are applied."""
-    if not matrix or abs((rotation_degrees(matrix) + 45) % 90 - 45) > 1:
-        return False, (1, 1)
-    a, b, c, d = matrix
-    transpose = abs(b) > abs(a)
-    down, across = (b, c) if transpose else (d, a)
-    return transpose, (-1 if down < 0 else 1, -1 if across < 0 else 1)
 
 
 def _depth(stored: av.VideoFormat) -> int:

@@ -36,6 +36,11 @@ def settings_of(context: Any) -> dict[str, Any]:
     return {**settings, "codec_tag": tag}
 
 
+def limiting_options() -> dict[str, str]:
+    """With these, a decoder refuses an oversized picture before it allocates one."""
+    return {"max_pixels": str(min(limit("max-pixels"), 2**31 - 1))}
+
+
 def make_packet(data: bytes, number: int, side_data: SideData = ()) -> Any:
     """See Note [Pictures are named by packet]."""
     packet = av.Packet(len(data))  # FFmpeg reads past the end, and only its own buffers are padded
@@ -58,7 +63,7 @@ class Decoder:
             context: Any = av.CodecContext.create(name, "r")
         except ValueError:
             raise VideoError(f"this build of PyAV has no {name} decoder") from None
-        options = {"max_pixels": str(min(limit("max-pixels"), 2**31 - 1))}
+        options = limiting_options()
         for key, value in settings.items():
             if key == "codec_tag":
                 if value.isascii():

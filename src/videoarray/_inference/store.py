@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from videoarray._inference.columns import Column
 from videoarray._inference.outputs import Kind, Piece
 from videoarray._reading.threads import map_in_order
-from videoarray._storage import zarr_files
+from videoarray._storage import files, zarr_files
 from videoarray._storage.place import Place
 from videoarray._values.errors import VideoError
 
@@ -40,7 +40,7 @@ class ResultStore:
     def open(cls, place: Place, job: dict[str, Any], *, resume: bool, overwrite: bool) -> "ResultStore":
         """Claim a new store or take up an old one; anything else is left untouched."""
         found = _record(place)
-        if not found and not zarr_files.children(place):
+        if not found and not files.children(place):
             store = cls(place, uuid.uuid4().hex)
             zarr_files.write_node(place, store._root(job, []), replace=False)
             if (found := _record(place)).get("claim") == store.claim:
@@ -51,10 +51,10 @@ class ResultStore:
             raise VideoError(f"{place} was written by a newer videoarray. Upgrade, or give a new place.")
         if overwrite:
             store = cls(place, uuid.uuid4().hex)
-            old = sorted(set(zarr_files.children(place)).intersection(found["variables"]))
+            old = sorted(set(files.children(place)).intersection(found["variables"]))
             zarr_files.write_node(place, store._root(job, old))
             for name in (*old, PIECES):
-                zarr_files.remove(place / name)
+                files.remove(place / name)
             zarr_files.write_node(place, store._root(job, []))
             return store
         if not resume:
@@ -92,7 +92,7 @@ class ResultStore:
         return Piece(piece.start, piece.stop, piece.schema, piece.lengths)
 
     def piece_names(self) -> list[tuple[int, int]]:
-        names = (name.split("-") for name in zarr_files.children(self.place / PIECES))
+        names = (name.split("-") for name in files.children(self.place / PIECES))
         return sorted(
             (int(name[1]), int(name[2])) for name in names if name[0] == self.claim[:8] and len(name) == 3
         )
@@ -121,13 +121,13 @@ class ResultStore:
         return zarr_files.read_chunk(self._place_of(piece.start, piece.stop) / name, 0, shape, kind.dtype)
 
     def finish(self, job: dict[str, Any], variables: dict[str, Column], attributes: dict[str, Any]) -> None:
-        ours, present = _record(self.place)["variables"], set(zarr_files.children(self.place))
+        ours, present = _record(self.place)["variables"], set(files.children(self.place))
         if foreign := present.intersection(variables).difference(ours):
             raise FileExistsError(
                 f"{self.place} holds {sorted(foreign)}, which map_frames did not write. Move it, and resume."
             )
         for name in present.intersection(ours):  # left by a call that was killed while it wrote or deleted
-            zarr_files.remove(self.place / name)
+            files.remove(self.place / name)
         zarr_files.write_node(self.place, self._root(job, list(variables)))
         members = {name: self._write(self.place / name, column) for name, column in variables.items()}
         for name, node in members.items():
@@ -136,7 +136,7 @@ class ResultStore:
 
     def remove_pieces(self) -> None:
         with contextlib.suppress(OSError):  # a worker of an interrupted run may be writing one
-            zarr_files.remove(self.place / PIECES)
+            files.remove(self.place / PIECES)
 
     def dataset(self) -> "xarray.Dataset":
         """Lazy, but without dask: workers may not see the store."""

@@ -9,7 +9,7 @@ from fractions import Fraction
 import numpy as np
 from numpy.typing import NDArray
 
-from videoarray._decoding.convert import Converter, rotation_degrees
+from videoarray._decoding.convert import Converter
 from videoarray._planning.chunks import Chunks, chunk_boundaries
 from videoarray._reading import indexes, policy
 from videoarray._reading.reader import Reader
@@ -18,12 +18,14 @@ from videoarray._reading.threads import map_in_order
 from videoarray._storage import frame_cache, saved_index
 from videoarray._storage.frame_cache import FrameCache
 from videoarray._storage.place import Place
-from videoarray._storage.source import Source, digest_of
+from videoarray._storage.source import Source
+from videoarray._values.digest import digest_of
 from videoarray._values.errors import VideoError
 from videoarray._values.forking import cached_property
 from videoarray._values.index import Index, Ints
 from videoarray._values.limits import thread_budget
 from videoarray._values.options import Options
+from videoarray._values.orientation import rotation_degrees
 from videoarray._values.progress import scan_bar
 
 GAP_STEPS = 1.5  # a step this many times the usual one has lost a frame

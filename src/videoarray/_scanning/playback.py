@@ -5,9 +5,8 @@ from typing import Any
 import av
 from av.sidedata.sidedata import SideDataContainer, Type
 
-from videoarray._decoding.decoder import Decoder, make_packet, settings_of
+from videoarray._decoding.decoder import Decoder, limiting_options, make_packet, settings_of
 from videoarray._scanning.table import Row
-from videoarray._values.limits import limit
 
 ENOUGH_PICTURES = 3  # B-frames without timestamps, fields and a start mid-GOP all show within these
 CHROMA_LOCATIONS = range(7)
@@ -21,7 +20,7 @@ class Playback:
         self.settings = settings_of(context)
         self.extradata: bytes = context.extradata or b""
         context.thread_count = 1
-        context.options = {"max_pixels": str(min(limit("max-pixels"), 2**31 - 1))}
+        context.options = limiting_options()
         self.shown: list[int] = []  # packet numbers, one for each picture
         self.failed: list[int] = []
         self.first: av.VideoFrame | None = None

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from videoarray._storage import saved_index, user_cache, zarr_files
+from videoarray._storage import files, saved_index, user_cache, zarr_files
 from videoarray._storage.place import Place
 from videoarray._values.errors import VideoError
 from videoarray._values.text import printable
@@ -89,13 +89,13 @@ class FrameCache:
         return True
 
     def cached_frames(self) -> set[int]:
-        names = zarr_files.children(self.place / "frames")
+        names = files.children(self.place / "frames")
         return {int(found[1]) for name in names if (found := re.fullmatch(r"c\.(\d+)(\.0)+", name))}
 
     def _claim(self) -> None:
         claim = {"kind": "frames", "format_version": FORMAT_VERSION, "key": self.key, "source": self.source}
         if not (found := self._owner()):
-            if self.given is None or not zarr_files.children(self.place):
+            if self.given is None or not files.children(self.place):
                 # The claim is text, since netCDF has no nested attributes and xarray passes it on.
                 root = zarr_files.group_node({"videoarray": json.dumps(claim)}, self._members())
                 zarr_files.write_node(self.place, root, replace=self.given is None)

@@ -9,8 +9,9 @@ import tempfile
 import threading
 from typing import IO, Any
 
-from videoarray._storage.place import Place, raise_for_status
+from videoarray._storage.place import Place
 from videoarray._storage.replies import Reply, wait
+from videoarray._storage.retries import raise_for_status
 from videoarray._values.errors import VideoError
 from videoarray._values.limits import limit
 

@@ -2,28 +2,25 @@
 
 import contextlib
 import os
-import random
 import re
 import threading
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import fsspec
 from dask.tokenize import tokenize
 from fsspec.asyn import AsyncFileSystem
 
+from videoarray._storage import redaction
 from videoarray._storage.event_loops import note_loop_of
+from videoarray._storage.retries import with_retries
 from videoarray._values.forking import after_fork
-from videoarray._values.limits import limit
 from videoarray._values.text import printable
 
 T = TypeVar("T")
-FIRST_PAUSE_SECONDS = 0.1
 _URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://|(\w*cache::)")  # one letter before the colon is a drive
-_FINAL = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
 _ARCHIVES = ("zip", "tar", "libarchive")
 
 
@@ -58,7 +55,7 @@ class Place:
     @property
     def name(self) -> str:
         """The path or URL without user, password or query."""
-        return self.url if self.local else "::".join(map(_redact, self.url.split("::")))
+        return self.url if self.local else "::".join(map(redaction.redact, self.url.split("::")))
 
     @property
     def basename(self) -> str:
@@ -67,7 +64,7 @@ class Place:
 
     @property
     def has_query(self) -> bool:
-        return not self.local and any(map(_has_query, self.url.split("::")))
+        return not self.local and any(map(redaction.has_query, self.url.split("::")))
 
     @property
     def protocol(self) -> str:
@@ -121,41 +118,12 @@ class Place:
         return self.retry(attempt)
 
     def retry(self, action: Callable[[], T]) -> T:
-        """Do I/O, again after growing pauses while its failure may be a passing one.
-
-        What is raised is an OSError free of secrets. Clients quote the whole URL, so it is not chained.
-        """
-        attempts = 1 + limit("retries")
-        for attempt in range(1, attempts + 1):
-            try:
-                return _with_plain_errors(action)
-            except _FINAL as error:
-                kind = next(kind for kind in _FINAL if isinstance(error, kind))
-                cause = "no such file" if kind is FileNotFoundError else self.scrub(str(error))
-                failure: OSError = kind(f"{self}: {cause}")
-                break
-            except Exception as error:
-                if type(error).__module__ == "videoarray" or isinstance(error, ImportError | MemoryError):
-                    raise
-                cause = f"{type(error).__name__}: {self.scrub(str(error))}"
-                failure = OSError(f"{self}: I/O failed, {attempt} attempt(s) made ({cause})")
-                if isinstance(error, TypeError | ValueError):
-                    break
-            if attempt < attempts:
-                time.sleep(min(10, FIRST_PAUSE_SECONDS * 2 ** (attempt - 1)) * _jitter.uniform(0.5, 1))
-        raise failure
+        """Do I/O with retries. What is raised names this place, and none of its secrets."""
+        return with_retries(action, str(self), self.scrub)
 
     def scrub(self, text: str) -> str:
         """Take this place's secrets out of a message."""
-        text = re.sub(r"\w+://[^\s'\"]+", lambda url: _redact(url[0]), text)
-        in_url = re.findall(r"://([^/@]+)@|\?([^:]+)", "" if self.local else self.url)
-        for secret in (*_strings(self.options), *(part for match in in_url for part in match)):
-            if len(secret) > 3 and secret not in self.name:
-                text = text.replace(secret, "***")
-        return printable(text)
-
-
-_jitter = random.SystemRandom()  # leaves the user's seeded generator alone
+        return printable(redaction.scrub(text, "" if self.local else self.url, self.name, self.options))
 
 
 _turns: dict[type, contextlib.AbstractContextManager[Any]] = {}
@@ -166,25 +134,6 @@ def turn(filesystem: Any) -> contextlib.AbstractContextManager[Any]:
     if isinstance(filesystem, AsyncFileSystem):
         return contextlib.nullcontext()
     return _turns.setdefault(type(filesystem), threading.RLock())
-
-
-def raise_for_status(status: int) -> NoReturn:
-    """Raise the error by which `Place.retry` knows whether an HTTP failure may pass."""
-    if status in (404, 410):
-        raise FileNotFoundError
-    if status in (401, 403):
-        raise PermissionError(f"the server refused access (HTTP {status})")
-    passing = status in (408, 429) or (status >= 500 and status != 501)
-    raise (OSError if passing else ValueError)(f"HTTP {status}")
-
-
-def _with_plain_errors(action: Callable[[], T]) -> T:
-    try:
-        return action()
-    except Exception as error:
-        if isinstance(status := getattr(error, "status", None), int) and status >= 400:  # aiohttp's
-            raise_for_status(status)
-        raise
 
 
 def _connect(place: Place) -> tuple[Any, str]:
@@ -199,21 +148,3 @@ def _connect(place: Place) -> tuple[Any, str]:
 _connect_once = lru_cache(maxsize=64)(_connect)
 after_fork(_connect_once.cache_clear)
 after_fork(_turns.clear)
-
-
-def _has_query(url: str) -> bool:
-    """Elsewhere than on the web, a lone question mark is a glob."""
-    return bool(re.search(r"^https?://[^?]*\?|\?[\w-]+=", url))
-
-
-def _redact(url: str) -> str:
-    url = re.sub(r"://[^/?]*@", "://", url)
-    return url.split("?")[0] if _has_query(url) else url
-
-
-def _strings(value: object) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _strings(item)

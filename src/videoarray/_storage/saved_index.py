@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from videoarray._storage import user_cache, zarr_files
+from videoarray._storage import files, user_cache, zarr_files
 from videoarray._storage.place import Place
-from videoarray._storage.source import Source, digest_of
+from videoarray._storage.source import Source
+from videoarray._values.digest import digest_of
 from videoarray._values.index import ARRAY_NAMES, Header, Index, Ints
 from videoarray._values.limits import limit
 
@@ -44,7 +45,7 @@ def _member(folder: Place, source: Source, digest: str) -> Place:
 
 def holds(place: Place) -> str:
     """``"nothing"``, an ``"index"`` or the remains of one, a ``"folder"``, or another Zarr ``"store"``."""
-    names = set() if _kind(place) else set(zarr_files.children(place))
+    names = set() if _kind(place) else set(files.children(place))
     if kind := _kind(place):  # asked again, since another process may have written it meanwhile
         return kind
     if not names:

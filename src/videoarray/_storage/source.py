@@ -4,10 +4,8 @@ A source holds no handle. A local read opens the file, checks that it is still t
 costs microseconds and leaves nothing to leak, to lock or to share across a fork.
 """
 
-import hashlib
 import os
 import stat
-import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -15,9 +13,10 @@ from dataclasses import dataclass, replace
 from videoarray._storage import remote
 from videoarray._storage.byte_cache import BYTE_CACHE
 from videoarray._storage.place import Place
+from videoarray._storage.retries import LASTING, attempts
+from videoarray._values.digest import digest_of
 from videoarray._values.errors import VideoError
 from videoarray._values.forking import cached_property
-from videoarray._values.limits import limit
 
 END_BYTES = 2**18
 SAMPLE_BYTES = 4096
@@ -83,23 +82,26 @@ class Source:
         if (status.st_size, str(status.st_mtime_ns)) != (self.size, self.version):
             raise self.changed()
 
-    def _read_local(self, ranges: list[tuple[int, int]], attempt: int = 0) -> list[bytes]:
-        try:
-            with open(self.place.url, "rb", buffering=SAMPLE_BYTES) as file:
-                blocks = []
-                for start, stop in ranges:
-                    file.seek(start)
-                    blocks.append(file.read(stop - start))
-                self._check_status(os.fstat(file.fileno()))
-            if sum(map(len, blocks)) != sum(stop - start for start, stop in ranges):
-                raise OSError(f"{self.place}: a read gave fewer bytes than the file has")
-        except (FileNotFoundError, PermissionError):
-            raise
-        except OSError:  # network mounts fail in passing too
-            if attempt >= limit("retries"):
+    def _read_local(self, ranges: list[tuple[int, int]]) -> list[bytes]:
+        """Network mounts fail in passing too. A local error holds no secret, and keeps its errno."""
+        for _ in attempts():
+            try:
+                return self._read_local_once(ranges)
+            except LASTING:
                 raise
-            time.sleep(0.1 * 2**attempt)
-            return self._read_local(ranges, attempt + 1)
+            except OSError as error:
+                failure = error
+        raise failure
+
+    def _read_local_once(self, ranges: list[tuple[int, int]]) -> list[bytes]:
+        with open(self.place.url, "rb", buffering=SAMPLE_BYTES) as file:
+            blocks = []
+            for start, stop in ranges:
+                file.seek(start)
+                blocks.append(file.read(stop - start))
+            self._check_status(os.fstat(file.fileno()))
+        if sum(map(len, blocks)) != sum(stop - start for start, stop in ranges):
+            raise OSError(f"{self.place}: a read gave fewer bytes than the file has")
         return blocks
 
     def _fetch(self, start: int, stop: int) -> bytes:
@@ -120,11 +122,3 @@ class Source:
             starts = (self.size * i // (SAMPLES + 1) for i in range(1, SAMPLES + 1))
             ranges += [(start, start + SAMPLE_BYTES) for start in starts]
         return digest_of(*self._read_local(ranges))
-
-
-def digest_of(*parts: object) -> str:
-    digest = hashlib.sha1(usedforsecurity=False)
-    for part in parts:
-        digest.update(part if isinstance(part, bytes) else ascii(part).encode())
-        digest.update(b"\0")
-    return digest.hexdigest()

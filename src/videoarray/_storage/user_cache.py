@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import platformdirs
 
-from videoarray._storage import zarr_files
+from videoarray._storage import files, zarr_files
 from videoarray._storage.place import Place
 from videoarray._values.forking import after_fork
 from videoarray._values.limits import limit
@@ -30,17 +30,17 @@ def folder() -> Place:
 def entries() -> list[Entry]:
     found = []
     for kind in KINDS:
-        for name in sorted(zarr_files.children(folder() / kind)):
+        for name in sorted(files.children(folder() / kind)):
             store, source = folder() / kind / name, ""
             with contextlib.suppress(zarr_files.GarbledError):
                 source = str(zarr_files.own_attributes(zarr_files.read_node(store)).get("source", ""))
-            found.append(Entry(kind, store.url, source, sum(status.st_size for _, status in _files(store))))
+            found.append(Entry(kind, store.url, source, sum(status.st_size for _, status in _walk(store))))
     return found
 
 
 def clear() -> None:
     for kind in KINDS:
-        zarr_files.remove(folder() / kind)
+        files.remove(folder() / kind)
     QUOTA.reset()
 
 
@@ -69,9 +69,9 @@ class Quota:
 
 
 def _trim(root: Place, allowed: int) -> None:
-    files = sorted(_files(root), key=lambda file: file[1].st_mtime_ns)
-    excess = sum(status.st_size for _, status in files) - allowed
-    for path, status in files:
+    found = sorted(_walk(root), key=lambda file: file[1].st_mtime_ns)
+    excess = sum(status.st_size for _, status in found) - allowed
+    for path, status in found:
         is_frame = os.path.basename(os.path.dirname(path)) == "frames" and not path.endswith(
             zarr_files.METADATA
         )
@@ -81,7 +81,7 @@ def _trim(root: Place, allowed: int) -> None:
             excess -= status.st_size
 
 
-def _files(root: Place) -> Iterator[tuple[str, os.stat_result]]:
+def _walk(root: Place) -> Iterator[tuple[str, os.stat_result]]:
     for parent, _, names in os.walk(root.url):
         for name in names:
             with contextlib.suppress(OSError):

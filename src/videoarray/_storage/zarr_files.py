@@ -8,10 +8,6 @@ a cost per call well under a millisecond (it takes about two, and 0.3 s to impor
 import contextlib
 import json
 import math
-import os
-import shutil
-import time
-import uuid
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,12 +16,10 @@ import numpy as np
 from numcodecs import Blosc
 from numpy.typing import DTypeLike, NDArray
 
-from videoarray._storage import remote
+from videoarray._storage import files
 from videoarray._storage.place import Place
 
 METADATA = "zarr.json"
-PARTIAL = ".partial"
-RENAME_PAUSES_SECONDS = (0.001, 0.01, 0.1)
 _BLOSC = {"cname": "lz4", "clevel": 5, "shuffle": "shuffle", "blocksize": 0}
 
 
@@ -33,84 +27,9 @@ class GarbledError(ValueError):
     """A stored file is absent or does not hold what was written."""
 
 
-def get(place: Place) -> bytes | None:
-    try:
-        if place.local:
-            with open(place.url, "rb", buffering=0) as file:
-                return file.readall()
-        return remote.whole(place)
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-        return None
-
-
-def put(place: Place, *pieces: bytes | memoryview, replace: bool = True) -> None:
-    """Write a file so that readers see all of it or none; without `replace`, only if there is none."""
-    if not place.local:
-        if replace or get(place) is None:
-            place.call(lambda filesystem, path: _upload(filesystem, path, b"".join(pieces), replace))
-        return
-    if not os.path.isdir(folder := os.path.dirname(place.url)):
-        os.makedirs(folder, exist_ok=True)
-    partial = os.path.join(folder, f".{uuid.uuid4().hex}{PARTIAL}")
-    try:
-        with open(partial, "wb") as file:
-            file.writelines(pieces)
-        if not replace:
-            with contextlib.suppress(OSError):  # it exists, or the filesystem has no hard links
-                os.link(partial, place.url)
-        if replace or not os.path.exists(place.url):
-            _rename(partial, place.url)
-    finally:
-        with contextlib.suppress(OSError):
-            os.remove(partial)
-
-
-def _rename(partial: str, path: str) -> None:
-    """Windows refuses to replace a file for as long as a reader has it open."""
-    for pause in RENAME_PAUSES_SECONDS:
-        with contextlib.suppress(PermissionError):
-            return os.replace(partial, path)
-        time.sleep(pause)
-    os.replace(partial, path)
-
-
-def _upload(filesystem: Any, path: str, data: bytes, replace: bool) -> None:
-    if not filesystem.async_impl:  # object stores have no folders
-        filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
-    if not replace:
-        with contextlib.suppress(OSError, TypeError, NotImplementedError):  # it exists, or the store can't
-            filesystem.pipe_file(path, data, mode="create")
-    if replace or not filesystem.exists(path):
-        filesystem.pipe_file(path, data)
-
-
-def children(place: Place) -> list[str]:
-    """The names in a folder, leaving out unfinished writes. Empty if there is no such folder."""
-    try:
-        names = os.listdir(place.url) if place.local else place.call(_listing)
-    except FileNotFoundError:
-        return []
-    except NotADirectoryError:
-        return [place.basename]
-    return [name for name in names if not name.endswith(PARTIAL)]
-
-
-def _listing(filesystem: Any, path: str) -> list[str]:
-    filesystem.invalidate_cache(path)
-    return [name.rstrip("/").rpartition("/")[2] for name in filesystem.ls(path, detail=False)]
-
-
-def remove(place: Place) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        if place.local:
-            shutil.rmtree(place.url)
-        else:
-            place.call(lambda filesystem, path: filesystem.rm(path, recursive=True))
-
-
 def read_node(place: Place) -> dict[str, Any] | None:
     """The metadata of a group or an array, or None if there is none."""
-    if (text := get(place / METADATA)) is None:
+    if (text := files.get(place / METADATA)) is None:
         return None
     try:
         node = json.loads(text)
@@ -130,7 +49,7 @@ def own_attributes(node: dict[str, Any] | None) -> dict[str, Any]:
 
 
 def write_node(place: Place, node: dict[str, Any], *, replace: bool = True) -> None:
-    put(place / METADATA, json.dumps(node).encode(), replace=replace)
+    files.put(place / METADATA, json.dumps(node).encode(), replace=replace)
 
 
 def group_node(attributes: dict[str, Any], members: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -178,7 +97,7 @@ def write_chunk(array: Place, number: int, rows: NDArray[Any], *, compress: bool
     data = np.ascontiguousarray(rows, rows.dtype.newbyteorder("<")).reshape(-1)
     if compress:
         data = np.frombuffer(Blosc("lz4", 5, Blosc.SHUFFLE).encode(data), np.uint8)
-    put(array / chunk_name(number, rows.ndim), data.view(np.uint8).data, _checksum(data.view(np.uint8)))
+    files.put(array / chunk_name(number, rows.ndim), data.view(np.uint8).data, _checksum(data.view(np.uint8)))
 
 
 def read_chunk(
@@ -193,7 +112,7 @@ def read_chunk(
         stored = (
             np.fromfile(place.url, np.uint8)
             if place.local
-            else np.frombuffer(bytearray(get(place) or b""), "u1")
+            else np.frombuffer(bytearray(files.get(place) or b""), "u1")
         )
     except (FileNotFoundError, NotADirectoryError):
         raise GarbledError(f"{place}: no such chunk") from None

@@ -1,5 +1,6 @@
 """Limits on memory, threads and disk: the `dask.config` keys under ``videoarray.``."""
 
+import math
 import multiprocessing
 import sys
 from functools import cache
@@ -31,7 +32,8 @@ def limit(key: str, automatic: int = 0) -> int:
     if value is None:
         return automatic
     try:
-        return parse_bytes(value) if isinstance(value, str) else int(value)
+        number = parse_bytes(value) if isinstance(value, str) else value
+        return max(0, math.ceil(min(number, sys.maxsize)))
     except (TypeError, ValueError):
         raise ValueError(f"videoarray.{key} must be a number or a size like '1GiB', not {value!r}") from None
 
@@ -51,7 +53,7 @@ def current_worker() -> Any:
 def thread_budget() -> int:
     """How many threads one read may keep busy.
 
-    Workers of dask, of a process pool or of a DataLoader have had the cores shared out among them already.
+    Workers of dask, of a `multiprocessing.Pool` or of a DataLoader have had the cores shared out already.
     """
     shared_out = multiprocessing.parent_process() is not None and multiprocessing.current_process().daemon
     return max(1, limit("threads", 1 if shared_out or current_worker() else _cores()))

@@ -20,8 +20,9 @@ from numpy.typing import NDArray
 
 from videoarray._planning.chunks import split_evenly
 from videoarray._planning.selection import Frames, as_array, cuts
-from videoarray._reading.read_ahead import READ_AHEAD
-from videoarray._reading.reader import Crop, Part, Reader
+from videoarray._reading.part import Part
+from videoarray._reading.playing import PLAYERS
+from videoarray._reading.reader import Crop, Reader
 from videoarray._values.forking import cached_property
 from videoarray._values.index import Ints
 from videoarray._values.limits import thread_budget
@@ -130,5 +131,5 @@ def read_frames(part: Part, frames: Frames, crop: Crop, chains: int, *waits: obj
 
 def read_frame(part: Part, frame: int, crop: Crop, keep_axis: bool) -> NDArray[Any]:
     """A frame on its own, as a viewer asks for it."""
-    pixels = part.reader.hand_over(READ_AHEAD.one(part.reader, frame, thread_budget()), crop)
+    pixels = part.reader.hand_over(PLAYERS.one(part.reader, frame, thread_budget()), crop)
     return pixels[None] if keep_axis else pixels

@@ -12,7 +12,7 @@ STEPS_OF_PLAYING = 3
 MOST_VIDEOS = 4  # the cameras of one rig are played together, as layers
 
 
-class ReadAhead:
+class Players:
     """Follows the few videos that were read last."""
 
     def __init__(self) -> None:
@@ -71,5 +71,5 @@ class _Player:
                 self._ready[number] = reader.one(number, threads)
 
 
-READ_AHEAD = ReadAhead()
-after_fork(READ_AHEAD.reset)
+PLAYERS = Players()
+after_fork(PLAYERS.reset)
