@@ -15,7 +15,7 @@ from videoarray._array import VideoArray
 from videoarray._inference.columns import Column, columns
 from videoarray._inference.outputs import Piece, Schema, agreeing, merged
 from videoarray._inference.runs import Code
-from videoarray._inference.schedule import Work, run_tasks
+from videoarray._inference.schedule import Call, Work, run_tasks
 from videoarray._inference.store import ResultStore
 from videoarray._inference.tally import tally
 from videoarray._inference.task import Job
@@ -206,7 +206,7 @@ def _run(job: Job, code: Code, tasks: list[Work], done: _Done, label: str, progr
                 report(pieces[0].start, pieces[-1].stop - pieces[0].start)
 
         if tasks:
-            run_tasks(job, code, tasks, report, receive)
+            run_tasks(Call(job, code, tasks, report, receive))
 
 
 def _in_memory(variables: dict[str, Column], attributes: dict[str, Any]) -> "xarray.Dataset":

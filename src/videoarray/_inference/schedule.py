@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import dask.base
@@ -24,30 +24,27 @@ INLINE_CODE_BYTES = 2**16
 STOP_SECONDS = 10
 
 
-def run_tasks(
-    job: Job,
-    code: Code,
-    tasks: Sequence[Work],
-    report: Report,
-    receive: Callable[[list[Piece]], None],
-) -> None:
-    """`report` hears of progress, from any thread; `receive` gets each task's pieces, in this one."""
+class Call(NamedTuple):
+    """One call of `map_frames`, as its client holds it."""
+
+    job: Job
+    code: Code
+    tasks: Sequence[Work]
+    report: Report  # hears of progress, from any thread
+    receive: Callable[[list[Piece]], None]  # gets each task's pieces, in the calling thread
+
+
+def run_tasks(call: Call) -> None:
     get = dask.base.get_scheduler() or dask.threaded.get
     client = getattr(get, "__self__", None)
     if "distributed" in sys.modules and isinstance(client, sys.modules["distributed"].Client):
-        _on_cluster(client, job, code, tasks, report, receive)
+        _on_cluster(client, call)
     else:
-        _locally(get, job, code, tasks, report, receive)
+        _locally(get, call)
 
 
-def _locally(
-    get: Any,
-    job: Job,
-    code: Code,
-    tasks: Sequence[Work],
-    report: Report,
-    receive: Callable[[list[Piece]], None],
-) -> None:
+def _locally(get: Any, call: Call) -> None:
+    job, code, tasks, report, receive = call
     run = run_for(job.run_id)
     run.report = report
     # Dask starts with the greatest key, so they count down for the video to be done from its start.
@@ -66,16 +63,10 @@ def _locally(
         run.wait_until_idle()
 
 
-def _on_cluster(
-    client: Any,
-    job: Job,
-    code: Code,
-    tasks: Sequence[Work],
-    report: Report,
-    receive: Callable[[list[Piece]], None],
-) -> None:
+def _on_cluster(client: Any, call: Call) -> None:
     from distributed import as_completed
 
+    job, code, tasks, report, receive = call
     _stop_abandoned_runs(client)
     job = replace(job, client_id=client.id)
     code = cloudpickle.dumps(code)  # so that the scheduler need not import the model
