@@ -177,6 +177,39 @@ def test_threads_do_not_hide_damage(tmp_path):
                 va.VideoArray(path, errors="raise")[packet]
 
 
+def assert_threads_see_damage(path):
+    with dask.config.set({"videoarray.threads": 1}):
+        frame = va.VideoArray(path).check().damaged[0]
+    for threads in (2, 4, 8) * 5:
+        POOL.reset()
+        with dask.config.set({"videoarray.threads": threads}), pytest.raises(va.DecodeError):
+            va.VideoArray(path, errors="raise")[frame]
+
+
+@quietly
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
+@pytest.mark.parametrize("frames", [13, 14, 16])
+def test_threads_do_not_hide_damage_in_a_run_of_few_packets(tmp_path, name, frames):
+    path = clips.write(tmp_path / name, frames, size=(480, 640), params="cabac=0:qp=10")
+    start, stop = clips.packet_spans(path)[-1]
+    assert_threads_see_damage(clips.overwrite(path, (start + 9 * stop) // 10, stop))
+
+
+@quietly
+@pytest.mark.parametrize("packet", [15, 16, 20])
+def test_threads_do_not_hide_damage_where_b_frames_begin_part_way(tmp_path, packet):
+    parts = [
+        clips.write(
+            tmp_path / "part.h264", 12, size=(480, 640), params=f"{params}:cabac=0:qp=10"
+        ).read_bytes()
+        for params in ("bframes=0", "bframes=3")
+    ]
+    (path := tmp_path / "joined.h264").write_bytes(b"".join(parts))
+    start, stop = clips.packet_spans(path)[packet]
+    path.write_bytes((data := path.read_bytes())[: (start + stop) // 2] + data[stop:])
+    assert_threads_see_damage(path)
+
+
 @pytest.mark.parametrize("share", [0.5, 0.71])
 @pytest.mark.parametrize("name", [name for name in CONTAINERS if "unindexed" not in name])
 def test_a_cut_file_gives_all_that_plays_and_says_so(sound, name, share, tmp_path):

@@ -10,6 +10,7 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
+from dask.graph_manipulation import bind, clone
 
 import videoarray as va
 from videoarray._reading.reader import Reader
@@ -94,6 +95,15 @@ def test_a_reduction_over_split_gops_holds_few_chunks(long_gops, counts, monkeyp
     reduce(va.imread(long_gops, chunks=5)).compute(scheduler="sync")
     assert max(most) <= 2  # of 40 in a GOP
     assert len(counts.packets) == 600
+
+
+@pytest.mark.parametrize("key", [slice(None), np.s_[[3, 150, 420], 2:], 77])
+def test_split_gops_can_be_cloned_and_bound(long_gops, counts, key):
+    array, packets_before = va.imread(long_gops, chunks=50)[key], []
+    parent = dask.delayed(lambda: packets_before.append(len(counts.packets)))()
+    assert np.array_equal(bind(array, parent).compute(), clips.play(long_gops)[key])
+    assert packets_before == [0]
+    assert np.array_equal(clone(array).compute(), array.compute())
 
 
 def test_a_single_keyframe_costs_linear_time(tmp_path, counts):

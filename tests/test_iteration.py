@@ -67,7 +67,7 @@ def test_a_gop_has_a_core_of_its_own_if_it_fits_and_else_the_decoder_has_threads
     assert set(decoder_threads) == {expected}
 
 
-def test_a_paused_iterator_holds_no_thread_and_no_more_than_its_room(long_gops, tmp_path, counts):
+def test_a_paused_iterator_stops_when_its_room_is_full(long_gops, tmp_path, counts):
     video = va.VideoArray(clips.remux(long_gops, tmp_path / "long.mp4", repeats=5))
     with dask.config.set({"videoarray.look-ahead": 200 * FRAME_BYTES}):
         frames = iter(video)

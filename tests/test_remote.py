@@ -7,6 +7,7 @@ import pickle
 import shutil
 import signal
 import tarfile
+import threading
 import traceback
 import uuid
 import zipfile
@@ -336,6 +337,29 @@ def test_ctrl_c_during_a_stalled_read(server, truth):
         video[50]
     server.reset()
     assert np.array_equal(video[50], truth[50])
+
+
+@pytest.mark.parametrize("read", [lambda video: video[:], list, va.VideoArray.check])
+def test_ctrl_c_also_ends_the_threads_that_wait_for_the_server(long_gops, read, pauses):
+    """Python would wait for them at exit, through every timeout and retry."""
+    first, main_thread = threading.Lock(), threading.main_thread().ident
+
+    def stall(*request):
+        if first.acquire(blocking=False):
+            signal.pthread_kill(main_thread, signal.SIGINT)
+        return "stall"
+
+    with serve(long_gops.parent) as server, dask.config.set({"videoarray.threads": 2}):
+        video = va.VideoArray(server.url(long_gops.name))
+        go_cold()
+        server.always = stall
+        with default_ctrl_c(), pytest.raises(KeyboardInterrupt):
+            read(video)
+        for thread in threading.enumerate():
+            if thread.name.startswith("videoarray") and not thread.daemon and thread.is_alive():
+                thread.join(20)
+                assert not thread.is_alive()
+    assert not pauses
 
 
 # Kinds of URL

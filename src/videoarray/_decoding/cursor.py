@@ -162,7 +162,9 @@ class Cursor:
         quick = mode is Mode.QUICK
         self._kept.clear()
         self._ledger = None
-        same = self._decoder and self._decoder.threads == threads_for(header.decoder, threads)
+        same = self._decoder and self._decoder.threads == threads_for(
+            header.decoder, self.stream.decoder_settings, threads
+        )
         if self._decoder and quick and same and self._reusable:
             self._decoder.flush()
         else:
@@ -181,7 +183,7 @@ class Cursor:
     def _new_decoder(self, threads: int, strict: bool) -> Decoder:
         header = self.stream.index.header
         decoder = Decoder(
-            header.decoder, header.decoder_settings, bytes.fromhex(header.extradata), threads, strict
+            header.decoder, self.stream.decoder_settings, bytes.fromhex(header.extradata), threads, strict
         )
         if self.stream.syntax.needs_primer:
             _try(decoder, make_packet(self._packets.primer(), -1))

@@ -1,4 +1,11 @@
-"""One FFmpeg decoder, made from the index alone."""
+"""One FFmpeg decoder, made from the index alone.
+
+Note [Late damage flags]
+    H.264's decoder copies a reordered picture's damage flag when it outputs the picture, perhaps while
+    another thread still decodes it. So pictures are held back by one more round of threads. A drain outputs
+    them all at once, so it is preceded by a round of packets that neither hold nor release a picture
+    (test_damage.py::test_threads_do_not_hide_damage and the tests after it).
+"""
 
 import ctypes
 import os
@@ -19,6 +26,8 @@ THREAD_TYPES = {
     **dict.fromkeys(("ffv1", "prores", "jpeg2000", "dnxhd"), "SLICE"),
 }
 MOST_THREADS = 8
+H264_MOST_DELAY = 16
+H264_DELIMITER = b"\x09\xf0"
 _SETTINGS = (
     *("width", "height", "pix_fmt", "bits_per_coded_sample", "bits_per_raw_sample", "reorder_depth"),
     *("color_range", "colorspace", "color_primaries", "color_trc", "field_order", "chroma_sample_location"),
@@ -73,17 +82,14 @@ class Decoder:
             else:
                 options[key] = str(value)
         context.extradata = extradata or None
-        context.thread_count = self.threads = threads_for(name, threads)
+        context.thread_count = self.threads = threads_for(name, settings, threads)
         context.thread_type = THREAD_TYPES.get(name, "SLICE")
         self._fillers: list[bytes] = []
-        if name == "h264" and self.threads > 1 and context.reorder_depth:
-            # A reordered picture's damage flag is copied at output, perhaps while another thread still
-            # decodes it. Holding pictures back by one round of threads closes that race
-            # (test_damage.py::test_threads_do_not_hide_damage).
-            context.reorder_depth = min(16, context.reorder_depth + self.threads)
-            # A drain outputs all pictures at once, so a round of "end of sequence" units must come before it.
-            prefix = (1).to_bytes((extradata[4] & 3) + 1 if extradata[:-6].startswith(b"\1") else 4)
-            self._fillers = [prefix + b"\x0a"] * (self.threads - 1)
+        if name == "h264" and self.threads > 1 and context.reorder_depth:  # see Note [Late damage flags]
+            context.reorder_depth += self.threads
+            has_lengths = extradata[:-6].startswith(b"\1")
+            prefix = len(H264_DELIMITER).to_bytes((extradata[4] & 3) + 1) if has_lengths else b"\0\0\0\1"
+            self._fillers = [prefix + H264_DELIMITER] * (self.threads - 1)
         if strict and name != "h264":
             options["err_detect"] = "crccheck+explode"
         context.options = options
@@ -94,9 +100,13 @@ class Decoder:
     def decode(self, packet: Any) -> list[av.VideoFrame]:
         """The pictures that are ready; with None, all that are left."""
         pictures: list[av.VideoFrame] = []
-        if packet is None:
-            for filler in self._fillers:
-                pictures += self._context.decode(make_packet(filler, -1))
+        if packet is None and self._fillers:
+            self._context.skip_frame = "NONREF"  # or a packet with no picture is an error
+            try:
+                for filler in self._fillers:
+                    pictures += self._context.decode(make_packet(filler, -1))
+            finally:
+                self._context.skip_frame = "DEFAULT"
         pictures += self._context.decode(packet)
         return pictures
 
@@ -104,7 +114,9 @@ class Decoder:
         self._context.flush_buffers()
 
 
-def threads_for(name: str, threads: int) -> int:
+def threads_for(name: str, settings: dict[str, Any], threads: int) -> int:
+    if name == "h264":
+        threads = max(1, min(threads, H264_MOST_DELAY - settings.get("reorder_depth", 0)))
     return min(threads, MOST_THREADS) if name in THREAD_TYPES else 1
 
 

@@ -1,7 +1,12 @@
 """A video stream ready to be decoded: its bytes, its index, and where decoding can start."""
 
+from typing import Any
+
+import numpy as np
+
 from videoarray._bitstream.codecs import syntax_for
 from videoarray._bitstream.syntax import Syntax
+from videoarray._decoding.decoder import H264_MOST_DELAY
 from videoarray._storage.source import Source
 from videoarray._values.forking import cached_property
 from videoarray._values.index import Index
@@ -25,6 +30,20 @@ class Stream:
         for preamble in header.preambles[:64]:
             syntax.note_headers(bytes.fromhex(preamble))
         return syntax
+
+    @cached_property
+    def decoder_settings(self) -> dict[str, Any]:
+        """The header's, which knows only how the file's start is reordered: see Note [Late damage flags]."""
+        header = self.index.header
+        if header.decoder != "h264":
+            return header.decoder_settings
+        shown = self.index.packet_frames[self.index.packet_frames >= 0]
+        seen = int((np.arange(len(shown)) - shown).max())
+        may_change = len(header.preambles) > 1 or bool(header.side_data)
+        depth = max(
+            header.decoder_settings.get("reorder_depth", 0), min(seen, H264_MOST_DELAY), int(may_change)
+        )
+        return {**header.decoder_settings, "reorder_depth": depth}
 
     def key_for(self, frame: int) -> int:
         """The last keyframe, by its place in `Index.keyframes`, from which `frame` can be decoded."""

@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 
 from videoarray._inference.columns import Column
 from videoarray._inference.outputs import Kind, Piece
-from videoarray._reading.threads import map_in_order
 from videoarray._storage import files, zarr_files
 from videoarray._storage.place import Place
 from videoarray._values.errors import VideoError
+from videoarray._values.threads import map_in_order
 
 if TYPE_CHECKING:
     import xarray
@@ -99,7 +99,7 @@ class ResultStore:
 
     def pieces(self) -> list[Piece]:
         threads = 1 if self.place.local else REMOTE_THREADS
-        found = map_in_order(lambda span, _: self.piece(*span), self.piece_names(), threads, 4 * threads)
+        found = map_in_order(lambda span: self.piece(*span), self.piece_names(), threads, 4 * threads)
         return [piece for piece in found if piece]
 
     def piece(self, start: int, stop: int) -> Piece | None:

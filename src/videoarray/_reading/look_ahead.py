@@ -1,7 +1,7 @@
 """Several streams of results, made side by side on threads and handed over in order.
 
 No thread ever waits for the caller. One that finds no room ends, and the caller starts another once it has
-made some. An iterator that is left half-way therefore holds no thread, and cannot hang an exit.
+made some. An iterator that is left half-way therefore soon has nothing running.
 """
 
 import threading
@@ -9,6 +9,8 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
+
+from videoarray._values.threads import until
 
 Item = TypeVar("Item")
 NEXT_ITEMS = 2  # of the stream that the caller is at, so many may wait whatever the others hold
@@ -37,14 +39,14 @@ class LookAhead(Generic[Item]):
         self._most_threads, self._most_items = threads, most_items
         self._threads = self._held = self._room = 0
         self._changed = threading.Condition(threading.Lock())
-        self._abandoned = False
+        self._given_up = threading.Event()
 
     def __iter__(self) -> Iterator[Item]:
         try:
             while (item := self._take()) is not None:
                 yield item
         finally:
-            self._abandoned = True  # without the lock, which a forked child may have inherited held
+            self._given_up.set()  # without `_changed`, which a forked child may have inherited held
 
     def _take(self) -> Item | None:
         with self._changed:
@@ -72,11 +74,12 @@ class LookAhead(Generic[Item]):
     def _start_threads(self) -> None:
         while self._threads < self._most_threads and (lane := self._claim()):
             self._threads += 1
-            threading.Thread(target=self._work, args=(lane,), name="videoarray").start()
+            context = until(self._given_up)
+            threading.Thread(target=context.run, args=(self._work, lane), name="videoarray").start()
 
     def _claim(self) -> _Lane[Item] | None:
         """The earliest lane that there is room to advance by one item."""
-        if self._abandoned or not self._lanes:
+        if self._given_up.is_set() or not self._lanes:
             return None
         first = self._lanes[0]
         lane: _Lane[Item] | None = None

@@ -9,12 +9,12 @@ import numpy as np
 from videoarray._planning.selection import Frames, cuts, runs
 from videoarray._reading.report import Report, report_of
 from videoarray._reading.segment import Frame
-from videoarray._reading.threads import map_in_order
 from videoarray._reading.video import Video
 from videoarray._values.index import Ints
 from videoarray._values.limits import thread_budget
 from videoarray._values.progress import progress_bar
 from videoarray._values.text import printable
+from videoarray._values.threads import check_wanted, map_in_order
 
 MOST_JOB_FRAMES = 512
 
@@ -48,10 +48,9 @@ def _run(video: Video, label: str, frames: Frames, read: Callable[[Frames, int],
         f"{label} {printable(video.short_name)}", length, initial=length - len(frames), leave=False
     ) as bar:
 
-        def work(job: tuple[int, int], cancelled: threading.Event) -> None:
+        def work(job: tuple[int, int]) -> None:
             for frame in read(frames[job[0] : job[1]], threads // workers):
-                if cancelled.is_set():
-                    return
+                check_wanted()
                 status[frame.number] = frame.status
                 with lock:
                     bar.update()

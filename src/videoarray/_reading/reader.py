@@ -1,6 +1,5 @@
 """Frames by number across segments, through the frame cache and under the error policy."""
 
-import threading
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,12 +15,12 @@ from videoarray._reading import policy
 from videoarray._reading.buffers import BUFFERS, keep_frames_on_the_heap
 from videoarray._reading.memory import check_fits
 from videoarray._reading.segment import Frame, Segment
-from videoarray._reading.threads import fair_share, map_in_order
 from videoarray._storage.frame_cache import FrameCache
 from videoarray._values.forking import cached_property
 from videoarray._values.index import Ints
 from videoarray._values.limits import limit
 from videoarray._values.status import GOOD
+from videoarray._values.threads import check_wanted, fair_share, map_in_order
 
 Crop = tuple[slice | int, ...]
 SMALL_PIXELS = 320 * 240  # below this, handing a packet to a thread costs more than it saves
@@ -112,14 +111,13 @@ class Reader:
             edges = runs(frames, self.safe_keyframes, len(frames) // (8 * threads)).tolist()
         workers = min(threads, len(edges) - 1)
 
-        def fill(job: tuple[int, int], cancelled: threading.Event) -> set[range]:
+        def fill(job: tuple[int, int]) -> set[range]:
             damage = set()
             for at, frame in enumerate(self.frames(frames[job[0] : job[1]], threads // workers), job[0]):
                 out[rows[at]] = frame.pixels[crop]
                 if frame.status != GOOD:
                     damage.add(frame.damage)
-                if cancelled.is_set():
-                    break
+                check_wanted()
             return damage
 
         self.warn(set().union(*map_in_order(fill, pairwise(edges), workers, len(edges))))

@@ -1,7 +1,6 @@
 """An opened video: its segments joined along time, and the facts about it."""
 
 import contextlib
-import threading
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from fractions import Fraction
@@ -14,7 +13,6 @@ from videoarray._planning.chunks import Chunks, chunk_boundaries
 from videoarray._reading import indexes, policy
 from videoarray._reading.reader import Reader
 from videoarray._reading.segment import Segment, whole_segment
-from videoarray._reading.threads import map_in_order
 from videoarray._storage import frame_cache, saved_index
 from videoarray._storage.frame_cache import FrameCache
 from videoarray._storage.place import Place
@@ -27,6 +25,7 @@ from videoarray._values.limits import thread_budget
 from videoarray._values.options import Options
 from videoarray._values.orientation import rotation_degrees
 from videoarray._values.progress import scan_bar
+from videoarray._values.threads import map_in_order
 
 GAP_STEPS = 1.5  # a step this many times the usual one has lost a frame
 OPENING_THREADS = 16
@@ -191,7 +190,7 @@ def _join(opened: list[tuple[Source, Index]], options: Options) -> tuple[Segment
 
 
 def _open_all(places: Sequence[Place], options: Options) -> list[tuple[Source, Index]]:
-    def open_one(place: Place, cancelled: threading.Event | None = None) -> tuple[Source, Index]:
+    def open_one(place: Place) -> tuple[Source, Index]:
         source = Source.open(place)
         return source, indexes.index_for(source, options, several=len(places) > 1)
 

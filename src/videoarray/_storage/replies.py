@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Coroutine
 from typing import Any, NamedTuple, TypeVar
 
+from videoarray._values.threads import check_wanted
+
 T = TypeVar("T")
 
 
@@ -14,7 +16,7 @@ class Reply(NamedTuple):
 
 
 def wait(filesystem: Any, request: Coroutine[Any, Any, T]) -> T:
-    """Run a request on fsspec's loop. Unlike with `fsspec.asyn.sync`, Ctrl-C also cancels it."""
+    """Run a request on fsspec's loop. Unlike with `fsspec.asyn.sync`, giving up also cancels it."""
     future = asyncio.run_coroutine_threadsafe(request, filesystem.loop)
     try:
         while True:
@@ -23,5 +25,6 @@ def wait(filesystem: Any, request: Coroutine[Any, Any, T]) -> T:
             except TimeoutError:
                 if future.done():
                     return future.result()
+            check_wanted()
     finally:
         future.cancel()

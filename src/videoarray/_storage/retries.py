@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import NoReturn, TypeVar
 
 from videoarray._values.limits import limit
+from videoarray._values.threads import check_wanted
 
 T = TypeVar("T")
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.1, 10
@@ -18,6 +19,7 @@ def attempts() -> Iterator[int]:
     yield 1
     pause = FIRST_PAUSE_SECONDS
     for retry in range(limit("retries")):
+        check_wanted()
         time.sleep(pause * _jitter.uniform(0.5, 1))
         pause = min(LONGEST_PAUSE_SECONDS, 2 * pause)
         yield retry + 2

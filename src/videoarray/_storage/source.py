@@ -7,7 +7,6 @@ costs microseconds and leaves nothing to leak, to lock or to share across a fork
 import os
 import stat
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from videoarray._storage import remote
@@ -17,10 +16,12 @@ from videoarray._storage.retries import LASTING, attempts
 from videoarray._values.digest import digest_of
 from videoarray._values.errors import VideoError
 from videoarray._values.forking import cached_property
+from videoarray._values.threads import map_in_order
 
 END_BYTES = 2**18
 SAMPLE_BYTES = 4096
 SAMPLES = 16
+REQUESTS, BATCH_RANGES = 16, 256
 
 
 @dataclass(frozen=True)
@@ -63,12 +64,11 @@ class Source:
     def read_each(self, ranges: Iterable[tuple[int, int]]) -> Iterator[bytes]:
         """Many small ranges inside the file: with one open for each batch, or with concurrent requests."""
         wanted = list(ranges)
-        for first in range(0, len(wanted), 256):
-            if self.place.local:
-                yield from self._read_local(wanted[first : first + 256])
-            else:
-                with ThreadPoolExecutor(16) as threads:
-                    yield from threads.map(lambda span: self.read(*span), wanted[first : first + 256])
+        if not self.place.local:
+            yield from map_in_order(lambda span: self.read(*span), wanted, REQUESTS, BATCH_RANGES)
+            return
+        for first in range(0, len(wanted), BATCH_RANGES):
+            yield from self._read_local(wanted[first : first + BATCH_RANGES])
 
     def check_unchanged(self) -> None:
         """For local files only: a remote one is checked by every request."""

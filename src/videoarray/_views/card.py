@@ -3,7 +3,6 @@
 import base64
 import contextlib
 import io
-import threading
 from html import escape
 from typing import Any
 
@@ -13,12 +12,12 @@ from numpy.typing import NDArray
 
 from videoarray._decoding.convert import Converter
 from videoarray._decoding.cursor import Cursor
-from videoarray._reading.threads import map_in_order
 from videoarray._reading.video import Video
 from videoarray._values.errors import VideoError
 from videoarray._values.index import Ints
 from videoarray._values.options import Pixels
 from videoarray._values.text import clock, printable
+from videoarray._values.threads import map_in_order
 
 THUMBNAILS = 6
 THUMBNAIL_HEIGHT = 96
@@ -107,7 +106,7 @@ def _thumbnails(video: Video) -> list[str]:
     chosen = np.unique(starts[np.linspace(0, len(starts) - 1, THUMBNAILS).round().astype(int)]).tolist()
     small = Pixels("rgb24", THUMBNAIL_HEIGHT, None, video.options.pixels.rotate)
 
-    def draw(frame: int, cancelled: threading.Event) -> str:
+    def draw(frame: int) -> str:
         segment = video.reader.segment_of(frame)
         key = int(segment.stream.index.keyframes.searchsorted(frame - segment.frames.start))
         with contextlib.suppress(VideoError, OSError):  # a repr that fails would hide the facts as well

@@ -8,7 +8,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 from dask.base import is_dask_collection
-from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task
 
 from videoarray._planning.chunks import Chunks
@@ -17,7 +17,7 @@ from videoarray._reading.memory import check_fits
 from videoarray._reading.part import Part
 from videoarray._reading.video import Video
 from videoarray._values.digest import digest_of
-from videoarray._views.dask_graph import Layout, ReadTasks, read_frame
+from videoarray._views.dask_graph import Layout, ReadLayer, ReadTasks, read_frame
 
 
 def to_dask(video: Video, chunks: Chunks) -> da.Array:
@@ -95,7 +95,7 @@ def _build(layout: Layout, selection: Selection, chain: bool = True) -> Any:
         tasks: Any = {key: Task(key, read_frame, Part(reader, frame, frame), frame, crop, keep_axis)}
     else:
         tasks = ReadTasks(name, reader, frames, edges, crop, len(shape), chain)
-    graph = HighLevelGraph({name: MaterializedLayer(tasks)}, {name: set()})
+    graph = HighLevelGraph({name: ReadLayer(tasks)}, {name: set()})
     array = _from_graph(graph, name, chunks, np.empty((0,) * len(shape), reader.dtype))
     return array[reorder] if keep_axis and reorder is not None else array
 

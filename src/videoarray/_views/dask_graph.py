@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from dask.highlevelgraph import MaterializedLayer
 from dask.task_spec import Task, TaskRef
 from numpy.typing import NDArray
 
@@ -108,6 +109,16 @@ class ReadTasks(Mapping[Any, Task]):
 
     def _baton_key(self, piece: int) -> tuple[str, int]:
         return f"baton-{self._name}", piece
+
+
+class ReadLayer(MaterializedLayer):
+    def clone(self, keys: Any, seed: Any, bind_to: Any = None) -> Any:
+        """For `dask.graph_manipulation`, which finds dependencies only in tasks that are plain tuples."""
+        plain = {
+            key: (task.func, *(item.key if isinstance(item, TaskRef) else item for item in task.args))
+            for key, task in self.items()
+        }
+        return MaterializedLayer(plain).clone(keys, seed, bind_to)
 
 
 def _turn() -> None:
