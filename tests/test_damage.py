@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import videoarray as va
+from videoarray._decoding.decoder import Decoder, make_packet
 from videoarray._decoding.pool import POOL
 from videoarray._reading.policy import MOST_MESSAGES
 
@@ -208,6 +209,34 @@ def test_threads_do_not_hide_damage_where_b_frames_begin_part_way(tmp_path, pack
     start, stop = clips.packet_spans(path)[packet]
     path.write_bytes((data := path.read_bytes())[: (start + stop) // 2] + data[stop:])
     assert_threads_see_damage(path)
+
+
+def test_av1_gives_each_picture_with_its_packet(sound):
+    """So an error cannot come after the picture that it is about."""
+    path, _ = sound("av1.mp4")
+    header = va.VideoArray(path)._video.indexes[0].header
+    decoder = Decoder(header.decoder, header.decoder_settings, bytes.fromhex(header.extradata), 4, True)
+    for number, (data, _) in enumerate(crafted.payloads(path)):
+        assert [picture.pts for picture in decoder.decode(make_packet(data, number))] == [number]
+    assert decoder.threads == 4
+
+
+@quietly
+@pytest.mark.parametrize("name", ["h264.mp4", "hevc.mp4", "vp9.webm", "av1.mp4", "ffv1.mkv"])
+def test_threads_change_no_frames_status(sound, name, tmp_path):
+    source, _ = sound(name)
+    spans, damaged = clips.packet_spans(source), 0
+    for packet in range(13, 60, 4):
+        start, stop = spans[packet]
+        path = shutil.copy(source, tmp_path / f"{packet}-{name}")
+        reader = va.VideoArray(clips.overwrite(path, start + (stop - start) // 8, stop, packet))._video.reader
+        found = []
+        for threads in (1, 2, 6):
+            POOL.reset()
+            found.append([frame.status for frame in reader.frames(range(60), threads)])
+        assert found[0] == found[1] == found[2]
+        damaged += any(found[0])
+    assert damaged
 
 
 @pytest.mark.parametrize("share", [0.5, 0.71])

@@ -35,6 +35,7 @@ GENERAL = {"h264": Recipe("mp4", "libx264", 1920, 1080, 1000, 250, _X264)}
 KINDS = {
     "hevc": Recipe("mp4", "libx265", 1280, 720, 480, 120, _X265),
     "vp9": Recipe("webm", "libvpx-vp9", 1280, 720, 480, 120, {"deadline": "realtime", "cpu-used": "8"}),
+    "av1": Recipe("mp4", "libsvtav1", 1280, 720, 480, 120, {"preset": "10"}),
     "mjpeg": Recipe("avi", "mjpeg", 1280, 720, 240, 1, {"b": "40M"}, "yuvj420p"),
     "ffv1": Recipe("mkv", "ffv1", 640, 480, 240, 1, {"level": "3"}),
     "camera": Recipe("mp4", "libx264", 1920, 1080, 180, 15, {**_X264, "b": "24M", "bf": "0"}),

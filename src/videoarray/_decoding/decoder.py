@@ -90,6 +90,10 @@ class Decoder:
             has_lengths = extradata[:-6].startswith(b"\1")
             prefix = len(H264_DELIMITER).to_bytes((extradata[4] & 3) + 1) if has_lengths else b"\0\0\0\1"
             self._fillers = [prefix + H264_DELIMITER] * (self.threads - 1)
+        if name == "libdav1d":
+            # With several pictures under way, it outputs one that failed and reports that packets later
+            # (test_damage.py::test_av1_gives_each_picture_with_its_packet).
+            options["max_frame_delay"] = "1"
         if strict and name != "h264":
             options["err_detect"] = "crccheck+explode"
         context.options = options
