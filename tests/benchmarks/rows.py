@@ -114,7 +114,6 @@ OPEN_ROWS = {
 SCALING_ROWS = {"scaling": "iterated", "scaling-map": "mapped", "scaling-dask": "reduced"}
 MEMORY_ROWS = {"memory": "iterated", "memory-map": "mapped", "memory-dask": "reduced"}
 ALL_ROWS = (*ROWS, *SCALING_ROWS, *MEMORY_ROWS, *OPEN_ROWS)
-DEFAULT_ROWS = (*ROWS, "scaling", "memory", *OPEN_ROWS)
 KIND_ROWS = ("random", "rgb")
 
 

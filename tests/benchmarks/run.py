@@ -83,7 +83,7 @@ def programme(sources: list[str], chosen: list[str] | None) -> Iterator[tuple[vi
     asked_for = set()
     for source in (name for given in sources for name in (videos.KINDS if given == "kinds" else [given])):
         is_kind = source in videos.KINDS
-        wanted = chosen or (rows.KIND_ROWS if is_kind else rows.DEFAULT_ROWS)
+        wanted = chosen or (rows.KIND_ROWS if is_kind else rows.ALL_ROWS)
         asked_for.update(wanted)
         if names := [name for name in wanted if name not in rows.OPEN_ROWS]:
             video = (
