@@ -63,15 +63,14 @@ class Contest:
         return results
 
     def in_turn(self, entries: Sequence[tuple[str, Work]], repeats: int | None = None) -> list[Result]:
-        """Measure those of `entries` that are present and that no earlier row has measured."""
+        """Measure those of `entries` that are present, afresh: the machine's speed drifts between rows."""
         results = [self._results.setdefault(e, Result(*e)) for e in entries if e[0] in self._launchers]
-        fresh = [result for result in results if not result.finalist]
-        for result in fresh:
+        for result in results:
             if result.work.primed:
                 self._measure(result)
             result.finalist, result.times, result.peak_bytes = True, [], 0
         for _ in range(repeats or self._repeats):
-            for result in fresh:
+            for result in results:
                 self._measure(result)
         return results
 

@@ -12,7 +12,7 @@ FASTEST = "fastest peer"
 
 @dataclass(frozen=True)
 class Work:
-    """One way of reading. Rows that share a work share its measurements."""
+    """One way of reading. Rows that share a work share its trials."""
 
     method: str  # A method of the readers, or "cold" or "open", which the stopwatch arranges itself.
     numbers: Callable[[Video], Sequence[int]]
