@@ -218,7 +218,6 @@ def test_av1_gives_each_picture_with_its_packet(sound):
     decoder = Decoder(header.decoder, header.decoder_settings, bytes.fromhex(header.extradata), 4, True)
     for number, (data, _) in enumerate(crafted.payloads(path)):
         assert [picture.pts for picture in decoder.decode(make_packet(data, number))] == [number]
-    assert decoder.threads == 4
 
 
 @quietly

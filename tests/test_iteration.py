@@ -67,6 +67,13 @@ def test_a_gop_has_a_core_of_its_own_if_it_fits_and_else_the_decoder_has_threads
     assert set(decoder_threads) == {expected}
 
 
+def test_a_decoder_without_threads_gets_a_second_run_that_fits_only_in_part(tmp_path, counts):
+    path = clips.write(tmp_path / "a.avi", 600, "mpeg4", gop=300, options={"sc_threshold": "1000000"})
+    with dask.config.set({"videoarray.look-ahead": 100 * FRAME_BYTES}):
+        assert clips.numbers_of(va.VideoArray(path)) == list(range(600))
+    assert len(counts.seeks) == 2
+
+
 def test_a_paused_iterator_stops_when_its_room_is_full(long_gops, tmp_path, counts):
     video = va.VideoArray(clips.remux(long_gops, tmp_path / "long.mp4", repeats=5))
     with dask.config.set({"videoarray.look-ahead": 200 * FRAME_BYTES}):

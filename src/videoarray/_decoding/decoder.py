@@ -20,9 +20,10 @@ from videoarray._values.errors import VideoError
 from videoarray._values.limits import limit
 
 SideData = Iterable[tuple[str, bytes]]
-# Other decoders gain little from threads, or stop reporting damage with them.
+# Other decoders gain little from threads, or stop reporting damage with them. AV1's outputs a picture that
+# failed, and says so only packets later (test_damage.py::test_av1_gives_each_picture_with_its_packet).
 THREAD_TYPES = {
-    **dict.fromkeys(("h264", "hevc", "vvc", "vp8", "vp9", "libdav1d"), "FRAME"),
+    **dict.fromkeys(("h264", "hevc", "vvc", "vp8", "vp9"), "FRAME"),
     **dict.fromkeys(("ffv1", "prores", "jpeg2000", "dnxhd"), "SLICE"),
 }
 MOST_THREADS = 8
@@ -90,10 +91,6 @@ class Decoder:
             has_lengths = extradata[:-6].startswith(b"\1")
             prefix = len(H264_DELIMITER).to_bytes((extradata[4] & 3) + 1) if has_lengths else b"\0\0\0\1"
             self._fillers = [prefix + H264_DELIMITER] * (self.threads - 1)
-        if name == "libdav1d":
-            # With several pictures under way, it outputs one that failed and reports that packets later
-            # (test_damage.py::test_av1_gives_each_picture_with_its_packet).
-            options["max_frame_delay"] = "1"
         if strict and name != "h264":
             options["err_detect"] = "crccheck+explode"
         context.options = options
@@ -116,6 +113,11 @@ class Decoder:
 
     def flush(self) -> None:
         self._context.flush_buffers()
+
+
+def overlaps_pictures(name: str) -> bool:
+    """Whether threads let this decoder work on several pictures at once."""
+    return THREAD_TYPES.get(name) == "FRAME"
 
 
 def threads_for(name: str, settings: dict[str, Any], threads: int) -> int:

@@ -2,7 +2,7 @@
 
 A GOP a core is the cheapest way to decode, but the frames of a later GOP must wait for their turn. So as many
 GOPs run side by side as ``videoarray.look-ahead`` has room for, and the other cores go to threads within each
-decoder.
+decoder, where it can use them.
 """
 
 import os
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from videoarray._decoding.decoder import overlaps_pictures
 from videoarray._planning.selection import runs
 from videoarray._reading.look_ahead import LookAhead
 from videoarray._reading.reader import Reader
@@ -43,7 +44,10 @@ def _in_turn(reader: Reader, frames: range, threads: int) -> Iterator[Frame]:
     edges = runs(frames, reader.safe_keyframes, min(MOST_RUN_FRAMES, RUN_BYTES // size))
     lengths = np.sort(np.diff(edges))
     usual = int(lengths[lengths.cumsum().searchsorted(len(frames) / 2)])  # of the run of the median frame
-    workers = min(threads, MOST_WORKERS, len(lengths), 1 + room // (usual * size))
+    runs_ahead = room // (usual * size)
+    if room >= size and not overlaps_pictures(reader.segments[0].header.decoder):
+        runs_ahead += 1  # a part of one is better than an idle core
+    workers = min(threads, MOST_WORKERS, len(lengths), 1 + runs_ahead)
     if workers == 1:
         return (_own(reader, frame) for frame in reader.frames(frames, pipeline_threads(threads)))
     count = max(1, min(MOST_BLOCK_FRAMES, BLOCK_BYTES // size))
