@@ -162,9 +162,8 @@ class Cursor:
         quick = mode is Mode.QUICK
         self._kept.clear()
         self._ledger = None
-        same = self._decoder and self._decoder.threads == threads_for(
-            header.decoder, self.stream.decoder_settings, threads
-        )
+        threads = threads_for(header.decoder, self.stream.threaded_settings, threads)
+        same = self._decoder and self._decoder.threads == threads
         if self._decoder and quick and same and self._reusable:
             self._decoder.flush()
         else:
@@ -182,9 +181,8 @@ class Cursor:
 
     def _new_decoder(self, threads: int, strict: bool) -> Decoder:
         header = self.stream.index.header
-        decoder = Decoder(
-            header.decoder, self.stream.decoder_settings, bytes.fromhex(header.extradata), threads, strict
-        )
+        settings = self.stream.threaded_settings if threads > 1 else header.decoder_settings
+        decoder = Decoder(header.decoder, settings, bytes.fromhex(header.extradata), threads, strict)
         if self.stream.syntax.needs_primer:
             _try(decoder, make_packet(self._packets.primer(), -1))
             decoder.flush()

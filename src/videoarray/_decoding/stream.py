@@ -32,8 +32,8 @@ class Stream:
         return syntax
 
     @cached_property
-    def decoder_settings(self) -> dict[str, Any]:
-        """The header's, which knows only how the file's start is reordered: see Note [Late damage flags]."""
+    def threaded_settings(self) -> dict[str, Any]:
+        """The header knows only how the file's start is reordered: see Note [Late damage flags]."""
         header = self.index.header
         if header.decoder != "h264":
             return header.decoder_settings
