@@ -16,7 +16,7 @@ from clips import write
 import videoarray as va
 from videoarray._decoding.pool import POOL
 from videoarray._reading import segment
-from videoarray._reading.part import Part
+from videoarray._reading.reader import Part
 from videoarray._scanning.playback import Playback
 from videoarray._scanning.table import TableBuilder
 from videoarray._values import progress

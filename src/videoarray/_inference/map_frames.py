@@ -21,7 +21,7 @@ from videoarray._inference.tally import tally
 from videoarray._inference.task import Job
 from videoarray._planning.selection import Frames, Selection, as_array, runs
 from videoarray._reading import policy
-from videoarray._reading.part import Part
+from videoarray._reading.reader import Part
 from videoarray._reading.video import Video
 from videoarray._storage.segments import Sources
 from videoarray._values.digest import digest_of

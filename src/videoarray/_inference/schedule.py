@@ -17,7 +17,7 @@ from videoarray._inference.runs import Code, clients_of_runs, run_for, stop_on_w
 from videoarray._inference.tally import Report
 from videoarray._inference.task import Job, run_task
 from videoarray._planning.selection import Frames
-from videoarray._reading.part import Part
+from videoarray._reading.reader import Part
 
 Work = tuple[Part, int, Frames]
 INLINE_CODE_BYTES = 2**16

@@ -17,8 +17,7 @@ from videoarray._inference.runs import Code, Run, run_for
 from videoarray._inference.store import ResultStore
 from videoarray._planning.selection import Frames, as_array
 from videoarray._reading.buffers import BUFFERS
-from videoarray._reading.part import Part
-from videoarray._reading.reader import Reader
+from videoarray._reading.reader import Part, Reader
 from videoarray._reading.segment import Frame
 from videoarray._values.index import Ints
 from videoarray._values.limits import current_worker, thread_budget

@@ -14,7 +14,7 @@ from dask.task_spec import Task
 from videoarray._planning.chunks import Chunks
 from videoarray._planning.selection import Selection
 from videoarray._reading.memory import check_fits
-from videoarray._reading.part import Part
+from videoarray._reading.reader import Part
 from videoarray._reading.video import Video
 from videoarray._values.digest import digest_of
 from videoarray._views.dask_graph import Layout, ReadLayer, ReadTasks, read_frame

@@ -21,9 +21,8 @@ from numpy.typing import NDArray
 
 from videoarray._planning.chunks import split_evenly
 from videoarray._planning.selection import Frames, as_array, cuts
-from videoarray._reading.part import Part
 from videoarray._reading.playing import PLAYERS
-from videoarray._reading.reader import Crop, Reader
+from videoarray._reading.reader import Crop, Part, Reader
 from videoarray._values.forking import cached_property
 from videoarray._values.index import Ints
 from videoarray._values.limits import thread_budget
