@@ -119,7 +119,7 @@ class Place:
 
     def retry(self, action: Callable[[], T]) -> T:
         """Do I/O with retries. What is raised names this place, and none of its secrets."""
-        return with_retries(action, str(self), self.scrub)
+        return with_retries(action, self, self.scrub)
 
     def scrub(self, text: str) -> str:
         """Take this place's secrets out of a message."""

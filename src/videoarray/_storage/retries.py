@@ -25,7 +25,7 @@ def attempts() -> Iterator[int]:
         yield retry + 2
 
 
-def with_retries(action: Callable[[], T], name: str, scrub: Callable[[str], str]) -> T:
+def with_retries(action: Callable[[], T], where: object, scrub: Callable[[str], str]) -> T:
     """A client's failure becomes an OSError free of secrets, not chained since clients quote whole URLs."""
     for attempt in attempts():
         try:
@@ -33,13 +33,13 @@ def with_retries(action: Callable[[], T], name: str, scrub: Callable[[str], str]
         except LASTING as error:
             kind = next(kind for kind in LASTING if isinstance(error, kind))
             cause = "no such file" if kind is FileNotFoundError else scrub(str(error))
-            failure: OSError = kind(f"{name}: {cause}")
+            failure: OSError = kind(f"{where}: {cause}")
             break
         except Exception as error:
             if type(error).__module__ == "videoarray" or isinstance(error, ImportError | MemoryError):
                 raise
             cause = f"{type(error).__name__}: {scrub(str(error))}"
-            failure = OSError(f"{name}: I/O failed, {attempt} attempt(s) made ({cause})")
+            failure = OSError(f"{where}: I/O failed, {attempt} attempt(s) made ({cause})")
             if isinstance(error, TypeError | ValueError):
                 break
     raise failure
