@@ -10,6 +10,7 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
+from videoarray._decoding.swscale import Scaler
 from videoarray._values.errors import VideoError
 from videoarray._values.index import Header
 from videoarray._values.limits import limit
@@ -26,6 +27,13 @@ _TARGETS = {
     "gray16": ("gray16le", (), "uint16"),
 }
 _PLANAR_8_BIT = frozenset(("yuv420p", "yuv422p", "yuv444p", "yuvj420p", "yuvj422p", "yuvj444p"))
+
+
+class Contexts:
+    """What swscale keeps from one picture to the next. Used by one thread at a time."""
+
+    def __init__(self) -> None:
+        self.reformatter, self.scaler = VideoReformatter(), Scaler()
 
 
 @dataclass(frozen=True)
@@ -61,8 +69,13 @@ class Converter:
         unturned = (width, height) if transpose else (height, width)
         return cls(target, plane_only, *unturned, transpose, steps, (height, width, *channels), dtype)
 
-    def __call__(self, picture: av.VideoFrame, reformatter: VideoReformatter) -> NDArray[Any]:
-        """The frame, perhaps as a read-only view of the decoder's own memory."""
+    def __call__(
+        self, picture: av.VideoFrame, contexts: Contexts, out: NDArray[Any] | None = None
+    ) -> NDArray[Any]:
+        """The frame: `out` if it could be made there, else perhaps a read-only view of the decoder's own."""
+        upright = not self.transpose and self.steps == (1, 1)
+        if out is not None and upright and contexts.scaler.write(picture, self.target, out):
+            return out
         same_size = (picture.height, picture.width) == (self.height, self.width)
         stored = picture.format.name
         shortcut = None
@@ -77,7 +90,7 @@ class Converter:
             try:
                 # Gray is the file's own luma. Told the true matrix, swscale would weigh the colours anew.
                 matrix = "ITU601" if self.target.startswith("gray") and not picture.format.is_rgb else None
-                converted = reformatter.reformat(
+                converted = contexts.reformatter.reformat(
                     picture, self.width, self.height, self.target, matrix, matrix, threads=1
                 )
             except av.FFmpegError as error:
@@ -88,7 +101,7 @@ class Converter:
             array.flags.writeable = converted is not picture and array.flags.writeable
         if self.transpose:
             array = array.swapaxes(0, 1)
-        return array if self.steps == (1, 1) else array[:: self.steps[0], :: self.steps[1]]
+        return array if upright else array[:: self.steps[0], :: self.steps[1]]
 
 
 def _depth(stored: av.VideoFormat) -> int:

@@ -6,8 +6,8 @@ from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import av
-from av.video.reformatter import VideoReformatter
 
+from videoarray._decoding.convert import Contexts
 from videoarray._decoding.decoder import Decoder, make_packet, threads_for
 from videoarray._decoding.ledger import NEVER, Ledger, Misordered, Mode, Picture, Surprise
 from videoarray._decoding.packets import packets_of
@@ -27,7 +27,7 @@ class Cursor:
 
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
-        self.reformatter = VideoReformatter()
+        self.contexts = Contexts()
         self.last_frame = -NEVER
         self.room_bytes = 0  # its share of the picture cache
         self.awaited = False  # a long read stopped part-way through a GOP, and its next part should come

@@ -17,8 +17,8 @@ from videoarray._inference.runs import Code, Run, run_for
 from videoarray._inference.store import ResultStore
 from videoarray._planning.selection import Frames, as_array
 from videoarray._reading.buffers import BUFFERS
+from videoarray._reading.frames import Frame
 from videoarray._reading.reader import Part, Reader
-from videoarray._reading.segment import Frame
 from videoarray._values.index import Ints
 from videoarray._values.limits import current_worker, thread_budget
 from videoarray._values.text import frame_ranges
@@ -98,7 +98,7 @@ def _batches(
         around = [np.arange(frames[a] - before, frames[b - 1] + after + 1) for a, b in stretches]
         needed = np.unique(np.concatenate(around).clip(0, job.length - 1))
     whole = needed[-1] - needed[0] + 1 == len(needed)
-    stream = reader.frames(range(needed[0], needed[-1] + 1) if whole else needed, threads)
+    stream = reader.pending(range(needed[0], needed[-1] + 1) if whole else needed, threads)
     recent: dict[int, Frame] = {}
     spans = ((at, min(b, at + job.batch_size)) for a, b in stretches for at in range(a, b, job.batch_size))
     for start, stop in spans:
@@ -110,10 +110,15 @@ def _batches(
         for row, number in enumerate(padded.tolist()):
             if stopped.is_set():
                 return
-            frame = recent[number] = recent.get(number) or next(stream)
-            batch[row], status[row] = frame.pixels, frame.status
-            if len(recent) > shared:
-                del recent[next(iter(recent))]
+            if shared:  # func may write to its batch, so the frames that two batches share are kept apart
+                frame = recent[number] = recent.get(number) or next(stream).frame()
+                batch[row], status[row] = frame.pixels, frame.status
+                if len(recent) > shared:
+                    del recent[next(iter(recent))]
+            else:
+                pending = next(stream)
+                pending.write(batch[row])
+                status[row] = pending.status
         yield numbers, batch, status[before : before + len(numbers)]
         del batch
     next(stream, None)  # hands the decoder back

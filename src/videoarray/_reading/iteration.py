@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 
 from videoarray._decoding.decoder import overlaps_pictures
 from videoarray._planning.selection import runs
+from videoarray._reading.frames import Frame
 from videoarray._reading.look_ahead import LookAhead
 from videoarray._reading.reader import Reader
-from videoarray._reading.segment import Frame
 from videoarray._values.limits import limit, pipeline_threads
 from videoarray._values.status import GOOD
 

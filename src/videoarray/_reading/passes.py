@@ -7,8 +7,8 @@ from itertools import pairwise
 import numpy as np
 
 from videoarray._planning.selection import Frames, cuts, runs
+from videoarray._reading.frames import Pending
 from videoarray._reading.report import Report, report_of
-from videoarray._reading.segment import Frame
 from videoarray._reading.video import Video
 from videoarray._values.index import Ints
 from videoarray._values.limits import thread_budget
@@ -22,9 +22,9 @@ MOST_JOB_FRAMES = 512
 def check(video: Video) -> Report:
     reader = video.reader
 
-    def decode(frames: Frames, threads: int) -> Iterable[Frame]:
+    def decode(frames: Frames, threads: int) -> Iterable[Pending]:
         for start, stop in pairwise(cuts(frames, reader.starts).tolist()):
-            yield from reader.segment_of(frames[start]).decode(frames[start:stop], threads, convert=False)
+            yield from reader.segment_of(frames[start]).decode(frames[start:stop], threads)
 
     return report_of(video, _run(video, "Checking", range(video.shape[0]), decode))
 
@@ -34,11 +34,11 @@ def fill_cache(video: Video) -> tuple[int, Ints]:
     cache, length = video.reader.cache, video.shape[0]
     assert cache is not None
     absent = np.setdiff1d(np.arange(length), list(cache.cached_frames()))
-    damaged = np.flatnonzero(_run(video, "Caching", absent, video.reader.frames))
+    damaged = np.flatnonzero(_run(video, "Caching", absent, video.reader.pending))
     return length - len(cache.cached_frames()) - len(damaged), damaged
 
 
-def _run(video: Video, label: str, frames: Frames, read: Callable[[Frames, int], Iterable[Frame]]) -> Ints:
+def _run(video: Video, label: str, frames: Frames, read: Callable[[Frames, int], Iterable[Pending]]) -> Ints:
     length, threads, lock = video.shape[0], thread_budget(), threading.Lock()
     edges = runs(
         frames, video.reader.safe_keyframes, min(MOST_JOB_FRAMES, len(frames) // (4 * threads))

@@ -3,8 +3,8 @@
 import contextlib
 import threading
 
+from videoarray._reading.frames import Frame
 from videoarray._reading.reader import Reader
-from videoarray._reading.segment import Frame
 from videoarray._values.forking import after_fork
 
 AHEAD_FRAMES = 4

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from videoarray._planning.selection import Frames, Selection, cuts, runs
 from videoarray._reading import policy
 from videoarray._reading.buffers import BUFFERS, keep_frames_on_the_heap
+from videoarray._reading.frames import Frame, Pending
 from videoarray._reading.memory import check_fits
-from videoarray._reading.segment import Frame, Segment
+from videoarray._reading.segment import Segment
 from videoarray._storage.frame_cache import FrameCache
 from videoarray._values.forking import cached_property
 from videoarray._values.index import Ints
@@ -64,6 +65,10 @@ class Reader:
 
     def frames(self, frames: Frames, threads: int = 1, *, stepping: bool = False) -> Iterator[Frame]:
         """Each frame with its status. Raises for damage if that is the policy, but never warns."""
+        return map(Pending.frame, self.pending(frames, threads, stepping=stepping))
+
+    def pending(self, frames: Frames, threads: int = 1, *, stepping: bool = False) -> Iterator[Pending]:
+        """As `frames`, for a caller that has a place for the pixels or no need of them."""
         keep_frames_on_the_heap()
         cache = self.cache if self.cache and self.cache.ready() else None
         for start, stop in pairwise(cuts(frames, self.starts).tolist()):
@@ -101,11 +106,12 @@ class Reader:
         """`frames`, or ``frames[order]``. GOPs run side by side: that scales better than decoder threads."""
         count = len(frames if order is None else order)
         out = BUFFERS.empty((count, *np.broadcast_to(0, self.frame_shape)[crop].shape), self.dtype)
-        rows: Sequence[Any] = range(count)
-        if order is not None:
-            rows = np.split(np.argsort(order), np.cumsum(np.bincount(order))[:-1])
         if not out.size:
             return out
+        rows = None if order is None else np.split(np.argsort(order), np.cumsum(np.bincount(order))[:-1])
+        uncropped = out.shape[1:] == self.frame_shape and all(
+            isinstance(axis, slice) and axis.step in (None, 1) for axis in crop
+        )
         edges = [0, len(frames)]
         if threads > 1:
             edges = runs(frames, self.safe_keyframes, len(frames) // (8 * threads)).tolist()
@@ -113,8 +119,14 @@ class Reader:
 
         def fill(job: tuple[int, int]) -> set[range]:
             damage = set()
-            for at, frame in enumerate(self.frames(frames[job[0] : job[1]], threads // workers), job[0]):
-                out[rows[at]] = frame.pixels[crop]
+            for at, frame in enumerate(self.pending(frames[job[0] : job[1]], threads // workers), job[0]):
+                first, *repeats = (at,) if rows is None else rows[at]
+                if uncropped:
+                    frame.write(out[first])
+                else:
+                    out[first] = frame.frame().pixels[crop]
+                for row in repeats:
+                    out[row] = out[first]
                 if frame.status != GOOD:
                     damage.add(frame.damage)
                 check_wanted()
@@ -170,20 +182,20 @@ class _Sent(Part):
 
 def _through(
     cache: FrameCache, segment: Segment, frames: Frames, threads: int, stepping: bool
-) -> Iterator[Frame]:
+) -> Iterator[Pending]:
     """Serve frames from the cache. From a miss to the end of its GOP, decode them and store the good ones."""
     segment.source.check_unchanged()
     at, writable = 0, True
     while at < len(frames):
         number = int(frames[at])
         if (pixels := cache.get(number)) is not None:
-            yield Frame(number, pixels, GOOD)
+            yield Pending.of(Frame(number, pixels, GOOD))
             at += 1
             continue
         start = segment.frames.start
         stop = bisect_right(frames, start + segment.stream.stop_frame(number - start) - 1, at)
-        for frame in segment.decode(frames[at:stop], threads, stepping=stepping):
+        for frame in map(Pending.frame, segment.decode(frames[at:stop], threads, stepping=stepping)):
             if frame.status == GOOD and writable:
                 writable = cache.put(frame.number, frame.pixels)
-            yield frame
+            yield Pending.of(frame)
         at = stop

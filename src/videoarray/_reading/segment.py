@@ -2,28 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
-from typing import Any, NamedTuple
+from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from videoarray._decoding.convert import Converter
+from videoarray._decoding.convert import Contexts, Converter
 from videoarray._decoding.pool import POOL
 from videoarray._decoding.stream import NeedsEarlierPackets, Stream
 from videoarray._planning.selection import Frames, shifted
+from videoarray._reading.frames import Pending
 from videoarray._scanning.scan import scan
 from videoarray._storage.source import Source
 from videoarray._values.errors import VideoError
 from videoarray._values.forking import cached_property
 from videoarray._values.index import Header, Index, pack, unpack
-
-
-class Frame(NamedTuple):
-    number: int
-    pixels: NDArray[Any]  # perhaps read-only or not contiguous
-    status: int
-    damage: range = range(0)
 
 
 @dataclass(frozen=True)
@@ -64,10 +58,8 @@ class Segment:
             return self
         return _part(self, first_key, stop_frame)
 
-    def decode(
-        self, frames: Frames, threads: int, *, stepping: bool = False, convert: bool = True
-    ) -> Iterator[Frame]:
-        """Rising, distinct frames of this segment. Without `convert`, only their status means anything."""
+    def decode(self, frames: Frames, threads: int, *, stepping: bool = False) -> Iterator[Pending]:
+        """Rising, distinct frames of this segment."""
         start, done = self.frames.start, 0
         own = shifted(frames, -start)
         wanted: Sequence[int] = own if isinstance(own, range) else own.tolist()
@@ -75,22 +67,20 @@ class Segment:
         try:
             with POOL.cursor(self.stream, wanted[0]) as cursor:
                 for frame, picture, status, damage in cursor.pictures(wanted, threads, stepping=stepping):
-                    if picture is None or not convert:
-                        pixels = np.broadcast_to(np.zeros((), self.converter.dtype), self.converter.shape)
-                    else:
-                        pixels = self._convert(picture, cursor.reformatter)
                     done += 1
-                    yield Frame(
-                        frame + start, pixels, status, range(damage.start + start, damage.stop + start)
-                    )
+                    convert = partial(self._convert, picture, cursor.contexts)
+                    stretch = range(damage.start + start, damage.stop + start)
+                    yield Pending(frame + start, convert, status, stretch)
         except NeedsEarlierPackets:
             yield from _whole(self.source, self.stream_number, self.converter, self.file_start).decode(
-                frames[done:], threads, stepping=stepping, convert=convert
+                frames[done:], threads, stepping=stepping
             )
 
-    def _convert(self, picture: Any, reformatter: Any) -> NDArray[Any]:
+    def _convert(self, picture: Any, contexts: Contexts, out: NDArray[Any] | None) -> NDArray[Any]:
+        if picture is None:
+            return np.broadcast_to(np.zeros((), self.converter.dtype), self.converter.shape)
         try:
-            return self.converter(picture, reformatter)
+            return self.converter(picture, contexts, out)
         except VideoError as error:
             raise VideoError(f"{self.source.place}: {error}") from None
 

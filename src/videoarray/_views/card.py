@@ -113,7 +113,7 @@ def _thumbnails(video: Video) -> list[str]:
             cursor = Cursor(segment.stream)
             picture = cursor.keyframe(key)
             if picture and picture.pixels:
-                jpeg = _jpeg(Converter.plan(segment.header, small, "")(picture.pixels, cursor.reformatter))
+                jpeg = _jpeg(Converter.plan(segment.header, small, "")(picture.pixels, cursor.contexts))
                 return (
                     f'<div style="min-width:0;font-size:11px"><img src="data:image/jpeg;base64,{jpeg}" '
                     f'alt="frame {frame}" style="display:block;max-width:100%;margin:0">{frame}</div>'
