@@ -32,7 +32,8 @@ def test_the_fast_gray_is_swscales_for_every_level(pix_fmt):
     for plane in frame.planes:
         plane.update(np.random.default_rng(0).bytes(plane.buffer_size))
     shortcut = convert._gray_shortcut(pix_fmt, int(frame.color_range))
-    np.testing.assert_array_equal(shortcut(convert._plane(frame, "uint8")), frame.to_ndarray(format="gray"))
+    found = shortcut(convert._plane(frame, "uint8"), None)
+    np.testing.assert_array_equal(found, frame.to_ndarray(format="gray"))
 
 
 def test_one_side_keeps_the_proportions(clip):

@@ -7,6 +7,7 @@ from typing import Any
 
 import av
 import numpy as np
+from av.video.plane import VideoPlane
 from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
@@ -27,6 +28,10 @@ _TARGETS = {
     "gray16": ("gray16le", (), "uint16"),
 }
 _PLANAR_8_BIT = frozenset(("yuv420p", "yuv422p", "yuv444p", "yuvj420p", "yuvj422p", "yuvj444p"))
+_BYTES = np.dtype("uint8")
+_Shortcut = Callable[
+    [NDArray[Any], NDArray[Any] | None], NDArray[Any]
+]  # from a Y plane, into an array or None
 
 
 class Contexts:
@@ -74,7 +79,8 @@ class Converter:
     ) -> NDArray[Any]:
         """The frame: `out` if it could be made there, else perhaps a read-only view of the decoder's own."""
         upright = not self.transpose and self.steps == (1, 1)
-        if out is not None and upright and contexts.scaler.write(picture, self.target, out):
+        out = out if upright else None
+        if out is not None and out.ndim == 3 and contexts.scaler.write(picture, self.target, out):
             return out
         same_size = (picture.height, picture.width) == (self.height, self.width)
         stored = picture.format.name
@@ -82,7 +88,7 @@ class Converter:
         if self.target == "gray" and not self.plane_only and same_size and stored in _PLANAR_8_BIT:
             shortcut = _gray_shortcut(stored, int(picture.color_range))
         if shortcut:
-            array = shortcut(_plane(picture, "uint8"))
+            array = shortcut(_plane(picture, "uint8"), out)
         elif self.plane_only and same_size and stored == self.target:
             array = _plane(picture, self.dtype)
             array.flags.writeable = False
@@ -121,16 +127,16 @@ def _luma_target(stored: av.VideoFormat, name: str) -> tuple[str, tuple[int, ...
 
 
 def _plane(picture: av.VideoFrame, dtype: str, channels: tuple[int, ...] = ()) -> NDArray[Any]:
-    plane, size = picture.planes[0], 1 if dtype == "uint8" else 2
+    plane, size = VideoPlane(picture, 0), 1 if dtype == "uint8" else 2
     if plane.line_size < 0:  # a bottom-up bitmap
         return picture.to_ndarray().astype(dtype)
-    kind = np.dtype(dtype).newbyteorder(">" if size == 2 and picture.format.is_big_endian else "<")
+    kind = _BYTES if size == 1 else np.dtype(">u2" if picture.format.is_big_endian else "<u2")
     strides = (plane.line_size, size * channels[0], size) if channels else (plane.line_size, size)
     return np.ndarray((picture.height, picture.width, *channels), kind, plane, 0, strides)
 
 
 @lru_cache(maxsize=64)
-def _gray_shortcut(stored: str, color_range: int) -> Callable[[Any], NDArray[Any]] | None:
+def _gray_shortcut(stored: str, color_range: int) -> _Shortcut | None:
     """A function of the Y plane that gives what swscale does at all 256 levels, several times faster."""
     ramp = av.VideoFrame(256, 2, stored)
     ramp.color_range = color_range
@@ -142,16 +148,21 @@ def _gray_shortcut(stored: str, color_range: int) -> Callable[[Any], NDArray[Any
         expected = VideoReformatter().reformat(ramp, format="gray", threads=1).to_ndarray()
     except av.FFmpegError:
         return None
-    shortcuts: list[Callable[[Any], NDArray[Any]]] = [np.copy, _to_full_range]
-    return next((shortcut for shortcut in shortcuts if (shortcut(levels) == expected).all()), None)
+    shortcuts: list[_Shortcut] = [_unchanged, _to_full_range]
+    return next((shortcut for shortcut in shortcuts if (shortcut(levels, None) == expected).all()), None)
 
 
-def _to_full_range(luma: NDArray[Any]) -> NDArray[Any]:
+def _unchanged(luma: NDArray[Any], out: NDArray[Any] | None) -> NDArray[Any]:
+    luma.flags.writeable = False
+    return luma
+
+
+def _to_full_range(luma: NDArray[Any], out: NDArray[Any] | None) -> NDArray[Any]:
     """round((y - 16) * 255 / 219) without leaving uint8, since NumPy's casts cost more than its sums.
 
     255 / 219 is 1 + 12 / 73, and 12 / 73 is a sixth of 1 - 1 / 73. The two offsets do the rounding.
     """
-    gray: NDArray[Any] = luma.clip(np.uint8(16), np.uint8(235))
+    gray: NDArray[Any] = luma.clip(np.uint8(16), np.uint8(235), out=out)
     gray -= 14
     extra = gray // 73
     np.subtract(gray, extra, out=extra)

@@ -5,7 +5,8 @@ import threading
 import time
 import weakref
 from collections import deque
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -42,10 +43,7 @@ class Buffers:
         self._until = time.monotonic() + IDLE_SECONDS
         if self._keeping.acquire(blocking=False):
             threading.Thread(target=self._expire, name="videoarray-buffers", daemon=True).start()
-        # Through a memoryview, every later view refers to `lease` and not to the buffer behind it.
-        lease = np.frombuffer(buffer.data, dtype, math.prod(shape))
-        weakref.finalize(lease, self._give_back, buffer).atexit = False
-        return lease.reshape(shape)
+        return _lend(buffer, shape, dtype, self._give_back)
 
     def _give_back(self, buffer: NDArray[np.uint8]) -> None:
         if time.monotonic() < self._until:
@@ -57,6 +55,38 @@ class Buffers:
             time.sleep(left + 0.2)
         keeping.release()
         idle.clear()
+
+
+class Slots:
+    """Arrays of one shape. One comes back when the last view of it is gone, if this object is still there."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], most_idle: int) -> None:
+        self._shape, self._dtype = shape, dtype
+        self._idle: deque[NDArray[np.uint8]] = deque(maxlen=most_idle)
+
+    def empty(self) -> NDArray[Any]:
+        try:
+            buffer = self._idle.pop()
+        except IndexError:
+            buffer = np.empty(math.prod(self._shape) * self._dtype.itemsize, np.uint8)
+        return _lend(buffer, self._shape, self._dtype, partial(_give_back_to, weakref.ref(self._idle)))
+
+
+def _give_back_to(place: "weakref.ref[deque[NDArray[np.uint8]]]", buffer: NDArray[np.uint8]) -> None:
+    if (idle := place()) is not None:
+        idle.append(buffer)
+
+
+def _lend(
+    buffer: NDArray[np.uint8],
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    give_back: Callable[[NDArray[np.uint8]], None],
+) -> NDArray[Any]:
+    # Through a memoryview, every later view refers to `lease` and not to the buffer behind it.
+    lease = np.frombuffer(buffer.data, dtype, math.prod(shape))
+    weakref.finalize(lease, give_back, buffer).atexit = False
+    return lease.reshape(shape)
 
 
 @cache

@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 from videoarray._decoding.decoder import overlaps_pictures
 from videoarray._planning.selection import runs
-from videoarray._reading.frames import Frame
+from videoarray._reading.buffers import Slots
+from videoarray._reading.frames import Frame, Pending
 from videoarray._reading.look_ahead import LookAhead
 from videoarray._reading.reader import Reader
 from videoarray._values.limits import limit, pipeline_threads
@@ -51,26 +52,29 @@ def _in_turn(reader: Reader, frames: range, threads: int) -> Iterator[Frame]:
     if workers == 1:
         return (_own(reader, frame) for frame in reader.frames(frames, pipeline_threads(threads)))
     count = max(1, min(MOST_BLOCK_FRAMES, BLOCK_BYTES // size))
+    most_frames = min(room // size, (workers + 1) * usual)
+    slots = Slots(reader.frame_shape, reader.dtype, most_frames + workers * count)
     streams = (
-        _blocks(reader, reader.frames(frames[start:stop], threads // workers), count)
+        _blocks(reader.pending(frames[start:stop], threads // workers), slots, count)
         for start, stop in pairwise(edges.tolist())
     )
-    most_frames = min(room // size, (workers + 1) * usual)
     return chain.from_iterable(LookAhead(streams, workers, most_frames // count))
 
 
-def _blocks(reader: Reader, frames: Iterator[Frame], count: int) -> Iterator[list[Frame]]:
+def _blocks(frames: Iterator[Pending], slots: Slots, count: int) -> Iterator[list[Frame]]:
     """A failure comes after the frames before it, just as it would without blocks."""
     while True:
         block: list[Frame] = []
         try:
-            block.extend(islice(frames, count))
+            for frame in islice(frames, count):
+                frame.write(pixels := slots.empty())
+                block.append(Frame(frame.number, pixels, frame.status, frame.damage))
         except Exception:
-            yield [_own(reader, frame) for frame in block]
+            yield block
             raise
         if not block:
             return
-        yield [_own(reader, frame) for frame in block]
+        yield block
 
 
 def _own(reader: Reader, frame: Frame) -> Frame:
