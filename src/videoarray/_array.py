@@ -20,6 +20,7 @@ from videoarray._storage.segments import Sources, find_segments
 from videoarray._values.forking import cached_property
 from videoarray._values.limits import thread_budget
 from videoarray._values.options import PathLike, check_options
+from videoarray._values.threads import fair_share
 from videoarray._views import card, dask_array, labelled
 
 if TYPE_CHECKING:
@@ -156,8 +157,12 @@ class VideoArray:
 
     def __getitem__(self, key: Any) -> NDArray[Any]:
         """Decode just the frames that `key` selects, in file order and each GOP at most once."""
+        reader, length = self._video.reader, len(self)
+        if type(key) is int and -length <= key < length:  # the commonest key needs no taking apart
+            with fair_share() as threads:
+                return reader.hand_over(reader.one(key % length, threads))
         selection, rest = Selection.whole(self.shape).narrowed(key)
-        array = self._video.reader.select(selection)
+        array = reader.select(selection)
         return array if rest is None else array[rest]
 
     def __iter__(self) -> Iterator[NDArray[Any]]:

@@ -78,36 +78,33 @@ class Converter:
         self, picture: av.VideoFrame, contexts: Contexts, out: NDArray[Any] | None = None
     ) -> NDArray[Any]:
         """The frame: `out` if it could be made there, else perhaps a read-only view of the decoder's own."""
-        upright = not self.transpose and self.steps == (1, 1)
-        out = out if upright else None
-        if out is not None and out.ndim == 3 and contexts.scaler.write(picture, self.target, out):
-            return out
+        if not self.transpose and self.steps == (1, 1):
+            return self._unturned(picture, contexts, out)
+        array = self._unturned(picture, contexts, None)
+        return (array.swapaxes(0, 1) if self.transpose else array)[:: self.steps[0], :: self.steps[1]]
+
+    def _unturned(self, picture: av.VideoFrame, contexts: Contexts, out: NDArray[Any] | None) -> NDArray[Any]:
         same_size = (picture.height, picture.width) == (self.height, self.width)
+        if same_size and (array := contexts.scaler.convert(picture, self.target, out)) is not None:
+            return array
         stored = picture.format.name
-        shortcut = None
-        if self.target == "gray" and not self.plane_only and same_size and stored in _PLANAR_8_BIT:
-            shortcut = _gray_shortcut(stored, int(picture.color_range))
-        if shortcut:
-            array = shortcut(_plane(picture, "uint8"), out)
-        elif self.plane_only and same_size and stored == self.target:
-            array = _plane(picture, self.dtype)
-            array.flags.writeable = False
-        else:
-            try:
-                # Gray is the file's own luma. Told the true matrix, swscale would weigh the colours anew.
-                matrix = "ITU601" if self.target.startswith("gray") and not picture.format.is_rgb else None
-                converted = contexts.reformatter.reformat(
-                    picture, self.width, self.height, self.target, matrix, matrix, threads=1
-                )
-            except av.FFmpegError as error:
-                raise VideoError(
-                    f"FFmpeg cannot convert {stored} to {self.target} ({error.strerror})"
-                ) from None
-            array = _plane(converted, self.dtype, self.shape[2:])
-            array.flags.writeable = converted is not picture and array.flags.writeable
-        if self.transpose:
-            array = array.swapaxes(0, 1)
-        return array if upright else array[:: self.steps[0], :: self.steps[1]]
+        if same_size and self.plane_only and stored == self.target:
+            return _read_only(_plane(picture, self.dtype))
+        is_plain_gray = (
+            same_size and self.target == "gray" and stored in _PLANAR_8_BIT and not self.plane_only
+        )
+        if is_plain_gray and (shortcut := _gray_shortcut(stored, int(picture.color_range))):
+            return shortcut(_plane(picture, "uint8"), out)
+        # Gray is the file's own luma. Told the true matrix, swscale would weigh the colours anew.
+        matrix = "ITU601" if self.target.startswith("gray") and not picture.format.is_rgb else None
+        try:
+            converted = contexts.reformatter.reformat(
+                picture, self.width, self.height, self.target, matrix, matrix, threads=1
+            )
+        except av.FFmpegError as error:
+            raise VideoError(f"FFmpeg cannot convert {stored} to {self.target} ({error.strerror})") from None
+        array = _plane(converted, self.dtype, self.shape[2:])
+        return _read_only(array) if converted is picture else array
 
 
 def _depth(stored: av.VideoFormat) -> int:
@@ -148,13 +145,14 @@ def _gray_shortcut(stored: str, color_range: int) -> _Shortcut | None:
         expected = VideoReformatter().reformat(ramp, format="gray", threads=1).to_ndarray()
     except av.FFmpegError:
         return None
-    shortcuts: list[_Shortcut] = [_unchanged, _to_full_range]
+    shortcuts: list[_Shortcut] = [lambda luma, _: _read_only(luma), _to_full_range]
     return next((shortcut for shortcut in shortcuts if (shortcut(levels, None) == expected).all()), None)
 
 
-def _unchanged(luma: NDArray[Any], out: NDArray[Any] | None) -> NDArray[Any]:
-    luma.flags.writeable = False
-    return luma
+def _read_only(pixels: NDArray[Any]) -> NDArray[Any]:
+    """For the decoder's own memory, to which later pictures may refer."""
+    pixels.flags.writeable = False
+    return pixels
 
 
 def _to_full_range(luma: NDArray[Any], out: NDArray[Any] | None) -> NDArray[Any]:

@@ -33,9 +33,11 @@ class PacketsByPosition:
         positions, sizes = self._index.packet_positions, self._index.packet_sizes
         start, size = positions.item(number), sizes.item(number)
         if not self._start <= start <= start + size <= self._start + len(self._block):
-            most = LOCAL_BLOCK_BYTES if self._source.place.local else REMOTE_BLOCK_BYTES
-            ends = positions[number:stop][:16384] + sizes[number:stop][:16384]
-            end = int(ends[ends <= start + most].max(initial=start + size))
+            end = start + size
+            if stop > number + 1:
+                most = LOCAL_BLOCK_BYTES if self._source.place.local else REMOTE_BLOCK_BYTES
+                ends = positions[number:stop][:16384] + sizes[number:stop][:16384]
+                end = int(ends[ends <= start + most].max(initial=end))
             self._start, self._block = start, self._source.read(start, end)
         return self._block[start - self._start : start - self._start + size]
 

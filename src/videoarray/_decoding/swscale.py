@@ -1,6 +1,6 @@
 """FFmpeg's colour conversion, straight into an array that the caller has.
 
-PyAV converts only into a new frame, and copying that into a batch costs half as much again as the conversion.
+PyAV converts only into a new frame, and copying that into a batch adds half to the cost of converting it.
 So this calls the libswscale that PyAV has loaded, by its public C functions. It does so only for a kind of
 picture that it has shown to come out just as from PyAV, and without a byte written outside the array.
 """
@@ -46,27 +46,26 @@ class Scaler:
         self._kind: _Kind | None = None
         self._context: _Context | None = None
 
-    def write(self, picture: av.VideoFrame, target: str, out: NDArray[Any]) -> bool:
-        """Convert `picture` into `out` at its own size, or return False and leave `out` alone."""
+    def convert(self, picture: av.VideoFrame, target: str, out: NDArray[Any] | None) -> NDArray[Any] | None:
+        """The picture at its own size, in `out` or else a new array. None where PyAV must do it."""
         height, width = picture.height, picture.width
-        if (
-            height * width < FEWEST_PIXELS
-            or out.shape != (height, width, TARGET_CHANNELS.get(target))
-            or out.dtype != np.uint8
-            or not (out.flags.c_contiguous and out.flags.writeable)
-            or picture.interlaced_frame  # PyAV converts its two fields apart
-        ):
-            return False
+        # PyAV converts the two fields of an interlaced picture apart.
+        if target not in TARGET_CHANNELS or height * width < FEWEST_PIXELS or picture.interlaced_frame:
+            return None
         tags = int(picture.colorspace), int(picture.color_range), getattr(picture, "chroma_location", None)
         kind = _Kind(picture.format.name, target, width, height, *tags)
         if kind != self._kind:
             self._kind, self._context = kind, _Context.open(kind) if _is_proven(kind) else None
-        return self._context is not None and self._context.convert(picture, out)
+        if self._context is None:
+            return None
+        out = np.empty((height, width, TARGET_CHANNELS[target]), np.uint8) if out is None else out
+        return out if self._context.write(picture, out) else None
 
 
 class _Context:
-    def __init__(self, library: ctypes.CDLL, address: int) -> None:
+    def __init__(self, library: ctypes.CDLL, address: int, kind: _Kind) -> None:
         self._scale, self._address = library.sws_scale, address
+        self._shape = kind.height, kind.width, TARGET_CHANNELS[kind.target]
         weakref.finalize(self, library.sws_freeContext, address).atexit = False
 
     @classmethod
@@ -78,15 +77,16 @@ class _Context:
         size = kind.width, kind.height
         if not (address := library.sws_getContext(*size, stored, *size, target, BILINEAR, None, None, None)):
             return None
-        context = cls(library, address)
+        context = cls(library, address, kind)
         matrix = library.sws_getCoefficients(kind.colorspace)
         is_full = kind.color_range == FULL_RANGE or plain != kind.stored
         unadjusted = 0, FIXED_POINT_ONE, FIXED_POINT_ONE  # brightness, contrast and saturation
         library.sws_setColorspaceDetails(address, matrix, is_full, matrix, True, *unadjusted)
         return context
 
-    def convert(self, picture: av.VideoFrame, out: NDArray[Any]) -> bool:
-        if (start := out.ctypes.data) % ALIGNMENT:
+    def write(self, picture: av.VideoFrame, out: NDArray[Any]) -> bool:
+        fits = out.shape == self._shape and out.dtype == np.uint8 and out.flags.carray
+        if not fits or (start := out.ctypes.data) % ALIGNMENT:
             return False
         y, u, v = picture.planes
         planes = _Pointers(y.buffer_ptr, u.buffer_ptr, v.buffer_ptr)
@@ -118,7 +118,7 @@ def _is_proven(kind: _Kind) -> bool:
         expected[middle] = noise.reformat(format=kind.target, threads=1).to_ndarray()
     except av.FFmpegError:
         return False
-    return context.convert(noise, found[middle]) and np.array_equal(found, expected)
+    return context.write(noise, found[middle]) and np.array_equal(found, expected)
 
 
 @cache

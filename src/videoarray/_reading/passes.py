@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from videoarray._planning.selection import Frames, cuts, runs
+from videoarray._planning.selection import Frames, runs
 from videoarray._reading.frames import Pending
 from videoarray._reading.report import Report, report_of
 from videoarray._reading.video import Video
@@ -20,11 +20,9 @@ MOST_JOB_FRAMES = 512
 
 
 def check(video: Video) -> Report:
-    reader = video.reader
-
     def decode(frames: Frames, threads: int) -> Iterable[Pending]:
-        for start, stop in pairwise(cuts(frames, reader.starts).tolist()):
-            yield from reader.segment_of(frames[start]).decode(frames[start:stop], threads)
+        for segment, own in video.reader.by_segment(frames):
+            yield from segment.decode(own, threads)
 
     return report_of(video, _run(video, "Checking", range(video.shape[0]), decode))
 

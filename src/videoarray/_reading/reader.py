@@ -59,6 +59,12 @@ class Reader:
     def segment_of(self, frame: int) -> Segment:
         return self.segments[bisect_right(self.starts, frame) - 1]
 
+    def by_segment(self, frames: Frames) -> list[tuple[Segment, Frames]]:
+        if len(self.segments) == 1 and len(frames):
+            return [(self.segments[0], frames)]
+        edges = cuts(frames, self.starts).tolist()
+        return [(self.segment_of(frames[start]), frames[start:stop]) for start, stop in pairwise(edges)]
+
     def part(self, first: int, last: int) -> "Reader":
         segments = self.segments[bisect_right(self.starts, first) - 1 : bisect_right(self.starts, last)]
         return replace(self, segments=tuple(segment.part(first, last) for segment in segments))
@@ -71,8 +77,7 @@ class Reader:
         """As `frames`, for a caller that has a place for the pixels or no need of them."""
         keep_frames_on_the_heap()
         cache = self.cache if self.cache and self.cache.ready() else None
-        for start, stop in pairwise(cuts(frames, self.starts).tolist()):
-            segment, own = self.segment_of(frames[start]), frames[start:stop]
+        for segment, own in self.by_segment(frames):
             found = (
                 _through(cache, segment, own, threads, stepping)
                 if cache

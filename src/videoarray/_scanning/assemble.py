@@ -76,7 +76,7 @@ def _seek_ticks(table: Table) -> Ints:
 def _timing(table: Table, frame_packets: Ints, clock: Clock) -> Timing:
     if clock.kind == "none":
         return frame_times([np.full(len(frame_packets), np.nan)], clock.tick, clock.rate)
-    in_file_order = np.sort(frame_packets)
+    in_file_order = np.sort(frame_packets, kind="stable")  # the quickest, since they are nearly in order
     if clock.kind == "pts":
         candidates = [table.pts[frame_packets], table.pts[in_file_order], table.dts[in_file_order]]
         return frame_times(candidates, clock.tick, clock.rate)

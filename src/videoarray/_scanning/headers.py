@@ -1,8 +1,7 @@
 """Packet tables from what a container lists in its header, without demuxing the file."""
 
+from array import array
 from collections.abc import Iterator
-from itertools import chain
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -18,19 +17,28 @@ from videoarray._values.limits import limit
 KEY, DISCARD = 1, 2  # FFmpeg's flags on an index entry
 PEEK_BYTES = 4096  # x265 can put 2.5 kB of its settings before each keyframe's slices
 AVI_CHUNK_HEADER = 8
+BATCH_ENTRIES = 1024
 
 
 def entries_of(stream: Any) -> Ints:
     """Position, size, dts and flags of each packet that the demuxer knows of."""
-    rows = map(attrgetter("pos", "size", "timestamp", "flags"), stream.index_entries)
-    entries = np.fromiter(chain.from_iterable(rows), np.int64).reshape(-1, 4)
-    found: Ints = entries[entries[:, 1] > 0]
+    listed = stream.index_entries
+    columns = np.empty((4, len(listed)), np.int64)
+    for start in range(0, len(listed), BATCH_ENTRIES):
+        batch = listed[start : start + BATCH_ENTRIES]
+        positions, sizes, dts, flags = columns[:, start : start + BATCH_ENTRIES]
+        positions[:] = array("q", [entry.pos for entry in batch])
+        sizes[:] = array("q", [entry.size for entry in batch])
+        dts[:] = array("q", [entry.timestamp for entry in batch])
+        flags[:] = array("q", [entry.flags for entry in batch])
+    is_packet = columns[1] > 0
+    found: Ints = (columns if is_packet.all() else columns[:, is_packet]).T
     return found
 
 
 def mp4_table(source: Source, moov: bytes, stream: Any, head: Table, syntax: Syntax) -> Table | None:
     """The table, if the file is whole and its header agrees with the packets in `head`. `syntax` is fresh."""
-    positions, sizes, dts, flags = entries_of(stream).T.copy()
+    positions, sizes, dts, flags = np.ascontiguousarray(entries_of(stream).T)
     count = len(head.sizes)
     if (
         not head.by_position

@@ -3,7 +3,7 @@
 import math
 import multiprocessing
 import sys
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import dask.config
@@ -24,6 +24,7 @@ DEFAULTS: dict[str, int | str | None] = {
     "timeout-seconds": 60,
 }
 _cores = cache(cpu_count)
+_parse_bytes = lru_cache(maxsize=32)(parse_bytes)
 
 
 def limit(key: str, automatic: int = 0) -> int:
@@ -32,7 +33,7 @@ def limit(key: str, automatic: int = 0) -> int:
     if value is None:
         return automatic
     try:
-        number = parse_bytes(value) if isinstance(value, str) else value
+        number = _parse_bytes(value) if isinstance(value, str) else value
         return max(0, math.ceil(min(number, sys.maxsize)))
     except (TypeError, ValueError):
         raise ValueError(f"videoarray.{key} must be a number or a size like '1GiB', not {value!r}") from None
