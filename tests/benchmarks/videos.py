@@ -34,6 +34,7 @@ _X265 = {"preset": "ultrafast", "x265-params": "scenecut=0:log-level=none"}
 GENERAL = {"h264": Recipe("mp4", "libx264", 1920, 1080, 1000, 250, _X264)}
 KINDS = {
     "hevc": Recipe("mp4", "libx265", 1280, 720, 480, 120, _X265),
+    "10bit": Recipe("mp4", "libx265", 1920, 1080, 240, 120, _X265, "yuv420p10le"),
     "vp9": Recipe("webm", "libvpx-vp9", 1280, 720, 480, 120, {"deadline": "realtime", "cpu-used": "8"}),
     "av1": Recipe("mp4", "libsvtav1", 1280, 720, 480, 120, {"preset": "10"}),
     "mjpeg": Recipe("avi", "mjpeg", 1280, 720, 240, 1, {"b": "40M"}, "yuvj420p"),
@@ -130,7 +131,8 @@ def _encode(recipe: Recipe, path: Path) -> None:
             patch = texture[:, height - top :, width - left :][:, : height // 3, : width // 3]
             planes[:, height // 3 : 2 * (height // 3), width // 3 : 2 * (width // 3)] = patch
             packed = np.concatenate([planes[0].ravel(), planes[1:, ::2, ::2].ravel()]).reshape(-1, width)
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(packed, format=recipe.pixel_format)))
+            eight_bits = recipe.pixel_format.removesuffix("10le")
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(packed, format=eight_bits)))
         container.mux(stream.encode())
 
 

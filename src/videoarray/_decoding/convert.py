@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from videoarray._decoding.swscale import Scaler
 from videoarray._values.errors import VideoError
+from videoarray._values.forking import leak_in_children
 from videoarray._values.index import Header
 from videoarray._values.limits import limit
 from videoarray._values.options import Pixels
@@ -28,10 +29,11 @@ _TARGETS = {
     "gray16": ("gray16le", (), "uint16"),
 }
 _PLANAR_8_BIT = frozenset(("yuv420p", "yuv422p", "yuv444p", "yuvj420p", "yuvj422p", "yuvj444p"))
+MOST_THREADS = 8
+PIXELS_A_THREAD = 2**17  # with fewer, waking the thread costs more than it saves
+WIDEST_BLOCK = 32  # pixels that swscale writes at once
 _BYTES = np.dtype("uint8")
-_Shortcut = Callable[
-    [NDArray[Any], NDArray[Any] | None], NDArray[Any]
-]  # from a Y plane, into an array or None
+_Shortcut = Callable[[NDArray[Any], NDArray[Any] | None], NDArray[Any]]  # takes a Y plane and `out`
 
 
 class Contexts:
@@ -39,6 +41,18 @@ class Contexts:
 
     def __init__(self) -> None:
         self.reformatter, self.scaler = VideoReformatter(), Scaler()
+        self.threads = 1  # what the read under way may keep busy
+
+    def threads_for(self, picture: av.VideoFrame) -> int:
+        """To convert a picture at its own size. For 10 bits or 4:4:4 that can cost more than decoding it."""
+        # Threads change the pixels of Bayer formats. And where a row does not end with a whole block, PyAV
+        # 18.1.0 lets one thread write into another's rows (test_conversion.py::test_threads_change_no_pixel).
+        if picture.width % WIDEST_BLOCK or not picture.format.name.startswith(("yuv", "gbr")):
+            return 1
+        threads = min(self.threads, MOST_THREADS, picture.height * picture.width // PIXELS_A_THREAD)
+        if threads > 1:
+            leak_in_children(self)
+        return max(1, threads)
 
 
 @dataclass(frozen=True)
@@ -97,9 +111,10 @@ class Converter:
             return shortcut(_plane(picture, "uint8"), out)
         # Gray is the file's own luma. Told the true matrix, swscale would weigh the colours anew.
         matrix = "ITU601" if self.target.startswith("gray") and not picture.format.is_rgb else None
+        threads = contexts.threads_for(picture) if same_size else 1
         try:
             converted = contexts.reformatter.reformat(
-                picture, self.width, self.height, self.target, matrix, matrix, threads=1
+                picture, self.width, self.height, self.target, matrix, matrix, threads=threads
             )
         except av.FFmpegError as error:
             raise VideoError(f"FFmpeg cannot convert {stored} to {self.target} ({error.strerror})") from None

@@ -7,9 +7,6 @@ Note [Late damage flags]
     (test_damage.py::test_threads_do_not_hide_damage and the tests after it).
 """
 
-import ctypes
-import os
-import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -17,6 +14,7 @@ import av
 from av.packet import PacketSideData, packet_sidedata_type_from_literal
 
 from videoarray._values.errors import VideoError
+from videoarray._values.forking import leak_in_children
 from videoarray._values.limits import limit
 
 SideData = Iterable[tuple[str, bytes]]
@@ -96,7 +94,7 @@ class Decoder:
         context.options = options
         self._context = context
         if self.threads > 1:
-            _threaded.add(weakref.ref(self, _threaded.discard))
+            leak_in_children(self)
 
     def decode(self, packet: Any) -> list[av.VideoFrame]:
         """The pictures that are ready; with None, all that are left."""
@@ -124,16 +122,3 @@ def threads_for(name: str, settings: dict[str, Any], threads: int) -> int:
     if name == "h264":
         threads = max(1, min(threads, H264_MOST_DELAY - settings.get("reorder_depth", 0)))
     return min(threads, MOST_THREADS) if name in THREAD_TYPES else 1
-
-
-# In a forked child, freeing an inherited decoder would wait for ever for threads that are not there. They are
-# held from before the fork, since Python frees other threads' locals in the child before any hook runs, and
-# leaked there (test_load.py::test_forked_children).
-_threaded: set["weakref.ref[Decoder]"] = set()
-_held: list[list[Decoder | None]] = []
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=lambda: _held.append([reference() for reference in _threaded.copy()]),
-        after_in_parent=_held.pop,
-        after_in_child=lambda: ctypes.pythonapi.Py_IncRef(ctypes.py_object(_held.copy())),
-    )

@@ -66,6 +66,7 @@ class Segment:
         self.source.check_unchanged()
         try:
             with POOL.cursor(self.stream, wanted[0]) as cursor:
+                cursor.contexts.threads = threads
                 for frame, picture, status, damage in cursor.pictures(wanted, threads, stepping=stepping):
                     done += 1
                     convert = partial(self._convert, picture, cursor.contexts)

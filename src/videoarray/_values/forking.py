@@ -1,13 +1,15 @@
 """Process-wide state that a forked child must not inherit."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import sys
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-__all__ = ["after_fork", "cached_property"]
+__all__ = ["after_fork", "cached_property", "leak_in_children"]
 
 if TYPE_CHECKING or sys.version_info >= (3, 12):
     from functools import cached_property
@@ -25,3 +27,22 @@ def after_fork(reset: Callable[[], None]) -> None:
     """Call `reset` in every forked child, where another thread may have held a lock at the fork."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=reset)
+
+
+def leak_in_children(owner: object) -> None:
+    """For what owns FFmpeg's threads: freeing it in a forked child would wait for ever for them to end.
+
+    It is held from before the fork, since Python frees other threads' locals in the child before any hook
+    runs (test_load.py::test_forked_children).
+    """
+    _owners.add(weakref.ref(owner, _owners.discard))
+
+
+_owners: set["weakref.ref[object]"] = set()
+_held: list[list[object]] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lambda: _held.append([reference() for reference in _owners.copy()]),
+        after_in_parent=_held.pop,
+        after_in_child=lambda: ctypes.pythonapi.Py_IncRef(ctypes.py_object(_held.copy())),
+    )
