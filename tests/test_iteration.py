@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+import weakref
 
 import clips
 import dask
@@ -13,6 +14,7 @@ import pytest
 
 import videoarray as va
 from videoarray._decoding.decoder import Decoder
+from videoarray._reading.buffers import Slots
 from videoarray._reading.look_ahead import LookAhead
 from videoarray._values import limits
 
@@ -142,3 +144,32 @@ assert not pid or os.waitpid(pid, 0)[1] == 0
 """
     tests = os.path.dirname(__file__)
     subprocess.run([sys.executable, "-W", "ignore", "-c", code], check=True, timeout=90, cwd=tests)
+
+
+def test_a_frames_memory_is_used_again_only_once_the_user_has_let_go(long_gops, tmp_path, monkeypatch):
+    made, kept, empty = [], {}, np.empty
+
+    def noting(shape, *args, **kwargs):
+        made.extend([None] * (shape == FRAME_BYTES))
+        return empty(shape, *args, **kwargs)
+
+    monkeypatch.setattr(np, "empty", noting)
+    video = va.VideoArray(clips.remux(long_gops, tmp_path / "thrice.mp4", repeats=3))
+    with dask.config.set({"videoarray.look-ahead": 200 * FRAME_BYTES}):
+        for number, frame in enumerate(video):
+            if number % 50 == 0:
+                kept[number] = frame[::-1][::-1]
+            else:
+                frame[:] = 0
+    assert clips.numbers_of(kept.values()) == [number % 600 for number in kept]
+    assert 0 < len(made) <= 200 + 6 * 32 + len(kept)
+
+
+def test_a_kept_frame_does_not_keep_the_others_memory():
+    slots = Slots((4,), np.dtype("u1"), 8)
+    kept, dropped = slots.empty(), slots.empty()
+    memory = weakref.ref(dropped.base.base.obj)
+    del dropped
+    assert memory() is not None
+    del slots
+    assert memory() is None and kept.flags.writeable
