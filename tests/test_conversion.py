@@ -205,12 +205,14 @@ def test_large_frames_of_other_kinds(tmp_path, written):
         ("bayer_rggb8", 1024, 1),
     ],
 )
-def test_threads_change_no_pixel(pix_fmt, width, most):
+@pytest.mark.parametrize("target", ["rgb24", "rgba", "rgb48", "gray", "gray16"])
+def test_threads_change_no_pixel(pix_fmt, width, most, target):
     picture, contexts = noise(pix_fmt, 1030, width), convert.Contexts()
-    converter = convert.Converter("rgb24", False, 1030, width, False, (1, 1), (1030, width, 3), "uint8")
+    name, channels, dtype = convert._TARGETS[target]
+    converter = convert.Converter(name, False, 1030, width, False, (1, 1), (1030, width, *channels), dtype)
     expected = converter(picture, contexts)
     for contexts.threads in (2, 3, 7, 64):
-        assert contexts.threads_for(picture) == min(contexts.threads, most)
+        assert contexts.claim_threads(picture) == min(contexts.threads, most)
         assert np.array_equal(converter(picture, contexts), expected)
 
 

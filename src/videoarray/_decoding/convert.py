@@ -43,7 +43,7 @@ class Contexts:
         self.reformatter, self.scaler = VideoReformatter(), Scaler()
         self.threads = 1  # what the read under way may keep busy
 
-    def threads_for(self, picture: av.VideoFrame) -> int:
+    def claim_threads(self, picture: av.VideoFrame) -> int:
         """To convert a picture at its own size. For 10 bits or 4:4:4 that can cost more than decoding it."""
         # Threads change the pixels of Bayer formats. And where a row does not end with a whole block, PyAV
         # 18.1.0 lets one thread write into another's rows (test_conversion.py::test_threads_change_no_pixel).
@@ -111,7 +111,7 @@ class Converter:
             return shortcut(_plane(picture, "uint8"), out)
         # Gray is the file's own luma. Told the true matrix, swscale would weigh the colours anew.
         matrix = "ITU601" if self.target.startswith("gray") and not picture.format.is_rgb else None
-        threads = contexts.threads_for(picture) if same_size else 1
+        threads = contexts.claim_threads(picture) if same_size else 1
         try:
             converted = contexts.reformatter.reformat(
                 picture, self.width, self.height, self.target, matrix, matrix, threads=threads

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 STORED_FORMATS = ("yuv420p", "yuvj420p", "yuv422p", "yuvj422p")
 TARGET_CHANNELS = {"rgb24": 3, "bgr24": 3, "rgba": 4}
 BLOCK_WIDTH, BLOCK_HEIGHT = 16, 2
-ALIGNMENT = 16
+ALIGNMENT = 16  # bytes: the trial had this much, and swscale may count on it
 FEWEST_PIXELS = 2**16  # a smaller frame is copied sooner than ctypes makes a call
 TRIAL_HEIGHT = 16
 FULL_RANGE, BILINEAR, FIXED_POINT_ONE = 2, 2, 2**16

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from videoarray._planning.selection import Frames, runs
-from videoarray._reading.frames import Pending
+from videoarray._reading.frames import Frame, Pending
 from videoarray._reading.report import Report, report_of
 from videoarray._reading.video import Video
 from videoarray._values.index import Ints
@@ -32,11 +32,13 @@ def fill_cache(video: Video) -> tuple[int, Ints]:
     cache, length = video.reader.cache, video.shape[0]
     assert cache is not None
     absent = np.setdiff1d(np.arange(length), list(cache.cached_frames()))
-    damaged = np.flatnonzero(_run(video, "Caching", absent, video.reader.pending))
+    damaged = np.flatnonzero(_run(video, "Caching", absent, video.reader.frames))
     return length - len(cache.cached_frames()) - len(damaged), damaged
 
 
-def _run(video: Video, label: str, frames: Frames, read: Callable[[Frames, int], Iterable[Pending]]) -> Ints:
+def _run(
+    video: Video, label: str, frames: Frames, read: Callable[[Frames, int], Iterable[Frame | Pending]]
+) -> Ints:
     length, threads, lock = video.shape[0], thread_budget(), threading.Lock()
     edges = runs(
         frames, video.reader.safe_keyframes, min(MOST_JOB_FRAMES, len(frames) // (4 * threads))
