@@ -54,3 +54,9 @@ def _with_odd_value(node, draw):
     key = draw.choice([*keys, *(key for key in keys if key in ("attributes", "videoarray")), *keys[-1:]])
     node[key] = _with_odd_value(node[key], draw)
     return node
+
+
+def edit_metadata(store, **changes):
+    node = json.loads((store / "zarr.json").read_text())
+    node["attributes"]["videoarray"].update(changes)
+    (store / "zarr.json").write_text(json.dumps(node))

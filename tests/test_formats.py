@@ -12,7 +12,6 @@ import zarr
 from stores import contents
 
 import videoarray as va
-from videoarray._storage import saved_index
 
 FRAMES = (np.arange(5 * 4 * 6) * 2).astype(np.uint8).reshape(5, 4, 6)
 
@@ -33,8 +32,7 @@ def video(request, tmp_path):
     return write_video(tmp_path)
 
 
-def test_the_index_opens_without_a_scan(video, counts, monkeypatch):
-    monkeypatch.setattr(saved_index, "SCANNER_VERSION", 1)  # a corrected scanner is no change of format
+def test_the_index_opens_without_a_scan(video, counts):
     opened = va.VideoArray(video)
     assert np.array_equal(opened[::-1], FRAMES[::-1])
     assert np.allclose(opened.times, np.arange(5) / 25)

@@ -15,7 +15,7 @@ import fsspec
 import numpy as np
 import pytest
 import zarr
-from stores import SEEDS, contents, mutate
+from stores import SEEDS, contents, edit_metadata, mutate
 
 import videoarray as va
 from videoarray._apps.cli import main
@@ -25,12 +25,6 @@ from videoarray._storage import files, saved_index, user_cache
 @pytest.fixture
 def path(clip, tmp_path):
     return Path(shutil.copy(clip, tmp_path))
-
-
-def edit_metadata(store, **changes):
-    node = json.loads((store / "zarr.json").read_text())
-    node["attributes"]["videoarray"].update(changes)
-    (store / "zarr.json").write_text(json.dumps(node))
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.ts", "a.avi"])

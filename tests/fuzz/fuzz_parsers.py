@@ -41,6 +41,7 @@ def fuzz_codec(codec, data):
         syntax.note_headers(packet)
         syntax.note_picture(packet, bool(syntax.starts_cleanly(packet)))
         syntax.is_disposable(packet), syntax.is_malformed(packet), syntax.has_hole(packet), syntax.preamble()
+        syntax.colour_headers(packet)
     if ordering := syntax.ordering():
         assert len(set(ordering.packets)) == len(ordering.packets)
         assert {*ordering.packets, *ordering.jumps} <= set(range(len(packets)))

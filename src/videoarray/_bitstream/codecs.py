@@ -1,18 +1,22 @@
 """The syntax for each codec."""
 
+from videoarray._bitstream.av1 import Av1
 from videoarray._bitstream.h264 import H264
 from videoarray._bitstream.hevc import Hevc
+from videoarray._bitstream.jpeg import Jpeg
 from videoarray._bitstream.mpeg import Mpeg2, Mpeg4
 from videoarray._bitstream.syntax import SelfContained, Syntax
 from videoarray._bitstream.vpx import Vp8, Vp9
 
 _PLAIN: dict[str, type[Syntax]] = {
+    "av1": Av1,
+    "mjpeg": Jpeg,
     "mpeg1video": Mpeg2,
     "mpeg2video": Mpeg2,
     "mpeg4": Mpeg4,
     "vp8": Vp8,
     "vp9": Vp9,
-    **dict.fromkeys(("av1", "ffv1", "prores", "rawvideo", "jpeg2000", "dnxhd", "png"), SelfContained),
+    **dict.fromkeys(("ffv1", "prores", "rawvideo", "jpeg2000", "dnxhd", "png"), SelfContained),
 }
 
 

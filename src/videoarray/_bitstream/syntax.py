@@ -58,6 +58,10 @@ class Syntax:
     def preamble(self) -> bytes:
         return b""
 
+    def colour_headers(self, packet: bytes) -> bytes:
+        """The part of what is in force at this keyframe that could hold colour tags."""
+        return self.preamble()
+
     def ordering(self) -> Ordering | None:
         return None
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import av
 
+from videoarray._decoding import colours
 from videoarray._decoding.convert import Contexts
 from videoarray._decoding.decoder import Decoder, make_packet, threads_for
 from videoarray._decoding.ledger import NEVER, Ledger, Misordered, Mode, Picture, Surprise
@@ -45,7 +46,9 @@ class Cursor:
         )
         self._side_data: dict[int, list[tuple[str, bytes]]] = {}
         for packet, kind, data in header.side_data:
-            self._side_data.setdefault(packet, []).append((kind, bytes.fromhex(data)))
+            if kind != colours.KIND:
+                self._side_data.setdefault(packet, []).append((kind, bytes.fromhex(data)))
+        self._played_tags = colours.PlayedTags(header.side_data)
 
     @property
     def cached_bytes(self) -> int:
@@ -212,7 +215,12 @@ class Cursor:
                 if picture.frame >= keep_from or (picture.frame >= frame and picture.frame in wanted):
                     if ledger.damaged_from < own_key:
                         raise Surprise
-                    self._kept[picture.frame] = picture
+                    self._kept[picture.frame] = self._as_played(picture) if self._played_tags else picture
+
+    def _as_played(self, picture: Picture) -> Picture:
+        """See Note [Changing colour tags]."""
+        packet = self.stream.index.frame_packets.item(picture.frame)
+        return picture._replace(pixels=picture.pixels and self._played_tags.restored(picture.pixels, packet))
 
     def _feed(self, ledger: Ledger, skippable: int | None, reach: int) -> None:
         stream, number = self.stream, ledger.next_packet

@@ -96,6 +96,11 @@ class Decoder:
         if self.threads > 1:
             leak_in_children(self)
 
+    @property
+    def colour_tags(self) -> tuple[int, int]:
+        """The range and the matrix, as the headers so far have left them."""
+        return int(self._context.color_range), int(self._context.colorspace)
+
     def decode(self, packet: Any) -> list[av.VideoFrame]:
         """The pictures that are ready; with None, all that are left."""
         pictures: list[av.VideoFrame] = []

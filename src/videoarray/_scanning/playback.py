@@ -1,10 +1,14 @@
 """Play packets from the start of the file, and note which of them show a picture."""
 
+import sys
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import av
 from av.sidedata.sidedata import SideDataContainer, Type
 
+from videoarray._decoding import colours
 from videoarray._decoding.decoder import Decoder, limiting_options, make_packet, settings_of
 from videoarray._scanning.table import Row
 
@@ -23,6 +27,7 @@ class Playback:
         context.options = limiting_options()
         self.shown: list[int] = []  # packet numbers, one for each picture
         self.failed: list[int] = []
+        self._tags: list[str] = []  # one for each picture
         self.first: av.VideoFrame | None = None
         self._first_row: Row | None = None
         self._seen: set[int] = set()
@@ -42,12 +47,18 @@ class Playback:
             self.failed += [self._count] if row else []
         for picture in pictures:
             self.first = self.first or picture
+            self._tags.append(sys.intern(colours.tags_of(picture)))
             if picture.pts is not None and picture.pts not in self._seen and 0 <= picture.pts <= self._count:
                 self._seen.add(picture.pts)
                 self.shown.append(picture.pts)
             else:  # a further picture from the same packet
                 self.shown.append(self.shown[-1] if self.shown else 0)
         self._count += row is not None
+
+    def colour_changes(self) -> list[list[Any]]:
+        """Entries for `Header.side_data`: see Note [Changing colour tags]."""
+        runs = groupby(sorted(zip(self.shown, self._tags, strict=True)), key=itemgetter(1))
+        return [[next(run)[0], colours.KIND, tags] for tags, run in runs]
 
     def display_matrix(self) -> list[int]:
         assert self.first is not None

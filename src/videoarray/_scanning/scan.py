@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 from av.stream import Discard
@@ -16,6 +16,7 @@ from videoarray._decoding.demuxer import SourceFile
 from videoarray._decoding.stream import Stream
 from videoarray._scanning import describe, headers, losses, order
 from videoarray._scanning.assemble import assemble
+from videoarray._scanning.colour_watch import ColourWatch
 from videoarray._scanning.opening import check_limits, open_demuxer, pick_stream
 from videoarray._scanning.order import Order
 from videoarray._scanning.playback import Playback
@@ -72,7 +73,7 @@ class _Scan:
         # FFmpeg adds to an AVI's entries as it demuxes.
         avi_entries = headers.entries_of(self.stream) if self.container == "avi" else None
         self.head = Playback(self.stream)
-        builder = TableBuilder(self.source, self.container, self._syntax())
+        builder = self._builder(self.container)
         self._play_head(builder)
         self.reorders = bool(self.stream.codec_context.has_b_frames or self.head.settings["reorder_depth"])
         self.clock = describe.clock_of(self.stream)
@@ -82,6 +83,10 @@ class _Scan:
             patches=self.patches,
         )
         return self._from_header(builder.table()) or self._from_packets(self._read_all(builder, avi_entries))
+
+    def _builder(self, container: str) -> TableBuilder:
+        colours = ColourWatch(self.stream.codec_context.name, self.head.extradata)
+        return TableBuilder(self.source, container, self._syntax(), colours)
 
     def _syntax(self) -> Syntax:
         return syntax_for(self.codec, self.head.extradata)
@@ -118,7 +123,7 @@ class _Scan:
         for row in self._with_progress("Indexing", self._rows(batch=256)):
             builder.add(row)
         if avi_entries is not None and (rows := headers.avi_rows(self.source, avi_entries, builder.table())):
-            builder = TableBuilder(self.source, "avi by its index", self._syntax())
+            builder = self._builder("avi by its index")
             for row in self._with_progress("Indexing", rows):
                 builder.add(row)
         return builder
@@ -130,8 +135,11 @@ class _Scan:
         self._note_losses(table, ordering)
         has_pts = self.clock.kind == "pts"
         found = order.predict(table, ordering, self.head, has_pts=has_pts, reorders=self.reorders)
+        played = cache(partial(self._play_all, len(table.sizes)))
+        if builder.colours.found_change:
+            table.side_data += played().colour_changes()
         if found is None or syntax.loses_pictures:
-            found = self._play_all(len(table.sizes))
+            found = order.observed(played(), len(table.sizes))
             losses.mark_lost_start(table, self.head, found)
             return self._assemble(table, found, may_skip=False)
         if isinstance(syntax, NalSyntax):  # its packets without a picture are no damage
@@ -161,7 +169,7 @@ class _Scan:
         pictures = Cursor(Stream(self.source, index, "")).pictures([frame], 1, stepping=False)
         return next(pictures).status == MISSING
 
-    def _play_all(self, packet_count: int) -> Order:
+    def _play_all(self, packet_count: int) -> Playback:
         self.close()
         self._open()
         self.demuxer.file.read_ahead = READ_AHEAD_BYTES
@@ -171,7 +179,7 @@ class _Scan:
         playback.feed(None)
         if not playback.shown or max(playback.shown) >= packet_count:
             raise VideoError(f"{self.source.place}: it does not read the same twice; its framing is damaged.")
-        return order.observed(playback, packet_count)
+        return playback
 
     def _rows(self, batch: int) -> Iterator[Row]:
         return rows_of(self.demuxer.packets([self.stream], batch))

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from videoarray._bitstream import framing
 from videoarray._bitstream.syntax import Syntax
 from videoarray._decoding.packets import checksum
+from videoarray._scanning.colour_watch import ColourWatch
 from videoarray._storage.source import Source
 from videoarray._values.index import EDITED_OUT, FOLLOWS_HOLE, INCOMPLETE, Ints
 
@@ -83,8 +84,8 @@ class Table:
 
 
 class TableBuilder:
-    def __init__(self, source: Source, container: str, syntax: Syntax) -> None:
-        self.source, self.container, self.syntax = source, container, syntax
+    def __init__(self, source: Source, container: str, syntax: Syntax, colours: ColourWatch) -> None:
+        self.source, self.container, self.syntax, self.colours = source, container, syntax, colours
         self.keys, self.first_packet = Keys(), b""
         self.read_ahead = 0
         self._side_data: list[list[Any]] = []
@@ -103,10 +104,12 @@ class TableBuilder:
             self._side_data.append([number, kind, value.hex()])
             if kind == "new_extradata":
                 syntax.note_extradata(value)
+                self.colours.extradata = value
         syntax.note_headers(data)
         syntax.note_picture(data, row.is_key)
         if row.is_key:
             self.keys.add(number, data, syntax)
+            self.colours.note_keyframe(data, syntax)
         self.first_packet = self.first_packet or data
         start = self._locate(row) if self._by_position else -1
         self._by_position = start >= 0

@@ -18,7 +18,7 @@ from videoarray._values.index import ARRAY_NAMES, Header, Index, Ints
 from videoarray._values.limits import limit
 
 FORMAT_VERSION = 1
-SCANNER_VERSION = 1  # raise it when a fix changes the index of any file
+SCANNER_VERSION = 2  # raise it when a fix changes the index of any file
 SUFFIX = ".index.zarr"
 FOLDER_NODE = zarr_files.group_node({"videoarray": {"kind": "indexes"}})
 
@@ -66,6 +66,8 @@ def load(place: Place, source: Source, stream: int | None) -> Index | None:
     """The saved index, or None unless it is whole, current and of this very file."""
     try:
         saved = zarr_files.own_attributes(zarr_files.read_node(place))
+        if saved.get("scanner_version") == 1 and not _may_change_colour_tags(saved["header"]):
+            saved = {**saved, "scanner_version": 2}
         if any(saved.get(key) != value for key, value in _stamp(source, stream).items()):
             return None
         arrays: dict[str, Any] = {}
@@ -77,6 +79,15 @@ def load(place: Place, source: Source, stream: int | None) -> Index | None:
         return index if index.digest == saved["digest"] else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
+
+
+def _may_change_colour_tags(header: dict[str, Any]) -> bool:
+    """Only for such streams does version 2 of the scanner differ from version 1."""
+    return (
+        len(header["preambles"]) > 1
+        or any(kind == "new_extradata" for _, kind, _ in header["side_data"])
+        or header["codec"] in ("av1", "mjpeg")  # the index does not show whether their headers change
+    )
 
 
 def save(place: Place, source: Source, stream: int | None, index: Index, chunk_boundaries: Ints) -> None:

@@ -38,7 +38,7 @@ class Header:
     decoder_settings: dict[str, Any]
     extradata: str
     preambles: list[str]  # see Note [Parameter sets]
-    side_data: list[list[Any]]  # [packet, kind, bytes]: palettes and changes of extradata
+    side_data: list[list[Any]]  # [packet, kind, bytes]: palettes, and changes of extradata or colour tags
     primer: list[int]  # position and size of the first keyframe's packet
     by_position: bool  # a packet is the bytes at its position, so no demuxer is needed
     keys_inspected: bool
