@@ -14,8 +14,9 @@ import pytest
 
 import videoarray as va
 from videoarray._decoding.decoder import Decoder
-from videoarray._reading.buffers import Slots
+from videoarray._reading import buffers
 from videoarray._reading.look_ahead import LookAhead
+from videoarray._reading.reader import Reader
 from videoarray._values import limits
 
 FRAME_BYTES = 48 * 64 * 3
@@ -58,7 +59,7 @@ def test_each_frame_comes_once_in_order_and_is_the_users_own(long_gops, counts, 
 
 
 @pytest.mark.parametrize(
-    ("cores", "room", "expected"), [(2, 200 * FRAME_BYTES, 1), (2, 199 * FRAME_BYTES, 6), (64, 0, 2)]
+    ("cores", "room", "expected"), [(2, 200 * FRAME_BYTES, 1), (2, 199 * FRAME_BYTES, 8), (64, 0, 2)]
 )
 def test_a_gop_has_a_core_of_its_own_if_it_fits_and_else_the_decoder_has_threads(
     long_gops, decoder_threads, monkeypatch, cores, room, expected
@@ -74,6 +75,14 @@ def test_a_decoder_without_threads_gets_a_second_run_that_fits_only_in_part(tmp_
     with dask.config.set({"videoarray.look-ahead": 100 * FRAME_BYTES}):
         assert clips.numbers_of(va.VideoArray(path)) == list(range(600))
     assert len(counts.seeks) == 2
+
+
+def test_the_last_runs_are_short_so_that_no_core_is_left_to_finish_alone(tmp_path, counts, monkeypatch):
+    video = va.VideoArray(clips.write(tmp_path / "a.mp4", 1280, gop=16))
+    asked, pending = [], Reader.pending
+    monkeypatch.setattr(Reader, "pending", lambda *args: (asked.append(len(args[1])), pending(*args))[1])
+    assert clips.numbers_of(video) == list(range(1280))
+    assert asked == [256] * 3 + [64] * 8 and len(counts.packets) == 1280
 
 
 def test_a_paused_iterator_stops_when_its_room_is_full(long_gops, tmp_path, counts):
@@ -154,6 +163,7 @@ def test_a_frames_memory_is_used_again_only_once_the_user_has_let_go(long_gops, 
         return empty(shape, *args, **kwargs)
 
     monkeypatch.setattr(np, "empty", noting)
+    monkeypatch.setattr(buffers, "SMALLEST_SLOT_BYTES", FRAME_BYTES)
     video = va.VideoArray(clips.remux(long_gops, tmp_path / "thrice.mp4", repeats=3))
     with dask.config.set({"videoarray.look-ahead": 200 * FRAME_BYTES}):
         for number, frame in enumerate(video):
@@ -166,7 +176,7 @@ def test_a_frames_memory_is_used_again_only_once_the_user_has_let_go(long_gops, 
 
 
 def test_a_kept_frame_does_not_keep_the_others_memory():
-    slots = Slots((4,), np.dtype("u1"), 8)
+    slots = buffers.Slots((buffers.SMALLEST_SLOT_BYTES,), np.dtype("u1"), 8)
     kept, dropped = slots.empty(), slots.empty()
     memory = weakref.ref(dropped.base.base.obj)
     del dropped

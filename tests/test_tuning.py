@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import videoarray as va
+from videoarray._decoding import cursor as cursors
 from videoarray._decoding import packets
 from videoarray._decoding.convert import Converter
 from videoarray._decoding.pool import POOL
@@ -115,3 +116,36 @@ def test_jumps_among_keyframes_reuse_one_decoder(tmp_path, counts):
     with dask.config.set({"videoarray.picture-cache": 0}):
         assert clips.numbers_of(video[i] for i in (20, 5, 29)) == [20, 5, 29]
     assert len(counts.packets) == 3
+
+
+@pytest.fixture
+def rounds(monkeypatch):
+    """The packets of each round, by number."""
+    seen, decode = [], cursors.Cursor._decode
+
+    def noting(cursor, ledger, packets):
+        seen.append([packet.pts for packet in packets])
+        decode(cursor, ledger, packets)
+
+    monkeypatch.setattr(cursors.Cursor, "_decode", noting)
+    return seen
+
+
+@pytest.mark.parametrize(("size", "longest"), [((48, 64), 6), ((720, 1280), 1)])
+def test_only_small_pictures_go_in_rounds(tmp_path, rounds, size, longest):
+    video = va.VideoArray(clips.write(tmp_path / "a.mp4", 12, size=size, params="bframes=0"))
+    assert clips.numbers_of(video[:]) == list(range(12))
+    assert [len(packets) for packets in rounds] == [longest] * (12 // longest)
+
+
+@pytest.mark.parametrize("key", [0, 199, 203, 380, np.s_[5:9], np.s_[190:215], np.s_[::7], [3, 41, 590]])
+def test_rounds_decode_no_packet_that_one_at_a_time_would_not(long_gops, rounds, monkeypatch, key):
+    decoded = []
+    for most in (cursors.MOST_ROUND_PACKETS, 1):
+        monkeypatch.setattr(cursors, "MOST_ROUND_PACKETS", most)
+        POOL.reset()
+        rounds.clear()
+        frames = va.VideoArray(long_gops)[key].reshape(-1, 48, 64, 3)
+        assert clips.numbers_of(frames) == np.ravel(np.arange(600)[key]).tolist()
+        decoded.append(sorted(packet for packets in rounds for packet in packets))
+    assert decoded[0] == decoded[1]

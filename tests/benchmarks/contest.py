@@ -132,7 +132,7 @@ def _sample(reader: str, work: Work, video: Video, trial: bool) -> Sequence[int]
 
 def _comparison(reader: str, work: Work) -> str:
     if work.method in ("mapped", "reduced"):
-        return "reduced"
+        return "grid" if work.mode == "luma" else "reduced"
     if reader != "videoarray" or work.mode in ("gray", "scaled"):
         return "likeness"
     return "luma" if work.mode == "luma" else "rgb"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import av
 import numpy as np
-from reference import column_maxima
+from reference import column_maxima, grid
 from videos import derived
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -105,7 +105,8 @@ class VideoArray(Reader):
     def mapped(self, numbers):
         import videoarray
 
-        result = videoarray.map_frames(column_maxima, self.video, progress=False)["result"]
+        func = grid if self.mode == "luma" else column_maxima
+        result = videoarray.map_frames(func, self.video, progress=False)["result"]
         return zip(numbers, result.values, strict=True)
 
     def reduced(self, numbers):

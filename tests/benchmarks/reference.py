@@ -34,6 +34,11 @@ def column_maxima(frames):
     return frames.max(axis=-3)[..., ::32, :]
 
 
+def grid(planes):
+    """The reduction of luma, which is held against the limit: so it costs next to nothing."""
+    return planes[..., ::32, ::32]
+
+
 def fingerprint(picture: np.ndarray) -> Fingerprint:
     picture = np.ascontiguousarray(picture)
     gray = Image.fromarray(picture).convert("L").resize((224, 224), Image.Resampling.BOX)
@@ -42,7 +47,7 @@ def fingerprint(picture: np.ndarray) -> Fingerprint:
 
 
 def wrong_frames(video: Video, got: dict[int, Fingerprint], comparison: str) -> list[int]:
-    """Numbers of the frames that fail `comparison`: "likeness", or a checksum: "rgb", "luma", "reduced"."""
+    """Numbers of the frames that fail `comparison`: "likeness", or the name of a checksum in `_decode`."""
     truth = _truth((video.origin or video).path)
 
     def is_right(number: int, found: Fingerprint) -> bool:
@@ -57,12 +62,12 @@ def wrong_frames(video: Video, got: dict[int, Fingerprint], comparison: str) -> 
 
 @functools.lru_cache(maxsize=2)
 def _truth(path: Path) -> dict[str, np.ndarray]:
-    with np.load(derived(path, "checksums.npz", lambda target: _decode(path, target))) as stored:
+    with np.load(derived(path, "truth.npz", lambda target: _decode(path, target))) as stored:
         return dict(stored)
 
 
 def _decode(path: Path, target: Path) -> None:
-    truth = {"rgb": [], "luma": [], "reduced": [], "thumbnails": []}
+    truth = {"rgb": [], "luma": [], "reduced": [], "grid": [], "thumbnails": []}
     with av.open(path) as container:
         container.streams.video[0].thread_type = "AUTO"
         for frame in container.decode(video=0):
@@ -71,10 +76,12 @@ def _decode(path: Path, target: Path) -> None:
             truth["rgb"].append(found.checksum)
             truth["thumbnails"].append(found.thumbnail)
             truth["reduced"].append(zlib.crc32(column_maxima(rgb).tobytes()))
-            truth["luma"].append(zlib.crc32(_luma_bytes(frame)))
+            luma = _luma(frame)
+            truth["luma"].append(zlib.crc32(luma.tobytes()))
+            truth["grid"].append(zlib.crc32(grid(luma).tobytes()))
     np.savez(target, **truth)
 
 
-def _luma_bytes(frame: av.VideoFrame) -> bytes:
-    row_bytes = frame.width * (1 if frame.format.components[0].bits <= 8 else 2)
-    return np.frombuffer(frame.planes[0], np.uint8).reshape(frame.height, -1)[:, :row_bytes].tobytes()
+def _luma(frame: av.VideoFrame) -> np.ndarray:
+    dtype = np.uint8 if frame.format.components[0].bits <= 8 else np.uint16
+    return np.frombuffer(frame.planes[0], dtype).reshape(frame.height, -1)[:, : frame.width]

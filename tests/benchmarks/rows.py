@@ -82,8 +82,15 @@ ROWS = {
     "gray": Row("Whole video in gray", Work("iterated", everything, "gray"), {FASTEST: 1.3}),
     "scaled": Row("Whole video at 224 x 224", Work("iterated", everything, "scaled"), {FASTEST: 1.3}),
     "luma": Row(
-        'Whole video as `"luma"`',
+        'Whole video as `"luma"`, iterating',
         Work("iterated", everything, "luma"),
+        {"limit": 1 / 1.15},
+        peers=(),
+        others={"limit": _RGB},
+    ),
+    "luma-map": Row(
+        'Whole video as `"luma"`, `map_frames`',
+        Work("mapped", everything, "luma"),
         {"limit": 1 / 1.15},
         peers=(),
         others={"limit": _RGB},

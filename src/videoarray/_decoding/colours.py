@@ -13,9 +13,9 @@ from collections.abc import Iterable
 from typing import Any
 
 import av
+from av.video.reformatter import ColorRange
 
 KIND = "colour_tags"  # of an entry in `Header.side_data`, which holds from its packet on
-FULL_RANGE = 2
 _TAGS = struct.Struct(">?ii")  # whether the format is a "yuvj" one, the range, and the matrix
 
 
@@ -37,7 +37,7 @@ class PlayedTags:
         stored = picture.format.name
         played = stored.replace("yuvj", "yuv").replace("yuv", "yuvj" if is_yuvj else "yuv")
         if played != stored and played in av.video.format.names:
-            picture.color_range = FULL_RANGE  # on both sides, so that the values are only copied
+            picture.color_range = ColorRange.JPEG  # on both sides, so that the values are only copied
             picture = picture.reformat(format=played, threads=1)
         picture.color_range, picture.colorspace = color_range, colorspace
         return picture

@@ -1,4 +1,10 @@
-"""A warm decoder at some place in a stream, with the pictures that it has lately passed."""
+"""A warm decoder at some place in a stream, with the pictures that it has lately passed.
+
+Note [Rounds]
+    Decoding a picture pushes Python's code out of the processor's caches, and lets another thread take the
+    GIL. So small pictures go in rounds: a few packets are prepared, then decoded, then checked. A round never
+    goes past the last packet that the request is sure to need.
+"""
 
 import contextlib
 from bisect import bisect_left
@@ -16,6 +22,7 @@ from videoarray._decoding.stream import Stream
 
 STEP_FRAMES = 32  # a request this near the last one is taken for a step, and others are likely to follow
 READ_AHEAD_PACKETS = 300
+ROUND_BYTES, MOST_ROUND_PACKETS = 2**21, 6  # more pictures gain nothing, and crowd the caches themselves
 NOT_INTRA = (2, 3, 4)  # P, B and S pictures
 
 
@@ -44,6 +51,7 @@ class Cursor:
         self._picture_bytes = (
             header.height * header.width * av.VideoFormat(header.pixel_format).bits_per_pixel // 8 + 4096
         )
+        self._round_packets = max(1, min(MOST_ROUND_PACKETS, ROUND_BYTES // self._picture_bytes))
         self._side_data: dict[int, list[tuple[str, bytes]]] = {}
         for packet, kind, data in header.side_data:
             if kind != colours.KIND:
@@ -200,17 +208,16 @@ class Cursor:
         if careful:
             stop = self.stream.stop_packet(frame)
         own_key = index.key_packets[self.stream.key_for(frame)] if careful else 0
+        sure = wanted[-1] if isinstance(wanted, range) and wanted.step == 1 else frame
+        needed = min(stop, index.frame_packets.item(sure) + 1)
+        skip_before = keep_from if index.header.may_skip and not careful else 0
         while frame not in self._kept and self._ledger:
             if finished := ledger.next_packet >= stop:
                 self._drain(ledger)
             else:
-                shown = index.packet_frames.item(ledger.next_packet)
-                # Only pictures that the index knows to be out of order are skipped: see docs/guarantee.md.
-                passing = 0 <= shown < min(keep_from, self._highest_fed) and shown not in wanted
-                self._highest_fed = max(self._highest_fed, shown)
-                self._feed(
-                    ledger, shown if passing and index.header.may_skip and not careful else None, reach
-                )
+                count = 1 if careful else max(1, min(self._round_packets, needed - ledger.next_packet))
+                packets = [self._next_packet(ledger, wanted, skip_before, reach) for _ in range(count)]
+                self._decode(ledger, [packet for packet in packets if packet is not None])
             for picture in ledger.settled(finished):
                 if picture.frame >= keep_from or (picture.frame >= frame and picture.frame in wanted):
                     if ledger.damaged_from < own_key:
@@ -222,37 +229,53 @@ class Cursor:
         packet = self.stream.index.frame_packets.item(picture.frame)
         return picture._replace(pixels=picture.pixels and self._played_tags.restored(picture.pixels, packet))
 
-    def _feed(self, ledger: Ledger, skippable: int | None, reach: int) -> None:
+    def _next_packet(self, ledger: Ledger, wanted: Container[int], skip_before: int, reach: int) -> Any:
+        """Enter it in the ledger, and give it ready for the decoder, or None if it is skipped."""
         stream, number = self.stream, ledger.next_packet
         index, syntax = stream.index, stream.syntax
         data = self._packets.get(number, max(reach, number + 1))
-        if skippable is not None and syntax.is_disposable(data):
-            ledger.skip(skippable)
-            return
+        shown = index.packet_frames.item(number)
+        if shown > self._highest_fed:
+            self._highest_fed = shown
+        # Only pictures that the index knows to be out of order are skipped: see docs/guarantee.md.
+        elif 0 <= shown < skip_before and shown not in wanted and syntax.is_disposable(data):
+            ledger.skip(shown)
+            return None
         ledger.feed(self._mode is not Mode.QUICK and syntax.is_disposable(data))
         # Decoders often take zeros for a picture.
         if syntax.has_hole(data) or (data.endswith(b"\0\0") and stream.hole_follows(number)):
             ledger.fail(number)
         side_data = self._side_data.get(number, [])
-        first = index.key_packets.item(self._key)
-        at_file_start = self._key == 0 and stream.first_frame == 0
-        if number == first:
-            if not at_file_start and syntax.starts_cleanly(data) is False:
+        if number == ledger.first_packet:
+            if not self._at_file_start and syntax.starts_cleanly(data) is False:
                 raise _UnsafeStart
             data = bytes.fromhex(index.header.preambles[index.key_preambles[self._key]]) + data
             latest = {k: v for packet, items in self._side_data.items() if packet <= number for k, v in items}
             side_data = list(latest.items())
-        packet = make_packet(data, number, side_data)
+        return make_packet(data, number, side_data)
+
+    @property
+    def _at_file_start(self) -> bool:
+        return self._key == 0 and self.stream.first_frame == 0
+
+    def _decode(self, ledger: Ledger, packets: list[Any]) -> None:
         assert self._decoder is not None
-        pictures = _try(self._decoder, packet)
-        if pictures is None and self._mode is Mode.QUICK:
-            raise Surprise  # with threads, the error may be any recent packet's
-        if pictures is None or (self._witness and _try(self._witness, packet) is None):
-            ledger.fail(number)
-        for pixels in pictures or ():
+        pictures: list[av.VideoFrame] = []
+        for packet in packets:
+            found = _try(self._decoder, packet)
+            if found is None and self._mode is Mode.QUICK:
+                self._check(ledger, pictures)  # a start that was unsafe is the likelier cause
+                raise Surprise  # with threads, the error may be any recent packet's
+            if found is None or (self._witness and _try(self._witness, packet) is None):
+                ledger.fail(packet.pts)
+            pictures += found or ()
+        self._check(ledger, pictures)
+
+    def _check(self, ledger: Ledger, pictures: list[av.VideoFrame]) -> None:
+        for pixels in pictures:
             if (
-                pixels.pts == first
-                and not at_file_start
+                pixels.pts == ledger.first_packet
+                and not self._at_file_start
                 and pixels.pict_type in NOT_INTRA
                 and not pixels.key_frame
             ):

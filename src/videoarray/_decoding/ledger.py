@@ -45,7 +45,7 @@ class Picture(NamedTuple):
 class Ledger:
     def __init__(self, index: Index, key: int, stop_frame: int, mode: Mode) -> None:
         self._index, self._mode, self._stop_frame = index, mode, stop_frame
-        self._first_packet = self.next_packet = int(index.key_packets[key])
+        self.first_packet = self.next_packet = int(index.key_packets[key])
         self._first_frame = self.next_frame = int(index.keyframes[key])
         self._last_arrived = self.next_frame - 1
         self._pending: dict[int, None] = {}  # fed and not yet out, oldest first
@@ -70,7 +70,7 @@ class Ledger:
         flags = index.packet_flags.item(packet)
         if index.packet_frames.item(packet) >= self._first_frame or flags & EDITED_OUT:
             self._pending[packet] = None
-        if flags & FOLLOWS_HOLE and packet != self._first_packet:
+        if flags & FOLLOWS_HOLE and packet != self.first_packet:
             self._damage(packet)
         if disposable:
             self._disposable.add(packet)

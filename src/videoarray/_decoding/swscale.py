@@ -22,7 +22,7 @@ BLOCK_WIDTH, BLOCK_HEIGHT = 16, 2
 ALIGNMENT = 16  # bytes: the trial had this much, and swscale may count on it
 FEWEST_PIXELS = 2**16  # a smaller frame is copied sooner than ctypes makes a call
 TRIAL_HEIGHT = 16
-FULL_RANGE, BILINEAR, FIXED_POINT_ONE = 2, 2, 2**16
+BILINEAR, FIXED_POINT_ONE = 2, 2**16
 
 _Pointers, _Strides = ctypes.c_void_p * 4, ctypes.c_int * 4
 
@@ -79,7 +79,7 @@ class _Context:
             return None
         context = cls(library, address, kind)
         matrix = library.sws_getCoefficients(kind.colorspace)
-        is_full = kind.color_range == FULL_RANGE or plain != kind.stored
+        is_full = kind.color_range == reformatter.ColorRange.JPEG or plain != kind.stored
         unadjusted = 0, FIXED_POINT_ONE, FIXED_POINT_ONE  # brightness, contrast and saturation
         library.sws_setColorspaceDetails(address, matrix, is_full, matrix, True, *unadjusted)
         return context

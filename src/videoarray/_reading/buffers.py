@@ -16,6 +16,7 @@ from videoarray._values.forking import after_fork
 
 STEP_BYTES = 2**24  # sizes are rounded up to this, so that chunks of nearly one size share buffers
 LARGEST_BYTES = 2**29
+SMALLEST_SLOT_BYTES = 2**18  # smaller arrays are made sooner than lent
 IDLE_SECONDS = 1.0
 
 
@@ -61,14 +62,16 @@ class Slots:
     """Arrays of one shape. One comes back when the last view of it is gone, if this object is still there."""
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], most_idle: int) -> None:
-        self._shape, self._dtype = shape, dtype
+        self._shape, self._dtype, self._bytes = shape, dtype, math.prod(shape) * dtype.itemsize
         self._idle: deque[NDArray[np.uint8]] = deque(maxlen=most_idle)
 
     def empty(self) -> NDArray[Any]:
+        if self._bytes < SMALLEST_SLOT_BYTES:
+            return np.empty(self._shape, self._dtype)
         try:
             buffer = self._idle.pop()
         except IndexError:
-            buffer = np.empty(math.prod(self._shape) * self._dtype.itemsize, np.uint8)
+            buffer = np.empty(self._bytes, np.uint8)
         return _lend(buffer, self._shape, self._dtype, partial(_give_back_to, weakref.ref(self._idle)))
 
 

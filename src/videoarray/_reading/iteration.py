@@ -19,11 +19,13 @@ from videoarray._reading.buffers import Slots
 from videoarray._reading.frames import Frame, Pending
 from videoarray._reading.look_ahead import LookAhead
 from videoarray._reading.reader import Reader
+from videoarray._values.index import Ints
 from videoarray._values.limits import limit, pipeline_threads
 from videoarray._values.status import GOOD
 
-BLOCK_BYTES, MOST_BLOCK_FRAMES = 2**21, 32  # frames change threads in blocks, since each change costs a wait
+BLOCK_BYTES, MOST_BLOCK_FRAMES = 2**22, 32  # frames change threads in blocks, since each change costs a wait
 RUN_BYTES, MOST_RUN_FRAMES = 2**24, 256  # short GOPs are grouped up to this
+TAIL_PARTS = 4  # into which each of the last runs is cut, where its GOPs allow
 MOST_WORKERS = 16  # more would only queue for the GIL
 
 
@@ -42,7 +44,7 @@ def iterate(reader: Reader, length: int, threads: int) -> Iterator[NDArray[Any]]
 
 def _in_turn(reader: Reader, frames: range, threads: int) -> Iterator[Frame]:
     size, room = reader.frame_bytes, limit("look-ahead")
-    edges = runs(frames, reader.safe_keyframes, min(MOST_RUN_FRAMES, RUN_BYTES // size))
+    edges = _runs(frames, reader.safe_keyframes, min(MOST_RUN_FRAMES, RUN_BYTES // size), threads)
     lengths = np.sort(np.diff(edges))
     usual = int(lengths[lengths.cumsum().searchsorted(len(frames) / 2)])  # of the run of the median frame
     runs_ahead = room // (usual * size)
@@ -59,6 +61,14 @@ def _in_turn(reader: Reader, frames: range, threads: int) -> Iterator[Frame]:
         for start, stop in pairwise(edges.tolist())
     )
     return chain.from_iterable(LookAhead(streams, workers, most_frames // count))
+
+
+def _runs(frames: range, keyframes: Ints, target: int, threads: int) -> Ints:
+    """The last runs are shorter, so that all cores finish together."""
+    edges = runs(frames, keyframes, target)
+    head = edges[: max(1, len(edges) - threads)]
+    tail = runs(frames[head[-1] :], keyframes, target // TAIL_PARTS)
+    return np.concatenate([head, head[-1] + tail[1:]])
 
 
 def _blocks(frames: Iterator[Pending], slots: Slots, count: int) -> Iterator[list[Frame]]:

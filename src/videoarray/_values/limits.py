@@ -66,7 +66,7 @@ def pipeline_threads(cores: int) -> int:
     They spend much time waiting for each other's pictures, so it takes more of them to fill the cores. That
     is safe only where there are no further cores for them to spill over to.
     """
-    return 3 * cores if cores >= _cores() > 1 else cores
+    return 4 * cores if cores >= _cores() > 1 else cores
 
 
 def idle_decoders() -> int:
