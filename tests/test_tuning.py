@@ -11,6 +11,7 @@ from videoarray._decoding import packets
 from videoarray._decoding.convert import Converter
 from videoarray._decoding.pool import POOL
 from videoarray._reading import buffers
+from videoarray._values import limits
 
 PICTURE_BYTES = 48 * 64 * 3 // 2 + 4096
 
@@ -149,3 +150,15 @@ def test_rounds_decode_no_packet_that_one_at_a_time_would_not(long_gops, rounds,
         assert clips.numbers_of(frames) == np.ravel(np.arange(600)[key]).tolist()
         decoded.append(sorted(packet for packets in rounds for packet in packets))
     assert decoded[0] == decoded[1]
+
+
+@pytest.mark.parametrize(("cores", "expected"), [(2, 8), (16, 2)])
+def test_only_a_pass_that_has_every_core_starts_spare_threads(tmp_path, monkeypatch, cores, expected):
+    video = va.VideoArray(clips.write(tmp_path / "a.mp4", 12))
+    threads, decode = set(), cursors.Decoder.decode
+    monkeypatch.setattr(limits, "_cores", lambda: cores)
+    monkeypatch.setattr(cursors.Decoder, "decode", lambda d, p: threads.add(d.threads) or decode(d, p))
+    with dask.config.set({"videoarray.threads": 2}):
+        assert (clips.number_of(video[7]), threads) == (7, {2})
+        threads.clear()
+        assert (clips.numbers_of(video), threads) == (list(range(12)), {expected})
