@@ -1,7 +1,7 @@
 """Who is measured on what, and how often.
 
 Every peer first reads a short sample at each of its thread settings. The fastest then does the same work as
-videoarray, in turn with it, several times. So a ratio to the fastest peer compares equal work at nearly the
+videoarray, taking turns with it, several times. So a ratio to the fastest peer compares equal work at the
 same moment, and slow peers cost seconds.
 """
 
@@ -18,6 +18,7 @@ from readers import CORES, READERS
 from reference import wrong_frames
 from rows import Row, Work, scattered
 from stopwatch import Job
+from turns import TURN_SECONDS, race
 from videos import Video
 
 
@@ -41,9 +42,15 @@ class Contest:
     """The measurements of one video."""
 
     def __init__(
-        self, video: Video, launchers: dict[str, Launcher], cache: Path, repeats: int, thorough: bool
+        self,
+        video: Video,
+        launchers: dict[str, Launcher],
+        cache: Path,
+        repeats: int,
+        thorough: bool,
+        unbroken: bool,
     ):
-        self.video = video
+        self.video, self._turn_seconds = video, None if unbroken else TURN_SECONDS
         self._launchers, self._cache, self._repeats, self._thorough = launchers, cache, repeats, thorough
         self._results: dict[tuple[str, Work], Result] = {}
 
@@ -53,7 +60,7 @@ class Contest:
 
     def row(self, row: Row) -> dict[str, Result]:
         work = row.peer_work or row.work
-        peers = [self._trial(peer, work) for peer in row.peers if peer in self._launchers]
+        peers = self._trial([peer for peer in row.peers if peer in self._launchers], work)
         rivals = [peer for peer in peers if peer.finalist and not peer.fault] or self._finalists(peers)
         entries = [("videoarray", row.work), *((peer.reader, work) for peer in rivals), *row.others.items()]
         results = {result.reader: result for result in (*peers, *self.in_turn(entries))}
@@ -67,20 +74,19 @@ class Contest:
         results = [self._results.setdefault(e, Result(*e)) for e in entries if e[0] in self._launchers]
         for result in results:
             if result.work.primed:
-                self._measure(result)
+                self._measure([result])
             result.finalist, result.times, result.peak_bytes = True, [], 0
         for _ in range(repeats or self._repeats):
-            for result in results:
-                self._measure(result)
+            self._measure(results)
         return results
 
-    def _trial(self, reader: str, work: Work) -> Result:
-        if (reader, work) not in self._results:
-            settings = [Result(reader, work, threads) for threads in READERS[reader].thread_settings]
-            for result in settings:
-                self._measure(result, trial=True)
-            self._results[reader, work] = min(settings, key=lambda result: result.seconds)
-        return self._results[reader, work]
+    def _trial(self, readers: list[str], work: Work) -> list[Result]:
+        untried = [reader for reader in readers if (reader, work) not in self._results]
+        settings = [Result(r, work, threads) for r in untried for threads in READERS[r].thread_settings]
+        self._measure(settings, trial=True)
+        for result in sorted(settings, key=lambda result: result.seconds):
+            self._results.setdefault((result.reader, work), result)
+        return [self._results[reader, work] for reader in readers]
 
     def _finalists(self, peers: list[Result]) -> list[Result]:
         """The fastest in the trial, and those so close behind that the trial may have misjudged them."""
@@ -88,9 +94,19 @@ class Contest:
         margin, places = (2, len(ranked)) if self._thorough else (1.25, 2)
         return [peer for peer in ranked[:places] if peer.seconds <= margin * ranked[0].seconds]
 
-    def _measure(self, result: Result, trial: bool = False) -> None:
-        if result.fault:
-            return
+    def _measure(self, results: list[Result], trial: bool = False) -> None:
+        plans = [(result, *self._plan(result, trial)) for result in results if not result.fault]
+        runners = race([(self._launchers[job.reader], job) for _, _, job in plans], self._turn_seconds)
+        for (result, video, job), runner in zip(plans, runners, strict=True):
+            if isinstance(timing := runner.outcome, ReaderError):
+                result.fault = str(timing)
+                continue
+            result.times.append(runner.seconds_per_frame)
+            result.peak_bytes = max(result.peak_bytes, timing.peak_bytes)
+            if wrong := wrong_frames(video, timing.fingerprints, _comparison(job.reader, job.work)):
+                result.fault = f"wrong frames {wrong}"
+
+    def _plan(self, result: Result, trial: bool) -> tuple[Video, Job]:
         reader, work = result.reader, result.work
         wanted = video = self._video_for(work)
         if (reader, work.method) == ("pims", "open"):
@@ -98,16 +114,7 @@ class Contest:
         numbers = _sample(reader, work, video, trial)
         result.sampled = video is not wanted or len(numbers) < len(work.numbers(video))
         threads = work.workers or result.threads
-        job = Job(reader, threads, work, video.path, video.frames, numbers, self._cache, trial)
-        try:
-            timing = self._launchers[reader].measure(job)
-        except ReaderError as error:
-            result.fault = str(error)
-            return
-        result.times.append(timing.seconds_per_frame)
-        result.peak_bytes = max(result.peak_bytes, timing.peak_bytes)
-        if wrong := wrong_frames(video, timing.fingerprints, _comparison(reader, work)):
-            result.fault = f"wrong frames {wrong}"
+        return video, Job(reader, threads, work, video.path, video.frames, numbers, self._cache, trial)
 
     def _video_for(self, work: Work) -> Video:
         if work.on == "tenfold":

@@ -3,10 +3,12 @@
 import contextlib
 import importlib
 import multiprocessing
+import os
+import signal
 from multiprocessing.connection import Connection
 
 from readers import READERS
-from stopwatch import Job, Timing, measure
+from stopwatch import Job, measure
 
 
 class ReaderError(Exception):
@@ -22,9 +24,12 @@ class Launcher:
         far_end.close()
         self._answer()
 
-    def measure(self, job: Job) -> Timing:
-        self._pipe.send(job)
-        return self._answer()
+    def start(self, job: Job) -> tuple[int, Connection]:
+        """The id of a stopped process, and the pipe where it will put a `Timing` or a `ReaderError`."""
+        receiver, sender = multiprocessing.Pipe(duplex=False)
+        with sender:
+            self._pipe.send((job, sender))
+            return self._answer(), receiver
 
     def close(self) -> None:
         self._pipe.close()
@@ -51,24 +56,19 @@ def _serve(reader: str, pipe: Connection) -> None:
     pipe.send(None)
     with contextlib.suppress(EOFError):
         while True:
-            pipe.send(_in_a_fork(pipe.recv()))
+            pipe.send(_stopped_fork(*pipe.recv()))
 
 
-def _in_a_fork(job: Job) -> Timing | ReaderError:
-    context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_report, args=(job, sender))
-    child.start()
-    sender.close()
-    try:
-        return receiver.recv()
-    except EOFError:
-        return ReaderError("its process crashed")
-    finally:
-        child.join()
+def _stopped_fork(job: Job, pipe: Connection) -> int:
+    child = multiprocessing.get_context("fork").Process(target=_report, args=(job, pipe))
+    with pipe:
+        child.start()
+    os.waitpid(child.pid, os.WUNTRACED)
+    return child.pid
 
 
 def _report(job: Job, pipe: Connection) -> None:
+    os.kill(os.getpid(), signal.SIGSTOP)
     try:
         pipe.send(measure(job))
     except Exception as error:

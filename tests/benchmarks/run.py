@@ -42,7 +42,9 @@ def main() -> int:
         failed = False
         for video, names, is_kind in programme(arguments.videos, arguments.rows):
             print(report.heading(video))
-            contest = Contest(video, launchers, cache, arguments.repeats, arguments.thorough)
+            contest = Contest(
+                video, launchers, cache, arguments.repeats, arguments.thorough, arguments.unbroken
+            )
             results = [
                 *speed_table(contest, names, list(launchers), is_kind),
                 *scaling_table(contest, names),
@@ -69,6 +71,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--readers", nargs="+", choices=READERS, default=READERS, metavar="READER", help=", ".join(READERS))
     add("--repeats", type=int, default=3, metavar="N", help="runs behind each median (default 3)")
     add("--thorough", action="store_true", help="pass over whole files, and repeat more peers; much slower")
+    add("--unbroken", action="store_true", help="run rivals one after another, not in short turns; noisier")
     arguments = parser.parse_args()
     if arguments.repeats < 1:
         parser.error(f"--repeats must be at least 1, not {arguments.repeats}")

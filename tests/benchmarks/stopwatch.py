@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, process_time
 
 import numpy as np
 from readers import READERS, Reader
@@ -15,7 +15,9 @@ from reference import Fingerprint, fingerprint
 from rows import Work
 
 FRAMES_CHECKED = 6
-PIMS_TRIAL_SECONDS = 0.7
+PIMS_TRIAL_SECONDS = 0.7  # Of the processor's time, which stands still in a rival's turn.
+Span = tuple[float, float]  # By `perf_counter`, which is one clock for all processes.
+Measured = tuple[list[Span], int, dict[int, np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,8 @@ class Job:
 
 @dataclass(frozen=True)
 class Timing:
-    seconds_per_frame: float
+    spans: list[Span]
+    frames: int
     peak_bytes: int
     fingerprints: dict[int, Fingerprint]
 
@@ -40,19 +43,19 @@ class Timing:
 def measure(job: Job) -> Timing:
     if job.work.workers and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: job.work.workers])
-    seconds, pictures = {"cold": _cold, "open": _opening}.get(job.work.method, _reading)(job)
+    spans, frames, pictures = {"cold": _cold, "open": _opening}.get(job.work.method, _reading)(job)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return Timing(seconds, peak, {number: fingerprint(picture) for number, picture in pictures.items()})
+    return Timing(spans, frames, peak, {number: fingerprint(found) for number, found in pictures.items()})
 
 
 def _open(job: Job) -> Reader:
     return READERS[job.reader](job.path, job.work.mode, job.threads)
 
 
-def _reading(job: Job) -> tuple[float, dict[int, np.ndarray]]:
+def _reading(job: Job) -> Measured:
     reader = _open(job)
     checked = {job.numbers[int(at)] for at in np.linspace(0, len(job.numbers) - 1, FRAMES_CHECKED)}
-    pictures, count = {}, 0
+    pictures, count, enough = {}, 0, process_time() + PIMS_TRIAL_SECONDS
     start = perf_counter()
     frames = getattr(reader, job.work.method)(job.numbers)
     if job.trial and job.work.method in ("iterated", "strided") and len(job.numbers) > 1:
@@ -62,34 +65,34 @@ def _reading(job: Job) -> tuple[float, dict[int, np.ndarray]]:
         count += 1
         if number in checked and picture is not None:
             pictures[number] = np.array(picture)  # A view would keep its whole batch in memory.
-        if job.trial and job.reader == "pims" and perf_counter() - start > PIMS_TRIAL_SECONDS:
+        if job.trial and job.reader == "pims" and process_time() > enough:
             break
-    return (perf_counter() - start) / count, pictures
+    return [(start, perf_counter())], count, pictures
 
 
-def _cold(job: Job) -> tuple[float, dict[int, np.ndarray]]:
+def _cold(job: Job) -> Measured:
     """Each frame comes from a new reader that has shown frame 0: set up, but with nothing useful in hand."""
-    pictures, seconds = {}, 0.0
+    pictures, spans = {}, []
     for number in job.numbers:
         reader = _open(job)
         reader.frame(0)
         start = perf_counter()
         picture = reader.frame(number)
-        seconds += perf_counter() - start
+        spans.append((start, perf_counter()))
         pictures[number] = np.array(picture)
         reader.close()
-    return seconds / len(job.numbers), pictures
+    return spans, len(job.numbers), pictures
 
 
-def _opening(job: Job) -> tuple[float, dict[int, np.ndarray]]:
+def _opening(job: Job) -> Measured:
     if job.reader == "videoarray" and job.work.mode == "unindexed":
         shutil.rmtree(job.cache, ignore_errors=True)
     start = perf_counter()
     reader = _open(job)
     frames = len(reader)
-    seconds = perf_counter() - start
+    span = start, perf_counter()
     if frames != job.frames:
         raise ValueError(f"counted {frames} frames, not {job.frames}")
     pictures = {number: np.array(reader.frame(number)) for number in job.numbers[:2]}
     reader.close()
-    return seconds / frames, pictures
+    return [span], frames, pictures
