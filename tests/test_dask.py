@@ -3,6 +3,7 @@ import os
 import pickle
 import subprocess
 import sys
+import time
 import weakref
 
 import clips
@@ -78,11 +79,10 @@ def test_a_block_is_read_without_those_before_it(long_gops, monkeypatch):
     assert reads == [range(160, 180), range(170, 180), range(180, 190)]
 
 
-@pytest.mark.parametrize(
-    "reduce", [lambda x: x.mean(), lambda x: x.max(axis=0), lambda x: x.std(axis=(1, 2, 3))]
-)
-def test_a_reduction_over_split_gops_holds_few_chunks(long_gops, counts, monkeypatch, reduce):
-    alive, most, read = [], [0], Reader.read
+@pytest.fixture
+def chunks_alive(monkeypatch):
+    """How many chunks were in memory after each read."""
+    alive, most, read = [], [], Reader.read
 
     def tracked(*args):
         chunk = read(*args)
@@ -92,9 +92,36 @@ def test_a_reduction_over_split_gops_holds_few_chunks(long_gops, counts, monkeyp
         return chunk
 
     monkeypatch.setattr(Reader, "read", tracked)
+    return most
+
+
+@pytest.mark.parametrize(
+    "reduce", [lambda x: x.mean(), lambda x: x.max(axis=0), lambda x: x.std(axis=(1, 2, 3))]
+)
+def test_a_reduction_over_split_gops_holds_few_chunks(long_gops, counts, chunks_alive, reduce):
     reduce(va.imread(long_gops, chunks=5)).compute(scheduler="sync")
-    assert max(most) <= 2  # of 40 in a GOP
+    assert max(chunks_alive) <= 2  # of 40 in a GOP
     assert len(counts.packets) == 600
+
+
+def slow_copy(block):
+    time.sleep(0.02)
+    return block.copy()
+
+
+@pytest.mark.parametrize("gop", [1000, 150])
+@pytest.mark.parametrize(
+    "consume",
+    [
+        lambda x: x.map_blocks(slow_copy, meta=x._meta),
+        lambda x: (x.map_blocks(slow_copy, meta=x._meta).sum(), x.max(axis=0)),
+    ],
+)
+def test_slow_consumers_of_split_gops_hold_few_chunks(tmp_path, counts, chunks_alive, consume, gop):
+    array = va.imread(clips.write(tmp_path / "a.mp4", 300, gop=gop), chunks=5)
+    dask.compute(consume(array), scheduler="threads", num_workers=4)
+    assert len(chunks_alive) == 60 and max(chunks_alive) <= 12
+    assert len(counts.packets) == 300
 
 
 @pytest.mark.parametrize("key", [slice(None), np.s_[[3, 150, 420], 2:], 77])

@@ -6,8 +6,15 @@ Note [Chains]
     through a baton, so that the earlier part can be freed while the later is read. The baton claims that
     part's size, since only a heavy dependency keeps a cluster from moving the chain to another worker.
 
-    Dask would run such a chain to its end before consuming any of it. It doesn't when each part also has a
-    root task of its own (test_dask.py::test_a_reduction_over_split_gops_holds_few_chunks).
+    Dask would run such a chain to its end before consuming any of it. On a cluster it doesn't when each part
+    also has a root task of its own. Local schedulers run whatever became ready last, and an idle thread uses
+    up all the roots at once. So a part becomes a chunk by one more task, which gets ready beside the baton
+    and runs first, since the next part's turn waits for both. The baton then lies under the chunk's consumers
+    (test_dask.py::test_slow_consumers_of_split_gops_hold_few_chunks).
+
+        part 1 waits for root 1, baton 1 and turn 1
+        turn 1 waits for chunk 0 and baton 1
+        chunk 0 and baton 1 wait for part 0
 """
 
 from collections.abc import Iterator, Mapping
@@ -72,15 +79,25 @@ class ReadTasks(Mapping[Any, Task]):
                 gops.searchsorted(before, "right") == gops.searchsorted(after, "right")
             )
         self._chains = int(np.count_nonzero(~self._chained))
-        self._rooted = self._chained | np.append(self._chained[1:], False)
+
+    @cached_property
+    def _links(self) -> dict[str, NDArray[np.bool_]]:
+        """For each kind of task in Note [Chains], whether each piece has one."""
+        followed = np.append(self._chained[1:], False)
+        return {
+            "root": followed | self._chained,
+            "part": followed,
+            "baton": self._chained,
+            "turn": self._chained,
+        }
 
     def __len__(self) -> int:
-        return len(self._chained) + int(self._rooted.sum() + self._chained.sum())
+        return len(self._chained) + sum(int(has.sum()) for has in self._links.values())
 
     def __iter__(self) -> Iterator[Any]:
         yield from map(self._key, range(len(self._chained)))
-        yield from map(self._turn_key, np.flatnonzero(self._rooted).tolist())
-        yield from map(self._baton_key, np.flatnonzero(self._chained).tolist())
+        for kind, has in self._links.items():
+            yield from (self._link(kind, piece) for piece in np.flatnonzero(has).tolist())
 
     def __getitem__(self, key: Any) -> Task:
         if not (isinstance(key, tuple) and len(key) > 1 and isinstance(key[1], int | np.integer)):
@@ -88,26 +105,34 @@ class ReadTasks(Mapping[Any, Task]):
         piece = int(key[1])
         if not 0 <= piece < len(self._chained):
             raise KeyError(key)
-        if key == self._turn_key(piece) and self._rooted[piece]:
-            return Task(key, _turn)
-        if key == self._baton_key(piece) and self._chained[piece]:
-            return Task(key, _Baton, TaskRef(self._key(piece - 1)))
-        if key != self._key(piece):
-            raise KeyError(key)
+        if key == self._key(piece):
+            followed = self._links["part"][piece]
+            return Task(key, _chunk, self._ref("part", piece)) if followed else self._read(key, piece)
+        match [kind for kind, has in self._links.items() if has[piece] and key == self._link(kind, piece)]:
+            case ["root"]:
+                return Task(key, _turn)
+            case ["part"]:
+                return self._read(key, piece)
+            case ["baton"]:
+                return Task(key, _Baton, self._ref("part", piece - 1))
+            case ["turn"]:
+                return Task(key, _turn, TaskRef(self._key(piece - 1)), self._ref("baton", piece))
+        raise KeyError(key)
+
+    def _read(self, key: Any, piece: int) -> Task:
         frames = self._frames[self._edges[piece] : self._edges[piece + 1]]
-        waits = [TaskRef(self._turn_key(piece))] if self._rooted[piece] else []
-        waits += [TaskRef(self._baton_key(piece))] if self._chained[piece] else []
+        waits = [self._ref(kind, piece) for kind in ("root", "baton", "turn") if self._links[kind][piece]]
         part = Part(self._whole.reader, int(frames[0]), int(frames[-1]))
         return Task(key, read_frames, part, frames, self._crop, self._chains, *waits)
 
     def _key(self, piece: int) -> tuple[Any, ...]:
         return (self._name, piece, *self._zeros)
 
-    def _turn_key(self, piece: int) -> tuple[str, int]:
-        return f"turn-{self._name}", piece
+    def _link(self, kind: str, piece: int) -> tuple[str, int]:
+        return f"{kind}-{self._name}", piece
 
-    def _baton_key(self, piece: int) -> tuple[str, int]:
-        return f"baton-{self._name}", piece
+    def _ref(self, kind: str, piece: int) -> TaskRef:
+        return TaskRef(self._link(kind, piece))
 
 
 class ReadLayer(MaterializedLayer):
@@ -120,8 +145,13 @@ class ReadLayer(MaterializedLayer):
         return MaterializedLayer(plain).clone(keys, seed, bind_to)
 
 
-def _turn() -> None:
+def _turn(*waits: object) -> None:
     """See Note [Chains]."""
+
+
+def _chunk(part: NDArray[Any]) -> NDArray[Any]:
+    """See Note [Chains]."""
+    return part
 
 
 class _Baton:
