@@ -132,11 +132,12 @@ def rounds(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize(("size", "longest"), [((48, 64), 6), ((720, 1280), 1)])
-def test_only_small_pictures_go_in_rounds(tmp_path, rounds, size, longest):
-    video = va.VideoArray(clips.write(tmp_path / "a.mp4", 12, size=size, params="bframes=0"))
-    assert clips.numbers_of(video[:]) == list(range(12))
-    assert [len(packets) for packets in rounds] == [longest] * (12 // longest)
+@pytest.mark.parametrize(("size", "longest"), [((48, 64), 8), ((1080, 1920), 5), ((2160, 3840), 1)])
+def test_larger_pictures_go_in_shorter_rounds(tmp_path, rounds, size, longest):
+    count = 2 * longest
+    video = va.VideoArray(clips.write(tmp_path / "a.mp4", count, gop=50, size=size, params="bframes=0"))
+    assert clips.numbers_of(video[:]) == list(range(count))
+    assert [len(packets) for packets in rounds] == [longest, longest]
 
 
 @pytest.mark.parametrize("key", [0, 199, 203, 380, np.s_[5:9], np.s_[190:215], np.s_[::7], [3, 41, 590]])

@@ -2,8 +2,8 @@
 
 Note [Rounds]
     Decoding a picture pushes Python's code out of the processor's caches, and lets another thread take the
-    GIL. So small pictures go in rounds: a few packets are prepared, then decoded, then checked. A round never
-    goes past the last packet that the request is sure to need.
+    GIL. So pictures go in rounds: a few packets are prepared, then decoded, then checked. A round never goes
+    past the last packet that the request is sure to need.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ from videoarray._decoding.stream import Stream
 
 STEP_FRAMES = 32  # a request this near the last one is taken for a step, and others are likely to follow
 READ_AHEAD_PACKETS = 300
-ROUND_BYTES, MOST_ROUND_PACKETS = 2**21, 6  # more pictures gain nothing, and crowd the caches themselves
+ROUND_BYTES, MOST_ROUND_PACKETS = 2**24, 8  # more pictures gain nothing, and crowd the caches themselves
 NOT_INTRA = (2, 3, 4)  # P, B and S pictures
 
 
