@@ -110,6 +110,25 @@ def test_only_playing_forwards_reads_ahead(clip, read_ahead):
     assert read_ahead == list(range(24, 30 + AHEAD_FRAMES))
 
 
+def test_a_thread_that_is_slow_to_exit_does_not_hold_up_reading_ahead(clip, read_ahead, monkeypatch):
+    data, filled, may_exit = va.imread(clip), threading.Semaphore(0), threading.Event()
+
+    def run(thread, run=threading.Thread.run):
+        run(thread)
+        if thread.name == "videoarray":
+            filled.release()
+            may_exit.wait(60)
+
+    monkeypatch.setattr(threading.Thread, "run", run)
+    try:
+        for frame in range(6):
+            assert clips.number_of(np.asarray(data[frame])) == frame
+            assert frame < 2 or filled.acquire(timeout=30)
+    finally:
+        may_exit.set()
+    assert read_ahead == list(range(3, 6 + AHEAD_FRAMES))
+
+
 def test_playing_survives_dropped_frames_turns_and_the_end(clip, read_ahead):
     data = va.imread(clip)
     frames = [*range(90, 96), 98, 101, 101, 100, *range(101, 120), 0, 1]

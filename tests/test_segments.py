@@ -5,6 +5,7 @@ import threading
 import clips
 import fsspec
 import numpy as np
+import probes
 import psutil
 import pytest
 
@@ -157,7 +158,7 @@ def test_a_thousand_segments_open_in_parallel_and_hold_few_handles(tmp_path, mon
         seen.append(handles())
     assert len(seen) == 3000
     assert max(seen) - before < 100
-    assert threading.active_count() <= threads
+    probes.wait_for(lambda: threading.active_count() <= threads, 30)  # the last may be on its way out
     assert video.locate(1999) == (str(tmp_path / "999.avi"), 1)
     assert video.frame_at(np.arange(2000) / 30).tolist() == list(range(2000))
 

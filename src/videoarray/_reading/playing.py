@@ -43,6 +43,7 @@ class _Player:
         self._last, self._steps = -1, 0
         self._ready: dict[int, Frame] = {}
         self._thread: threading.Thread | None = None
+        self._finished: threading.Thread | None = None  # it counts as alive for a while after its work
 
     def one(self, reader: Reader, number: int, threads: int) -> Frame:
         step = number - self._last
@@ -55,7 +56,7 @@ class _Player:
         # A viewer that falls behind drops frames, so a hop to one that is ready is still playing.
         self._last, self._steps = number, self._steps + 1 if frame or step == 1 else 0
         frame = frame or reader.one(number, threads)
-        if self._steps >= STEPS_OF_PLAYING and not (self._thread and self._thread.is_alive()):
+        if self._steps >= STEPS_OF_PLAYING and self._thread is self._finished:
             stop = min(number + 1 + AHEAD_FRAMES, reader.segments[-1].frames.stop)
             if wanted := [n for n in range(number + 1, stop) if n not in self._ready]:
                 thread = threading.Thread(
@@ -69,6 +70,7 @@ class _Player:
         with contextlib.suppress(Exception):  # it is raised again when the frame is asked for
             for number in frames:
                 self._ready[number] = reader.one(number, threads)
+        self._finished = threading.current_thread()
 
 
 PLAYERS = Players()
