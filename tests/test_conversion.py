@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import platform
 import subprocess
 import sys
 
@@ -12,12 +13,15 @@ import numpy as np
 import pytest
 
 import videoarray as va
-from videoarray._decoding import convert, swscale
+from videoarray._decoding import convert, libswscale, shrink, swscale
 from videoarray._reading.frames import Pending
 
 SIZE = 256, 320
 LARGE = 512, 768
 needs_swscale = pytest.mark.skipif(sys.platform == "win32", reason="its functions are not found there")
+needs_x86 = pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="elsewhere a trial may rightly fail"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -65,7 +69,7 @@ def noise(pix_fmt, height, width, **tags):
 
 @needs_swscale
 @pytest.mark.parametrize("target", swscale.TARGET_CHANNELS)
-@pytest.mark.parametrize("pix_fmt", swscale.STORED_FORMATS)
+@pytest.mark.parametrize("pix_fmt", libswscale.STORED_FORMATS)
 def test_direct_conversion_is_pyavs_and_stays_in_its_array(pix_fmt, target):
     scaler = swscale.Scaler()
     for size in [SIZE, (270, 336), (1080, 1920)]:
@@ -106,12 +110,98 @@ def test_pyav_converts_where_the_trial_fails(sizeable, monkeypatch, reformats, f
         return True
 
     if fault == "no library":
-        monkeypatch.setattr(swscale, "_library", lambda: None)
+        monkeypatch.setattr(libswscale, "load", lambda: None)
     else:
         monkeypatch.setattr(swscale._Context, "write", faulty)
     path, truth = sizeable
     np.testing.assert_array_equal(va.VideoArray(path)[:], truth)
     assert len(reformats) == len(truth)
+
+
+def shrunk(path, width, height):
+    with av.open(str(path)) as container:
+        pictures = container.decode(video=0)
+        return np.array([p.reformat(width, height, "rgb24", threads=1).to_ndarray() for p in pictures])
+
+
+def blocks(pix_fmt, height, width, **tags):
+    """Noise so coarse that it keeps its extremes when shrunk."""
+    picture, random = noise(pix_fmt, height, width, **tags), np.random.default_rng(2)
+    for plane in picture.planes:
+        coarse = random.choice(np.uint8([0, 16, 90, 235, 255]), (plane.height, plane.line_size))
+        plane.update(coarse.repeat(23, 0)[: plane.height].repeat(23, 1)[:, : plane.line_size].copy())
+    return picture
+
+
+@needs_x86
+@pytest.mark.parametrize("pix_fmt", libswscale.STORED_FORMATS)
+@pytest.mark.parametrize(
+    ("stored", "size"), [(LARGE, (224, 224)), ((361, 643), (127, 226)), (LARGE, (32, 32)), (SIZE, (100, 500))]
+)
+def test_shrinking_in_two_steps_is_pyavs_in_one(monkeypatch, pix_fmt, stored, size):
+    monkeypatch.setattr(shrink, "PICTURES_BEFORE_TRIAL", 0)
+    shrinker = shrink.Shrinker(headers_change=False)
+    for colorspace, color_range in [(2, 0), (1, 1), (1, 2), (5, 2), (6, 1), (9, 1)]:
+        for make in (noise, blocks):
+            picture = make(pix_fmt, *stored, colorspace=colorspace, color_range=color_range)
+            expected = picture.reformat(*size[::-1], "rgb24", threads=1).to_ndarray()
+            np.testing.assert_array_equal(shrinker.convert(picture, *size[::-1]).to_ndarray(), expected)
+
+
+@needs_x86
+@pytest.mark.parametrize(
+    ("written", "in_two_steps"),
+    [
+        *[({"params": f"chromaloc={place}"}, place < 3) for place in range(6)],
+        ({"params": "colorprim=bt2020:transfer=smpte2084:colormatrix=bt2020nc:crop-rect=6,2,2,6"}, True),
+        ({"codec": "mjpeg", "pix_fmt": "yuvj420p"}, True),
+        ({"params": "interlaced=1"}, False),
+        ({"pix_fmt": "yuv420p10le"}, False),
+        ({"pix_fmt": "yuv444p"}, False),
+    ],
+    ids=str,
+)
+def test_a_long_read_shrinks_in_two_steps_where_it_can(tmp_path, reformats, written, in_two_steps):
+    path = clips.write(tmp_path / "a.mov", 30, size=SIZE, **written)
+    with dask.config.set({"videoarray.threads": 1}):
+        found = va.VideoArray(path, height=60, width=90)[:]
+    np.testing.assert_array_equal(found, shrunk(path, 90, 60))
+    assert len(reformats) == (shrink.PICTURES_BEFORE_TRIAL if in_two_steps else 30)
+
+
+@pytest.mark.parametrize("size", [(1, 2), (2, 8), (32, 32), (33, 34), (64, 64)], ids=str)
+def test_strong_shrinking_takes_no_siting_for_another(tmp_path, monkeypatch, size):
+    monkeypatch.setattr(shrink, "PICTURES_BEFORE_TRIAL", 0)
+    for place in range(6):
+        with av.open(
+            str(clips.write(tmp_path / "a.mp4", 1, size=(1080, 1920), params=f"chromaloc={place}"))
+        ) as file:
+            (picture,) = file.decode(video=0)
+        for plane, other in zip(picture.planes, blocks("yuv420p", 1200, 2048).planes, strict=True):
+            plane.update(bytes(other)[: plane.buffer_size])
+        found = shrink.Shrinker(headers_change=False).convert(picture, *size[::-1])
+        expected = picture.reformat(*size[::-1], "rgb24", threads=1)
+        assert found is None or np.array_equal(found.to_ndarray(), expected.to_ndarray())
+
+
+def test_shrinking_follows_a_change_of_chroma_siting(tmp_path):
+    parts = [
+        clips.write(tmp_path / "part.h264", 36, size=SIZE, params=f"chromaloc={place}").read_bytes()
+        for place in (2, 1)
+    ]
+    (joined := tmp_path / "joined.h264").write_bytes(b"".join(parts))
+    with dask.config.set({"videoarray.threads": 1}):
+        found = va.VideoArray(joined, height=60, width=90)[:]
+    np.testing.assert_array_equal(found, shrunk(joined, 90, 60))
+    assert not np.array_equal(found[:36], found[36:])
+
+
+def test_pyav_shrinks_without_the_library(sizeable, monkeypatch, reformats):
+    monkeypatch.setattr(libswscale, "load", lambda: None)
+    path, _ = sizeable
+    with dask.config.set({"videoarray.threads": 1}):
+        np.testing.assert_array_equal(va.VideoArray(path, height=60, width=90)[:], shrunk(path, 90, 60))
+    assert len(reformats) == 48
 
 
 READS = {

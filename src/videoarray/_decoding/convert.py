@@ -11,6 +11,7 @@ from av.video.plane import VideoPlane
 from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
+from videoarray._decoding import shrink
 from videoarray._decoding.swscale import Scaler
 from videoarray._values.errors import VideoError
 from videoarray._values.forking import leak_in_children
@@ -39,8 +40,9 @@ _Shortcut = Callable[[NDArray[Any], NDArray[Any] | None], NDArray[Any]]  # takes
 class Contexts:
     """What swscale keeps from one picture to the next. Used by one thread at a time."""
 
-    def __init__(self) -> None:
+    def __init__(self, headers_change: bool = True) -> None:
         self.reformatter, self.scaler = VideoReformatter(), Scaler()
+        self.shrinker = shrink.Shrinker(headers_change)
         self.threads = 1  # what the read under way may keep busy
 
     def claim_threads(self, picture: av.VideoFrame) -> int:
@@ -101,6 +103,9 @@ class Converter:
         same_size = (picture.height, picture.width) == (self.height, self.width)
         if same_size and (array := contexts.scaler.convert(picture, self.target, out)) is not None:
             return array
+        may_shrink = not same_size and self.target == shrink.TARGET
+        if may_shrink and (small := contexts.shrinker.convert(picture, self.width, self.height)):
+            return _plane(small, self.dtype, self.shape[2:])
         stored = picture.format.name
         if same_size and self.plane_only and stored == self.target:
             return _read_only(_plane(picture, self.dtype))

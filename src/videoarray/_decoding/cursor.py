@@ -35,7 +35,7 @@ class Cursor:
 
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
-        self.contexts = Contexts()
+        self.contexts = Contexts(stream.headers_may_change)
         self.last_frame = -NEVER
         self.room_bytes = 0  # its share of the picture cache
         self.awaited = False  # a long read stopped part-way through a GOP, and its next part should come
@@ -183,9 +183,7 @@ class Cursor:
         # A strict decoder gives no picture for a faulty packet, so one decodes beside the lenient one.
         self._witness = None if quick or header.decoder == "h264" else self._new_decoder(1, strict=True)
         # See Note [Parameter sets]: a flush keeps them, which is right only if they never change.
-        self._reusable = (
-            quick and header.keys_inspected and len(header.preambles) == 1 and not header.side_data
-        )
+        self._reusable = quick and self.stream.has_one_preamble
         self._mode, self._key, self._highest_fed = mode, key, -1
         self._stop_frame = len(index) if quick else self.stream.stop_frame(frame)
         self._ledger = Ledger(index, key, self._stop_frame, mode)

@@ -31,6 +31,17 @@ class Stream:
             syntax.note_headers(bytes.fromhex(preamble))
         return syntax
 
+    @property
+    def has_one_preamble(self) -> bool:
+        """Whether it is known that the parameter sets never change."""
+        header = self.index.header
+        return header.keys_inspected and len(header.preambles) == 1 and not header.side_data
+
+    @property
+    def headers_may_change(self) -> bool:
+        """Each AV1 keyframe has a header of its own, which the index does not keep."""
+        return not self.has_one_preamble or self.index.header.codec == "av1"
+
     @cached_property
     def threaded_settings(self) -> dict[str, Any]:
         """The header knows only how the file's start is reordered: see Note [Late damage flags]."""
