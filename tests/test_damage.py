@@ -238,6 +238,31 @@ def test_threads_change_no_frames_status(sound, name, tmp_path):
     assert damaged
 
 
+def statuses(path):
+    """Each frame's status, once it is shown to be the same alone as in a pass."""
+    video = va.VideoArray(path, index=False)
+    reader, alone = video._video.reader, []
+    for number in range(len(video)):
+        POOL.reset()
+        alone.append(reader.one(number, 1).status)
+    POOL.reset()
+    assert alone == [frame.status for frame in reader.frames(range(len(video)))]
+    return alone
+
+
+@quietly
+@pytest.mark.parametrize(("name", "written"), [("a.avi", CODECS["mpeg2.mkv"]), ("a.mkv", {})])
+def test_a_jump_does_not_skip_the_sign_of_a_hole(tmp_path, name, written):
+    """That sign may be on a picture that nothing refers to."""
+    source = clips.write(tmp_path / name, 48, gop=36, **written)
+    data, spans, damaged = source.read_bytes(), clips.packet_spans(source), 0
+    for packet in range(3, 33):
+        path = tmp_path / f"{packet}-{name}"
+        path.write_bytes(data[: spans[packet][0]] + data[spans[packet + 1][0] :])
+        damaged += any(statuses(path))
+    assert damaged > 20
+
+
 @pytest.mark.parametrize("share", [0.5, 0.71])
 @pytest.mark.parametrize("name", [name for name in CONTAINERS if "unindexed" not in name])
 def test_a_cut_file_gives_all_that_plays_and_says_so(sound, name, share, tmp_path):

@@ -236,7 +236,12 @@ class Cursor:
         if shown > self._highest_fed:
             self._highest_fed = shown
         # Only pictures that the index knows to be out of order are skipped: see docs/guarantee.md.
-        elif 0 <= shown < skip_before and shown not in wanted and syntax.is_disposable(data):
+        elif (
+            0 <= shown < skip_before
+            and shown not in wanted
+            and not index.packet_flags.item(number)  # it may be the one sign of a hole
+            and syntax.is_disposable(data)
+        ):
             ledger.skip(shown)
             return None
         ledger.feed(self._mode is not Mode.QUICK and syntax.is_disposable(data))
