@@ -15,6 +15,7 @@ import videoarray as va
 from videoarray._decoding.decoder import Decoder, make_packet
 from videoarray._decoding.pool import POOL
 from videoarray._reading.policy import MOST_MESSAGES
+from videoarray._values.index import FOLLOWS_HOLE
 
 quietly = pytest.mark.filterwarnings("ignore::videoarray.DecodeWarning")
 B_FRAMES = {"options": {"bf": "2"}}
@@ -261,6 +262,20 @@ def test_a_jump_does_not_skip_the_sign_of_a_hole(tmp_path, name, written):
         path.write_bytes(data[: spans[packet][0]] + data[spans[packet + 1][0] :])
         damaged += any(statuses(path))
     assert damaged > 20
+
+
+@quietly
+@pytest.mark.parametrize("name", ["h264.mkv", "vp9.webm", "mpeg2.mkv", "h264_open_gop.mp4"])
+def test_a_keyframe_just_after_a_hole_is_sound(tmp_path, name):
+    source = clips.write(tmp_path / "a.mkv", container_options={"cluster_size_limit": "1"}, **CODECS[name])
+    key, truth, spans = key_packets(source)[2], clips.play(source), clips.packet_spans(source)
+    for lost in range(1, 9):  # so that the hole falls at each place in a round
+        path = shutil.copy(source, tmp_path / f"{lost}.mkv")
+        video = va.VideoArray(clips.overwrite(path, spans[key - lost - 1][1] + 8, spans[key - 1][1], seed=1))
+        index, first = video._video.indexes[0], video.keyframes[2]
+        assert index.packet_flags[index.key_packets[2]] == FOLLOWS_HOLE
+        assert not any(statuses(path)[first:])
+        np.testing.assert_array_equal(video[first:], truth[first - len(video) :])
 
 
 @pytest.mark.parametrize("share", [0.5, 0.71])

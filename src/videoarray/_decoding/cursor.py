@@ -205,7 +205,7 @@ class Cursor:
         careful = self._mode is not Mode.QUICK
         if careful:
             stop = self.stream.stop_packet(frame)
-        own_key = index.key_packets[self.stream.key_for(frame)] if careful else 0
+        own_key = index.key_packets.item(self.stream.key_for(frame)) if careful else 0
         sure = wanted[-1] if isinstance(wanted, range) and wanted.step == 1 else frame
         needed = min(stop, index.frame_packets.item(sure) + 1)
         skip_before = keep_from if index.header.may_skip and not careful else 0
@@ -218,7 +218,7 @@ class Cursor:
                 self._decode(ledger, [packet for packet in packets if packet is not None])
             for picture in ledger.settled(finished):
                 if picture.frame >= keep_from or (picture.frame >= frame and picture.frame in wanted):
-                    if ledger.damaged_from < own_key:
+                    if ledger.is_damaged_before(own_key):
                         raise Surprise
                     self._kept[picture.frame] = self._as_played(picture) if self._played_tags else picture
 

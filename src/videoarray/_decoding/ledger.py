@@ -85,6 +85,12 @@ class Ledger:
         if not leading and not self._index.packet_flags[packet] & UNDECODABLE:
             self._damage(packet)
 
+    def is_damaged_before(self, packet: int) -> bool:
+        """Whether a run that began at this packet would have been spared some damage."""
+        if self.damaged_from != packet or packet == self.first_packet:
+            return self.damaged_from < packet
+        return bool(self._index.packet_flags[packet] & FOLLOWS_HOLE)
+
     def arrive(self, pixels: av.VideoFrame) -> None:
         index, label = self._index, pixels.pts
         expected = label in self._pending
