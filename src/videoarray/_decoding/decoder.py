@@ -19,7 +19,7 @@ from videoarray._values.limits import limit
 
 SideData = Iterable[tuple[str, bytes]]
 # Other decoders gain little from threads, or stop reporting damage with them. AV1's outputs a picture that
-# failed, and says so only packets later (test_damage.py::test_av1_gives_each_picture_with_its_packet).
+# failed, and says so packets later or never (test_damage.py::test_av1_gives_each_picture_with_its_packet).
 THREAD_TYPES = {
     **dict.fromkeys(("h264", "hevc", "vvc", "vp8", "vp9"), "FRAME"),
     **dict.fromkeys(("ffv1", "prores", "jpeg2000", "dnxhd"), "SLICE"),
