@@ -129,6 +129,23 @@ def test_a_thread_that_is_slow_to_exit_does_not_hold_up_reading_ahead(clip, read
     assert read_ahead == list(range(3, 6 + AHEAD_FRAMES))
 
 
+def test_reading_ahead_goes_on_after_ctrl_c_as_it_starts(clip, read_ahead, monkeypatch):
+    data, start = va.imread(clip), threading.Thread.start
+
+    def interrupted(thread):
+        start(thread)
+        if thread.name == "videoarray":
+            thread.join()
+            raise KeyboardInterrupt
+
+    show(data, 0), show(data, 1)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(threading.Thread, "start", interrupted)
+        show(data, 2)
+    assert [show(data, frame) for frame in range(3, 10)] == list(range(3, 10))
+    assert read_ahead == list(range(3, 10 + AHEAD_FRAMES))
+
+
 def test_playing_survives_dropped_frames_turns_and_the_end(clip, read_ahead):
     data = va.imread(clip)
     frames = [*range(90, 96), 98, 101, 101, 100, *range(101, 120), 0, 1]

@@ -56,7 +56,8 @@ class _Player:
         # A viewer that falls behind drops frames, so a hop to one that is ready is still playing.
         self._last, self._steps = number, self._steps + 1 if frame or step == 1 else 0
         frame = frame or reader.one(number, threads)
-        if self._steps >= STEPS_OF_PLAYING and self._thread is self._finished:
+        is_filling = self._thread and self._thread is not self._finished and self._thread.is_alive()
+        if self._steps >= STEPS_OF_PLAYING and not is_filling:
             stop = min(number + 1 + AHEAD_FRAMES, reader.segments[-1].frames.stop)
             if wanted := [n for n in range(number + 1, stop) if n not in self._ready]:
                 thread = threading.Thread(
