@@ -1,6 +1,7 @@
 """What runs on the workers of test_cluster.py: models that leave a trace, and counters."""
 
 import os
+import signal
 import time
 import uuid
 import weakref
@@ -55,6 +56,11 @@ async def add_gpu(dask_worker):
 
 def report():
     return {**seen, "has_cache": os.path.exists("cache"), "states": len(states)}
+
+
+def press_ctrl_c_in_a_finalizer():
+    """Python drops an exception that is raised there."""
+    weakref.finalize(set(), signal.raise_signal, signal.SIGINT)
 
 
 def wait_for(condition, seconds=120):

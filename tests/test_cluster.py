@@ -23,7 +23,7 @@ import probes
 import psutil
 import pytest
 import xarray as xr
-from distributed import Client, LocalCluster, SchedulerPlugin
+from distributed import Client, Future, LocalCluster, SchedulerPlugin
 from moto.server import ThreadedMotoServer
 from numpy.testing import assert_array_equal
 from probes import Traced, wait_for
@@ -268,6 +268,26 @@ def test_resume_after_the_client_ends(client, url, expected, tmp_path, end):
     xr.testing.assert_equal(va.map_frames(second, url, store, resume=True, **QUIET), expected)
     assert second.done() == missing
     assert on_workers(client, "states") == [0, 0]
+
+
+@pytest.mark.parametrize("presses", ["in a finalizer", 1, 2])
+def test_ctrl_c_waits_for_a_safe_moment_unless_it_is_repeated(client, url, monkeypatch, presses):
+    def result(future):
+        if presses == "in a finalizer":
+            probes.press_ctrl_c_in_a_finalizer()
+        else:
+            for _ in range(presses):
+                signal.raise_signal(signal.SIGINT)
+        fetched.append(real(future))
+        return fetched[-1]
+
+    fetched, real, handler = [], Future.result, signal.getsignal(signal.SIGINT)
+    monkeypatch.setattr(Future, "result", result)
+    with pytest.raises(KeyboardInterrupt):
+        va.map_frames(probes.model, url, **QUIET)
+    assert len(fetched) == (0 if presses == 2 else 1)
+    assert not any(client.run(clients_of_runs).values())
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 def test_resume_with_the_video_and_the_store_on_s3(client, clip, expected, tmp_path):

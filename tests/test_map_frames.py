@@ -3,6 +3,7 @@ import io
 import json
 import re
 import shutil
+import signal
 import threading
 import tracemalloc
 import uuid
@@ -14,6 +15,7 @@ import numpy as np
 import pytest
 import xarray as xr
 from numpy.testing import assert_array_equal
+from probes import press_ctrl_c_in_a_finalizer
 
 import videoarray as va
 from videoarray._inference import task
@@ -342,6 +344,38 @@ def test_resume_does_only_what_is_missing(clip, tmp_path, expected, error, worke
     assert 60 in before and sorted(before + spy.done) == list(range(120))
     xr.testing.assert_identical(result, expected)
     assert not (tmp_path / "out" / "_unfinished").exists()
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_in_a_finalizer_ends_the_call_after_its_batch(clip, tmp_path, expected):
+    def pressing(batch):
+        if len(first.done) == 5:
+            press_ctrl_c_in_a_finalizer()
+        return first(batch)
+
+    first, handler = Spy(), signal.getsignal(signal.SIGINT)
+    with dask.config.set(scheduler="synchronous"), pytest.raises(KeyboardInterrupt):
+        run(pressing, clip, tmp_path / "out")
+    assert first.done == list(range(10))
+    assert signal.getsignal(signal.SIGINT) is handler
+    xr.testing.assert_identical(run(second := Spy(), clip, tmp_path / "out", resume=True), expected)
+    assert sorted(second.done) == list(range(10, 120))
+
+
+def test_a_handler_of_ctrl_c_that_raises_nothing_lets_the_call_finish(clip):
+    def pressing(batch):
+        signal.raise_signal(signal.SIGINT)
+        return clips.numbers_of(batch)
+
+    heard = []
+    previous = signal.signal(signal.SIGINT, lambda *_: heard.append(None))
+    try:
+        with dask.config.set(scheduler="synchronous"):
+            result = run(pressing, clip, frames=slice(10))
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert_array_equal(result["result"], range(10))
+    assert len(heard) == 2
 
 
 def test_resuming_a_finished_store_does_nothing(clip, tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import dask.threaded
 from dask.callbacks import Callback
 from dask.task_spec import Task
 
+from videoarray._inference import ctrl_c
 from videoarray._inference.outputs import Piece
 from videoarray._inference.runs import Code, clients_of_runs, run_for, stop_on_worker
 from videoarray._inference.tally import Report
@@ -22,6 +24,7 @@ from videoarray._reading.reader import Part
 Work = tuple[Part, int, Frames]
 INLINE_CODE_BYTES = 2**16
 STOP_SECONDS = 10
+POLL_SECONDS = 0.02
 
 
 class Call(NamedTuple):
@@ -46,7 +49,6 @@ def run_tasks(call: Call) -> None:
 def _locally(get: Any, call: Call) -> None:
     job, code, tasks, report, receive = call
     run = run_for(job.run_id)
-    run.report = report
     # Dask starts with the greatest key, so they count down for the video to be done from its start.
     keys = [(job.run_id, f"{len(tasks) - at:09}") for at in range(len(tasks))]
     graph = {key: Task(key, run_task, job, code, *task) for key, task in zip(keys, tasks, strict=True)}
@@ -55,9 +57,16 @@ def _locally(get: Any, call: Call) -> None:
         if key in graph:
             receive(result)
             result.clear()
+        check_ctrl_c()
+
+    def batch_done(start: int, count: int) -> None:
+        report(start, count)
+        check_ctrl_c()
 
     try:
-        get(graph, keys, callbacks=[*Callback.active, Callback(posttask=finished)._callback])
+        with ctrl_c.remembered(hold_first=False) as check_ctrl_c:  # `func` may be running in this thread
+            run.report = batch_done
+            get(graph, keys, callbacks=[*Callback.active, Callback(posttask=finished)._callback])
     finally:
         run.stop()
         run.wait_until_idle()
@@ -75,12 +84,18 @@ def _on_cluster(client: Any, call: Call) -> None:
         code = client.submit(bytes, code, key=f"func-{job.run_id}")
     keys, futures = [(job.run_id, at) for at in range(len(tasks))], []
     try:
-        client.subscribe_topic(job.run_id, lambda event: report(*event[1]))
-        shared = [job] * len(tasks), [code] * len(tasks)
-        futures = client.map(run_task, *shared, *zip(*tasks, strict=True), key=keys)
-        for future in as_completed(futures):
-            receive(future.result())
-            future.release()
+        with ctrl_c.remembered(hold_first=True) as check_ctrl_c:
+            client.subscribe_topic(job.run_id, lambda event: report(*event[1]))
+            shared = [job] * len(tasks), [code] * len(tasks)
+            futures = client.map(run_task, *shared, *zip(*tasks, strict=True), key=keys)
+            completed = as_completed(futures)
+            while not completed.is_empty():
+                check_ctrl_c()
+                if completed.has_ready():
+                    receive((future := next(completed)).result())
+                    future.release()
+                else:
+                    time.sleep(POLL_SECONDS)
     finally:
         with contextlib.suppress(Exception):  # the cluster may be what failed
             client.cancel(futures)
