@@ -2,16 +2,14 @@
 
 import contextlib
 import os
-import signal
-import threading
 from collections.abc import Iterator, Sequence
-from types import FrameType
 from typing import Any
 
 import av
 
 from videoarray._bitstream.framing import TS_PACKET_BYTES
 from videoarray._storage.source import Source
+from videoarray._values import ctrl_c
 
 BLOCK_BYTES = 2**16
 FUTILE_ERRORS = 64  # a demuxer that fails this often in a row is at its end
@@ -68,25 +66,16 @@ class SourceFile:
         Ctrl-C at the wrong moment in a callback would be swallowed and look like the end of the file, so the
         interrupt is held until the call returns (test_remote.py::test_ctrl_c_during_a_scan).
         """
-        previous = (
-            signal.getsignal(signal.SIGINT) if threading.current_thread() is threading.main_thread() else None
-        )
 
-        def hold(number: int, frame: FrameType | None) -> None:
-            try:
-                previous(number, frame)  # type: ignore[misc, operator]
-            except BaseException as error:
-                self._failure = error
-                if self._waiting:
-                    raise
+        def hold(error: BaseException) -> None:
+            self._failure = error
+            if self._waiting:
+                raise error
 
-        if callable(previous):
-            signal.signal(signal.SIGINT, hold)
         try:
-            yield
+            with ctrl_c.intercepted(hold):
+                yield
         finally:
-            if callable(previous):
-                signal.signal(signal.SIGINT, previous)
             if self._failure:
                 raise self._failure from None
 
