@@ -12,6 +12,7 @@ import dask.array as da
 import numpy as np
 import pytest
 from dask.graph_manipulation import bind, clone
+from paper_pool import PaperPool
 
 import videoarray as va
 from videoarray._reading.reader import Reader
@@ -110,16 +111,26 @@ def slow_copy(block):
 
 
 @pytest.mark.parametrize("gop", [1000, 150])
-@pytest.mark.parametrize(
-    "consume",
-    [
-        lambda x: x.map_blocks(slow_copy, meta=x._meta),
-        lambda x: (x.map_blocks(slow_copy, meta=x._meta).sum(), x.max(axis=0)),
-    ],
-)
-def test_slow_consumers_of_split_gops_hold_few_chunks(tmp_path, counts, chunks_alive, consume, gop):
+def test_slow_consumers_of_split_gops_hold_few_chunks(tmp_path, counts, chunks_alive, gop):
     array = va.imread(clips.write(tmp_path / "a.mp4", 300, gop=gop), chunks=5)
-    dask.compute(consume(array), scheduler="threads", num_workers=4)
+    array.map_blocks(slow_copy, meta=array._meta).compute(scheduler="threads", num_workers=4)
+    assert len(chunks_alive) == 60 and max(chunks_alive) <= 12
+    assert len(counts.packets) == 300
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("gop", [1000, 150])
+def test_two_consumers_of_split_gops_hold_few_chunks(tmp_path, monkeypatch, counts, chunks_alive, gop, seed):
+    """The bound rests on reads that outlast empty tasks (Note [Chains]), which a tiny clip's need not."""
+    pool, read = PaperPool(4, seed), Reader.read
+    monkeypatch.setattr(Reader, "read", lambda *args: (pool.spend(10), read(*args))[1])
+
+    def slow(block):
+        pool.spend(200)
+        return block.copy()
+
+    array = va.imread(clips.write(tmp_path / "a.mp4", 300, gop=gop), chunks=5)
+    dask.compute(array.map_blocks(slow, meta=array._meta).sum(), array.max(axis=0), scheduler=pool)
     assert len(chunks_alive) == 60 and max(chunks_alive) <= 12
     assert len(counts.packets) == 300
 

@@ -15,6 +15,10 @@ Note [Chains]
         part 1 waits for root 1, baton 1 and turn 1
         turn 1 waits for chunk 0 and baton 1
         chunk 0 and baton 1 wait for part 0
+
+    The bound is not strict. A thread that comes free just as a chunk is made takes the baton early, and a
+    second consumer of that chunk then lies under the chain. A thread that comes free during a read takes such
+    consumers up again. Reads last far longer, so few pile up.
 """
 
 from collections.abc import Iterator, Mapping
