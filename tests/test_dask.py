@@ -118,6 +118,14 @@ def test_slow_consumers_of_split_gops_hold_few_chunks(tmp_path, counts, chunks_a
     assert len(counts.packets) == 300
 
 
+@pytest.mark.parametrize("gop", [1000, 150])
+def test_two_consumers_of_split_gops_share_each_read(tmp_path, counts, chunks_alive, gop):
+    array = va.imread(clips.write(tmp_path / "a.mp4", 300, gop=gop), chunks=5)
+    slow = array.map_blocks(slow_copy, meta=array._meta)
+    dask.compute(slow.sum(), array.max(axis=0), scheduler="threads", num_workers=4)
+    assert len(chunks_alive) == 60 and len(counts.packets) == 300
+
+
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("gop", [1000, 150])
 def test_two_consumers_of_split_gops_hold_few_chunks(tmp_path, monkeypatch, counts, chunks_alive, gop, seed):
