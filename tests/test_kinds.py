@@ -265,8 +265,8 @@ def test_a_task_that_holds_only_false_keyframes_scans_to_start_earlier(tmp_path,
         packet.is_keyframe |= number % 10 == 0
         return packet
 
-    plain = clips.write(tmp_path / "plain.avi", 60, "msmpeg4", gop=600, options={"sc_threshold": "1000000"})
-    path, scans, scan = clips.remux(plain, tmp_path / "false.avi", flag), [], segment.scan
+    plain = clips.write(tmp_path / "plain.mp4", 60, "libvpx-vp9", gop=600, options={"cpu-used": "8"})
+    path, scans, scan = clips.remux(plain, tmp_path / "false.mp4", flag), [], segment.scan
     monkeypatch.setattr(segment, "scan", lambda *args: (scans.append(None), scan(*args))[1])
     video = va.VideoArray(path)
     assert video.keyframes.tolist() == [0, 10, 20, 30, 40, 50]

@@ -21,12 +21,11 @@ from videoarray._values.forking import cached_property
 from videoarray._values.limits import thread_budget
 from videoarray._values.options import PathLike, check_options
 from videoarray._values.threads import fair_share
+from videoarray._values.timeline import frames_at
 from videoarray._views import card, dask_array, labelled
 
 if TYPE_CHECKING:
     import xarray
-
-TOLERANCE_SECONDS = 1e-9  # i / fps must not round down to frame i - 1
 
 
 class VideoArray:
@@ -179,16 +178,13 @@ class VideoArray:
     @overload
     def frame_at(self, seconds: ArrayLike) -> NDArray[np.int64]: ...
     def frame_at(self, seconds: ArrayLike) -> int | NDArray[np.int64]:
-        """The number of the frame on screen at each time. ValueError outside the video."""
-        given = np.asarray(seconds, np.float64)
-        moments = given + TOLERANCE_SECONDS
-        start, end = self.times[0], self.times[0] + self.info.duration_seconds
-        if (outside := ~((moments >= start) & (moments < end))).any():
-            raise ValueError(
-                f"{given[outside][0]} s is outside the video, which runs from {start} s to {end} s"
-            )
-        frames = self.times.searchsorted(moments, "right") - 1
-        return frames if given.ndim else int(frames)
+        """The number of the frame on screen at each time, given in seconds or as a time span.
+
+        A time that differs from a frame's only by the rounding of the file's clock, or of its own dtype, is
+        that frame's. ValueError outside the video.
+        """
+        frames = frames_at(self.times, self.info.duration_seconds, self._video.clock_rounding, seconds)
+        return frames if frames.ndim else int(frames)
 
     def locate(self, frame: int) -> tuple[str, int]:
         """The path or URL (without credentials) of the file that holds a frame, and its number there."""

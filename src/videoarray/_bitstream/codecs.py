@@ -1,10 +1,13 @@
 """The syntax for each codec."""
 
+import av
+
 from videoarray._bitstream.av1 import Av1
 from videoarray._bitstream.h264 import H264
 from videoarray._bitstream.hevc import Hevc
 from videoarray._bitstream.jpeg import Jpeg
 from videoarray._bitstream.mpeg import Mpeg2, Mpeg4
+from videoarray._bitstream.picture_types import IS_INTRA, PictureType
 from videoarray._bitstream.syntax import SelfContained, Syntax
 from videoarray._bitstream.vpx import Vp8, Vp9
 
@@ -16,11 +19,23 @@ _PLAIN: dict[str, type[Syntax]] = {
     "mpeg4": Mpeg4,
     "vp8": Vp8,
     "vp9": Vp9,
-    **dict.fromkeys(("ffv1", "prores", "rawvideo", "jpeg2000", "dnxhd", "png"), SelfContained),
+    **dict.fromkeys(("prores", "rawvideo", "jpeg2000", "dnxhd", "png"), SelfContained),
 }
+_NOT_REALLY_INTRA = ("fraps", "mss2")  # FFmpeg lists them as intra-only, but they have delta frames
 
 
 def syntax_for(codec: str, extradata: bytes) -> Syntax:
     if codec in ("h264", "hevc"):
         return (H264 if codec == "h264" else Hevc)(extradata)
-    return _PLAIN.get(codec, Syntax)()
+    if codec not in IS_INTRA:
+        return _PLAIN.get(codec, Syntax)()
+    syntax = PictureType(IS_INTRA[codec], extradata)
+    syntax.needs_primer = codec != "ffv1"
+    return syntax
+
+
+def needs_proof(codec: str, decoder: str) -> bool:
+    """True if only decoding can show that a keyframe of this codec is safe: see Note [Safe keyframes]."""
+    if codec == "png" or syntax_for(codec, b"").tells_keyframes:  # a PNG that is flagged as a keyframe is one
+        return False
+    return codec in _NOT_REALLY_INTRA or not av.Codec(decoder).intra_only

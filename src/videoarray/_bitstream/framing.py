@@ -32,7 +32,7 @@ def first_break(container: str, between: bytes, previous_size: int) -> int | Non
     return None
 
 
-def _ebml_element(head: bytes) -> tuple[int, int, int | None]:
+def ebml_element(head: bytes) -> tuple[int, int, int | None]:
     """Its id, the size of its header, and the size of its body if that is known."""
     id_bytes = 9 - sum(head[:1]).bit_length()
     size_bytes = 9 - sum(head[id_bytes : id_bytes + 1]).bit_length()
@@ -42,7 +42,7 @@ def _ebml_element(head: bytes) -> tuple[int, int, int | None]:
 
 
 def _matroska_step(head: bytes) -> int | None:
-    kind, header, size = _ebml_element(head)
+    kind, header, size = ebml_element(head)
     if kind in _EBML_MASTERS:
         return header
     return header + size if kind in _EBML_LEAVES and size is not None else None
@@ -95,9 +95,9 @@ def break_after(container: str, read: Read, start: int, stop: int) -> int | None
 
 
 def _segment_end(read: Read) -> int | None:
-    _, header, body = _ebml_element(read(0, 16))
+    _, header, body = ebml_element(read(0, 16))
     start = header + (body or 0)
-    kind, header, body = _ebml_element(read(start, start + 16))
+    kind, header, body = ebml_element(read(start, start + 16))
     return start + header + body if kind == _SEGMENT and body else None
 
 

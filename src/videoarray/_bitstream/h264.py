@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
+from videoarray._bitstream.bits import Bits
 from videoarray._bitstream.nal import (
     SEI_RECOVERY_POINT,
-    Bits,
     NalSyntax,
     length_prefixed,
     sort_by_count,
@@ -64,7 +64,7 @@ class H264(NalSyntax):
                 return True
             elif kind == NON_IDR:
                 try:
-                    bits = Bits(unit[1:])
+                    bits = Bits.unescaped(unit[1:])
                     is_intra = bits.golomb(0) == 0 and bits.golomb(9) % 5 in (2, 4)
                 except ValueError:
                     return None
@@ -157,7 +157,7 @@ class H264(NalSyntax):
         return number
 
     def _parse_slice(self, unit: bytes) -> Slice | None:
-        bits, is_idr = Bits(unit[1:]), self.unit_type(unit) == IDR
+        bits, is_idr = Bits.unescaped(unit[1:]), self.unit_type(unit) == IDR
         try:
             bits.golomb()  # the first macroblock
             is_intra = bits.golomb(9) % 5 in (2, 4)

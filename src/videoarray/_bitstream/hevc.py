@@ -1,11 +1,14 @@
 """HEVC headers, as far as the order of display and the safety of a keyframe."""
 
-from videoarray._bitstream.nal import Bits, NalSyntax, length_prefixed, sort_by_count, unwrap
+from videoarray._bitstream.bits import Bits
+from videoarray._bitstream.nal import NalSyntax, length_prefixed, sort_by_count, unwrap
 from videoarray._bitstream.syntax import Ordering
 
 LEADING, SKIPPED_LEADING = range(6, 10), (8, 9)
 RANDOM_ACCESS, IDR, CRA = range(16, 22), (19, 20), 21
-VPS, SPS, PPS, END_OF_SEQUENCE, SEI = 32, 33, 34, 36, 39
+VPS, SPS, PPS, SEI = 32, 33, 34, 39
+ENDS = (36, 37)  # of a sequence, and of the stream
+TAIL_BYTES = 16  # enough of a packet's end for `ends_sequence`
 
 
 class Hevc(NalSyntax):
@@ -43,6 +46,8 @@ class Hevc(NalSyntax):
         return found and not self.is_malformed(packet)
 
     def note_picture(self, packet: bytes, is_key: bool) -> None:
+        if is_key and self._pictures:
+            self.loses_pictures |= self.discards_pictures(packet, self._ended)
         if (unit := self.first_slice(packet)) is not None or not self.holds_no_picture(packet):
             try:
                 count: int | None = self._order_count(unit or b"")
@@ -50,15 +55,30 @@ class Hevc(NalSyntax):
                 count = 0 if is_key else None
                 self._sequence += is_key
             self._pictures.append((self._packet, self._sequence, count))
-        self._ended |= packet.rstrip(b"\0").endswith((b"\0\0\1\x48\x01", b"\0\0\2\x48\x01"))
+        self._ended |= self.ends_sequence(packet)
         self._packet += 1
+
+    def ends_sequence(self, packet: bytes) -> bool:
+        """True if a packet's last unit ends a sequence. Its last `TAIL_BYTES` will do."""
+        tail = packet[-TAIL_BYTES:].rstrip(b"\0")[-5:]
+        return tail[:3] in (b"\0\0\1", b"\0\0\2") and tail[3:] in (b"\x48\x01", b"\x4a\x01")
+
+    def discards_pictures(self, keyframe: bytes, after_end: bool) -> bool:
+        """True if a decoder drops, at this keyframe, the pictures that it has not yet shown."""
+        for unit in self.units(keyframe, 3):
+            after_end |= (kind := self.unit_type(unit)) in ENDS
+            if kind in self.slice_types:
+                if kind == CRA:
+                    return after_end
+                return kind in RANDOM_ACCESS and (kind not in IDR or unit[2:] >= b"\xc0")
+        return False
 
     def ordering(self) -> Ordering:
         order, sound = sort_by_count(self._pictures)
         return Ordering([packet for packet in order if packet not in self._hidden], regular=sound)
 
     def _order_count(self, unit: bytes) -> int:
-        kind, bits = self.unit_type(unit), Bits(unit[2:])
+        kind, bits = self.unit_type(unit), Bits.unescaped(unit[2:])
         if unit[0] & 0x80 or not bits.fixed(1):
             raise ValueError("not the first slice of a picture")
         bits.fixed(kind in RANDOM_ACCESS)

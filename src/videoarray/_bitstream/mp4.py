@@ -1,6 +1,8 @@
-"""MP4 boxes: the composition offsets that PyAV does not expose, and holes between fragments."""
+"""MP4 boxes: what PyAV does not expose of a track, and holes between fragments."""
 
+import struct
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +15,8 @@ TOP_LEVEL = frozenset(
 )
 MOST_MOOV_BYTES = 2**30
 SEARCH_BYTES = 2**20
+MOST_BOXES = 256  # side by side, in a header
+VISUAL_ENTRY_BYTES = 78  # of a sample description, before its own boxes
 
 
 class Box(NamedTuple):
@@ -20,6 +24,15 @@ class Box(NamedTuple):
     start: int
     body: int
     stop: int
+
+
+class Edit(NamedTuple):
+    """One entry of an edit list: a stretch of the track, or a pause."""
+
+    seconds: float  # how long it is shown
+    start_seconds: float | None  # in the track; None for a pause
+    speed: float
+    precision_seconds: float  # of `seconds`
 
 
 def boxes(read: Read, start: int, stop: int) -> Iterator[Box]:
@@ -41,7 +54,7 @@ def read_moov(read: Read, size: int) -> bytes | None:
     for count, box in enumerate(boxes(read, 0, size)):
         if box.kind == b"moov" and box.stop - box.body <= MOST_MOOV_BYTES:
             return read(box.body, box.stop)
-        if count > 64 or (count == 0 and box.kind not in TOP_LEVEL):
+        if count > 64 or (count == 0 and not _is_name(box.kind)):
             break
     return None
 
@@ -54,18 +67,67 @@ def find(data: bytes, *path: bytes) -> list[bytes]:
     return [found for box in inner for found in find(data[box.body : box.stop], *path[1:])]
 
 
-def composition_offsets(moov: bytes, track_id: int, positions: Ints, most_samples: int) -> Ints | None:
-    """pts minus dts for the samples at `positions`; None unless the track has plain, consistent tables."""
-    for track in find(moov, b"trak"):
-        for head in find(track, b"tkhd")[:1]:
-            at = 20 if head[:1] == b"\1" else 12
-            tables = find(track, b"mdia", b"minf", b"stbl")
-            if int.from_bytes(head[at : at + 4]) == track_id and tables:
-                try:
-                    return _offsets(tables[0], positions, most_samples)
-                except (ValueError, IndexError):
-                    return None
-    return None
+class Track:
+    """One track's header, read from the file box by box. What is absent or garbled counts as empty."""
+
+    def __init__(self, read: Read, size: int, track_id: int) -> None:
+        self._read, nothing = read, Box(b"", 0, 0, 0)
+        self._movie = next(self._inside(Box(b"", 0, 0, size), b"moov"), nothing)
+        tracks = self._inside(self._movie, b"trak")
+        self._track = next((box for box in tracks if self._after_dates(box, b"tkhd") == track_id), nothing)
+
+    def edits(self) -> list[Edit]:
+        table = self._body(self._track, b"edts", b"elst")
+        entry = struct.Struct(">Qqi" if table[:1] == b"\1" else ">Iii")
+        count = min(int.from_bytes(table[4:8]), max(0, len(table) - 8) // entry.size)
+        movie_rate = self._after_dates(self._movie, b"mvhd")
+        if not (count and movie_rate and (rate := self._after_dates(self._track, b"mdia", b"mdhd"))):
+            return []
+        return [
+            Edit(length / movie_rate, None if start < 0 else start / rate, speed / 2**16, 1 / movie_rate)
+            for length, start, speed in entry.iter_unpack(table[8 : 8 + count * entry.size])
+        ]
+
+    def codec_tag(self) -> bytes:
+        return self._description()[4:8]
+
+    def crop(self, height: int, width: int) -> list[int]:
+        """The pixels that the clean aperture trims from the top, bottom, left and right."""
+        apertures = find(self._description()[8 + VISUAL_ENTRY_BYTES :], b"clap")
+        if (
+            not apertures
+            or len(apertures[0]) < 32
+            or 0 in (terms := struct.unpack_from(">8i", apertures[0]))[1::2]
+        ):
+            return [0, 0, 0, 0]
+        shown_width, shown_height, right, down = (a / b for a, b in zip(terms[::2], terms[1::2], strict=True))
+        top, left = int((height - shown_height) / 2 + down), int((width - shown_width) / 2 + right)
+        return [top, height - top - round(shown_height), left, width - left - round(shown_width)]
+
+    def composition_offsets(self, positions: Ints, most_samples: int) -> Ints | None:
+        """pts minus dts for the samples at `positions`; None unless the tables are plain and consistent."""
+        try:
+            return _offsets(self._body(self._track, b"mdia", b"minf", b"stbl"), positions, most_samples)
+        except (ValueError, IndexError):
+            return None
+
+    def _description(self) -> bytes:
+        entries = self._body(self._track, b"mdia", b"minf", b"stbl", b"stsd")[8:]
+        return entries[: int.from_bytes(entries[:4])]
+
+    def _after_dates(self, parent: Box, *path: bytes) -> int:
+        """A track's id, or the ticks in a second."""
+        head = self._body(parent, *path)
+        return int.from_bytes(head[20:24] if head[:1] == b"\1" else head[12:16])
+
+    def _body(self, parent: Box, *path: bytes) -> bytes:
+        box = next(self._inside(parent, *path), None)
+        return self._read(box.body, min(box.stop, box.body + MOST_MOOV_BYTES)) if box else b""
+
+    def _inside(self, parent: Box, kind: bytes, *rest: bytes) -> Iterator[Box]:
+        for box in islice(boxes(self._read, parent.body, parent.stop), MOST_BOXES):
+            if box.kind == kind:
+                yield from self._inside(box, *rest) if rest else [box]
 
 
 def _offsets(tables: bytes, positions: Ints, most_samples: int) -> Ints:
@@ -105,7 +167,7 @@ def fragment_holes(read: Read, size: int) -> tuple[list[list[int]], bool]:
     while True:
         good = start
         for box in boxes(read, start, size):
-            if box.kind not in TOP_LEVEL or (box.kind == b"moof" and not _is_fragment(read, box)):
+            if not _is_sound(read, box, size):
                 break
             good = good if box.kind == b"moof" else box.stop  # a fragment counts once its data has a header
         if good >= size:
@@ -114,6 +176,19 @@ def fragment_holes(read: Read, size: int) -> tuple[list[list[int]], bool]:
             return holes, True
         holes.append([good, found - good])
         start = found
+
+
+def _is_name(kind: bytes) -> bool:
+    return all(32 <= byte < 127 or byte == 0xA9 for byte in kind)
+
+
+def _is_sound(read: Read, box: Box, size: int) -> bool:
+    """A reader skips a box that it does not know. Garbage hardly ends just where a box begins."""
+    if box.kind in TOP_LEVEL:
+        return box.kind != b"moof" or _is_fragment(read, box)
+    if box.stop > size or _is_fragment(read, box):  # the latter has lost its name
+        return False
+    return _is_name(box.kind) or read(box.stop + 4, box.stop + 8) in TOP_LEVEL
 
 
 def _is_fragment(read: Read, box: Box) -> bool:

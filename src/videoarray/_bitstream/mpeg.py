@@ -6,7 +6,7 @@ NOT_CODED_BYTES = 8  # an MPEG-4 picture this small may say only that there is n
 
 
 class Mpeg2(Syntax):
-    has_preambles = True
+    has_preambles = tells_keyframes = True
     needs_primer = False
     picture_code = b"\0\0\1\0"
     sequence_code = b"\0\0\1\xb3"

@@ -1,10 +1,11 @@
-"""What H.264 and HEVC share: units, bit fields, parameter sets and picture order counts."""
+"""What H.264 and HEVC share: units, parameter sets and picture order counts."""
 
 import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator
 from itertools import pairwise
 
+from videoarray._bitstream.bits import Bits
 from videoarray._bitstream.syntax import Syntax
 
 START_CODE = b"\0\0\1"
@@ -12,34 +13,8 @@ ZEROS = bytes(32)
 SEI_ENCODER_NAME, SEI_RECOVERY_POINT = 5, 6
 
 
-class Bits:
-    """Reads fields from the start of a unit's payload. ValueError past the end."""
-
-    def __init__(self, payload: bytes) -> None:
-        data = payload.replace(b"\0\0\3", b"\0\0")
-        self._value, self._left = int.from_bytes(data), 8 * len(data)
-
-    def fixed(self, count: int) -> int:
-        self._left -= count
-        if self._left < 0:
-            raise ValueError("the header is cut short")
-        field = self._value >> self._left
-        self._value -= field << self._left
-        return field
-
-    def golomb(self, most: int = 2**32) -> int:
-        value = self.fixed(2 * (self._left - self._value.bit_length()) + 1) - 1
-        if value > most:
-            raise ValueError("a field is out of range")
-        return value
-
-    def signed(self) -> int:
-        value = self.golomb()
-        return (value + 1) // 2 if value % 2 else -value // 2
-
-
 class NalSyntax(Syntax):
-    has_preambles = True
+    has_preambles = tells_keyframes = True
     needs_primer = False
     header_bytes: int
     slice_types: Container[int]
@@ -153,7 +128,7 @@ class NalSyntax(Syntax):
         """The id of the parameter set, if the unit is a readable one."""
         with contextlib.suppress(ValueError, IndexError):
             if (kind := self.unit_type(unit)) in self.parameter_types and not unit[0] & 0x80:
-                return self._parse_parameters(kind, Bits(unit[self.header_bytes : 1024]))
+                return self._parse_parameters(kind, Bits.unescaped(unit[self.header_bytes : 1024]))
         return None
 
 

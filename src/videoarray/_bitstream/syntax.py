@@ -5,6 +5,12 @@ Note [Parameter sets]
     before it, and FFmpeg works around old encoders' bugs only once it has seen their name in the first
     packet. The scan gathers these headers, and the index keeps for each keyframe a *preamble* to put in front
     of it.
+
+Note [Safe keyframes]
+    A container's keyframe flag is no proof: an AVI without its index flags every packet, and many decoders
+    start anywhere without complaint. A flagged packet is a safe start only if the codec is intra-only, if
+    the packet's own header says so, or if the scan has decoded from it and got the pictures of a plain
+    playback. A header that the scan did not read is checked by the first read that starts there.
 """
 
 from dataclasses import dataclass, field
@@ -23,6 +29,7 @@ class Syntax:
     """A codec of which nothing is known. The `note` methods serve one scan; the others keep no state."""
 
     has_preambles = False
+    tells_keyframes = False  # `starts_cleanly` answers for every sound packet
     needs_primer = True  # the first keyframe may hold tables that later ones rely on
     loses_pictures = False  # the scan met something at which the decoder may give fewer pictures
 

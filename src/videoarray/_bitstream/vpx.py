@@ -4,6 +4,8 @@ from videoarray._bitstream.syntax import Ordering, SelfContained
 
 
 class Vp8(SelfContained):
+    tells_keyframes = True
+
     def __init__(self) -> None:
         self._shown: list[bool] = []
 

@@ -13,9 +13,9 @@ from typing import Any
 
 import av
 
-from videoarray._decoding import colours
+from videoarray._decoding import alpha, colours
 from videoarray._decoding.convert import Contexts
-from videoarray._decoding.decoder import Decoder, make_packet, threads_for
+from videoarray._decoding.decoder import Decoder, check_memory, make_packet, threads_for
 from videoarray._decoding.ledger import NEVER, Ledger, Misordered, Mode, Picture, Surprise
 from videoarray._decoding.packets import packets_of
 from videoarray._decoding.stream import Stream
@@ -46,7 +46,7 @@ class Cursor:
         self._witness: Decoder | None = None
         self._ledger: Ledger | None = None
         self._mode, self._key, self._stop_frame, self._highest_fed = Mode.QUICK, 0, 0, -1
-        self._reusable = False
+        self._stop_packet, self._is_fresh_start, self._reusable = 0, False, False
         header = stream.index.header
         self._picture_bytes = (
             header.height * header.width * av.VideoFormat(header.pixel_format).bits_per_pixel // 8 + 4096
@@ -116,6 +116,17 @@ class Cursor:
             self._decode_until(frame, (), frame, stop, stop)
         return self._kept.get(frame)
 
+    def pictures_from(self, key: int, frames: Sequence[int]) -> Iterator[Picture]:
+        """The pictures of consecutive `frames`, decoded from this keyframe alone, up to any surprise."""
+        with contextlib.suppress(Surprise, _UnsafeStart):
+            for frame in frames:
+                if frame == frames[0]:
+                    self._start(frame, key, Mode.QUICK, 1)
+                self._decode_until(frame, (), frame, self._stop_packet, 0)
+                if frame not in self._kept:
+                    return
+                yield self._kept.pop(frame)
+
     def _end_of_run(self, frames: Sequence[int], at: int) -> int:
         """The safe keyframe at which the frames from `at` on first leave a whole GOP out."""
         stop = self.stream.stop_frame(frames[at])
@@ -152,7 +163,7 @@ class Cursor:
             except Surprise as surprise:
                 surprises += 1
                 key = stream.key_for(frame)
-                if self._mode is Mode.QUICK and key > 0 and surprises == 1:
+                if self._mode is Mode.QUICK and key > 0 and surprises == 1 and not stream.starts_afresh(key):
                     self._start(frame, self._earlier(key), Mode.CAREFUL, 1)
                 elif isinstance(surprise, Misordered) and self._key == key and self._mode is Mode.CAREFUL:
                     self._start(frame, key, Mode.COUNTING, 1)
@@ -172,7 +183,7 @@ class Cursor:
         index, header = self.stream.index, self.stream.index.header
         quick = mode is Mode.QUICK
         self._kept.clear()
-        self._ledger = None
+        self._ledger, self._is_fresh_start = None, self.stream.starts_afresh(key)
         threads = threads_for(header.decoder, self.stream.threaded_settings, threads)
         same = self._decoder and self._decoder.threads == threads
         if self._decoder and quick and same and self._reusable:
@@ -183,17 +194,19 @@ class Cursor:
         # A strict decoder gives no picture for a faulty packet, so one decodes beside the lenient one.
         self._witness = None if quick or header.decoder == "h264" else self._new_decoder(1, strict=True)
         # See Note [Parameter sets]: a flush keeps them, which is right only if they never change.
-        self._reusable = quick and self.stream.has_one_preamble
+        self._reusable = quick and self.stream.has_one_preamble and not self.stream.needs_proof
         self._mode, self._key, self._highest_fed = mode, key, -1
-        self._stop_frame = len(index) if quick else self.stream.stop_frame(frame)
+        self._stop_frame, self._stop_packet = self.stream.end_of_edit(frame)
+        if not quick:
+            self._stop_frame = self.stream.stop_frame(frame)
         self._ledger = Ledger(index, key, self._stop_frame, mode)
 
     def _new_decoder(self, threads: int, strict: bool) -> Decoder:
         header = self.stream.index.header
         settings = self.stream.threaded_settings if threads > 1 else header.decoder_settings
         decoder = Decoder(header.decoder, settings, bytes.fromhex(header.extradata), threads, strict)
-        if self.stream.syntax.needs_primer:
-            _try(decoder, make_packet(self._packets.primer(), -1))
+        if self.stream.syntax.needs_primer and not (self.stream.needs_proof and self._is_fresh_start):
+            self._try(decoder, make_packet(self._packets.primer(), -1, is_key=True))
             decoder.flush()
         return decoder
 
@@ -203,8 +216,7 @@ class Cursor:
         ledger, index = self._ledger, self.stream.index
         assert ledger is not None
         careful = self._mode is not Mode.QUICK
-        if careful:
-            stop = self.stream.stop_packet(frame)
+        stop = min(self.stream.stop_packet(frame) if careful else stop, self._stop_packet)
         own_key = index.key_packets.item(self.stream.key_for(frame)) if careful else 0
         sure = wanted[-1] if isinstance(wanted, range) and wanted.step == 1 else frame
         needed = min(stop, index.frame_packets.item(sure) + 1)
@@ -220,6 +232,8 @@ class Cursor:
                 if picture.frame >= keep_from or (picture.frame >= frame and picture.frame in wanted):
                     if ledger.is_damaged_before(own_key):
                         raise Surprise
+                    if picture.status:
+                        check_memory(index.header.height * index.header.width)
                     self._kept[picture.frame] = self._as_played(picture) if self._played_tags else picture
 
     def _as_played(self, picture: Picture) -> Picture:
@@ -249,27 +263,28 @@ class Cursor:
         if syntax.has_hole(data) or (data.endswith(b"\0\0") and stream.hole_follows(number)):
             ledger.fail(number)
         side_data = self._side_data.get(number, [])
+        coded_alpha = alpha.of_packet(stream.source, index, number)
         if number == ledger.first_packet:
-            if not self._at_file_start and syntax.starts_cleanly(data) is False:
+            if not self._is_fresh_start and any(
+                syntax.starts_cleanly(part) is False for part in (data, coded_alpha) if part
+            ):
                 raise _UnsafeStart
             data = bytes.fromhex(index.header.preambles[index.key_preambles[self._key]]) + data
             latest = {k: v for packet, items in self._side_data.items() if packet <= number for k, v in items}
             side_data = list(latest.items())
-        return make_packet(data, number, side_data)
-
-    @property
-    def _at_file_start(self) -> bool:
-        return self._key == 0 and self.stream.first_frame == 0
+        if coded_alpha:
+            side_data = [*side_data, alpha.side_data(coded_alpha)]
+        return make_packet(data, number, side_data, is_key=index.packet_is_key.item(number))
 
     def _decode(self, ledger: Ledger, packets: list[Any]) -> None:
         assert self._decoder is not None
         pictures: list[av.VideoFrame] = []
         for packet in packets:
-            found = _try(self._decoder, packet)
+            found = self._try(self._decoder, packet)
             if found is None and self._mode is Mode.QUICK:
                 self._check(ledger, pictures)  # a start that was unsafe is the likelier cause
                 raise Surprise  # with threads, the error may be any recent packet's
-            if found is None or (self._witness and _try(self._witness, packet) is None):
+            if found is None or (self._witness and self._try(self._witness, packet) is None):
                 ledger.fail(packet.pts)
             pictures += found or ()
         self._check(ledger, pictures)
@@ -278,7 +293,7 @@ class Cursor:
         for pixels in pictures:
             if (
                 pixels.pts == ledger.first_packet
-                and not self._at_file_start
+                and not self._is_fresh_start
                 and pixels.pict_type in NOT_INTRA
                 and not pixels.key_frame
             ):
@@ -290,16 +305,17 @@ class Cursor:
         self._ledger = self._witness = None
         self._packets.rest()
         self._reusable &= self.stream.index.header.codec != "hevc"  # it can keep pictures through a flush
-        pictures = _try(self._decoder, None)
+        pictures = self._try(self._decoder, None)
         if pictures is None and self._mode is Mode.QUICK:
             raise Surprise
         for pixels in pictures or ():
             ledger.arrive(pixels)
         ledger.finish()
 
-
-def _try(decoder: Decoder, packet: Any) -> list[av.VideoFrame] | None:
-    try:
-        return decoder.decode(packet)
-    except av.FFmpegError:
-        return None
+    def _try(self, decoder: Decoder, packet: Any) -> list[av.VideoFrame] | None:
+        try:
+            return decoder.decode(packet)
+        except av.FFmpegError as error:
+            if decoder.threads == 1:  # else the next attempt, with one thread, needs less
+                check_memory(self.stream.index.header.height * self.stream.index.header.width, error)
+            return None

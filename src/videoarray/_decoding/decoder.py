@@ -24,6 +24,8 @@ THREAD_TYPES = {
     **dict.fromkeys(("h264", "hevc", "vvc", "vp8", "vp9"), "FRAME"),
     **dict.fromkeys(("ffv1", "prores", "jpeg2000", "dnxhd"), "SLICE"),
 }
+# H.264's decoder marks its pictures instead. TIFF's would refuse sound tags that it has no use for.
+NEVER_STRICT = ("h264", "tiff")
 MOST_THREADS = 8
 H264_MOST_DELAY = 16
 H264_DELIMITER = b"\x09\xf0"
@@ -49,11 +51,31 @@ def limiting_options() -> dict[str, str]:
     return {"max_pixels": str(min(limit("max-pixels"), 2**31 - 1))}
 
 
-def make_packet(data: bytes, number: int, side_data: SideData = ()) -> Any:
+def check_memory(pixels: int, error: Exception | None = None) -> None:
+    """Before a failure to decode pictures of this size is taken for damage: MemoryError if memory ran out.
+
+    Many decoders report a failed allocation as invalid data, so this asks FFmpeg for a few pictures' worth
+    (test_out_of_memory.py).
+    """
+    try:
+        if not isinstance(error, MemoryError):
+            av.Packet(min(2**24 + 16 * pixels, 2**30))
+            return
+    except MemoryError:
+        pass
+    raise MemoryError(
+        "FFmpeg ran out of memory. Give the process more, or lower videoarray.threads and "
+        "videoarray.decoders in dask.config."
+    ) from None
+
+
+def make_packet(data: bytes, number: int, side_data: SideData = (), *, is_key: bool = False) -> Any:
     """See Note [Pictures are named by packet]."""
     packet = av.Packet(len(data))  # FFmpeg reads past the end, and only its own buffers are padded
     packet.update(data)
     packet.pts = number
+    if is_key:  # without the flag, a PNG is added to the picture before it
+        packet.is_keyframe = True
     for kind, value in side_data:
         extra = PacketSideData(packet_sidedata_type_from_literal(kind), len(value))  # type: ignore[call-arg, arg-type]
         extra.update(value)
@@ -62,7 +84,7 @@ def make_packet(data: bytes, number: int, side_data: SideData = ()) -> Any:
 
 
 class Decoder:
-    """With `strict`, decoders that would hide an error raise it. H.264's marks its pictures instead."""
+    """An FFmpeg decoder. With `strict`, it raises the errors that it would otherwise hide."""
 
     def __init__(
         self, name: str, settings: dict[str, Any], extradata: bytes, threads: int, strict: bool
@@ -89,12 +111,17 @@ class Decoder:
             has_lengths = extradata[:-6].startswith(b"\1")
             prefix = len(H264_DELIMITER).to_bytes((extradata[4] & 3) + 1) if has_lengths else b"\0\0\0\1"
             self._fillers = [prefix + H264_DELIMITER] * (self.threads - 1)
-        if strict and name != "h264":
+        if strict and name not in NEVER_STRICT:
             options["err_detect"] = "crccheck+explode"
         context.options = options
         self._context = context
         if self.threads > 1:
             leak_in_children(self)
+
+    @property
+    def pixels(self) -> int:
+        """In a picture, by the headers so far."""
+        return int(self._context.height * self._context.width)
 
     @property
     def colour_tags(self) -> tuple[int, int]:

@@ -8,6 +8,7 @@ from typing import Any
 import av
 
 from videoarray._bitstream.framing import TS_PACKET_BYTES
+from videoarray._decoding.decoder import check_memory
 from videoarray._storage.source import Source
 from videoarray._values import ctrl_c
 
@@ -59,6 +60,10 @@ class SourceFile:
     def tell(self) -> int:
         return self.position
 
+    def check_memory(self) -> None:
+        """A garbled size also makes a demuxer report a lack of memory, but none exceeds the file's."""
+        check_memory(self.source.size // 16)
+
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
         """Wrap every call into the demuxer.
@@ -75,6 +80,9 @@ class SourceFile:
         try:
             with ctrl_c.intercepted(hold):
                 yield
+        except av.error.MemoryError:
+            self.check_memory()
+            raise
         finally:
             if self._failure:
                 raise self._failure from None
@@ -108,7 +116,9 @@ class Demuxer:
                                     break
                         else:
                             ended = True
-                    except (av.FFmpegError, IndexError):  # PyAV's IndexError: a stream appeared part-way
+                    except (av.FFmpegError, IndexError) as error:  # IndexError: a stream appeared part-way
+                        if isinstance(error, MemoryError):
+                            self.file.check_memory()
                         errors += 1
                         demuxed = self.container.demux(list(streams))
                 yield from found

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from videoarray._bitstream.codecs import syntax_for
+from videoarray._bitstream.codecs import needs_proof, syntax_for
 from videoarray._bitstream.syntax import Syntax
 from videoarray._decoding.decoder import H264_MOST_DELAY
 from videoarray._storage.source import Source
 from videoarray._values.forking import cached_property
-from videoarray._values.index import Index
+from videoarray._values.index import STARTS_EDIT, Index, Ints
 
 
 class NeedsEarlierPackets(Exception):
@@ -30,6 +30,31 @@ class Stream:
         for preamble in header.preambles[:64]:
             syntax.note_headers(bytes.fromhex(preamble))
         return syntax
+
+    @cached_property
+    def needs_proof(self) -> bool:
+        """True if its keyframes were shown to be safe only for a new decoder: see Note [Safe keyframes]."""
+        return needs_proof(self.index.header.codec, self.index.header.decoder)
+
+    @cached_property
+    def _edit_starts(self) -> Ints:
+        index = self.index
+        return index.keyframes[index.packet_flags[index.key_packets] & STARTS_EDIT > 0]
+
+    def starts_afresh(self, key: int) -> bool:
+        """True if playing begins at this keyframe, as at the file's start, so nothing earlier can help."""
+        index = self.index
+        return (key == 0 and self.first_frame == 0) or bool(
+            index.packet_flags[index.key_packets[key]] & STARTS_EDIT
+        )
+
+    def end_of_edit(self, frame: int) -> tuple[int, int]:
+        """One past the last frame and the last packet that a decoder can reach from `frame`."""
+        index = self.index
+        if (at := self._edit_starts.searchsorted(frame, "right")) == len(self._edit_starts):
+            return len(index), len(index.packet_sizes)
+        stop = self._edit_starts.item(at)
+        return stop, self._after(index.last_packets.item(stop - 1))
 
     @property
     def has_one_preamble(self) -> bool:
@@ -92,5 +117,11 @@ class Stream:
         last = int(index.last_packets[stop - 1])  # leading pictures follow that key
         if last < next_key:
             return next_key
-        second_field = last + 1 < len(index.packet_sizes) and index.packet_frames[last + 1] < 0
-        return last + 1 + int(second_field)
+        return self._after(last)
+
+    def _after(self, packet: int) -> int:
+        """One past a picture's packet, and past the next if that may be its second field."""
+        index, following = self.index, packet + 1
+        if following == len(index.packet_sizes) or index.packet_flags[following] & STARTS_EDIT:
+            return following
+        return following + int(index.packet_frames[following] < 0)

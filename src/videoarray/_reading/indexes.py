@@ -5,6 +5,7 @@ import warnings
 
 from videoarray._planning.chunks import chunk_boundaries
 from videoarray._scanning.scan import scan
+from videoarray._scanning.upgrade import upgraded
 from videoarray._storage import frame_cache, saved_index, zarr_files
 from videoarray._storage.place import Place
 from videoarray._storage.source import Source
@@ -28,10 +29,15 @@ def index_for(source: Source, options: Options, several: bool) -> Index:
     if isinstance(options.frame_cache, str):
         store = source.place.beside(options.frame_cache, options.storage_options)
         places.append(saved_index.in_folder(store / frame_cache.INDEXES, source, stream))
-    index = None
+    index: Index | None = None
     for place in places:
-        if index := saved_index.load(place, source, stream):
-            if options.index is None or place == home:
+        if found := saved_index.load(place, source, stream):
+            index, version = found
+            is_current = version == saved_index.SCANNER_VERSION
+            if not is_current and not (index := upgraded(source, index, version)):
+                continue
+            # An earlier version's index stays as it is, unless checking it costs requests.
+            if (options.index is None or place == home) and (is_current or source.place.local):
                 return index
             break
     index = index or scan(source, stream)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from videoarray._decoding import alpha
 from videoarray._decoding.convert import Contexts, Converter
 from videoarray._decoding.pool import POOL
 from videoarray._decoding.stream import NeedsEarlierPackets, Stream
@@ -89,6 +90,7 @@ class Segment:
 def whole_segment(
     source: Source, stream: int | None, converter: Converter, index: Index, start: int
 ) -> Segment:
+    index = alpha.with_alpha(index) if converter.target == "rgba" else index
     token = f"{source.token}-{index.digest}-{source.place.options_token}"
     return Segment(
         token, source, stream, converter, index.header, index, start, range(start, start + len(index))

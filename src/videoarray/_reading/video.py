@@ -20,12 +20,13 @@ from videoarray._storage.source import Source
 from videoarray._values.digest import digest_of
 from videoarray._values.errors import VideoError
 from videoarray._values.forking import cached_property
-from videoarray._values.index import Index, Ints
+from videoarray._values.index import Header, Index, Ints
 from videoarray._values.limits import thread_budget
 from videoarray._values.options import Options
 from videoarray._values.orientation import rotation_degrees
 from videoarray._values.progress import scan_bar
 from videoarray._values.threads import map_in_order
+from videoarray._values.timeline import clock_rounding
 
 GAP_STEPS = 1.5  # a step this many times the usual one has lost a frame
 OPENING_THREADS = 16
@@ -44,6 +45,7 @@ class Info:
     sample_aspect_ratio: Fraction
     times_repaired: bool
     tags: dict[str, str]
+    crop: tuple[slice, slice] = (slice(None), slice(None))
 
 
 class Video:
@@ -132,7 +134,32 @@ class Video:
             sample_aspect_ratio=Fraction(*headers[0].sample_aspect_ratio),
             times_repaired=given is None and any(header.times_repaired for header in headers),
             tags=dict(headers[0].tags),
+            crop=self._crop(headers[0]),
         )
+
+    def _crop(self, header: Header) -> tuple[slice, slice]:
+        """The container's crop, turned and scaled as the frames are."""
+        top, bottom, left, right = header.crop
+        converter, axes = (
+            self.reader.segments[0].converter,
+            [(top, bottom, header.height), (left, right, header.width)],
+        )
+        rows, columns = (
+            slice(
+                round((before, after)[::step][0] * size / stored),
+                size - round((before, after)[::step][1] * size / stored),
+            )
+            for (before, after, stored), step, size in zip(
+                axes[::-1] if converter.transpose else axes, converter.steps, converter.shape, strict=False
+            )
+        )
+        return rows, columns
+
+    @cached_property
+    def clock_rounding(self) -> float:
+        if self.options.timestamps is not None:
+            return 0.0
+        return max(clock_rounding(index.times) for index in self.indexes)
 
     @property
     def fps(self) -> float:

@@ -53,7 +53,7 @@ def assemble(table: Table, order: Order, clock: Clock, make_header: Callable[...
             method=order.method,
             start_seconds=timing.start_seconds,
             duration_seconds=timing.duration_seconds,
-            times_repaired=timing.repaired,
+            times_repaired=timing.repaired or clock.made_up,
         ),
         packet_positions=table.positions,
         packet_sizes=table.sizes,
@@ -82,10 +82,14 @@ def _timing(table: Table, frame_packets: Ints, clock: Clock) -> Timing:
         return frame_times(candidates, clock.tick, clock.rate)
     # Slots are counted, not stamped, so those lost in a hole can only be estimated from its size.
     slots, holes = table.dts.copy(), np.flatnonzero(table.flags & FOLLOWS_HOLE)
+    # An encoder that holds frames back for its B-frames leaves empty slots after the first. None was dropped.
+    delay = slots[1] - slots[0] - np.median(np.diff(slots)) if clock.reorders and len(slots) > 2 else 0
+    if is_delayed := delay > 0 and 1 not in holes:
+        slots[0] += delay
     if len(holes) and len(slots) > 2:
         strides, lost = np.diff(table.positions, prepend=table.positions[0]), np.zeros(len(slots))
         usual = max(1.0, np.delete(strides, holes).mean())
         lost[holes] = np.maximum(1, np.round(strides[holes] / usual) - 1)
         slots += np.cumsum(lost) * np.median(np.diff(slots))
     timing = frame_times([slots[in_file_order]], clock.tick, clock.rate)
-    return timing._replace(repaired=timing.repaired or bool(len(holes)))
+    return timing._replace(repaired=timing.repaired or bool(len(holes) or is_delayed))

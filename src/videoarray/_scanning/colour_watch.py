@@ -3,7 +3,7 @@
 import av
 
 from videoarray._bitstream.syntax import Syntax
-from videoarray._decoding.decoder import Decoder, make_packet
+from videoarray._decoding.decoder import Decoder, check_memory, make_packet
 
 
 class ColourWatch:
@@ -28,8 +28,9 @@ class ColourWatch:
             headers, data = self._unread.popitem()
             decoder = Decoder(self._decoder, {}, headers[0], 1, strict=False)
             try:
-                decoder.decode(make_packet(data, 0))
-            except av.FFmpegError:  # damage is no reason to play the whole file; a later keyframe may tell
+                decoder.decode(make_packet(data, 0, is_key=True))
+            except av.FFmpegError as error:  # damage is no reason to play the file; a later keyframe may tell
+                check_memory(decoder.pixels, error)
                 self._seen.remove(headers)
             else:
                 self._tags.add(decoder.colour_tags)

@@ -6,6 +6,8 @@ from typing import Any
 
 import av
 
+from videoarray._bitstream import stamps
+from videoarray._bitstream.framing import Read
 from videoarray._scanning.playback import Playback
 from videoarray._scanning.timing import Clock
 from videoarray._values.index import Header
@@ -14,14 +16,15 @@ LONGEST_TAG = 4096
 HIGHEST_RATE = 10**7
 
 
-def clock_of(stream: Any) -> Clock:
+def clock_of(stream: Any, read: Read, reorders: bool) -> Clock:
     container = stream.container.format
     rates = [stream.average_rate, stream.guessed_rate]
     kind = "slots" if container.name == "avi" else "pts"
     if container.flags & av.format.Flags.no_timestamps.value:
         kind, rates = "none", [stream.codec_context.framerate, *rates]
     rate = next((rate for rate in map(_fraction, rates) if 0 < rate < HIGHEST_RATE), 0)
-    return Clock(abs(_fraction(stream.time_base)) or Fraction(1), float(rate), kind)
+    made_up = stamps.are_made_up(container.name, read)
+    return Clock(abs(_fraction(stream.time_base)) or Fraction(1), float(rate), kind, made_up, reorders)
 
 
 def header_of(stream: Any, head: Playback) -> "partial[Header]":

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from videoarray._bitstream import mp4
+from videoarray._bitstream.hevc import TAIL_BYTES, Hevc
 from videoarray._bitstream.mpeg import NOT_CODED_BYTES, Mpeg4
 from videoarray._bitstream.syntax import Syntax
 from videoarray._scanning.table import Keys, Row, Table
@@ -36,7 +37,7 @@ def entries_of(stream: Any) -> Ints:
     return found
 
 
-def mp4_table(source: Source, moov: bytes, stream: Any, head: Table, syntax: Syntax) -> Table | None:
+def mp4_table(source: Source, track: mp4.Track, stream: Any, head: Table, syntax: Syntax) -> Table | None:
     """The table, if the file is whole and its header agrees with the packets in `head`. `syntax` is fresh."""
     positions, sizes, dts, flags = np.ascontiguousarray(entries_of(stream).T)
     count = len(head.sizes)
@@ -49,7 +50,7 @@ def mp4_table(source: Source, moov: bytes, stream: Any, head: Table, syntax: Syn
         return None
     if isinstance(syntax, Mpeg4) and sizes.min() <= NOT_CODED_BYTES:
         return None
-    if (offsets := mp4.composition_offsets(moov, stream.id, positions, limit("max-frames"))) is None:
+    if (offsets := track.composition_offsets(positions, limit("max-frames"))) is None:
         return None
     pts = dts + offsets + (head.pts[0] - dts[0] - offsets[0])
     key_packets = np.flatnonzero(flags & KEY)
@@ -59,8 +60,36 @@ def mp4_table(source: Source, moov: bytes, stream: Any, head: Table, syntax: Syn
         return None
     if not head.keys.packets or key_packets[key_packets < count].tolist() != head.keys.packets:
         return None
+    if offsets.any() and may_lose_pictures(source, positions, sizes, key_packets, syntax):
+        return None
     keys = _inspect_keys(source, positions, sizes, key_packets, syntax)
     return Table(positions, sizes, pts, dts.astype(float), table_flags, sizes[:0], keys, head.side_data)
+
+
+def may_lose_pictures(
+    source: Source, positions: Ints, sizes: Ints, key_packets: Ints, syntax: Syntax
+) -> bool:
+    """True if an HEVC stream ends a sequence before a keyframe, or has one that discards waiting pictures."""
+    if not isinstance(syntax, Hevc):
+        return False
+    keys, ends = key_packets[key_packets > 0], positions + sizes
+    tails = ((end - TAIL_BYTES, end) for end in ends[keys - 1].tolist())
+    return (
+        int(sizes.min()) <= NOT_CODED_BYTES
+        or any(map(syntax.ends_sequence, source.read_each(tails)))
+        or any(
+            syntax.discards_pictures(start, False)
+            for start in _starts(source, positions, sizes, keys, syntax)
+        )
+    )
+
+
+def _starts(source: Source, positions: Ints, sizes: Ints, packets: Ints, syntax: Syntax) -> Iterator[bytes]:
+    """Enough of each packet to reach its picture's header."""
+    spans = list(zip(positions[packets].tolist(), (positions + sizes)[packets].tolist(), strict=True))
+    peeks = source.read_each((start, min(stop, start + PEEK_BYTES)) for start, stop in spans)
+    for span, peek in zip(spans, peeks, strict=True):
+        yield source.read(*span) if syntax.starts_cleanly(peek) is None else peek
 
 
 def _inspect_keys(source: Source, positions: Ints, sizes: Ints, packets: Ints, syntax: Syntax) -> Keys:
@@ -68,13 +97,8 @@ def _inspect_keys(source: Source, positions: Ints, sizes: Ints, packets: Ints, s
     keys = Keys()
 
     def inspect(numbers: Ints) -> None:
-        spans = [
-            (start, start + size)
-            for start, size in zip(positions[numbers].tolist(), sizes[numbers].tolist(), strict=True)
-        ]
-        peeks = source.read_each((start, min(stop, start + PEEK_BYTES)) for start, stop in spans)
-        for number, span, peek in zip(numbers.tolist(), spans, peeks, strict=True):
-            packet = source.read(*span) if syntax.starts_cleanly(peek) is None else peek
+        starts = _starts(source, positions, sizes, numbers, syntax)
+        for number, packet in zip(numbers.tolist(), starts, strict=True):
             syntax.note_headers(packet)
             keys.add(number, packet, syntax)
 

@@ -28,6 +28,8 @@ def open_demuxer(file: SourceFile, **options: str) -> Demuxer:
     try:
         demuxer = Demuxer(file, max_pixels=str(PROBE_PIXELS), **options)
     except (av.FFmpegError, UnicodeDecodeError) as error:
+        if source.read(4, 8) in (b"styp", b"sidx", b"moof"):
+            raise part_of_a_stream(source, "one media segment") from None
         if source.read(4, 8) in mp4.TOP_LEVEL and mp4.read_moov(source.read, source.size) is None:
             raise VideoError(
                 f"{source.place}: this MP4 has no moov box, which lists its frames: the recording or the "
@@ -59,11 +61,29 @@ def pick_stream(demuxer: Demuxer, wanted: int | None) -> Any:
         raise ValueError(f"{place}: stream must be from 0 to {len(videos) - 1}, or None, not {wanted}")
     if stream.codec_context is None:
         raise VideoError(
-            f"{place}: the FFmpeg {av.ffmpeg_version_info} in PyAV has no decoder for this video's codec. "
-            "Upgrade av, or build it against an FFmpeg that has one."
+            f"{place}: the FFmpeg {av.ffmpeg_version_info} in PyAV has no decoder for this video's "
+            f"codec{_tag(demuxer, stream)}. Upgrade av, or build it against an FFmpeg that has one."
         )
     check_limits(demuxer.file.source, *_claimed_size(demuxer, stream), stream.frames)
     return stream
+
+
+def part_of_a_stream(source: Source, part: str) -> VideoError:
+    return VideoError(
+        f"{source.place}: this is {part} of an HLS or DASH stream, and holds no video on its own. Join the "
+        "init file and its .m4s segments, in order, into one file: cat init.mp4 s0.m4s s1.m4s > video.mp4"
+    )
+
+
+def _tag(demuxer: Demuxer, stream: Any) -> str:
+    """How the file names a codec that FFmpeg does not know, and PyAV so does not tell."""
+    source, container = demuxer.file.source, demuxer.container.format.name
+    if container.startswith("mov"):
+        tag = mp4.Track(source.read, source.size, stream.id).codec_tag()
+    else:
+        formats = source.read(0, 2**16).split(b"strf")[1:] if container == "avi" else []
+        tag = b"".join(bitmap[20:24] for bitmap in formats[stream.index : stream.index + 1])
+    return f" (its tag is {tag.decode('latin-1')!a})" if tag else ""
 
 
 def _claimed_size(demuxer: Demuxer, stream: Any) -> tuple[int, int]:

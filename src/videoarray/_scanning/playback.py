@@ -1,15 +1,18 @@
 """Play packets from the start of the file, and note which of them show a picture."""
 
 import sys
+import zlib
+from collections import defaultdict
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
 import av
 from av.sidedata.sidedata import SideDataContainer, Type
+from av.video.reformatter import VideoReformatter
 
 from videoarray._decoding import colours
-from videoarray._decoding.decoder import Decoder, limiting_options, make_packet, settings_of
+from videoarray._decoding.decoder import Decoder, check_memory, limiting_options, make_packet, settings_of
 from videoarray._scanning.table import Row
 
 ENOUGH_PICTURES = 3  # B-frames without timestamps, fields and a start mid-GOP all show within these
@@ -17,9 +20,11 @@ CHROMA_LOCATIONS = range(7)
 
 
 class Playback:
-    """Uses the demuxer's own decoder, which alone knows the display matrix."""
+    """A plain playback, by the demuxer's own decoder, which alone knows the display matrix."""
 
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, stream: Any, *, with_checksums: bool = False) -> None:
+        self._reformatter = VideoReformatter() if with_checksums else None
+        self.checksums: dict[int, list[int]] = defaultdict(list)  # of each packet's pictures
         self._context = context = stream.codec_context
         self.settings = settings_of(context)
         self.extradata: bytes = context.extradata or b""
@@ -41,8 +46,10 @@ class Playback:
         """Decode a packet, or with None take the pictures that are left."""
         self._first_row = self._first_row or row
         try:
-            pictures = self._context.decode(row and make_packet(row.data, self._count, row.side_data))
-        except av.FFmpegError:
+            packet = row and make_packet(row.data, self._count, row.side_data, is_key=row.is_key)
+            pictures = self._context.decode(packet)
+        except av.FFmpegError as error:
+            check_memory(self._context.height * self._context.width, error)
             pictures = []
             self.failed += [self._count] if row else []
         for picture in pictures:
@@ -53,7 +60,17 @@ class Playback:
                 self.shown.append(picture.pts)
             else:  # a further picture from the same packet
                 self.shown.append(self.shown[-1] if self.shown else 0)
+            if self._reformatter:
+                self.checksums[self.shown[-1]].append(self.checksum(picture))
         self._count += row is not None
+
+    def checksum(self, picture: av.VideoFrame) -> int:
+        """Of a picture's colours, since its planes have padding that may hold anything."""
+        assert self._reformatter is not None
+        plain = self._reformatter.reformat(
+            picture, None, None, "rgba", "ITU601", "ITU601", "POINT", threads=1
+        )
+        return zlib.crc32(plain.to_ndarray().tobytes())
 
     def colour_changes(self) -> list[list[Any]]:
         """Entries for `Header.side_data`: see Note [Changing colour tags]."""
@@ -89,7 +106,9 @@ class Playback:
             settings = {**self.settings, "chroma_sample_location": location}
             decoder = Decoder(context.name, settings, self.extradata, 1, strict=False)
             try:
-                pictures = decoder.decode(make_packet(row.data, 0, row.side_data)) or decoder.decode(None)
+                pictures = decoder.decode(
+                    make_packet(row.data, 0, row.side_data, is_key=True)
+                ) or decoder.decode(None)
                 if pictures and look(pictures[0]) == look(first):
                     return settings
             except av.FFmpegError:

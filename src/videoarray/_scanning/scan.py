@@ -2,25 +2,29 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
 from av.stream import Discard
 
-from videoarray._bitstream import mp4
-from videoarray._bitstream.codecs import syntax_for
+from videoarray._bitstream import mp4, stamps
+from videoarray._bitstream.codecs import needs_proof, syntax_for
 from videoarray._bitstream.nal import NalSyntax
 from videoarray._bitstream.syntax import Ordering, Syntax
 from videoarray._decoding.cursor import Cursor
 from videoarray._decoding.demuxer import SourceFile
 from videoarray._decoding.stream import Stream
-from videoarray._scanning import describe, headers, losses, order
+from videoarray._scanning import describe, edits, headers, losses, order
 from videoarray._scanning.assemble import assemble
 from videoarray._scanning.colour_watch import ColourWatch
-from videoarray._scanning.opening import check_limits, open_demuxer, pick_stream
+from videoarray._scanning.cropping import crop_of
+from videoarray._scanning.opening import check_limits, open_demuxer, part_of_a_stream, pick_stream
 from videoarray._scanning.order import Order
 from videoarray._scanning.playback import Playback
+from videoarray._scanning.proof import with_proven_keys
 from videoarray._scanning.table import Row, Table, TableBuilder, rows_of
+from videoarray._scanning.timing import Clock
 from videoarray._storage.source import Source
 from videoarray._values.errors import VideoError
 from videoarray._values.index import EDITED_OUT, Index, Ints
@@ -33,27 +37,54 @@ READ_AHEAD_BYTES = 2**23
 
 def scan(source: Source, stream: int | None) -> Index:
     moov = mp4.read_moov(source.read, source.size)
-    with contextlib.closing(_Scan(source, stream, moov, [])) as first:
-        index = first.index()
-    if holes := first.fragment_holes:
-        with contextlib.closing(_Scan(source, stream, moov, holes)) as second:
-            return second.index()
-    return index
+    with contextlib.closing(_Scan(source, stream, moov, [])) as done:
+        index = done.index()
+    if holes := done.fragment_holes:
+        with contextlib.closing(_Scan(source, stream, moov, holes)) as done:
+            index = done.index()
+    if done.edits and index.header.by_position:
+        stretches = list(edits.shown_stretches(index, done.edits))
+        if not stretches:
+            raise _hides_every_frame(source)
+        check_limits(source, frames=sum(len(frames) for _, frames, *_ in stretches))
+        index = edits.edited(index, stretches)
+    elif done.edits:  # packets that only the demuxer can give must come in its order
+        with contextlib.closing(_Scan(source, stream, moov, holes, own_edits=False)) as done:
+            index = done.index()
+    return replace(index, header=replace(index.header, crop=crop_of(source, index.header)))
+
+
+def _hides_every_frame(source: Source) -> VideoError:
+    return VideoError(f"{source.place}: its edit list hides every frame, so a player shows none.")
 
 
 class _Scan:
+    """One pass of the demuxer over a file. With `own_edits`, it leaves several `edits` unapplied."""
+
     def __init__(
-        self, source: Source, wanted: int | None, moov: bytes | None, patches: list[list[int]]
+        self,
+        source: Source,
+        wanted: int | None,
+        moov: bytes | None,
+        patches: list[list[int]],
+        own_edits: bool = True,
     ) -> None:
         self.source, self.wanted, self.moov, self.patches = source, wanted, moov, patches
         self.fragmented = bool(moov and mp4.find(moov, b"mvex"))
         self.fragment_holes: list[list[int]] = []
         self.cut_short = False
+        self.edits: list[mp4.Edit] = []
         self._open()
+        self.track = mp4.Track(source.read, source.size if moov else 0, self.stream.id)
+        if own_edits and edits.are_several(listed := self.track.edits()):
+            self.edits = listed
+            self.close()
+            self._open()
 
     def _open(self) -> None:
         # Left to itself, FFmpeg visits every fragment before the first packet, and so reads a file twice.
         options = {"fflags": "+ignidx+genpts"} if self.fragmented else {}
+        options |= {"ignore_editlist": "1"} if self.edits else {}
         self.demuxer = open_demuxer(SourceFile(self.source, self.patches), **options)
         try:
             self.stream = pick_stream(self.demuxer, self.wanted)
@@ -62,6 +93,7 @@ class _Scan:
             raise
         self.container: str = self.demuxer.container.format.name
         self.codec: str = self.stream.codec_context.codec.canonical_name
+        self.needs_proof = needs_proof(self.codec, self.stream.codec_context.name)
         if self.moov:
             for other in self.demuxer.container.streams:
                 other.discard = Discard.default if other.index == self.stream.index else Discard.all
@@ -76,7 +108,7 @@ class _Scan:
         builder = self._builder(self.container)
         self._play_head(builder)
         self.reorders = bool(self.stream.codec_context.has_b_frames or self.head.settings["reorder_depth"])
-        self.clock = describe.clock_of(self.stream)
+        self.clock = describe.clock_of(self.stream, self.source.read, self.reorders)
         self.header = partial(
             describe.header_of(self.stream, self.head),
             frames_from_header=0 if self.fragmented else self.stream.frames,
@@ -100,6 +132,8 @@ class _Scan:
                 break
         else:
             head.feed(None)
+        if self.fragmented and not len(builder):
+            raise part_of_a_stream(self.source, "the init file")
         if head.first is None:
             raise VideoError(
                 f"{self.source.place}: none of its {len(builder)} {self.codec} packets gives a picture. "
@@ -108,11 +142,17 @@ class _Scan:
         check_limits(self.source, head.first.height, head.first.width)
 
     def _from_header(self, start: Table) -> Index | None:
-        if not self.moov or self.fragmented:
+        syntax = self._syntax()
+        # An edit must start at a safe keyframe, so all their headers are read.
+        if not self.moov or self.fragmented or (self.edits and syntax.tells_keyframes):
             return None
-        table = headers.mp4_table(self.source, self.moov, self.stream, start, self._syntax())
+        table = headers.mp4_table(self.source, self.track, self.stream, start, syntax)
         # Parameter sets that change may bring B-frames or fields with them.
-        if table is None or len(set(table.keys.preambles)) > 1:
+        if (
+            table is None
+            or len(set(table.keys.preambles)) > 1
+            or (self.needs_proof and table.keys.packets[1:])
+        ):
             return None
         found = order.predict(table, None, self.head, has_pts=True, reorders=self.reorders)
         assert self.head.first is not None
@@ -133,15 +173,22 @@ class _Scan:
         table, syntax = builder.table(), builder.syntax
         ordering = syntax.ordering()
         self._note_losses(table, ordering)
+        self._take_own_stamps(table)
         has_pts = self.clock.kind == "pts"
         found = order.predict(table, ordering, self.head, has_pts=has_pts, reorders=self.reorders)
-        played = cache(partial(self._play_all, len(table.sizes)))
+        are_unread = syntax.tells_keyframes and set(table.keys.clean) == {None}
+        to_prove = (self.needs_proof or are_unread) and table.keys.packets not in ([], [0])
+        played = cache(partial(self._play_all, len(table.sizes), to_prove))
         if builder.colours.found_change:
             table.side_data += played().colour_changes()
-        if found is None or syntax.loses_pictures:
+        loses_pictures = syntax.loses_pictures and (self.reorders or self.codec != "hevc")
+        if to_prove:
+            table.keys.clean = [False] * len(table.keys.clean)
+        if found is None or loses_pictures or to_prove:
             found = order.observed(played(), len(table.sizes))
             losses.mark_lost_start(table, self.head, found)
-            return self._assemble(table, found, may_skip=False)
+            index = self._assemble(table, found, may_skip=False)
+            return with_proven_keys(self.source, index, played()) if to_prove else index
         if isinstance(syntax, NalSyntax):  # its packets without a picture are no damage
             found = found._replace(undecodable=np.setdiff1d(np.arange(len(table.sizes)), found.packets))
         may_skip = ordering is None or ordering.regular
@@ -149,6 +196,12 @@ class _Scan:
         if self.cut_short and self._last_packet_fails(index):
             return self._assemble(table, found.without(len(table.sizes) - 1), may_skip)
         return index
+
+    def _take_own_stamps(self, table: Table) -> None:
+        end = int(table.positions[-1] + table.sizes[-1])
+        if found := stamps.own_stamps(self.container, self.source.read, len(table.sizes), end):
+            table.pts = table.dts = found[0]
+            self.clock = Clock(found[1], 0, "pts")
 
     def _note_losses(self, table: Table, ordering: Ordering | None) -> None:
         listed = headers.entries_of(self.stream) if self.moov and not self.fragmented else None
@@ -169,11 +222,11 @@ class _Scan:
         pictures = Cursor(Stream(self.source, index, "")).pictures([frame], 1, stepping=False)
         return next(pictures).status == MISSING
 
-    def _play_all(self, packet_count: int) -> Playback:
+    def _play_all(self, packet_count: int, with_checksums: bool) -> Playback:
         self.close()
         self._open()
         self.demuxer.file.read_ahead = READ_AHEAD_BYTES
-        playback = Playback(self.stream)
+        playback = Playback(self.stream, with_checksums=with_checksums)
         for row in self._with_progress("Decoding to index", self._rows(batch=64)):
             playback.feed(row)
         playback.feed(None)
@@ -195,6 +248,6 @@ class _Scan:
     def _assemble(self, table: Table, found: Order, may_skip: bool) -> Index:
         check_limits(self.source, frames=len(found.packets))
         if (table.flags[found.packets] & EDITED_OUT).all():
-            raise VideoError(f"{self.source.place}: its edit list hides every frame, so a player shows none.")
+            raise _hides_every_frame(self.source)
         header = partial(self.header, may_skip=may_skip, cut_short=self.cut_short)
         return assemble(table, found, self.clock, header)

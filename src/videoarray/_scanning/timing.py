@@ -14,6 +14,8 @@ class Clock(NamedTuple):
     tick: Fraction
     rate: float
     kind: str  # "pts"; "slots" where packets are only numbered, as in AVI; "none" in elementary streams
+    made_up: bool = False  # FFmpeg guessed the rate
+    reorders: bool = False
 
 
 class Timing(NamedTuple):

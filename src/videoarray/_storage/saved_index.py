@@ -18,7 +18,7 @@ from videoarray._values.index import ARRAY_NAMES, Header, Index, Ints
 from videoarray._values.limits import limit
 
 FORMAT_VERSION = 1
-SCANNER_VERSION = 2  # raise it when a fix changes the index of any file
+SCANNER_VERSION = 3  # raise it when a fix changes the index of any file, and see `_scanning/upgrade.py`
 SUFFIX = ".index.zarr"
 FOLDER_NODE = zarr_files.group_node({"videoarray": {"kind": "indexes"}})
 
@@ -62,12 +62,12 @@ def _kind(place: Place) -> str | None:
     return None
 
 
-def load(place: Place, source: Source, stream: int | None) -> Index | None:
-    """The saved index, or None unless it is whole, current and of this very file."""
+def load(place: Place, source: Source, stream: int | None) -> tuple[Index, int] | None:
+    """The saved index and the version of its scanner, or None unless it is whole and of this very file."""
     try:
         saved = zarr_files.own_attributes(zarr_files.read_node(place))
-        if saved.get("scanner_version") == 1 and not _may_change_colour_tags(saved["header"]):
-            saved = {**saved, "scanner_version": 2}
+        if (version := saved["scanner_version"]) not in range(1, SCANNER_VERSION + 1):
+            return None
         if any(saved.get(key) != value for key, value in _stamp(source, stream).items()):
             return None
         arrays: dict[str, Any] = {}
@@ -76,18 +76,9 @@ def load(place: Place, source: Source, stream: int | None) -> Index | None:
                 return None
             arrays[name] = zarr_files.read_chunk(place / name, 0, [length], "f8" if name == "times" else "i8")
         index = Index(Header(**saved["header"]), **arrays)
-        return index if index.digest == saved["digest"] else None
+        return (index, version) if index.digest_with(saved["header"]) == saved["digest"] else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
-
-
-def _may_change_colour_tags(header: dict[str, Any]) -> bool:
-    """Only for such streams does version 2 of the scanner differ from version 1."""
-    return (
-        len(header["preambles"]) > 1
-        or any(kind == "new_extradata" for _, kind, _ in header["side_data"])
-        or header["codec"] in ("av1", "mjpeg")  # the index does not show whether their headers change
-    )
 
 
 def save(place: Place, source: Source, stream: int | None, index: Index, chunk_boundaries: Ints) -> None:
@@ -97,6 +88,7 @@ def save(place: Place, source: Source, stream: int | None, index: Index, chunk_b
         zarr_files.write_array(place / name, values, [f"{name}_row"])
     saved = {
         **_stamp(source, stream),
+        "scanner_version": SCANNER_VERSION,
         "source": source.place.name,
         "digest": index.digest,
         "lengths": {name: len(values) for name, values in index.arrays().items()},
@@ -115,7 +107,6 @@ def _stamp(source: Source, stream: int | None) -> dict[str, Any]:
     return {
         "kind": "index",
         "format_version": FORMAT_VERSION,
-        "scanner_version": SCANNER_VERSION,
         "identity": source.identity,
         "stream": stream,
     }

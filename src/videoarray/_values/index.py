@@ -9,6 +9,7 @@ Note [Pictures are named by packet]
 import hashlib
 import json
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -24,6 +25,9 @@ FOLLOWS_HOLE = 1  # packets were lost just before this one
 INCOMPLETE = 2  # the container lost part of this packet
 UNDECODABLE = 4  # it shows nothing and nothing shown needs it, so a failure to decode it is no damage
 EDITED_OUT = 8  # it decodes to a picture that an edit list hides
+STARTS_EDIT = 16  # decoding starts afresh here: see Note [Edits]
+
+NO_CROP = (0, 0, 0, 0)
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,7 @@ class Header:
     cut_short: bool
     patches: list[list[int]]  # [position, size] of holes that the demuxer must be told to step over
     tags: dict[str, str]
+    crop: Sequence[int] = NO_CROP  # what the container says to trim from the top, bottom, left and right
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,8 +112,16 @@ class Index:
         return self.keyframes[self.safe_keys]
 
     @cached_property
+    def packet_is_key(self) -> NDArray[np.bool_]:
+        return np.isin(np.arange(len(self.packet_sizes)), self.key_packets)
+
+    @cached_property
     def digest(self) -> str:
-        digest = hashlib.sha1(json.dumps(vars(self.header), sort_keys=True).encode(), usedforsecurity=False)
+        return self.digest_with(vars(self.header))
+
+    def digest_with(self, header: dict[str, Any]) -> str:
+        """The digest of these arrays under a header as it was saved, perhaps with fewer fields than now."""
+        digest = hashlib.sha1(json.dumps(header, sort_keys=True).encode(), usedforsecurity=False)
         for array in self.arrays().values():
             digest.update(str(len(array)).encode())
             digest.update(np.ascontiguousarray(array).data)

@@ -1,0 +1,31 @@
+"""Read a header field by field."""
+
+
+class Bits:
+    """Reads fields from the start of some bytes, highest bit first. ValueError past the end."""
+
+    def __init__(self, data: bytes) -> None:
+        self._value, self._left = int.from_bytes(data), 8 * len(data)
+
+    @classmethod
+    def unescaped(cls, payload: bytes) -> "Bits":
+        """For codecs that put a 3 after two zeros, so that data cannot look like a start code."""
+        return cls(payload.replace(b"\0\0\3", b"\0\0"))
+
+    def fixed(self, count: int) -> int:
+        self._left -= count
+        if self._left < 0:
+            raise ValueError("the header is cut short")
+        field = self._value >> self._left
+        self._value -= field << self._left
+        return field
+
+    def golomb(self, most: int = 2**32) -> int:
+        value = self.fixed(2 * (self._left - self._value.bit_length()) + 1) - 1
+        if value > most:
+            raise ValueError("a field is out of range")
+        return value
+
+    def signed(self) -> int:
+        value = self.golomb()
+        return (value + 1) // 2 if value % 2 else -value // 2

@@ -1,0 +1,36 @@
+"""The alpha of VP8 and VP9, which Matroska keeps beside each packet and only libvpx decodes."""
+
+from dataclasses import replace
+
+from videoarray._bitstream import matroska
+from videoarray._storage.source import Source
+from videoarray._values.index import Header, Index
+
+DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
+READ_BYTES = 2**16  # a remote request goes on for this many
+
+
+def is_hidden_in(header: Header) -> bool:
+    """True if the stream has alpha that its usual decoder drops."""
+    is_marked = any(key.lower() == "alpha_mode" and value == "1" for key, value in header.tags.items())
+    return is_marked and header.codec in DECODERS and header.container.startswith("matroska")
+
+
+def with_alpha(index: Index) -> Index:
+    """The index by which a stream is decoded with its alpha."""
+    header = index.header
+    if not is_hidden_in(header):
+        return index
+    return replace(index, header=replace(header, decoder=DECODERS[header.codec]))
+
+
+def of_packet(source: Source, index: Index, packet: int) -> bytes:
+    """A packet's coded alpha. Nothing, unless the index is one from `with_alpha`."""
+    if index.header.decoder not in DECODERS.values() or not index.header.by_position:
+        return b""
+    end = index.packet_positions.item(packet) + index.packet_sizes.item(packet)
+    return matroska.alpha_after(lambda a, b: source.read(a, b, a + READ_BYTES), end, source.size)
+
+
+def side_data(coded: bytes) -> tuple[str, bytes]:
+    return "matroska_block_additional", matroska.ALPHA.to_bytes(8) + coded

@@ -1,0 +1,74 @@
+"""Earlier versions of the scanner: which of their indexes still hold, and which files they misread."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from videoarray._bitstream import mp4, stamps
+from videoarray._bitstream.codecs import needs_proof, syntax_for
+from videoarray._bitstream.picture_types import IS_INTRA
+from videoarray._scanning import edits, headers
+from videoarray._scanning.cropping import crop_of
+from videoarray._storage.source import Source
+from videoarray._values.index import STARTS_EDIT, Index
+
+
+def upgraded(source: Source, index: Index, scanner_version: int) -> Index | None:
+    """An earlier version's index as a scan would make it now, or None if it takes that scan to know."""
+    header = index.header
+    if scanner_version == 1 and _may_change_colour_tags(index):
+        return None
+    if _has_doubtful_keys(index) or _has_doubtful_times(source, index) or _has_doubtful_order(source, index):
+        return None
+    if header.container.startswith("mov") and (header.patches or header.cut_short):  # or an unknown box
+        return None
+    return replace(index, header=replace(header, crop=crop_of(source, header)))
+
+
+def was_misread(index: Index) -> bool:
+    """True if a reader of version 2 or earlier may have given wrong pictures for this stream."""
+    header = index.header
+    if header.codec in ("png", "apng") or (index.packet_flags & STARTS_EDIT).any():
+        return True
+    if needs_proof(header.codec, header.decoder) and 1 < len(index.keyframes) == len(index):
+        return True
+    return (
+        needs_proof(header.codec, header.decoder) or header.codec in IS_INTRA
+    ) and not index.key_safe.all()
+
+
+def _may_change_colour_tags(index: Index) -> bool:
+    header = index.header
+    return (
+        len(header.preambles) > 1
+        or any(kind == "new_extradata" for _, kind, _ in header.side_data)
+        or header.codec in ("av1", "mjpeg")  # the index does not show whether their headers change
+    )
+
+
+def _has_doubtful_keys(index: Index) -> bool:
+    """A read checks a keyframe's header itself, but that is slow where every packet is flagged."""
+    header, count = index.header, len(index.keyframes)
+    if needs_proof(header.codec, header.decoder):
+        return count > 1
+    return header.codec in IS_INTRA and 1 < count == len(index)
+
+
+def _has_doubtful_times(source: Source, index: Index) -> bool:
+    header, steps = index.header, np.diff(index.times)
+    if header.container == "avi" and len(steps) > 1 and steps[0] > 1.5 * np.median(steps):
+        return True
+    return not header.times_repaired and stamps.are_made_up(header.container, source.read)
+
+
+def _has_doubtful_order(source: Source, index: Index) -> bool:
+    header = index.header
+    is_mp4 = header.container.startswith("mov")
+    if is_mp4 and edits.are_several(mp4.Track(source.read, source.size, header.stream_id).edits()):
+        return True
+    if header.codec != "hevc" or header.method in ("decoding", "packet order"):
+        return False
+    syntax = syntax_for(header.codec, bytes.fromhex(header.extradata))
+    return not header.by_position or headers.may_lose_pictures(
+        source, index.packet_positions, index.packet_sizes, index.key_packets, syntax
+    )
