@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import videoarray as va
-from videoarray._decoding import convert
+from videoarray._decoding import convert, planes
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ def test_the_fast_gray_is_swscales_for_every_level(pix_fmt):
     for plane in frame.planes:
         plane.update(np.random.default_rng(0).bytes(plane.buffer_size))
     shortcut = convert._gray_shortcut(pix_fmt, int(frame.color_range))
-    found = shortcut(convert._plane(frame, "uint8"), None)
+    found = shortcut(planes.first_plane(frame, "uint8"), None)
     np.testing.assert_array_equal(found, frame.to_ndarray(format="gray"))
 
 

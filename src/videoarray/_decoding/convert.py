@@ -1,17 +1,17 @@
 """From a decoded picture to the array that the options ask for."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 import av
 import numpy as np
-from av.video.plane import VideoPlane
 from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
-from videoarray._decoding import shrink
+from videoarray._decoding import detours, shrink
+from videoarray._decoding.planes import first_plane
 from videoarray._decoding.swscale import Scaler
 from videoarray._values.errors import VideoError
 from videoarray._values.forking import leak_in_children
@@ -33,7 +33,10 @@ _PLANAR_8_BIT = frozenset(("yuv420p", "yuv422p", "yuv444p", "yuvj420p", "yuvj422
 MOST_THREADS = 8
 PIXELS_A_THREAD = 2**17  # with fewer, waking the thread costs more than it saves
 WIDEST_BLOCK = 32  # pixels that swscale writes at once
-_BYTES = np.dtype("uint8")
+# Colour matrices, by their numbers in H.273.
+_SUPPORTED_MATRICES = (0, 1, 2, 4, 5, 6, 7, 9)
+_MATRIX_NAMES = {8: "YCgCo", 10: "BT.2020 constant luminance", 14: "ICtCp", 15: "IPT-C2"}
+_PALETTE_HAS_COLOURS = "format='luma' needs a Y plane, but the file has a palette of colours. Use 'gray'."
 _Shortcut = Callable[[NDArray[Any], NDArray[Any] | None], NDArray[Any]]  # takes a Y plane and `out`
 
 
@@ -42,6 +45,7 @@ class Contexts:
 
     def __init__(self, headers_change: bool = True) -> None:
         self.reformatter, self.scaler = VideoReformatter(), Scaler()
+        self.detour = VideoReformatter()
         self.shrinker = shrink.Shrinker(headers_change)
         self.threads = 1  # what the read under way may keep busy
 
@@ -76,7 +80,7 @@ class Converter:
         )
         plane_only = pixels.format == "luma" or (pixels.format is None and is_gray)
         if plane_only:
-            target, channels, dtype = _luma_target(stored, name)
+            target, channels, dtype = _luma_target(header, name)
         else:
             target, channels, dtype = _TARGETS[pixels.format or "rgb24"]
         transpose, steps = transpose_and_steps(header.display_matrix if pixels.rotate else [])
@@ -105,51 +109,75 @@ class Converter:
             return array
         may_shrink = not same_size and self.target == shrink.TARGET
         if may_shrink and (small := contexts.shrinker.convert(picture, self.width, self.height)):
-            return _plane(small, self.dtype, self.shape[2:])
+            return first_plane(small, self.dtype, self.shape[2:])
         stored = picture.format.name
         if same_size and self.plane_only and stored == self.target:
-            return _read_only(_plane(picture, self.dtype))
+            return _read_only(first_plane(picture, self.dtype))
         is_plain_gray = (
             same_size and self.target == "gray" and stored in _PLANAR_8_BIT and not self.plane_only
         )
         if is_plain_gray and (shortcut := _gray_shortcut(stored, int(picture.color_range))):
-            return shortcut(_plane(picture, "uint8"), out)
-        # Gray is the file's own luma. Told the true matrix, swscale would weigh the colours anew.
-        matrix = "ITU601" if self.target.startswith("gray") and not picture.format.is_rgb else None
-        threads = contexts.claim_threads(picture) if same_size else 1
+            return shortcut(first_plane(picture, "uint8"), out)
+        if picture.interlaced_frame and detours.needs_parting(picture, self.target, self.height, self.width):
+            return self._by_fields(picture, contexts)
+        if self.plane_only and stored == "pal8" and detours.palette_levels(picture) is None:
+            raise ValueError(_PALETTE_HAS_COLOURS)
         try:
+            ready = detours.prepared(picture, self.target, self.height, self.width, contexts.detour)
+            # Gray is the file's own luma. Told the true matrix, swscale would weigh colours anew, or refuse.
+            is_luma = self.plane_only or self.target.startswith("gray")
+            matrix = "ITU601" if is_luma and not ready.format.is_rgb else None
+            threads = contexts.claim_threads(ready) if same_size else 1
             converted = contexts.reformatter.reformat(
-                picture, self.width, self.height, self.target, matrix, matrix, threads=threads
+                ready, self.width, self.height, self.target, matrix, matrix, threads=threads
             )
+        except MemoryError:  # PyAV's is an FFmpegError too
+            raise
         except av.FFmpegError as error:
-            raise VideoError(f"FFmpeg cannot convert {stored} to {self.target} ({error.strerror})") from None
-        array = _plane(converted, self.dtype, self.shape[2:])
+            raise VideoError(self._refusal(picture, error)) from None
+        array = first_plane(converted, self.dtype, self.shape[2:])
         return _read_only(array) if converted is picture else array
+
+    def _by_fields(self, picture: av.VideoFrame, contexts: Contexts) -> NDArray[Any]:
+        frame = np.empty((self.height, self.width, *self.shape[2:]), self.dtype)
+        for parity in range(min(2, self.height)):
+            rows = frame[parity::2]
+            rows[:] = replace(self, height=len(rows))._unturned(
+                detours.field(picture, parity), contexts, None
+            )
+        return frame
+
+    def _refusal(self, picture: av.VideoFrame, error: av.FFmpegError) -> str:
+        problem = f"FFmpeg cannot convert {picture.format.name} to {self.target}"
+        if picture.format.is_rgb or picture.colorspace in _SUPPORTED_MATRICES:
+            return f"{problem} ({error.strerror})"
+        matrix = _MATRIX_NAMES.get(picture.colorspace, f"number {picture.colorspace}")
+        return (
+            f"{problem}: it does not support the file's colour matrix ({matrix}). "
+            'Pass format="luma" for the stored Y plane, or format="gray".'
+        )
 
 
 def _depth(stored: av.VideoFormat) -> int:
     return int(stored.components[0].bits)
 
 
-def _luma_target(stored: av.VideoFormat, name: str) -> tuple[str, tuple[int, ...], str]:
-    if stored.is_rgb or stored.has_palette or not 8 <= _depth(stored) <= 16 or stored.name.startswith("xyz"):
+def _luma_target(header: Header, name: str) -> tuple[str, tuple[int, ...], str]:
+    stored = av.VideoFormat(header.pixel_format)
+    target, depth = stored.name, _depth(stored)
+    if stored.is_rgb or not 8 <= depth <= 16 or target.startswith(("xyz", *detours.FLOAT_GRAY)):
         raise ValueError(
             f"{name}: format='luma' needs a Y plane, but the file is coded as {stored.name}. Use 'gray'."
         )
-    depth = _depth(stored)
-    target = stored.name
-    if not target.startswith(("yuv", "gray", "nv")):  # Y is packed with other values, or shifted
-        target = "gray" if target == "ya8" else "yuv444p" + (f"{depth}le" if depth > 8 else "")
+    if stored.has_palette:
+        palettes = b"".join(bytes.fromhex(data) for _, kind, data in header.side_data if kind == "palette")
+        if detours.coloured_entries(palettes).any():
+            raise ValueError(f"{name}: {_PALETTE_HAS_COLOURS}")
+    if target.startswith(("pal", "ya")):
+        target = "gray" if depth == 8 else "gray16le"
+    elif not target.startswith(("yuv", "gray", "nv")):  # Y is packed with other values, or shifted
+        target = "yuv444p" + (f"{depth}le" if depth > 8 else "")
     return target, (), "uint8" if depth == 8 else "uint16"
-
-
-def _plane(picture: av.VideoFrame, dtype: str, channels: tuple[int, ...] = ()) -> NDArray[Any]:
-    plane, size = VideoPlane(picture, 0), 1 if dtype == "uint8" else 2
-    if plane.line_size < 0:  # a bottom-up bitmap
-        return picture.to_ndarray().astype(dtype)
-    kind = _BYTES if size == 1 else np.dtype(">u2" if picture.format.is_big_endian else "<u2")
-    strides = (plane.line_size, size * channels[0], size) if channels else (plane.line_size, size)
-    return np.ndarray((picture.height, picture.width, *channels), kind, plane, 0, strides)
 
 
 @lru_cache(maxsize=64)
@@ -159,7 +187,7 @@ def _gray_shortcut(stored: str, color_range: int) -> _Shortcut | None:
     ramp.color_range = color_range
     for plane in ramp.planes:
         plane.update(bytes(plane.buffer_size))
-    levels = _plane(ramp, "uint8")
+    levels = first_plane(ramp, "uint8")
     levels[:] = np.arange(256)
     try:
         expected = VideoReformatter().reformat(ramp, format="gray", threads=1).to_ndarray()
