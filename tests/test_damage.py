@@ -278,12 +278,47 @@ def test_a_keyframe_just_after_a_hole_is_sound(tmp_path, name):
         np.testing.assert_array_equal(video[first:], truth[first - len(video) :])
 
 
+def packet_places(path):
+    with av.open(str(path)) as container:
+        return [(packet.pos, packet.size) for packet in container.demux(video=0) if packet.size]
+
+
+def says_cut_short(data, path):
+    path.write_bytes(data)
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        va.VideoArray(path, index=False)
+    return any("cut short" in str(warning.message) for warning in said)
+
+
+@pytest.mark.parametrize("name", [name for name in CONTAINERS if "unindexed" not in name])
+def test_a_cut_at_any_byte_between_two_packets_shows_if_the_file_can_show_it(sound, name, tmp_path):
+    source, _ = sound(name)
+    data, places = source.read_bytes(), packet_places(source)
+    cuts = {places[packet][0] + offset for packet in (18, 24) for offset in range(-12, 13)}
+    cuts |= {sum(places[23]) + offset for offset in range(-1, 2)}
+    whole = set()  # lengths at which nothing tells the file from a shorter recording
+    if name == "plain.ts":
+        cuts |= {size * (len(data) // size - back) for size in (192, 204) for back in (1, 2)}
+        whole = {cut for cut in cuts if cut % 188 == 0}
+    elif name == "fragmented.mp4":
+        whole = {sum(places[23])}
+    assert {cut for cut in cuts if not says_cut_short(data[:cut], tmp_path / name)} == whole
+    assert not says_cut_short(data, tmp_path / name)
+
+
+def test_a_live_flv_that_states_no_size_is_not_called_cut_short(tmp_path):
+    path = clips.write(tmp_path / "live.flv", 24, container_options={"flvflags": "no_duration_filesize"})
+    assert b"filesize" not in path.read_bytes() and not says_cut_short(path.read_bytes(), path)
+
+
 @pytest.mark.parametrize("share", [0.5, 0.71])
 @pytest.mark.parametrize("name", [name for name in CONTAINERS if "unindexed" not in name])
 def test_a_cut_file_gives_all_that_plays_and_says_so(sound, name, share, tmp_path):
     source, truth = sound(name)
     path = tmp_path / name
-    path.write_bytes(source.read_bytes()[: int(share * source.stat().st_size) | 1])
+    start, size = packet_places(source)[int(share * 120)]
+    path.write_bytes(source.read_bytes()[: (start + size // 2) | 1])  # odd, so inside a transport packet
     with pytest.warns(va.DecodeWarning, match="cut short"):
         video = va.VideoArray(path)
     played, report = clips.play(path), video.check()
@@ -357,7 +392,8 @@ def test_a_hole_of_megabytes(name, tmp_path):
     noisy = {"size": (240, 320), "params": "qp=0:bframes=0", "options": {"preset": "ultrafast"}}
     path = clips.write(tmp_path / name, 60, **noisy, **CONTAINERS[name])
     size = (crafted.without_index(path) if "unindexed" in name else path).stat().st_size
-    clips.overwrite(path, size // 8, 3 * size // 4)
+    middles = [start + length // 2 for start, length in packet_places(path)]
+    clips.overwrite(path, middles[7], middles[44])
     assert size > 2 * 2**20
     video = va.VideoArray(path)
     assert clips.numbers_of(video[-12:]) == list(range(48, 60))

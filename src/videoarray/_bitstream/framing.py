@@ -4,6 +4,7 @@ Demuxers step over a hole without a word, so that the packets after it would pas
 """
 
 import re
+import struct
 from collections.abc import Callable
 from itertools import pairwise
 
@@ -101,12 +102,23 @@ def _segment_end(read: Read) -> int | None:
     return start + header + body if kind == _SEGMENT and body else None
 
 
+def _flv_size(read: Read) -> float:
+    """The `filesize` in the onMetaData tag that opens the file, or 0. A live recording has none."""
+    start = int.from_bytes(read(5, 9)) + 4
+    if (head := read(start, start + 4))[:1] != b"\x12":
+        return 0
+    body = read(start + 11, start + 11 + int.from_bytes(head[1:]))
+    number = body.partition(b"\0\x08filesize\0")[2][:8]
+    return float(struct.unpack(">d", number)[0]) if len(number) == 8 else 0
+
+
 def is_cut_short(container: str, read: Read, size: int) -> bool:
     if container == "mpegts":
-        return all(size % packet for packet in TS_PACKET_BYTES)
+        grid = _transport_grid(read(0, 16 * max(TS_PACKET_BYTES)))
+        return all(size % packet for packet in (grid[1:] if grid else TS_PACKET_BYTES))
     if container == "flv":  # each tag is followed by its size
         last = size - 4 - int.from_bytes(read(max(0, size - 4), size))
-        return last < 4 or _flv_step(read(last - 4, last + 12)) != size - last
+        return last < 4 or _flv_step(read(last - 4, last + 12)) != size - last or _flv_size(read) > size
     if container == "matroska,webm":
         return (_segment_end(read) or 0) > size
     at = 0
