@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from videoarray._array import VideoArray
 from videoarray._inference.map_frames import map_frames
+from videoarray._storage.inputs import check_spared
+from videoarray._storage.place import Place
 from videoarray._values.text import printable
 
 MOST_CHUNKS, MOTION_WIDTH = 24, 160
@@ -20,6 +22,7 @@ def demo(source: str | Path, output: Path) -> bool:
     if not output.parent.is_dir():
         raise FileNotFoundError(f"{output}: there is no folder {output.parent} to save it in")
     video = VideoArray(source)
+    check_spared(video._video.places, Place(str(output.absolute()), True))
     sizes = video.to_dask().chunks[0]
     listed = ", ".join(map(str, sizes[:MOST_CHUNKS])) + (", ..." if len(sizes) > MOST_CHUNKS else "")
     print(video)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import threading
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from videoarray._values.forking import after_fork
 from videoarray._values.limits import limit
 
 KINDS = ("frames", "indexes")
+_FRAME = re.compile(r"\.zarr[/\\]frames[/\\](c[.\d]+|\.\w+\.partial)$")
 
 
 class Entry(NamedTuple):
@@ -30,7 +32,7 @@ def folder() -> Place:
 def entries() -> list[Entry]:
     found = []
     for kind in KINDS:
-        for name in sorted(files.children(folder() / kind)):
+        for name in _stores(kind):
             store, source = folder() / kind / name, ""
             with contextlib.suppress(zarr_files.GarbledError):
                 source = str(zarr_files.own_attributes(zarr_files.read_node(store)).get("source", ""))
@@ -40,8 +42,14 @@ def entries() -> list[Entry]:
 
 def clear() -> None:
     for kind in KINDS:
-        files.remove(folder() / kind)
+        for name in _stores(kind):
+            files.remove(folder() / kind / name)
     QUOTA.reset()
+
+
+def _stores(kind: str) -> list[str]:
+    """Whatever else lies there is the user's."""
+    return sorted(name for name in files.children(folder() / kind) if name.endswith(".zarr"))
 
 
 class Quota:
@@ -72,10 +80,7 @@ def _trim(root: Place, allowed: int) -> None:
     found = sorted(_walk(root), key=lambda file: file[1].st_mtime_ns)
     excess = sum(status.st_size for _, status in found) - allowed
     for path, status in found:
-        is_frame = os.path.basename(os.path.dirname(path)) == "frames" and not path.endswith(
-            zarr_files.METADATA
-        )
-        if excess > 0 and is_frame:
+        if excess > 0 and _FRAME.search(path):
             with contextlib.suppress(OSError):
                 os.remove(path)
             excess -= status.st_size
