@@ -76,11 +76,10 @@ class Reader:
     def pending(self, frames: Frames, threads: int = 1, *, stepping: bool = False) -> Iterator[Pending]:
         """As `frames`, for a caller that has a place for the pixels or no need of them."""
         keep_frames_on_the_heap()
-        cache = self.cache if self.cache and self.cache.ready() else None
         for segment, own in self.by_segment(frames):
             found = (
-                _through(cache, segment, own, threads, stepping)
-                if cache
+                _through(self.cache, segment, own, threads, stepping)
+                if self.cache
                 else segment.decode(own, threads, stepping=stepping)
             )
             for frame in found:
@@ -192,12 +191,12 @@ def _through(
     segment.source.check_unchanged()
     at, writable = 0, True
     while at < len(frames):
-        number = int(frames[at])
-        if (pixels := cache.get(number)) is not None:
-            yield Pending.of(Frame(number, pixels, GOOD))
-            at += 1
+        if cached := cache.get(frames[at:]):
+            for pixels in cached:
+                yield Pending.of(Frame(int(frames[at]), pixels, GOOD))
+                at += 1
             continue
-        start = segment.frames.start
+        number, start = int(frames[at]), segment.frames.start
         stop = bisect_right(frames, start + segment.stream.stop_frame(number - start) - 1, at)
         for frame in map(Pending.frame, segment.decode(frames[at:stop], threads, stepping=stepping)):
             if frame.status == GOOD and writable:

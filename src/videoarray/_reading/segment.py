@@ -91,7 +91,7 @@ def whole_segment(
     source: Source, stream: int | None, converter: Converter, index: Index, start: int
 ) -> Segment:
     index = alpha.with_alpha(index) if converter.target == "rgba" else index
-    token = f"{source.token}-{index.digest}-{source.place.options_token}"
+    token = f"{source.token}-{index.digest}"
     return Segment(
         token, source, stream, converter, index.header, index, start, range(start, start + len(index))
     )

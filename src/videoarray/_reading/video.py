@@ -70,8 +70,10 @@ class Video:
             for i in self.indexes
         ]
         self.key = digest_of(self.identity, numbering, astuple(options.pixels))
+        queries = [source.query for source, _ in opened]
+        self.query = digest_of(*queries) if any(queries) else ""  # stores are matched by this too
         cache = self._frame_cache(opened, segments[0].converter.dtype)
-        where = cache and cache.given and cache.given.name
+        where = cache and cache.given and (cache.given.url, cache.given.options_token)
         token = digest_of(self.key, [s.source.token for s in segments], options.errors, bool(cache), where)
         self.reader = Reader(segments, options.errors, cache, token)
 
@@ -184,7 +186,7 @@ class Video:
         given = None
         if isinstance(options.frame_cache, str):
             given = self.places[0].beside(options.frame_cache, options.storage_options)
-        cache = FrameCache(given, self.key, self.places[0].name, self.shape, dtype)
+        cache = FrameCache(given, self.key, self.places[0].name, self.shape, dtype, self.query)
         if not cache.create(self.times):
             return cache
         with contextlib.suppress(OSError):  # frames will meet the same failure, and warn

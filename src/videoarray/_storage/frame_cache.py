@@ -2,6 +2,9 @@
 
 A chunk's file appears whole or not at all, and only for a good frame. Its presence is the only record that
 the frame is cached, so concurrent and killed writers have no bookkeeping to get wrong.
+
+A store that the user names may be deleted and go to another video at any moment. So its claim is checked
+after frames are read, and writes go through a `files.Fence`.
 """
 
 import contextlib
@@ -9,6 +12,7 @@ import json
 import os
 import re
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +27,8 @@ from videoarray._values.text import printable
 FORMAT_VERSION = 1
 DIMENSIONS = ("time", "y", "x", "channel")
 INDEXES = "index"
+STAGED = ".staged-"
+REMOTE_FRAMES, REMOTE_BYTES = 16, 2**25  # read for each check of a remote store's claim
 
 
 @dataclass(frozen=True)
@@ -34,10 +40,12 @@ class FrameCache:
     source: str
     shape: tuple[int, ...]
     dtype: str
+    query: str | None = None  # as `Video.query`; None in a pickle that does not hold it
 
     @property
     def place(self) -> Place:
-        return self.given or user_cache.folder() / "frames" / f"{self.key}.zarr"
+        name = f"{self.key}-{self.query}" if self.query else self.key
+        return self.given or user_cache.folder() / "frames" / f"{name}.zarr"
 
     def create(self, times: NDArray[np.float64]) -> bool:
         """Claim the store and complete its metadata; False, after a warning, if it cannot be written.
@@ -48,24 +56,29 @@ class FrameCache:
             self._claim()
             for name, node in self._members().items():
                 if name != "time" and not _has_node(self.place / name):
-                    zarr_files.write_node(self.place / name, node)
+                    zarr_files.write_node(self.place / name, node, fence=self._fence())
             if not self._holds_times(times):
-                zarr_files.write_array(self.place / "time", times, ["time"])
+                zarr_files.write_array(self.place / "time", times, ["time"], self._fence())
         except OSError as error:
             self._warn(error)
             return False
         return True
 
-    def ready(self) -> bool:
-        """Whether the store is still this video's. A worker that sees none makes its own."""
-        try:
-            self._claim()
-        except OSError as error:
-            self._warn(error)
-            return False
-        return True
+    def get(self, frames: Iterable[int]) -> list[NDArray[Any]]:
+        """The first of `frames` if it is cached, and from a remote store a few that follow it."""
+        found: list[NDArray[Any]] = []
+        for frame in frames:
+            if (pixels := self._read(int(frame))) is None:
+                break
+            found.append(pixels)
+            if self.place.local or len(found) >= min(REMOTE_FRAMES, REMOTE_BYTES // pixels.nbytes):
+                break
+        with contextlib.suppress(OSError):
+            if not found or self.given is None or self._is_own(self._owner()):
+                return found
+        return []
 
-    def get(self, frame: int) -> NDArray[Any] | None:
+    def _read(self, frame: int) -> NDArray[Any] | None:
         frames = self.place / "frames"
         try:
             chunk = zarr_files.read_chunk(frames, frame, (1, *self.shape[1:]), self.dtype, compress=False)
@@ -80,9 +93,14 @@ class FrameCache:
     def put(self, frame: int, pixels: NDArray[Any]) -> bool:
         """False, after a warning, if the store cannot be written."""
         try:
-            self._claim()  # during a long pass, the store may be deleted and go to another video
+            if self.given is None:
+                self._claim()
             if self.given or user_cache.QUOTA.admit(pixels.nbytes + 4):
-                zarr_files.write_chunk(self.place / "frames", frame, pixels[None], compress=False)
+                frames, fence = self.place / "frames", self._fence()
+                try:
+                    zarr_files.write_chunk(frames, frame, pixels[None], compress=False, fence=fence)
+                except FileNotFoundError:  # the store was deleted meanwhile
+                    self._claim()
         except OSError as error:
             self._warn(error)
             return False
@@ -92,21 +110,39 @@ class FrameCache:
         names = files.children(self.place / "frames")
         return {int(found[1]) for name in names if (found := re.fullmatch(r"c\.(\d+)(\.0)+", name))}
 
+    def _fence(self) -> files.Fence | None:
+        prefix = f"{STAGED}{self.key[:8]}{self.query or ''}-"
+        return files.Fence(self.given, prefix, self._claim) if self.given else None
+
     def _claim(self) -> None:
-        claim = {"kind": "frames", "format_version": FORMAT_VERSION, "key": self.key, "source": self.source}
         if not (found := self._owner()):
             if self.given is None or not files.children(self.place):
+                self._remove_staged()
+                claim = {"kind": "frames", "format_version": FORMAT_VERSION, "key": self.key}
+                claim |= {"query": self.query, "source": self.source}
                 # The claim is text, since netCDF has no nested attributes and xarray passes it on.
                 root = zarr_files.group_node({"videoarray": json.dumps(claim)}, self._members())
                 zarr_files.write_node(self.place, root, replace=self.given is None)
             found = self._owner()
-        if any(found.get(key) != claim[key] for key in ("kind", "format_version", "key")):
+        if not self._is_own(found):
             what = "something other than a frame cache, or a garbled one"
             if found.get("kind") == "frames":
                 what = f"frames of another video, version or options ({printable(found.get('source'))})"
             raise VideoError(
                 f"{self.place} holds {what}. It was left untouched: delete it, or give another store."
             )
+
+    def _is_own(self, claim: dict[str, Any]) -> bool:
+        stamp = [claim.get(key) for key in ("kind", "format_version", "key")]
+        same_query = self.query is None or claim.get("query") in (None, self.query)
+        return stamp == ["frames", FORMAT_VERSION, self.key] and same_query
+
+    def _remove_staged(self) -> None:
+        """A frame that another video staged while its store was being deleted may have been missed."""
+        if fence := self._fence():
+            for name in files.children(self.place, partial=True):
+                if name.startswith(STAGED) and not name.startswith(fence.prefix):
+                    files.remove(self.place / name)
 
     def _owner(self) -> dict[str, Any]:
         with contextlib.suppress(zarr_files.GarbledError):

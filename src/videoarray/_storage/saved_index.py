@@ -29,7 +29,7 @@ def sidecar(source: Source) -> Place:
 
 def in_user_cache(source: Source, stream: int | None) -> Place:
     # A query is left out of a place's name, but may be all that tells two videos apart.
-    key = source.token if source.place.has_query else source.place.name
+    key = digest_of(source.place.name, source.identity) if source.place.has_query else source.place.name
     return _member(user_cache.folder() / "indexes", source, digest_of(key, stream))
 
 
@@ -38,6 +38,7 @@ def in_folder(folder: Place, source: Source, stream: int | None) -> Place:
 
 
 def _member(folder: Place, source: Source, digest: str) -> Place:
+    digest = digest_of(digest, source.query) if source.query else digest
     return folder / (
         re.sub(r"[^\w.-]", "_", source.place.basename, flags=re.ASCII)[-60:] + f"-{digest[:16]}{SUFFIX}"
     )
@@ -108,5 +109,6 @@ def _stamp(source: Source, stream: int | None) -> dict[str, Any]:
         "kind": "index",
         "format_version": FORMAT_VERSION,
         "identity": source.identity,
+        "query": source.query or None,
         "stream": stream,
     }

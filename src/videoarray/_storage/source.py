@@ -9,7 +9,7 @@ import stat
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from videoarray._storage import remote
+from videoarray._storage import queries, remote
 from videoarray._storage.byte_cache import BYTE_CACHE
 from videoarray._storage.place import Place
 from videoarray._storage.retries import LASTING, attempts
@@ -48,9 +48,16 @@ class Source:
         return digest_of(self.size, self.version, self.fingerprint)
 
     @cached_property
+    def query(self) -> str:
+        """A hash of what picks the file in its URL's query, or empty. A new signature leaves it the same."""
+        links = [] if self.place.local else self.place.url.split("::")
+        selectors = [pair for link in links for pair in queries.selectors(link)]
+        return digest_of(self.identity, selectors) if selectors else ""
+
+    @cached_property
     def token(self) -> str:
-        """Tells this version of this file from every other."""
-        return digest_of(self.place.name, self.identity)
+        """Tells this version of this file, read with these credentials, from every other. Never stored."""
+        return digest_of(self.place.url, self.place.options_token, self.identity)
 
     def read(self, start: int, stop: int, reach: int = 0) -> bytes:
         """The bytes from `start` to `stop` or the end of the file. A remote request goes on to `reach`."""

@@ -17,6 +17,7 @@ from numcodecs import Blosc
 from numpy.typing import DTypeLike, NDArray
 
 from videoarray._storage import files
+from videoarray._storage.files import Fence
 from videoarray._storage.place import Place
 
 METADATA = "zarr.json"
@@ -48,8 +49,10 @@ def own_attributes(node: dict[str, Any] | None) -> dict[str, Any]:
     return found if isinstance(found, dict) else {}
 
 
-def write_node(place: Place, node: dict[str, Any], *, replace: bool = True) -> None:
-    files.put(place / METADATA, json.dumps(node).encode(), replace=replace)
+def write_node(
+    place: Place, node: dict[str, Any], *, replace: bool = True, fence: Fence | None = None
+) -> None:
+    files.put(place / METADATA, json.dumps(node).encode(), replace=replace, fence=fence)
 
 
 def group_node(attributes: dict[str, Any], members: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -91,13 +94,20 @@ def chunk_name(number: int, ndim: int) -> str:
     return f"c.{number}" + ".0" * (ndim - 1)
 
 
-def write_chunk(array: Place, number: int, rows: NDArray[Any], *, compress: bool = True) -> None:
+def write_chunk(
+    array: Place, number: int, rows: NDArray[Any], *, compress: bool = True, fence: Fence | None = None
+) -> None:
     if not rows.size:
         return
     data = np.ascontiguousarray(rows, rows.dtype.newbyteorder("<")).reshape(-1)
     if compress:
         data = np.frombuffer(Blosc("lz4", 5, Blosc.SHUFFLE).encode(data), np.uint8)
-    files.put(array / chunk_name(number, rows.ndim), data.view(np.uint8).data, _checksum(data.view(np.uint8)))
+    files.put(
+        array / chunk_name(number, rows.ndim),
+        data.view(np.uint8).data,
+        _checksum(data.view(np.uint8)),
+        fence=fence,
+    )
 
 
 def read_chunk(
@@ -128,11 +138,13 @@ def read_chunk(
     return data.view(kind).reshape(shape).astype(dtype, copy=False)
 
 
-def write_array(place: Place, values: NDArray[Any], dimensions: Sequence[str]) -> dict[str, Any]:
+def write_array(
+    place: Place, values: NDArray[Any], dimensions: Sequence[str], fence: Fence | None = None
+) -> dict[str, Any]:
     """Write an array as one chunk, its metadata last."""
     node = array_node(values.shape, values.dtype, dimensions)
-    write_chunk(place, 0, values)
-    write_node(place, node)
+    write_chunk(place, 0, values, fence=fence)
+    write_node(place, node, fence=fence)
     return node
 
 
