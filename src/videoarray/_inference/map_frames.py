@@ -92,9 +92,8 @@ def map_frames(
     terms = _terms(opened, numbers[order], batch_size, overlap)
     if store is not None:
         place = opened.places[0].beside(os.fspath(store), opened.options.storage_options)
-        results = ResultStore.open(place, terms, resume=resume, overwrite=overwrite)
+        results = ResultStore.open(place, terms, opened.places, resume=resume, overwrite=overwrite)
     if results and results.is_complete():
-        results.remove_pieces()
         return _warned(results.dataset(), opened)
 
     done = _Done(numbers, results)
@@ -103,13 +102,16 @@ def map_frames(
     job = Job(run_id, batch_size, overlap, opened.shape[0], results, done.schema, len(tasks))
     _run(job, (func, setup), tasks, done, printable(opened.short_name), progress)
 
-    gather = partial(columns, done.pieces, done.schema or {}, numbers, order, opened.times)
+    def gather(pieces: list[Piece], load: Callable[[Piece, str], Any]) -> dict[str, Column]:
+        schema: Schema | None = None
+        for piece in pieces:
+            schema = merged(schema, piece.schema, numbers[piece.start : piece.stop])
+        return columns(pieces, schema or {}, numbers, order, opened.times, load)
+
     if results is None:
-        variables = gather(lambda piece, name: piece.arrays[name])
+        variables = gather(done.pieces, lambda piece, name: piece.arrays[name])
         return _warned(_in_memory(variables, {"source": opened.name, "complete": 1}), opened)
-    if not results.is_complete():  # another call may have resumed it meanwhile
-        results.finish(terms, gather(results.load), {"source": opened.name})
-    results.remove_pieces()
+    results.finish(terms, done.pieces, partial(gather, load=results.load), {"source": opened.name})
     return _warned(results.dataset(), opened)
 
 
@@ -146,6 +148,7 @@ def _terms(video: Video, frames: Ints, batch_size: int, overlap: tuple[int, int]
     """What must be the same to resume. A refusal names the first that is not."""
     return {
         "video": video.identity,
+        "query in the video's URL": video.query,
         "set of options": {**asdict(video.options.pixels), "stream": video.indexes[0].header.stream_position},
         "numbering of frames": video.key,
         "set of timestamps": digest_of(video.times.astype("<f8").tobytes()),

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 from videoarray._values.index import Ints
 from videoarray._values.text import frame_ranges
 
-RESERVED = ("time", "frame", "status")
+RESERVED = ("time", "frame", "status", "zarr.json")
 Arrays = dict[str, NDArray[Any]]
 
 
@@ -42,6 +43,7 @@ class Piece:
     schema: Schema
     lengths: dict[str, int]
     arrays: Arrays = field(default_factory=dict, repr=False)  # empty once they are in the store
+    name: str = ""  # in the store
 
 
 def merged(known: Schema | None, new: Schema, frames: Ints) -> Schema:
@@ -77,9 +79,9 @@ def agreeing(pieces: list[Piece]) -> list[Piece]:
 def checked(output: Any, frames: Ints, overlap: tuple[int, int]) -> tuple[Schema, Arrays]:
     """One batch's output as arrays of our own. A ragged one gets ``<name>_frame`` beside it."""
     outputs = output if isinstance(output, Mapping) else {"result": output}
+    _check_names(outputs)
     schema, arrays = {}, {}
     for name, value in outputs.items():
-        _check_name(name, outputs)
         if value is None or isinstance(value, tuple):
             raise TypeError(
                 _complaint(name, frames, f"is {type(value).__name__}: return an array, a list or a dict")
@@ -134,6 +136,7 @@ def _ragged(name: str, items: list[Any], frames: Ints) -> tuple[Kind, NDArray[An
 
 
 def _numbers(value: Any, name: str, frames: Ints) -> NDArray[Any]:
+    value = _unmasked(value, name, frames)
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -145,15 +148,53 @@ def _numbers(value: Any, name: str, frames: Ints) -> NDArray[Any]:
     return array
 
 
-def _check_name(name: object, outputs: Mapping[Any, Any]) -> None:
-    if not isinstance(name, str) or not re.fullmatch(r"[^\W_][\w .+-]*", name) or name == "zarr.json":
-        raise ValueError(f"func's keys must be plain names that begin with a letter or a digit, not {name!r}")
-    owner = re.fullmatch(r"(.*)_(frame|row|dim_\d+)", name)
-    taken = (
-        owner and owner[1] in outputs and (owner[2].startswith("dim") or isinstance(outputs[owner[1]], list))
-    )
-    if name in RESERVED or taken:
-        raise ValueError(f"func must not use the key {name!r}: the result has that name already")
+def _unmasked(value: Any, name: str, frames: Ints) -> Any:
+    """`value` with NaN for whatever is masked in it, at any depth of lists."""
+    if isinstance(value, list | tuple) and not {*map(type, value)} <= {int, float, bool}:
+        items = [_unmasked(item, name, frames) for item in value]
+        if not any(item is np.ma.masked for item in items):
+            return items
+        # The masked scalar has no dtype of its own, so it takes that of its neighbours.
+        known = _numbers([item for item in items if item is not np.ma.masked], name, frames)
+        gap = _unmasked(np.ma.masked_all(known.shape[1:], known.dtype), name, frames)
+        return [gap if item is np.ma.masked else item for item in items]
+    if not isinstance(value, np.ma.MaskedArray) or value is np.ma.masked:
+        return value
+    if value.dtype.kind not in "fc":
+        remedy = "return floats, which get NaN there, or choose a value with .filled()"
+        if np.ma.is_masked(value):
+            raise TypeError(_complaint(name, frames, f"has masked values of dtype {value.dtype}: {remedy}"))
+        return value.data
+    return value.filled(np.nan)
+
+
+def _check_names(outputs: Mapping[Any, Any]) -> None:
+    """Each name becomes a folder, so it must be distinct on every filesystem."""
+    keys: dict[str, str] = {}
+    for name in outputs:
+        if not isinstance(name, str) or not re.fullmatch(r"[^\W_][\w .+-]*", name):
+            raise ValueError(
+                f"func's keys must be plain names that begin with a letter or a digit, not {name!r}"
+            )
+        if (other := keys.setdefault(_folded(name), name)) != name:
+            raise ValueError(
+                f"func must not use both the keys {other!r} and {name!r}: they are one name on macOS or "
+                "Windows. Rename one."
+            )
+    lists = [name for name in outputs if isinstance(outputs[name], list)]
+    folders = {*RESERVED, *(_folded(f"{name}_frame") for name in lists)}
+    for folded, name in keys.items():
+        dimension = re.fullmatch(r"(.*)_(row|dim_\d+)", name)  # it has no folder, so its case counts
+        if folded in folders or (dimension and dimension[1] in (lists if dimension[2] == "row" else outputs)):
+            raise ValueError(
+                f"func must not use the key {name!r}: the result has that name already, in upper or lower "
+                "case. Rename it."
+            )
+
+
+def _folded(name: str) -> str:
+    """macOS and Windows ignore case, macOS the Unicode form, and Windows dots and spaces at the end."""
+    return unicodedata.normalize("NFD", unicodedata.normalize("NFD", name).upper().casefold()).rstrip(". ")
 
 
 def _complaint(name: str, frames: Ints, fault: str) -> str:

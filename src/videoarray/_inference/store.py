@@ -3,12 +3,24 @@
 Tasks follow keyframes, so their results don't fall on a regular grid of chunks. Each is saved as a small
 group of its own, metadata last, and the final arrays are written from these when all are there. Until then
 the store's root lists no variable, so that it cannot pass for a result.
+
+Several calls may work on one store, and none takes a lock:
+
+- A piece has a name of its own and never changes.
+- The first call to join the pieces records its choice of them, and all others follow it. So every call
+  writes the same arrays, and none needs to delete another's.
+- Only ``overwrite=True`` makes a store incomplete again, and it changes the claim first.
+- The final files go through a `files.Fence`, so that a call whose claim has lapsed changes nothing.
 """
 
 import contextlib
+import errno
+import itertools
 import json
 import math
+import re
 import uuid
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +30,7 @@ from numpy.typing import NDArray
 from videoarray._inference.columns import Column
 from videoarray._inference.outputs import Kind, Piece
 from videoarray._storage import files, zarr_files
+from videoarray._storage.inputs import check_spared
 from videoarray._storage.place import Place
 from videoarray._values.errors import VideoError
 from videoarray._values.threads import map_in_order
@@ -27,8 +40,15 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 PIECES = "_unfinished"
+JOIN, STAGED = ".join", ".staged"  # among the pieces, after the claim
 CHUNK_BYTES = 2**23
 REMOTE_THREADS = 8
+TAKE_OVER_ATTEMPTS = 8
+Gather = Callable[[list[Piece]], dict[str, Column]]
+
+
+class _Overtaken(Exception):
+    """Another call changed the store first."""
 
 
 @dataclass(frozen=True)
@@ -37,31 +57,34 @@ class ResultStore:
     claim: str  # tells this job from an earlier one in the same place, whose workers may still be writing
 
     @classmethod
-    def open(cls, place: Place, job: dict[str, Any], *, resume: bool, overwrite: bool) -> "ResultStore":
+    def open(
+        cls, place: Place, job: dict[str, Any], inputs: Sequence[Place], *, resume: bool, overwrite: bool
+    ) -> "ResultStore":
         """Claim a new store or take up an old one; anything else is left untouched."""
-        found = _record(place)
-        if not found and not files.children(place):
-            store = cls(place, uuid.uuid4().hex)
-            zarr_files.write_node(place, store._root(job, []), replace=False)
+        store = cls(place, uuid.uuid4().hex)
+        if not (found := _record(place)):
+            if not files.children(place):
+                zarr_files.write_node(place, store._root(job, []), replace=False)
             if (found := _record(place)).get("claim") == store.claim:
                 return store
         if found.get("kind") != "results":
             raise FileExistsError(f"{place} holds something that map_frames did not write. Give a new place.")
         if found.get("format_version") != FORMAT_VERSION:
             raise VideoError(f"{place} was written by a newer videoarray. Upgrade, or give a new place.")
+        for name in (PIECES, *_variables(place)):
+            check_spared(inputs, place / name)
         if overwrite:
-            store = cls(place, uuid.uuid4().hex)
-            old = sorted(set(files.children(place)).intersection(found["variables"]))
-            zarr_files.write_node(place, store._root(job, old))
-            for name in (*old, PIECES):
-                files.remove(place / name)
-            zarr_files.write_node(place, store._root(job, []))
-            return store
+            for _ in range(TAKE_OVER_ATTEMPTS):
+                if (store := cls(place, uuid.uuid4().hex))._take_over(job):
+                    return store
+            raise VideoError(
+                f"cannot overwrite {place}: another process keeps using it. Stop that one first."
+            )
         if not resume:
             raise FileExistsError(
                 f"{place} holds results already. Pass resume=True to go on, or overwrite=True."
             )
-        if differing := [key for key, value in job.items() if found["job"].get(key) != value]:
+        if differing := [key for key, value in job.items() if found["job"].get(key, value) != value]:
             raise ValueError(
                 f"cannot resume {place}: it was started with another {differing[0]}. "
                 "Call with the same one, give a new place, or pass overwrite=True."
@@ -69,9 +92,7 @@ class ResultStore:
         return cls(place, found["claim"])
 
     def is_complete(self) -> bool:
-        found = _record(self.place)
-        if found.get("claim") != self.claim:
-            raise VideoError(f"{self.place} was deleted or overwritten while map_frames was filling it.")
+        self._check_claim(found := _record(self.place))
         return bool(found["complete"])
 
     def takes_pieces(self) -> bool:
@@ -81,7 +102,16 @@ class ResultStore:
         return False
 
     def save(self, piece: Piece) -> Piece:
-        place, members = self._place_of(piece.start, piece.stop), {}
+        name = f"{self.claim[:8]}{uuid.uuid4().hex[:8]}-{piece.start}-{piece.stop}"
+        try:
+            self._write_piece(self.place / PIECES / name, piece)
+        except FileNotFoundError:
+            if not self.is_complete():  # or else another call is clearing the pieces away
+                raise
+        return Piece(piece.start, piece.stop, piece.schema, piece.lengths, name=name)
+
+    def _write_piece(self, place: Place, piece: Piece) -> None:
+        members = {}
         for name, values in piece.arrays.items():
             owner = name.removesuffix("_frame") if name not in piece.schema else name
             first = f"{owner}_row" if owner in piece.schema and piece.schema[owner].ragged else "time"
@@ -89,70 +119,152 @@ class ResultStore:
             members[name] = zarr_files.write_array(place / name, values, dimensions)
         record = {"schema": piece.schema, "lengths": piece.lengths}
         zarr_files.write_node(place, zarr_files.group_node({"videoarray": json.dumps(record)}, members))
-        return Piece(piece.start, piece.stop, piece.schema, piece.lengths)
 
-    def piece_names(self) -> list[tuple[int, int]]:
-        names = (name.split("-") for name in files.children(self.place / PIECES))
-        return sorted(
-            (int(name[1]), int(name[2])) for name in names if name[0] == self.claim[:8] and len(name) == 3
-        )
+    def piece_names(self) -> list[tuple[int, int, str]]:
+        """The start, stop and name of each piece of this job."""
+        pattern = rf"{re.escape(self.claim[:8])}\w*-(\d+)-(\d+)"
+        matches = (re.fullmatch(pattern, name) for name in files.children(self.place / PIECES))
+        return sorted((int(found[1]), int(found[2]), found[0]) for found in matches if found)
 
     def pieces(self) -> list[Piece]:
         threads = 1 if self.place.local else REMOTE_THREADS
-        found = map_in_order(lambda span: self.piece(*span), self.piece_names(), threads, 4 * threads)
+        found = map_in_order(lambda named: self.piece(named[2]), self.piece_names(), threads, 4 * threads)
         return [piece for piece in found if piece]
 
-    def piece(self, start: int, stop: int) -> Piece | None:
+    def piece(self, name: str) -> Piece | None:
         """A saved piece, if it is there and every array of it passes its checksum."""
         with contextlib.suppress(zarr_files.GarbledError, KeyError, TypeError):
-            record = zarr_files.own_attributes(zarr_files.read_node(self._place_of(start, stop)))
-            schema = {
-                name: Kind(kind[0], tuple(kind[1]), *kind[2:]) for name, kind in record["schema"].items()
-            }
-            piece = Piece(start, stop, schema, record["lengths"])
-            for name in piece.lengths:
-                self.load(piece, name)
+            record = zarr_files.own_attributes(zarr_files.read_node(self.place / PIECES / name))
+            schema = {key: Kind(kind[0], tuple(kind[1]), *kind[2:]) for key, kind in record["schema"].items()}
+            start, stop = map(int, name.split("-")[1:])
+            piece = Piece(start, stop, schema, record["lengths"], name=name)
+            for array in piece.lengths:
+                self.load(piece, array)
             return piece
         return None
 
     def load(self, piece: Piece, name: str) -> NDArray[Any]:
         kind = piece.schema.get(name, Kind(False, (), "uint8" if name == "status" else "int64"))
         shape = (piece.lengths[name], *kind.shape)
-        return zarr_files.read_chunk(self._place_of(piece.start, piece.stop) / name, 0, shape, kind.dtype)
+        return zarr_files.read_chunk(self.place / PIECES / piece.name / name, 0, shape, kind.dtype)
 
-    def finish(self, job: dict[str, Any], variables: dict[str, Column], attributes: dict[str, Any]) -> None:
-        ours, present = _record(self.place)["variables"], set(files.children(self.place))
-        if foreign := present.intersection(variables).difference(ours):
+    def finish(
+        self, job: dict[str, Any], pieces: list[Piece], gather: Gather, attributes: dict[str, Any]
+    ) -> None:
+        """Write the final arrays, unless another call does so first."""
+        try:
+            self._check_unfinished()
+            variables = self._agree(pieces, gather)
+            stale = set(_variables(self.place)).difference(variables)  # left by a call that was killed
+            for name in stale.intersection(files.children(self.place)):
+                self._check_unfinished()
+                files.remove(self.place / name)
+            members = {name: self._write(self.place / name, column) for name, column in variables.items()}
+            fence = self._fence(self._check_unfinished)
+            for name, node in members.items():
+                zarr_files.write_node(self.place / name, node, fence=fence)
+            zarr_files.write_node(
+                self.place, self._root(job, list(variables), members, attributes), fence=fence
+            )
+        except (_Overtaken, FileNotFoundError, zarr_files.GarbledError) as error:
+            if not self.is_complete():
+                raise VideoError(
+                    f"{self.place}: saved work went missing ({error}). Call again with resume=True."
+                ) from None
+
+    def dataset(self) -> "xarray.Dataset":
+        """The finished result. Its pieces are deleted once every chunk is seen to be there."""
+        from videoarray._inference.stored_dataset import open_stored  # it imports xarray, which is slow
+
+        root = zarr_files.read_node(self.place) or {}
+        self._check_claim(zarr_files.own_attributes(root))
+        for name, node in root["consolidated_metadata"]["metadata"].items():
+            shape, size = node["shape"], node["chunk_grid"]["configuration"]["chunk_shape"][0]
+            count = math.ceil(shape[0] / size) if all(shape) else 0
+            chunks = {zarr_files.chunk_name(number, len(shape)) for number in range(count)}
+            if chunks.difference(files.children(self.place / name)):
+                raise self._loss_of(name)
+        self._remove_pieces()
+        return open_stored(root, self.read_chunk)
+
+    def read_chunk(self, name: str, number: int, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
+        try:
+            rows = zarr_files.read_chunk(self.place / name, number, shape, dtype)
+        except zarr_files.GarbledError:
+            raise self._loss_of(name) from None
+        self.is_complete()  # raises if the chunk may be another job's
+        return rows
+
+    def _loss_of(self, name: str) -> VideoError:
+        self.is_complete()
+        return VideoError(
+            f"{self.place}: part of {name!r} is absent or garbled. Restore it from a copy, or run map_frames "
+            "again with overwrite=True."
+        )
+
+    def _agree(self, pieces: list[Piece], gather: Gather) -> dict[str, Column]:
+        """The variables, from the first recorded choice of pieces that are all still whole."""
+        variables, own = gather(pieces), {piece.name: piece for piece in pieces}
+        present = set(files.children(self.place))
+        if foreign := present.intersection(variables).difference(_variables(self.place)):
+            self._check_unfinished()
             raise FileExistsError(
                 f"{self.place} holds {sorted(foreign)}, which map_frames did not write. Move it, and resume."
             )
-        for name in present.intersection(ours):  # left by a call that was killed while it wrote or deleted
-            files.remove(self.place / name)
-        zarr_files.write_node(self.place, self._root(job, list(variables)))
-        members = {name: self._write(self.place / name, column) for name, column in variables.items()}
-        for name, node in members.items():
-            zarr_files.write_node(self.place / name, node)
-        zarr_files.write_node(self.place, self._root(job, list(variables), members, attributes))
+        proposal = {"videoarray": {"pieces": list(own), "variables": list(variables)}}
+        for attempt in itertools.count():
+            place = self.place / PIECES / f"{self.claim[:8]}{JOIN}{attempt}"
+            zarr_files.write_node(place, zarr_files.group_node(proposal), replace=False)
+            names = _record(place).get("pieces")
+            chosen = [piece for name in names or () if (piece := own.get(name) or self.piece(name))]
+            self._check_unfinished()  # the first choice may have been cleared away with the pieces
+            if names is not None and len(chosen) == len(names):
+                break
+        return variables if names == list(own) else gather(chosen)
 
-    def remove_pieces(self) -> None:
+    def _take_over(self, job: dict[str, Any]) -> bool:
+        """Claim the store and delete what earlier calls wrote. False if another call got in between."""
+        owner, old = _record(self.place), _variables(self.place)
+
+        def check_unchanged() -> None:
+            if (_record(self.place), _variables(self.place)) != (owner, old):
+                raise _Overtaken
+
+        root = self._root(job, old)
+        try:
+            fence = ResultStore(self.place, owner.get("claim", ""))._fence(check_unchanged)
+            zarr_files.write_node(self.place, root, fence=fence)
+            owner = zarr_files.own_attributes(root)
+            for name in (PIECES, *sorted(set(files.children(self.place)).intersection(old))):
+                check_unchanged()
+                files.remove(self.place / name)
+            check_unchanged()
+        except (_Overtaken, FileNotFoundError):
+            return False
+        except OSError as error:
+            if error.errno != errno.ENOTEMPTY:  # or else the old job was saving a piece just then
+                raise
+            return False
+        return True
+
+    def _remove_pieces(self) -> None:
         with contextlib.suppress(OSError):  # a worker of an interrupted run may be writing one
-            files.remove(self.place / PIECES)
+            names = files.children(self.place / PIECES)
+            self.is_complete()  # so none of them is of a later job
+            for name in sorted(names, key=lambda name: not name.endswith(STAGED)):
+                files.remove(self.place / PIECES / name)
+            files.remove_if_empty(self.place / PIECES)
 
-    def dataset(self) -> "xarray.Dataset":
-        """Lazy, but without dask: workers may not see the store."""
-        import xarray
+    def _check_claim(self, record: dict[str, Any]) -> None:
+        if record.get("claim") != self.claim:
+            raise VideoError(f"{self.place} was deleted or overwritten after map_frames opened it.")
 
-        options = dict(self.place.options) or None
-        where = self.place.url
-        if self.place.local:
-            from zarr.storage import LocalStore
+    def _check_unfinished(self) -> None:
+        if self.is_complete():
+            raise _Overtaken
 
-            where = LocalStore(where, read_only=True)  # type: ignore[assignment]
-        dataset: xarray.Dataset = xarray.open_zarr(
-            where, chunks=None, storage_options=options, decode_timedelta=False
-        )
-        del dataset.attrs["videoarray"]  # so that a copy that the user writes is not taken for ours
-        return dataset
+    def _fence(self, check: Callable[[], None]) -> files.Fence:
+        return files.Fence(self.place / PIECES / f"{self.claim[:8]}{STAGED}", "", check)
 
     def _write(self, place: Place, column: Column) -> dict[str, Any]:
         length, row_shape = column.shape[0], column.shape[1:]
@@ -160,9 +272,8 @@ class ResultStore:
         size = max(1, min(length, CHUNK_BYTES // row_bytes, 2**18))
         for number, start in enumerate(range(0, length, size)):
             rows = column.rows(start, min(length, start + size))
-            zarr_files.write_chunk(
-                place, number, np.pad(rows, [(0, size - len(rows))] + [(0, 0)] * len(row_shape))
-            )
+            rows = np.pad(rows, [(0, size - len(rows))] + [(0, 0)] * len(row_shape))
+            zarr_files.write_chunk(place, number, rows, fence=self._fence(self._check_unfinished))
         return zarr_files.array_node(
             column.shape, column.dtype, column.dimensions, rows_per_chunk=size, attributes=column.attributes
         )
@@ -180,8 +291,12 @@ class ResultStore:
         own = {"complete": int(complete), "videoarray": json.dumps(record)}
         return zarr_files.group_node({**(attributes or {}), **own}, members or {})
 
-    def _place_of(self, start: int, stop: int) -> Place:
-        return self.place / PIECES / f"{self.claim[:8]}-{start}-{stop}"
+
+def _variables(place: Place) -> list[str]:
+    """The names that the library has written in the store, or has set out to."""
+    joins = [place / PIECES / name for name in files.children(place / PIECES) if JOIN in name]
+    # The root is read last, since it lists the names of a join before that is cleared away.
+    return sorted({name for node in (*joins, place) for name in _record(node).get("variables", ())})
 
 
 def _record(place: Place) -> dict[str, Any]:

@@ -136,8 +136,8 @@ class _Saver:
         """Keep what a worker that died had saved of this task."""
         if self.store and self.store.takes_pieces():
             stop = self.start + count
-            for first, last in self.store.piece_names():
-                if first == self.start and last <= stop and (piece := self.store.piece(first, last)):
+            for first, last, name in self.store.piece_names():
+                if first == self.start and last <= stop and (piece := self.store.piece(name)):
                     with contextlib.suppress(ValueError):  # it is left from a func that was at fault
                         self._schema = outputs.merged(self._schema, piece.schema, np.arange(first, last))
                         self.pieces.append(piece)

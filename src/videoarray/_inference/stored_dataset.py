@@ -1,0 +1,66 @@
+"""A finished result as a lazy Dataset. Unlike zarr, it never takes an absent chunk for zeros."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray
+from numpy.typing import NDArray
+from xarray.backends import BackendArray, BackendEntrypoint
+from xarray.core import indexing  # not public, but the way that xarray's guide to backends prescribes
+
+ReadChunk = Callable[[str, int, tuple[int, ...], str], NDArray[Any]]  # variable, number, shape, dtype
+
+
+def open_stored(root: dict[str, Any], read_chunk: ReadChunk) -> xarray.Dataset:
+    """`root` is the group's metadata. There is no dask in the Dataset: workers may not see the store."""
+    return xarray.open_dataset(_Stored(root, read_chunk), engine=_Backend)
+
+
+@dataclass
+class _Stored:
+    root: dict[str, Any]
+    read_chunk: ReadChunk
+
+
+class _Backend(BackendEntrypoint):
+    def open_dataset(self, filename_or_obj: Any, *, drop_variables: Any = None) -> xarray.Dataset:
+        root, variables, coordinates = filename_or_obj.root, {}, set()
+        for name, node in root["consolidated_metadata"]["metadata"].items():
+            array, attributes = _Array(name, node, filename_or_obj.read_chunk), dict(node["attributes"])
+            coordinates.add(attributes.pop("coordinates", "frame"))
+            dimensions = node["dimension_names"]
+            preferred = dict(zip(dimensions, array.chunk, strict=True))
+            encoding = {"chunks": array.chunk, "preferred_chunks": preferred}
+            variables[name] = (dimensions, indexing.LazilyIndexedArray(array), attributes, encoding)
+        # Without the library's record, so that a copy that the user writes is not taken for its own.
+        attributes = {key: value for key, value in root["attributes"].items() if key != "videoarray"}
+        return xarray.Dataset(variables, attrs=attributes).set_coords(coordinates)
+
+
+class _Array(BackendArray):
+    def __init__(self, name: str, node: dict[str, Any], read_chunk: ReadChunk) -> None:
+        self.shape, self.dtype = tuple(node["shape"]), np.dtype(node["data_type"])
+        self.chunk = tuple(node["chunk_grid"]["configuration"]["chunk_shape"])
+        self._name, self._read_chunk = name, read_chunk
+
+    def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
+        return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._read)
+
+    def _read(self, key: tuple[Any, ...]) -> NDArray[Any]:
+        rows = np.arange(*key[0].indices(self.shape[0])) if isinstance(key[0], slice) else key[0]
+        numbers, within = np.divmod(np.atleast_1d(rows), self.chunk[0])
+        shape = (self.chunk[0], *self.shape[1:])
+        out = np.empty((len(numbers), *_cropped(np.empty((0, *shape[1:])), key).shape[1:]), self.dtype)
+        for number in np.unique(numbers).tolist():
+            chunk = self._read_chunk(self._name, number, shape, self.dtype.name)
+            out[numbers == number] = _cropped(chunk, key)[within[numbers == number]]
+        return out if np.ndim(rows) else out[0, ...]
+
+
+def _cropped(rows: NDArray[Any], key: tuple[Any, ...]) -> NDArray[Any]:
+    """Apply the key to every axis but the first, one axis at a time."""
+    for axis in range(len(key) - 1, 0, -1):
+        rows = rows[(*[slice(None)] * axis, key[axis])]
+    return rows
