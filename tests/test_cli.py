@@ -126,6 +126,7 @@ def test_info_as_json(run, clip):
         "rotation": 0,
         "sample_aspect_ratio": 1,
         "times_repaired": False,
+        "crop": [[0, 48], [0, 64]],
         "keyframes": list(range(0, 120, 12)),
     }
 

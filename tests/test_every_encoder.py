@@ -23,6 +23,7 @@ SETTINGS = {
     "xface": {"size": (48, 48)},
     "roqvideo": {"size": (64, 64)},
     "vc2": {"size": (64, 64), "options": {"b": "20M"}},
+    "exr": {"pix_fmt": "gbrpf32le"},  # PyAV is no reference for its gray
     "rawvideo": {"pix_fmt": "yuv420p"},
     "cinepak": {"options": {"max_strips": "1", "max_extra_cb_iterations": "0"}},
     "libsvtav1": {"size": (64, 64), "options": {"svtav1-params": "lp=1"}},

@@ -138,6 +138,7 @@ def _described(video: Video) -> dict[str, Any]:
         "fps": video.fps,
         **asdict(video.info),
         "sample_aspect_ratio": float(video.info.sample_aspect_ratio),
+        "crop": [[axis.start, axis.stop] for axis in video.info.crop],
         "keyframes": video.keyframes.tolist(),
     }
 

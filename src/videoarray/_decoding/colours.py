@@ -38,6 +38,6 @@ class PlayedTags:
         played = stored.replace("yuvj", "yuv").replace("yuv", "yuvj" if is_yuvj else "yuv")
         if played != stored and played in av.video.format.names:
             picture.color_range = ColorRange.JPEG  # on both sides, so that the values are only copied
-            picture = picture.reformat(format=played, threads=1)
+            picture = picture.reformat(None, None, played, "ITU601", "ITU601", threads=1)
         picture.color_range, picture.colorspace = color_range, colorspace
         return picture

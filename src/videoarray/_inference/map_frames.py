@@ -2,6 +2,7 @@
 
 import os
 import uuid
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
@@ -93,6 +94,13 @@ def map_frames(
     if store is not None:
         place = opened.places[0].beside(os.fspath(store), opened.options.storage_options)
         results = ResultStore.open(place, terms, opened.places, resume=resume, overwrite=overwrite)
+    if results and opened.was_misread and results.is_from_first_release():
+        warnings.warn(
+            f"{results.place} was computed by a videoarray that may have misread {opened.name}. "
+            "Pass overwrite=True to compute it again.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
     if results and results.is_complete():
         return _warned(results.dataset(), opened)
 

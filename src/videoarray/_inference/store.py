@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     import xarray
 
 FORMAT_VERSION = 1
+READER_VERSION = 2  # raise it when a fix changes the pixels of any file
 PIECES = "_unfinished"
 JOIN, STAGED = ".join", ".staged"  # among the pieces, after the claim
 CHUNK_BYTES = 2**23
@@ -94,6 +95,9 @@ class ResultStore:
     def is_complete(self) -> bool:
         self._check_claim(found := _record(self.place))
         return bool(found["complete"])
+
+    def is_from_first_release(self) -> bool:
+        return "reader_version" not in _record(self.place)
 
     def takes_pieces(self) -> bool:
         """False on a worker that does not see the store, and once the job is finished or overwritten."""
@@ -287,7 +291,7 @@ class ResultStore:
     ) -> dict[str, Any]:
         complete = members is not None
         record = {"kind": "results", "format_version": FORMAT_VERSION, "claim": self.claim, "job": job}
-        record |= {"variables": variables, "complete": complete}
+        record |= {"variables": variables, "complete": complete, "reader_version": READER_VERSION}
         own = {"complete": int(complete), "videoarray": json.dumps(record)}
         return zarr_files.group_node({**(attributes or {}), **own}, members or {})
 

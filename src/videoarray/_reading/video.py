@@ -13,6 +13,7 @@ from videoarray._planning.chunks import Chunks, chunk_boundaries
 from videoarray._reading import indexes, policy
 from videoarray._reading.reader import Reader
 from videoarray._reading.segment import Segment, whole_segment
+from videoarray._scanning.upgrade import was_misread
 from videoarray._storage import frame_cache, saved_index
 from videoarray._storage.frame_cache import FrameCache
 from videoarray._storage.place import Place
@@ -64,12 +65,8 @@ class Video:
             raise ValueError(
                 f"{self.name}: there are {len(options.timestamps)} timestamps for {length} frames"
             )
-        # Stores are matched by this key, so what goes into it must stay the same in later releases.
-        numbering = [
-            (i.header.stream_position, len(i), digest_of(i.frame_packets.astype("<i8").tobytes()))
-            for i in self.indexes
-        ]
-        self.key = digest_of(self.identity, numbering, astuple(options.pixels))
+        self.key = self._key_by(self.indexes)
+        self.was_misread = any(was_misread(index, options.pixels) for index in self.indexes)
         queries = [source.query for source, _ in opened]
         self.query = digest_of(*queries) if any(queries) else ""  # stores are matched by this too
         cache = self._frame_cache(opened, segments[0].converter.dtype)
@@ -179,6 +176,24 @@ class Video:
             if index.header.cut_short:
                 policy.warn(f"{place}: {cut_short_note(index)}")
 
+    def _key_by(self, indexes: list[Index]) -> str:
+        """Stores are matched by this key, so what goes into it must stay the same in later releases."""
+        numbering = [
+            (i.header.stream_position, len(i), digest_of(i.frame_packets.astype("<i8").tobytes()))
+            for i in indexes
+        ]
+        return digest_of(self.identity, numbering, astuple(self.options.pixels))
+
+    def _former_keys(self, opened: list[tuple[Source, Index]], store: Place) -> set[str]:
+        """The keys that an earlier release gave these frames, by today's indexes and by its cache's."""
+        stream, earlier = self.options.stream, []
+        for source, index in opened:
+            found = saved_index.load(
+                saved_index.in_folder(store / frame_cache.INDEXES, source, stream), source, stream
+            )
+            earlier.append(found[0] if found else index)
+        return {self.key, self._key_by(earlier)}
+
     def _frame_cache(self, opened: list[tuple[Source, Index]], dtype: str) -> FrameCache | None:
         options = self.options
         if not options.frame_cache:
@@ -186,8 +201,9 @@ class Video:
         given = None
         if isinstance(options.frame_cache, str):
             given = self.places[0].beside(options.frame_cache, options.storage_options)
-        cache = FrameCache(given, self.key, self.places[0].name, self.shape, dtype, self.query)
-        if not cache.create(self.times):
+        key = digest_of(self.key, "read rightly") if self.was_misread else self.key
+        cache = FrameCache(given, key, self.places[0].name, self.shape, dtype, self.query)
+        if not cache.create(self.times, lambda: self._former_keys(opened, cache.place)):
             return cache
         with contextlib.suppress(OSError):  # frames will meet the same failure, and warn
             for source, index in opened:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from videoarray._bitstream import framing, mp4
+from videoarray._bitstream.picture_types import PictureType
 from videoarray._bitstream.syntax import Ordering
 from videoarray._scanning.order import Order
 from videoarray._scanning.playback import Playback
@@ -68,11 +69,15 @@ def mark_lost_transport(source: Source, table: Table) -> None:
 def note_garbled_start(builder: TableBuilder, head: Playback) -> None:
     """A garbled first keyframe may lose its flag and fail in silence, but it is no start mid-GOP."""
     syntax, packet, keys = builder.syntax, builder.first_packet, builder.keys
-    if not builder.container.startswith(STARTS_WITH_A_KEYFRAME) or syntax.starts_cleanly(packet) is not None:
+    # Garbage passes for a header of a few bits, so that proves nothing.
+    is_readable = syntax.starts_cleanly(packet) is not None and not isinstance(syntax, PictureType)
+    if not builder.container.startswith(STARTS_WITH_A_KEYFRAME) or is_readable:
         return
     if 0 not in head.failed and 0 not in head.shown and syntax.is_malformed(packet):
         head.failed.append(0)
-    if 0 in head.failed and keys.packets[:1] != [0]:
+    if 0 in head.failed and keys.packets[:1] == [0]:
+        keys.clean[0] = None
+    elif 0 in head.failed:
         builder.keys = Keys([0, *keys.packets], [None, *keys.clean], [b"", *keys.preambles])
 
 

@@ -4,13 +4,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from videoarray._bitstream import mp4, stamps
+from videoarray._bitstream import framing, mp4, stamps
 from videoarray._bitstream.codecs import needs_proof, syntax_for
 from videoarray._bitstream.picture_types import IS_INTRA
+from videoarray._decoding import alpha
+from videoarray._decoding.misconverted import was_converted_wrongly
 from videoarray._scanning import edits, headers
 from videoarray._scanning.cropping import crop_of
 from videoarray._storage.source import Source
 from videoarray._values.index import STARTS_EDIT, Index
+from videoarray._values.options import Pixels
 
 
 def upgraded(source: Source, index: Index, scanner_version: int) -> Index | None:
@@ -22,12 +25,18 @@ def upgraded(source: Source, index: Index, scanner_version: int) -> Index | None
         return None
     if header.container.startswith("mov") and (header.patches or header.cut_short):  # or an unknown box
         return None
+    if header.container in ("flv", "mpegts") and framing.is_cut_short(
+        header.container, source.read, source.size
+    ):
+        header = replace(header, cut_short=True)
     return replace(index, header=replace(header, crop=crop_of(source, header)))
 
 
-def was_misread(index: Index) -> bool:
-    """True if a reader of version 2 or earlier may have given wrong pictures for this stream."""
+def was_misread(index: Index, pixels: Pixels) -> bool:
+    """True if a reader of version 2 or earlier may have given wrong pixels for this stream."""
     header = index.header
+    if was_converted_wrongly(header, pixels) or (pixels.format == "rgba" and alpha.is_hidden_in(header)):
+        return True
     if header.codec in ("png", "apng") or (index.packet_flags & STARTS_EDIT).any():
         return True
     if needs_proof(header.codec, header.decoder) and 1 < len(index.keyframes) == len(index):

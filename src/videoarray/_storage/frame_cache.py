@@ -12,8 +12,8 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -47,12 +47,24 @@ class FrameCache:
         name = f"{self.key}-{self.query}" if self.query else self.key
         return self.given or user_cache.folder() / "frames" / f"{name}.zarr"
 
-    def create(self, times: NDArray[np.float64]) -> bool:
+    def create(self, times: NDArray[np.float64], former_keys: Callable[[], set[str]]) -> bool:
         """Claim the store and complete its metadata; False, after a warning, if it cannot be written.
 
-        A store that holds something else is a VideoError.
+        A store that an earlier release filled wrongly for this video, under one of `former_keys`, is emptied.
+        One that holds something else is a VideoError.
         """
         try:
+            found = self._owner()
+            if (
+                found
+                and not self._is_own(found)
+                and any(replace(self, key=key)._is_own(found) for key in former_keys())
+            ):
+                message = f"{self.place}: an earlier release may have misread this video. It is filled again."
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
+                files.remove(self.place / "frames")
+                files.remove(self.place / INDEXES)
+                zarr_files.write_node(self.place, self._root())
             self._claim()
             for name, node in self._members().items():
                 if name != "time" and not _has_node(self.place / name):
@@ -118,11 +130,7 @@ class FrameCache:
         if not (found := self._owner()):
             if self.given is None or not files.children(self.place):
                 self._remove_staged()
-                claim = {"kind": "frames", "format_version": FORMAT_VERSION, "key": self.key}
-                claim |= {"query": self.query, "source": self.source}
-                # The claim is text, since netCDF has no nested attributes and xarray passes it on.
-                root = zarr_files.group_node({"videoarray": json.dumps(claim)}, self._members())
-                zarr_files.write_node(self.place, root, replace=self.given is None)
+                zarr_files.write_node(self.place, self._root(), replace=self.given is None)
             found = self._owner()
         if not self._is_own(found):
             what = "something other than a frame cache, or a garbled one"
@@ -131,6 +139,12 @@ class FrameCache:
             raise VideoError(
                 f"{self.place} holds {what}. It was left untouched: delete it, or give another store."
             )
+
+    def _root(self) -> dict[str, Any]:
+        """The claim is text, since netCDF has no nested attributes and xarray passes it on."""
+        claim = {"kind": "frames", "format_version": FORMAT_VERSION, "key": self.key}
+        claim |= {"query": self.query, "source": self.source}
+        return zarr_files.group_node({"videoarray": json.dumps(claim)}, self._members())
 
     def _is_own(self, claim: dict[str, Any]) -> bool:
         stamp = [claim.get(key) for key in ("kind", "format_version", "key")]
