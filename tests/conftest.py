@@ -8,11 +8,12 @@ import pytest
 from videoarray._decoding.cursor import Cursor
 from videoarray._decoding.decoder import Decoder
 from videoarray._decoding.pool import POOL
-from videoarray._reading import indexes, policy
-from videoarray._reading.playing import PLAYERS
-from videoarray._storage import user_cache
-from videoarray._storage.byte_cache import BYTE_CACHE
-from videoarray._storage.place import Place
+from videoarray._io.place import Place
+from videoarray._io.remote.byte_cache import BYTE_CACHE
+from videoarray._reading import policy
+from videoarray._reading.stepping_ahead import PLAYERS
+from videoarray._scanning import reuse
+from videoarray._stores import user_cache
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
@@ -62,5 +63,5 @@ def counts(monkeypatch):
 
     spy(Decoder, "decode", seen.packets, lambda decoder, packet: packet is not None)
     spy(Cursor, "_start", seen.seeks)
-    spy(indexes, "scan", seen.scans)
+    spy(reuse, "scan", seen.scans)
     return seen

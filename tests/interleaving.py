@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from videoarray._storage import files, zarr_files
+from videoarray._io import files
+from videoarray._stores import zarr_files
 
 OPERATIONS = [(files, name) for name in ("get", "put", "_move", "children", "remove")]
 OPERATIONS.append((zarr_files, "read_chunk"))

@@ -13,9 +13,10 @@ import numpy as np
 from videoarray._decoding.decoder import Decoder
 from videoarray._decoding.pool import POOL
 from videoarray._inference import task
-from videoarray._reading import indexes, segment
-from videoarray._storage import user_cache
-from videoarray._storage.place import Place
+from videoarray._io.place import Place
+from videoarray._reading import segment
+from videoarray._scanning import reuse
+from videoarray._stores import user_cache
 
 seen = {"decoder_threads": [], "scans": []}  # one entry for each packet decoded, and for each scan
 states = weakref.WeakSet()
@@ -26,7 +27,7 @@ def dask_setup(worker):
     os.chdir(worker.local_directory)
     home = Place(os.path.abspath("cache"), True)
     user_cache.folder = lambda: home
-    decode, scan = Decoder.decode, indexes.scan
+    decode, scan = Decoder.decode, reuse.scan
 
     def counted_decode(decoder, packet):
         if packet is not None:
@@ -37,7 +38,7 @@ def dask_setup(worker):
         seen["scans"].append(None)
         return scan(*args)
 
-    Decoder.decode, indexes.scan, segment.scan = counted_decode, counted_scan, counted_scan
+    Decoder.decode, reuse.scan, segment.scan = counted_decode, counted_scan, counted_scan
 
 
 def reset():

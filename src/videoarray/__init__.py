@@ -2,7 +2,7 @@
 
 from videoarray._array import VideoArray, imread
 from videoarray._inference.map_frames import map_frames
+from videoarray._model.errors import DecodeError, DecodeWarning, VideoError
 from videoarray._sample import sample_video
-from videoarray._values.errors import DecodeError, DecodeWarning, VideoError
 
 __all__ = ["DecodeError", "DecodeWarning", "VideoArray", "VideoError", "imread", "map_frames", "sample_video"]

@@ -10,19 +10,19 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from videoarray._decoding.pool import POOL
+from videoarray._io.finding import Sources, find_segments
+from videoarray._model.options import PathLike, check_options
+from videoarray._model.timeline import frames_at
 from videoarray._planning.chunks import check_chunks
-from videoarray._planning.selection import Selection, normalise
+from videoarray._planning.selecting import Selection, normalise
 from videoarray._reading import passes
+from videoarray._reading.findings import Report
 from videoarray._reading.iteration import iterate
-from videoarray._reading.report import Report
-from videoarray._reading.video import Info, Video
-from videoarray._storage.segments import Sources, find_segments
-from videoarray._values.forking import cached_property
-from videoarray._values.limits import thread_budget
-from videoarray._values.options import PathLike, check_options
-from videoarray._values.threads import fair_share
-from videoarray._values.timeline import frames_at
-from videoarray._views import card, dask_array, labelled
+from videoarray._reading.opened_video import Info, Video
+from videoarray._runtime.forking import cached_property
+from videoarray._runtime.limits import thread_budget
+from videoarray._runtime.threads import fair_share
+from videoarray._views import card, frame_array, labelled
 
 if TYPE_CHECKING:
     import xarray
@@ -194,7 +194,7 @@ class VideoArray:
 
     def to_dask(self, chunks: int | str = "auto") -> dask.array.Array:
         """The frames as a dask array. See `imread` for `chunks`."""
-        return dask_array.to_dask(self._video, chunks)
+        return frame_array.to_dask(self._video, chunks)
 
     def to_xarray(self, chunks: int | str = "auto") -> "xarray.DataArray":
         """A lazy DataArray on ``time``, ``y``, ``x`` and ``channel``, with a ``frame`` coordinate too."""

@@ -7,7 +7,8 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
-from videoarray._storage import files, user_cache
+from videoarray._io import files
+from videoarray._stores import user_cache
 
 HEIGHT, WIDTH, FRAMES, RATE, GOP = 360, 480, 600, 30, 60
 

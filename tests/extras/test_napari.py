@@ -15,7 +15,7 @@ from qtpy.QtTest import QTest
 from qtpy.QtWidgets import QApplication
 
 import videoarray as va
-from videoarray._reading.playing import AHEAD_FRAMES
+from videoarray._reading.stepping_ahead import AHEAD_FRAMES
 
 
 @pytest.fixture(scope="module")

@@ -15,16 +15,17 @@ from dask.utils import format_bytes
 
 from videoarray._apps.demo import demo
 from videoarray._array import VideoArray
-from videoarray._reading import indexes, passes
-from videoarray._reading.video import Video
+from videoarray._io.finding import find_segments
+from videoarray._io.place import Place
+from videoarray._model.errors import DecodeWarning, VideoError
+from videoarray._model.options import FORMATS
+from videoarray._model.wording import frame_ranges, printable
+from videoarray._reading import passes
+from videoarray._reading.opened_video import Video
+from videoarray._runtime.limits import limit
 from videoarray._sample import sample_video
-from videoarray._storage import saved_index, user_cache
-from videoarray._storage.place import Place
-from videoarray._storage.segments import find_segments
-from videoarray._values.errors import DecodeWarning, VideoError
-from videoarray._values.limits import limit
-from videoarray._values.options import FORMATS
-from videoarray._values.text import frame_ranges, printable
+from videoarray._scanning import reuse
+from videoarray._stores import saved_index, user_cache
 from videoarray._views.card import facts
 
 SOUND, DAMAGED, UNREADABLE, INTERRUPTED = 0, 1, 2, 130
@@ -184,10 +185,10 @@ def _index(arguments: argparse.Namespace) -> int:
             source, index = video.reader.segments[0].source, video.indexes[0]
             home = saved_index.sidecar(source)
             if arguments.output:
-                home = indexes.place_in(
+                home = reuse.place_in(
                     Place.parse(arguments.output, {}), source, None, several=len(places) > 1
                 )
-            indexes.save(home, source, None, index)
+            reuse.save(home, source, None, index)
             print(f"{home}: {len(index)} frames, {len(index.keyframes)} keyframes")
             status = max(status, DAMAGED if index.header.cut_short else SOUND)
         except FAILURES as error:

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from videoarray._array import VideoArray
 from videoarray._inference.map_frames import map_frames
-from videoarray._storage.inputs import check_spared
-from videoarray._storage.place import Place
-from videoarray._values.text import printable
+from videoarray._io.inputs import check_spared
+from videoarray._io.place import Place
+from videoarray._model.wording import printable
 
 MOST_CHUNKS, MOTION_WIDTH = 24, 160
 COLUMNS, ROWS, CELL_WIDTH, MARGIN, PLOT_HEIGHT = 4, 2, 280, 12, 220

@@ -7,7 +7,7 @@ from typing import Any
 import av
 
 from videoarray._array import VideoArray
-from videoarray._storage.segments import VIDEO_EXTENSIONS, find_segments
+from videoarray._io.finding import VIDEO_EXTENSIONS, find_segments
 
 Layer = tuple[Any, dict[str, Any], str]
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from videoarray._bitstream.framing import Read
-from videoarray._values.index import Ints
+from videoarray._model.index import Ints
 
 TOP_LEVEL = frozenset(
     b"ftyp styp moov moof mdat free skip wide sidx ssix mfra uuid meta prft emsg pnot junk".split()

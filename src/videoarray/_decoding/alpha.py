@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from videoarray._bitstream import matroska
-from videoarray._storage.source import Source
-from videoarray._values.index import Header, Index
+from videoarray._io.source import Source
+from videoarray._model.index import Header, Index
 
 DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 READ_BYTES = 2**16  # a remote request goes on for this many

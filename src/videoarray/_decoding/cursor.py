@@ -13,12 +13,13 @@ from typing import Any
 
 import av
 
-from videoarray._decoding import alpha, colours
-from videoarray._decoding.convert import Contexts
+from videoarray._decoding import alpha
 from videoarray._decoding.decoder import Decoder, check_memory, make_packet, threads_for
 from videoarray._decoding.ledger import NEVER, Ledger, Misordered, Mode, Picture, Surprise
 from videoarray._decoding.packets import packets_of
 from videoarray._decoding.stream import Stream
+from videoarray._pixels import colour_tags
+from videoarray._pixels.convert import Contexts
 
 STEP_FRAMES = 32  # a request this near the last one is taken for a step, and others are likely to follow
 READ_AHEAD_PACKETS = 300
@@ -54,9 +55,9 @@ class Cursor:
         self._round_packets = max(1, min(MOST_ROUND_PACKETS, ROUND_BYTES // self._picture_bytes))
         self._side_data: dict[int, list[tuple[str, bytes]]] = {}
         for packet, kind, data in header.side_data:
-            if kind != colours.KIND:
+            if kind != colour_tags.KIND:
                 self._side_data.setdefault(packet, []).append((kind, bytes.fromhex(data)))
-        self._played_tags = colours.PlayedTags(header.side_data)
+        self._played_tags = colour_tags.PlayedTags(header.side_data)
 
     @property
     def cached_bytes(self) -> int:

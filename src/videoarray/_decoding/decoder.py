@@ -13,9 +13,9 @@ from typing import Any
 import av
 from av.packet import PacketSideData, packet_sidedata_type_from_literal
 
-from videoarray._values.errors import VideoError
-from videoarray._values.forking import leak_in_children
-from videoarray._values.limits import limit
+from videoarray._model.errors import VideoError
+from videoarray._runtime.forking import leak_in_children
+from videoarray._runtime.limits import limit
 
 SideData = Iterable[tuple[str, bytes]]
 # Other decoders gain little from threads, or stop reporting damage with them. AV1's outputs a picture that

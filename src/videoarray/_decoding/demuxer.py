@@ -9,8 +9,8 @@ import av
 
 from videoarray._bitstream.framing import TS_PACKET_BYTES
 from videoarray._decoding.decoder import check_memory
-from videoarray._storage.source import Source
-from videoarray._values import ctrl_c
+from videoarray._io.source import Source
+from videoarray._runtime import ctrl_c
 
 BLOCK_BYTES = 2**16
 FUTILE_ERRORS = 64  # a demuxer that fails this often in a row is at its end

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import av
 
-from videoarray._values.index import EDITED_OUT, FOLLOWS_HOLE, INCOMPLETE, UNDECODABLE, Index
-from videoarray._values.status import CONCEALED, GOOD, MISSING
+from videoarray._model.index import EDITED_OUT, FOLLOWS_HOLE, INCOMPLETE, UNDECODABLE, Index
+from videoarray._model.status import CONCEALED, GOOD, MISSING
 
 NEVER = sys.maxsize
 OVERTAKEN_FRAMES = 18  # more than any codec reorders: a picture that is this late will not come

@@ -9,8 +9,8 @@ import numpy as np
 
 from videoarray._decoding.demuxer import Demuxer, SourceFile
 from videoarray._decoding.stream import NeedsEarlierPackets, Stream
-from videoarray._values.errors import VideoError
-from videoarray._values.index import Ints
+from videoarray._model.errors import VideoError
+from videoarray._model.index import Ints
 
 LOCAL_BLOCK_BYTES = 2**18
 REMOTE_BLOCK_BYTES = 2**26

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from videoarray._decoding.cursor import STEP_FRAMES, Cursor
 from videoarray._decoding.stream import Stream
-from videoarray._values.forking import after_fork
-from videoarray._values.limits import idle_decoders, limit
+from videoarray._runtime.forking import after_fork
+from videoarray._runtime.limits import idle_decoders, limit
 
 PLACES_IN_A_VIDEO = 3  # so many readers can take turns at different places before one loses its decoder
 

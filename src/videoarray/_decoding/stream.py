@@ -7,9 +7,9 @@ import numpy as np
 from videoarray._bitstream.codecs import needs_proof, syntax_for
 from videoarray._bitstream.syntax import Syntax
 from videoarray._decoding.decoder import H264_MOST_DELAY
-from videoarray._storage.source import Source
-from videoarray._values.forking import cached_property
-from videoarray._values.index import STARTS_EDIT, Index, Ints
+from videoarray._io.source import Source
+from videoarray._model.index import STARTS_EDIT, Index, Ints
+from videoarray._runtime.forking import cached_property
 
 
 class NeedsEarlierPackets(Exception):

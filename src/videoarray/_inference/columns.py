@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from videoarray._inference.outputs import Kind, Piece, Schema
-from videoarray._values.index import Ints
+from videoarray._model.index import Ints
 
 STATUS_ATTRIBUTES = {"flag_values": [0, 1, 2], "flag_meanings": "good concealed missing"}
 

@@ -13,22 +13,22 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from videoarray._array import VideoArray
+from videoarray._inference.calls import Code
 from videoarray._inference.columns import Column, columns
 from videoarray._inference.outputs import Piece, Schema, agreeing, merged
-from videoarray._inference.runs import Code
 from videoarray._inference.schedule import Call, Work, run_tasks
-from videoarray._inference.store import ResultStore
 from videoarray._inference.tally import tally
 from videoarray._inference.task import Job
-from videoarray._planning.selection import Frames, Selection, as_array, runs
+from videoarray._io.finding import Sources
+from videoarray._model.identity import digest_of
+from videoarray._model.index import Ints
+from videoarray._model.options import PathLike, whole_number
+from videoarray._model.wording import frame_ranges, printable
+from videoarray._planning.selecting import Frames, Selection, as_array, runs
 from videoarray._reading import policy
-from videoarray._reading.reader import Part
-from videoarray._reading.video import Video
-from videoarray._storage.segments import Sources
-from videoarray._values.digest import digest_of
-from videoarray._values.index import Ints
-from videoarray._values.options import PathLike, whole_number
-from videoarray._values.text import frame_ranges, printable
+from videoarray._reading.frame_reader import Part
+from videoarray._reading.opened_video import Video
+from videoarray._stores.results import ResultStore
 
 if TYPE_CHECKING:
     import xarray

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from videoarray._values.index import Ints
-from videoarray._values.text import frame_ranges
+from videoarray._model.index import Ints
+from videoarray._model.wording import frame_ranges
 
 RESERVED = ("time", "frame", "status", "zarr.json")
 Arrays = dict[str, NDArray[Any]]

@@ -13,13 +13,13 @@ import dask.threaded
 from dask.callbacks import Callback
 from dask.task_spec import Task
 
+from videoarray._inference.calls import Code, clients_of_runs, run_for, stop_on_worker
 from videoarray._inference.outputs import Piece
-from videoarray._inference.runs import Code, clients_of_runs, run_for, stop_on_worker
 from videoarray._inference.tally import Report
 from videoarray._inference.task import Job, run_task
-from videoarray._planning.selection import Frames
-from videoarray._reading.reader import Part
-from videoarray._values import ctrl_c
+from videoarray._planning.selecting import Frames
+from videoarray._reading.frame_reader import Part
+from videoarray._runtime import ctrl_c
 
 Work = tuple[Part, int, Frames]
 INLINE_CODE_BYTES = 2**16

@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 
-from videoarray._values.progress import progress_bar
+from videoarray._runtime.progress import progress_bar
 
 DRAW_SECONDS = 0.2
 Report = Callable[[int, int], None]  # a task's start, and how many of its frames are done

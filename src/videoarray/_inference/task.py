@@ -12,16 +12,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from videoarray._inference import outputs
+from videoarray._inference.calls import Code, Run, run_for
 from videoarray._inference.outputs import Arrays, Piece, Schema
-from videoarray._inference.runs import Code, Run, run_for
-from videoarray._inference.store import ResultStore
-from videoarray._planning.selection import Frames, as_array
-from videoarray._reading.buffers import BUFFERS
+from videoarray._model.index import Ints
+from videoarray._model.wording import frame_ranges
+from videoarray._planning.selecting import Frames, as_array
+from videoarray._reading.frame_reader import Part, Reader
 from videoarray._reading.frames import Frame
-from videoarray._reading.reader import Part, Reader
-from videoarray._values.index import Ints
-from videoarray._values.limits import current_worker, thread_budget
-from videoarray._values.text import frame_ranges
+from videoarray._runtime.buffers import BUFFERS
+from videoarray._runtime.limits import current_worker, thread_budget
+from videoarray._stores.results import ResultStore
 
 SAVE_BYTES = 2**24
 SAVE_SECONDS = 5.0

@@ -7,7 +7,7 @@ import dask.config
 import numpy as np
 from dask.utils import parse_bytes
 
-from videoarray._values.index import Ints
+from videoarray._model.index import Ints
 
 Chunks = int | str
 

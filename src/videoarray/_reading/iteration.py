@@ -14,14 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from videoarray._decoding.decoder import overlaps_pictures
-from videoarray._planning.selection import runs
-from videoarray._reading.buffers import Slots
+from videoarray._model.index import Ints
+from videoarray._model.status import GOOD
+from videoarray._planning.selecting import runs
+from videoarray._reading.frame_reader import Reader
 from videoarray._reading.frames import Frame, Pending
-from videoarray._reading.look_ahead import LookAhead
-from videoarray._reading.reader import Reader
-from videoarray._values.index import Ints
-from videoarray._values.limits import limit, pipeline_threads
-from videoarray._values.status import GOOD
+from videoarray._runtime.buffers import Slots
+from videoarray._runtime.limits import limit, pipeline_threads
+from videoarray._runtime.look_ahead import LookAhead
 
 BLOCK_BYTES, MOST_BLOCK_FRAMES = 2**22, 32  # frames change threads in blocks, since each change costs a wait
 RUN_BYTES, MOST_RUN_FRAMES = 2**24, 256  # short GOPs are grouped up to this

@@ -6,15 +6,15 @@ from itertools import pairwise
 
 import numpy as np
 
-from videoarray._planning.selection import Frames, runs
+from videoarray._model.index import Ints
+from videoarray._model.wording import printable
+from videoarray._planning.selecting import Frames, runs
+from videoarray._reading.findings import Report, report_of
 from videoarray._reading.frames import Frame, Pending
-from videoarray._reading.report import Report, report_of
-from videoarray._reading.video import Video
-from videoarray._values.index import Ints
-from videoarray._values.limits import thread_budget
-from videoarray._values.progress import progress_bar
-from videoarray._values.text import printable
-from videoarray._values.threads import check_wanted, map_in_order
+from videoarray._reading.opened_video import Video
+from videoarray._runtime.limits import thread_budget
+from videoarray._runtime.progress import progress_bar
+from videoarray._runtime.threads import check_wanted, map_in_order
 
 MOST_JOB_FRAMES = 512
 

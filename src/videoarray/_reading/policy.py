@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from functools import lru_cache
 from itertools import chain
 
-from videoarray._planning.selection import Frames, as_array
-from videoarray._storage.place import Place
-from videoarray._values.errors import DecodeError, DecodeWarning
-from videoarray._values.limits import current_worker
-from videoarray._values.text import frame_ranges
+from videoarray._io.place import Place
+from videoarray._model.errors import DecodeError, DecodeWarning
+from videoarray._model.wording import frame_ranges
+from videoarray._planning.selecting import Frames, as_array
+from videoarray._runtime.limits import current_worker
 
 MOST_MESSAGES = 20
 

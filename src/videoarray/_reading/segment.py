@@ -9,16 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from videoarray._decoding import alpha
-from videoarray._decoding.convert import Contexts, Converter
 from videoarray._decoding.pool import POOL
 from videoarray._decoding.stream import NeedsEarlierPackets, Stream
-from videoarray._planning.selection import Frames, shifted
+from videoarray._io.source import Source
+from videoarray._model.errors import VideoError
+from videoarray._model.index import Header, Index, pack, unpack
+from videoarray._pixels.convert import Contexts, Converter
+from videoarray._planning.selecting import Frames, shifted
 from videoarray._reading.frames import Pending
+from videoarray._runtime.forking import cached_property
 from videoarray._scanning.scan import scan
-from videoarray._storage.source import Source
-from videoarray._values.errors import VideoError
-from videoarray._values.forking import cached_property
-from videoarray._values.index import Header, Index, pack, unpack
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from videoarray._model.index import EDITED_OUT, FOLLOWS_HOLE, UNDECODABLE, Header, Index, Ints
 from videoarray._scanning.order import Order
 from videoarray._scanning.table import Table
 from videoarray._scanning.timing import Clock, Timing, frame_times
-from videoarray._values.index import EDITED_OUT, FOLLOWS_HOLE, UNDECODABLE, Header, Index, Ints
 
 
 def assemble(table: Table, order: Order, clock: Clock, make_header: Callable[..., Header]) -> Index:

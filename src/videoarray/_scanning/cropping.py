@@ -1,8 +1,8 @@
 """The part of each picture that the container says to show."""
 
 from videoarray._bitstream import matroska, mp4
-from videoarray._storage.source import Source
-from videoarray._values.index import NO_CROP, Header
+from videoarray._io.source import Source
+from videoarray._model.index import NO_CROP, Header
 
 HEADER_READ_BYTES = 2**14  # a remote request goes on for this many, since the next box is near
 

@@ -8,9 +8,9 @@ import av
 
 from videoarray._bitstream import stamps
 from videoarray._bitstream.framing import Read
+from videoarray._model.index import Header
 from videoarray._scanning.playback import Playback
 from videoarray._scanning.timing import Clock
-from videoarray._values.index import Header
 
 LONGEST_TAG = 4096
 HIGHEST_RATE = 10**7

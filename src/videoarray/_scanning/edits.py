@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from videoarray._bitstream.mp4 import Edit
-from videoarray._values.index import EDITED_OUT, STARTS_EDIT, UNDECODABLE, Index
+from videoarray._model.index import EDITED_OUT, STARTS_EDIT, UNDECODABLE, Index
 
 ROUNDING_SECONDS = 1e-9
 

@@ -10,10 +10,10 @@ from videoarray._bitstream import mp4
 from videoarray._bitstream.hevc import TAIL_BYTES, Hevc
 from videoarray._bitstream.mpeg import NOT_CODED_BYTES, Mpeg4
 from videoarray._bitstream.syntax import Syntax
+from videoarray._io.source import Source
+from videoarray._model.index import EDITED_OUT, INCOMPLETE, Ints
+from videoarray._runtime.limits import limit
 from videoarray._scanning.table import Keys, Row, Table
-from videoarray._storage.source import Source
-from videoarray._values.index import EDITED_OUT, INCOMPLETE, Ints
-from videoarray._values.limits import limit
 
 KEY, DISCARD = 1, 2  # FFmpeg's flags on an index entry
 PEEK_BYTES = 4096  # x265 can put 2.5 kB of its settings before each keyframe's slices

@@ -5,11 +5,11 @@ import numpy as np
 from videoarray._bitstream import framing, mp4
 from videoarray._bitstream.picture_types import PictureType
 from videoarray._bitstream.syntax import Ordering
+from videoarray._io.source import Source
+from videoarray._model.index import FOLLOWS_HOLE, INCOMPLETE, Ints
 from videoarray._scanning.order import Order
 from videoarray._scanning.playback import Playback
 from videoarray._scanning.table import LONGEST_STRETCH, Keys, Table, TableBuilder
-from videoarray._storage.source import Source
-from videoarray._values.index import FOLLOWS_HOLE, INCOMPLETE, Ints
 
 STARTS_WITH_A_KEYFRAME = ("mov", "matroska", "avi", "flv")
 MOST_GAPS = 256  # each costs a read, and a variable rate has one at every other frame

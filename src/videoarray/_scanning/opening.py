@@ -8,9 +8,9 @@ from av.stream import Disposition
 
 from videoarray._bitstream import mp4
 from videoarray._decoding.demuxer import Demuxer, SourceFile
-from videoarray._storage.source import Source
-from videoarray._values.errors import VideoError
-from videoarray._values.limits import limit
+from videoarray._io.source import Source
+from videoarray._model.errors import VideoError
+from videoarray._runtime.limits import limit
 
 # FFmpeg would draw the first kind as pictures of text, and follow the second to other files.
 TEXT_FORMATS = ("tty", "bin", "xbin", "adf", "idf")

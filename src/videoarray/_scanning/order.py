@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from videoarray._bitstream.syntax import Ordering
+from videoarray._model.index import EDITED_OUT, Ints
 from videoarray._scanning.playback import Playback
 from videoarray._scanning.table import Table
-from videoarray._values.index import EDITED_OUT, Ints
 
 FARTHEST_REORDER = 64
 

@@ -11,8 +11,8 @@ import av
 from av.sidedata.sidedata import SideDataContainer, Type
 from av.video.reformatter import VideoReformatter
 
-from videoarray._decoding import colours
 from videoarray._decoding.decoder import Decoder, check_memory, limiting_options, make_packet, settings_of
+from videoarray._pixels import colour_tags
 from videoarray._scanning.table import Row
 
 ENOUGH_PICTURES = 3  # B-frames without timestamps, fields and a start mid-GOP all show within these
@@ -54,7 +54,7 @@ class Playback:
             self.failed += [self._count] if row else []
         for picture in pictures:
             self.first = self.first or picture
-            self._tags.append(sys.intern(colours.tags_of(picture)))
+            self._tags.append(sys.intern(colour_tags.tags_of(picture)))
             if picture.pts is not None and picture.pts not in self._seen and 0 <= picture.pts <= self._count:
                 self._seen.add(picture.pts)
                 self.shown.append(picture.pts)
@@ -75,7 +75,7 @@ class Playback:
     def colour_changes(self) -> list[list[Any]]:
         """Entries for `Header.side_data`: see Note [Changing colour tags]."""
         runs = groupby(sorted(zip(self.shown, self._tags, strict=True)), key=itemgetter(1))
-        return [[next(run)[0], colours.KIND, tags] for tags, run in runs]
+        return [[next(run)[0], colour_tags.KIND, tags] for tags, run in runs]
 
     def display_matrix(self) -> list[int]:
         assert self.first is not None

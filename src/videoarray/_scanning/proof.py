@@ -6,11 +6,11 @@ import numpy as np
 
 from videoarray._decoding.cursor import Cursor
 from videoarray._decoding.stream import Stream
+from videoarray._io.source import Source
+from videoarray._model.index import Index
+from videoarray._model.wording import printable
+from videoarray._runtime.progress import scan_bar
 from videoarray._scanning.playback import Playback
-from videoarray._storage.source import Source
-from videoarray._values.index import Index
-from videoarray._values.progress import scan_bar
-from videoarray._values.text import printable
 
 MOST_PASSES = 4  # over the video, by all trials together; the keyframes that are then left stay unsafe
 

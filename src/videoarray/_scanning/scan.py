@@ -15,6 +15,12 @@ from videoarray._bitstream.syntax import Ordering, Syntax
 from videoarray._decoding.cursor import Cursor
 from videoarray._decoding.demuxer import SourceFile
 from videoarray._decoding.stream import Stream
+from videoarray._io.source import Source
+from videoarray._model.errors import VideoError
+from videoarray._model.index import EDITED_OUT, Index, Ints
+from videoarray._model.status import MISSING
+from videoarray._model.wording import printable
+from videoarray._runtime.progress import scan_bar
 from videoarray._scanning import describe, edits, headers, losses, order
 from videoarray._scanning.assemble import assemble
 from videoarray._scanning.colour_watch import ColourWatch
@@ -25,12 +31,6 @@ from videoarray._scanning.playback import Playback
 from videoarray._scanning.proof import with_proven_keys
 from videoarray._scanning.table import Row, Table, TableBuilder, rows_of
 from videoarray._scanning.timing import Clock
-from videoarray._storage.source import Source
-from videoarray._values.errors import VideoError
-from videoarray._values.index import EDITED_OUT, Index, Ints
-from videoarray._values.progress import scan_bar
-from videoarray._values.status import MISSING
-from videoarray._values.text import printable
 
 READ_AHEAD_BYTES = 2**23
 

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from videoarray._bitstream import framing
 from videoarray._bitstream.syntax import Syntax
 from videoarray._decoding.packets import checksum
+from videoarray._io.source import Source
+from videoarray._model.index import EDITED_OUT, FOLLOWS_HOLE, INCOMPLETE, Ints
 from videoarray._scanning.colour_watch import ColourWatch
-from videoarray._storage.source import Source
-from videoarray._values.index import EDITED_OUT, FOLLOWS_HOLE, INCOMPLETE, Ints
 
 DECODER_SIDE_DATA = ("palette", "new_extradata", "param_change")
 HEADER_BYTES = 64  # a packet's data starts within this distance of its position

@@ -8,12 +8,12 @@ from videoarray._bitstream import framing, mp4, stamps
 from videoarray._bitstream.codecs import needs_proof, syntax_for
 from videoarray._bitstream.picture_types import IS_INTRA
 from videoarray._decoding import alpha
-from videoarray._decoding.misconverted import was_converted_wrongly
+from videoarray._io.source import Source
+from videoarray._model.index import STARTS_EDIT, Index
+from videoarray._model.options import Pixels
+from videoarray._pixels.misconverted import was_converted_wrongly
 from videoarray._scanning import edits, headers
 from videoarray._scanning.cropping import crop_of
-from videoarray._storage.source import Source
-from videoarray._values.index import STARTS_EDIT, Index
-from videoarray._values.options import Pixels
 
 
 def upgraded(source: Source, index: Index, scanner_version: int) -> Index | None:

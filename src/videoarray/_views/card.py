@@ -10,14 +10,14 @@ import numpy as np
 from dask.utils import format_bytes
 from numpy.typing import NDArray
 
-from videoarray._decoding.convert import Converter
 from videoarray._decoding.cursor import Cursor
-from videoarray._reading.video import Video
-from videoarray._values.errors import VideoError
-from videoarray._values.index import Ints
-from videoarray._values.options import Pixels
-from videoarray._values.text import clock, printable
-from videoarray._values.threads import map_in_order
+from videoarray._model.errors import VideoError
+from videoarray._model.index import Ints
+from videoarray._model.options import Pixels
+from videoarray._model.wording import clock, printable
+from videoarray._pixels.convert import Converter
+from videoarray._reading.opened_video import Video
+from videoarray._runtime.threads import map_in_order
 
 THUMBNAILS = 6
 THUMBNAIL_HEIGHT = 96

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from videoarray._reading.video import Video
-from videoarray._storage.frame_cache import DIMENSIONS
+from videoarray._reading.opened_video import Video
+from videoarray._stores.frame_cache import DIMENSIONS
 
 if TYPE_CHECKING:
     import xarray

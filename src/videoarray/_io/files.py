@@ -1,0 +1,148 @@
+"""Whole files and folders, local or remote. A reader sees all of a file or none of it."""
+
+import contextlib
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from videoarray._io.place import Place, turn
+from videoarray._io.remote import ranges
+
+PARTIAL = ".partial"
+RENAME_PAUSES_SECONDS = (0.001, 0.01, 0.1)
+
+
+class Fence(NamedTuple):
+    """Keeps a slow writer out of a store that has since gone to someone else, without a lock.
+
+    The file is staged inside the store, `check` confirms that the store is still the writer's, and the file
+    is moved to its place. Whoever takes the store over deletes what is staged. So either `check` raises, or
+    the move raises FileNotFoundError, or the file is in place before the new owner begins.
+    """
+
+    folder: Place
+    prefix: str  # of the staged file's name
+    check: Callable[[], object]
+
+
+def get(place: Place) -> bytes | None:
+    try:
+        if place.local:
+            with open(place.url, "rb", buffering=0) as file:
+                return file.readall()
+        return ranges.whole(place)
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return None
+
+
+def put(place: Place, *pieces: bytes | memoryview, replace: bool = True, fence: Fence | None = None) -> None:
+    """Without `replace`, only if there is no such file yet."""
+    if fence:
+        _put_fenced(place, pieces, fence)
+    elif place.local:
+        _put_local(place, pieces, replace)
+    elif replace or get(place) is None:
+        place.call(lambda filesystem, path: _upload(filesystem, path, b"".join(pieces), replace))
+
+
+def _put_fenced(place: Place, pieces: tuple[bytes | memoryview, ...], fence: Fence) -> None:
+    staged = fence.folder / f"{fence.prefix}{uuid.uuid4().hex}{PARTIAL}"
+    put(staged, *pieces)
+    try:
+        fence.check()
+        _move(staged, place)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            remove(staged)
+        raise
+
+
+def _move(staged: Place, place: Place) -> None:
+    if place.local:
+        if not os.path.isdir(folder := os.path.dirname(place.url)) and os.path.exists(staged.url):
+            os.makedirs(folder, exist_ok=True)
+        return _rename(staged.url, place.url)
+    target = place.connect()[1]
+
+    def move(filesystem: Any, path: str) -> None:
+        if filesystem.async_impl:
+            filesystem.cp_file(path, target)
+            with contextlib.suppress(OSError):
+                filesystem.rm_file(path)
+        else:
+            filesystem.makedirs(target.rpartition("/")[0], exist_ok=True)
+            filesystem.mv(path, target)
+
+    staged.call(move)
+
+
+def _put_local(place: Place, pieces: tuple[bytes | memoryview, ...], replace: bool) -> None:
+    if not os.path.isdir(folder := os.path.dirname(place.url)):
+        os.makedirs(folder, exist_ok=True)
+    partial = os.path.join(folder, f".{uuid.uuid4().hex}{PARTIAL}")
+    try:
+        with open(partial, "wb") as file:
+            file.writelines(pieces)
+        if not replace:
+            with contextlib.suppress(OSError):  # it exists, or the filesystem has no hard links
+                os.link(partial, place.url)
+        if replace or not os.path.exists(place.url):
+            _rename(partial, place.url)
+    finally:
+        with contextlib.suppress(OSError):
+            os.remove(partial)
+
+
+def _rename(partial: str, path: str) -> None:
+    """Windows refuses to replace a file for as long as a reader has it open."""
+    for pause in RENAME_PAUSES_SECONDS:
+        with contextlib.suppress(PermissionError):
+            return os.replace(partial, path)
+        time.sleep(pause)
+    os.replace(partial, path)
+
+
+def _upload(filesystem: Any, path: str, data: bytes, replace: bool) -> None:
+    if not filesystem.async_impl:  # object stores have no folders
+        filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
+    if not replace:
+        with contextlib.suppress(OSError, TypeError, NotImplementedError):  # it exists, or the store can't
+            filesystem.pipe_file(path, data, mode="create")
+    if replace or not filesystem.exists(path):
+        filesystem.pipe_file(path, data)
+
+
+def children(place: Place, *, partial: bool = False) -> list[str]:
+    """The names in a folder, or none if there is no such folder. Unfinished writes only with `partial`."""
+    try:
+        names = os.listdir(place.url) if place.local else place.call(_listing)
+    except FileNotFoundError:
+        return []
+    except NotADirectoryError:
+        return [place.basename]
+    return [name for name in names if partial or not name.endswith(PARTIAL)]
+
+
+def _listing(filesystem: Any, path: str) -> list[str]:
+    filesystem.invalidate_cache(path)
+    return [name.rstrip("/").rpartition("/")[2] for name in filesystem.ls(path, detail=False)]
+
+
+def remove(place: Place) -> None:
+    """Delete a file or a folder, though others may be deleting it too."""
+    if not place.local:
+        with contextlib.suppress(FileNotFoundError):
+            place.call(lambda filesystem, path: filesystem.rm(path, recursive=True))
+    while place.local and os.path.lexists(place.url):
+        with contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(place.url) if os.path.isdir(place.url) else os.remove(place.url)
+
+
+def remove_if_empty(folder: Place) -> None:
+    filesystem, path = folder.connect()
+    if not filesystem.async_impl:  # object stores have no folders
+        with contextlib.suppress(OSError), turn(filesystem):
+            filesystem.rmdir(path)

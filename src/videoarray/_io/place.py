@@ -1,0 +1,150 @@
+"""A path or URL, the filesystem behind it, and a name for it that holds no secret."""
+
+import contextlib
+import os
+import re
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import fsspec
+from dask.tokenize import tokenize
+from fsspec.asyn import AsyncFileSystem
+
+from videoarray._io import redaction
+from videoarray._io.remote.event_loops import note_loop_of
+from videoarray._io.retries import with_retries
+from videoarray._model.wording import printable
+from videoarray._runtime.forking import after_fork
+
+T = TypeVar("T")
+_URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://|(\w*cache::)")  # one letter before the colon is a drive
+_ARCHIVES = ("zip", "tar", "libarchive")
+
+
+@dataclass(frozen=True)
+class Place:
+    """An absolute local path, or an fsspec URL with its options."""
+
+    url: str = field(repr=False)
+    local: bool
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    options_token: str = field(default="", repr=False)
+
+    @classmethod
+    def parse(cls, text: str, storage_options: Mapping[str, Any]) -> "Place":
+        if text.startswith(("file://", "local://")):
+            return cls(os.path.abspath(fsspec.core.url_to_fs(text)[1]), True)
+        if not _URL.match(text) or os.path.exists(text):
+            return cls(os.path.abspath(text if os.path.exists(text) else os.path.expanduser(text)), True)
+        options = dict(storage_options)
+        if options and all(key in fsspec.available_protocols() for key in options):
+            chain = [link.split("://")[0] for link in text.split("::")]
+            options = {key: value for key, value in options.items() if key in chain}
+            options = options if len(chain) > 1 else options.get(chain[0], {})
+        return cls(text, False, options, tokenize(options))
+
+    def beside(self, text: str, storage_options: Mapping[str, Any]) -> "Place":
+        """Another place for the same job. Options meant for one protocol are not handed to another."""
+        by_protocol = all(key in fsspec.available_protocols() for key in storage_options)
+        shared = by_protocol or self.local or text.split("://")[0] == self.url.split("://")[0]
+        return Place.parse(text, storage_options if shared else {})
+
+    @property
+    def name(self) -> str:
+        """The path or URL without user, password or query."""
+        return self.url if self.local else "::".join(map(redaction.redact, self.url.split("::")))
+
+    @property
+    def basename(self) -> str:
+        inner = next((link for link in self.name.split("::") if "://" in link), self.name)
+        return os.path.basename(self.url) if self.local else inner.rstrip("/").rsplit("/", 1)[-1]
+
+    @property
+    def has_query(self) -> bool:
+        return not self.local and any(map(redaction.has_query, self.url.split("::")))
+
+    @property
+    def protocol(self) -> str:
+        """The first of a chain."""
+        return "file" if self.local else self.url.split(":")[0]
+
+    @property
+    def archive(self) -> "Place | None":
+        """For ``zip://clip.mp4::archive.zip``, the place of the archive."""
+        if self.protocol not in _ARCHIVES or "::" not in self.url:
+            return None
+        options = {key: value for key, value in self.options.items() if key in fsspec.available_protocols()}
+        return Place.parse(self.url.split("::", 1)[1], options)
+
+    def __str__(self) -> str:
+        return printable(self.name)
+
+    def __truediv__(self, child: str) -> "Place":
+        if self.local:
+            return Place(os.path.join(self.url, *child.split("/")), True)
+        return self.edited(lambda path: f"{path.rstrip('/')}/{child}" if path else child)
+
+    def edited(self, change: Callable[[str], str]) -> "Place":
+        """The place whose innermost path is ``change(path)``."""
+        if self.local:
+            return Place(change(self.url), True)
+        links = self.url.split("::")
+        at = next((i for i, link in enumerate(links) if "://" in link), len(links) - 1)
+        protocol, separator, path = links[at].rpartition("://")
+        path, mark, query = path.partition("?") if protocol.startswith("http") else (path, "", "")
+        links[at] = protocol + separator + change(path) + mark + query
+        return replace(self, url="::".join(links))
+
+    def connect(self) -> tuple[Any, str]:
+        """The filesystem and the path within it. An archive is opened anew, since it may have changed."""
+        if self.local:
+            return fsspec.filesystem("file"), self.url
+        for link in self.url.split("::"):
+            if "://" in link:
+                fsspec.get_filesystem_class(link.split("://")[0])  # its errors say what to install
+        return self.retry(lambda: _connect(self) if self.protocol in _ARCHIVES else _connect_once(self))
+
+    def call(self, action: Callable[[Any, str], T]) -> T:
+        """``action(filesystem, path)``, with retries."""
+        filesystem, path = self.connect()
+
+        def attempt() -> T:
+            with turn(filesystem):
+                return action(filesystem, path)
+
+        return self.retry(attempt)
+
+    def retry(self, action: Callable[[], T]) -> T:
+        """Do I/O with retries. What is raised names this place, and none of its secrets."""
+        return with_retries(action, self, self.scrub)
+
+    def scrub(self, text: str) -> str:
+        """Take this place's secrets out of a message."""
+        return printable(redaction.scrub(text, "" if self.local else self.url, self.name, self.options))
+
+
+_turns: dict[type, contextlib.AbstractContextManager[Any]] = {}
+
+
+def turn(filesystem: Any) -> contextlib.AbstractContextManager[Any]:
+    """Only fsspec's asynchronous filesystems are safe among threads: the others share files or sockets."""
+    if isinstance(filesystem, AsyncFileSystem):
+        return contextlib.nullcontext()
+    return _turns.setdefault(type(filesystem), threading.RLock())
+
+
+def _connect(place: Place) -> tuple[Any, str]:
+    options = dict(place.options)
+    if place.protocol in ("s3", "s3a"):
+        options.setdefault("use_listings_cache", False)  # other processes write to the same stores
+    filesystem, path = fsspec.core.url_to_fs(place.url, **options)
+    note_loop_of(filesystem)
+    return filesystem, path
+
+
+_connect_once = lru_cache(maxsize=64)(_connect)
+after_fork(_connect_once.cache_clear)
+after_fork(_turns.clear)

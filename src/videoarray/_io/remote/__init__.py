@@ -1,0 +1,1 @@
+"""Byte ranges from HTTP servers, object stores and archives."""

@@ -1,0 +1,127 @@
+"""A file on an HTTP server, asked for through fsspec's session.
+
+fsspec's own `cat_file` hides the status and the validators of a reply, so it takes a whole file for a range
+and a new file for the old one.
+"""
+
+import re
+import tempfile
+import threading
+from typing import IO, Any
+
+from videoarray._io.place import Place
+from videoarray._io.remote.replies import Reply, wait
+from videoarray._io.retries import raise_for_status
+from videoarray._model.errors import VideoError
+from videoarray._runtime.limits import limit
+
+_CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-(\d+)|\*)/(\d+)")
+
+
+class HttpFile:
+    """From a server that ignores Range, the file is downloaded once to a temporary one."""
+
+    def __init__(self, place: Place, filesystem: Any, url: str) -> None:
+        self._place, self._filesystem, self._url = place, filesystem, url
+        self._lock = threading.Lock()
+        self._has_ranges = False
+        self._copy: IO[bytes] | None = None
+        self._copied = Reply(b"", 0, "")
+
+    def stat(self) -> Reply:
+        with self._lock:  # signed URLs allow GET only, so HEAD won't do
+            return self._ask(0, 1) or self._copied
+
+    def read(self, start: int, stop: int) -> Reply:
+        if self._has_ranges and (reply := wait(self._filesystem, self._range(start, stop, download=False))):
+            return reply
+        with self._lock:  # until the server is known, other threads wait: each would start a download
+            if self._copy is None and (reply := self._ask(start, stop)):
+                return reply
+            assert self._copy is not None
+            self._copy.seek(start)
+            return self._copied._replace(data=self._copy.read(stop - start))
+
+    def whole(self) -> bytes:
+        async def get() -> bytes:
+            session, url = await self._filesystem.set_session(), self._filesystem.encode_url(self._url)
+            async with session.get(url, **self._settings()) as response:
+                if response.status != 200:
+                    raise_for_status(response.status)
+                return bytes(await response.read())
+
+        return wait(self._filesystem, get())
+
+    def __del__(self) -> None:
+        self._keep(None)
+
+    def _ask(self, start: int, stop: int) -> Reply | None:
+        reply = wait(self._filesystem, self._range(start, stop, download=True))
+        self._has_ranges = reply is not None
+        if self._has_ranges:
+            self._keep(None)
+        return reply
+
+    def _settings(self) -> dict[str, Any]:
+        import aiohttp
+
+        settings = dict(self._filesystem.kwargs)
+        if "timeout" not in self._filesystem.client_kwargs:  # aiohttp's own would end any long download
+            seconds = limit("timeout-seconds")
+            settings.setdefault("timeout", aiohttp.ClientTimeout(sock_connect=seconds, sock_read=seconds))
+        return settings
+
+    async def _range(self, start: int, stop: int, download: bool) -> Reply | None:
+        """None if the server offers the whole file instead."""
+        settings = self._settings()
+        headers = {**settings.pop("headers", {}), "Accept-Encoding": "identity"}
+        session, url = await self._filesystem.set_session(), self._filesystem.encode_url(self._url)
+        parts: list[bytes] = []
+        versions = set()
+        while True:  # a server may answer with less than the range that was asked for
+            headers["Range"] = f"bytes={start}-{stop - 1}"
+            async with session.get(url, headers=headers, **settings) as response:
+                version = response.headers.get("ETag") or response.headers.get("Last-Modified", "")
+                if response.status == 200:
+                    if download:
+                        await self._download(response, version)
+                    return None
+                found = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
+                if response.status == 416:
+                    return Reply(b"", int(found[3]) if found else 0, version)
+                if response.status != 206:
+                    raise_for_status(response.status)
+                body = await response.read()
+            if not (found and body and found.group(1, 2) == (str(start), str(start + len(body) - 1))):
+                raise OSError("the reply does not hold the range that was asked for")
+            versions.add(version)
+            if len(versions) > 1:
+                raise OSError("the file changed between two parts of a range")
+            parts.append(body[: stop - start])
+            start += len(body)
+            if start >= min(stop, int(found[3])):
+                return Reply(b"".join(parts), int(found[3]), version)
+
+    async def _download(self, response: Any, version: str) -> None:
+        if self._copy and version and (response.content_length, version) == self._copied[1:]:
+            return
+        file, most = tempfile.TemporaryFile(), limit("disk-cache")  # noqa: SIM115 (`_keep` closes it)
+        try:
+            async for block in response.content.iter_chunked(2**20):
+                file.write(block)
+                if max(file.tell(), response.content_length or 0) > most:
+                    raise VideoError(
+                        f"{self._place}: the server ignores Range requests and the file is larger than "
+                        "videoarray.disk-cache. Download the file, or raise that limit."
+                    )
+            file.flush()
+        except BaseException:
+            file.close()
+            raise
+        self._keep(file)
+        self._copied = Reply(b"", file.tell(), version)
+
+    def _keep(self, copy: IO[bytes] | None) -> None:
+        if self._copy:
+            self._copy.close()
+        self._copy = copy

@@ -1,0 +1,167 @@
+"""Byte ranges from a remote store, each with the size and version of the file that it came from."""
+
+import os
+from functools import lru_cache
+from typing import Any
+
+from videoarray._io.place import Place, turn
+from videoarray._io.remote.http import HttpFile
+from videoarray._io.remote.replies import Reply, wait
+from videoarray._runtime.forking import after_fork
+
+_FILE_CACHES, _BLOCK_CACHES = ("simplecache", "filecache"), ("blockcache", "cached")
+_VERSION_KEYS = ("ETag", "etag", "generation", "CRC", "mtime", "LastModified", "last_modified", "created")
+
+
+def stat(place: Place) -> Reply:
+    """The size and version of the file as it is now."""
+    file = _file(place)
+    return place.retry(file.stat)
+
+
+def fetch(place: Place, start: int, stop: int) -> Reply:
+    """One request, or several after failures; never fewer bytes than the file has in that range."""
+    file = _file(place)
+
+    def attempt() -> Reply:
+        reply = file.read(start, stop)
+        if len(reply.data) != max(0, min(stop, reply.size) - start):
+            raise OSError(f"got {len(reply.data)} of {stop - start} bytes")
+        return reply
+
+    return place.retry(attempt)
+
+
+def whole(place: Place) -> bytes:
+    """All of a file, in one request."""
+    return place.retry(_new_file(place).whole)
+
+
+class _File:
+    """Any fsspec filesystem, at the price of a second request for the version."""
+
+    def __init__(self, place: Place, filesystem: Any, path: str) -> None:
+        self._place, self._filesystem, self._path = place, filesystem, path
+
+    def stat(self) -> Reply:
+        with turn(self._filesystem):
+            self._filesystem.invalidate_cache(self._path)
+            info = self._filesystem.info(self._path)
+        if info["type"] == "directory":
+            raise IsADirectoryError("it is a folder")
+        return Reply(b"", int(info["size"]), next((str(info[k]) for k in _VERSION_KEYS if info.get(k)), ""))
+
+    def read(self, start: int, stop: int) -> Reply:
+        with turn(self._filesystem):
+            data = self._filesystem.cat_file(self._path, start=start, end=stop)
+        return self.stat()._replace(data=bytes(data))
+
+    def whole(self) -> bytes:
+        with turn(self._filesystem):
+            return bytes(self._filesystem.cat_file(self._path))
+
+
+class _S3File(_File):
+    """s3fs's `cat_file` drops the ETag of a reply, and for a whole file asks its size first."""
+
+    def read(self, start: int, stop: int) -> Reply:
+        try:
+            data, response = self._get(Range=f"bytes={start}-{stop - 1}")
+        except (FileNotFoundError, PermissionError):
+            raise
+        except OSError:
+            if (now := self.stat()).size <= start:  # replaced by a shorter file
+                return now
+            raise
+        return Reply(data, int(response["ContentRange"].rpartition("/")[2]), response["ETag"])
+
+    def whole(self) -> bytes:
+        return self._get()[0]
+
+    def _get(self, **request: str) -> tuple[bytes, dict[str, Any]]:
+        filesystem = self._filesystem
+        bucket, key, version_id = filesystem.split_path(self._path)
+        request |= {**filesystem.req_kw, **({"VersionId": version_id} if version_id else {})}
+        response = filesystem.call_s3("get_object", Bucket=bucket, Key=key, **request)
+
+        async def body() -> bytes:
+            try:
+                return bytes(await response["Body"].read())
+            finally:
+                response["Body"].close()
+
+        return wait(filesystem, body()), response
+
+
+class _CopiedFile(_File):
+    """One of fsspec's caches: the local copy is the file.
+
+    Those of whole files download straight to the copy's final name, and afterwards take what a broken
+    download left for the file (test_remote.py::test_a_broken_download_is_not_taken_for_the_file).
+    """
+
+    _size: int | None = None
+
+    def stat(self) -> Reply:
+        self._size = None
+        return self.read(0, 0)
+
+    def read(self, start: int, stop: int) -> Reply:
+        with turn(self._filesystem):
+            with self._filesystem.open(self._path, "rb") as file:
+                size = file.seek(0, os.SEEK_END)
+                file.seek(start)
+                data = file.read(stop - start)
+            is_whole_copy = self._place.protocol in _FILE_CACHES and not self._filesystem.compression
+            if is_whole_copy and size != self._size:
+                if self._filesystem.size(self._path) not in (None, size):
+                    os.remove(file.name)
+                    raise OSError("the local copy is incomplete or out of date")
+                self._size = size
+        return Reply(data, size, "")
+
+
+class _Member(_File):
+    """A file in an archive. It stays open, since seeking in a freshly opened one reads it from its start."""
+
+    _member: Any = None
+    _version = ""  # of the archive, when the member was opened
+
+    def stat(self) -> Reply:
+        return self.read(0, 0)
+
+    def read(self, start: int, stop: int) -> Reply:
+        version = self._archive_version()
+        with turn(self._filesystem):
+            member, self._member = self._member, None  # a failure leaves it at an unknown position
+            if member is None or version != self._version:
+                self._filesystem, self._version = self._place.connect()[0], version
+                member = self._filesystem.open(self._path, "rb")
+            member.seek(start)
+            data, self._member = member.read(stop - start), member
+            return Reply(data, self._filesystem.size(self._path), version)
+
+    def _archive_version(self) -> str:
+        archive = self._place.archive
+        assert archive is not None
+        if archive.local:
+            status = os.stat(archive.url)
+            return f"{status.st_size} {status.st_mtime_ns}"
+        reply = _file(archive).read(0, 1)
+        return f"{reply.size} {reply.version}"
+
+
+def _new_file(place: Place) -> HttpFile | _File:
+    filesystem, path = place.connect()
+    protocol = place.protocol
+    if protocol in ("http", "https"):
+        return HttpFile(place, filesystem, path)
+    if protocol in ("s3", "s3a"):
+        return _S3File(place, filesystem, path)
+    if protocol in (*_FILE_CACHES, *_BLOCK_CACHES):
+        return _CopiedFile(place, filesystem, path)
+    return (_Member if place.archive else _File)(place, filesystem, path)
+
+
+_file = lru_cache(maxsize=64)(_new_file)
+after_fork(_file.cache_clear)

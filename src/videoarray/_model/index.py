@@ -1,0 +1,171 @@
+"""The index: where a stream's packets lie and which frame each one shows.
+
+Note [Pictures are named by packet]
+    Timestamps can be missing, repeated or wrong, so no read relies on them. A packet goes to the decoder
+    with its number in place of its pts; the picture comes back with that number, and `frame_packets` says
+    which frame it is.
+"""
+
+import hashlib
+import json
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from videoarray._runtime.forking import cached_property
+
+Ints = NDArray[np.int64]
+
+# Bits of `Index.packet_flags`.
+FOLLOWS_HOLE = 1  # packets were lost just before this one
+INCOMPLETE = 2  # the container lost part of this packet
+UNDECODABLE = 4  # it shows nothing and nothing shown needs it, so a failure to decode it is no damage
+EDITED_OUT = 8  # it decodes to a picture that an edit list hides
+STARTS_EDIT = 16  # decoding starts afresh here: see Note [Edits]
+
+NO_CROP = (0, 0, 0, 0)
+
+
+@dataclass(frozen=True)
+class Header:
+    """What the index knows besides its arrays. Every field is plain JSON; bytes are in hex."""
+
+    container: str
+    stream_id: int
+    stream_position: int
+    codec: str
+    decoder: str
+    decoder_settings: dict[str, Any]
+    extradata: str
+    preambles: list[str]  # see Note [Parameter sets]
+    side_data: list[list[Any]]  # [packet, kind, bytes]: palettes, and changes of extradata or colour tags
+    primer: list[int]  # position and size of the first keyframe's packet
+    by_position: bool  # a packet is the bytes at its position, so no demuxer is needed
+    keys_inspected: bool
+    may_skip: bool
+    method: str
+    pixel_format: str
+    height: int
+    width: int
+    display_matrix: list[int]
+    sample_aspect_ratio: list[int]
+    start_seconds: float
+    duration_seconds: float
+    times_repaired: bool
+    frames_from_header: int
+    cut_short: bool
+    patches: list[list[int]]  # [position, size] of holes that the demuxer must be told to step over
+    tags: dict[str, str]
+    crop: Sequence[int] = NO_CROP  # what the container says to trim from the top, bottom, left and right
+
+
+@dataclass(frozen=True, eq=False)
+class Index:
+    """Parallel arrays for packets (in decoding order), frames and keyframes. Never modified."""
+
+    header: Header
+    packet_positions: Ints
+    packet_sizes: Ints
+    packet_flags: Ints
+    packet_checksums: Ints  # these two are empty where packets are read by position
+    packet_ticks: Ints
+    frame_packets: Ints
+    times: NDArray[np.float64]
+    keyframes: Ints
+    key_packets: Ints
+    key_safe: Ints
+    key_preambles: Ints
+
+    def __post_init__(self) -> None:
+        for array in self.arrays().values():
+            array.flags.writeable = False
+
+    def __len__(self) -> int:
+        return len(self.frame_packets)
+
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        return {name: getattr(self, name) for name in ARRAY_NAMES}
+
+    @cached_property
+    def packet_frames(self) -> Ints:
+        """The first frame that each packet shows, or -1."""
+        frames = np.full(len(self.packet_sizes), -1, np.int64)
+        frames[self.frame_packets[::-1]] = np.arange(len(self))[::-1]
+        return frames
+
+    @cached_property
+    def last_packets(self) -> Ints:
+        """For each frame, the last packet that it or any earlier frame comes from."""
+        return np.maximum.accumulate(self.frame_packets)
+
+    @cached_property
+    def safe_keys(self) -> Ints:
+        """Which of the keyframes are safe to start from."""
+        return np.flatnonzero(self.key_safe)
+
+    @cached_property
+    def safe_keyframes(self) -> Ints:
+        return self.keyframes[self.safe_keys]
+
+    @cached_property
+    def packet_is_key(self) -> NDArray[np.bool_]:
+        return np.isin(np.arange(len(self.packet_sizes)), self.key_packets)
+
+    @cached_property
+    def digest(self) -> str:
+        return self.digest_with(vars(self.header))
+
+    def digest_with(self, header: dict[str, Any]) -> str:
+        """The digest of these arrays under a header as it was saved, perhaps with fewer fields than now."""
+        digest = hashlib.sha1(json.dumps(header, sort_keys=True).encode(), usedforsecurity=False)
+        for array in self.arrays().values():
+            digest.update(str(len(array)).encode())
+            digest.update(np.ascontiguousarray(array).data)
+        return digest.hexdigest()
+
+    def part(self, first_key: int, stop_key: int) -> "Index":
+        """The index of the GOPs from `first_key` up to `stop_key`, numbered from 0, without times."""
+        first_frame, first = int(self.keyframes[first_key]), int(self.key_packets[first_key])
+        stop_frame = int(self.keyframes[stop_key]) if stop_key < len(self.keyframes) else len(self)
+        frame_packets = self.frame_packets[first_frame:stop_frame]
+        packets, keys = slice(first, int(frame_packets.max()) + 2), slice(first_key, stop_key)
+        header, key_preambles = self.header, self.key_preambles[keys]
+        if len(header.preambles) > 1 or header.side_data:
+            used, key_preambles = np.unique(key_preambles, return_inverse=True)
+            earlier = {kind: data for packet, kind, data in header.side_data if packet <= first}
+            later = [[p - first, *rest] for p, *rest in header.side_data if first < p < packets.stop]
+            side_data = [[0, *item] for item in earlier.items()] + later
+            header = replace(header, preambles=[header.preambles[i] for i in used], side_data=side_data)
+        return Index(
+            header=header,
+            **{name: array[packets] for name, array in self.arrays().items() if name.startswith("packet_")},
+            frame_packets=frame_packets - first,
+            times=self.times[:0],
+            keyframes=self.keyframes[keys] - first_frame,
+            key_packets=self.key_packets[keys] - first,
+            key_safe=self.key_safe[keys],
+            key_preambles=key_preambles,
+        )
+
+
+ARRAY_NAMES = tuple(field.name for field in fields(Index) if field.name != "header")
+_PACKED_NAMES = tuple(name for name in ARRAY_NAMES if name != "times")
+
+
+def pack(index: Index) -> bytes:
+    """The arrays that decoding needs, at about four bytes a packet, for sending to a worker."""
+    arrays = [getattr(index, name) for name in _PACKED_NAMES]
+    steps = np.diff(np.concatenate([[0], [len(array) for array in arrays], *arrays])).astype("<i8")
+    unsigned = (steps << 1) ^ (steps >> 63)  # small steps either way get zeros in their high bytes
+    return zlib.compress(unsigned.view(np.uint8).reshape(-1, 8).T.tobytes(), 1)
+
+
+def unpack(header: Header, packed: bytes) -> Index:
+    unsigned = np.frombuffer(zlib.decompress(packed), np.uint8).reshape(8, -1).T.copy().view("<u8")[:, 0]
+    values = np.cumsum((unsigned >> 1).astype(np.int64) ^ -(unsigned & 1).astype(np.int64))
+    arrays = np.split(values[len(_PACKED_NAMES) :], np.cumsum(values[: len(_PACKED_NAMES) - 1]))
+    return Index(header, times=np.zeros(0), **dict(zip(_PACKED_NAMES, arrays, strict=True)))

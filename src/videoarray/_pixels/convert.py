@@ -1,0 +1,219 @@
+"""From a decoded picture to the array that the options ask for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+from numpy.typing import NDArray
+
+from videoarray._decoding import shrink
+from videoarray._model.errors import VideoError
+from videoarray._model.index import Header
+from videoarray._model.options import Pixels
+from videoarray._model.orientation import transpose_and_steps
+from videoarray._pixels import detours
+from videoarray._pixels.planes import first_plane
+from videoarray._pixels.swscale import Scaler
+from videoarray._runtime.forking import leak_in_children
+from videoarray._runtime.limits import limit
+
+# FFmpeg's name, the channels, and the type.
+_TARGETS = {
+    "rgb24": ("rgb24", (3,), "uint8"),
+    "bgr24": ("bgr24", (3,), "uint8"),
+    "rgba": ("rgba", (4,), "uint8"),
+    "rgb48": ("rgb48le", (3,), "uint16"),
+    "gray": ("gray", (), "uint8"),
+    "gray16": ("gray16le", (), "uint16"),
+}
+_PLANAR_8_BIT = frozenset(("yuv420p", "yuv422p", "yuv444p", "yuvj420p", "yuvj422p", "yuvj444p"))
+MOST_THREADS = 8
+PIXELS_A_THREAD = 2**17  # with fewer, waking the thread costs more than it saves
+WIDEST_BLOCK = 32  # pixels that swscale writes at once
+# Colour matrices, by their numbers in H.273.
+_SUPPORTED_MATRICES = (0, 1, 2, 4, 5, 6, 7, 9)
+_MATRIX_NAMES = {8: "YCgCo", 10: "BT.2020 constant luminance", 14: "ICtCp", 15: "IPT-C2"}
+_PALETTE_HAS_COLOURS = "format='luma' needs a Y plane, but the file has a palette of colours. Use 'gray'."
+_Shortcut = Callable[[NDArray[Any], NDArray[Any] | None], NDArray[Any]]  # takes a Y plane and `out`
+
+
+class Contexts:
+    """What swscale keeps from one picture to the next. Used by one thread at a time."""
+
+    def __init__(self, headers_change: bool = True) -> None:
+        self.reformatter, self.scaler = VideoReformatter(), Scaler()
+        self.detour = VideoReformatter()
+        self.shrinker = shrink.Shrinker(headers_change)
+        self.threads = 1  # what the read under way may keep busy
+
+    def claim_threads(self, picture: av.VideoFrame) -> int:
+        """To convert a picture at its own size. For 10 bits or 4:4:4 that can cost more than decoding it."""
+        # Threads change the pixels of Bayer formats. And where a row does not end with a whole block, PyAV
+        # 18.1.0 lets one thread write into another's rows (test_conversion.py::test_threads_change_no_pixel).
+        if picture.width % WIDEST_BLOCK or not picture.format.name.startswith(("yuv", "gbr")):
+            return 1
+        threads = min(self.threads, MOST_THREADS, picture.height * picture.width // PIXELS_A_THREAD)
+        if threads > 1:
+            leak_in_children(self)
+        return max(1, threads)
+
+
+@dataclass(frozen=True)
+class Converter:
+    target: str  # an FFmpeg pixel format
+    plane_only: bool
+    height: int  # before turning
+    width: int
+    transpose: bool
+    steps: tuple[int, int]
+    shape: tuple[int, ...]
+    dtype: str
+
+    @classmethod
+    def plan(cls, header: Header, pixels: Pixels, name: str) -> "Converter":
+        stored = av.VideoFormat(header.pixel_format)
+        is_gray = (
+            stored.name.startswith("gray") and not stored.name.startswith("grayf") and _depth(stored) <= 16
+        )
+        plane_only = pixels.format == "luma" or (pixels.format is None and is_gray)
+        if plane_only:
+            target, channels, dtype = _luma_target(header, name)
+        else:
+            target, channels, dtype = _TARGETS[pixels.format or "rgb24"]
+        transpose, steps = transpose_and_steps(header.display_matrix if pixels.rotate else [])
+        height, width = (header.width, header.height) if transpose else (header.height, header.width)
+        height, width = (
+            pixels.height or max(1, round(height * (pixels.width or width) / width)),
+            pixels.width or max(1, round(width * (pixels.height or height) / height)),
+        )
+        if height * width > limit("max-pixels"):
+            raise ValueError(f"{name}: frames of {height} x {width} are over the limit videoarray.max-pixels")
+        unturned = (width, height) if transpose else (height, width)
+        return cls(target, plane_only, *unturned, transpose, steps, (height, width, *channels), dtype)
+
+    def __call__(
+        self, picture: av.VideoFrame, contexts: Contexts, out: NDArray[Any] | None = None
+    ) -> NDArray[Any]:
+        """The frame: `out` if it could be made there, else perhaps a read-only view of the decoder's own."""
+        if not self.transpose and self.steps == (1, 1):
+            return self._unturned(picture, contexts, out)
+        array = self._unturned(picture, contexts, None)
+        return (array.swapaxes(0, 1) if self.transpose else array)[:: self.steps[0], :: self.steps[1]]
+
+    def _unturned(self, picture: av.VideoFrame, contexts: Contexts, out: NDArray[Any] | None) -> NDArray[Any]:
+        same_size = (picture.height, picture.width) == (self.height, self.width)
+        if same_size and (array := contexts.scaler.convert(picture, self.target, out)) is not None:
+            return array
+        may_shrink = not same_size and self.target == shrink.TARGET
+        if may_shrink and (small := contexts.shrinker.convert(picture, self.width, self.height)):
+            return first_plane(small, self.dtype, self.shape[2:])
+        stored = picture.format.name
+        if same_size and self.plane_only and stored == self.target:
+            return _read_only(first_plane(picture, self.dtype))
+        is_plain_gray = (
+            same_size and self.target == "gray" and stored in _PLANAR_8_BIT and not self.plane_only
+        )
+        if is_plain_gray and (shortcut := _gray_shortcut(stored, int(picture.color_range))):
+            return shortcut(first_plane(picture, "uint8"), out)
+        if picture.interlaced_frame and detours.needs_parting(picture, self.target, self.height, self.width):
+            return self._by_fields(picture, contexts)
+        if self.plane_only and stored == "pal8" and detours.palette_levels(picture) is None:
+            raise ValueError(_PALETTE_HAS_COLOURS)
+        try:
+            ready = detours.prepared(picture, self.target, self.height, self.width, contexts.detour)
+            # Gray is the file's own luma. Told the true matrix, swscale would weigh colours anew, or refuse.
+            is_luma = self.plane_only or self.target.startswith("gray")
+            matrix = "ITU601" if is_luma and not ready.format.is_rgb else None
+            threads = contexts.claim_threads(ready) if same_size else 1
+            converted = contexts.reformatter.reformat(
+                ready, self.width, self.height, self.target, matrix, matrix, threads=threads
+            )
+        except MemoryError:  # PyAV's is an FFmpegError too
+            raise
+        except av.FFmpegError as error:
+            raise VideoError(self._refusal(picture, error)) from None
+        array = first_plane(converted, self.dtype, self.shape[2:])
+        return _read_only(array) if converted is picture else array
+
+    def _by_fields(self, picture: av.VideoFrame, contexts: Contexts) -> NDArray[Any]:
+        frame = np.empty((self.height, self.width, *self.shape[2:]), self.dtype)
+        for parity in range(min(2, self.height)):
+            rows = frame[parity::2]
+            rows[:] = replace(self, height=len(rows))._unturned(
+                detours.field(picture, parity), contexts, None
+            )
+        return frame
+
+    def _refusal(self, picture: av.VideoFrame, error: av.FFmpegError) -> str:
+        problem = f"FFmpeg cannot convert {picture.format.name} to {self.target}"
+        if picture.format.is_rgb or picture.colorspace in _SUPPORTED_MATRICES:
+            return f"{problem} ({error.strerror})"
+        matrix = _MATRIX_NAMES.get(picture.colorspace, f"number {picture.colorspace}")
+        return (
+            f"{problem}: it does not support the file's colour matrix ({matrix}). "
+            'Pass format="luma" for the stored Y plane, or format="gray".'
+        )
+
+
+def _depth(stored: av.VideoFormat) -> int:
+    return int(stored.components[0].bits)
+
+
+def _luma_target(header: Header, name: str) -> tuple[str, tuple[int, ...], str]:
+    stored = av.VideoFormat(header.pixel_format)
+    target, depth = stored.name, _depth(stored)
+    if stored.is_rgb or not 8 <= depth <= 16 or target.startswith(("xyz", *detours.FLOAT_GRAY)):
+        raise ValueError(
+            f"{name}: format='luma' needs a Y plane, but the file is coded as {stored.name}. Use 'gray'."
+        )
+    if stored.has_palette:
+        palettes = b"".join(bytes.fromhex(data) for _, kind, data in header.side_data if kind == "palette")
+        if detours.coloured_entries(palettes).any():
+            raise ValueError(f"{name}: {_PALETTE_HAS_COLOURS}")
+    if target.startswith(("pal", "ya")):
+        target = "gray" if depth == 8 else "gray16le"
+    elif not target.startswith(("yuv", "gray", "nv")):  # Y is packed with other values, or shifted
+        target = "yuv444p" + (f"{depth}le" if depth > 8 else "")
+    return target, (), "uint8" if depth == 8 else "uint16"
+
+
+@lru_cache(maxsize=64)
+def _gray_shortcut(stored: str, color_range: int) -> _Shortcut | None:
+    """A function of the Y plane that gives what swscale does at all 256 levels, several times faster."""
+    ramp = av.VideoFrame(256, 2, stored)
+    ramp.color_range = color_range
+    for plane in ramp.planes:
+        plane.update(bytes(plane.buffer_size))
+    levels = first_plane(ramp, "uint8")
+    levels[:] = np.arange(256)
+    try:
+        expected = VideoReformatter().reformat(ramp, format="gray", threads=1).to_ndarray()
+    except av.FFmpegError:
+        return None
+    shortcuts: list[_Shortcut] = [lambda luma, _: _read_only(luma), _to_full_range]
+    return next((shortcut for shortcut in shortcuts if (shortcut(levels, None) == expected).all()), None)
+
+
+def _read_only(pixels: NDArray[Any]) -> NDArray[Any]:
+    """For the decoder's own memory, to which later pictures may refer."""
+    pixels.flags.writeable = False
+    return pixels
+
+
+def _to_full_range(luma: NDArray[Any], out: NDArray[Any] | None) -> NDArray[Any]:
+    """round((y - 16) * 255 / 219) without leaving uint8, since NumPy's casts cost more than its sums.
+
+    255 / 219 is 1 + 12 / 73, and 12 / 73 is a sixth of 1 - 1 / 73. The two offsets do the rounding.
+    """
+    gray: NDArray[Any] = luma.clip(np.uint8(16), np.uint8(235), out=out)
+    gray -= 14
+    extra = gray // 73
+    np.subtract(gray, extra, out=extra)
+    extra //= 6
+    gray += extra
+    gray -= 2
+    return gray

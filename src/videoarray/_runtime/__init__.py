@@ -1,0 +1,1 @@
+"""The process's resources: limits, threads, memory, forks, Ctrl-C and progress."""

@@ -1,0 +1,109 @@
+"""Several streams of results, made side by side on threads and handed over in order.
+
+No thread ever waits for the caller. One that finds no room ends, and the caller starts another once it has
+made some. An iterator that is left half-way therefore soon has nothing running.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from videoarray._runtime.threads import until
+
+Item = TypeVar("Item")
+NEXT_ITEMS = 2  # of the stream that the caller is at, so many may wait whatever the others hold
+GROWTH_ITEMS = 4
+
+
+@dataclass
+class _Lane(Generic[Item]):
+    items: Iterator[Item]
+    ready: deque[Item] = field(default_factory=deque)
+    taken: bool = False  # by a thread, or for good once it has ended
+    ended: bool = False
+    failure: BaseException | None = None
+
+
+class LookAhead(Generic[Item]):
+    """As ``chain(*streams)``, where no item is None.
+
+    Up to `most_items` are made before their turn. That room is taken only as the caller is found waiting, so
+    a slow caller costs little memory, and one that stops early little work.
+    """
+
+    def __init__(self, streams: Iterable[Iterator[Item]], threads: int, most_items: int) -> None:
+        self._unbegun: Iterator[_Lane[Item]] = map(_Lane, streams)
+        self._lanes: deque[_Lane[Item]] = deque()
+        self._most_threads, self._most_items = threads, most_items
+        self._threads = self._held = self._room = 0
+        self._changed = threading.Condition(threading.Lock())
+        self._given_up = threading.Event()
+
+    def __iter__(self) -> Iterator[Item]:
+        try:
+            while (item := self._take()) is not None:
+                yield item
+        finally:
+            self._given_up.set()  # without `_changed`, which a forked child may have inherited held
+
+    def _take(self) -> Item | None:
+        with self._changed:
+            while self._lanes or self._begin():
+                lane = self._lanes[0]
+                if lane.ready:
+                    item, self._held = lane.ready.popleft(), self._held - 1
+                    self._start_threads()
+                    return item
+                if lane.failure:
+                    raise lane.failure
+                if lane.ended:
+                    self._lanes.popleft()
+                    continue
+                self._room = min(self._most_items, self._room + GROWTH_ITEMS * self._most_threads)
+                self._start_threads()
+                self._changed.wait(0.25)  # on Windows, Ctrl-C cannot end a wait without a limit
+        return None
+
+    def _begin(self) -> _Lane[Item] | None:
+        if lane := next(self._unbegun, None):
+            self._lanes.append(lane)
+        return lane
+
+    def _start_threads(self) -> None:
+        while self._threads < self._most_threads and (lane := self._claim()):
+            self._threads += 1
+            context = until(self._given_up)
+            threading.Thread(target=context.run, args=(self._work, lane), name="videoarray").start()
+
+    def _claim(self) -> _Lane[Item] | None:
+        """The earliest lane that there is room to advance by one item."""
+        if self._given_up.is_set() or not self._lanes:
+            return None
+        first = self._lanes[0]
+        lane: _Lane[Item] | None = None
+        if not first.taken and len(first.ready) < NEXT_ITEMS:
+            lane = first
+        elif self._held < self._room:
+            lane = next((lane for lane in self._lanes if not lane.taken), None) or self._begin()
+        if lane:
+            lane.taken, self._held = True, self._held + 1
+        return lane
+
+    def _work(self, lane: _Lane[Item] | None) -> None:
+        while lane:
+            try:
+                item = next(lane.items, None)
+            except BaseException as error:
+                item, lane.failure = None, error
+            with self._changed:
+                if item is None:
+                    lane.ended, self._held = True, self._held - 1
+                else:
+                    lane.ready.append(item)
+                    lane.taken = False
+                if self._lanes and lane is self._lanes[0]:
+                    self._changed.notify()
+                lane = self._claim()
+                self._threads -= lane is None

@@ -1,1 +1,0 @@
-"""Bytes in and out: sources, the saved index and the frame cache."""

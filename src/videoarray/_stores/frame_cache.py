@@ -1,0 +1,192 @@
+"""Decoded frames in a Zarr array, one chunk a frame. docs/formats.md describes it.
+
+A chunk's file appears whole or not at all, and only for a good frame. Its presence is the only record that
+the frame is cached, so concurrent and killed writers have no bookkeeping to get wrong.
+
+A store that the user names may be deleted and go to another video at any moment. So its claim is checked
+after frames are read, and writes go through a `files.Fence`.
+"""
+
+import contextlib
+import json
+import os
+import re
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from videoarray._io import files
+from videoarray._io.place import Place
+from videoarray._model.errors import VideoError
+from videoarray._model.wording import printable
+from videoarray._stores import saved_index, user_cache, zarr_files
+
+FORMAT_VERSION = 1
+DIMENSIONS = ("time", "y", "x", "channel")
+INDEXES = "index"
+STAGED = ".staged-"
+REMOTE_FRAMES, REMOTE_BYTES = 16, 2**25  # read for each check of a remote store's claim
+
+
+@dataclass(frozen=True)
+class FrameCache:
+    """The cache of one video with one set of options. It holds no handle and pickles small."""
+
+    given: Place | None  # None: the cache folder of whoever reads, on whatever machine
+    key: str
+    source: str
+    shape: tuple[int, ...]
+    dtype: str
+    query: str | None = None  # as `Video.query`; None in a pickle that does not hold it
+
+    @property
+    def place(self) -> Place:
+        name = f"{self.key}-{self.query}" if self.query else self.key
+        return self.given or user_cache.folder() / "frames" / f"{name}.zarr"
+
+    def create(self, times: NDArray[np.float64], former_keys: Callable[[], set[str]]) -> bool:
+        """Claim the store and complete its metadata; False, after a warning, if it cannot be written.
+
+        A store that an earlier release filled wrongly for this video, under one of `former_keys`, is emptied.
+        One that holds something else is a VideoError.
+        """
+        try:
+            found = self._owner()
+            if (
+                found
+                and not self._is_own(found)
+                and any(replace(self, key=key)._is_own(found) for key in former_keys())
+            ):
+                message = f"{self.place}: an earlier release may have misread this video. It is filled again."
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
+                files.remove(self.place / "frames")
+                files.remove(self.place / INDEXES)
+                zarr_files.write_node(self.place, self._root())
+            self._claim()
+            for name, node in self._members().items():
+                if name != "time" and not _has_node(self.place / name):
+                    zarr_files.write_node(self.place / name, node, fence=self._fence())
+            if not self._holds_times(times):
+                zarr_files.write_array(self.place / "time", times, ["time"], self._fence())
+        except OSError as error:
+            self._warn(error)
+            return False
+        return True
+
+    def get(self, frames: Iterable[int]) -> list[NDArray[Any]]:
+        """The first of `frames` if it is cached, and from a remote store a few that follow it."""
+        found: list[NDArray[Any]] = []
+        for frame in frames:
+            if (pixels := self._read(int(frame))) is None:
+                break
+            found.append(pixels)
+            if self.place.local or len(found) >= min(REMOTE_FRAMES, REMOTE_BYTES // pixels.nbytes):
+                break
+        with contextlib.suppress(OSError):
+            if not found or self.given is None or self._is_own(self._owner()):
+                return found
+        return []
+
+    def _read(self, frame: int) -> NDArray[Any] | None:
+        frames = self.place / "frames"
+        try:
+            chunk = zarr_files.read_chunk(frames, frame, (1, *self.shape[1:]), self.dtype, compress=False)
+        except (zarr_files.GarbledError, OSError):
+            return None
+        if self.given is None:
+            with contextlib.suppress(OSError):  # the quota goes by the time of the last use
+                os.utime((frames / zarr_files.chunk_name(frame, len(self.shape))).url)
+        pixels: NDArray[Any] = chunk[0]
+        return pixels
+
+    def put(self, frame: int, pixels: NDArray[Any]) -> bool:
+        """False, after a warning, if the store cannot be written."""
+        try:
+            if self.given is None:
+                self._claim()
+            if self.given or user_cache.QUOTA.admit(pixels.nbytes + 4):
+                frames, fence = self.place / "frames", self._fence()
+                try:
+                    zarr_files.write_chunk(frames, frame, pixels[None], compress=False, fence=fence)
+                except FileNotFoundError:  # the store was deleted meanwhile
+                    self._claim()
+        except OSError as error:
+            self._warn(error)
+            return False
+        return True
+
+    def cached_frames(self) -> set[int]:
+        names = files.children(self.place / "frames")
+        return {int(found[1]) for name in names if (found := re.fullmatch(r"c\.(\d+)(\.0)+", name))}
+
+    def _fence(self) -> files.Fence | None:
+        prefix = f"{STAGED}{self.key[:8]}{self.query or ''}-"
+        return files.Fence(self.given, prefix, self._claim) if self.given else None
+
+    def _claim(self) -> None:
+        if not (found := self._owner()):
+            if self.given is None or not files.children(self.place):
+                self._remove_staged()
+                zarr_files.write_node(self.place, self._root(), replace=self.given is None)
+            found = self._owner()
+        if not self._is_own(found):
+            what = "something other than a frame cache, or a garbled one"
+            if found.get("kind") == "frames":
+                what = f"frames of another video, version or options ({printable(found.get('source'))})"
+            raise VideoError(
+                f"{self.place} holds {what}. It was left untouched: delete it, or give another store."
+            )
+
+    def _root(self) -> dict[str, Any]:
+        """The claim is text, since netCDF has no nested attributes and xarray passes it on."""
+        claim = {"kind": "frames", "format_version": FORMAT_VERSION, "key": self.key}
+        claim |= {"query": self.query, "source": self.source}
+        return zarr_files.group_node({"videoarray": json.dumps(claim)}, self._members())
+
+    def _is_own(self, claim: dict[str, Any]) -> bool:
+        stamp = [claim.get(key) for key in ("kind", "format_version", "key")]
+        same_query = self.query is None or claim.get("query") in (None, self.query)
+        return stamp == ["frames", FORMAT_VERSION, self.key] and same_query
+
+    def _remove_staged(self) -> None:
+        """A frame that another video staged while its store was being deleted may have been missed."""
+        if fence := self._fence():
+            for name in files.children(self.place, partial=True):
+                if name.startswith(STAGED) and not name.startswith(fence.prefix):
+                    files.remove(self.place / name)
+
+    def _owner(self) -> dict[str, Any]:
+        with contextlib.suppress(zarr_files.GarbledError):
+            found = zarr_files.own_attributes(zarr_files.read_node(self.place))
+            return found if self.given or found.get("key") == self.key else {}
+        return {}
+
+    def _members(self) -> dict[str, Any]:
+        dimensions = DIMENSIONS[: len(self.shape)]
+        return {
+            "frames": zarr_files.array_node(
+                self.shape, self.dtype, dimensions, rows_per_chunk=1, compress=False
+            ),
+            "time": zarr_files.array_node(self.shape[:1], "f8", ["time"]),
+            INDEXES: saved_index.FOLDER_NODE,
+        }
+
+    def _holds_times(self, times: NDArray[np.float64]) -> bool:
+        with contextlib.suppress(zarr_files.GarbledError):
+            stored = zarr_files.read_chunk(self.place / "time", 0, times.shape, "f8")
+            return _has_node(self.place / "time") and np.array_equal(stored, times)
+        return False
+
+    def _warn(self, error: OSError) -> None:
+        message = f"{self.place}: cannot write the frame cache ({error.strerror or error}). Reading goes on."
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def _has_node(place: Place) -> bool:
+    with contextlib.suppress(zarr_files.GarbledError):
+        return zarr_files.read_node(place) is not None
+    return False

@@ -1,1 +1,0 @@
-"""Plain values and settings that every other layer shares."""

@@ -1,0 +1,164 @@
+"""The fast paths, held by counting."""
+
+import clips
+import dask
+import numpy as np
+import pytest
+
+import videoarray as va
+from videoarray._decoding import cursor as cursors
+from videoarray._decoding import packets
+from videoarray._decoding.pool import POOL
+from videoarray._pixels.convert import Converter
+from videoarray._runtime import buffers, limits
+
+PICTURE_BYTES = 48 * 64 * 3 // 2 + 4096
+
+
+@pytest.fixture(autouse=True)
+def two_threads():
+    with dask.config.set({"videoarray.threads": 2}):
+        yield
+
+
+def test_a_jump_skips_what_nothing_refers_to_and_converts_one_frame(long_gops, counts, monkeypatch):
+    converted, convert = [], Converter.__call__
+    monkeypatch.setattr(Converter, "__call__", lambda *args: (converted.append(None), convert(*args))[1])
+    assert clips.number_of(va.VideoArray(long_gops)[380]) == 380
+    assert len(counts.packets) <= 105 and len(converted) == 1  # of 181 up to that frame
+
+
+def test_hevc_skips_too(tmp_path, counts):
+    video = va.VideoArray(clips.write(tmp_path / "hevc.mp4", 100, "libx265", gop=100, size=(64, 64)))
+    assert clips.number_of(video[90]) == 90
+    assert len(counts.packets) <= 60
+
+
+def test_every_tenth_frame_skips_as_well(long_gops, counts):
+    assert clips.numbers_of(va.VideoArray(long_gops)[::10]) == list(range(0, 600, 10))
+    assert len(counts.packets) <= 320
+
+
+@pytest.mark.parametrize("name", ["clip.mp4", "clip.ts"])
+def test_reading_on_never_seeks_again(long_gops, tmp_path, counts, name):
+    video = va.VideoArray(clips.remux(long_gops, tmp_path / name))
+    assert [clips.number_of(video[i]) for i in range(50, 450)] == list(range(50, 450))
+    assert len(counts.seeks) == 1 and len(counts.packets) <= 450
+
+
+def test_readers_that_take_turns_each_keep_a_decoder(long_gops, counts):
+    video = va.VideoArray(long_gops)
+    for step in range(50):
+        assert clips.numbers_of([video[20 + step], video[420 + step]]) == [20 + step, 420 + step]
+    assert len(counts.seeks) == 2
+
+
+@pytest.mark.parametrize(("pictures", "most_packets"), [(1000, 800), (50, 1500)])
+def test_stepping_back_does_not_decode_the_gop_each_time(long_gops, counts, pictures, most_packets):
+    video = va.VideoArray(long_gops)
+    with dask.config.set({"videoarray.picture-cache": pictures * PICTURE_BYTES}):
+        for frame in range(599, -1, -1):
+            assert clips.number_of(video[frame]) == frame
+            assert sum(len(cursor._kept) for cursor in POOL._idle) <= pictures + 32
+    assert len(counts.packets) <= most_packets
+
+
+def test_the_pool_is_bounded(clip, tmp_path):
+    with dask.config.set({"videoarray.decoders": 3}):
+        for number in range(6):
+            (path := tmp_path / f"{number}.mp4").write_bytes(clip.read_bytes())
+            va.VideoArray(path)[5]
+    assert len(POOL._idle) == 3
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mov", "a.mkv", "a.flv", "a.h264"])
+def test_packets_are_read_by_position(clip, tmp_path, monkeypatch, name):
+    video = va.VideoArray(clips.remux(clip, tmp_path / name))
+    monkeypatch.setattr(packets, "Demuxer", None)
+    assert clips.number_of(video[77]) == 77
+
+
+def test_a_large_buffer_is_used_again_only_once_no_view_of_it_is_left(monkeypatch):
+    monkeypatch.setattr(buffers, "IDLE_SECONDS", 30)
+    pool, shape, dtype = buffers.Buffers(), (20, 2**20), np.dtype("u1")
+    first = pool.empty(shape, dtype)
+    address, view = first.ctypes.data, first[3:][:2].T
+    del first
+    second = pool.empty(shape, dtype)
+    assert not np.shares_memory(second, view)
+    del view
+    assert pool.empty((21, 2**20), dtype).ctypes.data == address
+
+
+def test_two_videos_that_step_back_together_share_the_cache(long_gops, tmp_path, counts):
+    videos = [va.VideoArray(long_gops), va.VideoArray(clips.remux(long_gops, tmp_path / "twin.mkv"))]
+    with dask.config.set({"videoarray.picture-cache": 100 * PICTURE_BYTES}):
+        for frame in range(399, 199, -1):
+            assert clips.numbers_of(video[frame] for video in videos) == [frame, frame]
+    assert len(counts.packets) <= 3 * 400
+
+
+def test_a_long_read_keeps_no_pictures_wherever_its_decoder_was_before(long_gops, monkeypatch):
+    video, most, convert = va.VideoArray(long_gops), [], Converter.__call__
+    video[590:]
+    (cursor,) = POOL._idle
+    monkeypatch.setattr(
+        Converter, "__call__", lambda *args: (most.append(len(cursor._kept)), convert(*args))[1]
+    )
+    video[:200]
+    assert cursor.last_frame == 199 and max(most) <= 8
+
+
+def test_jumps_among_keyframes_reuse_one_decoder(tmp_path, counts):
+    video = va.VideoArray(clips.write(tmp_path / "a.avi", 30, "mjpeg", pix_fmt="yuvj420p"))
+    video[0]
+    counts.packets.clear()
+    with dask.config.set({"videoarray.picture-cache": 0}):
+        assert clips.numbers_of(video[i] for i in (20, 5, 29)) == [20, 5, 29]
+    assert len(counts.packets) == 3
+
+
+@pytest.fixture
+def rounds(monkeypatch):
+    """The packets of each round, by number."""
+    seen, decode = [], cursors.Cursor._decode
+
+    def noting(cursor, ledger, packets):
+        seen.append([packet.pts for packet in packets])
+        decode(cursor, ledger, packets)
+
+    monkeypatch.setattr(cursors.Cursor, "_decode", noting)
+    return seen
+
+
+@pytest.mark.parametrize(("size", "longest"), [((48, 64), 8), ((1080, 1920), 5), ((2160, 3840), 1)])
+def test_larger_pictures_go_in_shorter_rounds(tmp_path, rounds, size, longest):
+    count = 2 * longest
+    video = va.VideoArray(clips.write(tmp_path / "a.mp4", count, gop=50, size=size, params="bframes=0"))
+    assert clips.numbers_of(video[:]) == list(range(count))
+    assert [len(packets) for packets in rounds] == [longest, longest]
+
+
+@pytest.mark.parametrize("key", [0, 199, 203, 380, np.s_[5:9], np.s_[190:215], np.s_[::7], [3, 41, 590]])
+def test_rounds_decode_no_packet_that_one_at_a_time_would_not(long_gops, rounds, monkeypatch, key):
+    decoded = []
+    for most in (cursors.MOST_ROUND_PACKETS, 1):
+        monkeypatch.setattr(cursors, "MOST_ROUND_PACKETS", most)
+        POOL.reset()
+        rounds.clear()
+        frames = va.VideoArray(long_gops)[key].reshape(-1, 48, 64, 3)
+        assert clips.numbers_of(frames) == np.ravel(np.arange(600)[key]).tolist()
+        decoded.append(sorted(packet for packets in rounds for packet in packets))
+    assert decoded[0] == decoded[1]
+
+
+@pytest.mark.parametrize(("cores", "expected"), [(2, 8), (16, 2)])
+def test_only_a_pass_that_has_every_core_starts_spare_threads(tmp_path, monkeypatch, cores, expected):
+    video = va.VideoArray(clips.write(tmp_path / "a.mp4", 12))
+    threads, decode = set(), cursors.Decoder.decode
+    monkeypatch.setattr(limits, "_cores", lambda: cores)
+    monkeypatch.setattr(cursors.Decoder, "decode", lambda d, p: threads.add(d.threads) or decode(d, p))
+    with dask.config.set({"videoarray.threads": 2}):
+        assert (clips.number_of(video[7]), threads) == (7, {2})
+        threads.clear()
+        assert (clips.numbers_of(video), threads) == (list(range(12)), {expected})

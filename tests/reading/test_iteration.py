@@ -1,0 +1,184 @@
+"""``for frame in video``: GOPs side by side, in bounded memory, with nothing left running."""
+
+import itertools
+import os
+import subprocess
+import sys
+import threading
+import weakref
+
+import clips
+import dask
+import numpy as np
+import pytest
+
+import videoarray as va
+from videoarray._decoding.decoder import Decoder
+from videoarray._reading.frame_reader import Reader
+from videoarray._runtime import buffers, limits
+from videoarray._runtime.look_ahead import LookAhead
+
+FRAME_BYTES = 48 * 64 * 3
+
+
+@pytest.fixture(autouse=True)
+def two_threads():
+    with dask.config.set({"videoarray.threads": 2}):
+        yield
+
+
+@pytest.fixture
+def decoder_threads(monkeypatch):
+    """For each packet decoded, how many threads its decoder has."""
+    seen, decode = [], Decoder.decode
+
+    def noting(decoder, packet):
+        seen.extend([decoder.threads] * (packet is not None))
+        return decode(decoder, packet)
+
+    monkeypatch.setattr(Decoder, "decode", noting)
+    return seen
+
+
+def settle():
+    for thread in threading.enumerate():
+        if thread.name == "videoarray":
+            thread.join(30)
+            assert not thread.is_alive()
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3, 8])
+@pytest.mark.parametrize("room", [0, 200 * FRAME_BYTES, "1GiB"])
+def test_each_frame_comes_once_in_order_and_is_the_users_own(long_gops, counts, threads, room):
+    with dask.config.set({"videoarray.threads": threads, "videoarray.look-ahead": room}):
+        frames = list(va.VideoArray(long_gops))
+    np.testing.assert_array_equal(frames, clips.play(long_gops))
+    assert all(frame.flags.writeable and frame.flags.c_contiguous for frame in frames)
+    assert len(counts.packets) == 600
+
+
+@pytest.mark.parametrize(
+    ("cores", "room", "expected"), [(2, 200 * FRAME_BYTES, 1), (2, 199 * FRAME_BYTES, 8), (64, 0, 2)]
+)
+def test_a_gop_has_a_core_of_its_own_if_it_fits_and_else_the_decoder_has_threads(
+    long_gops, decoder_threads, monkeypatch, cores, room, expected
+):
+    monkeypatch.setattr(limits, "_cores", lambda: cores)
+    with dask.config.set({"videoarray.look-ahead": room}):
+        assert clips.numbers_of(va.VideoArray(long_gops)) == list(range(600))
+    assert set(decoder_threads) == {expected}
+
+
+def test_a_decoder_without_threads_gets_a_second_run_that_fits_only_in_part(tmp_path, counts):
+    path = clips.write(tmp_path / "a.avi", 600, "mpeg4", gop=300, options={"sc_threshold": "1000000"})
+    with dask.config.set({"videoarray.look-ahead": 100 * FRAME_BYTES}):
+        assert clips.numbers_of(va.VideoArray(path)) == list(range(600))
+    assert len(counts.seeks) == 2
+
+
+def test_the_last_runs_are_short_so_that_no_core_is_left_to_finish_alone(tmp_path, counts, monkeypatch):
+    video = va.VideoArray(clips.write(tmp_path / "a.mp4", 1280, gop=16))
+    asked, pending = [], Reader.pending
+    monkeypatch.setattr(Reader, "pending", lambda *args: (asked.append(len(args[1])), pending(*args))[1])
+    assert clips.numbers_of(video) == list(range(1280))
+    assert asked == [256] * 3 + [64] * 8 and len(counts.packets) == 1280
+
+
+def test_a_paused_iterator_stops_when_its_room_is_full(long_gops, tmp_path, counts):
+    video = va.VideoArray(clips.remux(long_gops, tmp_path / "long.mp4", repeats=5))
+    with dask.config.set({"videoarray.look-ahead": 200 * FRAME_BYTES}):
+        frames = iter(video)
+        assert clips.numbers_of(itertools.islice(frames, 500)) == list(range(500))
+    settle()
+    assert 500 < len(counts.packets) <= 500 + 200 + 4 * 32
+    assert clips.numbers_of(frames) == [number % 600 for number in range(500, 3000)]
+
+
+def test_streams_run_side_by_side():
+    second_began = threading.Event()
+
+    def first():
+        yield second_began.wait(30)
+
+    def second():
+        second_began.set()
+        yield "second"
+
+    assert list(LookAhead([first(), iter(()), second()], threads=2, most_items=8)) == [True, "second"]
+
+
+def test_a_slow_caller_is_not_given_all_the_room():
+    made = []
+    streams = ((made.append(None) or n for n in range(k, k + 500)) for k in range(0, 5000, 500))
+    for number in LookAhead(streams, threads=2, most_items=1000):
+        settle()
+        assert len(made) - number < 50
+        if number == 1200:
+            break
+
+
+def test_a_failure_comes_in_its_turn_and_ends_the_work():
+    def failing():
+        yield 100
+        raise OSError("lost")
+
+    items = iter(LookAhead([iter(range(100)), failing(), itertools.count(101)], threads=3, most_items=500))
+    assert list(itertools.islice(items, 101)) == list(range(101))
+    with pytest.raises(OSError, match="lost"):
+        next(items)
+    settle()
+
+
+def test_errors_raise_gives_every_frame_before_the_damage(long_gops, tmp_path):
+    path = clips.remux(long_gops, tmp_path / "hole.mp4")
+    clips.overwrite(path, *clips.packet_spans(path)[245])
+    first_damaged, seen = va.VideoArray(path).check().damaged[0], []
+    with pytest.raises(va.DecodeError):
+        seen.extend(map(clips.number_of, va.VideoArray(path, errors="raise")))
+    assert first_damaged > 232 and seen == list(range(first_damaged))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="fork is safe on Linux only")
+@pytest.mark.parametrize("room", ["0", "1GiB"])
+def test_parent_and_child_both_finish_an_iterator(long_gops, room):
+    code = f"""
+import os, clips, dask, videoarray
+dask.config.set({{"videoarray.threads": 2, "videoarray.look-ahead": {room!r}}})
+frames = iter(videoarray.VideoArray({str(long_gops)!r}))
+[next(frames) for _ in range(50)]
+pid = os.fork()
+assert clips.numbers_of(frames) == list(range(50, 600))
+assert not pid or os.waitpid(pid, 0)[1] == 0
+"""
+    tests = os.path.dirname(clips.__file__)
+    subprocess.run([sys.executable, "-W", "ignore", "-c", code], check=True, timeout=90, cwd=tests)
+
+
+def test_a_frames_memory_is_used_again_only_once_the_user_has_let_go(long_gops, tmp_path, monkeypatch):
+    made, kept, empty = [], {}, np.empty
+
+    def noting(shape, *args, **kwargs):
+        made.extend([None] * (shape == FRAME_BYTES))
+        return empty(shape, *args, **kwargs)
+
+    monkeypatch.setattr(np, "empty", noting)
+    monkeypatch.setattr(buffers, "SMALLEST_SLOT_BYTES", FRAME_BYTES)
+    video = va.VideoArray(clips.remux(long_gops, tmp_path / "thrice.mp4", repeats=3))
+    with dask.config.set({"videoarray.look-ahead": 200 * FRAME_BYTES}):
+        for number, frame in enumerate(video):
+            if number % 50 == 0:
+                kept[number] = frame[::-1][::-1]
+            else:
+                frame[:] = 0
+    assert clips.numbers_of(kept.values()) == [number % 600 for number in kept]
+    assert 0 < len(made) <= 200 + 6 * 32 + len(kept)
+
+
+def test_a_kept_frame_does_not_keep_the_others_memory():
+    slots = buffers.Slots((buffers.SMALLEST_SLOT_BYTES,), np.dtype("u1"), 8)
+    kept, dropped = slots.empty(), slots.empty()
+    memory = weakref.ref(dropped.base.base.obj)
+    del dropped
+    assert memory() is not None
+    del slots
+    assert memory() is None and kept.flags.writeable
