@@ -5,13 +5,14 @@ from types import SimpleNamespace
 import clips
 import pytest
 
+from videoarray._decoding import pool
 from videoarray._decoding.cursor import Cursor
 from videoarray._decoding.decoder import Decoder
-from videoarray._decoding.pool import POOL
 from videoarray._io.place import Place
 from videoarray._io.remote.byte_cache import BYTE_CACHE
+from videoarray._pixels.convert import IDLE_SCALERS
 from videoarray._reading import policy
-from videoarray._reading.stepping_ahead import PLAYERS
+from videoarray._reading.single_frames import PLAYERS
 from videoarray._scanning import reuse
 from videoarray._stores import user_cache
 
@@ -25,8 +26,11 @@ def fresh_process(tmp_path_factory, monkeypatch):
     home = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("XDG_CACHE_HOME", str(home))  # for the processes that a test starts
     monkeypatch.setattr(user_cache, "folder", lambda: Place(str(home / "videoarray"), True))
-    for reset in (PLAYERS.reset, POOL.reset, BYTE_CACHE.clear, policy._said.cache_clear):
-        reset()
+    for player in PLAYERS.items():
+        player.stop()
+    for kept in (PLAYERS, pool.IDLE, IDLE_SCALERS, BYTE_CACHE):
+        kept.clear()
+    policy._said.cache_clear()
 
 
 @pytest.fixture(scope="session")

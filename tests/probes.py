@@ -11,10 +11,10 @@ import clips
 import numpy as np
 
 from videoarray._decoding.decoder import Decoder
-from videoarray._decoding.pool import POOL
+from videoarray._decoding.pool import IDLE
 from videoarray._inference import task
 from videoarray._io.place import Place
-from videoarray._reading import segment
+from videoarray._reading import batches
 from videoarray._scanning import reuse
 from videoarray._stores import user_cache
 
@@ -38,11 +38,11 @@ def dask_setup(worker):
         seen["scans"].append(None)
         return scan(*args)
 
-    Decoder.decode, reuse.scan, segment.scan = counted_decode, counted_scan, counted_scan
+    Decoder.decode, reuse.scan, batches.scan = counted_decode, counted_scan, counted_scan
 
 
 def reset():
-    POOL.reset()
+    IDLE.clear()
     for log in seen.values():
         log.clear()
 

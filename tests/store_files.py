@@ -5,6 +5,10 @@ import os
 import random
 import shutil
 
+import zarr
+
+import videoarray as va
+
 SEEDS = range(int(os.environ.get("STORE_MUTATIONS", "60")))
 ODD_VALUES = (None, True, -1, 0, 1.5, 10**30, float("nan"), "", "x", [], [[]], {}, {"kind": []})
 
@@ -60,3 +64,9 @@ def edit_metadata(store, **changes):
     node = json.loads((store / "zarr.json").read_text())
     node["attributes"]["videoarray"].update(changes)
     (store / "zarr.json").write_text(json.dumps(node))
+
+
+def saved_index_of(path):
+    """A video's index, as docs/formats.md describes it."""
+    va.VideoArray(path, index=(store := f"{path}.seen.zarr"))
+    return zarr.open(store, mode="r")

@@ -5,8 +5,9 @@ import videoarray
 
 PACKAGE = Path(videoarray.__file__).parent
 LAYERS = (
-    *("_values", "_bitstream", "_storage", "_planning", "_decoding", "_scanning", "_reading", "_views"),
-    *("_array", "_sample", "_inference", "__init__", "_apps", "__main__"),
+    *("_pickled", "_model", "_runtime", "_bitstream", "_io", "_stores", "_planning", "_pixels", "_decoding"),
+    *("_scanning", "_reading", "_views", "_array", "_sample", "_inference", "_legacy", "__init__", "_apps"),
+    "__main__",
 )
 
 
@@ -30,7 +31,7 @@ def imports():
 
 def test_imports_run_one_way():
     graph = imports()
-    assert "_reading.video" in graph["_array"]
+    assert "_reading.opened_video" in graph["_array"]
     for module, used in graph.items():
         for other in used:
             assert LAYERS.index(other.split(".")[0]) <= LAYERS.index(module.split(".")[0]), (
@@ -44,6 +45,8 @@ def test_imports_run_one_way():
 def test_nothing_is_public_by_accident():
     names = {
         "imread",
+        "Info",
+        "Report",
         "VideoArray",
         "map_frames",
         "sample_video",
@@ -55,3 +58,9 @@ def test_nothing_is_public_by_accident():
     members = "shape dtype ndim size times frame_at locate keyframes fps info to_dask to_xarray check close"
     assert {name for name in dir(videoarray.VideoArray) if name[0] != "_"} == set(members.split())
     assert (PACKAGE / "py.typed").exists()
+
+
+def test_every_class_says_what_it_is():
+    trees = (ast.parse(path.read_text(encoding="utf-8")) for path in PACKAGE.rglob("*.py"))
+    classes = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
+    assert classes and [node.name for node in classes if not ast.get_docstring(node)] == []

@@ -1,8 +1,22 @@
 """Any video file as a lazy, frame-exact array."""
 
+from videoarray import _legacy
 from videoarray._array import VideoArray, imread
 from videoarray._inference.map_frames import map_frames
 from videoarray._model.errors import DecodeError, DecodeWarning, VideoError
+from videoarray._model.facts import Info, Report
 from videoarray._sample import sample_video
 
-__all__ = ["DecodeError", "DecodeWarning", "VideoArray", "VideoError", "imread", "map_frames", "sample_video"]
+__all__ = [
+    "DecodeError",
+    "DecodeWarning",
+    "Info",
+    "Report",
+    "VideoArray",
+    "VideoError",
+    "imread",
+    "map_frames",
+    "sample_video",
+]
+
+_legacy.install()

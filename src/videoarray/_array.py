@@ -2,29 +2,30 @@
 
 import math
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import astuple
 from typing import TYPE_CHECKING, Any, Self, overload
 
-import dask.array
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from videoarray._decoding.pool import POOL
+from videoarray._decoding import pool
 from videoarray._io.finding import Sources, find_segments
-from videoarray._model.options import PathLike, check_options
+from videoarray._io.place import Place
+from videoarray._model.facts import Info, Report
+from videoarray._model.lazy import cached_property
+from videoarray._model.options import Options, PathLike, Pixels, check_options
 from videoarray._model.timeline import frames_at
 from videoarray._planning.chunks import check_chunks
 from videoarray._planning.selecting import Selection, normalise
-from videoarray._reading import passes
-from videoarray._reading.findings import Report
+from videoarray._reading import arrays, passes, single_frames
+from videoarray._reading.findings import warn_if_cut_short
 from videoarray._reading.iteration import iterate
-from videoarray._reading.opened_video import Info, Video
-from videoarray._runtime.forking import cached_property
-from videoarray._runtime.limits import thread_budget
-from videoarray._runtime.threads import fair_share
-from videoarray._views import card, frame_array, labelled
+from videoarray._reading.opened_video import Video
+from videoarray._views import card, labelled
 
 if TYPE_CHECKING:
+    import dask.array
     import xarray
 
 
@@ -69,6 +70,7 @@ class VideoArray:
     """
 
     __module__ = "videoarray"
+    _upgrade_state: Callable[[dict[str, Any]], dict[str, Any]]  # for older pickles; `_legacy` sets it
 
     def __init__(
         self,
@@ -98,17 +100,23 @@ class VideoArray:
             storage_options=storage_options,
         )
         self._places = find_segments(source, self._options.storage_options)
-        self._identity: str | None = None
-        self._identity = self._video.identity
-        self._video.warn_if_cut_short()
+        self._id: str | None = None
+        self._id = self._video.id
+        warn_if_cut_short(self._video)
 
     @cached_property
     def _video(self) -> Video:
         """An unpickled array opens its files when it is first used."""
-        return Video(self._places, self._options, self._identity)
+        return Video(self._places, self._options, self._id)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_video"}
+        options = {**vars(self._options), "pixels": astuple(self._options.pixels)}
+        return {"places": [place.plain() for place in self._places], "options": options, "id": self._id}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = state if "places" in state else self._upgrade_state(state)
+        self._places, self._id = [Place(*plain) for plain in state["places"]], state["id"]
+        self._options = Options(**{**state["options"], "pixels": Pixels(*state["options"]["pixels"])})
 
     def __dask_tokenize__(self) -> tuple[Any, ...]:
         return self._video.reader.token, self._options.timestamps is not None and self.times.tobytes()
@@ -121,7 +129,7 @@ class VideoArray:
     @property
     def dtype(self) -> np.dtype[Any]:
         """uint8 or uint16."""
-        return self._video.reader.dtype
+        return self._video.dtype
 
     @property
     def ndim(self) -> int:
@@ -158,15 +166,14 @@ class VideoArray:
         """Decode just the frames that `key` selects, in file order and each GOP at most once."""
         reader, length = self._video.reader, len(self)
         if type(key) is int and -length <= key < length:  # the commonest key needs no taking apart
-            with fair_share() as threads:
-                return reader.hand_over(reader.one(key % length, threads))
+            return single_frames.one_frame(reader, key % length)
         selection, rest = Selection.whole(self.shape).narrowed(key)
-        array = reader.select(selection)
+        array = arrays.select(reader, selection)
         return array if rest is None else array[rest]
 
     def __iter__(self) -> Iterator[NDArray[Any]]:
         """Every frame in turn, in bounded memory."""
-        return iterate(self._video.reader, len(self), thread_budget())
+        return iterate(self._video.reader)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
@@ -189,11 +196,13 @@ class VideoArray:
     def locate(self, frame: int) -> tuple[str, int]:
         """The path or URL (without credentials) of the file that holds a frame, and its number there."""
         number = normalise(operator.index(frame), self.shape[:1])[0]
-        segment = self._video.reader.segment_of(number)
-        return segment.source.place.name, number - segment.file_start
+        place, own_number = self._video.reader.locate(number)
+        return place.name, own_number
 
-    def to_dask(self, chunks: int | str = "auto") -> dask.array.Array:
+    def to_dask(self, chunks: int | str = "auto") -> "dask.array.Array":
         """The frames as a dask array. See `imread` for `chunks`."""
+        from videoarray._views import frame_array  # dask.array takes long to import
+
         return frame_array.to_dask(self._video, chunks)
 
     def to_xarray(self, chunks: int | str = "auto") -> "xarray.DataArray":
@@ -207,8 +216,8 @@ class VideoArray:
     def close(self) -> None:
         """Free this video's idle decoders and their pictures now. It can still be read afterwards."""
         if "_video" in vars(self):
-            for segment in self._video.reader.segments:
-                POOL.release(segment.source.token)
+            single_frames.release(self._video.reader)
+            pool.release(self._video.streams)
 
     def __enter__(self) -> Self:
         return self
@@ -237,7 +246,7 @@ def imread(
     frame_cache: PathLike | bool | None = None,
     timestamps: ArrayLike | None = None,
     storage_options: Mapping[str, Any] | None = None,
-) -> dask.array.Array:
+) -> "dask.array.Array":
     """Open a video as a dask array whose chunks follow its keyframes.
 
     A task seeks once and decodes one contiguous run. Indexing the array reads only the frames selected.
@@ -254,16 +263,5 @@ def imread(
         As for `VideoArray`.
     """
     check_chunks(chunks)
-    return VideoArray(
-        source,
-        format=format,
-        height=height,
-        width=width,
-        rotate=rotate,
-        stream=stream,
-        errors=errors,
-        index=index,
-        frame_cache=frame_cache,
-        timestamps=timestamps,
-        storage_options=storage_options,
-    ).to_dask(chunks)
+    options = {name: value for name, value in locals().items() if name != "chunks"}
+    return VideoArray(**options).to_dask(chunks)

@@ -10,11 +10,13 @@ import crafted
 import dask
 import numpy as np
 import pytest
+from store_files import saved_index_of
 
 import videoarray as va
 from videoarray._decoding.decoder import Decoder, make_packet
-from videoarray._decoding.pool import POOL
+from videoarray._decoding.pool import IDLE
 from videoarray._model.index import FOLLOWS_HOLE
+from videoarray._reading.batches import batches
 from videoarray._reading.policy import MOST_MESSAGES
 
 quietly = pytest.mark.filterwarnings("ignore::videoarray.DecodeWarning")
@@ -79,7 +81,7 @@ def key_packets(path):
 
 def refused(path, order, truth):
     """The frames for which errors="raise" raises, read one at a time. All others must be exact."""
-    POOL.reset()
+    IDLE.clear()
     video, found = va.VideoArray(path, errors="raise"), set()
     for number in order:
         try:
@@ -174,7 +176,7 @@ def test_threads_do_not_hide_damage(tmp_path):
             container.streams.video[0].codec_context.thread_count = 1
             assert [frame.is_corrupt for frame in container.decode(video=0)].index(True) == packet
         for threads in (2, 4, 8) * 3:
-            POOL.reset()
+            IDLE.clear()
             with dask.config.set({"videoarray.threads": threads}), pytest.raises(va.DecodeError):
                 va.VideoArray(path, errors="raise")[packet]
 
@@ -183,7 +185,7 @@ def assert_threads_see_damage(path):
     with dask.config.set({"videoarray.threads": 1}):
         frame = va.VideoArray(path).check().damaged[0]
     for threads in (2, 4, 8) * 5:
-        POOL.reset()
+        IDLE.clear()
         with dask.config.set({"videoarray.threads": threads}), pytest.raises(va.DecodeError):
             va.VideoArray(path, errors="raise")[frame]
 
@@ -215,10 +217,19 @@ def test_threads_do_not_hide_damage_where_b_frames_begin_part_way(tmp_path, pack
 def test_av1_gives_each_picture_with_its_packet(sound):
     """So an error cannot come after the picture that it is about."""
     path, _ = sound("av1.mp4")
-    header = va.VideoArray(path)._video.indexes[0].header
-    decoder = Decoder(header.decoder, header.decoder_settings, bytes.fromhex(header.extradata), 4, True)
+    header = saved_index_of(path).attrs["videoarray"]["header"]
+    decoder = Decoder(
+        header["decoder"], header["decoder_settings"], bytes.fromhex(header["extradata"]), 4, True
+    )
     for number, (data, _) in enumerate(crafted.payloads(path)):
         assert [picture.pts for picture in decoder.decode(make_packet(data, number))] == [number]
+
+
+def statuses_in_one_run(video, frames, threads=1):
+    """By one decoder, which no public call would use for several GOPs when it has several threads."""
+    with dask.config.set({"videoarray.threads": threads}):
+        (batch,) = batches(video._video.reader, frames, len(frames), threads, None)
+    return [batch.damage.get(frame, [0])[0] for frame in frames]
 
 
 @quietly
@@ -229,11 +240,11 @@ def test_threads_change_no_frames_status(sound, name, tmp_path):
     for packet in range(13, 60, 4):
         start, stop = spans[packet]
         path = shutil.copy(source, tmp_path / f"{packet}-{name}")
-        reader = va.VideoArray(clips.overwrite(path, start + (stop - start) // 8, stop, packet))._video.reader
+        video = va.VideoArray(clips.overwrite(path, start + (stop - start) // 8, stop, packet))
         found = []
         for threads in (1, 2, 6):
-            POOL.reset()
-            found.append([frame.status for frame in reader.frames(range(60), threads)])
+            IDLE.clear()
+            found.append(statuses_in_one_run(video, range(60), threads))
         assert found[0] == found[1] == found[2]
         damaged += any(found[0])
     assert damaged
@@ -242,12 +253,12 @@ def test_threads_change_no_frames_status(sound, name, tmp_path):
 def statuses(path):
     """Each frame's status, once it is shown to be the same alone as in a pass."""
     video = va.VideoArray(path, index=False)
-    reader, alone = video._video.reader, []
+    alone = []
     for number in range(len(video)):
-        POOL.reset()
-        alone.append(reader.one(number, 1).status)
-    POOL.reset()
-    assert alone == [frame.status for frame in reader.frames(range(len(video)))]
+        IDLE.clear()
+        alone += statuses_in_one_run(video, range(number, number + 1))
+    IDLE.clear()
+    assert alone == statuses_in_one_run(video, range(len(video)))
     return alone
 
 
@@ -272,8 +283,8 @@ def test_a_keyframe_just_after_a_hole_is_sound(tmp_path, name):
     for lost in range(1, 9):  # so that the hole falls at each place in a round
         path = shutil.copy(source, tmp_path / f"{lost}.mkv")
         video = va.VideoArray(clips.overwrite(path, spans[key - lost - 1][1] + 8, spans[key - 1][1], seed=1))
-        index, first = video._video.indexes[0], video.keyframes[2]
-        assert index.packet_flags[index.key_packets[2]] == FOLLOWS_HOLE
+        index, first = saved_index_of(path), video.keyframes[2]
+        assert index["packet_flags"][index["key_packets"][2]] == FOLLOWS_HOLE
         assert not any(statuses(path)[first:])
         np.testing.assert_array_equal(video[first:], truth[first - len(video) :])
 

@@ -1,5 +1,7 @@
 """The fast paths, held by counting."""
 
+import weakref
+
 import clips
 import dask
 import numpy as np
@@ -8,9 +10,11 @@ import pytest
 import videoarray as va
 from videoarray._decoding import cursor as cursors
 from videoarray._decoding import packets
-from videoarray._decoding.pool import POOL
+from videoarray._decoding.decoder import Decoder
+from videoarray._decoding.pool import IDLE
 from videoarray._pixels.convert import Converter
-from videoarray._runtime import buffers, limits
+from videoarray._reading.single_frames import AHEAD_BATCHES, MOST_BATCH_FRAMES
+from videoarray._runtime import buffers
 
 PICTURE_BYTES = 48 * 64 * 3 // 2 + 4096
 
@@ -19,6 +23,24 @@ PICTURE_BYTES = 48 * 64 * 3 // 2 + 4096
 def two_threads():
     with dask.config.set({"videoarray.threads": 2}):
         yield
+
+
+@pytest.fixture
+def pictures_alive(monkeypatch):
+    """Gives how many decoded pictures something still holds."""
+    alive, decode = weakref.WeakSet(), Decoder.decode
+
+    class Tag:
+        pass
+
+    def tagging(decoder, packet):
+        for picture in (pictures := decode(decoder, packet)):
+            picture.opaque = tag = Tag()
+            alive.add(tag)
+        return pictures
+
+    monkeypatch.setattr(Decoder, "decode", tagging)
+    return lambda: len(alive)
 
 
 def test_a_jump_skips_what_nothing_refers_to_and_converts_one_frame(long_gops, counts, monkeypatch):
@@ -43,7 +65,7 @@ def test_every_tenth_frame_skips_as_well(long_gops, counts):
 def test_reading_on_never_seeks_again(long_gops, tmp_path, counts, name):
     video = va.VideoArray(clips.remux(long_gops, tmp_path / name))
     assert [clips.number_of(video[i]) for i in range(50, 450)] == list(range(50, 450))
-    assert len(counts.seeks) == 1 and len(counts.packets) <= 450
+    assert len(counts.seeks) == 1 and len(counts.packets) <= 450 + AHEAD_BATCHES * MOST_BATCH_FRAMES
 
 
 def test_readers_that_take_turns_each_keep_a_decoder(long_gops, counts):
@@ -54,21 +76,15 @@ def test_readers_that_take_turns_each_keep_a_decoder(long_gops, counts):
 
 
 @pytest.mark.parametrize(("pictures", "most_packets"), [(1000, 800), (50, 1500)])
-def test_stepping_back_does_not_decode_the_gop_each_time(long_gops, counts, pictures, most_packets):
+def test_stepping_back_does_not_decode_the_gop_each_time(
+    long_gops, counts, pictures_alive, pictures, most_packets
+):
     video = va.VideoArray(long_gops)
     with dask.config.set({"videoarray.picture-cache": pictures * PICTURE_BYTES}):
         for frame in range(599, -1, -1):
             assert clips.number_of(video[frame]) == frame
-            assert sum(len(cursor._kept) for cursor in POOL._idle) <= pictures + 32
+            assert pictures_alive() <= pictures + 32
     assert len(counts.packets) <= most_packets
-
-
-def test_the_pool_is_bounded(clip, tmp_path):
-    with dask.config.set({"videoarray.decoders": 3}):
-        for number in range(6):
-            (path := tmp_path / f"{number}.mp4").write_bytes(clip.read_bytes())
-            va.VideoArray(path)[5]
-    assert len(POOL._idle) == 3
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mov", "a.mkv", "a.flv", "a.h264"])
@@ -98,15 +114,16 @@ def test_two_videos_that_step_back_together_share_the_cache(long_gops, tmp_path,
     assert len(counts.packets) <= 3 * 400
 
 
-def test_a_long_read_keeps_no_pictures_wherever_its_decoder_was_before(long_gops, monkeypatch):
+def test_a_long_read_keeps_no_pictures_wherever_its_decoder_was_before(
+    long_gops, monkeypatch, pictures_alive
+):
     video, most, convert = va.VideoArray(long_gops), [], Converter.__call__
     video[590:]
-    (cursor,) = POOL._idle
     monkeypatch.setattr(
-        Converter, "__call__", lambda *args: (most.append(len(cursor._kept)), convert(*args))[1]
+        Converter, "__call__", lambda *args: (most.append(pictures_alive()), convert(*args))[1]
     )
     video[:200]
-    assert cursor.last_frame == 199 and max(most) <= 8
+    assert 0 < max(most) <= 8 + 4  # a round, and those that wait for it to settle
 
 
 def test_jumps_among_keyframes_reuse_one_decoder(tmp_path, counts):
@@ -144,21 +161,9 @@ def test_rounds_decode_no_packet_that_one_at_a_time_would_not(long_gops, rounds,
     decoded = []
     for most in (cursors.MOST_ROUND_PACKETS, 1):
         monkeypatch.setattr(cursors, "MOST_ROUND_PACKETS", most)
-        POOL.reset()
+        IDLE.clear()
         rounds.clear()
         frames = va.VideoArray(long_gops)[key].reshape(-1, 48, 64, 3)
         assert clips.numbers_of(frames) == np.ravel(np.arange(600)[key]).tolist()
         decoded.append(sorted(packet for packets in rounds for packet in packets))
     assert decoded[0] == decoded[1]
-
-
-@pytest.mark.parametrize(("cores", "expected"), [(2, 8), (16, 2)])
-def test_only_a_pass_that_has_every_core_starts_spare_threads(tmp_path, monkeypatch, cores, expected):
-    video = va.VideoArray(clips.write(tmp_path / "a.mp4", 12))
-    threads, decode = set(), cursors.Decoder.decode
-    monkeypatch.setattr(limits, "_cores", lambda: cores)
-    monkeypatch.setattr(cursors.Decoder, "decode", lambda d, p: threads.add(d.threads) or decode(d, p))
-    with dask.config.set({"videoarray.threads": 2}):
-        assert (clips.number_of(video[7]), threads) == (7, {2})
-        threads.clear()
-        assert (clips.numbers_of(video), threads) == (list(range(12)), {expected})

@@ -15,7 +15,7 @@ from qtpy.QtTest import QTest
 from qtpy.QtWidgets import QApplication
 
 import videoarray as va
-from videoarray._reading.stepping_ahead import AHEAD_FRAMES
+from videoarray._reading.single_frames import AHEAD_BATCHES
 
 
 @pytest.fixture(scope="module")
@@ -100,7 +100,7 @@ def test_playing_reads_ahead(viewer, tmp_path, counts):
     counts.packets.clear()
     for frame in range(1, 11):
         slide(viewer, frame)
-    assert len(counts.packets) >= 10 + AHEAD_FRAMES
+    assert len(counts.packets) >= 10 + AHEAD_BATCHES
     assert on_screen(viewer) == 10
 
 

@@ -54,8 +54,9 @@ def fuzz_container(container, data):
 
     if container == "mp4":
         mp4.fragment_holes(read, len(data))
-        if moov := mp4.read_moov(read, len(data)):
-            mp4.composition_offsets(moov, 1, np.array([48]), 100_000_000)
+        if mp4.read_moov(read, len(data)):
+            track = mp4.Track(read, len(data), 1)
+            track.composition_offsets(np.array([48]), 100_000_000), track.edits(), track.crop(48, 64)
         return
     framing.is_cut_short(container, read, len(data))
     framing.break_after(container, read, len(data) // 2, len(data))

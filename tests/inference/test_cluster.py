@@ -30,7 +30,7 @@ from probes import Traced, wait_for
 from servers import serve
 
 import videoarray as va
-from videoarray._inference.calls import clients_of_runs
+from videoarray._inference.calls import clients_of_calls
 from videoarray._inference.task import REPORT_SECONDS
 
 QUIET = {"batch_size": 5, "progress": False}
@@ -254,7 +254,7 @@ def test_resume_after_the_client_ends(client, url, expected, tmp_path, end):
             process.kill()
         else:
             process.send_signal(signal.SIGINT)
-            wait_for(lambda: not any(client.run(clients_of_runs).values()))
+            wait_for(lambda: not any(client.run(clients_of_calls).values()))
             first.let_go()
         assert process.wait() != 0
     first.let_go()
@@ -286,7 +286,7 @@ def test_ctrl_c_waits_for_a_safe_moment_unless_it_is_repeated(client, url, monke
     with pytest.raises(KeyboardInterrupt):
         va.map_frames(probes.model, url, **QUIET)
     assert len(fetched) == (0 if presses == 2 else 1)
-    assert not any(client.run(clients_of_runs).values())
+    assert not any(client.run(clients_of_calls).values())
     assert signal.getsignal(signal.SIGINT) is handler
 
 

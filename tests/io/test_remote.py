@@ -26,7 +26,7 @@ from servers import serve
 import videoarray as va
 from videoarray._apps.cli import main
 from videoarray._decoding.demuxer import SourceFile
-from videoarray._decoding.pool import POOL
+from videoarray._decoding.pool import IDLE
 from videoarray._io import retries
 from videoarray._io.remote import ranges
 from videoarray._io.remote.byte_cache import BYTE_CACHE
@@ -46,7 +46,7 @@ KINDS = {
 
 
 def go_cold():
-    POOL.reset()
+    IDLE.clear()
     BYTE_CACHE.clear()
 
 

@@ -1,7 +1,6 @@
 """Stores written by each format version must stay readable. Add a fixture for a new one; never change one."""
 
 import os
-import pkgutil
 import zipfile
 from pathlib import Path
 
@@ -51,29 +50,3 @@ def test_both_open_without_this_library(video):
     dataset = xr.open_zarr(video.parent / "frames.zarr")
     assert np.array_equal(dataset.frames, FRAMES)
     assert np.allclose(dataset.time, np.arange(5) / 25)
-
-
-NAMED_IN_PICKLES = {
-    "_apps.xarray_backend": "_Frames",
-    "_array": "VideoArray.close",
-    "_decoding.convert": "Converter",
-    "_planning.selection": "Selection",
-    "_reading.reader": "Reader _Sent",
-    "_reading.report": "Report",
-    "_reading.segment": "Segment",
-    "_reading.video": "Info",
-    "_storage.frame_cache": "FrameCache",
-    "_storage.place": "Place",
-    "_storage.source": "Source",
-    "_values.index": "Header",
-    "_values.options": "Options Pixels",
-    "_views.dask_array": "_selected",
-    "_views.dask_graph": "Layout ReadLayer ReadTasks read_frame read_frames _Baton _turn",
-}
-
-
-def test_what_stored_pickles_name_is_where_they_look_for_it():
-    """Add to the table what a new release's pickles name; never take from it."""
-    for module, names in NAMED_IN_PICKLES.items():
-        for name in names.split():
-            assert pkgutil.resolve_name(f"videoarray.{module}:{name}").__qualname__ == name

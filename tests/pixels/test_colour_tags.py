@@ -11,7 +11,7 @@ import crafted
 import dask
 import numpy as np
 import pytest
-from store_files import edit_metadata
+from store_files import edit_metadata, saved_index_of
 
 import videoarray as va
 from videoarray._scanning import scan
@@ -123,7 +123,7 @@ def test_only_a_change_of_tags_costs_a_decode(joined, tmp_path, monkeypatch):
     at = data.rindex(b"\0\0\1\x67") + 8
     data[at : at + 3] = b"\xff" * 3  # a parameter set with which its keyframe fails
     (garbled := tmp_path / "garbled.h264").write_bytes(data)
-    assert len(va.VideoArray(garbled)._video.indexes[0].header.preambles) > 1
+    assert len(saved_index_of(garbled).attrs["videoarray"]["header"]["preambles"]) > 1
 
 
 @pytest.mark.parametrize(("later", "scans"), [("none", 1), ("709", 2)])

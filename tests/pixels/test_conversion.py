@@ -2,9 +2,9 @@
 
 import ctypes
 import os
-import platform
 import subprocess
 import sys
+import threading
 
 import av
 import clips
@@ -13,20 +13,16 @@ import numpy as np
 import pytest
 
 import videoarray as va
-from videoarray._decoding import libswscale, shrink
 from videoarray._pixels import convert, swscale
-from videoarray._reading.frames import Pending
 
 SIZE = 256, 320
 LARGE = 512, 768
 needs_swscale = pytest.mark.skipif(sys.platform == "win32", reason="its functions are not found there")
-needs_x86 = pytest.mark.skipif(
-    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="elsewhere a trial may rightly fail"
-)
 
 
 @pytest.fixture(autouse=True)
-def nothing_proven():
+def nothing_proven(monkeypatch):
+    monkeypatch.setattr(swscale, "_latest", threading.local())
     swscale._is_proven.cache_clear()
     with dask.config.set({"videoarray.threads": 2}):
         yield
@@ -70,15 +66,14 @@ def noise(pix_fmt, height, width, **tags):
 
 @needs_swscale
 @pytest.mark.parametrize("target", swscale.TARGET_CHANNELS)
-@pytest.mark.parametrize("pix_fmt", libswscale.STORED_FORMATS)
+@pytest.mark.parametrize("pix_fmt", swscale.STORED_FORMATS)
 def test_direct_conversion_is_pyavs_and_stays_in_its_array(pix_fmt, target):
-    scaler = swscale.Scaler()
     for size in [SIZE, (270, 336), (1080, 1920)]:
         for colorspace, color_range in [(2, 0), (1, 1), (1, 2), (5, 2), (6, 1), (7, 1), (9, 1)]:
             picture = noise(pix_fmt, *size, colorspace=colorspace, color_range=color_range)
             expected = picture.to_ndarray(format=target)
             batch = np.full((3, *expected.shape), 77, np.uint8)
-            assert scaler.convert(picture, target, out := batch[1]) is out
+            assert swscale.convert_into(picture, target, out := batch[1])
             assert np.array_equal(out, expected) and (batch[::2] == 77).all()
 
 
@@ -95,7 +90,7 @@ def test_direct_conversion_is_pyavs_and_stays_in_its_array(pix_fmt, target):
     ids=["short", "16 bits", "strided", "upside down", "unaligned", "read-only"],
 )
 def test_an_array_that_does_not_fit_is_left_alone(out):
-    assert swscale.Scaler().convert(noise("yuv420p", *SIZE), "rgb24", out) is None
+    assert not swscale.convert_into(noise("yuv420p", *SIZE), "rgb24", out)
     assert not out.any()
 
 
@@ -111,78 +106,12 @@ def test_pyav_converts_where_the_trial_fails(sizeable, monkeypatch, reformats, f
         return True
 
     if fault == "no library":
-        monkeypatch.setattr(libswscale, "load", lambda: None)
+        monkeypatch.setattr(swscale, "_library", lambda: None)
     else:
         monkeypatch.setattr(swscale._Context, "write", faulty)
     path, truth = sizeable
     np.testing.assert_array_equal(va.VideoArray(path)[:], truth)
     assert len(reformats) == len(truth)
-
-
-def shrunk(path, width, height):
-    with av.open(str(path)) as container:
-        pictures = container.decode(video=0)
-        return np.array([p.reformat(width, height, "rgb24", threads=1).to_ndarray() for p in pictures])
-
-
-def blocks(pix_fmt, height, width, **tags):
-    """Noise so coarse that it keeps its extremes when shrunk."""
-    picture, random = noise(pix_fmt, height, width, **tags), np.random.default_rng(2)
-    for plane in picture.planes:
-        coarse = random.choice(np.uint8([0, 16, 90, 235, 255]), (plane.height, plane.line_size))
-        plane.update(coarse.repeat(23, 0)[: plane.height].repeat(23, 1)[:, : plane.line_size].copy())
-    return picture
-
-
-@needs_x86
-@pytest.mark.parametrize("pix_fmt", libswscale.STORED_FORMATS)
-@pytest.mark.parametrize(
-    ("stored", "size"), [(LARGE, (224, 224)), ((361, 643), (127, 226)), (LARGE, (32, 32)), (SIZE, (100, 500))]
-)
-def test_shrinking_in_two_steps_is_pyavs_in_one(monkeypatch, pix_fmt, stored, size):
-    monkeypatch.setattr(shrink, "PICTURES_BEFORE_TRIAL", 0)
-    shrinker = shrink.Shrinker(headers_change=False)
-    for colorspace, color_range in [(2, 0), (1, 1), (1, 2), (5, 2), (6, 1), (9, 1)]:
-        for make in (noise, blocks):
-            picture = make(pix_fmt, *stored, colorspace=colorspace, color_range=color_range)
-            expected = picture.reformat(*size[::-1], "rgb24", threads=1).to_ndarray()
-            np.testing.assert_array_equal(shrinker.convert(picture, *size[::-1]).to_ndarray(), expected)
-
-
-@needs_x86
-@pytest.mark.parametrize(
-    ("written", "in_two_steps"),
-    [
-        *[({"params": f"chromaloc={place}"}, place < 3) for place in range(6)],
-        ({"params": "colorprim=bt2020:transfer=smpte2084:colormatrix=bt2020nc:crop-rect=6,2,2,6"}, True),
-        ({"codec": "mjpeg", "pix_fmt": "yuvj420p"}, True),
-        ({"params": "interlaced=1"}, False),
-        ({"pix_fmt": "yuv420p10le"}, False),
-        ({"pix_fmt": "yuv444p"}, False),
-    ],
-    ids=str,
-)
-def test_a_long_read_shrinks_in_two_steps_where_it_can(tmp_path, reformats, written, in_two_steps):
-    path = clips.write(tmp_path / "a.mov", 30, size=SIZE, **written)
-    with dask.config.set({"videoarray.threads": 1}):
-        found = va.VideoArray(path, height=60, width=90)[:]
-    np.testing.assert_array_equal(found, shrunk(path, 90, 60))
-    assert len(reformats) == (shrink.PICTURES_BEFORE_TRIAL if in_two_steps else 30)
-
-
-@pytest.mark.parametrize("size", [(1, 2), (2, 8), (32, 32), (33, 34), (64, 64)], ids=str)
-def test_strong_shrinking_takes_no_siting_for_another(tmp_path, monkeypatch, size):
-    monkeypatch.setattr(shrink, "PICTURES_BEFORE_TRIAL", 0)
-    for place in range(6):
-        with av.open(
-            str(clips.write(tmp_path / "a.mp4", 1, size=(1080, 1920), params=f"chromaloc={place}"))
-        ) as file:
-            (picture,) = file.decode(video=0)
-        for plane, other in zip(picture.planes, blocks("yuv420p", 1200, 2048).planes, strict=True):
-            plane.update(bytes(other)[: plane.buffer_size])
-        found = shrink.Shrinker(headers_change=False).convert(picture, *size[::-1])
-        expected = picture.reformat(*size[::-1], "rgb24", threads=1)
-        assert found is None or np.array_equal(found.to_ndarray(), expected.to_ndarray())
 
 
 def test_shrinking_follows_a_change_of_chroma_siting(tmp_path):
@@ -193,16 +122,8 @@ def test_shrinking_follows_a_change_of_chroma_siting(tmp_path):
     (joined := tmp_path / "joined.h264").write_bytes(b"".join(parts))
     with dask.config.set({"videoarray.threads": 1}):
         found = va.VideoArray(joined, height=60, width=90)[:]
-    np.testing.assert_array_equal(found, shrunk(joined, 90, 60))
+    np.testing.assert_array_equal(found, clips.play(joined, height=60, width=90))
     assert not np.array_equal(found[:36], found[36:])
-
-
-def test_pyav_shrinks_without_the_library(sizeable, monkeypatch, reformats):
-    monkeypatch.setattr(libswscale, "load", lambda: None)
-    path, _ = sizeable
-    with dask.config.set({"videoarray.threads": 1}):
-        np.testing.assert_array_equal(va.VideoArray(path, height=60, width=90)[:], shrunk(path, 90, 60))
-    assert len(reformats) == 48
 
 
 READS = {
@@ -218,16 +139,16 @@ READS = {
 @pytest.mark.parametrize("format", ["rgb24", "gray"])
 @pytest.mark.parametrize("read", READS)
 def test_frames_are_converted_in_their_place(sizeable, monkeypatch, read, format):
-    in_place, write = [], Pending.write
+    in_place, real = [], convert.Converter.__call__
 
-    def noting(frame, out):
-        in_place.append(frame.convert(out) is out)
-        write(frame, out)
+    def noting(converter, picture, out, threads):
+        pixels = real(converter, picture, out, threads)
+        in_place.append(pixels.flags.owndata if out is None else pixels is out)
+        return pixels
 
-    monkeypatch.setattr(Pending, "write", noting)
+    monkeypatch.setattr(convert.Converter, "__call__", noting)
     path, _ = sizeable
     with dask.config.set({"videoarray.look-ahead": "1GiB"}):
-        monkeypatch.setattr("videoarray._reading.iteration.MOST_RUN_FRAMES", 12)
         found = READS[read](va.VideoArray(path, format=format))
     np.testing.assert_array_equal(found, clips.play(path, format))
     assert in_place == [True] * 48
@@ -298,13 +219,13 @@ def test_large_frames_of_other_kinds(tmp_path, written):
 )
 @pytest.mark.parametrize("target", ["rgb24", "rgba", "rgb48", "gray", "gray16"])
 def test_threads_change_no_pixel(pix_fmt, width, most, target):
-    picture, contexts = noise(pix_fmt, 1030, width), convert.Contexts()
+    picture = noise(pix_fmt, 1030, width)
     name, channels, dtype = convert._TARGETS[target]
     converter = convert.Converter(name, False, 1030, width, False, (1, 1), (1030, width, *channels), dtype)
-    expected = converter(picture, contexts)
-    for contexts.threads in (2, 3, 7, 64):
-        assert contexts.claim_threads(picture) == min(contexts.threads, most)
-        assert np.array_equal(converter(picture, contexts), expected)
+    expected = converter(picture)
+    for threads in (2, 3, 7, 64):
+        assert convert.threads_to_convert(picture, threads) == min(threads, most)
+        assert np.array_equal(converter(picture, None, threads), expected)
 
 
 @pytest.fixture(scope="module")

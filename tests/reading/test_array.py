@@ -202,7 +202,8 @@ def test_streams_count_from_zero_and_cover_art_is_none_of_them(tmp_path):
         va.VideoArray(tmp_path / "two.mp4", stream=2)
 
 
-def test_importing_loads_no_heavy_adapter():
-    heavy = {"xarray", "zarr", "napari", "distributed"}
-    code = f"import sys, videoarray; print(list({heavy} & sys.modules.keys()))"
+def test_importing_and_reading_load_no_heavy_adapter(clip):
+    heavy = {"xarray", "zarr", "napari", "distributed", "dask.array"}
+    reading = f"v = videoarray.VideoArray({str(clip)!r}); v[3], v[::9], list(v), v.info, repr(v)"
+    code = f"import sys, videoarray; {reading}; print(list({heavy} & sys.modules.keys()))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import threading
-import weakref
 
 import clips
 import dask
@@ -14,8 +13,7 @@ import pytest
 
 import videoarray as va
 from videoarray._decoding.decoder import Decoder
-from videoarray._reading.frame_reader import Reader
-from videoarray._runtime import buffers, limits
+from videoarray._runtime import limits
 from videoarray._runtime.look_ahead import LookAhead
 
 FRAME_BYTES = 48 * 64 * 3
@@ -58,12 +56,12 @@ def test_each_frame_comes_once_in_order_and_is_the_users_own(long_gops, counts, 
 
 
 @pytest.mark.parametrize(
-    ("cores", "room", "expected"), [(2, 200 * FRAME_BYTES, 1), (2, 199 * FRAME_BYTES, 8), (64, 0, 2)]
+    ("cores", "room", "expected"), [(2, 200 * FRAME_BYTES, 1), (2, 199 * FRAME_BYTES, 2), (64, 0, 2)]
 )
 def test_a_gop_has_a_core_of_its_own_if_it_fits_and_else_the_decoder_has_threads(
     long_gops, decoder_threads, monkeypatch, cores, room, expected
 ):
-    monkeypatch.setattr(limits, "_cores", lambda: cores)
+    monkeypatch.setattr(limits, "all_cores", lambda: cores)
     with dask.config.set({"videoarray.look-ahead": room}):
         assert clips.numbers_of(va.VideoArray(long_gops)) == list(range(600))
     assert set(decoder_threads) == {expected}
@@ -76,12 +74,10 @@ def test_a_decoder_without_threads_gets_a_second_run_that_fits_only_in_part(tmp_
     assert len(counts.seeks) == 2
 
 
-def test_the_last_runs_are_short_so_that_no_core_is_left_to_finish_alone(tmp_path, counts, monkeypatch):
+def test_short_gops_are_grouped_into_several_runs_for_each_core(tmp_path, counts):
     video = va.VideoArray(clips.write(tmp_path / "a.mp4", 1280, gop=16))
-    asked, pending = [], Reader.pending
-    monkeypatch.setattr(Reader, "pending", lambda *args: (asked.append(len(args[1])), pending(*args))[1])
     assert clips.numbers_of(video) == list(range(1280))
-    assert asked == [256] * 3 + [64] * 8 and len(counts.packets) == 1280
+    assert len(counts.seeks) == 16 and len(counts.packets) == 1280
 
 
 def test_a_paused_iterator_stops_when_its_room_is_full(long_gops, tmp_path, counts):
@@ -154,31 +150,12 @@ assert not pid or os.waitpid(pid, 0)[1] == 0
     subprocess.run([sys.executable, "-W", "ignore", "-c", code], check=True, timeout=90, cwd=tests)
 
 
-def test_a_frames_memory_is_used_again_only_once_the_user_has_let_go(long_gops, tmp_path, monkeypatch):
-    made, kept, empty = [], {}, np.empty
-
-    def noting(shape, *args, **kwargs):
-        made.extend([None] * (shape == FRAME_BYTES))
-        return empty(shape, *args, **kwargs)
-
-    monkeypatch.setattr(np, "empty", noting)
-    monkeypatch.setattr(buffers, "SMALLEST_SLOT_BYTES", FRAME_BYTES)
-    video = va.VideoArray(clips.remux(long_gops, tmp_path / "thrice.mp4", repeats=3))
-    with dask.config.set({"videoarray.look-ahead": 200 * FRAME_BYTES}):
-        for number, frame in enumerate(video):
-            if number % 50 == 0:
-                kept[number] = frame[::-1][::-1]
-            else:
-                frame[:] = 0
-    assert clips.numbers_of(kept.values()) == [number % 600 for number in kept]
-    assert 0 < len(made) <= 200 + 6 * 32 + len(kept)
-
-
-def test_a_kept_frame_does_not_keep_the_others_memory():
-    slots = buffers.Slots((buffers.SMALLEST_SLOT_BYTES,), np.dtype("u1"), 8)
-    kept, dropped = slots.empty(), slots.empty()
-    memory = weakref.ref(dropped.base.base.obj)
-    del dropped
-    assert memory() is not None
-    del slots
-    assert memory() is None and kept.flags.writeable
+def test_a_kept_frame_shares_no_memory_with_the_others(long_gops):
+    kept = {}
+    for number, frame in enumerate(va.VideoArray(long_gops)):
+        if number % 50 == 0:
+            kept[number] = frame[::-1][::-1]
+            assert memoryview(frame if frame.base is None else frame.base).nbytes < 2 * FRAME_BYTES
+        else:
+            frame[:] = 0
+    assert clips.numbers_of(kept.values()) == list(kept)

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import av
 import clips
 import crafted
+import dask
 import numpy as np
 import pytest
 from clips import write
+from store_files import saved_index_of
 
 import videoarray as va
-from videoarray._decoding.pool import POOL
-from videoarray._reading import segment
-from videoarray._reading.frame_reader import Part
+from videoarray._reading import batches
 from videoarray._runtime import progress
 from videoarray._scanning.playback import Playback
 from videoarray._scanning.table import TableBuilder
@@ -250,14 +250,18 @@ def test_every_read_is_exact(case):
     assert_exact(va.VideoArray(path, format="rgb24"), truth)
 
 
+def as_on_a_worker(array):
+    """Compute it from tasks that were pickled, and so hold only their part of the index."""
+    (optimised,) = dask.optimize(array)
+    return pickle.loads(pickle.dumps(optimised)).compute(scheduler="sync")
+
+
 def test_a_pickled_task_is_exact(case):
     _, path, truth = case
-    reader = va.VideoArray(path, format="rgb24")._video.reader
+    video = va.VideoArray(path, format="rgb24")
     for first in reversed(range(0, len(truth), 11)):
-        frames = range(len(truth))[first : first + 11]
-        POOL.reset()
-        sent = pickle.loads(pickle.dumps(Part(reader, frames[0], frames[-1])))
-        assert np.array_equal(sent.reader.read(frames, (), 1), truth[frames])
+        video.close()
+        assert np.array_equal(as_on_a_worker(video.to_dask()[first : first + 11]), truth[first : first + 11])
 
 
 def test_a_task_that_holds_only_false_keyframes_scans_to_start_earlier(tmp_path, monkeypatch):
@@ -266,12 +270,11 @@ def test_a_task_that_holds_only_false_keyframes_scans_to_start_earlier(tmp_path,
         return packet
 
     plain = clips.write(tmp_path / "plain.mp4", 60, "libvpx-vp9", gop=600, options={"cpu-used": "8"})
-    path, scans, scan = clips.remux(plain, tmp_path / "false.mp4", flag), [], segment.scan
-    monkeypatch.setattr(segment, "scan", lambda *args: (scans.append(None), scan(*args))[1])
+    path, scans, scan = clips.remux(plain, tmp_path / "false.mp4", flag), [], batches.scan
+    monkeypatch.setattr(batches, "scan", lambda *args: (scans.append(None), scan(*args))[1])
     video = va.VideoArray(path)
     assert video.keyframes.tolist() == [0, 10, 20, 30, 40, 50]
-    sent = pickle.loads(pickle.dumps(Part(video._video.reader, 42, 47)))
-    assert np.array_equal(sent.reader.read(range(42, 48), (), 1), clips.play(plain)[42:48])
+    assert np.array_equal(as_on_a_worker(video.to_dask()[42:48]), clips.play(plain)[42:48])
     assert len(scans) == 1
 
 
@@ -290,7 +293,7 @@ def test_the_cheapest_exact_method_is_used(case, monkeypatch):
     kind, path, truth = case
     fed, feed = [], Playback.feed
     monkeypatch.setattr(Playback, "feed", lambda self, row: (fed.append(row), feed(self, row)))
-    assert va.VideoArray(path)._video.indexes[0].header.method == kind.method
+    assert saved_index_of(path).attrs["videoarray"]["header"]["method"] == kind.method
     assert len(fed) > len(truth) if kind.method == DECODING else len(fed) <= 16
 
 

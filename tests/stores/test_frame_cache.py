@@ -21,7 +21,7 @@ from store_files import SEEDS, contents, mutate
 
 import videoarray as va
 from videoarray._apps.cli import main
-from videoarray._decoding.pool import POOL
+from videoarray._decoding.pool import IDLE
 from videoarray._stores import user_cache
 
 FRAME_BYTES = 48 * 64 * 3
@@ -44,7 +44,7 @@ def test_frames_are_decoded_once_and_served_in_any_order(clip, truth, store, cou
     video = va.VideoArray(clip, frame_cache=store)
     assert np.array_equal(video[50], truth[50]) and cached(store) == [50]
     assert np.array_equal(video.to_dask("gop").compute(), truth)
-    POOL.reset()
+    IDLE.clear()
     counts.packets.clear()
     order = np.random.default_rng(0).permutation(120)
     again = pickle.loads(pickle.dumps(video))
@@ -96,7 +96,7 @@ def test_segments_and_given_timestamps(tmp_path, store):
 
 def test_the_command_shows_progress_and_carries_on(clip, store, counts, capsys):
     va.VideoArray(clip, frame_cache=store)[:96]
-    POOL.reset()
+    IDLE.clear()
     counts.packets.clear()
     assert main(["cache", str(clip), str(store)]) == 0
     assert 24 <= len(counts.packets) < 30
@@ -109,7 +109,7 @@ def test_a_black_frame_is_not_a_missing_one(tmp_path, store, counts):
         b"YUV4MPEG2 W16 H16 F30:1 Cmono\n" + 3 * (b"FRAME\n" + bytes(256))
     )
     va.VideoArray(path, frame_cache=store)[:]
-    POOL.reset()
+    IDLE.clear()
     counts.packets.clear()
     assert not va.VideoArray(path, frame_cache=store)[:].any()
     assert cached(store) == [0, 1, 2] and not counts.packets

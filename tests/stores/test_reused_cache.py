@@ -11,6 +11,7 @@ from interleaving import paused_at
 
 import videoarray as va
 from videoarray._io import files
+from videoarray._io.place import Place
 
 
 @pytest.fixture(params=["local", "object store"])
@@ -50,7 +51,7 @@ def test_a_staged_frame_that_outlives_the_deletion_is_not_moved_in(tmp_path, mon
 
     def move(staged, place):
         monkeypatch.setattr(files, "_move", real)
-        for name in files.children(staged_in := video._video.reader.cache.place):
+        for name in files.children(staged_in := Place(str(store), True)):
             files.remove(staged_in / name)
         va.VideoArray(theirs, frame_cache=store)
         real(staged, place)

@@ -15,7 +15,7 @@ from dask.graph_manipulation import bind, clone
 from paper_pool import PaperPool
 
 import videoarray as va
-from videoarray._reading.frame_reader import Reader
+from videoarray._reading import arrays
 from videoarray._views import read_layer
 
 
@@ -70,9 +70,9 @@ def test_one_frame_is_one_task_however_many_chunks(clip, tmp_path, monkeypatch):
 
 
 def test_a_block_is_read_without_those_before_it(long_gops, monkeypatch):
-    reads, read = [], Reader.read
+    reads, read = [], arrays.read
     monkeypatch.setattr(
-        Reader, "read", lambda self, frames, *rest: (reads.append(frames), read(self, frames, *rest))[1]
+        arrays, "read", lambda reader, frames, *rest: (reads.append(frames), read(reader, frames, *rest))[1]
     )
     array = va.imread(long_gops, chunks=20)
     assert clips.numbers_of(array.blocks[8].compute()) == list(range(160, 180))
@@ -83,7 +83,7 @@ def test_a_block_is_read_without_those_before_it(long_gops, monkeypatch):
 @pytest.fixture
 def chunks_alive(monkeypatch):
     """How many chunks were in memory after each read."""
-    alive, most, read = [], [], Reader.read
+    alive, most, read = [], [], arrays.read
 
     def tracked(*args):
         chunk = read(*args)
@@ -92,7 +92,7 @@ def chunks_alive(monkeypatch):
         most.append(len(alive))
         return chunk
 
-    monkeypatch.setattr(Reader, "read", tracked)
+    monkeypatch.setattr(arrays, "read", tracked)
     return most
 
 
@@ -130,8 +130,8 @@ def test_two_consumers_of_split_gops_share_each_read(tmp_path, counts, chunks_al
 @pytest.mark.parametrize("gop", [1000, 150])
 def test_two_consumers_of_split_gops_hold_few_chunks(tmp_path, monkeypatch, counts, chunks_alive, gop, seed):
     """The bound rests on reads that outlast empty tasks (Note [Chains]), which a tiny clip's need not."""
-    pool, read = PaperPool(4, seed), Reader.read
-    monkeypatch.setattr(Reader, "read", lambda *args: (pool.spend(10), read(*args))[1])
+    pool, read = PaperPool(4, seed), arrays.read
+    monkeypatch.setattr(arrays, "read", lambda *args: (pool.spend(10), read(*args))[1])
 
     def slow(block):
         pool.spend(200)

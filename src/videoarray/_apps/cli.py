@@ -135,7 +135,7 @@ def _described(video: Video) -> dict[str, Any]:
         "segments": [place.name for place in video.places],
         "frames": video.shape[0],
         "shape": video.shape,
-        "dtype": video.reader.dtype.name,
+        "dtype": video.dtype.name,
         "fps": video.fps,
         **asdict(video.info),
         "sample_aspect_ratio": float(video.info.sample_aspect_ratio),
@@ -182,7 +182,7 @@ def _index(arguments: argparse.Namespace) -> int:
     for place in places:
         try:
             video = VideoArray(place.url)._video
-            source, index = video.reader.segments[0].source, video.indexes[0]
+            source, index = video.streams[0].source, video.indexes[0]
             home = saved_index.sidecar(source)
             if arguments.output:
                 home = reuse.place_in(
@@ -218,15 +218,15 @@ def _cache(arguments: argparse.Namespace) -> int:
 def _fill_cache(arguments: argparse.Namespace) -> int:
     options = {name: getattr(arguments, name) for name in ("format", "height", "width", "stream", "rotate")}
     video = VideoArray(arguments.video, frame_cache=arguments.store or True, **options)._video
-    size = video.shape[0] * video.reader.frame_bytes
+    size = video.shape[0] * video.frame_bytes
     if not arguments.store and size > limit("disk-cache"):
         raise ValueError(
             f"{video.name} takes {format_bytes(size)}, over the limit videoarray.disk-cache. Give a STORE."
         )
-    absent, damaged = passes.fill_cache(video)
-    assert video.reader.cache is not None
+    assert video.cache is not None
+    absent, damaged = passes.fill_cache(video, video.cache)
     cached = video.shape[0] - absent - len(damaged)
-    print(f"{video.reader.cache.place}: {cached} of {video.shape[0]} frames cached")
+    print(f"{video.cache.place}: {cached} of {video.shape[0]} frames cached")
     if len(damaged):
         print(f"Damage in {frame_ranges(damaged)}: left out.")
     return UNREADABLE if absent > 0 else DAMAGED if len(damaged) else SOUND

@@ -16,16 +16,16 @@ def is_hidden_in(header: Header) -> bool:
     return is_marked and header.codec in DECODERS and header.container.startswith("matroska")
 
 
-def with_alpha(index: Index) -> Index:
-    """The index by which a stream is decoded with its alpha."""
+def index_for(index: Index, format: str | None) -> Index:
+    """The index by which a stream is decoded to a format: with another decoder, if that needs its alpha."""
     header = index.header
-    if not is_hidden_in(header):
+    if format != "rgba" or not is_hidden_in(header):
         return index
     return replace(index, header=replace(header, decoder=DECODERS[header.codec]))
 
 
 def of_packet(source: Source, index: Index, packet: int) -> bytes:
-    """A packet's coded alpha. Nothing, unless the index is one from `with_alpha`."""
+    """A packet's coded alpha. Nothing, unless the index names the decoder for it."""
     if index.header.decoder not in DECODERS.values() or not index.header.by_position:
         return b""
     end = index.packet_positions.item(packet) + index.packet_sizes.item(packet)

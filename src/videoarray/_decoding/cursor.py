@@ -1,4 +1,4 @@
-"""A warm decoder at some place in a stream, with the pictures that it has lately passed.
+"""Decode the pictures that are asked for, starting again with more care where the stream surprises.
 
 Note [Rounds]
     Decoding a picture pushes Python's code out of the processor's caches, and lets another thread take the
@@ -19,12 +19,10 @@ from videoarray._decoding.ledger import NEVER, Ledger, Misordered, Mode, Picture
 from videoarray._decoding.packets import packets_of
 from videoarray._decoding.stream import Stream
 from videoarray._pixels import colour_tags
-from videoarray._pixels.convert import Contexts
 
-STEP_FRAMES = 32  # a request this near the last one is taken for a step, and others are likely to follow
+HELD_PICTURES, THREAD_PICTURES, THREAD_BYTES = 10, 3, 2**21  # by a decoder, and more for each of its threads
 READ_AHEAD_PACKETS = 300
 ROUND_BYTES, MOST_ROUND_PACKETS = 2**24, 8  # more pictures gain nothing, and crowd the caches themselves
-NOT_INTRA = (2, 3, 4)  # P, B and S pictures
 
 
 class _UnsafeStart(Exception):
@@ -32,27 +30,18 @@ class _UnsafeStart(Exception):
 
 
 class Cursor:
-    """Used by one thread at a time; the pool sees to that."""
+    """A decoder and its position in one stream. One thread uses it at a time."""
 
     def __init__(self, stream: Stream) -> None:
-        self.stream = stream
-        self.contexts = Contexts(stream.headers_may_change)
-        self.last_frame = -NEVER
-        self.room_bytes = 0  # its share of the picture cache
-        self.awaited = False  # a long read stopped part-way through a GOP, and its next part should come
+        self.stream, header = stream, stream.index.header
         self._packets = packets_of(stream)
-        self._kept: dict[int, Picture] = {}  # in rising order
-        self._most_kept = 0
+        self._ready: dict[int, Picture] = {}  # settled, and wanted by this request or perhaps by the next
         self._decoder: Decoder | None = None
         self._witness: Decoder | None = None
         self._ledger: Ledger | None = None
         self._mode, self._key, self._stop_frame, self._highest_fed = Mode.QUICK, 0, 0, -1
         self._stop_packet, self._is_fresh_start, self._reusable = 0, False, False
-        header = stream.index.header
-        self._picture_bytes = (
-            header.height * header.width * av.VideoFormat(header.pixel_format).bits_per_pixel // 8 + 4096
-        )
-        self._round_packets = max(1, min(MOST_ROUND_PACKETS, ROUND_BYTES // self._picture_bytes))
+        self._round_packets = max(1, min(MOST_ROUND_PACKETS, ROUND_BYTES // stream.picture_bytes))
         self._side_data: dict[int, list[tuple[str, bytes]]] = {}
         for packet, kind, data in header.side_data:
             if kind != colour_tags.KIND:
@@ -60,21 +49,21 @@ class Cursor:
         self._played_tags = colour_tags.PlayedTags(header.side_data)
 
     @property
-    def cached_bytes(self) -> int:
-        """FFmpeg keeps a freed picture's buffer for reuse, so the most that was ever kept counts."""
-        return self._most_kept * self._picture_bytes
+    def decoder_bytes(self) -> int:
+        """About how much memory its decoder holds."""
+        threads = self._decoder.threads if self._decoder else 0
+        return (
+            self.stream.picture_bytes * (HELD_PICTURES + THREAD_PICTURES * threads) + THREAD_BYTES * threads
+        )
 
     @property
-    def spent(self) -> bool:
-        """Whether it has nothing that a start from a keyframe would lose."""
-        ledger = self._ledger
-        if ledger is None:
-            return True
-        return self.stream.stop_frame(self.last_frame) == self.last_frame + 1 == ledger.next_frame
+    def next_frame(self) -> int | None:
+        """The first frame that it has yet to decode; None if it must seek first."""
+        return self._ledger.next_frame if self._ledger else None
 
     def distance(self, frame: int) -> int | None:
-        """How many frames lie before `frame` for this cursor; None if it would have to seek."""
-        if frame in self._kept:
+        """How many frames it must decode to give `frame`; None if it would have to seek."""
+        if frame in self._ready:
             return 0
         ledger, index = self._ledger, self.stream.index
         if ledger is None or not ledger.next_frame <= frame < self._stop_frame or ledger.has_skipped(frame):
@@ -83,50 +72,35 @@ class Cursor:
             return None
         return frame - ledger.next_frame + 1
 
-    def pictures(self, frames: Sequence[int], threads: int, *, stepping: bool) -> Iterator[Picture]:
-        """The pictures of rising, distinct `frames`. With `stepping`, neighbours are kept for later calls."""
-        last, step = frames[-1], frames[0] - self.last_frame
-        capacity = self.room_bytes // self._picture_bytes if stepping and abs(step) <= STEP_FRAMES else 0
-        backwards = capacity > 0 and step < 0
-        keep_from = last - capacity + 1 if backwards else last
-        wanted = frames if isinstance(frames, range) else set(frames)
-        stop_packet = len(self.stream.index.packet_sizes) if stepping and step == 1 else 0
+    def pictures(self, frames: Sequence[int], threads: int, *, reads_on: bool = False) -> Iterator[Picture]:
+        """The pictures of rising, distinct `frames`. With `reads_on`, the next GOP is likely to follow."""
+        index, wanted = self.stream.index, frames if isinstance(frames, range) else set(frames)
         stop_frame = 0
         for at, frame in enumerate(frames):
-            if frame >= stop_frame and not (stepping and step == 1):
-                stop_frame = self._end_of_run(frames, at)
-                stop_packet = self.stream.stop_packet(stop_frame - 1)
-                reach = self.stream.index.frame_packets.item(min(last, stop_frame - 1)) + READ_AHEAD_PACKETS
-            elif stepping:
-                reach = frame + READ_AHEAD_PACKETS
-            if frame not in self._kept:
-                self._reach(frame, wanted, keep_from, stop_packet, min(reach, stop_packet), threads)
-                self._most_kept = max(self._most_kept, min(capacity, len(self._kept)))
-            picture = self._kept[frame]
-            self.last_frame = frame
-            if not backwards:
-                self._forget(frame if stepping else frame + 1, capacity)
-            yield picture
-        self.awaited = not stepping and not self.spent
+            if frame >= stop_frame:
+                stop_frame = len(index) if reads_on else self._end_of_run(frames, at)
+                stop = self.stream.stop_packet(stop_frame - 1)
+                reach = index.frame_packets.item(min(frames[-1], stop_frame - 1)) + READ_AHEAD_PACKETS
+            if frame not in self._ready:
+                self._reach(frame, wanted, frames[-1], stop, min(reach, stop), threads)
+            while (oldest := next(iter(self._ready))) < frame:
+                del self._ready[oldest]
+            yield self._ready.pop(frame)
 
-    def keyframe(self, key: int) -> Picture | None:
-        """A keyframe's picture from its packet alone, or None if that is not enough."""
-        frame, stop = int(self.stream.index.keyframes[key]), int(self.stream.index.key_packets[key]) + 1
-        self._start(frame, key, Mode.QUICK, 1)
-        with contextlib.suppress(Surprise, _UnsafeStart):
-            self._decode_until(frame, (), frame, stop, stop)
-        return self._kept.get(frame)
+    def pictures_from(self, key: int, frames: Sequence[int], packets: int = NEVER) -> Iterator[Picture]:
+        """The pictures of consecutive `frames`, from at most so many `packets` of this keyframe on.
 
-    def pictures_from(self, key: int, frames: Sequence[int]) -> Iterator[Picture]:
-        """The pictures of consecutive `frames`, decoded from this keyframe alone, up to any surprise."""
+        They end at the first surprise: nothing earlier is tried.
+        """
+        stop = min(NEVER, self.stream.index.key_packets.item(key) + packets)
         with contextlib.suppress(Surprise, _UnsafeStart):
             for frame in frames:
                 if frame == frames[0]:
                     self._start(frame, key, Mode.QUICK, 1)
-                self._decode_until(frame, (), frame, self._stop_packet, 0)
-                if frame not in self._kept:
+                self._decode_until(frame, (), frame, stop, 0)
+                if frame not in self._ready:
                     return
-                yield self._kept.pop(frame)
+                yield self._ready.pop(frame)
 
     def _end_of_run(self, frames: Sequence[int], at: int) -> int:
         """The safe keyframe at which the frames from `at` on first leave a whole GOP out."""
@@ -138,11 +112,6 @@ class Cursor:
                 break
             stop = following
         return stop
-
-    def _forget(self, before: int, capacity: int) -> None:
-        kept = self._kept
-        while len(kept) > capacity and (oldest := next(iter(kept))) < before:
-            del kept[oldest]
 
     def _reach(
         self, frame: int, wanted: Container[int], keep_from: int, stop: int, reach: int, threads: int
@@ -171,7 +140,7 @@ class Cursor:
                 else:
                     self._start(frame, key, Mode.CAREFUL, 1)
             else:
-                if frame in self._kept:
+                if frame in self._ready:
                     return
                 raise AssertionError(f"frame {frame} was never settled")
 
@@ -183,14 +152,13 @@ class Cursor:
     def _start(self, frame: int, key: int, mode: Mode, threads: int) -> None:
         index, header = self.stream.index, self.stream.index.header
         quick = mode is Mode.QUICK
-        self._kept.clear()
+        self._ready.clear()
         self._ledger, self._is_fresh_start = None, self.stream.starts_afresh(key)
         threads = threads_for(header.decoder, self.stream.threaded_settings, threads)
         same = self._decoder and self._decoder.threads == threads
         if self._decoder and quick and same and self._reusable:
             self._decoder.flush()
         else:
-            self._most_kept = 0
             self._decoder = self._new_decoder(threads, strict=quick)
         # A strict decoder gives no picture for a faulty packet, so one decodes beside the lenient one.
         self._witness = None if quick or header.decoder == "h264" else self._new_decoder(1, strict=True)
@@ -222,7 +190,7 @@ class Cursor:
         sure = wanted[-1] if isinstance(wanted, range) and wanted.step == 1 else frame
         needed = min(stop, index.frame_packets.item(sure) + 1)
         skip_before = keep_from if index.header.may_skip and not careful else 0
-        while frame not in self._kept and self._ledger:
+        while frame not in self._ready and self._ledger:
             if finished := ledger.next_packet >= stop:
                 self._drain(ledger)
             else:
@@ -235,7 +203,7 @@ class Cursor:
                         raise Surprise
                     if picture.status:
                         check_memory(index.header.height * index.header.width)
-                    self._kept[picture.frame] = self._as_played(picture) if self._played_tags else picture
+                    self._ready[picture.frame] = self._as_played(picture) if self._played_tags else picture
 
     def _as_played(self, picture: Picture) -> Picture:
         """See Note [Changing colour tags]."""
@@ -283,22 +251,11 @@ class Cursor:
         for packet in packets:
             found = self._try(self._decoder, packet)
             if found is None and self._mode is Mode.QUICK:
-                self._check(ledger, pictures)  # a start that was unsafe is the likelier cause
                 raise Surprise  # with threads, the error may be any recent packet's
             if found is None or (self._witness and self._try(self._witness, packet) is None):
                 ledger.fail(packet.pts)
             pictures += found or ()
-        self._check(ledger, pictures)
-
-    def _check(self, ledger: Ledger, pictures: list[av.VideoFrame]) -> None:
         for pixels in pictures:
-            if (
-                pixels.pts == ledger.first_packet
-                and not self._is_fresh_start
-                and pixels.pict_type in NOT_INTRA
-                and not pixels.key_frame
-            ):
-                raise _UnsafeStart
             ledger.arrive(pixels)
 
     def _drain(self, ledger: Ledger) -> None:

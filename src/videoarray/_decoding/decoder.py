@@ -27,6 +27,7 @@ THREAD_TYPES = {
 # H.264's decoder marks its pictures instead. TIFF's would refuse sound tags that it has no use for.
 NEVER_STRICT = ("h264", "tiff")
 MOST_THREADS = 8
+SMALL_PIXELS = 320 * 240  # below this, handing a packet to a thread costs more than it saves
 H264_MOST_DELAY = 16
 H264_DELIMITER = b"\x09\xf0"
 _SETTINGS = (
@@ -151,6 +152,9 @@ def overlaps_pictures(name: str) -> bool:
 
 
 def threads_for(name: str, settings: dict[str, Any], threads: int) -> int:
+    """How many of `threads` a decoder can use."""
+    if settings.get("height", 0) * settings.get("width", 0) < SMALL_PIXELS and not limit("threads"):
+        return 1
     if name == "h264":
         threads = max(1, min(threads, H264_MOST_DELAY - settings.get("reorder_depth", 0)))
     return min(threads, MOST_THREADS) if name in THREAD_TYPES else 1

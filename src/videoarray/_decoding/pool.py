@@ -1,64 +1,53 @@
-"""The process's idle cursors, bounded in number and in the bytes of their pictures."""
+"""The process's idle decoders, bounded in number, in bytes and in time."""
 
 import contextlib
-import threading
 from collections.abc import Iterator
 
-from videoarray._decoding.cursor import STEP_FRAMES, Cursor
+from videoarray._decoding.stepping import STEP_FRAMES, Stepper
 from videoarray._decoding.stream import Stream
-from videoarray._runtime.forking import after_fork
-from videoarray._runtime.limits import idle_decoders, limit
+from videoarray._runtime.limits import all_cores, limit
+from videoarray._runtime.shelf import Shelf
 
 PLACES_IN_A_VIDEO = 3  # so many readers can take turns at different places before one loses its decoder
+IDLE: Shelf[Stepper] = Shelf()
 
 
-class Pool:
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self._lock = threading.RLock()  # the collector may finalise an iterator while it is held
-        self._idle: list[Cursor] = []  # least recently used first
-
-    @contextlib.contextmanager
-    def cursor(self, stream: Stream, frame: int) -> Iterator[Cursor]:
-        """Borrow the cursor that is best placed for `frame`. One that fails or is interrupted is dropped."""
-        most, budget = idle_decoders(), limit("picture-cache")
-        with self._lock:
-            cursor = self._best(stream, frame)
-            if cursor:
-                self._idle.remove(cursor)
-            taken = [size for other in self._idle if (size := other.cached_bytes)]
-        cursor = cursor or Cursor(stream)
-        # What is free, or else an equal share, so that two videos side by side don't evict each other.
-        cursor.room_bytes = max(budget - sum(taken), budget // (len(taken) + 1))
-        yield cursor
-        dropped = []  # freed outside the lock, since that waits for their threads
-        with self._lock:
-            self._idle.append(cursor)
-            while len(self._idle) > most:
-                dropped.append(next((c for c in self._idle[:-1] if not c.awaited), self._idle[0]))
-                self._idle.remove(dropped[-1])
-            while sum(c.cached_bytes for c in self._idle) > budget:
-                dropped.append(next(c for c in self._idle if c.cached_bytes))
-                self._idle.remove(dropped[-1])
-
-    def release(self, source_token: str) -> None:
-        """Drop the idle cursors of one file."""
-        with self._lock:
-            before = self._idle
-            self._idle = [cursor for cursor in before if cursor.stream.source.token != source_token]
-
-    def _best(self, stream: Stream, frame: int) -> Cursor | None:
-        own = [cursor for cursor in self._idle if cursor.stream.token == stream.token]
-        ahead = [(distance, cursor) for cursor in own if (distance := cursor.distance(frame)) is not None]
-        if ahead:
-            return min(ahead, key=lambda pair: (pair[0], abs(pair[1].last_frame - frame)))[1]
-        free = [cursor for cursor in own if not cursor.awaited]
-        stepped = [cursor for cursor in reversed(free) if abs(cursor.last_frame - frame) <= STEP_FRAMES]
-        spent = [cursor for cursor in free if cursor.spent]
-        return next(iter(stepped + spent + (free if len(free) >= PLACES_IN_A_VIDEO else [])), None)
+@contextlib.contextmanager
+def borrowed(stream: Stream, frame: int) -> Iterator[Stepper]:
+    """The decoder that is best placed for `frame`. One that fails or is interrupted is dropped."""
+    stepper = IDLE.take(lambda idle: _best(idle, stream, frame)) or Stepper(stream)
+    budget, taken = limit("picture-cache"), [size for other in IDLE.items() if (size := other.cached_bytes)]
+    # What is free, or else an equal share, so that two videos side by side don't evict each other.
+    stepper.room_bytes = max(budget - sum(taken), budget // (len(taken) + 1))
+    yield stepper
+    IDLE.put(stepper, _surplus)
 
 
-POOL = Pool()
-after_fork(POOL.reset)
+def release(streams: list[Stream]) -> None:
+    """Drop the idle decoders of these streams' files."""
+    files = {stream.source.token for stream in streams}
+    IDLE.drop(lambda idle: [stepper for stepper in idle if stepper.stream.source.token in files])
+
+
+def _best(idle: list[Stepper], stream: Stream, frame: int) -> Stepper | None:
+    own = [stepper for stepper in idle if stepper.stream.token == stream.token]
+    ahead = [(distance, stepper) for stepper in own if (distance := stepper.distance(frame)) is not None]
+    if ahead:
+        return min(ahead, key=lambda pair: (pair[0], abs(pair[1].last_frame - frame)))[1]
+    free = [stepper for stepper in own if not stepper.awaited]
+    near = [stepper for stepper in reversed(free) if abs(stepper.last_frame - frame) <= STEP_FRAMES]
+    done = [stepper for stepper in free if stepper.is_between_gops]
+    return next(iter(near + done + (free if len(free) >= PLACES_IN_A_VIDEO else [])), None)
+
+
+def _surplus(idle: list[Stepper]) -> list[Stepper]:
+    """Those that no limit has room for. The latest stays whatever its size, and awaited ones come next."""
+    room = limit("decoders", max(8, 2 * all_cores()))  # every thread may be in the middle of a split GOP
+    memory, cache, surplus = limit("decoder-memory"), limit("picture-cache"), []
+    for stepper in sorted(idle, key=lambda stepper: stepper is idle[-1] or stepper.awaited)[::-1]:
+        size, cached = stepper.cursor.decoder_bytes, stepper.cached_bytes
+        if room and cached <= cache and (size <= memory or stepper is idle[-1]):
+            room, memory, cache = room - 1, memory - size, cache - cached
+        else:
+            surplus.append(stepper)
+    return surplus

@@ -2,14 +2,16 @@
 
 from typing import Any
 
+import av
 import numpy as np
 
 from videoarray._bitstream.codecs import needs_proof, syntax_for
 from videoarray._bitstream.syntax import Syntax
 from videoarray._decoding.decoder import H264_MOST_DELAY
 from videoarray._io.source import Source
+from videoarray._model.identity import token_of
 from videoarray._model.index import STARTS_EDIT, Index, Ints
-from videoarray._runtime.forking import cached_property
+from videoarray._model.lazy import cached_property
 
 
 class NeedsEarlierPackets(Exception):
@@ -17,11 +19,20 @@ class NeedsEarlierPackets(Exception):
 
 
 class Stream:
-    """`index` may be a part of the file's; `first_frame` is then where that part begins."""
+    """A file and its index, or a part of the index that begins at the file's frame `first_frame`."""
 
-    def __init__(self, source: Source, index: Index, token: str, first_frame: int = 0) -> None:
-        self.source, self.index, self.token, self.first_frame = source, index, token, first_frame
+    def __init__(self, source: Source, index: Index, first_frame: int = 0) -> None:
+        self.source, self.index, self.first_frame = source, index, first_frame
         self.distrusted: set[int] = set()  # keyframes that a read found unsafe
+
+    @cached_property
+    def token(self) -> str:
+        return token_of(self.source.token, self.index.digest, self.first_frame)
+
+    @cached_property
+    def picture_bytes(self) -> int:
+        header = self.index.header
+        return header.height * header.width * av.VideoFormat(header.pixel_format).bits_per_pixel // 8 + 4096
 
     @cached_property
     def syntax(self) -> Syntax:
@@ -62,11 +73,6 @@ class Stream:
         header = self.index.header
         return header.keys_inspected and len(header.preambles) == 1 and not header.side_data
 
-    @property
-    def headers_may_change(self) -> bool:
-        """Each AV1 keyframe has a header of its own, which the index does not keep."""
-        return not self.has_one_preamble or self.index.header.codec == "av1"
-
     @cached_property
     def threaded_settings(self) -> dict[str, Any]:
         """The header knows only how the file's start is reordered: see Note [Late damage flags]."""
@@ -90,6 +96,10 @@ class Stream:
         if at < 0:
             raise NeedsEarlierPackets
         return int(safe[at])
+
+    def keyframe_for(self, frame: int) -> int:
+        """The frame at which decoding must start to give `frame`."""
+        return self.index.keyframes.item(self.key_for(frame))
 
     def hole_follows(self, packet: int) -> bool:
         """Whether zeros at the end of a packet run on into the next, and so are no padding."""

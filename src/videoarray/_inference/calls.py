@@ -14,11 +14,13 @@ from videoarray._runtime.forking import after_fork
 
 Code = tuple[Callable[..., Any], Callable[[], Any] | None] | bytes  # func and setup, perhaps pickled
 Model = Callable[[NDArray[Any]], Any]
-REMEMBERED_RUNS = 64  # a task may start just after its run was stopped, and must find that out
+REMEMBERED_CALLS = 64  # a task may start just after its call was stopped, and must find that out
 
 
 @dataclass
-class Run:
+class Presence:
+    """What one process holds for one call: the model, the tasks at work, and the signal to stop."""
+
     client_id: str | None = None
     stopped: threading.Event = field(default_factory=threading.Event)
     report: Callable[[int, int], None] | None = None
@@ -28,7 +30,7 @@ class Run:
     _model: Model | None = None
 
     def model(self, code: Code) -> Model | None:
-        """`func` with its state, made on first use. None once the run is stopped."""
+        """`func` with its state, made on first use. None once the call is stopped."""
         with self._setting_up:
             if self._model is None and not self.stopped.is_set():
                 func, setup = cloudpickle.loads(code) if isinstance(code, bytes) else code
@@ -60,28 +62,32 @@ class Run:
                 self._changed.notify_all()
 
 
-_runs: dict[str, Run] = {}
-after_fork(_runs.clear)
+_presences: dict[str, Presence] = {}
+after_fork(_presences.clear)
 
 
-def run_for(run_id: str, client_id: str | None = None) -> Run:
-    run = _runs.setdefault(run_id, Run(client_id))
-    ended = [key for key, other in _runs.copy().items() if other.stopped.is_set() and other is not run]
-    for key in ended[:-REMEMBERED_RUNS]:
-        _runs.pop(key, None)
-    return run
+def presence_of(call_id: str, client_id: str | None = None) -> Presence:
+    presence = _presences.setdefault(call_id, Presence(client_id))
+    ended = [
+        key for key, other in _presences.copy().items() if other.stopped.is_set() and other is not presence
+    ]
+    for key in ended[:-REMEMBERED_CALLS]:
+        _presences.pop(key, None)
+    return presence
 
 
-def clients_of_runs() -> dict[str, str]:
-    """For each run that a client began here and has not stopped, that client."""
+def clients_of_calls() -> dict[str, str]:
+    """For each call that a client began here and has not stopped, that client."""
     return {
-        key: run.client_id for key, run in _runs.copy().items() if run.client_id and not run.stopped.is_set()
+        key: presence.client_id
+        for key, presence in _presences.copy().items()
+        if presence.client_id and not presence.stopped.is_set()
     }
 
 
-async def stop_on_worker(run_id: str) -> None:
-    """Returns once the run's tasks have saved their work, without holding up the worker's event loop."""
-    run = run_for(run_id)
-    run.stop()
-    while run.busy:
+async def stop_on_worker(call_id: str) -> None:
+    """Returns once the call's tasks have saved their work, without holding up the worker's event loop."""
+    presence = presence_of(call_id)
+    presence.stop()
+    while presence.busy:
         await asyncio.sleep(0.02)

@@ -2,23 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from videoarray._inference.outputs import Kind, Piece, Schema
 from videoarray._model.index import Ints
+from videoarray._model.pieces import Column, Kind, Piece, Schema
 
 STATUS_ATTRIBUTES = {"flag_values": [0, 1, 2], "flag_meanings": "good concealed missing"}
-
-
-class Column(NamedTuple):
-    dimensions: tuple[str, ...]
-    shape: tuple[int, ...]
-    dtype: str
-    rows: Callable[[int, int], NDArray[Any]]  # a stretch of it, so that the whole need not fit in memory
-    attributes: dict[str, Any]
 
 
 def columns(

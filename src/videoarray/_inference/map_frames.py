@@ -14,20 +14,24 @@ from numpy.typing import ArrayLike
 
 from videoarray._array import VideoArray
 from videoarray._inference.calls import Code
-from videoarray._inference.columns import Column, columns
-from videoarray._inference.outputs import Piece, Schema, agreeing, merged
+from videoarray._inference.columns import columns
+from videoarray._inference.outputs import agreeing, merged
 from videoarray._inference.schedule import Call, Work, run_tasks
 from videoarray._inference.tally import tally
 from videoarray._inference.task import Job
 from videoarray._io.finding import Sources
+from videoarray._model import identity
 from videoarray._model.identity import digest_of
 from videoarray._model.index import Ints
 from videoarray._model.options import PathLike, whole_number
+from videoarray._model.pieces import Column, Piece, Schema
 from videoarray._model.wording import frame_ranges, printable
-from videoarray._planning.selecting import Frames, Selection, as_array, runs
+from videoarray._planning.runs import split
+from videoarray._planning.selecting import Frames, Selection, as_array
 from videoarray._reading import policy
-from videoarray._reading.frame_reader import Part
+from videoarray._reading.excerpt import Excerpt
 from videoarray._reading.opened_video import Video
+from videoarray._scanning.upgrade import was_misread
 from videoarray._stores.results import ResultStore
 
 if TYPE_CHECKING:
@@ -51,7 +55,7 @@ def map_frames(
     overwrite: bool = False,
     progress: bool = True,
 ) -> "xarray.Dataset":
-    """Run a function over a video in batches, on the active dask `Client` or else on local threads.
+    """Presence a function over a video in batches, on the active dask `Client` or else on local threads.
 
     A task seeks once and streams its GOPs through `func`, so memory follows `batch_size`.
 
@@ -85,6 +89,8 @@ def map_frames(
     xarray.Dataset
         With coordinates ``time`` and ``frame``, and ``status``: 0 good, 1 concealed, 2 missing.
     """
+    from videoarray._stores.stored_dataset import open_stored  # it imports xarray, which is slow
+
     batch_size, overlap = whole_number("batch_size", batch_size, 1), _checked_overlap(overlap)
     _check_arguments(func, setup, store, resume, overwrite)
     opened = (video if isinstance(video, VideoArray) else VideoArray(video))._video
@@ -94,7 +100,11 @@ def map_frames(
     if store is not None:
         place = opened.places[0].beside(os.fspath(store), opened.options.storage_options)
         results = ResultStore.open(place, terms, opened.places, resume=resume, overwrite=overwrite)
-    if results and opened.was_misread and results.is_from_first_release():
+    if (
+        results
+        and any(was_misread(i, opened.options.pixels) for i in opened.indexes)
+        and results.is_from_first_release()
+    ):
         warnings.warn(
             f"{results.place} was computed by a videoarray that may have misread {opened.name}. "
             "Pass overwrite=True to compute it again.",
@@ -102,12 +112,12 @@ def map_frames(
             stacklevel=2,
         )
     if results and results.is_complete():
-        return _warned(results.dataset(), opened)
+        return _warned(open_stored(results), opened)
 
     done = _Done(numbers, results)
     tasks = _plan(opened, wanted, done.pieces, batch_size, overlap)
-    run_id = f"map_frames-{uuid.uuid4().hex}"
-    job = Job(run_id, batch_size, overlap, opened.shape[0], results, done.schema, len(tasks))
+    call_id = f"map_frames-{uuid.uuid4().hex}"
+    job = Job(call_id, batch_size, overlap, opened.shape[0], results, done.schema, len(tasks))
     _run(job, (func, setup), tasks, done, printable(opened.short_name), progress)
 
     def gather(pieces: list[Piece], load: Callable[[Piece, str], Any]) -> dict[str, Column]:
@@ -120,7 +130,7 @@ def map_frames(
         variables = gather(done.pieces, lambda piece, name: piece.arrays[name])
         return _warned(_in_memory(variables, {"source": opened.name, "complete": 1}), opened)
     results.finish(terms, done.pieces, partial(gather, load=results.load), {"source": opened.name})
-    return _warned(results.dataset(), opened)
+    return _warned(open_stored(results), opened)
 
 
 def _check_arguments(func: object, setup: object, store: object, resume: bool, overwrite: bool) -> None:
@@ -155,10 +165,10 @@ def _chosen_frames(frames: Any, length: int) -> tuple[Frames, Ints]:
 def _terms(video: Video, frames: Ints, batch_size: int, overlap: tuple[int, int]) -> dict[str, Any]:
     """What must be the same to resume. A refusal names the first that is not."""
     return {
-        "video": video.identity,
-        "query in the video's URL": video.query,
+        "video": video.id,
+        "query in the video's URL": identity.query_id(video.contents),
         "set of options": {**asdict(video.options.pixels), "stream": video.indexes[0].header.stream_position},
-        "numbering of frames": video.key,
+        "numbering of frames": identity.frames_id(video.contents, video.indexes, video.options.pixels),
         "set of timestamps": digest_of(video.times.astype("<f8").tobytes()),
         "selection of frames": digest_of(frames.astype("<i8").tobytes()),
         "overlap": list(overlap),
@@ -196,14 +206,14 @@ def _plan(
         missing[piece.start : piece.stop] = False
     target = max(batch_size, min(MOST_TASK_FRAMES, len(frames) // TASKS_OF_A_SHORT_VIDEO))
     edges = np.union1d(
-        runs(frames, video.reader.safe_keyframes, target), np.flatnonzero(np.diff(missing)) + 1
+        split(frames, video.reader.safe_keyframes, target), np.flatnonzero(np.diff(missing)) + 1
     )
     tasks = []
     for start, stop in pairwise(edges.tolist()):
         if missing[start]:
             first = max(0, frames[start] - overlap[0])
             last = min(video.shape[0] - 1, frames[stop - 1] + overlap[1])
-            tasks.append((Part(video.reader, int(first), int(last)), start, frames[start:stop]))
+            tasks.append((Excerpt(video.reader, int(first), int(last)), start, frames[start:stop]))
     return tasks
 
 

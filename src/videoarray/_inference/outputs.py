@@ -5,45 +5,16 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from videoarray._model.index import Ints
+from videoarray._model.pieces import Arrays, Kind, Piece, Schema
 from videoarray._model.wording import frame_ranges
 
 RESERVED = ("time", "frame", "status", "zarr.json")
-Arrays = dict[str, NDArray[Any]]
-
-
-class Kind(NamedTuple):
-    """What one output looks like, apart from its number of rows."""
-
-    ragged: bool
-    shape: tuple[int, ...]
-    dtype: str
-    tentative: bool = False  # only empty arrays so far, which come in any shape
-
-    def __str__(self) -> str:
-        what = "a list of arrays" if self.ragged else "an array"
-        return f"{what} with rows of shape {self.shape} and dtype {self.dtype}"
-
-
-Schema = dict[str, Kind]
-
-
-@dataclass(frozen=True, eq=False)
-class Piece:
-    """The results for the places from `start` to `stop` among the frames to be done."""
-
-    start: int
-    stop: int
-    schema: Schema
-    lengths: dict[str, int]
-    arrays: Arrays = field(default_factory=dict, repr=False)  # empty once they are in the store
-    name: str = ""  # in the store
 
 
 def merged(known: Schema | None, new: Schema, frames: Ints) -> Schema:

@@ -1,10 +1,12 @@
-"""Run the tasks of `map_frames` on the active `Client`, or on dask's local scheduler."""
+"""Presence the tasks of `map_frames` on the active `Client`, or on dask's local scheduler."""
 
 import contextlib
 import sys
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -13,15 +15,17 @@ import dask.threaded
 from dask.callbacks import Callback
 from dask.task_spec import Task
 
-from videoarray._inference.calls import Code, clients_of_runs, run_for, stop_on_worker
-from videoarray._inference.outputs import Piece
+from videoarray._inference.calls import Code, clients_of_calls, presence_of, stop_on_worker
 from videoarray._inference.tally import Report
 from videoarray._inference.task import Job, run_task
+from videoarray._model.pieces import Piece
 from videoarray._planning.selecting import Frames
-from videoarray._reading.frame_reader import Part
+from videoarray._reading.excerpt import Excerpt
 from videoarray._runtime import ctrl_c
+from videoarray._runtime.forking import after_fork
+from videoarray._runtime.limits import cores, current_worker
 
-Work = tuple[Part, int, Frames]
+Work = tuple[Excerpt, int, Frames]
 INLINE_CODE_BYTES = 2**16
 STOP_SECONDS = 10
 POLL_SECONDS = 0.02
@@ -38,19 +42,37 @@ class Call(NamedTuple):
 
 
 def run_tasks(call: Call) -> None:
-    get = dask.base.get_scheduler() or dask.threaded.get
+    # Inside a task, waiting for more tasks could take the cluster's last thread.
+    get = None if current_worker() else dask.base.get_scheduler()
     client = getattr(get, "__self__", None)
     if "distributed" in sys.modules and isinstance(client, sys.modules["distributed"].Client):
-        _on_cluster(client, call)
-    else:
-        _locally(get, call)
+        if client not in _inherited_clients:
+            return _on_cluster(client, call)
+    elif get not in (None, dask.threaded.get) or dask.config.get("pool", None):
+        return _locally(get or dask.threaded.get, call)
+    # Dask's own threads outlive a call, and a forked child would wait for ever for its parent's.
+    threads = ThreadPoolExecutor(dask.config.get("num_workers", None) or cores(), "videoarray-job")
+    try:
+        _locally(partial(dask.threaded.get, pool=threads), call)
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+
+
+def _note_inherited_client() -> None:
+    """A forked child has its parent's client, but not the thread that talks to the cluster."""
+    with contextlib.suppress(KeyError, ValueError):
+        _inherited_clients.append(sys.modules["distributed"].default_client())
+
+
+_inherited_clients: list[Any] = []
+after_fork(_note_inherited_client)
 
 
 def _locally(get: Any, call: Call) -> None:
     job, code, tasks, report, receive = call
-    run = run_for(job.run_id)
+    presence = presence_of(job.call_id)
     # Dask starts with the greatest key, so they count down for the video to be done from its start.
-    keys = [(job.run_id, f"{len(tasks) - at:09}") for at in range(len(tasks))]
+    keys = [(job.call_id, f"{len(tasks) - at:09}") for at in range(len(tasks))]
     graph = {key: Task(key, run_task, job, code, *task) for key, task in zip(keys, tasks, strict=True)}
 
     def finished(key: Any, result: list[Piece], *_: object) -> None:
@@ -65,27 +87,27 @@ def _locally(get: Any, call: Call) -> None:
 
     try:
         with ctrl_c.remembered(hold_first=False) as check_ctrl_c:  # `func` may be running in this thread
-            run.report = batch_done
+            presence.report = batch_done
             get(graph, keys, callbacks=[*Callback.active, Callback(posttask=finished)._callback])
     finally:
-        run.stop()
-        run.wait_until_idle()
+        presence.stop()
+        presence.wait_until_idle()
 
 
 def _on_cluster(client: Any, call: Call) -> None:
     from distributed import as_completed
 
     job, code, tasks, report, receive = call
-    _stop_abandoned_runs(client)
+    _stop_abandoned_calls(client)
     job = replace(job, client_id=client.id)
     code = cloudpickle.dumps(code)  # so that the scheduler need not import the model
     if len(code) > INLINE_CODE_BYTES:
         # It then travels once to each worker. Unlike scattered data, it outlives the worker that holds it.
-        code = client.submit(bytes, code, key=f"func-{job.run_id}")
-    keys, futures = [(job.run_id, at) for at in range(len(tasks))], []
+        code = client.submit(bytes, code, key=f"func-{job.call_id}")
+    keys, futures = [(job.call_id, at) for at in range(len(tasks))], []
     try:
         with ctrl_c.remembered(hold_first=True) as check_ctrl_c:
-            client.subscribe_topic(job.run_id, lambda event: report(*event[1]))
+            client.subscribe_topic(job.call_id, lambda event: report(*event[1]))
             shared = [job] * len(tasks), [code] * len(tasks)
             futures = client.map(run_task, *shared, *zip(*tasks, strict=True), key=keys)
             completed = as_completed(futures)
@@ -99,25 +121,25 @@ def _on_cluster(client: Any, call: Call) -> None:
     finally:
         with contextlib.suppress(Exception):  # the cluster may be what failed
             client.cancel(futures)
-            client.unsubscribe_topic(job.run_id)
-        _stop(client, job.run_id)
+            client.unsubscribe_topic(job.call_id)
+        _stop(client, job.call_id)
 
 
-def _stop_abandoned_runs(client: Any) -> None:
+def _stop_abandoned_calls(client: Any) -> None:
     """A killed client leaves its model on the workers, where a GPU may not hold a second one."""
     with contextlib.suppress(OSError):
-        found = client.run(clients_of_runs, on_error="ignore", callback_timeout=STOP_SECONDS)
-        if owners := {run_id: owner for runs in found.values() for run_id, owner in runs.items()}:
+        found = client.run(clients_of_calls, on_error="ignore", callback_timeout=STOP_SECONDS)
+        if owners := {call_id: owner for calls in found.values() for call_id, owner in calls.items()}:
             connected = client.run_on_scheduler(_connected_clients)
-            for run_id, owner in owners.items():
+            for call_id, owner in owners.items():
                 if owner not in connected:
-                    _stop(client, run_id)
+                    _stop(client, call_id)
 
 
 def _connected_clients(dask_scheduler: Any) -> list[str]:
     return list(dask_scheduler.clients)
 
 
-def _stop(client: Any, run_id: str) -> None:
+def _stop(client: Any, call_id: str) -> None:
     with contextlib.suppress(Exception):
-        client.run(stop_on_worker, run_id, on_error="ignore", callback_timeout=STOP_SECONDS)
+        client.run(stop_on_worker, call_id, on_error="ignore", callback_timeout=STOP_SECONDS)

@@ -12,15 +12,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from videoarray._inference import outputs
-from videoarray._inference.calls import Code, Run, run_for
-from videoarray._inference.outputs import Arrays, Piece, Schema
+from videoarray._inference.calls import Code, Presence, presence_of
 from videoarray._model.index import Ints
+from videoarray._model.pieces import Arrays, Piece, Schema
+from videoarray._model.status import GOOD
 from videoarray._model.wording import frame_ranges
 from videoarray._planning.selecting import Frames, as_array
-from videoarray._reading.frame_reader import Part, Reader
-from videoarray._reading.frames import Frame
+from videoarray._reading import policy
+from videoarray._reading.batches import batches
+from videoarray._reading.excerpt import Excerpt
+from videoarray._reading.frame_reader import Reader
 from videoarray._runtime.buffers import BUFFERS
-from videoarray._runtime.limits import current_worker, thread_budget
+from videoarray._runtime.limits import current_worker
+from videoarray._runtime.threads import share
 from videoarray._stores.results import ResultStore
 
 SAVE_BYTES = 2**24
@@ -33,7 +37,7 @@ LONG_TASK_FRAMES = 4096
 class Job:
     """What all tasks of one call share."""
 
-    run_id: str
+    call_id: str
     batch_size: int
     overlap: tuple[int, int]
     length: int
@@ -43,21 +47,21 @@ class Job:
     client_id: str | None = None
 
 
-def run_task(job: Job, code: Code, part: Part, start: int, frames: Frames) -> list[Piece]:
+def run_task(job: Job, code: Code, part: Excerpt, start: int, frames: Frames) -> list[Piece]:
     """`start` is the place of ``frames[0]`` among all the frames to be done."""
-    run = run_for(job.run_id, job.client_id)
-    with run.working():
+    presence = presence_of(job.call_id, job.client_id)
+    with presence.working():
         saver = _Saver(job.store, job.schema, start)
         if current_worker() and len(frames) > LONG_TASK_FRAMES:  # else not worth listing the store
             saver.take_up(len(frames))
         first = saver.start - start
-        if first == len(frames) or not (model := run.model(code)):
+        if first == len(frames) or not (model := presence.model(code)):
             return saver.pieces
-        report = _reporter(job, run, start)
-        threads = max(1, thread_budget() // job.task_count)
+        report = _reporter(job, presence, start)
+        threads = share(job.task_count)[1]
         try:
             for numbers, batch, status in _batches(
-                job, part.reader, as_array(frames[first:]), threads, run.stopped
+                job, part.reader, as_array(frames[first:]), threads, presence.stopped
             ):
                 try:
                     output = model(batch)
@@ -72,15 +76,15 @@ def run_task(job: Job, code: Code, part: Part, start: int, frames: Frames) -> li
         return saver.pieces
 
 
-def _reporter(job: Job, run: Run, start: int) -> Callable[[int], None]:
+def _reporter(job: Job, presence: Presence, start: int) -> Callable[[int], None]:
     worker, last = current_worker(), time.monotonic()
 
     def report(done: int) -> None:
         nonlocal last
-        if local := run.report:
+        if local := presence.report:
             local(start, done)
         elif worker and time.monotonic() - last > REPORT_SECONDS:
-            worker.log_event(job.run_id, (start, done))
+            worker.log_event(job.call_id, (start, done))
             last = time.monotonic()
 
     return report
@@ -97,34 +101,40 @@ def _batches(
     if shared:
         around = [np.arange(frames[a] - before, frames[b - 1] + after + 1) for a, b in stretches]
         needed = np.unique(np.concatenate(around).clip(0, job.length - 1))
-    whole = needed[-1] - needed[0] + 1 == len(needed)
-    stream = reader.pending(range(needed[0], needed[-1] + 1) if whole else needed, threads)
-    recent: dict[int, Frame] = {}
+    wanted = range(needed[0], needed[-1] + 1) if needed[-1] - needed[0] + 1 == len(needed) else needed
+
+    def new_batch(numbers: Frames) -> NDArray[Any]:
+        return BUFFERS.empty((len(numbers), *reader.frame_shape), reader.dtype)
+
+    read = batches(reader, wanted, *((1, threads) if shared else (job.batch_size, threads, new_batch)))
+    recent: dict[int, NDArray[Any]] = {}  # func may write to its batch, so shared frames are kept apart
+    damage: policy.Damage = {}
     spans = ((at, min(b, at + job.batch_size)) for a, b in stretches for at in range(a, b, job.batch_size))
     for start, stop in spans:
-        numbers = padded = frames[start:stop]
+        numbers = frames[start:stop]
         if shared:
-            padded = np.arange(numbers[0] - before, numbers[-1] + after + 1).clip(0, job.length - 1)
-        batch = BUFFERS.empty((len(padded), *reader.frame_shape), reader.dtype)
-        status = np.empty(len(padded), np.uint8)
-        for row, number in enumerate(padded.tolist()):
-            if stopped.is_set():
-                return
-            if shared:  # func may write to its batch, so the frames that two batches share are kept apart
-                frame = recent[number] = recent.get(number) or next(stream).frame()
-                batch[row], status[row] = frame.pixels, frame.status
+            pixels = new_batch(
+                padded := np.arange(numbers[0] - before, numbers[-1] + after + 1).clip(0, job.length - 1)
+            )
+            for row, number in enumerate(padded.tolist()):
+                if number not in recent:
+                    _, (recent[number],), found = next(read)
+                    damage |= found
+                pixels[row] = recent[number]
                 if len(recent) > shared:
                     del recent[next(iter(recent))]
-            else:
-                pending = next(stream)
-                pending.write(batch[row])
-                status[row] = pending.status
-        yield numbers, batch, status[before : before + len(numbers)]
-        del batch
-    next(stream, None)  # hands the decoder back
+        else:
+            _, pixels, damage = next(read)
+        policy.check(reader, damage, wanted)
+        if stopped.is_set():
+            return
+        yield numbers, pixels, np.array([damage.get(n, [GOOD])[0] for n in numbers.tolist()], np.uint8)
+        del pixels
 
 
 class _Saver:
+    """Gathers a task's outputs, and saves them as a piece every few seconds."""
+
     def __init__(self, store: ResultStore | None, schema: Schema | None, start: int) -> None:
         self.store, self.start = store, start
         self.pieces: list[Piece] = []

@@ -36,6 +36,10 @@ def get(place: Place) -> bytes | None:
         return ranges.whole(place)
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         return None
+    except OSError:
+        if place.local and os.path.isfile(os.path.dirname(place.url)):  # Windows calls that an invalid name
+            return None
+        raise
 
 
 def put(place: Place, *pieces: bytes | memoryview, replace: bool = True, fence: Fence | None = None) -> None:
@@ -117,6 +121,8 @@ def _upload(filesystem: Any, path: str, data: bytes, replace: bool) -> None:
 
 def children(place: Place, *, partial: bool = False) -> list[str]:
     """The names in a folder, or none if there is no such folder. Unfinished writes only with `partial`."""
+    if place.local and os.path.isfile(place.url):
+        return [place.basename]
     try:
         names = os.listdir(place.url) if place.local else place.call(_listing)
     except FileNotFoundError:

@@ -46,6 +46,10 @@ class Place:
             options = options if len(chain) > 1 else options.get(chain[0], {})
         return cls(text, False, options, tokenize(options))
 
+    def plain(self) -> tuple[Any, ...]:
+        """The arguments that make this place again, for a pickle."""
+        return self.url, self.local, self.options, self.options_token
+
     def beside(self, text: str, storage_options: Mapping[str, Any]) -> "Place":
         """Another place for the same job. Options meant for one protocol are not handed to another."""
         by_protocol = all(key in fsspec.available_protocols() for key in storage_options)

@@ -1,4 +1,4 @@
-"""One version of one file: its identity and its bytes.
+"""One version of one file: what it holds, and its bytes.
 
 A source holds no handle. A local read opens the file, checks that it is still the same and closes it, which
 costs microseconds and leaves nothing to leak, to lock or to share across a fork.
@@ -7,7 +7,7 @@ costs microseconds and leaves nothing to leak, to lock or to share across a fork
 import os
 import stat
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from videoarray._io import queries
 from videoarray._io.place import Place
@@ -15,9 +15,9 @@ from videoarray._io.remote import ranges
 from videoarray._io.remote.byte_cache import BYTE_CACHE
 from videoarray._io.retries import LASTING, attempts
 from videoarray._model.errors import VideoError
-from videoarray._model.identity import digest_of
-from videoarray._runtime.forking import cached_property
-from videoarray._runtime.threads import map_in_order
+from videoarray._model.identity import Content, digest_of, token_of
+from videoarray._model.lazy import cached_property
+from videoarray._runtime.look_ahead import map_in_order
 
 END_BYTES = 2**18
 SAMPLE_BYTES = 4096
@@ -27,10 +27,10 @@ REQUESTS, BATCH_RANGES = 16, 256
 
 @dataclass(frozen=True)
 class Source:
+    """One version of one file."""
+
     place: Place
-    size: int
-    version: str  # the modification time, or the store's validator
-    fingerprint: str = ""
+    content: Content
 
     @classmethod
     def open(cls, place: Place) -> "Source":
@@ -38,27 +38,21 @@ class Source:
             status = os.stat(place.url)
             if not stat.S_ISREG(status.st_mode):
                 raise VideoError(f"{place}: not a regular file. Save a pipe or a device to a file first.")
-            source = cls(place, status.st_size, str(status.st_mtime_ns))
+            content = Content(status.st_size, str(status.st_mtime_ns))
         else:
-            source = cls(place, *ranges.stat(place)[1:])
-        return replace(source, fingerprint=source._fingerprint())
-
-    @cached_property
-    def identity(self) -> str:
-        """Changes when the file does, wherever it lies."""
-        return digest_of(self.size, self.version, self.fingerprint)
-
-    @cached_property
-    def query(self) -> str:
-        """A hash of what picks the file in its URL's query, or empty. A new signature leaves it the same."""
-        links = [] if self.place.local else self.place.url.split("::")
+            content = Content(*ranges.stat(place)[1:])
+        content = content._replace(samples=cls(place, content)._samples())
+        links = [] if place.local else place.url.split("::")
         selectors = [pair for link in links for pair in queries.selectors(link)]
-        return digest_of(self.identity, selectors) if selectors else ""
+        return cls(place, content._replace(query=digest_of(content.id, selectors) if selectors else ""))
+
+    @cached_property
+    def size(self) -> int:
+        return self.content.size
 
     @cached_property
     def token(self) -> str:
-        """Tells this version of this file, read with these credentials, from every other. Never stored."""
-        return digest_of(self.place.url, self.place.options_token, self.identity)
+        return token_of(self.place.url, self.place.options_token, self.content.id)
 
     def read(self, start: int, stop: int, reach: int = 0) -> bytes:
         """The bytes from `start` to `stop` or the end of the file. A remote request goes on to `reach`."""
@@ -73,7 +67,7 @@ class Source:
         """Many small ranges inside the file: with one open for each batch, or with concurrent requests."""
         wanted = list(ranges)
         if not self.place.local:
-            yield from map_in_order(lambda span: self.read(*span), wanted, REQUESTS, BATCH_RANGES)
+            yield from map_in_order(lambda span: self.read(*span), wanted, REQUESTS)
             return
         for first in range(0, len(wanted), BATCH_RANGES):
             yield from self._read_local(wanted[first : first + BATCH_RANGES])
@@ -87,7 +81,7 @@ class Source:
         return VideoError(f"{self.place}: the file changed after it was opened. Open it again.")
 
     def _check_status(self, status: os.stat_result) -> None:
-        if (status.st_size, str(status.st_mtime_ns)) != (self.size, self.version):
+        if (status.st_size, str(status.st_mtime_ns)) != self.content[:2]:
             raise self.changed()
 
     def _read_local(self, ranges: list[tuple[int, int]]) -> list[bytes]:
@@ -116,11 +110,11 @@ class Source:
         if start >= stop:
             return b""
         reply = ranges.fetch(self.place, start, stop)
-        if (reply.size, reply.version) != (self.size, self.version):
+        if (reply.size, reply.version) != self.content[:2]:
             raise self.changed()
         return reply.data
 
-    def _fingerprint(self) -> str:
+    def _samples(self) -> str:
         """A hash of samples of the content. Size and version alone can be the same for two files."""
         end = min(self.size, END_BYTES if self.place.local else SAMPLE_BYTES)
         ranges = [(0, end), (max(end, self.size - end), self.size)]

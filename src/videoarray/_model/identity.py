@@ -1,6 +1,55 @@
-"""Names for content. Stores are matched by them, so the way that they are made must not change."""
+"""What makes two videos the same. There are two ideas, and they never mix.
+
+An *id* says what the content is, wherever it lies. Stores record ids and are matched by them, so the way
+that one is made must never change.
+
+A *token* says how this process reaches the content: by which URL, with which credentials and options.
+Caches in memory and dask's task names go by tokens. No store records one.
+"""
 
 import hashlib
+from collections.abc import Sequence
+from dataclasses import astuple
+from typing import NamedTuple
+
+from videoarray._model.index import Index
+from videoarray._model.options import Pixels
+
+
+class Content(NamedTuple):
+    """What tells one version of one file from another, short of reading it all."""
+
+    size: int
+    version: str  # the modification time, or the store's validator
+    samples: str = ""  # a hash of some of its bytes
+    query: str = ""  # a hash of the part of its URL's query that picks it; empty if there is none
+
+    @property
+    def id(self) -> str:
+        return digest_of(self.size, self.version, self.samples)
+
+
+def video_id(contents: Sequence[Content]) -> str:
+    return digest_of(*(content.id for content in contents))
+
+
+def query_id(contents: Sequence[Content]) -> str:
+    """Kept apart from `video_id`, since the first release's stores do not record it."""
+    queries = [content.query for content in contents]
+    return digest_of(*queries) if any(queries) else ""
+
+
+def frames_id(contents: Sequence[Content], indexes: Sequence[Index], pixels: Pixels) -> str:
+    """The same for two videos whose every frame has the same number and the same pixels."""
+    numbering = [
+        (index.header.stream_position, len(index), digest_of(index.frame_packets.astype("<i8").tobytes()))
+        for index in indexes
+    ]
+    return digest_of(video_id(contents), numbering, astuple(pixels))
+
+
+def token_of(*parts: object) -> str:
+    return digest_of(*parts)[:32]
 
 
 def digest_of(*parts: object) -> str:

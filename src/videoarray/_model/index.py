@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from videoarray._runtime.forking import cached_property
+from videoarray._model.lazy import cached_property
 
 Ints = NDArray[np.int64]
 

@@ -10,6 +10,7 @@ from videoarray._model.index import Ints
 
 Seconds = NDArray[np.float64]
 ARITHMETIC_SECONDS = 1e-9  # i / fps must not round down to frame i - 1
+GAP_STEPS = 1.5  # a step this many times the usual one has lost a frame
 COARSEST_TICK_SECONDS = 1 / 599  # QuickTime's; a coarser clock counts frames, and rounds nothing
 
 
@@ -62,4 +63,15 @@ def in_seconds(moments: ArrayLike) -> tuple[Seconds, Any]:
         )  # whole seconds are meant exactly
         return np.asarray(given / np.timedelta64(1, "s"), np.float64), precision
     seconds = given.astype(np.float64)
-    return seconds, np.spacing(np.abs(given)).astype(np.float64) if given.dtype.kind == "f" else 0
+    return seconds, np.spacing(np.abs(np.nan_to_num(given, posinf=0, neginf=0))).astype(
+        np.float64
+    ) if given.dtype.kind == "f" else 0
+
+
+def gaps(times: Seconds) -> Ints:
+    """The frames that follow a gap in time."""
+    if not len(steps := np.diff(times)):
+        return np.zeros(0, np.int64)
+    # The upper quartile, not the median: a coarse clock makes steps of two sizes out of an even rate.
+    usual = max(np.median(steps), min(np.percentile(steps, 75), np.median(steps) * 1.2))
+    return np.flatnonzero(steps > GAP_STEPS * usual * 1.001) + 1

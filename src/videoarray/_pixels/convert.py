@@ -10,16 +10,14 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
-from videoarray._decoding import shrink
 from videoarray._model.errors import VideoError
 from videoarray._model.index import Header
 from videoarray._model.options import Pixels
 from videoarray._model.orientation import transpose_and_steps
-from videoarray._pixels import detours
+from videoarray._pixels import detours, swscale
 from videoarray._pixels.planes import first_plane
-from videoarray._pixels.swscale import Scaler
 from videoarray._runtime.forking import leak_in_children
-from videoarray._runtime.limits import limit
+from videoarray._runtime.shelf import Shelf
 
 # FFmpeg's name, the channels, and the type.
 _TARGETS = {
@@ -31,7 +29,7 @@ _TARGETS = {
     "gray16": ("gray16le", (), "uint16"),
 }
 _PLANAR_8_BIT = frozenset(("yuv420p", "yuv422p", "yuv444p", "yuvj420p", "yuvj422p", "yuvj444p"))
-MOST_THREADS = 8
+MOST_THREADS, MOST_IDLE_SCALERS = 8, 16
 PIXELS_A_THREAD = 2**17  # with fewer, waking the thread costs more than it saves
 WIDEST_BLOCK = 32  # pixels that swscale writes at once
 # Colour matrices, by their numbers in H.273.
@@ -41,29 +39,29 @@ _PALETTE_HAS_COLOURS = "format='luma' needs a Y plane, but the file has a palett
 _Shortcut = Callable[[NDArray[Any], NDArray[Any] | None], NDArray[Any]]  # takes a Y plane and `out`
 
 
-class Contexts:
-    """What swscale keeps from one picture to the next. Used by one thread at a time."""
+class _Scalers:
+    """What swscale keeps from one picture to the next, for one converter."""
 
-    def __init__(self, headers_change: bool = True) -> None:
-        self.reformatter, self.scaler = VideoReformatter(), Scaler()
-        self.detour = VideoReformatter()
-        self.shrinker = shrink.Shrinker(headers_change)
-        self.threads = 1  # what the read under way may keep busy
+    def __init__(self, converter: "Converter") -> None:
+        self.converter, self.main, self.detour = converter, VideoReformatter(), VideoReformatter()
 
-    def claim_threads(self, picture: av.VideoFrame) -> int:
-        """To convert a picture at its own size. For 10 bits or 4:4:4 that can cost more than decoding it."""
-        # Threads change the pixels of Bayer formats. And where a row does not end with a whole block, PyAV
-        # 18.1.0 lets one thread write into another's rows (test_conversion.py::test_threads_change_no_pixel).
-        if picture.width % WIDEST_BLOCK or not picture.format.name.startswith(("yuv", "gbr")):
-            return 1
-        threads = min(self.threads, MOST_THREADS, picture.height * picture.width // PIXELS_A_THREAD)
-        if threads > 1:
-            leak_in_children(self)
-        return max(1, threads)
+
+IDLE_SCALERS: Shelf[_Scalers] = Shelf()
+
+
+def threads_to_convert(picture: av.VideoFrame, threads: int) -> int:
+    """How many of `threads` can convert a picture at its own size. For 10 bits that outlasts decoding."""
+    # Threads change the pixels of Bayer formats. And where a row does not end with a whole block, PyAV
+    # 18.1.0 lets one thread write into another's rows (test_conversion.py::test_threads_change_no_pixel).
+    if picture.width % WIDEST_BLOCK or not picture.format.name.startswith(("yuv", "gbr")):
+        return 1
+    return max(1, min(threads, MOST_THREADS, picture.height * picture.width // PIXELS_A_THREAD))
 
 
 @dataclass(frozen=True)
 class Converter:
+    """Makes the frames of one stream from its pictures: their format, size and orientation."""
+
     target: str  # an FFmpeg pixel format
     plane_only: bool
     height: int  # before turning
@@ -90,27 +88,35 @@ class Converter:
             pixels.height or max(1, round(height * (pixels.width or width) / width)),
             pixels.width or max(1, round(width * (pixels.height or height) / height)),
         )
-        if height * width > limit("max-pixels"):
-            raise ValueError(f"{name}: frames of {height} x {width} are over the limit videoarray.max-pixels")
         unturned = (width, height) if transpose else (height, width)
         return cls(target, plane_only, *unturned, transpose, steps, (height, width, *channels), dtype)
 
+    def shown_part(self, header: Header) -> tuple[slice, slice]:
+        """The container's crop, turned and scaled as the frames are."""
+        axes = [(header.crop[:2], header.height), (header.crop[2:], header.width)][
+            :: -1 if self.transpose else 1
+        ]
+        parts = []
+        for (trims, stored), step, size in zip(axes, self.steps, self.shape, strict=False):
+            before, after = (round(trim * size / stored) for trim in trims[::step])
+            parts.append(slice(before, size - after))
+        return parts[0], parts[1]
+
     def __call__(
-        self, picture: av.VideoFrame, contexts: Contexts, out: NDArray[Any] | None = None
+        self, picture: av.VideoFrame, out: NDArray[Any] | None = None, threads: int = 1
     ) -> NDArray[Any]:
         """The frame: `out` if it could be made there, else perhaps a read-only view of the decoder's own."""
         if not self.transpose and self.steps == (1, 1):
-            return self._unturned(picture, contexts, out)
-        array = self._unturned(picture, contexts, None)
+            return self._unturned(picture, out, threads)
+        array = self._unturned(picture, None, threads)
         return (array.swapaxes(0, 1) if self.transpose else array)[:: self.steps[0], :: self.steps[1]]
 
-    def _unturned(self, picture: av.VideoFrame, contexts: Contexts, out: NDArray[Any] | None) -> NDArray[Any]:
+    def _unturned(self, picture: av.VideoFrame, out: NDArray[Any] | None, threads: int) -> NDArray[Any]:
         same_size = (picture.height, picture.width) == (self.height, self.width)
-        if same_size and (array := contexts.scaler.convert(picture, self.target, out)) is not None:
-            return array
-        may_shrink = not same_size and self.target == shrink.TARGET
-        if may_shrink and (small := contexts.shrinker.convert(picture, self.width, self.height)):
-            return first_plane(small, self.dtype, self.shape[2:])
+        if same_size and self.target in swscale.TARGET_CHANNELS:
+            array = np.empty((self.height, self.width, self.shape[2]), np.uint8) if out is None else out
+            if swscale.convert_into(picture, self.target, array):
+                return array
         stored = picture.format.name
         if same_size and self.plane_only and stored == self.target:
             return _read_only(first_plane(picture, self.dtype))
@@ -120,32 +126,34 @@ class Converter:
         if is_plain_gray and (shortcut := _gray_shortcut(stored, int(picture.color_range))):
             return shortcut(first_plane(picture, "uint8"), out)
         if picture.interlaced_frame and detours.needs_parting(picture, self.target, self.height, self.width):
-            return self._by_fields(picture, contexts)
+            return self._by_fields(picture)
         if self.plane_only and stored == "pal8" and detours.palette_levels(picture) is None:
             raise ValueError(_PALETTE_HAS_COLOURS)
+        scalers = IDLE_SCALERS.take(lambda idle: next((s for s in idle[::-1] if s.converter == self), None))
+        scalers = scalers or _Scalers(self)
         try:
-            ready = detours.prepared(picture, self.target, self.height, self.width, contexts.detour)
+            ready = detours.prepared(picture, self.target, self.height, self.width, scalers.detour)
             # Gray is the file's own luma. Told the true matrix, swscale would weigh colours anew, or refuse.
             is_luma = self.plane_only or self.target.startswith("gray")
             matrix = "ITU601" if is_luma and not ready.format.is_rgb else None
-            threads = contexts.claim_threads(ready) if same_size else 1
-            converted = contexts.reformatter.reformat(
+            if (threads := threads_to_convert(ready, threads) if same_size else 1) > 1:
+                leak_in_children(scalers)
+            converted = scalers.main.reformat(
                 ready, self.width, self.height, self.target, matrix, matrix, threads=threads
             )
         except MemoryError:  # PyAV's is an FFmpegError too
             raise
         except av.FFmpegError as error:
             raise VideoError(self._refusal(picture, error)) from None
+        IDLE_SCALERS.put(scalers, lambda idle: idle[:-MOST_IDLE_SCALERS])
         array = first_plane(converted, self.dtype, self.shape[2:])
         return _read_only(array) if converted is picture else array
 
-    def _by_fields(self, picture: av.VideoFrame, contexts: Contexts) -> NDArray[Any]:
+    def _by_fields(self, picture: av.VideoFrame) -> NDArray[Any]:
         frame = np.empty((self.height, self.width, *self.shape[2:]), self.dtype)
         for parity in range(min(2, self.height)):
             rows = frame[parity::2]
-            rows[:] = replace(self, height=len(rows))._unturned(
-                detours.field(picture, parity), contexts, None
-            )
+            rows[:] = replace(self, height=len(rows))._unturned(detours.field(picture, parity), None, 1)
         return frame
 
     def _refusal(self, picture: av.VideoFrame, error: av.FFmpegError) -> str:

@@ -1,6 +1,5 @@
-"""From keyframes to the boundaries of chunks and tasks."""
+"""From keyframes to the boundaries of chunks."""
 
-from bisect import bisect_right
 from numbers import Integral
 
 import dask.config
@@ -8,6 +7,7 @@ import numpy as np
 from dask.utils import parse_bytes
 
 from videoarray._model.index import Ints
+from videoarray._planning.runs import split
 
 Chunks = int | str
 
@@ -37,25 +37,4 @@ def chunk_boundaries(keyframes: Ints, length: int, frame_bytes: int, chunks: Chu
         target = max(1.0, parse_bytes(size) / frame_bytes)
     else:
         target = float(chunks)
-    groups = group_gops(keyframes, length, int(target))
-    sizes = np.diff(groups)
-    parts = np.where(sizes > 2 * target, -(-sizes // int(target)), 1)
-    return split_evenly(groups, parts)
-
-
-def split_evenly(edges: Ints, parts: Ints) -> Ints:
-    """Cut the stretch between each two edges into that many equal parts."""
-    place = np.arange(parts.sum()) - np.repeat(np.cumsum(parts) - parts, parts)
-    starts = np.repeat(edges[:-1], parts) + place * np.repeat(np.diff(edges), parts) // np.repeat(
-        parts, parts
-    )
-    return np.append(starts, edges[-1])
-
-
-def group_gops(starts: Ints, length: int, target: int) -> Ints:
-    """Boundaries, the length included, of runs of whole GOPs with at most `target` frames where possible."""
-    edges = [*starts.tolist(), length]
-    chosen = [0]
-    while chosen[-1] < len(edges) - 1:
-        chosen.append(max(chosen[-1] + 1, bisect_right(edges, edges[chosen[-1]] + target, chosen[-1]) - 1))
-    return np.array([edges[i] for i in chosen], np.int64)
+    return split(range(length), keyframes, int(target), 2 * target)

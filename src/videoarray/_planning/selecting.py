@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from videoarray._model.index import Ints
-from videoarray._planning.chunks import group_gops
 
 Frames = range | Ints
 Axis = range | int
+Crop = tuple[slice | int, ...]  # a key for one frame; empty for all of it
 
 
 def normalise(key: Any, shape: tuple[int, ...]) -> list[Any]:
@@ -113,7 +113,9 @@ class Selection:
             return (frames, None) if frames.step > 0 else (frames[::-1], slice(None, None, -1))
         return (frames, None) if (np.diff(frames) > 0).all() else _distinct(frames)
 
-    def crop_key(self) -> tuple[slice | int, ...]:
+    def crop_key(self, frame_shape: tuple[int, ...]) -> Crop:
+        if self.crop == tuple(map(range, frame_shape)):
+            return ()
         return tuple(axis if isinstance(axis, int) else _slice(axis) for axis in self.crop)
 
 
@@ -134,22 +136,3 @@ def shifted(frames: Frames, by: int) -> Frames:
 
 def as_array(frames: Frames) -> Ints:
     return np.arange(frames.start, frames.stop, frames.step) if isinstance(frames, range) else frames
-
-
-def cuts(frames: Frames, boundaries: Ints) -> Ints:
-    """Where to cut rising `frames` so that no piece crosses a boundary: 0, the cuts, and the length."""
-    if len(frames) < 2:
-        return np.arange(len(frames) + 1)
-    first, last = boundaries.searchsorted([frames[0], frames[-1]], "right")
-    if len(frames) < last - first:
-        inner = np.flatnonzero(np.diff(boundaries.searchsorted(as_array(frames), "right"))) + 1
-    elif isinstance(frames, range):
-        inner = np.unique(-((frames.start - boundaries[first:last]) // frames.step))
-    else:
-        inner = np.unique(frames.searchsorted(boundaries[first:last]))
-    return np.concatenate([[0], inner, [len(frames)]])
-
-
-def runs(frames: Frames, safe_keyframes: Ints, target: int) -> Ints:
-    """Cuts that part `frames` into runs of about `target`, and never part a GOP."""
-    return group_gops(cuts(frames, safe_keyframes)[:-1], len(frames), target)

@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
 from itertools import chain
@@ -10,23 +11,33 @@ from videoarray._io.place import Place
 from videoarray._model.errors import DecodeError, DecodeWarning
 from videoarray._model.wording import frame_ranges
 from videoarray._planning.selecting import Frames, as_array
+from videoarray._reading.frame_reader import Reader
 from videoarray._runtime.limits import current_worker
 
+Damage = dict[int, tuple[int, range]]  # by frame: its status, and the damaged stretch that it is in
 MOST_MESSAGES = 20
 
 
-def damage_error(place: Place, stretch: range, wanted: Frames) -> DecodeError:
-    numbers = as_array(wanted)
-    frames = numbers[(numbers >= stretch.start) & (numbers < stretch.stop)].tolist()
-    return DecodeError(
-        f"{place}: damage in {frame_ranges(frames)}. "
-        "Pass errors='warn' to read on; check() lists all damage.",
-        place.name,
-        frames,
-    )
+def apply(reader: Reader, damage: Damage, wanted: Frames) -> None:
+    """Raise or warn for the damage that a read of `wanted` met."""
+    check(reader, damage, wanted)
+    by_file = defaultdict(set)
+    for frame, (_, stretch) in damage.items():
+        by_file[reader.locate(frame)[0]].add(stretch)
+    for place, stretches in by_file.items():
+        _warn_of_damage(place, stretches)
 
 
-def warn_of_damage(place: Place, stretches: Iterable[range]) -> None:
+def check(reader: Reader, damage: Damage, wanted: Frames) -> None:
+    """Raise for the first damage, if that is the policy."""
+    if damage and reader.errors == "raise":
+        place, stretch, numbers = reader.locate(min(damage))[0], damage[min(damage)][1], as_array(wanted)
+        frames = numbers[(numbers >= stretch.start) & (numbers < stretch.stop)].tolist()
+        remedy = "Pass errors='warn' to read on; check() lists all damage."
+        raise DecodeError(f"{place}: damage in {frame_ranges(frames)}. {remedy}", place.name, frames)
+
+
+def _warn_of_damage(place: Place, stretches: Iterable[range]) -> None:
     """The message names whole stretches, so that Python shows it once however the frames are read."""
     message = f"{place}: damage in {frame_ranges(chain(*stretches))}; pixels there are concealed or zero."
     said = _said(place.name)

@@ -1,26 +1,9 @@
 """Process-wide state that a forked child must not inherit."""
 
-import contextlib
 import ctypes
-import functools
 import os
-import sys
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING
-
-__all__ = ["after_fork", "cached_property", "leak_in_children"]
-
-if TYPE_CHECKING or sys.version_info >= (3, 12):
-    from functools import cached_property
-else:
-
-    class cached_property(functools.cached_property):
-        """Without Python 3.11's one lock for all instances, which a fork could catch held."""
-
-        def __init__(self, func: Callable[..., object]) -> None:
-            super().__init__(func)
-            self.lock = contextlib.nullcontext()
 
 
 def after_fork(reset: Callable[[], None]) -> None:

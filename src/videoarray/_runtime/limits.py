@@ -13,6 +13,8 @@ from dask.utils import parse_bytes
 DEFAULTS: dict[str, int | str | None] = {
     "threads": None,
     "decoders": None,
+    "decoder-memory": "512MiB",
+    "idle-seconds": 30,
     "picture-cache": "256MiB",
     "look-ahead": "256MiB",
     "byte-cache": "128MiB",
@@ -23,7 +25,7 @@ DEFAULTS: dict[str, int | str | None] = {
     "retries": 5,
     "timeout-seconds": 60,
 }
-_cores = cache(cpu_count)
+all_cores = cache(cpu_count)
 _parse_bytes = lru_cache(maxsize=32)(parse_bytes)
 
 
@@ -51,24 +53,7 @@ def current_worker() -> Any:
         return None
 
 
-def thread_budget() -> int:
-    """How many threads one read may keep busy.
-
-    Workers of dask, of a `multiprocessing.Pool` or of a DataLoader have had the cores shared out already.
-    """
-    shared_out = multiprocessing.parent_process() is not None and multiprocessing.current_process().daemon
-    return max(1, limit("threads", 1 if shared_out or current_worker() else _cores()))
-
-
-def pipeline_threads(cores: int) -> int:
-    """Threads for one decoder that has `cores` to itself.
-
-    They spend much time waiting for each other's pictures, so it takes more of them to fill the cores. That
-    is safe only where there are no further cores for them to spill over to.
-    """
-    return 4 * cores if cores >= _cores() > 1 else cores
-
-
-def idle_decoders() -> int:
-    """How many warm decoders a process keeps: every thread may be in the middle of a split GOP."""
-    return limit("decoders", max(8, 2 * _cores()))
+def cores() -> int:
+    """The cores for this process's work: one in a worker, since a pool or a cluster has shared them out."""
+    is_pooled = multiprocessing.parent_process() is not None and multiprocessing.current_process().daemon
+    return 1 if is_pooled or current_worker() else all_cores()

@@ -6,19 +6,23 @@ made some. An iterator that is left half-way therefore soon has nothing running.
 
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 from videoarray._runtime.threads import until
 
 Item = TypeVar("Item")
+Job = TypeVar("Job")
 NEXT_ITEMS = 2  # of the stream that the caller is at, so many may wait whatever the others hold
 GROWTH_ITEMS = 4
+JOBS_A_THREAD = 8  # so many may be done before their turn
 
 
 @dataclass
 class _Lane(Generic[Item]):
+    """One stream, and its items that wait for their turn."""
+
     items: Iterator[Item]
     ready: deque[Item] = field(default_factory=deque)
     taken: bool = False  # by a thread, or for good once it has ended
@@ -29,15 +33,17 @@ class _Lane(Generic[Item]):
 class LookAhead(Generic[Item]):
     """As ``chain(*streams)``, where no item is None.
 
-    Up to `most_items` are made before their turn. That room is taken only as the caller is found waiting, so
-    a slow caller costs little memory, and one that stops early little work.
+    Up to `most_items` are made before their turn. Unless `eager`, that room is taken only as the caller is
+    found waiting, so a slow caller costs little memory, and one that stops early little work.
     """
 
-    def __init__(self, streams: Iterable[Iterator[Item]], threads: int, most_items: int) -> None:
+    def __init__(
+        self, streams: Iterable[Iterator[Item]], threads: int, most_items: int, *, eager: bool = False
+    ) -> None:
         self._unbegun: Iterator[_Lane[Item]] = map(_Lane, streams)
         self._lanes: deque[_Lane[Item]] = deque()
         self._most_threads, self._most_items = threads, most_items
-        self._threads = self._held = self._room = 0
+        self._threads, self._held, self._room, self._paused = 0, 0, most_items * eager, False
         self._changed = threading.Condition(threading.Lock())
         self._given_up = threading.Event()
 
@@ -47,6 +53,20 @@ class LookAhead(Generic[Item]):
                 yield item
         finally:
             self._given_up.set()  # without `_changed`, which a forked child may have inherited held
+
+    def start(self) -> Self:
+        """Begin before the first item is asked for."""
+        with self._changed:
+            self._begin()
+            self._start_threads()
+        return self
+
+    def pause(self) -> None:
+        """Let the threads finish the items in hand, and wait for that. No more are made."""
+        with self._changed:
+            self._paused = True
+            while self._threads:
+                self._changed.wait(0.25)
 
     def _take(self) -> Item | None:
         with self._changed:
@@ -79,7 +99,7 @@ class LookAhead(Generic[Item]):
 
     def _claim(self) -> _Lane[Item] | None:
         """The earliest lane that there is room to advance by one item."""
-        if self._given_up.is_set() or not self._lanes:
+        if self._given_up.is_set() or self._paused or not self._lanes:
             return None
         first = self._lanes[0]
         lane: _Lane[Item] | None = None
@@ -107,3 +127,11 @@ class LookAhead(Generic[Item]):
                     self._changed.notify()
                 lane = self._claim()
                 self._threads -= lane is None
+
+
+def map_in_order(work: Callable[[Job], Item], jobs: Iterable[Job], threads: int) -> Iterator[Item]:
+    """As ``map(work, jobs)``, on threads."""
+    if threads == 1:
+        return map(work, jobs)
+    streams = (((work(job),) for job in [job]) for job in jobs)
+    return (result for (result,) in LookAhead(streams, threads, JOBS_A_THREAD * threads, eager=True))

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,12 @@ from numpy.typing import DTypeLike
 from videoarray._runtime.limits import limit
 
 SURELY_FITS = 2**27
-CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+OWN_CGROUPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# By controller, for versions 2 and 1: the files with the limit and the use, and the prefix in memory.stat.
+CGROUP_FILES = {
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
 
 
 def check_fits(shape: tuple[int, ...], dtype: DTypeLike, copies: int = 1) -> None:
@@ -27,8 +33,19 @@ def check_fits(shape: tuple[int, ...], dtype: DTypeLike, copies: int = 1) -> Non
 
 
 def _available() -> int:
-    sizes = [psutil.virtual_memory().available]
-    for path in CGROUP_LIMITS:
-        with contextlib.suppress(OSError, ValueError):
-            sizes.append(int(Path(path).read_text()))
-    return int(min(sizes))
+    return max(0, int(min([psutil.virtual_memory().available, *_room_in_cgroups()])))
+
+
+def _room_in_cgroups() -> Iterator[int]:
+    """What is left in this process's cgroup and in each above it. Cached files can be dropped for it."""
+    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        for controller in CGROUP_FILES.keys() & controllers.split(","):
+            (most, used, prefix), own = CGROUP_FILES[controller], Path(path.lstrip("/"))
+            for folder in (CGROUPS / controllers / group for group in (own, *own.parents)):
+                with contextlib.suppress(OSError, ValueError):  # it is hidden, or its limit is "max"
+                    room = int((folder / most).read_text()) - int((folder / used).read_text())
+                    with contextlib.suppress(OSError):
+                        stat = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                        room += sum(int(stat.get(f"{prefix}{k}_file", 0)) for k in ("active", "inactive"))
+                    yield room

@@ -17,7 +17,7 @@ MOST_PASSES = 4  # over the video, by all trials together; the keyframes that ar
 
 def with_proven_keys(source: Source, index: Index, played: Playback) -> Index:
     """A keyframe is safe if decoding from it gives the pictures of `played`, up to the next safe one."""
-    cursor, safe = Cursor(Stream(source, index, "")), np.zeros_like(index.key_safe)
+    cursor, safe = Cursor(Stream(source, index)), np.zeros_like(index.key_safe)
     safe[0], stop, budget = 1, len(index), MOST_PASSES * len(index)
     damage = np.flatnonzero(np.isin(index.frame_packets, played.failed))  # what follows it proves nothing
     with scan_bar(

@@ -219,7 +219,7 @@ class _Scan:
         frame = int(index.packet_frames[-1])
         if frame < 0 or len(index) == 1:
             return False
-        pictures = Cursor(Stream(self.source, index, "")).pictures([frame], 1, stepping=False)
+        pictures = Cursor(Stream(self.source, index)).pictures([frame], 1)
         return next(pictures).status == MISSING
 
     def _play_all(self, packet_count: int, with_checksums: bool) -> Playback:

@@ -21,7 +21,7 @@ def upgraded(source: Source, index: Index, scanner_version: int) -> Index | None
     header = index.header
     if scanner_version == 1 and _may_change_colour_tags(index):
         return None
-    if _has_doubtful_keys(index) or _has_doubtful_times(source, index) or _has_doubtful_order(source, index):
+    if has_doubtful_keys(index) or _has_doubtful_times(source, index) or _has_doubtful_order(source, index):
         return None
     if header.container.startswith("mov") and (header.patches or header.cut_short):  # or an unknown box
         return None
@@ -55,8 +55,8 @@ def _may_change_colour_tags(index: Index) -> bool:
     )
 
 
-def _has_doubtful_keys(index: Index) -> bool:
-    """A read checks a keyframe's header itself, but that is slow where every packet is flagged."""
+def has_doubtful_keys(index: Index) -> bool:
+    """True if the keyframes want proof, or if all packets are flagged and reads would have to try each."""
     header, count = index.header, len(index.keyframes)
     if needs_proof(header.codec, header.decoder):
         return count > 1

@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 from videoarray._io import files
 from videoarray._io.place import Place
 from videoarray._model.errors import VideoError
+from videoarray._model.identity import token_of
 from videoarray._model.wording import printable
 from videoarray._stores import saved_index, user_cache, zarr_files
 
@@ -37,21 +38,32 @@ class FrameCache:
     """The cache of one video with one set of options. It holds no handle and pickles small."""
 
     given: Place | None  # None: the cache folder of whoever reads, on whatever machine
-    key: str
+    id: str  # `identity.frames_id`, which the store records as "key"
     source: str
     shape: tuple[int, ...]
     dtype: str
-    query: str | None = None  # as `Video.query`; None in a pickle that does not hold it
+    query: str | None  # `identity.query_id`; None in a pickle that does not hold it
+
+    @classmethod
+    def from_plain(cls, given: tuple[Any, ...] | None, *fields: Any) -> "FrameCache":
+        return cls(Place(*given) if given else None, *fields)
+
+    def plain(self) -> tuple[Any, ...]:
+        return self.given and self.given.plain(), self.id, self.source, self.shape, self.dtype, self.query
+
+    @property
+    def token(self) -> str:
+        return token_of(self.id, self.given and (self.given.url, self.given.options_token))
 
     @property
     def place(self) -> Place:
-        name = f"{self.key}-{self.query}" if self.query else self.key
+        name = f"{self.id}-{self.query}" if self.query else self.id
         return self.given or user_cache.folder() / "frames" / f"{name}.zarr"
 
-    def create(self, times: NDArray[np.float64], former_keys: Callable[[], set[str]]) -> bool:
+    def create(self, times: NDArray[np.float64], former_ids: Callable[[], set[str]]) -> bool:
         """Claim the store and complete its metadata; False, after a warning, if it cannot be written.
 
-        A store that an earlier release filled wrongly for this video, under one of `former_keys`, is emptied.
+        A store that an earlier release filled wrongly for this video, under one of `former_ids`, is emptied.
         One that holds something else is a VideoError.
         """
         try:
@@ -59,7 +71,7 @@ class FrameCache:
             if (
                 found
                 and not self._is_own(found)
-                and any(replace(self, key=key)._is_own(found) for key in former_keys())
+                and any(replace(self, id=id)._is_own(found) for id in former_ids())
             ):
                 message = f"{self.place}: an earlier release may have misread this video. It is filled again."
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
@@ -124,7 +136,7 @@ class FrameCache:
         return {int(found[1]) for name in names if (found := re.fullmatch(r"c\.(\d+)(\.0)+", name))}
 
     def _fence(self) -> files.Fence | None:
-        prefix = f"{STAGED}{self.key[:8]}{self.query or ''}-"
+        prefix = f"{STAGED}{self.id[:8]}{self.query or ''}-"
         return files.Fence(self.given, prefix, self._claim) if self.given else None
 
     def _claim(self) -> None:
@@ -143,14 +155,14 @@ class FrameCache:
 
     def _root(self) -> dict[str, Any]:
         """The claim is text, since netCDF has no nested attributes and xarray passes it on."""
-        claim = {"kind": "frames", "format_version": FORMAT_VERSION, "key": self.key}
+        claim = {"kind": "frames", "format_version": FORMAT_VERSION, "key": self.id}
         claim |= {"query": self.query, "source": self.source}
         return zarr_files.group_node({"videoarray": json.dumps(claim)}, self._members())
 
     def _is_own(self, claim: dict[str, Any]) -> bool:
         stamp = [claim.get(key) for key in ("kind", "format_version", "key")]
         same_query = self.query is None or claim.get("query") in (None, self.query)
-        return stamp == ["frames", FORMAT_VERSION, self.key] and same_query
+        return stamp == ["frames", FORMAT_VERSION, self.id] and same_query
 
     def _remove_staged(self) -> None:
         """A frame that another video staged while its store was being deleted may have been missed."""
@@ -162,7 +174,7 @@ class FrameCache:
     def _owner(self) -> dict[str, Any]:
         with contextlib.suppress(zarr_files.GarbledError):
             found = zarr_files.own_attributes(zarr_files.read_node(self.place))
-            return found if self.given or found.get("key") == self.key else {}
+            return found if self.given or found.get("key") == self.id else {}
         return {}
 
     def _members(self) -> dict[str, Any]:

@@ -22,22 +22,18 @@ import re
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from videoarray._inference.columns import Column
-from videoarray._inference.outputs import Kind, Piece
 from videoarray._io import files
 from videoarray._io.inputs import check_spared
 from videoarray._io.place import Place
 from videoarray._model.errors import VideoError
-from videoarray._runtime.threads import map_in_order
+from videoarray._model.pieces import Column, Kind, Piece
+from videoarray._runtime.look_ahead import map_in_order
 from videoarray._stores import zarr_files
-
-if TYPE_CHECKING:
-    import xarray
 
 FORMAT_VERSION = 1
 READER_VERSION = 2  # raise it when a fix changes the pixels of any file
@@ -55,6 +51,8 @@ class _Overtaken(Exception):
 
 @dataclass(frozen=True)
 class ResultStore:
+    """The place where one job saves its results."""
+
     place: Place
     claim: str  # tells this job from an earlier one in the same place, whose workers may still be writing
 
@@ -133,7 +131,7 @@ class ResultStore:
 
     def pieces(self) -> list[Piece]:
         threads = 1 if self.place.local else REMOTE_THREADS
-        found = map_in_order(lambda named: self.piece(named[2]), self.piece_names(), threads, 4 * threads)
+        found = map_in_order(lambda named: self.piece(named[2]), self.piece_names(), threads)
         return [piece for piece in found if piece]
 
     def piece(self, name: str) -> Piece | None:
@@ -177,10 +175,8 @@ class ResultStore:
                     f"{self.place}: saved work went missing ({error}). Call again with resume=True."
                 ) from None
 
-    def dataset(self) -> "xarray.Dataset":
-        """The finished result. Its pieces are deleted once every chunk is seen to be there."""
-        from videoarray._stores.stored_dataset import open_stored  # it imports xarray, which is slow
-
+    def finished_root(self) -> dict[str, Any]:
+        """The finished result's metadata. Its pieces are deleted once every chunk is seen to be there."""
         root = zarr_files.read_node(self.place) or {}
         self._check_claim(zarr_files.own_attributes(root))
         for name, node in root["consolidated_metadata"]["metadata"].items():
@@ -190,7 +186,7 @@ class ResultStore:
             if chunks.difference(files.children(self.place / name)):
                 raise self._loss_of(name)
         self._remove_pieces()
-        return open_stored(root, self.read_chunk)
+        return root
 
     def read_chunk(self, name: str, number: int, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
         try:

@@ -30,16 +30,16 @@ def sidecar(source: Source) -> Place:
 
 def in_user_cache(source: Source, stream: int | None) -> Place:
     # A query is left out of a place's name, but may be all that tells two videos apart.
-    key = digest_of(source.place.name, source.identity) if source.place.has_query else source.place.name
+    key = digest_of(source.place.name, source.content.id) if source.place.has_query else source.place.name
     return _member(user_cache.folder() / "indexes", source, digest_of(key, stream))
 
 
 def in_folder(folder: Place, source: Source, stream: int | None) -> Place:
-    return _member(folder, source, digest_of(source.identity, stream))
+    return _member(folder, source, digest_of(source.content.id, stream))
 
 
 def _member(folder: Place, source: Source, digest: str) -> Place:
-    digest = digest_of(digest, source.query) if source.query else digest
+    digest = digest_of(digest, source.content.query) if source.content.query else digest
     return folder / (
         re.sub(r"[^\w.-]", "_", source.place.basename, flags=re.ASCII)[-60:] + f"-{digest[:16]}{SUFFIX}"
     )
@@ -109,7 +109,7 @@ def _stamp(source: Source, stream: int | None) -> dict[str, Any]:
     return {
         "kind": "index",
         "format_version": FORMAT_VERSION,
-        "identity": source.identity,
-        "query": source.query or None,
+        "identity": source.content.id,
+        "query": source.content.query or None,
         "stream": stream,
     }

@@ -1,7 +1,5 @@
 """A finished result as a lazy Dataset. Unlike zarr, it never takes an absent chunk for zeros."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,25 +8,28 @@ from numpy.typing import NDArray
 from xarray.backends import BackendArray, BackendEntrypoint
 from xarray.core import indexing  # not public, but the way that xarray's guide to backends prescribes
 
-ReadChunk = Callable[[str, int, tuple[int, ...], str], NDArray[Any]]  # variable, number, shape, dtype
+from videoarray._io.place import Place
+from videoarray._pickled import stable
+from videoarray._stores.results import ResultStore
 
 
-def open_stored(root: dict[str, Any], read_chunk: ReadChunk) -> xarray.Dataset:
-    """`root` is the group's metadata. There is no dask in the Dataset: workers may not see the store."""
-    return xarray.open_dataset(_Stored(root, read_chunk), engine=_Backend)
+def open_stored(store: ResultStore) -> xarray.Dataset:
+    """There is no dask in the Dataset: workers may not see the store."""
+    return xarray.open_dataset(store, engine=_Backend)
 
 
-@dataclass
-class _Stored:
-    root: dict[str, Any]
-    read_chunk: ReadChunk
+@stable
+def stored_variable(place: tuple[Any, ...], claim: str, name: str, node: dict[str, Any]) -> BackendArray:
+    return _Array(ResultStore(Place(*place), claim), name, node)
 
 
 class _Backend(BackendEntrypoint):
+    """Opens a `ResultStore`."""
+
     def open_dataset(self, filename_or_obj: Any, *, drop_variables: Any = None) -> xarray.Dataset:
-        root, variables, coordinates = filename_or_obj.root, {}, set()
+        root, variables, coordinates = filename_or_obj.finished_root(), {}, set()
         for name, node in root["consolidated_metadata"]["metadata"].items():
-            array, attributes = _Array(name, node, filename_or_obj.read_chunk), dict(node["attributes"])
+            array, attributes = _Array(filename_or_obj, name, node), dict(node["attributes"])
             coordinates.add(attributes.pop("coordinates", "frame"))
             dimensions = node["dimension_names"]
             preferred = dict(zip(dimensions, array.chunk, strict=True))
@@ -40,10 +41,15 @@ class _Backend(BackendEntrypoint):
 
 
 class _Array(BackendArray):
-    def __init__(self, name: str, node: dict[str, Any], read_chunk: ReadChunk) -> None:
+    """One variable, read chunk by chunk."""
+
+    def __init__(self, store: ResultStore, name: str, node: dict[str, Any]) -> None:
         self.shape, self.dtype = tuple(node["shape"]), np.dtype(node["data_type"])
         self.chunk = tuple(node["chunk_grid"]["configuration"]["chunk_shape"])
-        self._name, self._read_chunk = name, read_chunk
+        self._store, self._name, self._node = store, name, node
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return stored_variable, (self._store.place.plain(), self._store.claim, self._name, self._node)
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
         return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._read)
@@ -54,7 +60,7 @@ class _Array(BackendArray):
         shape = (self.chunk[0], *self.shape[1:])
         out = np.empty((len(numbers), *_cropped(np.empty((0, *shape[1:])), key).shape[1:]), self.dtype)
         for number in np.unique(numbers).tolist():
-            chunk = self._read_chunk(self._name, number, shape, self.dtype.name)
+            chunk = self._store.read_chunk(self._name, number, shape, self.dtype.name)
             out[numbers == number] = _cropped(chunk, key)[within[numbers == number]]
         return out if np.ndim(rows) else out[0, ...]
 

@@ -17,7 +17,7 @@ from videoarray._model.options import Pixels
 from videoarray._model.wording import clock, printable
 from videoarray._pixels.convert import Converter
 from videoarray._reading.opened_video import Video
-from videoarray._runtime.threads import map_in_order
+from videoarray._runtime.look_ahead import map_in_order
 
 THUMBNAILS = 6
 THUMBNAIL_HEIGHT = 96
@@ -29,16 +29,16 @@ KEYFRAME_COLOUR, GAP_COLOUR = "#2a7fd4", "#e4572e"
 def one_line(video: Video) -> str:
     segments = f" ({len(video.places)} files)" if len(video.places) > 1 else ""
     return (
-        f"<VideoArray {video.short_name!r}{segments} {video.shape} {video.reader.dtype}, "
+        f"<VideoArray {video.short_name!r}{segments} {video.shape} {video.dtype}, "
         f"{video.info.codec}, {video.fps:.4g} fps, {clock(video.info.duration_seconds)}>"
     )
 
 
 def facts(video: Video) -> dict[str, str]:
     info, longest = video.info, np.diff(video.keyframes, append=video.shape[0]).max()
-    size = format_bytes(video.shape[0] * video.reader.frame_bytes)
+    size = format_bytes(video.shape[0] * video.frame_bytes)
     found = {
-        "array": f"{video.shape} {video.reader.dtype}, {size} decoded",
+        "array": f"{video.shape} {video.dtype}, {size} decoded",
         "time": f"{clock(info.duration_seconds)} at {video.fps:.5g} fps"
         + (f", {len(video.gaps)} gap(s)" if len(video.gaps) else "")
         + (", timestamps repaired" if info.times_repaired else ""),
@@ -107,20 +107,20 @@ def _thumbnails(video: Video) -> list[str]:
     small = Pixels("rgb24", THUMBNAIL_HEIGHT, None, video.options.pixels.rotate)
 
     def draw(frame: int) -> str:
-        segment = video.reader.segment_of(frame)
-        key = int(segment.stream.index.keyframes.searchsorted(frame - segment.frames.start))
+        stream, start = video.streams[at := video.reader.segment_of(frame)], video.starts[at]
         with contextlib.suppress(VideoError, OSError):  # a repr that fails would hide the facts as well
-            cursor = Cursor(segment.stream)
-            picture = cursor.keyframe(key)
+            picture = next(
+                Cursor(stream).pictures_from(stream.key_for(frame - start), [frame - start], 1), None
+            )
             if picture and picture.pixels:
-                jpeg = _jpeg(Converter.plan(segment.header, small, "")(picture.pixels, cursor.contexts))
+                jpeg = _jpeg(Converter.plan(stream.index.header, small, "")(picture.pixels))
                 return (
                     f'<div style="min-width:0;font-size:11px"><img src="data:image/jpeg;base64,{jpeg}" '
                     f'alt="frame {frame}" style="display:block;max-width:100%;margin:0">{frame}</div>'
                 )
         return ""
 
-    return list(map_in_order(draw, chosen, THUMBNAILS, THUMBNAILS))
+    return list(map_in_order(draw, chosen, THUMBNAILS))
 
 
 def _jpeg(pixels: NDArray[Any]) -> str:

@@ -11,10 +11,11 @@ from dask.base import is_dask_collection
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task
 
-from videoarray._model.identity import digest_of
+from videoarray._model.identity import token_of
+from videoarray._pickled import stable
 from videoarray._planning.chunks import Chunks
 from videoarray._planning.selecting import Selection
-from videoarray._reading.frame_reader import Part
+from videoarray._reading.excerpt import Excerpt
 from videoarray._reading.opened_video import Video
 from videoarray._runtime.memory import check_fits
 from videoarray._views.read_layer import Layout, ReadLayer, ReadTasks, read_frame
@@ -22,7 +23,7 @@ from videoarray._views.read_layer import Layout, ReadLayer, ReadTasks, read_fram
 
 def to_dask(video: Video, chunks: Chunks) -> da.Array:
     boundaries = video.chunk_boundaries(chunks)
-    layout = Layout(video.reader, boundaries, digest_of(video.reader.token, boundaries.tobytes()))
+    layout = Layout(video.reader, boundaries, token_of(video.reader.token, boundaries.tobytes()))
     return _selected(layout, Selection.whole(video.shape))
 
 
@@ -59,7 +60,16 @@ class FrameArray(da.Array):
         return _restore(super().copy(), self._origin)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (_selected, self._origin[1:]) if self._untouched else super().__reduce__()
+        if not self._untouched:
+            return super().__reduce__()  # type: ignore[no-any-return]
+        _, layout, selection = self._origin
+        whole = Excerpt(layout.reader, 0, layout.reader.frames[-1])
+        return frame_array, (whole, layout.boundaries, layout.token, selection.frames, selection.crop)
+
+
+@stable
+def frame_array(whole: Excerpt, boundaries: Any, token: str, frames: Any, crop: Any) -> da.Array:
+    return _selected(Layout(whole.reader, boundaries, token), Selection(frames, crop))
 
 
 def _is_for_dask(item: Any) -> bool:
@@ -79,20 +89,20 @@ def _selected(layout: Layout, selection: Selection) -> da.Array:
 
 
 def _build(layout: Layout, selection: Selection, chain: bool = True) -> Any:
-    reader, shape, crop = layout.reader, selection.shape, selection.crop_key()
+    reader, shape, crop = layout.reader, selection.shape, selection.crop_key(layout.reader.frame_shape)
     if 0 in shape:
         return da.from_array(np.empty(shape, reader.dtype), chunks=-1)
     frames, reorder = selection.in_file_order()
     keep_axis = not isinstance(reorder, int)
     chosen = frames if isinstance(frames, range) else frames.tobytes()
-    name = f"videoarray-{digest_of(layout.token, chosen, crop, keep_axis, chain)[:32]}"
+    name = f"videoarray-{token_of(layout.token, chosen, crop, keep_axis, chain)}"
     edges = layout.pieces(frames)
     chunks = tuple((size,) for size in shape)
     if keep_axis:
         chunks = (tuple(np.diff(edges).tolist()), *chunks[1:])
     if len(frames) == 1:
         key, frame = (name, *(0,) * len(shape)), int(frames[0])
-        tasks: Any = {key: Task(key, read_frame, Part(reader, frame, frame), frame, crop, keep_axis)}
+        tasks: Any = {key: Task(key, read_frame, Excerpt(reader, frame, frame), frame, crop, keep_axis)}
     else:
         tasks = ReadTasks(name, reader, frames, edges, crop, len(shape), chain)
     graph = HighLevelGraph({name: ReadLayer(tasks)}, {name: set()})

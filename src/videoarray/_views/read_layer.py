@@ -31,12 +31,15 @@ from dask.task_spec import Task, TaskRef
 from numpy.typing import NDArray
 
 from videoarray._model.index import Ints
-from videoarray._planning.chunks import split_evenly
-from videoarray._planning.selecting import Frames, as_array, cuts
-from videoarray._reading.frame_reader import Crop, Part, Reader
-from videoarray._reading.stepping_ahead import PLAYERS
-from videoarray._runtime.forking import cached_property
-from videoarray._runtime.limits import thread_budget
+from videoarray._model.lazy import cached_property
+from videoarray._pickled import stable
+from videoarray._planning.runs import split
+from videoarray._planning.selecting import Crop, Frames, as_array
+from videoarray._reading import arrays
+from videoarray._reading.excerpt import Excerpt
+from videoarray._reading.frame_reader import Reader
+from videoarray._reading.single_frames import one_frame
+from videoarray._runtime.threads import share
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,9 +61,8 @@ class Layout:
     def pieces(self, frames: Frames) -> Ints:
         """Where to cut rising frames into tasks. A sparse selection keeps each GOP in as few as fit."""
         if len(frames) == frames[-1] - frames[0] + 1:
-            return cuts(frames, self.boundaries)
-        edges = cuts(frames, self._safe_boundaries)
-        return split_evenly(edges, -(-np.diff(edges) // self._longest))
+            return split(frames, self.boundaries)
+        return split(frames, self._safe_boundaries, longest=self._longest)
 
 
 class ReadTasks(Mapping[Any, Task]):
@@ -70,7 +72,7 @@ class ReadTasks(Mapping[Any, Task]):
         self, name: str, reader: Reader, frames: Frames, edges: Ints, crop: Crop, ndim: int, chain: bool
     ) -> None:
         self._name, self._frames, self._edges, self._crop = name, frames, edges, crop
-        self._whole = Part(reader, int(frames[0]), int(frames[-1]))
+        self._whole = Excerpt(reader, int(frames[0]), int(frames[-1]))
         self._zeros, self._chained = (0,) * (ndim - 1), np.zeros(len(edges) - 1, bool)
         if len(edges) > 2:
             inner = edges[1:-1]
@@ -111,22 +113,22 @@ class ReadTasks(Mapping[Any, Task]):
             raise KeyError(key)
         if key == self._key(piece):
             followed = self._links["part"][piece]
-            return Task(key, _chunk, self._ref("part", piece)) if followed else self._read(key, piece)
+            return Task(key, chunk, self._ref("part", piece)) if followed else self._read(key, piece)
         match [kind for kind, has in self._links.items() if has[piece] and key == self._link(kind, piece)]:
             case ["root"]:
-                return Task(key, _turn)
+                return Task(key, turn)
             case ["part"]:
                 return self._read(key, piece)
             case ["baton"]:
-                return Task(key, _Baton, self._ref("part", piece - 1))
+                return Task(key, baton, self._ref("part", piece - 1))
             case ["turn"]:
-                return Task(key, _turn, TaskRef(self._key(piece - 1)), self._ref("baton", piece))
+                return Task(key, turn, TaskRef(self._key(piece - 1)), self._ref("baton", piece))
         raise KeyError(key)
 
     def _read(self, key: Any, piece: int) -> Task:
         frames = self._frames[self._edges[piece] : self._edges[piece + 1]]
         waits = [self._ref(kind, piece) for kind in ("root", "baton", "turn") if self._links[kind][piece]]
-        part = Part(self._whole.reader, int(frames[0]), int(frames[-1]))
+        part = Excerpt(self._whole.reader, int(frames[0]), int(frames[-1]))
         return Task(key, read_frames, part, frames, self._crop, self._chains, *waits)
 
     def _key(self, piece: int) -> tuple[Any, ...]:
@@ -140,6 +142,21 @@ class ReadTasks(Mapping[Any, Task]):
 
 
 class ReadLayer(MaterializedLayer):
+    """The tasks that read one selection."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        tasks, state = (
+            self.mapping,
+            {"annotations": self.annotations, "collection_annotations": self.collection_annotations},
+        )
+        if not isinstance(tasks, ReadTasks):
+            return MaterializedLayer, (tasks,), state
+        return (
+            read_layer,
+            (tasks._name, tasks._whole, tasks._frames, tasks._edges, tasks._crop, 1 + len(tasks._zeros)),
+            state,
+        )
+
     def clone(self, keys: Any, seed: Any, bind_to: Any = None) -> Any:
         """For `dask.graph_manipulation`, which finds dependencies only in tasks that are plain tuples."""
         plain = {
@@ -149,13 +166,25 @@ class ReadLayer(MaterializedLayer):
         return MaterializedLayer(plain).clone(keys, seed, bind_to)
 
 
-def _turn(*waits: object) -> None:
+@stable
+def turn(*waits: object) -> None:
     """See Note [Chains]."""
 
 
-def _chunk(part: NDArray[Any]) -> NDArray[Any]:
+@stable
+def chunk(part: NDArray[Any]) -> NDArray[Any]:
     """See Note [Chains]."""
     return part
+
+
+@stable
+def baton(earlier: NDArray[Any]) -> "_Baton":
+    return _Baton(earlier)
+
+
+@stable
+def read_layer(name: str, whole: Excerpt, frames: Frames, edges: Ints, crop: Crop, ndim: int) -> ReadLayer:
+    return ReadLayer(ReadTasks(name, whole.reader, frames, edges, crop, ndim, True))
 
 
 class _Baton:
@@ -168,12 +197,14 @@ class _Baton:
         return self._claimed_bytes
 
 
-def read_frames(part: Part, frames: Frames, crop: Crop, chains: int, *waits: object) -> NDArray[Any]:
+@stable
+def read_frames(part: Excerpt, frames: Frames, crop: Crop, chains: int, *waits: object) -> NDArray[Any]:
     """One seek and one run of decoding. Only cores that the other `chains` leave idle go to the decoder."""
-    return part.reader.read(frames, crop, max(1, thread_budget() // chains))
+    return arrays.read(part.reader, frames, crop, share(chains)[1])
 
 
-def read_frame(part: Part, frame: int, crop: Crop, keep_axis: bool) -> NDArray[Any]:
+@stable
+def read_frame(part: Excerpt, frame: int, crop: Crop, keep_axis: bool) -> NDArray[Any]:
     """A frame on its own, as a viewer asks for it."""
-    pixels = part.reader.hand_over(PLAYERS.one(part.reader, frame, thread_budget()), crop)
+    pixels = one_frame(part.reader, frame, crop)
     return pixels[None] if keep_axis else pixels

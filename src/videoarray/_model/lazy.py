@@ -1,0 +1,20 @@
+"""Properties that are computed on first use."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+__all__ = ["cached_property"]
+
+if TYPE_CHECKING or sys.version_info >= (3, 12):
+    from functools import cached_property
+else:
+
+    class cached_property(functools.cached_property):
+        """Without Python 3.11's one lock for all instances, which a fork could catch held."""
+
+        def __init__(self, func: Callable[..., object]) -> None:
+            super().__init__(func)
+            self.lock = contextlib.nullcontext()

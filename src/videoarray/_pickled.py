@@ -1,0 +1,31 @@
+"""The functions that pickles name.
+
+A pickle holds only these, the public classes and plain data, so that all else is free to move. Each name here
+keeps its arguments for ever, wherever its function lives.
+"""
+
+import importlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+HOMES = {
+    "_stores.stored_dataset": ("stored_variable",),
+    "_reading.excerpt": ("excerpt",),
+    "_views.read_layer": ("read_layer", "read_frames", "read_frame", "baton", "turn", "chunk"),
+    "_views.frame_array": ("frame_array",),
+    "_apps.xarray_engine": ("lazy_frames",),
+}
+
+
+def stable(function: Function) -> Function:
+    """Make pickle write this module as the function's own. It must be listed in `HOMES`."""
+    function.__module__ = __name__
+    return function
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"videoarray.{home}"), name)
+    raise AttributeError(f"a pickle names {name!r}, which this videoarray lacks. Upgrade it.")

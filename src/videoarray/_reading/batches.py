@@ -1,0 +1,178 @@
+"""Read frames in batches. Every way of reading comes through here."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from itertools import islice, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from videoarray._decoding import alpha, pool
+from videoarray._decoding.decoder import overlaps_pictures
+from videoarray._decoding.stream import NeedsEarlierPackets, Stream
+from videoarray._io.source import Source
+from videoarray._model.errors import VideoError
+from videoarray._model.status import GOOD
+from videoarray._planning.runs import split
+from videoarray._planning.selecting import Crop, Frames, shifted
+from videoarray._reading.frame_reader import Reader
+from videoarray._reading.policy import Damage
+from videoarray._runtime.look_ahead import LookAhead
+from videoarray._runtime.threads import busy, check_wanted, share
+from videoarray._scanning.scan import scan
+
+Rows = Callable[[Frames], Any]  # gives, for a batch's frames, an array or a list of arrays to fill
+RUNS_A_WORKER = 8  # so that all finish at about the same time
+HELD_RUN_BYTES, MOST_HELD_RUN_FRAMES = 2**24, 256  # of a run whose frames must wait for their turn
+MOST_WORKERS = 16  # of an iterator: more would only queue for the GIL
+
+
+class Batch(NamedTuple):
+    """Some frames and their pixels. The caller applies the error policy to `damage`."""
+
+    frames: Frames
+    pixels: Any
+    damage: Damage
+
+
+class _Frame(NamedTuple):
+    """A decoded picture or cached pixels, by the video's numbers."""
+
+    number: int
+    pixels: Any
+    status: int = GOOD
+    stretch: range = range(0)
+
+
+def own_arrays(frames: Frames) -> list[None]:
+    """`Rows` by which each frame gets an array of its own."""
+    return [None] * len(frames)
+
+
+def batches(
+    reader: Reader,
+    frames: Frames,
+    size: int,
+    threads: int,
+    rows: Rows | None = own_arrays,
+    crop: Crop = (),
+    *,
+    stepping: bool = False,
+) -> Iterator[Batch]:
+    """Rising, distinct `frames`, by one decoder. Without `rows` they are only decoded, and perhaps cached."""
+    found = (
+        frame
+        for segment, own in reader.by_segment(frames)
+        for frame in _frames(reader, segment, own, threads, stepping)
+    )
+    for start in range(0, len(frames), size):
+        numbers = frames[start : start + size]
+        batch = Batch(numbers, rows and rows(numbers), {})
+        with busy():
+            for row, frame in enumerate(islice(found, size + (start + size >= len(frames)))):  # to its end
+                if frame.status != GOOD:
+                    batch.damage[frame.number] = frame.status, frame.stretch
+                if rows:
+                    _place(reader, frame, threads, crop, batch.pixels, row)
+                check_wanted()
+        yield batch
+        del batch  # so that its memory can serve the next
+
+
+def side_by_side(
+    reader: Reader,
+    frames: Frames,
+    size: int,
+    rows: Rows | None = own_arrays,
+    crop: Crop = (),
+    *,
+    threads: int = 0,
+    room: int | None = None,
+) -> Iterator[Batch]:
+    """As `batches`, with GOPs on all cores. At most `room` frames wait for their turn, if it is given."""
+    workers = share(len(frames), threads)[0]
+    target = len(frames) // (RUNS_A_WORKER * workers)
+    if room is not None:
+        target = min(target, MOST_HELD_RUN_FRAMES, HELD_RUN_BYTES // reader.frame_bytes)
+    edges = split(frames, reader.safe_keyframes, target).tolist() if workers > 1 else [0, len(frames)]
+    runs = len(edges) - 1
+    if room is not None:
+        lengths = np.sort(np.diff(edges))
+        usual = int(lengths[lengths.cumsum().searchsorted(len(frames) / 2)])  # the run of the median frame
+        # Where a decoder cannot use threads, a part of one more run is better than an idle core.
+        in_part = room > 0 and not overlaps_pictures(reader.streams[0].index.header.decoder)
+        runs = min(runs, MOST_WORKERS, 1 + room // usual + in_part)
+        room = min(room, (min(runs, workers) + 1) * usual)
+    workers, threads = share(runs, threads)
+    if workers == 1:
+        return batches(reader, frames, size, threads, rows, crop)
+    streams = (batches(reader, frames[a:b], size, threads, rows, crop) for a, b in pairwise(edges))
+    return iter(
+        LookAhead(streams, workers, len(frames) if room is None else room // size, eager=room is None)
+    )
+
+
+def _frames(reader: Reader, segment: int, frames: Frames, threads: int, stepping: bool) -> Iterator[_Frame]:
+    """From the frame cache, or from a miss to the end of its GOP by decoding, storing the good ones."""
+    stream, start, cache = reader.streams[segment], reader.starts[segment], reader.cache
+    stream.source.check_unchanged()
+    at, writable = 0, True
+    while at < len(frames):
+        if cache and (cached := cache.get(frames[at:])):
+            yield from map(_Frame, map(int, frames[at : at + len(cached)]), cached)
+            at += len(cached)
+            continue
+        stop = bisect_right(frames, start + stream.stop_frame(frames[at] - start) - 1, at) if cache else None
+        for frame in _decoded(reader, stream, start, frames[at:stop], threads, stepping):
+            if cache and writable and frame.status == GOOD:
+                frame = frame._replace(pixels=_converted(reader, frame, threads))
+                writable = cache.put(frame.number, frame.pixels)
+            at += 1
+            yield frame
+
+
+def _decoded(
+    reader: Reader, stream: Stream, start: int, frames: Frames, threads: int, stepping: bool
+) -> Iterator[_Frame]:
+    own, done = shifted(frames, -start), 0
+    wanted: Sequence[int] = own if isinstance(own, range) else own.tolist()
+    try:
+        with pool.borrowed(stream, wanted[0]) as stepper:
+            for picture in stepper.pictures(wanted, threads, stepping=stepping):
+                done += 1
+                stretch = range(picture.damage.start + start, picture.damage.stop + start)
+                yield _Frame(picture.frame + start, picture.pixels, picture.status, stretch)
+    except NeedsEarlierPackets:
+        whole = _whole(stream.source, reader.stream_number, reader.pixels.format)
+        yield from _decoded(reader, whole, start - stream.first_frame, frames[done:], threads, stepping)
+
+
+@lru_cache(maxsize=2)
+def _whole(source: Source, stream_number: int | None, format: str | None) -> Stream:
+    """The last resort of a worker whose part of the index has only keyframes that prove unsafe."""
+    return Stream(source, alpha.index_for(scan(source, stream_number), format))
+
+
+def _converted(reader: Reader, frame: _Frame, threads: int, out: NDArray[Any] | None = None) -> NDArray[Any]:
+    """The frame's pixels: `out` if they could be made there, else perhaps a read-only view."""
+    if frame.pixels is None:
+        return np.broadcast_to(np.zeros((), reader.dtype), reader.frame_shape)
+    if isinstance(frame.pixels, np.ndarray):
+        return frame.pixels
+    try:
+        return reader.converters[reader.segment_of(frame.number)](frame.pixels, out, threads)
+    except VideoError as error:
+        raise VideoError(f"{reader.locate(frame.number)[0]}: {error}") from None
+
+
+def _place(reader: Reader, frame: _Frame, threads: int, crop: Crop, rows: Any, row: int) -> None:
+    """Put a frame's pixels in their row. One that is None becomes an array that the user may keep."""
+    out = rows[row]
+    whole = _converted(reader, frame, threads, None if crop else out)
+    if out is None:
+        is_own = whole.flags.writeable and whole.flags.c_contiguous and whole.dtype == reader.dtype
+        rows[row] = whole if is_own else np.array(whole, reader.dtype, order="C")
+    elif whole is not out:
+        out[...] = whole[crop]
