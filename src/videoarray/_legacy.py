@@ -77,7 +77,7 @@ def _lazy_frames_class() -> type:
         """xarray's lazy array."""
 
         def __setstate__(self, state: dict[str, Any]) -> None:
-            vars(self).update(
+            self.__dict__.update(
                 vars(_pickled.lazy_frames(_excerpt(state["_reader"]), state["shape"], state["dtype"].name))
             )
 
@@ -91,7 +91,7 @@ def _layer_class() -> type:
         """A layer of a dask graph: one task, or the fields of a ReadTasks."""
 
         def __setstate__(self, state: dict[str, Any]) -> None:
-            vars(self).update(state)
+            self.__dict__.update(state)
             if hasattr(old := state["mapping"], "_edges"):
                 fields = old._name, old._whole, old._frames, old._edges, old._crop, 1 + len(old._zeros)
                 self.mapping = read_layer(*fields).mapping

@@ -11,9 +11,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from videoarray._planning.selecting import Frames
 from videoarray._reading import policy
 from videoarray._reading.batches import side_by_side
 from videoarray._reading.frame_reader import Reader
+from videoarray._runtime.buffers import BUFFERS
 from videoarray._runtime.limits import limit
 
 BATCH_BYTES, MOST_BATCH_FRAMES = 2**22, 32  # frames change threads in batches, since each change costs a wait
@@ -21,10 +23,14 @@ BATCH_BYTES, MOST_BATCH_FRAMES = 2**22, 32  # frames change threads in batches, 
 
 def iterate(reader: Reader) -> Iterator[NDArray[Any]]:
     size = max(1, min(MOST_BATCH_FRAMES, BATCH_BYTES // reader.frame_bytes))
-    said, frames = range(0), reader.frames
+    said, frames, room = range(0), reader.frames, limit("look-ahead") // reader.frame_bytes
+
+    def rows(numbers: Frames) -> list[NDArray[Any]]:
+        return [BUFFERS.empty(reader.frame_shape, reader.dtype) for _ in numbers]
+
     while frames:
         process = os.getpid()
-        for batch in side_by_side(reader, frames, size, room=limit("look-ahead") // reader.frame_bytes):
+        for batch in side_by_side(reader, frames, size, rows, room=room):
             for number, pixels in zip(batch.frames, batch.pixels, strict=True):
                 if number in batch.damage and batch.damage[number][1] != said:
                     said = batch.damage[number][1]

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from videoarray._runtime.forking import after_fork
 
-STEP_BYTES = 2**24  # sizes are rounded up to this, so that chunks of nearly one size share buffers
-LARGEST_BYTES = 2**29
+STEP_BYTES = 2**24  # larger sizes are rounded up to this, so that chunks of about one size share buffers
+SMALLEST_BYTES, LARGEST_BYTES = 2**18, 2**29  # smaller arrays are made sooner than lent
 IDLE_SECONDS = 1.0
 
 
@@ -29,7 +29,7 @@ class Buffers:
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         size = math.prod(shape) * dtype.itemsize
-        if not STEP_BYTES <= size <= LARGEST_BYTES:
+        if not SMALLEST_BYTES <= size <= LARGEST_BYTES:
             return np.empty(shape, dtype)
         try:
             buffer = self._idle.pop()
@@ -37,7 +37,7 @@ class Buffers:
             buffer = None
         if buffer is None or not size <= buffer.size <= 2 * size:
             del buffer  # before its successor is made, so that memory peaks no higher than without reuse
-            buffer = np.empty((size // STEP_BYTES + 2) * STEP_BYTES, np.uint8)
+            buffer = np.empty(size if size < STEP_BYTES else (size // STEP_BYTES + 2) * STEP_BYTES, np.uint8)
         self._until = time.monotonic() + IDLE_SECONDS
         if self._keeping.acquire(blocking=False):
             threading.Thread(target=self._expire, name="videoarray-buffers", daemon=True).start()

@@ -78,7 +78,8 @@ def load(place: Place, source: Source, stream: int | None) -> tuple[Index, int] 
                 return None
             arrays[name] = zarr_files.read_chunk(place / name, 0, [length], "f8" if name == "times" else "i8")
         index = Index(Header(**saved["header"]), **arrays)
-        return (index, version) if index.digest_with(saved["header"]) == saved["digest"] else None
+        digest = index.digest if version == SCANNER_VERSION else index.digest_with(saved["header"])
+        return (index, version) if digest == saved["digest"] else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
