@@ -5,7 +5,6 @@ from pathlib import Path
 
 import av
 import numpy as np
-from numpy.typing import NDArray
 
 from videoarray._io import files
 from videoarray._stores import user_cache
@@ -29,21 +28,18 @@ def _encode() -> bytes:
     seconds = np.arange(FRAMES) / RATE
     travelled = np.cumsum(np.maximum(0, np.sin(seconds * 1.3) + 0.4 * np.sin(seconds * 3.1))) / RATE
     with av.open(encoded, "w", format="mp4") as container:
-        stream = container.add_stream(
-            "libx264", RATE, {"preset": "veryfast", "x264-params": f"keyint={GOP}:scenecut=0"}
-        )
+        options = {"preset": "veryfast", "x264-params": f"keyint={GOP}:scenecut=0"}
+        stream = container.add_stream("libx264", RATE, options)
         assert isinstance(stream, av.VideoStream)
         context = stream.codec_context
         context.height, context.width, context.pix_fmt = HEIGHT, WIDTH, "yuv420p"
         for number in range(FRAMES):
-            container.mux(
-                stream.encode(av.VideoFrame.from_ndarray(_draw(number, travelled[number]), format="rgb24"))
-            )
+            container.mux(stream.encode(_draw(number, travelled[number])))
         container.mux(stream.encode())
     return encoded.getvalue()
 
 
-def _draw(number: int, travelled: float) -> NDArray[np.uint8]:
+def _draw(number: int, travelled: float) -> av.VideoFrame:
     from PIL import Image, ImageDraw
 
     image = Image.new("RGB", (WIDTH, HEIGHT), (24, 28, 36))
@@ -54,4 +50,4 @@ def _draw(number: int, travelled: float) -> NDArray[np.uint8]:
         x, y = WIDTH / 2 + 150 * np.sin(angle), HEIGHT / 2 + 95 * np.sin(angle * (1.5 if phase else 2))
         draw.circle((x, y), radius, fill=colour)
     draw.text((10, 4), str(number), fill="white", font_size=36)
-    return np.asarray(image)
+    return av.VideoFrame.from_ndarray(np.asarray(image), format="rgb24")

@@ -29,6 +29,7 @@ from videoarray._stores import saved_index, user_cache
 from videoarray._views.card import facts
 
 SOUND, DAMAGED, UNREADABLE, INTERRUPTED = 0, 1, 2, 130
+VIDEO_HELP = "a file, a URL, a glob or a folder of segments"
 FAILURES = (VideoError, OSError, ValueError, ImportError, MemoryError)
 
 
@@ -51,7 +52,7 @@ def _warned(message: Warning | str, *where: object, **more: object) -> None:
 
 
 def _failed(error: Exception) -> int:
-    """A fault of the library's own ends here too, since Python's exit status for it would mean "damaged"."""
+    """Print an error, even a bug in the library, since Python's own exit status would mean "damaged"."""
     if not isinstance(error, FAILURES):
         traceback.print_tb(error.__traceback__)
         message = f"{type(error).__name__}: {error}"
@@ -64,8 +65,10 @@ def _failed(error: Exception) -> int:
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser whose errors spell out control characters, since they may quote file names."""
+
     def error(self, message: str) -> NoReturn:
-        super().error(printable(message))  # it quotes surplus arguments, which are often file names
+        super().error(printable(message))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -80,9 +83,7 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, run: Any, summary: str, **videos: Any) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary)
         sub.set_defaults(run=run)
-        sub.add_argument(
-            "video", metavar="VIDEO", help="a file, a URL, a glob or a folder of segments", **videos
-        )
+        sub.add_argument("video", metavar="VIDEO", help=VIDEO_HELP, **videos)
         return sub
 
     sub = command("demo", _demo, "compute motion per frame and save a contact sheet", nargs="?")
@@ -102,9 +103,8 @@ def _parser() -> argparse.ArgumentParser:
         "store", metavar="STORE", nargs="?", help="a path or URL; by default the user's cache folder"
     )
     sub.add_argument("--format", choices=FORMATS[1:])
-    sub.add_argument("--height", type=int)
-    sub.add_argument("--width", type=int)
-    sub.add_argument("--stream", type=int)
+    for name in ("--height", "--width", "--stream"):
+        sub.add_argument(name, type=int)
     sub.add_argument("--no-rotate", dest="rotate", action="store_false")
     sub.add_argument("--list", action="store_true", help="list what the user's cache folder holds")
     sub.add_argument("--clear", action="store_true", help="delete the frames and indexes in it")
@@ -158,18 +158,9 @@ def _check(arguments: argparse.Namespace) -> int:
             results.append({"source": name, "status": "unreadable", "ok": False, "error": str(error)})
             continue
         status = max(status, SOUND if report.ok else DAMAGED)
-        results.append(
-            {
-                "source": name,
-                "status": "sound" if report.ok else "damaged",
-                "ok": report.ok,
-                "frames": len(array),
-                "damaged": report.damaged.tolist(),
-                "missing": report.missing.tolist(),
-                "gaps": report.gaps.tolist(),
-                "findings": report.findings,
-            }
-        )
+        verdict = {"status": "sound" if report.ok else "damaged", "ok": report.ok, "frames": len(array)}
+        listed = {key: getattr(report, key).tolist() for key in ("damaged", "missing", "gaps")}
+        results.append({"source": name, **verdict, **listed, "findings": report.findings})
         if not arguments.json:
             print(f"{printable(name)}: {len(array)} frames, {report}", flush=True)
     if arguments.json:
@@ -185,9 +176,7 @@ def _index(arguments: argparse.Namespace) -> int:
             source, index = video.streams[0].source, video.indexes[0]
             home = saved_index.sidecar(source)
             if arguments.output:
-                home = reuse.place_in(
-                    Place.parse(arguments.output, {}), source, None, several=len(places) > 1
-                )
+                home = reuse.place_in(Place.parse(arguments.output, {}), source, None, len(places) > 1)
             reuse.save(home, source, None, index)
             print(f"{home}: {len(index)} frames, {len(index.keyframes)} keyframes")
             status = max(status, DAMAGED if index.header.cut_short else SOUND)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from videoarray._array import VideoArray
 from videoarray._inference.map_frames import map_frames
-from videoarray._io.inputs import check_spared
+from videoarray._io.files import check_spared
 from videoarray._io.place import Place
 from videoarray._model.wording import printable
 
@@ -18,7 +18,7 @@ INK, LINE, FAINT = (40, 44, 52), (42, 127, 212), (208, 212, 218)
 
 
 def demo(source: str | Path, output: Path) -> bool:
-    """Gives whether the video is sound."""
+    """Run the demo, and give True if the video is sound."""
     if not output.parent.is_dir():
         raise FileNotFoundError(f"{output}: there is no folder {output.parent} to save it in")
     video = VideoArray(source)

@@ -11,7 +11,7 @@ SHOWN_KEYFRAME = 0b0001  # a frame header's first bits
 
 
 class Av1(SelfContained):
-    """Reads the first bytes of a packet's sequence header and of its first frame."""
+    """The syntax of AV1: the first bytes of a packet's sequence header and of its first frame."""
 
     tells_keyframes = True
 

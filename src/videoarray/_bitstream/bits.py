@@ -2,14 +2,14 @@
 
 
 class Bits:
-    """Reads fields from the start of some bytes, highest bit first. ValueError past the end."""
+    """A reader of bit fields, highest bit first. It raises ValueError past the end of its bytes."""
 
     def __init__(self, data: bytes) -> None:
         self._value, self._left = int.from_bytes(data), 8 * len(data)
 
     @classmethod
     def unescaped(cls, payload: bytes) -> "Bits":
-        """For codecs that put a 3 after two zeros, so that data cannot look like a start code."""
+        """A reader without the 3 that some codecs put after two zeros to avoid false start codes."""
         return cls(payload.replace(b"\0\0\3", b"\0\0"))
 
     def fixed(self, count: int) -> int:

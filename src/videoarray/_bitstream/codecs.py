@@ -5,11 +5,18 @@ import av
 from videoarray._bitstream.av1 import Av1
 from videoarray._bitstream.h264 import H264
 from videoarray._bitstream.hevc import Hevc
-from videoarray._bitstream.jpeg import Jpeg
 from videoarray._bitstream.mpeg import Mpeg2, Mpeg4
 from videoarray._bitstream.picture_types import IS_INTRA, PictureType
 from videoarray._bitstream.syntax import SelfContained, Syntax
 from videoarray._bitstream.vpx import Vp8, Vp9
+
+
+class Jpeg(Syntax):
+    """The syntax of Motion JPEG, where FFmpeg's encoder marks a limited range with a comment."""
+
+    def colour_headers(self, packet: bytes) -> bytes:
+        return b"CS=ITU601" if b"CS=ITU601" in packet[:256] else b""
+
 
 _PLAIN: dict[str, type[Syntax]] = {
     "av1": Av1,

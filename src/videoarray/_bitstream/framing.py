@@ -34,7 +34,7 @@ def first_break(container: str, between: bytes, previous_size: int) -> int | Non
 
 
 def ebml_element(head: bytes) -> tuple[int, int, int | None]:
-    """Its id, the size of its header, and the size of its body if that is known."""
+    """A Matroska element's type, the size of its header, and the size of its body if that is known."""
     id_bytes = 9 - sum(head[:1]).bit_length()
     size_bytes = 9 - sum(head[id_bytes : id_bytes + 1]).bit_length()
     mask = (1 << 7 * size_bytes) - 1
@@ -61,12 +61,12 @@ def _flv_step(head: bytes) -> int | None:
 
 
 def transport_is_intact(span: bytes) -> bool:
-    """Whether a stretch that begins at a transport packet has all its sync bytes."""
+    """True if a stretch that begins at a transport packet has all its sync bytes."""
     return _transport_grid(span) is not None
 
 
 def transport_loses_data(span: bytes) -> bool:
-    """Whether the stream whose packet begins this stretch skips a count, or has a frame with no header."""
+    """True if the stream whose packet begins this stretch skips a count, or has a frame with no header."""
     first, size = _transport_grid(span) or (len(span), 1)
     stream, counters = int.from_bytes(span[first : first + 4]) & _TS_STREAM, []
     for at in range(first, len(span) - 3, size):

@@ -3,13 +3,7 @@
 from typing import NamedTuple
 
 from videoarray._bitstream.bits import Bits
-from videoarray._bitstream.nal import (
-    SEI_RECOVERY_POINT,
-    NalSyntax,
-    length_prefixed,
-    sort_by_count,
-    unwrap,
-)
+from videoarray._bitstream.nal import SEI_RECOVERY_POINT, NalSyntax, length_prefixed, sort_by_count, unwrap
 from videoarray._bitstream.syntax import Ordering
 
 NON_IDR, IDR, SEI, SPS, PPS = 1, 5, 6, 7, 8
@@ -18,6 +12,8 @@ WHOLE_FRAME = 0
 
 
 class Sequence(NamedTuple):
+    """The fields of a sequence parameter set that are needed to read a slice header."""
+
     separate_planes: int
     frame_number_bits: int
     order_type: int
@@ -28,16 +24,19 @@ class Sequence(NamedTuple):
 
 
 class Slice(NamedTuple):
+    """The fields of a picture's first slice header that decide its place in the order of display."""
+
     sequence: Sequence
     is_idr: bool
     is_reference: bool
-    is_intra: bool
     frame_number: int
     field: int  # WHOLE_FRAME, 1 for the top field, 2 for the bottom one
     order_low_bits: int
 
 
 class H264(NalSyntax):
+    """The syntax of H.264."""
+
     header_bytes = 1
     slice_types = range(NON_IDR, IDR + 1)
     parameter_types = (SPS, PPS)
@@ -99,9 +98,7 @@ class H264(NalSyntax):
             jumped = False
             if header and not header.is_idr and _skips(header, number_before, unread):
                 after = self._slices[at + 1][2] if at + 1 < len(self._slices) else None
-                jumped = is_key or not (
-                    after and not after.is_idr and not _skips(after, number_before, unread + 1)
-                )
+                jumped = is_key or not after or after.is_idr or _skips(after, number_before, unread + 1)
                 header = header if jumped else None  # a lone stray number is a garbled header
             if header is None:
                 if is_key:
@@ -125,35 +122,26 @@ class H264(NalSyntax):
         return Ordering(order, jumps, sound and not has_fields)
 
     def _configuration(self, extradata: bytes) -> tuple[int, list[bytes]]:
-        units: list[bytes] = []
-        at = length_prefixed(extradata, 6, extradata[5] & 31, units)
-        length_prefixed(extradata, at + 1, extradata[at], units)
-        return (extradata[4] & 3) + 1, units
+        sequence_sets, at = length_prefixed(extradata, 6, extradata[5] & 31)
+        return (extradata[4] & 3) + 1, sequence_sets + length_prefixed(extradata, at + 1, extradata[at])[0]
 
     def _parse_parameters(self, kind: int, bits: Bits) -> int:
         if kind == PPS:
             number = bits.golomb(255)
             self._sequence_ids[number] = bits.golomb(31)
-        else:
-            profile, number = bits.fixed(24) >> 16, bits.golomb(31)
-            separate_planes = _skip_high_profile_fields(bits) if profile in HIGH_PROFILES else 0
-            frame_number_bits, order_type = bits.golomb(12) + 4, bits.golomb(2)
-            order_bits = bits.golomb(12) + 4 if order_type == 0 else 0
-            if order_type == 1:
-                bits.fixed(1), bits.signed(), bits.signed()
-                for _ in range(bits.golomb(255)):
-                    bits.signed()
-            reference_frames, gaps_allowed = bits.golomb(32), bits.fixed(1)
-            bits.golomb(), bits.golomb()  # the size
-            self._sequences[number] = Sequence(
-                separate_planes,
-                frame_number_bits,
-                order_type,
-                order_bits,
-                reference_frames,
-                gaps_allowed,
-                bits.fixed(1),
-            )
+            return number
+        profile, number = bits.fixed(24) >> 16, bits.golomb(31)
+        separate_planes = _skip_high_profile_fields(bits) if profile in HIGH_PROFILES else 0
+        frame_number_bits, order_type = bits.golomb(12) + 4, bits.golomb(2)
+        order_bits = bits.golomb(12) + 4 if order_type == 0 else 0
+        if order_type == 1:
+            bits.fixed(1), bits.signed(), bits.signed()
+            for _ in range(bits.golomb(255)):
+                bits.signed()
+        reference_frames, gaps_allowed = bits.golomb(32), bits.fixed(1)
+        bits.golomb(), bits.golomb()  # the size
+        counting = frame_number_bits, order_type, order_bits, reference_frames, gaps_allowed
+        self._sequences[number] = Sequence(separate_planes, *counting, frames_only=bits.fixed(1))
         return number
 
     def _parse_slice(self, unit: bytes) -> Slice | None:
@@ -172,11 +160,11 @@ class H264(NalSyntax):
             return None
         if unit[0] & 0x80 or (is_idr and (frame_number or not is_intra)):
             return None
-        return Slice(sequence, is_idr, bool(unit[0] & 0x60), is_intra, frame_number, field, order_low_bits)
+        return Slice(sequence, is_idr, bool(unit[0] & 0x60), frame_number, field, order_low_bits)
 
 
 def _skips(header: Slice, number_before: int | None, unread: int) -> bool:
-    """Whether more reference pictures are missing before this one than were unreadable."""
+    """True if more reference pictures are missing before this one than were unreadable."""
     if number_before is None or header.sequence.gaps_allowed:
         return False
     return (header.frame_number - number_before) % (1 << header.sequence.frame_number_bits) > 1 + unread

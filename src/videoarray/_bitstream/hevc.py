@@ -12,6 +12,8 @@ TAIL_BYTES = 16  # enough of a packet's end for `ends_sequence`
 
 
 class Hevc(NalSyntax):
+    """The syntax of HEVC."""
+
     header_bytes = 2
     slice_types = frozenset([*range(10), *RANDOM_ACCESS])
     parameter_types = (VPS, SPS, PPS)
@@ -100,10 +102,10 @@ class Hevc(NalSyntax):
         return count
 
     def _configuration(self, extradata: bytes) -> tuple[int, list[bytes]]:
-        units: list[bytes] = []
-        at = 23
+        units, at = [], 23
         for _ in range(extradata[22]):
-            at = length_prefixed(extradata, at + 3, extradata[at + 1] << 8 | extradata[at + 2], units)
+            found, at = length_prefixed(extradata, at + 3, extradata[at + 1] << 8 | extradata[at + 2])
+            units += found
         return (extradata[21] & 3) + 1, units
 
     def _parse_parameters(self, kind: int, bits: Bits) -> int:

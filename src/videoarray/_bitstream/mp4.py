@@ -20,8 +20,9 @@ VISUAL_ENTRY_BYTES = 78  # of a sample description, before its own boxes
 
 
 class Box(NamedTuple):
+    """An MP4 box: its type, and where its body starts and stops."""
+
     kind: bytes
-    start: int
     body: int
     stop: int
 
@@ -45,7 +46,7 @@ def boxes(read: Read, start: int, stop: int) -> Iterator[Box]:
         size = size or stop - start
         if start + size < body:
             return
-        yield Box(head[4:8], start, body, start + size)
+        yield Box(head[4:8], body, start + size)
         start += size
 
 
@@ -71,8 +72,8 @@ class Track:
     """One track's header, read from the file box by box. What is absent or garbled counts as empty."""
 
     def __init__(self, read: Read, size: int, track_id: int) -> None:
-        self._read, nothing = read, Box(b"", 0, 0, 0)
-        self._movie = next(self._inside(Box(b"", 0, 0, size), b"moov"), nothing)
+        self._read, nothing = read, Box(b"", 0, 0)
+        self._movie = next(self._inside(Box(b"", 0, size), b"moov"), nothing)
         tracks = self._inside(self._movie, b"trak")
         self._track = next((box for box in tracks if self._after_dates(box, b"tkhd") == track_id), nothing)
 
@@ -94,11 +95,8 @@ class Track:
     def crop(self, height: int, width: int) -> list[int]:
         """The pixels that the clean aperture trims from the top, bottom, left and right."""
         apertures = find(self._description()[8 + VISUAL_ENTRY_BYTES :], b"clap")
-        if (
-            not apertures
-            or len(apertures[0]) < 32
-            or 0 in (terms := struct.unpack_from(">8i", apertures[0]))[1::2]
-        ):
+        terms = struct.unpack_from(">8i", apertures[0]) if apertures and len(apertures[0]) >= 32 else ()
+        if not terms or 0 in terms[1::2]:
             return [0, 0, 0, 0]
         shown_width, shown_height, right, down = (a / b for a, b in zip(terms[::2], terms[1::2], strict=True))
         top, left = int((height - shown_height) / 2 + down), int((width - shown_width) / 2 + right)
@@ -116,7 +114,7 @@ class Track:
         return entries[: int.from_bytes(entries[:4])]
 
     def _after_dates(self, parent: Box, *path: bytes) -> int:
-        """A track's id, or the ticks in a second."""
+        """The number that follows the dates in a header box: a track's id, or the ticks in a second."""
         head = self._body(parent, *path)
         return int.from_bytes(head[20:24] if head[:1] == b"\1" else head[12:16])
 
@@ -183,7 +181,7 @@ def _is_name(kind: bytes) -> bool:
 
 
 def _is_sound(read: Read, box: Box, size: int) -> bool:
-    """A reader skips a box that it does not know. Garbage hardly ends just where a box begins."""
+    """True if a box is well formed. An unknown one is, if it has a plain name or ends at a known box."""
     if box.kind in TOP_LEVEL:
         return box.kind != b"moof" or _is_fragment(read, box)
     if box.stop > size or _is_fragment(read, box):  # the latter has lost its name

@@ -6,6 +6,8 @@ NOT_CODED_BYTES = 8  # an MPEG-4 picture this small may say only that there is n
 
 
 class Mpeg2(Syntax):
+    """The syntax of MPEG-1 and MPEG-2."""
+
     has_preambles = tells_keyframes = True
     needs_primer = False
     picture_code = b"\0\0\1\0"
@@ -16,6 +18,7 @@ class Mpeg2(Syntax):
     def __init__(self) -> None:
         self._header = b""
         self._types: list[str] = []
+        self._packed = False  # a packet held two pictures
 
     def picture_type(self, packet: bytes, start: int = 0) -> str:
         """``"I"``, ``"P"`` or ``"B"``; ``"?"`` if there is no readable picture."""
@@ -38,9 +41,8 @@ class Mpeg2(Syntax):
         header = packet[: max(0, packet.find(self.picture_code, 0, 4096))].split(self.group_code)[0]
         if self.sequence_code in header:
             # At a change of size, FFmpeg forgets the picture that it was holding back.
-            self.loses_pictures |= bool(self._header) and self._geometry(header) != self._geometry(
-                self._header
-            )
+            if self._header and self._geometry(header) != self._geometry(self._header):
+                self.loses_pictures = True
             self._header = header
 
     def _geometry(self, header: bytes) -> bytes:
@@ -53,32 +55,31 @@ class Mpeg2(Syntax):
         return self._header
 
     def ordering(self) -> Ordering:
-        order, held = [], None
-        usual = "B" if "B" in self._types else "P"
+        order: list[int] = []
+        held: list[int] = []  # the latest picture that is not a B picture
+        has_b_pictures = "B" in self._types
         for packet, kind in enumerate(self._types):
             if kind == "?":  # most likely what stood one period of P pictures earlier
                 before = "".join(self._types[max(0, packet - 16) : packet]).replace("I", "P").split("P")
                 kind = "B" if len(before) > 2 and len(before[-1]) < len(before[-2]) else "P"
-            if kind == usual == "B":
+            if kind == "B" and has_b_pictures:
                 order.append(packet)
             else:
-                order += [] if held is None else [held]
-                held = packet
-        return Ordering(order + ([] if held is None else [held]), regular="?" not in self._types)
+                order += held
+                held = [packet]
+        return Ordering(order + held, regular="?" not in self._types and not self._packed)
 
 
 class Mpeg4(Mpeg2):
+    """The syntax of MPEG-4 part 2, as in DivX and Xvid."""
+
     picture_code = b"\0\0\1\xb6"
     sequence_code = b"\0\0\1\x20"
     group_code = b"\0\0\1\xb3"
     name_code = b"\0\0\1\xb2"
     geometry_bytes = 10
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._encoder_name = b""
-        self._deferred = ""
-        self._packed = False
+    _encoder_name = b""
+    _deferred = ""  # the type of a packed picture that is still to be decoded
 
     def picture_type(self, packet: bytes, start: int = 0) -> str:
         at = packet.find(self.picture_code, start)
@@ -104,8 +105,3 @@ class Mpeg4(Mpeg2):
             self._deferred = second if second == "B" else ""
             self._packed |= second == "B"
         self._types.append(kind)
-
-    def ordering(self) -> Ordering:
-        ordering = super().ordering()
-        ordering.regular &= not self._packed
-        return ordering

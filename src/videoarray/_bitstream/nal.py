@@ -10,10 +10,12 @@ from videoarray._bitstream.syntax import Syntax
 
 START_CODE = b"\0\0\1"
 ZEROS = bytes(32)
-SEI_ENCODER_NAME, SEI_RECOVERY_POINT = 5, 6
+SEI_RECOVERY_POINT = 6
 
 
 class NalSyntax(Syntax):
+    """The syntax of a codec whose packets are series of NAL units."""
+
     has_preambles = tells_keyframes = True
     needs_primer = False
     header_bytes: int
@@ -23,7 +25,7 @@ class NalSyntax(Syntax):
 
     def __init__(self, extradata: bytes) -> None:
         self._length_bytes = 0  # 0: units are parted by start codes
-        self._in_band: dict[tuple[int, int], bytes] = {}  # by type and id
+        self._in_band: dict[tuple[int, int], bytes] = {}  # by type and number
         self._encoder_name = b""
         self.note_extradata(extradata)
 
@@ -35,7 +37,7 @@ class NalSyntax(Syntax):
         raise NotImplementedError
 
     def _parse_parameters(self, kind: int, bits: Bits) -> int:
-        """Learn a parameter set, and give its id."""
+        """Record a parameter set, and give its number."""
         raise NotImplementedError
 
     def units(self, packet: bytes, most: int = 4096) -> Iterator[bytes]:
@@ -55,9 +57,7 @@ class NalSyntax(Syntax):
                 return  # zeros, of which there may be megabytes
 
     def first_slice(self, packet: bytes) -> bytes | None:
-        return next(
-            (unit for unit in self.units(packet, 48) if self.unit_type(unit) in self.slice_types), None
-        )
+        return next((u for u in self.units(packet, 48) if self.unit_type(u) in self.slice_types), None)
 
     def is_malformed(self, packet: bytes) -> bool:
         if not (size := self._length_bytes):
@@ -77,7 +77,7 @@ class NalSyntax(Syntax):
         )
 
     def holds_no_picture(self, packet: bytes) -> bool:
-        """Whether this is a sound packet of nothing but headers."""
+        """True if this is a sound packet of nothing but headers."""
         if len(packet) > 2048 or self.is_malformed(packet) or packet.endswith(b"\0\0"):
             return False
         plain = (*self.parameter_types, self.sei_type)
@@ -96,7 +96,7 @@ class NalSyntax(Syntax):
 
     def note_extradata(self, extradata: bytes) -> None:
         self._in_band.clear()
-        self._length_bytes = 0
+        self._length_bytes, self.has_parameters_in_band = 0, False
         units: list[bytes] = []
         if len(extradata) > 6 and not extradata.startswith((START_CODE, b"\0" + START_CODE)):
             with contextlib.suppress(IndexError):
@@ -109,13 +109,9 @@ class NalSyntax(Syntax):
             if (kind := self.unit_type(unit)) in self.slice_types:
                 return
             if (number := self._learn(unit)) is not None:
-                self._in_band[kind, number] = unit.rstrip(b"\0")
+                self._in_band[kind, number], self.has_parameters_in_band = unit.rstrip(b"\0"), True
             elif kind == self.sei_type and b"x264 - core " in unit[:256]:
                 self._encoder_name = unit.rstrip(b"\0")
-
-    @property
-    def has_parameters_in_band(self) -> bool:
-        return bool(self._in_band)
 
     def preamble(self) -> bytes:
         sets = [unit for _, unit in sorted(self._in_band.items())]
@@ -125,20 +121,20 @@ class NalSyntax(Syntax):
         return b"".join(len(unit).to_bytes(size) + unit for unit in units if len(unit) < 256**size)
 
     def _learn(self, unit: bytes) -> int | None:
-        """The id of the parameter set, if the unit is a readable one."""
+        """Parse the unit if it is a readable parameter set, and give its number; else None."""
         with contextlib.suppress(ValueError, IndexError):
             if (kind := self.unit_type(unit)) in self.parameter_types and not unit[0] & 0x80:
                 return self._parse_parameters(kind, Bits.unescaped(unit[self.header_bytes : 1024]))
         return None
 
 
-def length_prefixed(record: bytes, at: int, count: int, units: list[bytes]) -> int:
-    """Add `count` units with two-byte lengths to `units`, and give the position after them."""
+def length_prefixed(record: bytes, at: int, count: int) -> tuple[list[bytes], int]:
+    """The `count` units from `at` on, each after its two-byte length, and the position after them."""
+    units = []
     for _ in range(count):
-        stop = at + 2 + (record[at] << 8 | record[at + 1])
-        units.append(record[at + 2 : stop])
-        at = stop
-    return at
+        start, at = at + 2, at + 2 + (record[at] << 8 | record[at + 1])
+        units.append(record[start:at])
+    return units, at
 
 
 def unwrap(low_bits: int, period: int, previous: int) -> int:
@@ -174,7 +170,7 @@ def sort_by_count(pictures: list[tuple[int, int, int | None]]) -> tuple[list[int
 
 
 def _usual_step(sequences: Iterable[list[tuple[int, int | None]]]) -> int:
-    """From one frame's count to the next, over the whole stream: a damaged sequence may not show it."""
+    """The commonest step between order counts in the whole stream: a damaged sequence may not show it."""
     steps: Counter[int] = Counter()
     for members in sequences:
         steps.update(b - a for a, b in pairwise(sorted({count for _, count in members if count is not None})))

@@ -4,9 +4,9 @@ import re
 from fractions import Fraction
 
 import numpy as np
-from numpy.typing import NDArray
 
 from videoarray._bitstream.framing import Read
+from videoarray._model.index import Floats
 
 # These stamp each packet or state a rate. For any other, FFmpeg's times count as made up.
 TIMED_CONTAINERS = frozenset(
@@ -34,9 +34,7 @@ def are_made_up(container: str, read: Read) -> bool:
     return name not in TIMED_CONTAINERS
 
 
-def own_stamps(
-    container: str, read: Read, count: int, end: int
-) -> tuple[NDArray[np.float64], Fraction] | None:
+def own_stamps(container: str, read: Read, count: int, end: int) -> tuple[Floats, Fraction] | None:
     """The ticks of `count` frames, and the tick, where FFmpeg ignores them. The last frame ends at `end`."""
     if container == "ser":
         table, shift, tick = read(end, end + 8 * count), 0, SER_TICK
@@ -51,7 +49,7 @@ def own_stamps(
 
 
 def _cine_times(read: Read) -> bytes:
-    """Tagged blocks lie between the camera's setup and the table of frames."""
+    """A Cine file's block of times, which lies between the camera's setup and the table of frames."""
 
     def number(at: int, size: int) -> int:
         return int.from_bytes(read(at, at + size), "little")

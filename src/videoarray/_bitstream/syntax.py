@@ -26,35 +26,31 @@ class Ordering:
 
 
 class Syntax:
-    """A codec of which nothing is known. The `note` methods serve one scan; the others keep no state."""
+    """A reader of one codec's packet headers; this base reads none. Only `note` methods change it."""
 
     has_preambles = False
     tells_keyframes = False  # `starts_cleanly` answers for every sound packet
     needs_primer = True  # the first keyframe may hold tables that later ones rely on
     loses_pictures = False  # the scan met something at which the decoder may give fewer pictures
-
-    @property
-    def has_parameters_in_band(self) -> bool:
-        """Whether a packet so far has carried parameter sets that belong in the container's header."""
-        return False
+    has_parameters_in_band = False  # a packet has carried parameter sets, and not only the container
 
     def starts_cleanly(self, packet: bytes) -> bool | None:
-        """Whether this and later pictures need no earlier packet; None if the packet does not say."""
+        """True if this and later pictures need no earlier packet; None if the packet does not say."""
         return None
 
     def is_disposable(self, packet: bytes) -> bool:
-        """Whether it is certain that no other picture refers to this one."""
+        """True if it is certain that no other picture refers to this one."""
         return False
 
     def is_malformed(self, packet: bytes) -> bool:
         return False
 
     def has_hole(self, packet: bytes) -> bool:
-        """Whether it holds zeros that no encoder can have written. Asked of every packet decoded."""
+        """True if the packet holds zeros that no encoder can have written. It runs on every packet."""
         return False
 
     def note_extradata(self, extradata: bytes) -> None:
-        """The container replaces the codec's parameters from here on."""
+        """Take the codec's parameters from new extradata, for all later packets."""
 
     def note_headers(self, packet: bytes) -> None:
         """Gather what belongs in the preamble."""
@@ -66,7 +62,7 @@ class Syntax:
         return b""
 
     def colour_headers(self, packet: bytes) -> bytes:
-        """The part of what is in force at this keyframe that could hold colour tags."""
+        """The bytes of the headers in force at this keyframe that could hold colour tags."""
         return self.preamble()
 
     def ordering(self) -> Ordering | None:
@@ -74,6 +70,6 @@ class Syntax:
 
 
 class SelfContained(Syntax):
-    """A codec whose every keyframe stands alone."""
+    """The syntax of a codec whose keyframes need nothing from earlier packets."""
 
     needs_primer = False

@@ -4,6 +4,8 @@ from videoarray._bitstream.syntax import Ordering, SelfContained
 
 
 class Vp8(SelfContained):
+    """The syntax of VP8."""
+
     tells_keyframes = True
 
     def __init__(self) -> None:
@@ -27,6 +29,8 @@ class Vp8(SelfContained):
 
 
 class Vp9(Vp8):
+    """The syntax of VP9."""
+
     def is_malformed(self, packet: bytes) -> bool:
         return not packet or packet[0] >> 6 != 2
 

@@ -7,6 +7,7 @@ from videoarray._io.source import Source
 from videoarray._model.index import Header, Index
 
 DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
+KIND, PREFIX = "matroska_block_additional", matroska.ALPHA.to_bytes(8)  # of its side data for a decoder
 READ_BYTES = 2**16  # a remote request goes on for this many
 
 
@@ -30,7 +31,3 @@ def of_packet(source: Source, index: Index, packet: int) -> bytes:
         return b""
     end = index.packet_positions.item(packet) + index.packet_sizes.item(packet)
     return matroska.alpha_after(lambda a, b: source.read(a, b, a + READ_BYTES), end, source.size)
-
-
-def side_data(coded: bytes) -> tuple[str, bytes]:
-    return "matroska_block_additional", matroska.ALPHA.to_bytes(8) + coded

@@ -16,17 +16,18 @@ import av
 from videoarray._decoding import alpha
 from videoarray._decoding.decoder import Decoder, check_memory, make_packet, threads_for
 from videoarray._decoding.ledger import NEVER, Ledger, Misordered, Mode, Picture, Surprise
-from videoarray._decoding.packets import packets_of
+from videoarray._decoding.packets import PacketsByDemuxing, PacketsByPosition
 from videoarray._decoding.stream import Stream
 from videoarray._pixels import colour_tags
 
+Wanted = Container[int]  # frame numbers
 HELD_PICTURES, THREAD_PICTURES, THREAD_BYTES = 10, 3, 2**21  # by a decoder, and more for each of its threads
 READ_AHEAD_PACKETS = 300
 ROUND_BYTES, MOST_ROUND_PACKETS = 2**24, 8  # more pictures gain nothing, and crowd the caches themselves
 
 
 class _UnsafeStart(Exception):
-    """The keyframe that a run began at depends on earlier packets."""
+    """The keyframe that decoding began at turns out to depend on earlier packets."""
 
 
 class Cursor:
@@ -34,7 +35,7 @@ class Cursor:
 
     def __init__(self, stream: Stream) -> None:
         self.stream, header = stream, stream.index.header
-        self._packets = packets_of(stream)
+        self._packets = PacketsByPosition(stream) if header.by_position else PacketsByDemuxing(stream)
         self._ready: dict[int, Picture] = {}  # settled, and wanted by this request or perhaps by the next
         self._decoder: Decoder | None = None
         self._witness: Decoder | None = None
@@ -46,15 +47,14 @@ class Cursor:
         for packet, kind, data in header.side_data:
             if kind != colour_tags.KIND:
                 self._side_data.setdefault(packet, []).append((kind, bytes.fromhex(data)))
-        self._played_tags = colour_tags.PlayedTags(header.side_data)
+        self._tag_changes = [entry for entry in header.side_data if entry[1] == colour_tags.KIND]
 
     @property
     def decoder_bytes(self) -> int:
         """About how much memory its decoder holds."""
         threads = self._decoder.threads if self._decoder else 0
-        return (
-            self.stream.picture_bytes * (HELD_PICTURES + THREAD_PICTURES * threads) + THREAD_BYTES * threads
-        )
+        pictures = HELD_PICTURES + THREAD_PICTURES * threads
+        return self.stream.picture_bytes * pictures + THREAD_BYTES * threads
 
     @property
     def next_frame(self) -> int | None:
@@ -66,7 +66,7 @@ class Cursor:
         if frame in self._ready:
             return 0
         ledger, index = self._ledger, self.stream.index
-        if ledger is None or not ledger.next_frame <= frame < self._stop_frame or ledger.has_skipped(frame):
+        if ledger is None or not ledger.next_frame <= frame < self._stop_frame or frame in ledger.skipped:
             return None
         if index.key_packets[self.stream.key_for(frame)] > ledger.next_packet:
             return None
@@ -113,12 +113,10 @@ class Cursor:
             stop = following
         return stop
 
-    def _reach(
-        self, frame: int, wanted: Container[int], keep_from: int, stop: int, reach: int, threads: int
-    ) -> None:
+    def _reach(self, frame: int, wanted: Wanted, keep_from: int, stop: int, reach: int, threads: int) -> None:
         """Decode until `frame` is kept, with more care after each surprise.
 
-        The first careful run starts a GOP early, in case the keyframe leans on it. If that GOP is itself
+        The first careful attempt starts a GOP early, in case the keyframe leans on it. If that GOP is itself
         damaged it is no help, and the second starts at the keyframe.
         """
         stream, surprises = self.stream, 0
@@ -140,9 +138,9 @@ class Cursor:
                 else:
                     self._start(frame, key, Mode.CAREFUL, 1)
             else:
-                if frame in self._ready:
-                    return
-                raise AssertionError(f"frame {frame} was never settled")
+                if frame not in self._ready:
+                    raise AssertionError(f"frame {frame} was never settled")
+                return
 
     def _earlier(self, key: int) -> int:
         safe = self.stream.index.safe_keys
@@ -155,15 +153,15 @@ class Cursor:
         self._ready.clear()
         self._ledger, self._is_fresh_start = None, self.stream.starts_afresh(key)
         threads = threads_for(header.decoder, self.stream.threaded_settings, threads)
-        same = self._decoder and self._decoder.threads == threads
-        if self._decoder and quick and same and self._reusable:
-            self._decoder.flush()
+        if self._decoder and self._decoder.threads == threads and quick and self._reusable:
+            self._decoder.context.flush_buffers()
         else:
             self._decoder = self._new_decoder(threads, strict=quick)
         # A strict decoder gives no picture for a faulty packet, so one decodes beside the lenient one.
         self._witness = None if quick or header.decoder == "h264" else self._new_decoder(1, strict=True)
         # See Note [Parameter sets]: a flush keeps them, which is right only if they never change.
-        self._reusable = quick and self.stream.has_one_preamble and not self.stream.needs_proof
+        never_change = header.keys_inspected and len(header.preambles) == 1 and not header.side_data
+        self._reusable = quick and never_change and not self.stream.needs_proof
         self._mode, self._key, self._highest_fed = mode, key, -1
         self._stop_frame, self._stop_packet = self.stream.end_of_edit(frame)
         if not quick:
@@ -176,12 +174,10 @@ class Cursor:
         decoder = Decoder(header.decoder, settings, bytes.fromhex(header.extradata), threads, strict)
         if self.stream.syntax.needs_primer and not (self.stream.needs_proof and self._is_fresh_start):
             self._try(decoder, make_packet(self._packets.primer(), -1, is_key=True))
-            decoder.flush()
+            decoder.context.flush_buffers()
         return decoder
 
-    def _decode_until(
-        self, frame: int, wanted: Container[int], keep_from: int, stop: int, reach: int
-    ) -> None:
+    def _decode_until(self, frame: int, wanted: Wanted, keep_from: int, stop: int, reach: int) -> None:
         ledger, index = self._ledger, self.stream.index
         assert ledger is not None
         careful = self._mode is not Mode.QUICK
@@ -203,15 +199,15 @@ class Cursor:
                         raise Surprise
                     if picture.status:
                         check_memory(index.header.height * index.header.width)
-                    self._ready[picture.frame] = self._as_played(picture) if self._played_tags else picture
+                    self._ready[picture.frame] = self._as_played(picture) if self._tag_changes else picture
 
     def _as_played(self, picture: Picture) -> Picture:
-        """See Note [Changing colour tags]."""
-        packet = self.stream.index.frame_packets.item(picture.frame)
-        return picture._replace(pixels=picture.pixels and self._played_tags.restored(picture.pixels, packet))
+        """The picture with the colour tags that playing gives it: see Note [Changing colour tags]."""
+        pixels, packet = picture.pixels, self.stream.index.frame_packets.item(picture.frame)
+        return picture._replace(pixels=pixels and colour_tags.restored(pixels, packet, self._tag_changes))
 
-    def _next_packet(self, ledger: Ledger, wanted: Container[int], skip_before: int, reach: int) -> Any:
-        """Enter it in the ledger, and give it ready for the decoder, or None if it is skipped."""
+    def _next_packet(self, ledger: Ledger, wanted: Wanted, skip_before: int, reach: int) -> Any:
+        """The next packet, entered in the ledger and ready for the decoder; None if it is skipped."""
         stream, number = self.stream, ledger.next_packet
         index, syntax = stream.index, stream.syntax
         data = self._packets.get(number, max(reach, number + 1))
@@ -234,15 +230,14 @@ class Cursor:
         side_data = self._side_data.get(number, [])
         coded_alpha = alpha.of_packet(stream.source, index, number)
         if number == ledger.first_packet:
-            if not self._is_fresh_start and any(
-                syntax.starts_cleanly(part) is False for part in (data, coded_alpha) if part
-            ):
+            verdicts = (syntax.starts_cleanly(part) for part in (data, coded_alpha) if part)
+            if not self._is_fresh_start and False in verdicts:
                 raise _UnsafeStart
             data = bytes.fromhex(index.header.preambles[index.key_preambles[self._key]]) + data
             latest = {k: v for packet, items in self._side_data.items() if packet <= number for k, v in items}
             side_data = list(latest.items())
         if coded_alpha:
-            side_data = [*side_data, alpha.side_data(coded_alpha)]
+            side_data = [*side_data, (alpha.KIND, alpha.PREFIX + coded_alpha)]
         return make_packet(data, number, side_data, is_key=index.packet_is_key.item(number))
 
     def _decode(self, ledger: Ledger, packets: list[Any]) -> None:

@@ -2,11 +2,12 @@
 
 Note [Late damage flags]
     H.264's decoder copies a reordered picture's damage flag when it outputs the picture, perhaps while
-    another thread still decodes it. So pictures are held back by one more round of threads. A drain outputs
-    them all at once, so it is preceded by a round of packets that neither hold nor release a picture
+    another thread still decodes it. So pictures are held back by one more for each thread. A drain outputs
+    them all at once, so it is preceded by one packet a thread that neither holds nor releases a picture
     (test_damage.py::test_threads_do_not_hide_damage and the tests after it).
 """
 
+import contextlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -17,6 +18,7 @@ from videoarray._model.errors import VideoError
 from videoarray._runtime.forking import leak_in_children
 from videoarray._runtime.limits import limit
 
+Settings = dict[str, Any]
 SideData = Iterable[tuple[str, bytes]]
 # Other decoders gain little from threads, or stop reporting damage with them. AV1's outputs a picture that
 # failed, and says so packets later or never (test_damage.py::test_av1_gives_each_picture_with_its_packet).
@@ -36,7 +38,7 @@ _SETTINGS = (
 )
 
 
-def settings_of(context: Any) -> dict[str, Any]:
+def settings_of(context: Any) -> Settings:
     """What a demuxer told its decoder, as plain values."""
     settings = {name: getattr(context, name, None) for name in _SETTINGS}
     settings = {k: v if isinstance(v, str) else int(v) for k, v in settings.items() if v is not None}
@@ -48,22 +50,20 @@ def settings_of(context: Any) -> dict[str, Any]:
 
 
 def limiting_options() -> dict[str, str]:
-    """With these, a decoder refuses an oversized picture before it allocates one."""
+    """Options that make a decoder refuse an oversized picture before it allocates one."""
     return {"max_pixels": str(min(limit("max-pixels"), 2**31 - 1))}
 
 
 def check_memory(pixels: int, error: Exception | None = None) -> None:
-    """Before a failure to decode pictures of this size is taken for damage: MemoryError if memory ran out.
+    """Raise MemoryError if a failure to decode pictures of this size is from lack of memory, not damage.
 
     Many decoders report a failed allocation as invalid data, so this asks FFmpeg for a few pictures' worth
     (test_out_of_memory.py).
     """
-    try:
-        if not isinstance(error, MemoryError):
+    if not isinstance(error, MemoryError):
+        with contextlib.suppress(MemoryError):
             av.Packet(min(2**24 + 16 * pixels, 2**30))
             return
-    except MemoryError:
-        pass
     raise MemoryError(
         "FFmpeg ran out of memory. Give the process more, or lower videoarray.threads and "
         "videoarray.decoders in dask.config."
@@ -71,7 +71,7 @@ def check_memory(pixels: int, error: Exception | None = None) -> None:
 
 
 def make_packet(data: bytes, number: int, side_data: SideData = (), *, is_key: bool = False) -> Any:
-    """See Note [Pictures are named by packet]."""
+    """A packet for a decoder, with its number as its pts: see Note [Pictures are named by packet]."""
     packet = av.Packet(len(data))  # FFmpeg reads past the end, and only its own buffers are padded
     packet.update(data)
     packet.pts = number
@@ -87,9 +87,7 @@ def make_packet(data: bytes, number: int, side_data: SideData = (), *, is_key: b
 class Decoder:
     """An FFmpeg decoder. With `strict`, it raises the errors that it would otherwise hide."""
 
-    def __init__(
-        self, name: str, settings: dict[str, Any], extradata: bytes, threads: int, strict: bool
-    ) -> None:
+    def __init__(self, name: str, settings: Settings, extradata: bytes, threads: int, strict: bool) -> None:
         try:
             context: Any = av.CodecContext.create(name, "r")
         except ValueError:
@@ -115,43 +113,30 @@ class Decoder:
         if strict and name not in NEVER_STRICT:
             options["err_detect"] = "crccheck+explode"
         context.options = options
-        self._context = context
+        self.context = context
         if self.threads > 1:
             leak_in_children(self)
-
-    @property
-    def pixels(self) -> int:
-        """In a picture, by the headers so far."""
-        return int(self._context.height * self._context.width)
-
-    @property
-    def colour_tags(self) -> tuple[int, int]:
-        """The range and the matrix, as the headers so far have left them."""
-        return int(self._context.color_range), int(self._context.colorspace)
 
     def decode(self, packet: Any) -> list[av.VideoFrame]:
         """The pictures that are ready; with None, all that are left."""
         pictures: list[av.VideoFrame] = []
         if packet is None and self._fillers:
-            self._context.skip_frame = "NONREF"  # or a packet with no picture is an error
+            self.context.skip_frame = "NONREF"  # or a packet with no picture is an error
             try:
                 for filler in self._fillers:
-                    pictures += self._context.decode(make_packet(filler, -1))
+                    pictures += self.context.decode(make_packet(filler, -1))
             finally:
-                self._context.skip_frame = "DEFAULT"
-        pictures += self._context.decode(packet)
+                self.context.skip_frame = "DEFAULT"
+        pictures += self.context.decode(packet)
         return pictures
-
-    def flush(self) -> None:
-        self._context.flush_buffers()
 
 
 def overlaps_pictures(name: str) -> bool:
-    """Whether threads let this decoder work on several pictures at once."""
+    """True if threads let this decoder work on several pictures at once."""
     return THREAD_TYPES.get(name) == "FRAME"
 
 
-def threads_for(name: str, settings: dict[str, Any], threads: int) -> int:
+def threads_for(name: str, settings: Settings, threads: int) -> int:
     """How many of `threads` a decoder can use."""
     if settings.get("height", 0) * settings.get("width", 0) < SMALL_PIXELS and not limit("threads"):
         return 1

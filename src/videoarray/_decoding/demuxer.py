@@ -61,12 +61,12 @@ class SourceFile:
         return self.position
 
     def check_memory(self) -> None:
-        """A garbled size also makes a demuxer report a lack of memory, but none exceeds the file's."""
+        """Raise MemoryError if memory has really run out, and a garbled size has not just made it seem so."""
         check_memory(self.source.size // 16)
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
-        """Wrap every call into the demuxer.
+        """A block for calls into the demuxer, which raises at its end what failed in a callback.
 
         Ctrl-C at the wrong moment in a callback would be swallowed and look like the end of the file, so the
         interrupt is held until the call returns (test_remote.py::test_ctrl_c_during_a_scan).
@@ -89,6 +89,8 @@ class SourceFile:
 
 
 class Demuxer:
+    """An open FFmpeg container, which splits one file into packets."""
+
     def __init__(self, file: SourceFile, format: str | None = None, **options: str) -> None:
         self.file = file
         # With no protocol allowed, a playlist or a concat script cannot open what it names.

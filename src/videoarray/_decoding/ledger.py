@@ -1,4 +1,4 @@
-"""Holds what a decoder gives against what the index expects, and says which frames can be trusted.
+"""Check a decoder's pictures against the index, and say which frames can be trusted.
 
 Note [When a frame is settled]
     A decoder reports damage when it outputs the damaged picture, which can be after it has output B pictures
@@ -22,6 +22,8 @@ OVERDUE_PACKETS = 200
 
 
 class Mode(enum.Enum):
+    """How a cursor decodes, and so what its ledger does about the unexpected."""
+
     QUICK = enum.auto()  # anything unexpected is a Surprise
     CAREFUL = enum.auto()  # damage is recorded
     COUNTING = enum.auto()  # and pictures are numbered as they come, since the index has their order wrong
@@ -36,6 +38,8 @@ class Misordered(Surprise):
 
 
 class Picture(NamedTuple):
+    """One frame's decoded pixels, or None if there are none, and how far they can be trusted."""
+
     frame: int
     pixels: av.VideoFrame | None
     status: int
@@ -43,6 +47,8 @@ class Picture(NamedTuple):
 
 
 class Ledger:
+    """The record of the packets fed to a decoder since a keyframe, and of the pictures that came out."""
+
     def __init__(self, index: Index, key: int, stop_frame: int, mode: Mode) -> None:
         self._index, self._mode, self._stop_frame = index, mode, stop_frame
         self.first_packet = self.next_packet = int(index.key_packets[key])
@@ -50,7 +56,7 @@ class Ledger:
         self._last_arrived = self.next_frame - 1
         self._pending: dict[int, None] = {}  # fed and not yet out, oldest first
         self._arrived: dict[int, tuple[av.VideoFrame, int]] = {}  # with the last packet that it waits for
-        self._skipped: set[int] = set()
+        self.skipped: set[int] = set()
         self._disposable: set[int] = set()
         self._bad: set[int] = set()
         self._last_label = -1
@@ -58,11 +64,8 @@ class Ledger:
         self.damaged_from = NEVER
 
     def skip(self, frame: int) -> None:
-        self._skipped.add(frame)
+        self.skipped.add(frame)
         self.next_packet += 1
-
-    def has_skipped(self, frame: int) -> bool:
-        return frame in self._skipped
 
     def feed(self, disposable: bool) -> None:
         packet, index = self.next_packet, self._index
@@ -80,13 +83,13 @@ class Ledger:
             self._lose(oldest)
 
     def fail(self, packet: int) -> None:
-        """The decoder found fault with a packet."""
+        """Record that a packet is faulty."""
         leading = 0 <= self._index.packet_frames[packet] < self._first_frame
         if not leading and not self._index.packet_flags[packet] & UNDECODABLE:
             self._damage(packet)
 
     def is_damaged_before(self, packet: int) -> bool:
-        """Whether a run that began at this packet would have been spared some damage."""
+        """True if starting to decode at this packet would have avoided some of the damage."""
         if self.damaged_from != packet or packet == self.first_packet:
             return self.damaged_from < packet
         return bool(self._index.packet_flags[packet] & FOLLOWS_HOLE)
@@ -112,11 +115,7 @@ class Ledger:
             if not self._bad and self.damaged_from == NEVER:
                 raise Misordered
             self._doubtful_from = min(self._doubtful_from, frame)
-        elif (
-            frame > following
-            and self._mode is Mode.QUICK
-            and not self._skipped.issuperset(range(following, frame))
-        ):
+        elif self._mode is Mode.QUICK and not self.skipped.issuperset(range(following, frame)):
             raise Surprise
         self._arrived[frame] = (pixels, label)
         self._last_arrived = max(frame, self._last_arrived)
@@ -126,15 +125,15 @@ class Ledger:
                 self._lose(packet)
 
     def finish(self) -> None:
-        """The decoder has given all that it has."""
+        """Record that the decoder is drained, so that the pictures still pending are lost."""
         for packet in list(self._pending):
             self._lose(packet)
 
     def settled(self, finished: bool) -> Iterator[Picture]:
         """The next frames in order, as far as they are settled."""
         while (frame := self.next_frame) < self._stop_frame:
-            if frame in self._skipped:
-                self._skipped.remove(frame)
+            if frame in self.skipped:
+                self.skipped.remove(frame)
                 self._last_arrived = max(frame, self._last_arrived)
                 self.next_frame += 1
                 continue
@@ -147,12 +146,8 @@ class Ledger:
             self.next_frame += 1
             if pixels is None:
                 self._damage(packet)
-            if (
-                pixels is None
-                or packet >= self.damaged_from
-                or packet in self._bad
-                or frame >= self._doubtful_from
-            ):
+            is_damaged = packet >= self.damaged_from or packet in self._bad or frame >= self._doubtful_from
+            if pixels is None or is_damaged:
                 yield Picture(frame, pixels, MISSING if pixels is None else CONCEALED, self._stretch(frame))
             else:
                 yield Picture(frame, pixels, GOOD)

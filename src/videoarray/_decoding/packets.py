@@ -24,6 +24,8 @@ def checksum(packet: bytes) -> int:
 
 
 class PacketsByPosition:
+    """A reader of packets that lie in the file in one piece, where the index says."""
+
     def __init__(self, stream: Stream) -> None:
         self._source, self._index = stream.source, stream.index
         self._start, self._block = 0, b""
@@ -50,7 +52,7 @@ class PacketsByPosition:
 
 
 class PacketsByDemuxing:
-    """Seeks land where they please, so packets are recognised by position, size and checksum."""
+    """A reader of packets through a demuxer. Seeks are inexact, so it checks each against the index."""
 
     def __init__(self, stream: Stream) -> None:
         self._source, self._index = stream.source, stream.index
@@ -79,12 +81,11 @@ class PacketsByDemuxing:
     def primer(self) -> bytes:
         self._seek(None, 0)
         self._next = -READ_ON_PACKETS - 1
-        return next(
-            (bytes(packet) for packet in self._packets if packet.size == self._index.header.primer[1]), b""
-        )
+        size = self._index.header.primer[1]
+        return next((bytes(packet) for packet in self._packets if packet.size == size), b"")
 
     def rest(self) -> None:
-        """The demuxer stays open: the next GOP may follow."""
+        """Free the bytes that were read ahead. The demuxer stays open, since the next GOP may follow."""
         if self._demuxer:
             self._demuxer.file.block = b""
 
@@ -96,11 +97,8 @@ class PacketsByDemuxing:
         assert self._demuxer is not None
         container, file = self._demuxer.container, self._demuxer.file
         by_id = header.container in SEEKS_BY_BYTE
-        matching = [
-            s
-            for s in container.streams
-            if (s.id == header.stream_id if by_id else s.index == header.stream_position)
-        ]
+        number = header.stream_id if by_id else header.stream_position
+        matching = [s for s in container.streams if (s.id if by_id else s.index) == number]
         if not matching:
             return False
         if anchor is not None:
@@ -136,9 +134,8 @@ class PacketsByDemuxing:
             here = int(positions[number])
             # A parser ends a packet at the next, which the demuxer ends at the start of the one after that.
             end = int(positions[stop + 1]) + PACKET_START_BYTES if stop + 1 < len(positions) else -1
-            self._demuxer.file.reach = min(
-                end if end > here else self._source.size, here + REMOTE_BLOCK_BYTES
-            )
+            end = end if end > here else self._source.size
+            self._demuxer.file.reach = min(end, here + REMOTE_BLOCK_BYTES)
 
     def _recognise(self, number: int, stop: int, from_start: bool) -> bytes | None:
         """Read until a packet is beyond doubt one of the index, then count on from it."""
@@ -175,10 +172,8 @@ class PacketsByDemuxing:
         return None
 
     def _is(self, number: int, data: bytes) -> bool:
-        index = self._index
-        return bool(
-            index.packet_sizes[number] == len(data) and index.packet_checksums[number] == checksum(data)
-        )
+        sizes, checksums = self._index.packet_sizes, self._index.packet_checksums
+        return bool(sizes[number] == len(data) and checksums[number] == checksum(data))
 
 
 def _value_at(values: Ints, packet: int) -> int:
@@ -187,10 +182,3 @@ def _value_at(values: Ints, packet: int) -> int:
         return int(values[packet])
     first, last = int(values[0]), int(values[-1])
     return max(-(2**62), first + packet * max(1, (last - first) // len(values)))
-
-
-Packets = PacketsByPosition | PacketsByDemuxing
-
-
-def packets_of(stream: Stream) -> Packets:
-    return (PacketsByPosition if stream.index.header.by_position else PacketsByDemuxing)(stream)

@@ -54,10 +54,8 @@ class Stream:
 
     def starts_afresh(self, key: int) -> bool:
         """True if playing begins at this keyframe, as at the file's start, so nothing earlier can help."""
-        index = self.index
-        return (key == 0 and self.first_frame == 0) or bool(
-            index.packet_flags[index.key_packets[key]] & STARTS_EDIT
-        )
+        starts_edit = self.index.packet_flags[self.index.key_packets[key]] & STARTS_EDIT
+        return key == self.first_frame == 0 or bool(starts_edit)
 
     def end_of_edit(self, frame: int) -> tuple[int, int]:
         """One past the last frame and the last packet that a decoder can reach from `frame`."""
@@ -67,25 +65,17 @@ class Stream:
         stop = self._edit_starts.item(at)
         return stop, self._after(index.last_packets.item(stop - 1))
 
-    @property
-    def has_one_preamble(self) -> bool:
-        """Whether it is known that the parameter sets never change."""
-        header = self.index.header
-        return header.keys_inspected and len(header.preambles) == 1 and not header.side_data
-
     @cached_property
     def threaded_settings(self) -> dict[str, Any]:
-        """The header knows only how the file's start is reordered: see Note [Late damage flags]."""
+        """Settings with the reorder depth of the whole stream: see Note [Late damage flags]."""
         header = self.index.header
         if header.decoder != "h264":
             return header.decoder_settings
         shown = self.index.packet_frames[self.index.packet_frames >= 0]
         seen = int((np.arange(len(shown)) - shown).max())
         may_change = len(header.preambles) > 1 or bool(header.side_data)
-        depth = max(
-            header.decoder_settings.get("reorder_depth", 0), min(seen, H264_MOST_DELAY), int(may_change)
-        )
-        return {**header.decoder_settings, "reorder_depth": depth}
+        depth = max(header.decoder_settings.get("reorder_depth", 0), min(seen, H264_MOST_DELAY), may_change)
+        return {**header.decoder_settings, "reorder_depth": int(depth)}
 
     def key_for(self, frame: int) -> int:
         """The last keyframe, by its place in `Index.keyframes`, from which `frame` can be decoded."""
@@ -102,15 +92,13 @@ class Stream:
         return self.index.keyframes.item(self.key_for(frame))
 
     def hole_follows(self, packet: int) -> bool:
-        """Whether zeros at the end of a packet run on into the next, and so are no padding."""
+        """True if zeros at the end of a packet run on into the next, and so are no padding."""
         index, zeros = self.index, bytes(16)
         if not index.header.by_position or packet + 1 == len(index.packet_sizes):
             return False
         end = index.packet_positions.item(packet) + index.packet_sizes.item(packet)
-        start = index.packet_positions.item(packet + 1)
-        return (
-            self.syntax.is_malformed(zeros) and start == end and self.source.read(end - 2, end + 14) == zeros
-        )
+        adjoins = index.packet_positions.item(packet + 1) == end
+        return adjoins and self.syntax.is_malformed(zeros) and self.source.read(end - 2, end + 14) == zeros
 
     def stop_frame(self, frame: int) -> int:
         """The first safe keyframe after `frame`, or the length."""
@@ -125,9 +113,7 @@ class Stream:
             return len(index.packet_sizes)
         next_key = int(index.key_packets[index.keyframes.searchsorted(stop)])
         last = int(index.last_packets[stop - 1])  # leading pictures follow that key
-        if last < next_key:
-            return next_key
-        return self._after(last)
+        return next_key if last < next_key else self._after(last)
 
     def _after(self, packet: int) -> int:
         """One past a picture's packet, and past the next if that may be its second field."""

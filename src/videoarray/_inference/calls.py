@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,18 +15,18 @@ from videoarray._runtime.forking import after_fork
 
 Code = tuple[Callable[..., Any], Callable[[], Any] | None] | bytes  # func and setup, perhaps pickled
 Model = Callable[[NDArray[Any]], Any]
+POLL_SECONDS = 0.02
 REMEMBERED_CALLS = 64  # a task may start just after its call was stopped, and must find that out
 
 
 @dataclass
 class Presence:
-    """What one process holds for one call: the model, the tasks at work, and the signal to stop."""
+    """One process's state for one call: the model, the tasks at work, and the signal to stop."""
 
     client_id: str | None = None
     stopped: threading.Event = field(default_factory=threading.Event)
     report: Callable[[int, int], None] | None = None
-    busy: int = 0
-    _changed: threading.Condition = field(default_factory=threading.Condition)
+    busy: list[None] = field(default_factory=list)  # an entry for each task at work
     _setting_up: threading.Lock = field(default_factory=threading.Lock)
     _model: Model | None = None
 
@@ -41,25 +42,21 @@ class Presence:
             return self._model
 
     def stop(self) -> None:
-        """Tasks finish their batch and save what they have."""
+        """Tell the tasks to finish their batch and save what they have, and drop the model."""
         self.stopped.set()
         self._model = self.report = None
 
     def wait_until_idle(self) -> None:
-        with self._changed:
-            while self.busy:
-                self._changed.wait(0.25)  # on Windows, Ctrl-C cannot end a wait without a limit
+        while self.busy:
+            time.sleep(POLL_SECONDS)
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
-        with self._changed:
-            self.busy += 1
+        self.busy.append(None)
         try:
             yield
         finally:
-            with self._changed:
-                self.busy -= 1
-                self._changed.notify_all()
+            self.busy.pop()
 
 
 _presences: dict[str, Presence] = {}
@@ -68,9 +65,7 @@ after_fork(_presences.clear)
 
 def presence_of(call_id: str, client_id: str | None = None) -> Presence:
     presence = _presences.setdefault(call_id, Presence(client_id))
-    ended = [
-        key for key, other in _presences.copy().items() if other.stopped.is_set() and other is not presence
-    ]
+    ended = [key for key, other in _presences.copy().items() if other.stopped.is_set() and key != call_id]
     for key in ended[:-REMEMBERED_CALLS]:
         _presences.pop(key, None)
     return presence
@@ -78,11 +73,8 @@ def presence_of(call_id: str, client_id: str | None = None) -> Presence:
 
 def clients_of_calls() -> dict[str, str]:
     """For each call that a client began here and has not stopped, that client."""
-    return {
-        key: presence.client_id
-        for key, presence in _presences.copy().items()
-        if presence.client_id and not presence.stopped.is_set()
-    }
+    calls = _presences.copy().items()
+    return {key: call.client_id for key, call in calls if call.client_id and not call.stopped.is_set()}
 
 
 async def stop_on_worker(call_id: str) -> None:
@@ -90,4 +82,4 @@ async def stop_on_worker(call_id: str) -> None:
     presence = presence_of(call_id)
     presence.stop()
     while presence.busy:
-        await asyncio.sleep(0.02)
+        await asyncio.sleep(POLL_SECONDS)

@@ -1,27 +1,23 @@
 """The result's variables, gathered from pieces that may overlap and come in any order."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from videoarray._model.index import Ints
+from videoarray._model.index import Floats, Ints
 from videoarray._model.pieces import Column, Kind, Piece, Schema
 
-STATUS_ATTRIBUTES = {"flag_values": [0, 1, 2], "flag_meanings": "good concealed missing"}
+Load = Callable[[Piece, str], NDArray[Any]]  # gives one of a piece's arrays
+STATUS = {"flag_values": [0, 1, 2], "flag_meanings": "good concealed missing", "coordinates": "frame"}
 
 
 def columns(
-    pieces: Sequence[Piece],
-    schema: Schema,
-    frames: Ints,
-    order: Ints,
-    times: NDArray[np.float64],
-    load: Callable[[Piece, str], NDArray[Any]],
+    pieces: Sequence[Piece], schema: Schema, frames: Ints, order: Ints, times: Floats, load: Load
 ) -> dict[str, Column]:
-    """`frames` are those done, rising; `order` picks from them the frames that the user asked for."""
+    """The variables by name. `frames` are those done, rising; `order` picks those that were asked for."""
     load = lru_cache(maxsize=4)(load)
     owners = np.full(len(frames), -1)
     for number, piece in enumerate(pieces):
@@ -31,7 +27,7 @@ def columns(
     places_in_piece = np.arange(len(frames)) - np.array([piece.start for piece in pieces], int)[owners]
 
     def column(name: str, kind: Kind, dimension: str, attributes: dict[str, Any]) -> tuple[Column, Ints]:
-        """Also gives how many rows each frame that was asked for has."""
+        """One variable, and how many rows of it each frame that was asked for has."""
         firsts, counts = places_in_piece.copy(), np.ones(len(frames), int)
         for number, piece in enumerate(pieces if kind.ragged else ()):
             places = piece.start + np.flatnonzero(owners[piece.start : piece.stop] == number)
@@ -47,9 +43,8 @@ def columns(
             sources, source_rows = owners[order[at]], firsts[order[at]] + wanted - offsets[at]
             out = np.empty((len(wanted), *kind.shape), kind.dtype)
             by_source = np.argsort(sources, kind="stable")
-            for same in (
-                np.split(by_source, np.flatnonzero(np.diff(sources[by_source])) + 1) if len(wanted) else ()
-            ):
+            groups = np.split(by_source, np.flatnonzero(np.diff(sources[by_source])) + 1)
+            for same in filter(len, groups):
                 out[same] = load(pieces[sources[same[0]]], name)[source_rows[same]]
             return out
 
@@ -59,9 +54,7 @@ def columns(
     found = {
         "time": _held("time", times[asked], {"units": "s"}),
         "frame": _held("time", asked, {}),
-        "status": column(
-            "status", Kind(False, (), "uint8"), "time", {**STATUS_ATTRIBUTES, "coordinates": "frame"}
-        )[0],
+        "status": column("status", Kind(False, (), "uint8"), "time", dict(STATUS))[0],
     }
     for name, kind in schema.items():
         dimension, coordinate = (f"{name}_row", f"{name}_frame") if kind.ragged else ("time", "frame")
@@ -72,8 +65,4 @@ def columns(
 
 
 def _held(dimension: str, values: NDArray[Any], attributes: dict[str, Any]) -> Column:
-    return Column((dimension,), values.shape, values.dtype.name, partial(_stretch, values), attributes)
-
-
-def _stretch(values: NDArray[Any], start: int, stop: int) -> NDArray[Any]:
-    return values[start:stop]
+    return Column((dimension,), values.shape, values.dtype.name, lambda a, b: values[a:b], attributes)

@@ -1,4 +1,4 @@
-"""Presence the tasks of `map_frames` on the active `Client`, or on dask's local scheduler."""
+"""Run the tasks of `map_frames` on the active `Client`, or on dask's local scheduler."""
 
 import contextlib
 import sys
@@ -15,7 +15,7 @@ import dask.threaded
 from dask.callbacks import Callback
 from dask.task_spec import Task
 
-from videoarray._inference.calls import Code, clients_of_calls, presence_of, stop_on_worker
+from videoarray._inference.calls import POLL_SECONDS, Code, clients_of_calls, presence_of, stop_on_worker
 from videoarray._inference.tally import Report
 from videoarray._inference.task import Job, run_task
 from videoarray._model.pieces import Piece
@@ -28,7 +28,6 @@ from videoarray._runtime.limits import cores, current_worker
 Work = tuple[Excerpt, int, Frames]
 INLINE_CODE_BYTES = 2**16
 STOP_SECONDS = 10
-POLL_SECONDS = 0.02
 
 
 class Call(NamedTuple):
@@ -59,7 +58,7 @@ def run_tasks(call: Call) -> None:
 
 
 def _note_inherited_client() -> None:
-    """A forked child has its parent's client, but not the thread that talks to the cluster."""
+    """Mark the parent's client as unusable in a forked child, which lacks its thread."""
     with contextlib.suppress(KeyError, ValueError):
         _inherited_clients.append(sys.modules["distributed"].default_client())
 
@@ -126,7 +125,7 @@ def _on_cluster(client: Any, call: Call) -> None:
 
 
 def _stop_abandoned_calls(client: Any) -> None:
-    """A killed client leaves its model on the workers, where a GPU may not hold a second one."""
+    """Stop the calls of killed clients, whose models may fill the workers' GPUs."""
     with contextlib.suppress(OSError):
         found = client.run(clients_of_calls, on_error="ignore", callback_timeout=STOP_SECONDS)
         if owners := {call_id: owner for calls in found.values() for call_id, owner in calls.items()}:

@@ -12,7 +12,7 @@ Report = Callable[[int, int], None]  # a task's start, and how many of its frame
 
 @contextlib.contextmanager
 def tally(label: str, total: int, initial: int, show: bool) -> Iterator[Report]:
-    """Reports may come from any thread, late or twice.
+    """A progress bar, and a function that reports to it: from any thread, late or twice.
 
     The bar is drawn by a thread of this call, because Jupyter puts a thread's output in the cell that started
     it, and dask's threads belong to earlier cells.
@@ -24,14 +24,13 @@ def tally(label: str, total: int, initial: int, show: bool) -> Iterator[Report]:
         with lock:
             counts[start] = max(count, counts.get(start, 0))
 
-    def draw() -> None:
-        with lock:
-            done = initial + sum(counts.values())
-        bar.update(done - bar.n)
-
     def keep_drawing() -> None:
-        while not ended.wait(DRAW_SECONDS):
-            draw()
+        is_last = False
+        while not is_last:
+            is_last = ended.wait(DRAW_SECONDS)
+            with lock:
+                done = initial + sum(counts.values())
+            bar.update(done - bar.n)
 
     if not show:
         yield report
@@ -44,4 +43,3 @@ def tally(label: str, total: int, initial: int, show: bool) -> Iterator[Report]:
         finally:
             ended.set()
             drawer.join()
-            draw()

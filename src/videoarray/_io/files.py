@@ -5,7 +5,8 @@ import os
 import shutil
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from videoarray._io.place import Place, turn
@@ -16,7 +17,7 @@ RENAME_PAUSES_SECONDS = (0.001, 0.01, 0.1)
 
 
 class Fence(NamedTuple):
-    """Keeps a slow writer out of a store that has since gone to someone else, without a lock.
+    """A guard, with no lock, that keeps a slow writer out of a store that has gone to someone else.
 
     The file is staged inside the store, `check` confirms that the store is still the writer's, and the file
     is moved to its place. Whoever takes the store over deletes what is staged. So either `check` raises, or
@@ -42,19 +43,19 @@ def get(place: Place) -> bytes | None:
         raise
 
 
-def put(place: Place, *pieces: bytes | memoryview, replace: bool = True, fence: Fence | None = None) -> None:
-    """Without `replace`, only if there is no such file yet."""
+def put(place: Place, *parts: bytes | memoryview, replace: bool = True, fence: Fence | None = None) -> None:
+    """Write a file atomically. Without `replace`, a file that is already there stays."""
     if fence:
-        _put_fenced(place, pieces, fence)
+        _put_fenced(place, parts, fence)
     elif place.local:
-        _put_local(place, pieces, replace)
+        _put_local(place, parts, replace)
     elif replace or get(place) is None:
-        place.call(lambda filesystem, path: _upload(filesystem, path, b"".join(pieces), replace))
+        place.call(lambda filesystem, path: _upload(filesystem, path, b"".join(parts), replace))
 
 
-def _put_fenced(place: Place, pieces: tuple[bytes | memoryview, ...], fence: Fence) -> None:
+def _put_fenced(place: Place, parts: tuple[bytes | memoryview, ...], fence: Fence) -> None:
     staged = fence.folder / f"{fence.prefix}{uuid.uuid4().hex}{PARTIAL}"
-    put(staged, *pieces)
+    put(staged, *parts)
     try:
         fence.check()
         _move(staged, place)
@@ -83,13 +84,13 @@ def _move(staged: Place, place: Place) -> None:
     staged.call(move)
 
 
-def _put_local(place: Place, pieces: tuple[bytes | memoryview, ...], replace: bool) -> None:
+def _put_local(place: Place, parts: tuple[bytes | memoryview, ...], replace: bool) -> None:
     if not os.path.isdir(folder := os.path.dirname(place.url)):
         os.makedirs(folder, exist_ok=True)
     partial = os.path.join(folder, f".{uuid.uuid4().hex}{PARTIAL}")
     try:
         with open(partial, "wb") as file:
-            file.writelines(pieces)
+            file.writelines(parts)
         if not replace:
             with contextlib.suppress(OSError):  # it exists, or the filesystem has no hard links
                 os.link(partial, place.url)
@@ -101,7 +102,7 @@ def _put_local(place: Place, pieces: tuple[bytes | memoryview, ...], replace: bo
 
 
 def _rename(partial: str, path: str) -> None:
-    """Windows refuses to replace a file for as long as a reader has it open."""
+    """Move a file into place, with retries: Windows refuses while a reader has the old one open."""
     for pause in RENAME_PAUSES_SECONDS:
         with contextlib.suppress(PermissionError):
             return os.replace(partial, path)
@@ -152,3 +153,28 @@ def remove_if_empty(folder: Place) -> None:
     if not filesystem.async_impl:  # object stores have no folders
         with contextlib.suppress(OSError), turn(filesystem):
             filesystem.rmdir(path)
+
+
+def check_spared(inputs: Iterable[Place], output: Place) -> None:
+    """Raise if `output` is one of the `inputs`, or a folder that holds one, under any name."""
+    for place in inputs:
+        if _holds(output, _outermost(place)):
+            raise ValueError(
+                f"writing {output} would destroy the video {place}. Give another place, or move the video."
+            )
+
+
+def _outermost(place: Place) -> Place:
+    """The file at the end of a chain of caches and archives."""
+    return place if place.local else Place.parse(place.url.split("::")[-1], {})
+
+
+def _holds(output: Place, file: Place) -> bool:
+    if not (output.local and file.local):
+        return f"{file.name}/".startswith(f"{_outermost(output).name.rstrip('/')}/")
+    given, real = Path(file.url), Path(os.path.realpath(file.url))
+    for path in (real, *real.parents, *given.parents):
+        with contextlib.suppress(OSError):
+            if path.samefile(output.url):
+                return True
+    return False

@@ -12,11 +12,8 @@ from videoarray._model.options import PathLike
 
 Sources = PathLike | Iterable[PathLike]
 VIDEO_EXTENSIONS = tuple(
-    f".{extension}"
-    for extension in (  # noqa: SIM905
-        "264 265 3gp asf avi dv flv h264 h265 hevc ivf m2ts m2v m4v mj2 mjpeg mjpg mkv mov mp4 mpeg mpg mts "
-        "mxf nut ogv rm ts vob webm wmv y4m"
-    ).split()
+    ".264 .265 .3gp .asf .avi .dv .flv .h264 .h265 .hevc .ivf .m2ts .m2v .m4v .mj2 .mjpeg .mjpg "  # noqa: SIM905
+    ".mkv .mov .mp4 .mpeg .mpg .mts .mxf .nut .ogv .rm .ts .vob .webm .wmv .y4m".split()
 )
 
 
@@ -42,9 +39,8 @@ def find_segments(source: Sources, storage_options: Mapping[str, Any]) -> list[P
 def _expand(place: Place) -> list[Place]:
     found = _expand_local(place) if place.local else _expand_remote(place)
     if not found:
-        raise FileNotFoundError(
-            errno.ENOENT, "No video file in this folder or matching this pattern", place.name
-        )
+        problem = "No video file in this folder or matching this pattern"
+        raise FileNotFoundError(errno.ENOENT, problem, place.name)
     return sorted(found, key=_natural_key)
 
 
@@ -66,12 +62,11 @@ def _expand_remote(place: Place) -> list[Place]:
     filesystem, path = place.connect()
     web = re.search(r"https?://", place.url.split("::")[-1]) and path.startswith("http")
     pattern = "*" in path.split("?")[0] if web else glob.has_magic(path)
+    may_be_folder = not web and not _is_video(path)
     if pattern and not place.retry(lambda: filesystem.isfile(path)):
         matches = place.retry(lambda: filesystem.glob(path, detail=True))
         paths = _prefer_videos([name for name, info in matches.items() if info["type"] == "file"])
-    elif place.name.endswith("/") or not (
-        web or _is_video(path) or not place.retry(lambda: filesystem.isdir(path))
-    ):
+    elif place.name.endswith("/") or (may_be_folder and place.retry(lambda: filesystem.isdir(path))):
         paths = list(filter(_is_video, place.retry(lambda: filesystem.ls(path, detail=False))))
     else:
         return [place]
@@ -86,7 +81,7 @@ def _sibling(place: Place, path: str) -> Place:
 
 
 def _prefer_videos(paths: list[str]) -> list[str]:
-    """A pattern like ``rig/*`` also matches the CSV of times."""
+    """The videos among the paths, if there are any: a pattern like ``rig/*`` also matches a CSV of times."""
     return list(filter(_is_video, paths)) or paths
 
 

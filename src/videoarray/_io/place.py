@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -13,7 +13,7 @@ import fsspec
 from dask.tokenize import tokenize
 from fsspec.asyn import AsyncFileSystem
 
-from videoarray._io import redaction
+from videoarray._io.queries import has_query
 from videoarray._io.remote.event_loops import note_loop_of
 from videoarray._io.retries import with_retries
 from videoarray._model.wording import printable
@@ -59,7 +59,7 @@ class Place:
     @property
     def name(self) -> str:
         """The path or URL without user, password or query."""
-        return self.url if self.local else "::".join(map(redaction.redact, self.url.split("::")))
+        return self.url if self.local else "::".join(map(_redact, self.url.split("::")))
 
     @property
     def basename(self) -> str:
@@ -68,11 +68,11 @@ class Place:
 
     @property
     def has_query(self) -> bool:
-        return not self.local and any(map(redaction.has_query, self.url.split("::")))
+        return not self.local and any(map(has_query, self.url.split("::")))
 
     @property
     def protocol(self) -> str:
-        """The first of a chain."""
+        """The protocol, or the first of a chain of them."""
         return "file" if self.local else self.url.split(":")[0]
 
     @property
@@ -126,15 +126,33 @@ class Place:
         return with_retries(action, self, self.scrub)
 
     def scrub(self, text: str) -> str:
-        """Take this place's secrets out of a message."""
-        return printable(redaction.scrub(text, "" if self.local else self.url, self.name, self.options))
+        """The text without the secrets in this place's URL and options. What is in its `name` stays."""
+        text = re.sub(r"\w+://[^\s'\"]+", lambda quoted: _redact(quoted[0]), text)
+        in_url = [] if self.local else re.findall(r"://([^/@]+)@|\?([^:]+)", self.url)
+        for secret in (*_strings(self.options), *(part for match in in_url for part in match)):
+            if len(secret) > 3 and secret not in self.name:
+                text = text.replace(secret, "***")
+        return printable(text)
+
+
+def _redact(url: str) -> str:
+    url = re.sub(r"://[^/?]*@", "://", url)
+    return url.split("?")[0] if has_query(url) else url
+
+
+def _strings(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _strings(item)
 
 
 _turns: dict[type, contextlib.AbstractContextManager[Any]] = {}
 
 
 def turn(filesystem: Any) -> contextlib.AbstractContextManager[Any]:
-    """Only fsspec's asynchronous filesystems are safe among threads: the others share files or sockets."""
+    """A lock for a filesystem's I/O. Only asynchronous ones need none: the others share files or sockets."""
     if isinstance(filesystem, AsyncFileSystem):
         return contextlib.nullcontext()
     return _turns.setdefault(type(filesystem), threading.RLock())

@@ -3,8 +3,6 @@
 import re
 from urllib.parse import parse_qsl
 
-from videoarray._io.redaction import has_query
-
 _SIGNATURE = (
     r"(x-amz|x-goog|x-oss|x-obs|x-cos|x-tos|response)-.*|temp_url_.*|q-(sign-.*|ak|key-time|.*-list|signature)"
     r"|(aws|oss)?accesskeyid|googleaccessid|key-pair-id|keyname|policy|expires?|exp|signature|sig|hmac"
@@ -13,6 +11,11 @@ _SIGNATURE = (
 _AZURE = r"s(v|s|r|rt|p|t|e|i|ip|pr|dd|es|k\w+|[au]oid|cid|duoid)|rsc[cdelt]"  # only beside `sig`
 _TOKEN = r"token|auth|jwt|api_?key"  # only after a file's name: `download?token=` may be all that picks it
 _FILE_NAME = re.compile(r"://[^/]*/.*\.(?!php|aspx?|ashx|jsp|cgi)\w+$", re.IGNORECASE)
+
+
+def has_query(url: str) -> bool:
+    """True if the URL has a query. Outside HTTP, a lone question mark is a glob."""
+    return bool(re.search(r"^https?://[^?]*\?|\?[\w-]+=", url))
 
 
 def selectors(url: str) -> list[tuple[str, str]]:

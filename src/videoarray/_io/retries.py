@@ -26,7 +26,7 @@ def attempts() -> Iterator[int]:
 
 
 def with_retries(action: Callable[[], T], where: object, scrub: Callable[[str], str]) -> T:
-    """A client's failure becomes an OSError free of secrets, not chained since clients quote whole URLs."""
+    """Run `action`. A failure becomes an OSError free of secrets, unchained since clients quote URLs."""
     for attempt in attempts():
         try:
             return _with_plain_errors(action)

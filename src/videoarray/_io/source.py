@@ -73,19 +73,17 @@ class Source:
             yield from self._read_local(wanted[first : first + BATCH_RANGES])
 
     def check_unchanged(self) -> None:
-        """For local files only: a remote one is checked by every request."""
+        """Raise if a local file has changed. A remote one is checked by every request."""
         if self.place.local:
-            self._check_status(os.stat(self.place.url))
+            status = os.stat(self.place.url)
+            self._check(status.st_size, str(status.st_mtime_ns))
 
-    def changed(self) -> VideoError:
-        return VideoError(f"{self.place}: the file changed after it was opened. Open it again.")
-
-    def _check_status(self, status: os.stat_result) -> None:
-        if (status.st_size, str(status.st_mtime_ns)) != self.content[:2]:
-            raise self.changed()
+    def _check(self, size: int, version: str) -> None:
+        if (size, version) != self.content[:2]:
+            raise VideoError(f"{self.place}: the file changed after it was opened. Open it again.")
 
     def _read_local(self, ranges: list[tuple[int, int]]) -> list[bytes]:
-        """Network mounts fail in passing too. A local error holds no secret, and keeps its errno."""
+        """Read with retries, since network mounts fail in passing too. An error keeps its errno."""
         for _ in attempts():
             try:
                 return self._read_local_once(ranges)
@@ -101,7 +99,8 @@ class Source:
             for start, stop in ranges:
                 file.seek(start)
                 blocks.append(file.read(stop - start))
-            self._check_status(os.fstat(file.fileno()))
+            status = os.fstat(file.fileno())
+        self._check(status.st_size, str(status.st_mtime_ns))
         if sum(map(len, blocks)) != sum(stop - start for start, stop in ranges):
             raise OSError(f"{self.place}: a read gave fewer bytes than the file has")
         return blocks
@@ -110,8 +109,7 @@ class Source:
         if start >= stop:
             return b""
         reply = ranges.fetch(self.place, start, stop)
-        if (reply.size, reply.version) != self.content[:2]:
-            raise self.changed()
+        self._check(reply.size, reply.version)
         return reply.data
 
     def _samples(self) -> str:

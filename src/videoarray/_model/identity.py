@@ -17,7 +17,7 @@ from videoarray._model.options import Pixels
 
 
 class Content(NamedTuple):
-    """What tells one version of one file from another, short of reading it all."""
+    """The facts that tell one version of a file from another without reading all of it."""
 
     size: int
     version: str  # the modification time, or the store's validator
@@ -34,13 +34,13 @@ def video_id(contents: Sequence[Content]) -> str:
 
 
 def query_id(contents: Sequence[Content]) -> str:
-    """Kept apart from `video_id`, since the first release's stores do not record it."""
+    """The id of the URLs' queries. It is not part of `video_id`, since 0.1.0's stores lack it."""
     queries = [content.query for content in contents]
     return digest_of(*queries) if any(queries) else ""
 
 
 def frames_id(contents: Sequence[Content], indexes: Sequence[Index], pixels: Pixels) -> str:
-    """The same for two videos whose every frame has the same number and the same pixels."""
+    """An id that two videos share if every frame has the same number and the same pixels."""
     numbering = [
         (index.header.stream_position, len(index), digest_of(index.frame_packets.astype("<i8").tobytes()))
         for index in indexes

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from videoarray._model.lazy import cached_property
 
 Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
 
 # Bits of `Index.packet_flags`.
 FOLLOWS_HOLE = 1  # packets were lost just before this one
@@ -32,7 +33,7 @@ NO_CROP = (0, 0, 0, 0)
 
 @dataclass(frozen=True)
 class Header:
-    """What the index knows besides its arrays. Every field is plain JSON; bytes are in hex."""
+    """The facts of an index that are not arrays. Every field is plain JSON; bytes are in hex."""
 
     container: str
     stream_id: int
@@ -74,7 +75,7 @@ class Index:
     packet_checksums: Ints  # these two are empty where packets are read by position
     packet_ticks: Ints
     frame_packets: Ints
-    times: NDArray[np.float64]
+    times: Floats
     keyframes: Ints
     key_packets: Ints
     key_safe: Ints

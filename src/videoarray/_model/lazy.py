@@ -13,7 +13,7 @@ if TYPE_CHECKING or sys.version_info >= (3, 12):
 else:
 
     class cached_property(functools.cached_property):
-        """Without Python 3.11's one lock for all instances, which a fork could catch held."""
+        """A cached property without Python 3.11's shared lock, which a forked child could inherit held."""
 
         def __init__(self, func: Callable[..., object]) -> None:
             super().__init__(func)

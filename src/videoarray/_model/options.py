@@ -7,7 +7,9 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
+
+from videoarray._model.index import Floats
 
 PathLike = str | os.PathLike[str]
 FORMATS = (None, "rgb24", "bgr24", "rgba", "rgb48", "gray", "gray16", "luma")
@@ -25,12 +27,14 @@ class Pixels:
 
 @dataclass(frozen=True, eq=False)
 class Options:
+    """The checked options of one video."""
+
     pixels: Pixels
     stream: int | None
     errors: str
     index: str | bool | None
     frame_cache: str | bool | None
-    timestamps: NDArray[np.float64] | None
+    timestamps: Floats | None
     storage_options: Mapping[str, Any] = field(repr=False)
 
 
@@ -52,10 +56,8 @@ def check_options(
     _check_choice("rotate", rotate, (True, False))
     if not isinstance(storage_options, Mapping | None):
         raise TypeError(f"storage_options must be a dict or None, not {type(storage_options).__name__}")
-    height, width = (
-        None if size is None else whole_number(name, size, 1)
-        for name, size in (("height", height), ("width", width))
-    )
+    height = None if height is None else whole_number("height", height, 1)
+    width = None if width is None else whole_number("width", width, 1)
     return Options(
         pixels=Pixels(format, height, width, bool(rotate)),
         stream=None if stream is None else whole_number("stream", stream, 0),
@@ -86,15 +88,13 @@ def _place(name: str, value: object, flag: bool) -> str | bool | None:
     raise ValueError(f"{name} must be a path, a URL, {flag} or None, not {value!r}")
 
 
-def _rising_times(timestamps: ArrayLike) -> NDArray[np.float64]:
+def _rising_times(timestamps: ArrayLike) -> Floats:
     given = np.asarray(timestamps)
     if given.dtype.kind == "m":
         given = given / np.timedelta64(1, "s")
     if given.ndim != 1 or given.dtype.kind not in "iufO":
-        raise ValueError(
-            f"timestamps must be one number of seconds a frame, not an array of {given.dtype} "
-            f"with shape {given.shape}"
-        )
+        found = f"an array of {given.dtype} with shape {given.shape}"
+        raise ValueError(f"timestamps must be one number of seconds a frame, not {found}")
     times = given.astype(np.float64)
     if (unknown := np.flatnonzero(~np.isfinite(times))).size:
         raise ValueError(f"timestamps must be finite, but timestamps[{unknown[0]}] is {times[unknown[0]]}")

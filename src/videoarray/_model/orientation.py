@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 
 def rotation_degrees(matrix: Sequence[int]) -> int:
-    """Counterclockwise, as FFmpeg reports it."""
+    """The matrix's rotation, counterclockwise as FFmpeg reports it."""
     if not matrix:
         return 0
     a, b, c, d = matrix
@@ -13,7 +13,7 @@ def rotation_degrees(matrix: Sequence[int]) -> int:
 
 
 def transpose_and_steps(matrix: Sequence[int]) -> tuple[bool, tuple[int, int]]:
-    """The matrix takes (x, y) to (a x + c y, b x + d y). Only quarter turns and mirrors are applied."""
+    """Quarter turns and mirrors as a transpose and steps. The matrix maps (x, y) to (ax + cy, bx + dy)."""
     if not matrix or abs((rotation_degrees(matrix) + 45) % 90 - 45) > 1:
         return False, (1, 1)
     a, b, c, d = matrix

@@ -10,7 +10,7 @@ Arrays = dict[str, NDArray[Any]]
 
 
 class Kind(NamedTuple):
-    """What one output looks like, apart from its number of rows."""
+    """The type of one output: all but its number of rows."""
 
     ragged: bool
     shape: tuple[int, ...]
@@ -27,7 +27,7 @@ Schema = dict[str, Kind]
 
 @dataclass(frozen=True, eq=False)
 class Piece:
-    """The results for the places from `start` to `stop` among the frames to be done."""
+    """The results for part of a job: positions `start` to `stop` in its list of frames."""
 
     start: int
     stop: int

@@ -9,7 +9,6 @@ Note [Changing colour tags]
 
 import struct
 from bisect import bisect_right
-from collections.abc import Iterable
 from typing import Any
 
 import av
@@ -23,21 +22,14 @@ def tags_of(picture: av.VideoFrame) -> str:
     return _TAGS.pack(picture.format.name.startswith("yuvj"), picture.color_range, picture.colorspace).hex()
 
 
-class PlayedTags:
-    def __init__(self, side_data: Iterable[list[Any]]) -> None:
-        entries = [(packet, tags) for packet, kind, tags in side_data if kind == KIND]
-        self._packets, self._tags = [packet for packet, _ in entries], [tags for _, tags in entries]
-
-    def __bool__(self) -> bool:
-        return bool(self._packets)
-
-    def restored(self, picture: av.VideoFrame, packet: int) -> av.VideoFrame:
-        tags = self._tags[max(0, bisect_right(self._packets, packet) - 1)]
-        is_yuvj, color_range, colorspace = _TAGS.unpack(bytes.fromhex(tags))
-        stored = picture.format.name
-        played = stored.replace("yuvj", "yuv").replace("yuv", "yuvj" if is_yuvj else "yuv")
-        if played != stored and played in av.video.format.names:
-            picture.color_range = ColorRange.JPEG  # on both sides, so that the values are only copied
-            picture = picture.reformat(None, None, played, "ITU601", "ITU601", threads=1)
-        picture.color_range, picture.colorspace = color_range, colorspace
-        return picture
+def restored(picture: av.VideoFrame, packet: int, changes: list[list[Any]]) -> av.VideoFrame:
+    """The picture with the tags that it had in the scan. `changes` are the side data entries of this kind."""
+    tags = changes[max(0, bisect_right(changes, packet, key=lambda entry: entry[0]) - 1)][2]
+    is_yuvj, color_range, colorspace = _TAGS.unpack(bytes.fromhex(tags))
+    stored = picture.format.name
+    played = stored.replace("yuvj", "yuv").replace("yuv", "yuvj" if is_yuvj else "yuv")
+    if played != stored and played in av.video.format.names:
+        picture.color_range = ColorRange.JPEG  # on both sides, so that the values are only copied
+        picture = picture.reformat(None, None, played, "ITU601", "ITU601", threads=1)
+    picture.color_range, picture.colorspace = color_range, colorspace
+    return picture

@@ -1,5 +1,6 @@
 """From a decoded picture to the array that the options ask for."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -36,11 +37,12 @@ WIDEST_BLOCK = 32  # pixels that swscale writes at once
 _SUPPORTED_MATRICES = (0, 1, 2, 4, 5, 6, 7, 9)
 _MATRIX_NAMES = {8: "YCgCo", 10: "BT.2020 constant luminance", 14: "ICtCp", 15: "IPT-C2"}
 _PALETTE_HAS_COLOURS = "format='luma' needs a Y plane, but the file has a palette of colours. Use 'gray'."
-_Shortcut = Callable[[NDArray[Any], NDArray[Any] | None], NDArray[Any]]  # takes a Y plane and `out`
+Array = NDArray[Any]
+_Shortcut = Callable[[Array, Array | None], Array]  # takes a Y plane and `out`
 
 
 class _Scalers:
-    """What swscale keeps from one picture to the next, for one converter."""
+    """One converter's swscale contexts, which are costly to set up and so are used again."""
 
     def __init__(self, converter: "Converter") -> None:
         self.converter, self.main, self.detour = converter, VideoReformatter(), VideoReformatter()
@@ -60,7 +62,7 @@ def threads_to_convert(picture: av.VideoFrame, threads: int) -> int:
 
 @dataclass(frozen=True)
 class Converter:
-    """Makes the frames of one stream from its pictures: their format, size and orientation."""
+    """A function from one stream's pictures to frames of a given format, size and orientation."""
 
     target: str  # an FFmpeg pixel format
     plane_only: bool
@@ -74,14 +76,9 @@ class Converter:
     @classmethod
     def plan(cls, header: Header, pixels: Pixels, name: str) -> "Converter":
         stored = av.VideoFormat(header.pixel_format)
-        is_gray = (
-            stored.name.startswith("gray") and not stored.name.startswith("grayf") and _depth(stored) <= 16
-        )
-        plane_only = pixels.format == "luma" or (pixels.format is None and is_gray)
-        if plane_only:
-            target, channels, dtype = _luma_target(header, name)
-        else:
-            target, channels, dtype = _TARGETS[pixels.format or "rgb24"]
+        is_gray = bool(re.match("gray(?!f)", stored.name)) and stored.components[0].bits <= 16  # not float
+        format = pixels.format or ("luma" if is_gray else "rgb24")
+        target, channels, dtype = _luma_target(header, name) if format == "luma" else _TARGETS[format]
         transpose, steps = transpose_and_steps(header.display_matrix if pixels.rotate else [])
         height, width = (header.width, header.height) if transpose else (header.height, header.width)
         height, width = (
@@ -89,29 +86,26 @@ class Converter:
             pixels.width or max(1, round(width * (pixels.height or height) / height)),
         )
         unturned = (width, height) if transpose else (height, width)
-        return cls(target, plane_only, *unturned, transpose, steps, (height, width, *channels), dtype)
+        return cls(target, format == "luma", *unturned, transpose, steps, (height, width, *channels), dtype)
 
     def shown_part(self, header: Header) -> tuple[slice, slice]:
         """The container's crop, turned and scaled as the frames are."""
-        axes = [(header.crop[:2], header.height), (header.crop[2:], header.width)][
-            :: -1 if self.transpose else 1
-        ]
+        axes = [(header.crop[:2], header.height), (header.crop[2:], header.width)]
+        axes = axes[::-1] if self.transpose else axes
         parts = []
         for (trims, stored), step, size in zip(axes, self.steps, self.shape, strict=False):
             before, after = (round(trim * size / stored) for trim in trims[::step])
             parts.append(slice(before, size - after))
         return parts[0], parts[1]
 
-    def __call__(
-        self, picture: av.VideoFrame, out: NDArray[Any] | None = None, threads: int = 1
-    ) -> NDArray[Any]:
+    def __call__(self, picture: av.VideoFrame, out: Array | None = None, threads: int = 1) -> Array:
         """The frame: `out` if it could be made there, else perhaps a read-only view of the decoder's own."""
         if not self.transpose and self.steps == (1, 1):
             return self._unturned(picture, out, threads)
         array = self._unturned(picture, None, threads)
         return (array.swapaxes(0, 1) if self.transpose else array)[:: self.steps[0], :: self.steps[1]]
 
-    def _unturned(self, picture: av.VideoFrame, out: NDArray[Any] | None, threads: int) -> NDArray[Any]:
+    def _unturned(self, picture: av.VideoFrame, out: Array | None, threads: int) -> Array:
         same_size = (picture.height, picture.width) == (self.height, self.width)
         if same_size and self.target in swscale.TARGET_CHANNELS:
             array = np.empty((self.height, self.width, self.shape[2]), np.uint8) if out is None else out
@@ -120,10 +114,8 @@ class Converter:
         stored = picture.format.name
         if same_size and self.plane_only and stored == self.target:
             return _read_only(first_plane(picture, self.dtype))
-        is_plain_gray = (
-            same_size and self.target == "gray" and stored in _PLANAR_8_BIT and not self.plane_only
-        )
-        if is_plain_gray and (shortcut := _gray_shortcut(stored, int(picture.color_range))):
+        is_gray = self.target == "gray" and stored in _PLANAR_8_BIT and not self.plane_only
+        if same_size and is_gray and (shortcut := _gray_shortcut(stored, int(picture.color_range))):
             return shortcut(first_plane(picture, "uint8"), out)
         if picture.interlaced_frame and detours.needs_parting(picture, self.target, self.height, self.width):
             return self._by_fields(picture)
@@ -149,7 +141,7 @@ class Converter:
         array = first_plane(converted, self.dtype, self.shape[2:])
         return _read_only(array) if converted is picture else array
 
-    def _by_fields(self, picture: av.VideoFrame) -> NDArray[Any]:
+    def _by_fields(self, picture: av.VideoFrame) -> Array:
         frame = np.empty((self.height, self.width, *self.shape[2:]), self.dtype)
         for parity in range(min(2, self.height)):
             rows = frame[parity::2]
@@ -167,13 +159,9 @@ class Converter:
         )
 
 
-def _depth(stored: av.VideoFormat) -> int:
-    return int(stored.components[0].bits)
-
-
 def _luma_target(header: Header, name: str) -> tuple[str, tuple[int, ...], str]:
     stored = av.VideoFormat(header.pixel_format)
-    target, depth = stored.name, _depth(stored)
+    target, depth = stored.name, stored.components[0].bits
     if stored.is_rgb or not 8 <= depth <= 16 or target.startswith(("xyz", *detours.FLOAT_GRAY)):
         raise ValueError(
             f"{name}: format='luma' needs a Y plane, but the file is coded as {stored.name}. Use 'gray'."
@@ -206,18 +194,18 @@ def _gray_shortcut(stored: str, color_range: int) -> _Shortcut | None:
     return next((shortcut for shortcut in shortcuts if (shortcut(levels, None) == expected).all()), None)
 
 
-def _read_only(pixels: NDArray[Any]) -> NDArray[Any]:
-    """For the decoder's own memory, to which later pictures may refer."""
+def _read_only(pixels: Array) -> Array:
+    """Protect the decoder's own memory, to which later pictures may refer."""
     pixels.flags.writeable = False
     return pixels
 
 
-def _to_full_range(luma: NDArray[Any], out: NDArray[Any] | None) -> NDArray[Any]:
+def _to_full_range(luma: Array, out: Array | None) -> Array:
     """round((y - 16) * 255 / 219) without leaving uint8, since NumPy's casts cost more than its sums.
 
     255 / 219 is 1 + 12 / 73, and 12 / 73 is a sixth of 1 - 1 / 73. The two offsets do the rounding.
     """
-    gray: NDArray[Any] = luma.clip(np.uint8(16), np.uint8(235), out=out)
+    gray: Array = luma.clip(np.uint8(16), np.uint8(235), out=out)
     gray -= 14
     extra = gray // 73
     np.subtract(gray, extra, out=extra)

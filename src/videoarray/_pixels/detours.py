@@ -40,11 +40,9 @@ def prepared(
     # In the same test: an odd last column is garbage, and so is all of the rgb48 of 8-bit Bayer.
     if stored.startswith("bayer") and picture.width % 2:
         return _odd_bayer_as_rgb(picture, reformatter)
-    is_shallow_bayer = stored.startswith("bayer") and stored.endswith("8")
-    # And white of five bits comes out as 248.
-    if (is_shallow_bayer and target == RGB48 and same_size) or (
-        stored.startswith(FEW_BITS) and target in GRAY_OR_DEEP
-    ):
+    if stored.startswith("bayer") and stored.endswith("8") and target == RGB48 and same_size:
+        return reformatter.reformat(picture, format="rgb24", threads=1)
+    if stored.startswith(FEW_BITS) and target in GRAY_OR_DEEP:  # white of five bits comes out as 248
         return reformatter.reformat(picture, format="rgb24", threads=1)
     return picture
 
@@ -66,26 +64,20 @@ def coloured_entries(palette: bytes) -> NDArray[Any]:
 
 
 def lacks_a_chroma_row(stored: av.VideoFormat, height: int) -> bool:
-    """Whether the second field of an interlaced picture has less chroma than swscale reads or writes."""
+    """True if the second field of an interlaced picture has less chroma than swscale reads or writes."""
     return bool(stored.chroma_height(height) // 2 < stored.chroma_height(height // 2)) if height > 1 else True
 
 
 def needs_parting(picture: av.VideoFrame, target: str, height: int, width: int) -> bool:
-    """Whether the fields of an interlaced picture must be converted one by one (test_interlaced_pictures).
+    """True if the fields of an interlaced picture must be converted one by one (test_interlaced_pictures).
 
     swscale parts them itself, but refuses a field that lacks a row, or in PyAV 18 reads past its end.
     """
-    if picture.format.has_palette or picture.format.is_bayer:
+    if (stored := picture.format).has_palette or stored.is_bayer:
         return False
-    return (
-        lacks_a_chroma_row(picture.format, picture.height)
-        or lacks_a_chroma_row(av.VideoFormat(target), height)
-        or (
-            target == RGB48
-            and width % 2 == 1
-            and may_garble_odd_rgb48(picture.format, picture.height, height)
-        )
-    )
+    if lacks_a_chroma_row(stored, picture.height) or lacks_a_chroma_row(av.VideoFormat(target), height):
+        return True
+    return target == RGB48 and width % 2 == 1 and may_garble_odd_rgb48(stored, picture.height, height)
 
 
 def field(picture: av.VideoFrame, parity: int) -> av.VideoFrame:
@@ -100,21 +92,17 @@ def field(picture: av.VideoFrame, parity: int) -> av.VideoFrame:
 
 
 def may_garble_odd_rgb48(stored: av.VideoFormat, stored_height: int, height: int) -> bool:
-    """Whether swscale may spoil rgb48 of an odd width, in a picture or in one of its fields."""
-    return abs(height - stored_height) <= 1 and (_shares_chroma_rows(stored) or stored.name in OWN_LOOP)
+    """True if swscale may spoil rgb48 of an odd width, in a picture or in one of its fields."""
+    return abs(height - stored_height) <= 1 and (stored.chroma_height(2) == 1 or stored.name in OWN_LOOP)
 
 
 def _garbles_odd_rgb48(picture: av.VideoFrame, height: int, width: int) -> bool:
-    """Blending two rows of chroma for one of luma overflows (test_every_format_matches_the_planes)."""
+    """True if swscale overflows in blending two rows of chroma (test_every_format_matches_the_planes)."""
     if picture.height != height:
         return False
     if picture.format.name in OWN_LOOP and picture.width == width and height % 2 == 0:
         return bool(_OWN_LOOP_SKIPS_ODD_COLUMN)
-    return _shares_chroma_rows(picture.format)
-
-
-def _shares_chroma_rows(stored: av.VideoFormat) -> bool:
-    return bool(stored.chroma_height(2) == 1)
+    return bool(picture.format.chroma_height(2) == 1)
 
 
 def _float_gray_as_integers(picture: av.VideoFrame, deep: bool) -> av.VideoFrame:

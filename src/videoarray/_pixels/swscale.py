@@ -55,7 +55,7 @@ def convert_into(picture: av.VideoFrame, target: str, out: NDArray[Any]) -> bool
 
 
 class _Context:
-    """An ``SwsContext``."""
+    """libswscale's state for one conversion: an ``SwsContext``."""
 
     def __init__(self, conversion: _Conversion) -> None:
         library, (stored, target, width, height, colorspace, color_range, _) = _library(), conversion

@@ -18,7 +18,7 @@ IDLE_SECONDS = 1.0
 
 
 class Buffers:
-    """Lends large arrays. One comes back when its last view is gone, and is freed once reading pauses."""
+    """A pool of large arrays. One comes back when its last view is gone, and is freed once reading pauses."""
 
     def __init__(self) -> None:
         self.reset()

@@ -14,7 +14,7 @@ from types import FrameType
 
 @contextlib.contextmanager
 def intercepted(hear: Callable[[BaseException], None]) -> Iterator[None]:
-    """What the handler of Ctrl-C raises goes to `hear`, which may raise it. Only the main thread gets any."""
+    """A block in which the main thread's Ctrl-C goes, as its exception, to `hear`, which may raise it."""
     in_main_thread = threading.current_thread() is threading.main_thread()
     previous = signal.getsignal(signal.SIGINT) if in_main_thread else None
     if not callable(previous):
@@ -37,7 +37,7 @@ def intercepted(hear: Callable[[BaseException], None]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def remembered(*, hold_first: bool) -> Iterator[Callable[[], None]]:
-    """Gives a check, for any thread, that raises once Ctrl-C has come. The end of the block does so too.
+    """A block that gives a check, for any thread, which raises once Ctrl-C has come. So does its end.
 
     With `hold_first`, only a second Ctrl-C is raised where it lands.
     """

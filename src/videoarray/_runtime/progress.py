@@ -27,7 +27,9 @@ def _bar_class() -> Any:
         from tqdm.auto import tqdm
 
     class Bar(tqdm):  # type: ignore[type-arg]
-        monitor_interval = 0  # tqdm's watchdog thread would outlive the bar
+        """A tqdm bar without the watchdog thread, which would outlive it."""
+
+        monitor_interval = 0
 
     Bar.set_lock(threading.RLock())  # tqdm's own lock is shared with forked children
     return Bar

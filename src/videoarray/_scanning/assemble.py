@@ -1,7 +1,6 @@
 """Put a table of packets and their order of display together as an index."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -42,7 +41,10 @@ def assemble(table: Table, order: Order, clock: Clock, make_header: Callable[...
 
     timing = _timing(table, frame_packets, clock)
     primer = keys[0] if len(keys) else 0
-    demuxed: dict[str, Any] = {"packet_checksums": table.checksums, "packet_ticks": _seek_ticks(table)}
+    checksums = ticks = table.checksums[:0]
+    if not table.by_position:  # a demuxer must seek to a packet, and recognise it
+        latest = np.fmax.accumulate(np.where(np.isnan(table.dts), table.pts, table.dts))
+        checksums, ticks = table.checksums, np.nan_to_num(latest).clip(-(2**62), 2**62).astype(np.int64)
     return Index(
         header=make_header(
             preambles=[preamble.hex() for preamble in numbers],
@@ -58,7 +60,8 @@ def assemble(table: Table, order: Order, clock: Clock, make_header: Callable[...
         packet_positions=table.positions,
         packet_sizes=table.sizes,
         packet_flags=flags,
-        **{name: values[: 0 if table.by_position else None] for name, values in demuxed.items()},
+        packet_checksums=checksums,
+        packet_ticks=ticks,
         frame_packets=frame_packets,
         times=timing.times,
         keyframes=np.append(0, keyframes[later]),
@@ -66,11 +69,6 @@ def assemble(table: Table, order: Order, clock: Clock, make_header: Callable[...
         key_safe=np.append(1, safe[later]).astype(np.int64),
         key_preambles=np.array([numbers[preamble] for preamble in preambles], np.int64),
     )
-
-
-def _seek_ticks(table: Table) -> Ints:
-    ticks = np.fmax.accumulate(np.where(np.isnan(table.dts), table.pts, table.dts))
-    return np.nan_to_num(ticks).clip(-(2**62), 2**62).astype(np.int64)
 
 
 def _timing(table: Table, frame_packets: Ints, clock: Clock) -> Timing:

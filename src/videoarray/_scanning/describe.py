@@ -6,14 +6,16 @@ from typing import Any
 
 import av
 
-from videoarray._bitstream import stamps
+from videoarray._bitstream import matroska, mp4, stamps
 from videoarray._bitstream.framing import Read
-from videoarray._model.index import Header
+from videoarray._io.source import Source
+from videoarray._model.index import NO_CROP, Header
 from videoarray._scanning.playback import Playback
 from videoarray._scanning.timing import Clock
 
 LONGEST_TAG = 4096
 HIGHEST_RATE = 10**7
+HEADER_READ_BYTES = 2**14  # a remote request goes on for this many, since the next box is near
 
 
 def clock_of(stream: Any, read: Read, reorders: bool) -> Clock:
@@ -28,7 +30,7 @@ def clock_of(stream: Any, read: Read, reorders: bool) -> Clock:
 
 
 def header_of(stream: Any, head: Playback) -> "partial[Header]":
-    """A header but for the fields that depend on the packets."""
+    """A header with all fields filled in but those that depend on the packets."""
     container, context, first = stream.container, stream.codec_context, head.first
     assert first is not None
     aspect = _fraction(stream.sample_aspect_ratio) or _fraction(context.sample_aspect_ratio) or 1
@@ -51,8 +53,24 @@ def header_of(stream: Any, head: Playback) -> "partial[Header]":
     )
 
 
+def crop_of(source: Source, header: Header) -> tuple[int, ...]:
+    """The pixels to trim from the top, bottom, left and right. A crop that does not fit is ignored."""
+
+    def read(start: int, stop: int) -> bytes:
+        return source.read(start, stop, start + HEADER_READ_BYTES)
+
+    if header.container.startswith("mov"):
+        crop = mp4.Track(read, source.size, header.stream_id).crop(header.height, header.width)
+    elif header.container.startswith("matroska"):
+        crop = matroska.crop(read, source.size, header.stream_position)
+    else:
+        return NO_CROP
+    fits = min(crop) >= 0 and sum(crop[:2]) < header.height and sum(crop[2:]) < header.width
+    return tuple(crop) if fits else NO_CROP
+
+
 def _fraction(value: Any) -> Fraction:
-    """PyAV 18 gives a Fraction or None, and PyAV 19 its own type."""
+    """A rate or a ratio as a Fraction, 0 if unknown. PyAV 18 may give None, and PyAV 19 has its own type."""
     if value is None or not value.denominator:
         return Fraction(0)
     return Fraction(value.numerator, value.denominator)

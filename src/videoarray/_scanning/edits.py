@@ -8,25 +8,24 @@ Note [Edits]
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from videoarray._bitstream.mp4 import Edit
-from videoarray._model.index import EDITED_OUT, STARTS_EDIT, UNDECODABLE, Index
+from videoarray._model.index import EDITED_OUT, STARTS_EDIT, UNDECODABLE, Floats, Index
 
+Stretch = tuple[Edit, range, Floats, float]  # an entry, its frames, their times in the movie, and its end
 ROUNDING_SECONDS = 1e-9
 
 
 def are_several(edits: list[Edit]) -> bool:
-    """FFmpeg gets a single stretch right, with or without a pause before it."""
+    """True if the list shows several stretches. FFmpeg gets a single one right, even after a pause."""
     return sum(edit.start_seconds is not None for edit in edits) > 1
 
 
-def shown_stretches(
-    track: Index, edits: list[Edit]
-) -> Iterator[tuple[Edit, range, NDArray[np.float64], float]]:
-    """For each entry that shows any frame: those frames, their times in the movie, and when it ends."""
+def shown_stretches(track: Index, edits: list[Edit]) -> Iterator[Stretch]:
+    """The stretch of each entry that shows any frame."""
     times = track.times + track.header.start_seconds
     end_of_track = track.header.start_seconds + track.header.duration_seconds
     half_frame, offset = track.header.duration_seconds / len(track) / 2, 0.0
@@ -48,33 +47,22 @@ def shown_stretches(
         offset += edit.seconds
 
 
-def edited(track: Index, stretches: list[tuple[Edit, range, NDArray[np.float64], float]]) -> Index:
+def edited(track: Index, stretches: list[Stretch]) -> Index:
     """The index of the movie."""
-    parts = [_rows(track, edit, frames) for edit, frames, *_ in stretches]
-    packets = np.cumsum([0, *(len(part.packet_sizes) for part in parts)]).tolist()
-    frames = np.cumsum([0, *map(len, parts)]).tolist()
-    shifts = {"frame_packets": packets, "key_packets": packets, "keyframes": frames}
-    arrays = {
-        name: np.concatenate(
-            [
-                getattr(part, name) + (shifts[name][at] if name in shifts else 0)
-                for at, part in enumerate(parts)
-            ]
-        )
-        for name in track.arrays()
-    }
-    times = np.concatenate([own for _, _, own, _ in stretches])
-    header = replace(
-        track.header,
-        side_data=[
-            [packet + packets[at], *rest]
-            for at, part in enumerate(parts)
-            for packet, *rest in part.header.side_data
-        ],
-        start_seconds=float(times[0]),
-        duration_seconds=float(stretches[-1][3] - times[0]),
-    )
-    return Index(header, **{**arrays, "times": times - times[0]})
+    columns: dict[str, list[Any]] = {name: [] for name in track.arrays()}
+    side_data, packets, count = [], 0, 0
+    for edit, frames, *_ in stretches:
+        part = _rows(track, edit, frames)
+        shifts = {"frame_packets": packets, "key_packets": packets, "keyframes": count}
+        for name, values in part.arrays().items():
+            columns[name].append(values + shifts.get(name, 0))
+        side_data += [[packet + packets, *rest] for packet, *rest in part.header.side_data]
+        packets, count = packets + len(part.packet_sizes), count + len(part)
+    start = float(stretches[0][2][0])
+    columns["times"] = [times - start for _, _, times, _ in stretches]
+    duration = float(stretches[-1][3] - start)
+    header = replace(track.header, side_data=side_data, start_seconds=start, duration_seconds=duration)
+    return Index(header, **{name: np.concatenate(parts) for name, parts in columns.items()})
 
 
 def _rows(track: Index, edit: Edit, frames: range) -> Index:
@@ -86,10 +74,8 @@ def _rows(track: Index, edit: Edit, frames: range) -> Index:
     shown = track.packet_frames[first:stop]
     flags = track.packet_flags[first:stop].copy()
     is_hidden = (shown >= 0) & ((shown < frames.start) | (shown >= frames.stop))
-    latest_keyframes = track.keyframes[
-        (track.key_packets.searchsorted(np.arange(first, stop), "right") - 1).clip(0)
-    ]
-    flags[is_hidden] |= np.where(shown < latest_keyframes, UNDECODABLE, EDITED_OUT)[is_hidden]
+    latest_keys = (track.key_packets.searchsorted(np.arange(first, stop), "right") - 1).clip(0)
+    flags[is_hidden] |= np.where(shown < track.keyframes[latest_keys], UNDECODABLE, EDITED_OUT)[is_hidden]
     flags[track.key_packets[key] - first] |= STARTS_EDIT
 
     header, start = track.header, int(track.key_packets[key])
@@ -117,9 +103,8 @@ def _packets_listed(track: Index, edit: Edit, frames: range, key: int) -> tuple[
 
     Stores are matched by the numbers of the packets, so those stay FFmpeg's where it reads a file right.
     """
-    starts_early = (
-        track.times[frames.start] + track.header.start_seconds > (edit.start_seconds or 0) + ROUNDING_SECONDS
-    )
+    first_seconds = track.times[frames.start] + track.header.start_seconds
+    starts_early = first_seconds > (edit.start_seconds or 0) + ROUNDING_SECONDS
     before = max(0, key - int(starts_early and track.keyframes[key] == frames.start))
     reorders = bool((np.diff(track.frame_packets) < 0).any())
     after = int(track.keyframes.searchsorted(frames.stop - 1)) + reorders

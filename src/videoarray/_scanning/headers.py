@@ -41,12 +41,9 @@ def mp4_table(source: Source, track: mp4.Track, stream: Any, head: Table, syntax
     """The table, if the file is whole and its header agrees with the packets in `head`. `syntax` is fresh."""
     positions, sizes, dts, flags = np.ascontiguousarray(entries_of(stream).T)
     count = len(head.sizes)
-    if (
-        not head.by_position
-        or len(sizes) < count
-        or (positions + sizes).max() > source.size
-        or positions.min() < 0
-    ):
+    if not head.by_position or len(sizes) < count:
+        return None
+    if positions.min() < 0 or (positions + sizes).max() > source.size:
         return None
     if isinstance(syntax, Mpeg4) and sizes.min() <= NOT_CODED_BYTES:
         return None
@@ -66,22 +63,16 @@ def mp4_table(source: Source, track: mp4.Track, stream: Any, head: Table, syntax
     return Table(positions, sizes, pts, dts.astype(float), table_flags, sizes[:0], keys, head.side_data)
 
 
-def may_lose_pictures(
-    source: Source, positions: Ints, sizes: Ints, key_packets: Ints, syntax: Syntax
-) -> bool:
+def may_lose_pictures(source: Source, positions: Ints, sizes: Ints, keys: Ints, syntax: Syntax) -> bool:
     """True if an HEVC stream ends a sequence before a keyframe, or has one that discards waiting pictures."""
     if not isinstance(syntax, Hevc):
         return False
-    keys, ends = key_packets[key_packets > 0], positions + sizes
+    keys, ends = keys[keys > 0], positions + sizes
     tails = ((end - TAIL_BYTES, end) for end in ends[keys - 1].tolist())
-    return (
-        int(sizes.min()) <= NOT_CODED_BYTES
-        or any(map(syntax.ends_sequence, source.read_each(tails)))
-        or any(
-            syntax.discards_pictures(start, False)
-            for start in _starts(source, positions, sizes, keys, syntax)
-        )
-    )
+    if sizes.min() <= NOT_CODED_BYTES or any(map(syntax.ends_sequence, source.read_each(tails))):
+        return True
+    starts = _starts(source, positions, sizes, keys, syntax)
+    return any(syntax.discards_pictures(start, False) for start in starts)
 
 
 def _starts(source: Source, positions: Ints, sizes: Ints, packets: Ints, syntax: Syntax) -> Iterator[bytes]:
@@ -115,7 +106,7 @@ def _inspect_keys(source: Source, positions: Ints, sizes: Ints, packets: Ints, s
 
 
 def avi_rows(source: Source, entries: Ints, demuxed: Table) -> Iterator[Row] | None:
-    """Where the demuxer lost packets to a hole, the rows by the AVI's own index, which keeps their places."""
+    """The rows by an AVI's own index, if the demuxer lost packets to a hole. That keeps their places."""
     starts = entries[:, 0] + AVI_CHUNK_HEADER
     entries, starts = (values[starts + entries[:, 1] <= source.size] for values in (entries, starts))
     found = np.isin(starts, demuxed.positions)
@@ -123,21 +114,15 @@ def avi_rows(source: Source, entries: Ints, demuxed: Table) -> Iterator[Row] | N
         return None
     _, sizes, slots, flags = entries.T
     torn = ~found
-    torn[torn] = [
-        source.read(at - 4, at) != size.to_bytes(4, "little")
-        for at, size in zip(starts[torn].tolist(), sizes[torn].tolist(), strict=True)
-    ]
+    lost = zip(starts[torn].tolist(), sizes[torn].tolist(), strict=True)
+    torn[torn] = [source.read(at - 4, at) != size.to_bytes(4, "little") for at, size in lost]
     # A hole that took a chunk's header reaches into that chunk, and into one that ends just before it.
     torn[:-1] |= torn[1:] & (np.diff(starts) - sizes[:-1] <= AVI_CHUNK_HEADER + 1)
     listed = np.column_stack([starts, sizes, slots, flags & KEY, torn * INCOMPLETE])
-    unlisted = _columns(demuxed)[demuxed.positions > starts[-1]]
+    are_keys = np.isin(np.arange(len(demuxed.sizes)), demuxed.keys.packets)
+    columns = demuxed.positions, demuxed.sizes, np.nan_to_num(demuxed.dts).astype(np.int64), are_keys
+    unlisted = np.column_stack([*columns, demuxed.flags])[demuxed.positions > starts[-1]]
     return (
         Row(source.read(at, at + size), at, dts=slot, is_key=bool(is_key), flags=flags)
         for at, size, slot, is_key, flags in np.concatenate([listed, unlisted]).tolist()
     )
-
-
-def _columns(table: Table) -> Ints:
-    is_key = np.isin(np.arange(len(table.sizes)), table.keys.packets)
-    slots = np.nan_to_num(table.dts).astype(np.int64)
-    return np.column_stack([table.positions, table.sizes, slots, is_key, table.flags])

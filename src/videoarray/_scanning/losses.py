@@ -17,14 +17,14 @@ TRAILER_BYTES = 2**18  # what may follow the last packet: audio, and an index
 
 
 def is_cut_short(source: Source, container: str, table: Table, listed: Ints | None) -> bool:
-    """`listed` are the entries of an MP4's header."""
+    """True if the file ends before its last packet does. `listed` are the entries of an MP4's header."""
     if table.flags[-1] & INCOMPLETE or framing.is_cut_short(container, source.read, source.size):
         return True
     return listed is not None and bool((listed[:, 0] + listed[:, 1] > source.size).any())
 
 
 def ends_in_a_hole(source: Source, container: str, table: Table) -> bool:
-    """Whether the demuxer stopped at a hole. The last packet is flagged if the hole begins in it."""
+    """True if the demuxer stopped at a hole. The last packet is flagged if the hole begins in it."""
     if not table.by_position:
         return False
     end = int(table.positions[-1] + table.sizes[-1])
@@ -53,7 +53,7 @@ def mark_holes(table: Table, patches: list[list[int]], ordering: Ordering | None
 
 
 def mark_lost_transport(source: Source, table: Table) -> None:
-    """FFmpeg does not flag the loss of whole frames from a TS. Its counters tell that from dropped frames."""
+    """Flag whole frames lost from a TS, which FFmpeg misses. Its counters tell them from dropped ones."""
     steps = np.diff(table.dts)
     if not len(known := steps[~np.isnan(steps)]):
         return
@@ -67,7 +67,7 @@ def mark_lost_transport(source: Source, table: Table) -> None:
 
 
 def note_garbled_start(builder: TableBuilder, head: Playback) -> None:
-    """A garbled first keyframe may lose its flag and fail in silence, but it is no start mid-GOP."""
+    """Keep a garbled first packet as a keyframe, so that it is not taken for a start mid-GOP."""
     syntax, packet, keys = builder.syntax, builder.first_packet, builder.keys
     # Garbage passes for a header of a few bits, so that proves nothing.
     is_readable = syntax.starts_cleanly(packet) is not None and not isinstance(syntax, PictureType)
@@ -82,7 +82,7 @@ def note_garbled_start(builder: TableBuilder, head: Playback) -> None:
 
 
 def mark_lost_start(table: Table, head: Playback, played: Order) -> None:
-    """Some decoders show the pictures that depend on a first keyframe which failed, and do not mark them."""
+    """Flag the loss of the first keyframe: some decoders show what depends on it and do not mark that."""
     keys = table.keys.packets
     if 0 in head.failed and keys[:1] == [0] and keys[1:2] != [1] and 0 not in played.packets:
         table.flags[1:2] |= FOLLOWS_HOLE

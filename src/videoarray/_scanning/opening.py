@@ -23,7 +23,7 @@ def open_demuxer(file: SourceFile, **options: str) -> Demuxer:
     source = file.source
     if not source.size:
         raise VideoError(f"{source.place}: the file is empty. Check that the recording or the copy finished.")
-    if any(mark in source.read(0, 256)[:256] for mark in LIST_MARKS[:3]) or source.read(0, 4) in LIST_MARKS:
+    if any(mark in source.read(0, 256) for mark in LIST_MARKS[:3]) or source.read(0, 4) in LIST_MARKS:
         raise _not_a_video(source, "a playlist or a script that names other files")
     try:
         demuxer = Demuxer(file, max_pixels=str(PROBE_PIXELS), **options)
@@ -35,9 +35,8 @@ def open_demuxer(file: SourceFile, **options: str) -> Demuxer:
                 f"{source.place}: this MP4 has no moov box, which lists its frames: the recording or the "
                 "copy never finished. Copy it again, or rebuild it with a repair tool such as untrunc."
             ) from None
-        raise _not_a_video(
-            source, f"not a video that FFmpeg can read: {getattr(error, 'strerror', error)}"
-        ) from None
+        cause = getattr(error, "strerror", error)
+        raise _not_a_video(source, f"not a video that FFmpeg can read: {cause}") from None
     if (name := demuxer.container.format.name) in (*TEXT_FORMATS, *LIST_FORMATS):
         demuxer.close()
         raise _not_a_video(source, "text, not a video" if name in TEXT_FORMATS else "a playlist")
@@ -76,7 +75,7 @@ def part_of_a_stream(source: Source, part: str) -> VideoError:
 
 
 def _tag(demuxer: Demuxer, stream: Any) -> str:
-    """How the file names a codec that FFmpeg does not know, and PyAV so does not tell."""
+    """Words that give the file's tag for a codec that FFmpeg does not know, which PyAV does not expose."""
     source, container = demuxer.file.source, demuxer.container.format.name
     if container.startswith("mov"):
         tag = mp4.Track(source.read, source.size, stream.id).codec_tag()
@@ -87,7 +86,7 @@ def _tag(demuxer: Demuxer, stream: Any) -> str:
 
 
 def _claimed_size(demuxer: Demuxer, stream: Any) -> tuple[int, int]:
-    """A decoder that probes a stream erases a size that it finds too large, so then none may probe."""
+    """The height and width in the header. Probing erases a size that is too large, so it may be avoided."""
     if stream.codec_context.width:
         return stream.codec_context.height, stream.codec_context.width
     with (

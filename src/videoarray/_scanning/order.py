@@ -9,11 +9,14 @@ from videoarray._bitstream.syntax import Ordering
 from videoarray._model.index import EDITED_OUT, Ints
 from videoarray._scanning.playback import Playback
 from videoarray._scanning.table import Table
+from videoarray._scanning.timing import Clock
 
 FARTHEST_REORDER = 64
 
 
 class Order(NamedTuple):
+    """The packets in the order of display, those that show nothing, and how that was found."""
+
     packets: Ints  # one for each picture, those that an edit list hides included
     undecodable: Ints
     method: str
@@ -22,11 +25,9 @@ class Order(NamedTuple):
         return Order(self.packets[self.packets != packet], np.append(self.undecodable, packet), self.method)
 
 
-def predict(
-    table: Table, ordering: Ordering | None, head: Playback, *, has_pts: bool, reorders: bool
-) -> Order | None:
-    """None if only decoding the whole file can tell."""
-    for packets, method in _candidates(table, ordering, has_pts, reorders):
+def predict(table: Table, ordering: Ordering | None, head: Playback, clock: Clock) -> Order | None:
+    """The order by timestamps or headers, or None if only decoding the whole file can tell."""
+    for packets, method in _candidates(table, ordering, clock):
         if (hidden := _hidden_at_start(packets, table, head, headers_read=ordering is not None)) is not None:
             return Order(packets[~np.isin(packets, hidden)] if len(hidden) else packets, hidden, method)
     return None
@@ -44,19 +45,17 @@ def observed(playback: Playback, packet_count: int) -> Order:
     return Order(packets, np.setdiff1d(np.arange(packet_count), packets), "decoding")
 
 
-def _candidates(
-    table: Table, ordering: Ordering | None, has_pts: bool, reorders: bool
-) -> Iterator[tuple[Ints, str]]:
+def _candidates(table: Table, ordering: Ordering | None, clock: Clock) -> Iterator[tuple[Ints, str]]:
     by_headers = None if ordering is None else np.array(ordering.packets, np.int64)
     pictures = np.arange(len(table.sizes)) if by_headers is None else np.sort(by_headers)
     if not len(pictures):
         return
-    if reorders and has_pts and (by_pts := _by_pts(table, pictures)) is not None:
+    if clock.reorders and clock.kind == "pts" and (by_pts := _by_pts(table, pictures)) is not None:
         yield by_pts, "timestamps"
     # In a stream that does not reorder, a picture or two out of place are garbled headers.
-    if by_headers is not None and (reorders or np.count_nonzero(np.diff(by_headers) < 0) > 2):
+    if by_headers is not None and (clock.reorders or np.count_nonzero(np.diff(by_headers) < 0) > 2):
         yield by_headers, "picture headers"
-    elif not reorders:
+    elif not clock.reorders:
         yield pictures, "packet order"
 
 
@@ -77,8 +76,7 @@ def _by_pts(table: Table, pictures: Ints) -> Ints | None:
     repeats = (np.diff(pts[shown]) == 0) & (np.diff(clocks[shown]) == 0)
     if repeats.any() or moved.max() > FARTHEST_REORDER or (moved.max() == 0 and len(order) > 2):
         return None
-    found: Ints = pictures[order]
-    return found
+    return pictures[order]
 
 
 def _hidden_at_start(packets: Ints, table: Table, head: Playback, headers_read: bool) -> Ints | None:

@@ -1,29 +1,38 @@
-"""Play packets from the start of the file, and note which of them show a picture."""
+"""Play a file from its start: the reference for the order of display and for Note [Safe keyframes]."""
 
 import sys
 import zlib
 from collections import defaultdict
+from dataclasses import replace
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
 import av
+import numpy as np
 from av.sidedata.sidedata import SideDataContainer, Type
 from av.video.reformatter import VideoReformatter
 
+from videoarray._decoding.cursor import Cursor
 from videoarray._decoding.decoder import Decoder, check_memory, limiting_options, make_packet, settings_of
+from videoarray._decoding.stream import Stream
+from videoarray._io.source import Source
+from videoarray._model.index import Index
+from videoarray._model.wording import printable
 from videoarray._pixels import colour_tags
+from videoarray._runtime.progress import scan_bar
 from videoarray._scanning.table import Row
 
 ENOUGH_PICTURES = 3  # B-frames without timestamps, fields and a start mid-GOP all show within these
-CHROMA_LOCATIONS = range(7)
+MOST_PASSES = 4  # over the video, by all trials of keyframes together; those then left stay unsafe
+CHROMA_LOCATIONS, SITING_CONTAINERS = range(7), ("matroska,webm", "mxf", "yuv4mpegpipe")
 
 
 class Playback:
     """A plain playback, by the demuxer's own decoder, which alone knows the display matrix."""
 
     def __init__(self, stream: Any, *, with_checksums: bool = False) -> None:
-        self._reformatter = VideoReformatter() if with_checksums else None
+        self._with_checksums, self._scaler = with_checksums, VideoReformatter()
         self.checksums: dict[int, list[int]] = defaultdict(list)  # of each packet's pictures
         self._context = context = stream.codec_context
         self.settings = settings_of(context)
@@ -60,16 +69,13 @@ class Playback:
                 self.shown.append(picture.pts)
             else:  # a further picture from the same packet
                 self.shown.append(self.shown[-1] if self.shown else 0)
-            if self._reformatter:
+            if self._with_checksums:
                 self.checksums[self.shown[-1]].append(self.checksum(picture))
         self._count += row is not None
 
     def checksum(self, picture: av.VideoFrame) -> int:
-        """Of a picture's colours, since its planes have padding that may hold anything."""
-        assert self._reformatter is not None
-        plain = self._reformatter.reformat(
-            picture, None, None, "rgba", "ITU601", "ITU601", "POINT", threads=1
-        )
+        """A checksum of a picture's colours, not of its planes, whose padding may hold anything."""
+        plain = self._scaler.reformat(picture, None, None, "rgba", "ITU601", "ITU601", "POINT", threads=1)
         return zlib.crc32(plain.to_ndarray().tobytes())
 
     def colour_changes(self) -> list[list[Any]]:
@@ -84,19 +90,11 @@ class Playback:
         return [matrix[i] for i in (0, 1, 3, 4)] if matrix else []
 
     def decoder_settings(self, container: str) -> dict[str, Any]:
-        """PyAV 18 does not tell where the container sites the chroma, so that is found by trial."""
+        """The decoder's settings. PyAV 18 hides the chroma's location, so that is found by trial."""
         context, row, first = self._context, self._first_row, self.first
-        may_site = container in ("matroska,webm", "mxf", "yuv4mpegpipe") and context.name not in (
-            "h264",
-            "hevc",
-        )
-        if (
-            "chroma_sample_location" in self.settings
-            or not may_site
-            or not row
-            or not first
-            or first.pts != 0
-        ):
+        if container not in SITING_CONTAINERS or context.name in ("h264", "hevc"):
+            return self.settings
+        if "chroma_sample_location" in self.settings or not row or not first or first.pts != 0:
             return self.settings
 
         def look(picture: av.VideoFrame) -> bytes:
@@ -106,11 +104,32 @@ class Playback:
             settings = {**self.settings, "chroma_sample_location": location}
             decoder = Decoder(context.name, settings, self.extradata, 1, strict=False)
             try:
-                pictures = decoder.decode(
-                    make_packet(row.data, 0, row.side_data, is_key=True)
-                ) or decoder.decode(None)
+                packet = make_packet(row.data, 0, row.side_data, is_key=True)
+                pictures = decoder.decode(packet) or decoder.decode(None)
                 if pictures and look(pictures[0]) == look(first):
                     return settings
             except av.FFmpegError:
                 break
         return self.settings
+
+
+def with_proven_keys(source: Source, index: Index, played: Playback) -> Index:
+    """The index with a keyframe safe only if decoding from it matches `played` up to the next safe one."""
+    cursor, safe = Cursor(Stream(source, index)), np.zeros_like(index.key_safe)
+    safe[0], stop, budget = 1, len(index), MOST_PASSES * len(index)
+    damage = np.flatnonzero(np.isin(index.frame_packets, played.failed))  # what follows it proves nothing
+    label = f"Trying the keyframes of {printable(source.place.basename)}"
+    with scan_bar(label, len(safe) - 1, "keyframes") as bar:
+        for key in range(len(safe) - 1, 0, -1):
+            first = int(index.keyframes[key])
+            frames, agreeing = range(first, int(damage[damage >= first].min(initial=stop))), 0
+            for picture in cursor.pictures_from(key, frames if budget > 0 else ()):
+                packet = index.frame_packets.item(picture.frame)
+                if not picture.pixels or played.checksum(picture.pixels) not in played.checksums[packet]:
+                    break
+                agreeing += 1
+            budget -= agreeing
+            if agreeing == len(frames) > 0:
+                safe[key], stop = 1, first
+            bar.update()
+    return replace(index, key_safe=safe)

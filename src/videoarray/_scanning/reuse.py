@@ -14,7 +14,7 @@ from videoarray._stores import frame_cache, saved_index, zarr_files
 
 
 def index_for(source: Source, options: Options, several: bool) -> Index:
-    """`several`: other files share the place that ``index=`` names."""
+    """The file's index, loaded or scanned. With `several`, other files share the place in ``index=``."""
     stream = options.stream
     if options.index is False:
         return scan(source, stream)
@@ -67,6 +67,5 @@ def place_in(given: Place, source: Source, stream: int | None, several: bool) ->
 
 def save(place: Place, source: Source, stream: int | None, index: Index) -> None:
     frame_bytes = 3 * index.header.height * index.header.width
-    saved_index.save(
-        place, source, stream, index, chunk_boundaries(index.keyframes, len(index), frame_bytes, "auto")
-    )
+    boundaries = chunk_boundaries(index.keyframes, len(index), frame_bytes, "auto")
+    saved_index.save(place, source, stream, index, boundaries)

@@ -11,7 +11,7 @@ from av.stream import Discard
 from videoarray._bitstream import mp4, stamps
 from videoarray._bitstream.codecs import needs_proof, syntax_for
 from videoarray._bitstream.nal import NalSyntax
-from videoarray._bitstream.syntax import Ordering, Syntax
+from videoarray._bitstream.syntax import Ordering
 from videoarray._decoding.cursor import Cursor
 from videoarray._decoding.demuxer import SourceFile
 from videoarray._decoding.stream import Stream
@@ -23,15 +23,13 @@ from videoarray._model.wording import printable
 from videoarray._runtime.progress import scan_bar
 from videoarray._scanning import describe, edits, headers, losses, order
 from videoarray._scanning.assemble import assemble
-from videoarray._scanning.colour_watch import ColourWatch
-from videoarray._scanning.cropping import crop_of
 from videoarray._scanning.opening import check_limits, open_demuxer, part_of_a_stream, pick_stream
 from videoarray._scanning.order import Order
-from videoarray._scanning.playback import Playback
-from videoarray._scanning.proof import with_proven_keys
-from videoarray._scanning.table import Row, Table, TableBuilder, rows_of
+from videoarray._scanning.playback import Playback, with_proven_keys
+from videoarray._scanning.table import ColourWatch, Row, Table, TableBuilder, rows_of
 from videoarray._scanning.timing import Clock
 
+Holes = list[list[int]]  # the position and size of each
 READ_AHEAD_BYTES = 2**23
 
 
@@ -51,7 +49,7 @@ def scan(source: Source, stream: int | None) -> Index:
     elif done.edits:  # packets that only the demuxer can give must come in its order
         with contextlib.closing(_Scan(source, stream, moov, holes, own_edits=False)) as done:
             index = done.index()
-    return replace(index, header=replace(index.header, crop=crop_of(source, index.header)))
+    return replace(index, header=replace(index.header, crop=describe.crop_of(source, index.header)))
 
 
 def _hides_every_frame(source: Source) -> VideoError:
@@ -62,16 +60,11 @@ class _Scan:
     """One pass of the demuxer over a file. With `own_edits`, it leaves several `edits` unapplied."""
 
     def __init__(
-        self,
-        source: Source,
-        wanted: int | None,
-        moov: bytes | None,
-        patches: list[list[int]],
-        own_edits: bool = True,
+        self, source: Source, wanted: int | None, moov: bytes | None, patches: Holes, own_edits: bool = True
     ) -> None:
         self.source, self.wanted, self.moov, self.patches = source, wanted, moov, patches
         self.fragmented = bool(moov and mp4.find(moov, b"mvex"))
-        self.fragment_holes: list[list[int]] = []
+        self.fragment_holes: Holes = []
         self.cut_short = False
         self.edits: list[mp4.Edit] = []
         self._open()
@@ -107,21 +100,15 @@ class _Scan:
         self.head = Playback(self.stream)
         builder = self._builder(self.container)
         self._play_head(builder)
-        self.reorders = bool(self.stream.codec_context.has_b_frames or self.head.settings["reorder_depth"])
-        self.clock = describe.clock_of(self.stream, self.source.read, self.reorders)
-        self.header = partial(
-            describe.header_of(self.stream, self.head),
-            frames_from_header=0 if self.fragmented else self.stream.frames,
-            patches=self.patches,
-        )
+        reorders = bool(self.stream.codec_context.has_b_frames or self.head.settings["reorder_depth"])
+        self.clock = describe.clock_of(self.stream, self.source.read, reorders)
+        claimed = 0 if self.fragmented else self.stream.frames
+        self.header = partial(describe.header_of(self.stream, self.head), frames_from_header=claimed)
         return self._from_header(builder.table()) or self._from_packets(self._read_all(builder, avi_entries))
 
     def _builder(self, container: str) -> TableBuilder:
         colours = ColourWatch(self.stream.codec_context.name, self.head.extradata)
-        return TableBuilder(self.source, container, self._syntax(), colours)
-
-    def _syntax(self) -> Syntax:
-        return syntax_for(self.codec, self.head.extradata)
+        return TableBuilder(self.source, container, syntax_for(self.codec, self.head.extradata), colours)
 
     def _play_head(self, builder: TableBuilder) -> None:
         head = self.head
@@ -142,19 +129,17 @@ class _Scan:
         check_limits(self.source, head.first.height, head.first.width)
 
     def _from_header(self, start: Table) -> Index | None:
-        syntax = self._syntax()
+        syntax = syntax_for(self.codec, self.head.extradata)
         # An edit must start at a safe keyframe, so all their headers are read.
         if not self.moov or self.fragmented or (self.edits and syntax.tells_keyframes):
             return None
         table = headers.mp4_table(self.source, self.track, self.stream, start, syntax)
         # Parameter sets that change may bring B-frames or fields with them.
-        if (
-            table is None
-            or len(set(table.keys.preambles)) > 1
-            or (self.needs_proof and table.keys.packets[1:])
-        ):
+        if table is None or len(set(table.keys.preambles)) > 1:
             return None
-        found = order.predict(table, None, self.head, has_pts=True, reorders=self.reorders)
+        if self.needs_proof and len(table.keys.packets) > 1:
+            return None
+        found = order.predict(table, None, self.head, self.clock._replace(kind="pts"))
         assert self.head.first is not None
         return found and self._assemble(table, found, may_skip=not self.head.first.interlaced_frame)
 
@@ -173,15 +158,17 @@ class _Scan:
         table, syntax = builder.table(), builder.syntax
         ordering = syntax.ordering()
         self._note_losses(table, ordering)
-        self._take_own_stamps(table)
-        has_pts = self.clock.kind == "pts"
-        found = order.predict(table, ordering, self.head, has_pts=has_pts, reorders=self.reorders)
+        end = int(table.positions[-1] + table.sizes[-1])
+        if own := stamps.own_stamps(self.container, self.source.read, len(table.sizes), end):
+            table.pts = table.dts = own[0]
+            self.clock = Clock(own[1], 0, "pts", reorders=self.clock.reorders)
+        found = order.predict(table, ordering, self.head, self.clock)
         are_unread = syntax.tells_keyframes and set(table.keys.clean) == {None}
         to_prove = (self.needs_proof or are_unread) and table.keys.packets not in ([], [0])
         played = cache(partial(self._play_all, len(table.sizes), to_prove))
         if builder.colours.found_change:
             table.side_data += played().colour_changes()
-        loses_pictures = syntax.loses_pictures and (self.reorders or self.codec != "hevc")
+        loses_pictures = syntax.loses_pictures and (self.clock.reorders or self.codec != "hevc")
         if to_prove:
             table.keys.clean = [False] * len(table.keys.clean)
         if found is None or loses_pictures or to_prove:
@@ -197,12 +184,6 @@ class _Scan:
             return self._assemble(table, found.without(len(table.sizes) - 1), may_skip)
         return index
 
-    def _take_own_stamps(self, table: Table) -> None:
-        end = int(table.positions[-1] + table.sizes[-1])
-        if found := stamps.own_stamps(self.container, self.source.read, len(table.sizes), end):
-            table.pts = table.dts = found[0]
-            self.clock = Clock(found[1], 0, "pts")
-
     def _note_losses(self, table: Table, ordering: Ordering | None) -> None:
         listed = headers.entries_of(self.stream) if self.moov and not self.fragmented else None
         self.cut_short = losses.is_cut_short(self.source, self.container, table, listed)
@@ -215,12 +196,11 @@ class _Scan:
         losses.mark_holes(table, self.patches, ordering)
 
     def _last_packet_fails(self, index: Index) -> bool:
-        """The length is what plays, and only decoding tells whether a packet that is cut short does."""
+        """True if the last packet of a file that is cut short gives no picture, which only decoding tells."""
         frame = int(index.packet_frames[-1])
         if frame < 0 or len(index) == 1:
             return False
-        pictures = Cursor(Stream(self.source, index)).pictures([frame], 1)
-        return next(pictures).status == MISSING
+        return next(Cursor(Stream(self.source, index)).pictures([frame], 1)).status == MISSING
 
     def _play_all(self, packet_count: int, with_checksums: bool) -> Playback:
         self.close()
@@ -249,5 +229,5 @@ class _Scan:
         check_limits(self.source, frames=len(found.packets))
         if (table.flags[found.packets] & EDITED_OUT).all():
             raise _hides_every_frame(self.source)
-        header = partial(self.header, may_skip=may_skip, cut_short=self.cut_short)
+        header = partial(self.header, may_skip=may_skip, cut_short=self.cut_short, patches=self.patches)
         return assemble(table, found, self.clock, header)

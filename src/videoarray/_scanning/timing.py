@@ -6,11 +6,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+from videoarray._model.index import Floats
+
 FALLBACK_RATE = 25.0
 
 
 class Clock(NamedTuple):
+    """How a stream's timestamps are to be read."""
+
     tick: Fraction
     rate: float
     kind: str  # "pts"; "slots" where packets are only numbered, as in AVI; "none" in elementary streams
@@ -19,6 +22,8 @@ class Clock(NamedTuple):
 
 
 class Timing(NamedTuple):
+    """The frames' times, counted from the first, and whether they had to be repaired."""
+
     times: Floats
     start_seconds: float
     duration_seconds: float

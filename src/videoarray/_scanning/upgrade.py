@@ -13,22 +13,23 @@ from videoarray._model.index import STARTS_EDIT, Index
 from videoarray._model.options import Pixels
 from videoarray._pixels.misconverted import was_converted_wrongly
 from videoarray._scanning import edits, headers
-from videoarray._scanning.cropping import crop_of
+from videoarray._scanning.describe import crop_of
 
 
 def upgraded(source: Source, index: Index, scanner_version: int) -> Index | None:
     """An earlier version's index as a scan would make it now, or None if it takes that scan to know."""
     header = index.header
-    if scanner_version == 1 and _may_change_colour_tags(index):
+    changes = len(header.preambles) > 1 or any(kind == "new_extradata" for _, kind, _ in header.side_data)
+    # Version 1 missed changing colour tags. For these codecs, the index does not show whether headers change.
+    if scanner_version == 1 and (changes or header.codec in ("av1", "mjpeg")):
         return None
     if has_doubtful_keys(index) or _has_doubtful_times(source, index) or _has_doubtful_order(source, index):
         return None
     if header.container.startswith("mov") and (header.patches or header.cut_short):  # or an unknown box
         return None
-    if header.container in ("flv", "mpegts") and framing.is_cut_short(
-        header.container, source.read, source.size
-    ):
-        header = replace(header, cut_short=True)
+    if header.container in ("flv", "mpegts"):
+        is_cut = framing.is_cut_short(header.container, source.read, source.size)
+        header = replace(header, cut_short=header.cut_short or is_cut)
     return replace(index, header=replace(header, crop=crop_of(source, header)))
 
 
@@ -39,20 +40,10 @@ def was_misread(index: Index, pixels: Pixels) -> bool:
         return True
     if header.codec in ("png", "apng") or (index.packet_flags & STARTS_EDIT).any():
         return True
-    if needs_proof(header.codec, header.decoder) and 1 < len(index.keyframes) == len(index):
+    unproven = needs_proof(header.codec, header.decoder)
+    if unproven and 1 < len(index.keyframes) == len(index):
         return True
-    return (
-        needs_proof(header.codec, header.decoder) or header.codec in IS_INTRA
-    ) and not index.key_safe.all()
-
-
-def _may_change_colour_tags(index: Index) -> bool:
-    header = index.header
-    return (
-        len(header.preambles) > 1
-        or any(kind == "new_extradata" for _, kind, _ in header.side_data)
-        or header.codec in ("av1", "mjpeg")  # the index does not show whether their headers change
-    )
+    return (unproven or header.codec in IS_INTRA) and not index.key_safe.all()
 
 
 def has_doubtful_keys(index: Index) -> bool:
@@ -78,6 +69,5 @@ def _has_doubtful_order(source: Source, index: Index) -> bool:
     if header.codec != "hevc" or header.method in ("decoding", "packet order"):
         return False
     syntax = syntax_for(header.codec, bytes.fromhex(header.extradata))
-    return not header.by_position or headers.may_lose_pictures(
-        source, index.packet_positions, index.packet_sizes, index.key_packets, syntax
-    )
+    packets = index.packet_positions, index.packet_sizes, index.key_packets
+    return not header.by_position or headers.may_lose_pictures(source, *packets, syntax)

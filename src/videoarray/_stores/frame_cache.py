@@ -23,6 +23,7 @@ from videoarray._io import files
 from videoarray._io.place import Place
 from videoarray._model.errors import VideoError
 from videoarray._model.identity import token_of
+from videoarray._model.index import Floats
 from videoarray._model.wording import printable
 from videoarray._stores import saved_index, user_cache, zarr_files
 
@@ -60,7 +61,7 @@ class FrameCache:
         name = f"{self.id}-{self.query}" if self.query else self.id
         return self.given or user_cache.folder() / "frames" / f"{name}.zarr"
 
-    def create(self, times: NDArray[np.float64], former_ids: Callable[[], set[str]]) -> bool:
+    def create(self, times: Floats, former_ids: Callable[[], set[str]]) -> bool:
         """Claim the store and complete its metadata; False, after a warning, if it cannot be written.
 
         A store that an earlier release filled wrongly for this video, under one of `former_ids`, is emptied.
@@ -68,11 +69,8 @@ class FrameCache:
         """
         try:
             found = self._owner()
-            if (
-                found
-                and not self._is_own(found)
-                and any(replace(self, id=id)._is_own(found) for id in former_ids())
-            ):
+            is_foreign = found and not self._is_own(found)
+            if is_foreign and any(replace(self, id=id)._is_own(found) for id in former_ids()):
                 message = f"{self.place}: an earlier release may have misread this video. It is filled again."
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
                 files.remove(self.place / "frames")
@@ -112,11 +110,10 @@ class FrameCache:
         if self.given is None:
             with contextlib.suppress(OSError):  # the quota goes by the time of the last use
                 os.utime((frames / zarr_files.chunk_name(frame, len(self.shape))).url)
-        pixels: NDArray[Any] = chunk[0]
-        return pixels
+        return chunk[0, ...]
 
     def put(self, frame: int, pixels: NDArray[Any]) -> bool:
-        """False, after a warning, if the store cannot be written."""
+        """Store a frame. False, after a warning, if the store cannot be written."""
         try:
             if self.given is None:
                 self._claim()
@@ -154,7 +151,7 @@ class FrameCache:
             )
 
     def _root(self) -> dict[str, Any]:
-        """The claim is text, since netCDF has no nested attributes and xarray passes it on."""
+        """The root's metadata. Its claim is text, since xarray passes it on to netCDF, which cannot nest."""
         claim = {"kind": "frames", "format_version": FORMAT_VERSION, "key": self.id}
         claim |= {"query": self.query, "source": self.source}
         return zarr_files.group_node({"videoarray": json.dumps(claim)}, self._members())
@@ -165,29 +162,23 @@ class FrameCache:
         return stamp == ["frames", FORMAT_VERSION, self.id] and same_query
 
     def _remove_staged(self) -> None:
-        """A frame that another video staged while its store was being deleted may have been missed."""
+        """Delete frames that another video staged here while its store was being deleted."""
         if fence := self._fence():
             for name in files.children(self.place, partial=True):
                 if name.startswith(STAGED) and not name.startswith(fence.prefix):
                     files.remove(self.place / name)
 
     def _owner(self) -> dict[str, Any]:
-        with contextlib.suppress(zarr_files.GarbledError):
-            found = zarr_files.own_attributes(zarr_files.read_node(self.place))
-            return found if self.given or found.get("key") == self.id else {}
-        return {}
+        found = zarr_files.read_record(self.place)
+        return found if self.given or found.get("key") == self.id else {}
 
     def _members(self) -> dict[str, Any]:
         dimensions = DIMENSIONS[: len(self.shape)]
-        return {
-            "frames": zarr_files.array_node(
-                self.shape, self.dtype, dimensions, rows_per_chunk=1, compress=False
-            ),
-            "time": zarr_files.array_node(self.shape[:1], "f8", ["time"]),
-            INDEXES: saved_index.FOLDER_NODE,
-        }
+        frames = zarr_files.array_node(self.shape, self.dtype, dimensions, chunk_rows=1, compress=False)
+        time = zarr_files.array_node(self.shape[:1], "f8", ["time"])
+        return {"frames": frames, "time": time, INDEXES: saved_index.FOLDER_NODE}
 
-    def _holds_times(self, times: NDArray[np.float64]) -> bool:
+    def _holds_times(self, times: Floats) -> bool:
         with contextlib.suppress(zarr_files.GarbledError):
             stored = zarr_files.read_chunk(self.place / "time", 0, times.shape, "f8")
             return _has_node(self.place / "time") and np.array_equal(stored, times)

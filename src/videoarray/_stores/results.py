@@ -28,12 +28,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from videoarray._io import files
-from videoarray._io.inputs import check_spared
 from videoarray._io.place import Place
 from videoarray._model.errors import VideoError
 from videoarray._model.pieces import Column, Kind, Piece
 from videoarray._runtime.look_ahead import map_in_order
 from videoarray._stores import zarr_files
+from videoarray._stores.zarr_files import Node, read_record
 
 FORMAT_VERSION = 1
 READER_VERSION = 2  # raise it when a fix changes the pixels of any file
@@ -58,21 +58,21 @@ class ResultStore:
 
     @classmethod
     def open(
-        cls, place: Place, job: dict[str, Any], inputs: Sequence[Place], *, resume: bool, overwrite: bool
+        cls, place: Place, job: Node, inputs: Sequence[Place], *, resume: bool, overwrite: bool
     ) -> "ResultStore":
         """Claim a new store or take up an old one; anything else is left untouched."""
         store = cls(place, uuid.uuid4().hex)
-        if not (found := _record(place)):
+        if not (found := read_record(place)):
             if not files.children(place):
                 zarr_files.write_node(place, store._root(job, []), replace=False)
-            if (found := _record(place)).get("claim") == store.claim:
+            if (found := read_record(place)).get("claim") == store.claim:
                 return store
         if found.get("kind") != "results":
             raise FileExistsError(f"{place} holds something that map_frames did not write. Give a new place.")
         if found.get("format_version") != FORMAT_VERSION:
             raise VideoError(f"{place} was written by a newer videoarray. Upgrade, or give a new place.")
         for name in (PIECES, *_variables(place)):
-            check_spared(inputs, place / name)
+            files.check_spared(inputs, place / name)
         if overwrite:
             for _ in range(TAKE_OVER_ATTEMPTS):
                 if (store := cls(place, uuid.uuid4().hex))._take_over(job):
@@ -92,14 +92,14 @@ class ResultStore:
         return cls(place, found["claim"])
 
     def is_complete(self) -> bool:
-        self._check_claim(found := _record(self.place))
+        self._check_claim(found := read_record(self.place))
         return bool(found["complete"])
 
     def is_from_first_release(self) -> bool:
-        return "reader_version" not in _record(self.place)
+        return "reader_version" not in read_record(self.place)
 
     def takes_pieces(self) -> bool:
-        """False on a worker that does not see the store, and once the job is finished or overwritten."""
+        """True if pieces can be saved: this process sees the store, and the job is still going on."""
         with contextlib.suppress(OSError, ImportError, VideoError):
             return not self.is_complete()
         return False
@@ -151,9 +151,7 @@ class ResultStore:
         shape = (piece.lengths[name], *kind.shape)
         return zarr_files.read_chunk(self.place / PIECES / piece.name / name, 0, shape, kind.dtype)
 
-    def finish(
-        self, job: dict[str, Any], pieces: list[Piece], gather: Gather, attributes: dict[str, Any]
-    ) -> None:
+    def finish(self, job: Node, pieces: list[Piece], gather: Gather, attributes: Node) -> None:
         """Write the final arrays, unless another call does so first."""
         try:
             self._check_unfinished()
@@ -166,16 +164,15 @@ class ResultStore:
             fence = self._fence(self._check_unfinished)
             for name, node in members.items():
                 zarr_files.write_node(self.place / name, node, fence=fence)
-            zarr_files.write_node(
-                self.place, self._root(job, list(variables), members, attributes), fence=fence
-            )
+            root = self._root(job, list(variables), members, **attributes)
+            zarr_files.write_node(self.place, root, fence=fence)
         except (_Overtaken, FileNotFoundError, zarr_files.GarbledError) as error:
             if not self.is_complete():
                 raise VideoError(
                     f"{self.place}: saved work went missing ({error}). Call again with resume=True."
                 ) from None
 
-    def finished_root(self) -> dict[str, Any]:
+    def finished_root(self) -> Node:
         """The finished result's metadata. Its pieces are deleted once every chunk is seen to be there."""
         root = zarr_files.read_node(self.place) or {}
         self._check_claim(zarr_files.own_attributes(root))
@@ -216,19 +213,19 @@ class ResultStore:
         for attempt in itertools.count():
             place = self.place / PIECES / f"{self.claim[:8]}{JOIN}{attempt}"
             zarr_files.write_node(place, zarr_files.group_node(proposal), replace=False)
-            names = _record(place).get("pieces")
+            names = read_record(place).get("pieces")
             chosen = [piece for name in names or () if (piece := own.get(name) or self.piece(name))]
             self._check_unfinished()  # the first choice may have been cleared away with the pieces
             if names is not None and len(chosen) == len(names):
                 break
         return variables if names == list(own) else gather(chosen)
 
-    def _take_over(self, job: dict[str, Any]) -> bool:
+    def _take_over(self, job: Node) -> bool:
         """Claim the store and delete what earlier calls wrote. False if another call got in between."""
-        owner, old = _record(self.place), _variables(self.place)
+        owner, old = read_record(self.place), _variables(self.place)
 
         def check_unchanged() -> None:
-            if (_record(self.place), _variables(self.place)) != (owner, old):
+            if (read_record(self.place), _variables(self.place)) != (owner, old):
                 raise _Overtaken
 
         root = self._root(job, old)
@@ -249,14 +246,14 @@ class ResultStore:
         return True
 
     def _remove_pieces(self) -> None:
-        with contextlib.suppress(OSError):  # a worker of an interrupted run may be writing one
+        with contextlib.suppress(OSError):  # a worker of an interrupted call may be writing one
             names = files.children(self.place / PIECES)
             self.is_complete()  # so none of them is of a later job
             for name in sorted(names, key=lambda name: not name.endswith(STAGED)):
                 files.remove(self.place / PIECES / name)
             files.remove_if_empty(self.place / PIECES)
 
-    def _check_claim(self, record: dict[str, Any]) -> None:
+    def _check_claim(self, record: Node) -> None:
         if record.get("claim") != self.claim:
             raise VideoError(f"{self.place} was deleted or overwritten after map_frames opened it.")
 
@@ -267,7 +264,7 @@ class ResultStore:
     def _fence(self, check: Callable[[], None]) -> files.Fence:
         return files.Fence(self.place / PIECES / f"{self.claim[:8]}{STAGED}", "", check)
 
-    def _write(self, place: Place, column: Column) -> dict[str, Any]:
+    def _write(self, place: Place, column: Column) -> Node:
         length, row_shape = column.shape[0], column.shape[1:]
         row_bytes = max(1, math.prod(row_shape) * np.dtype(column.dtype).itemsize)
         size = max(1, min(length, CHUNK_BYTES // row_bytes, 2**18))
@@ -275,32 +272,19 @@ class ResultStore:
             rows = column.rows(start, min(length, start + size))
             rows = np.pad(rows, [(0, size - len(rows))] + [(0, 0)] * len(row_shape))
             zarr_files.write_chunk(place, number, rows, fence=self._fence(self._check_unfinished))
-        return zarr_files.array_node(
-            column.shape, column.dtype, column.dimensions, rows_per_chunk=size, attributes=column.attributes
-        )
+        node = zarr_files.array_node(column.shape, column.dtype, column.dimensions, chunk_rows=size)
+        return node | {"attributes": column.attributes}
 
-    def _root(
-        self,
-        job: dict[str, Any],
-        variables: list[str],
-        members: dict[str, Any] | None = None,
-        attributes: dict[str, Any] | None = None,
-    ) -> dict[str, Any]:
+    def _root(self, job: Node, variables: list[str], members: Node | None = None, **attributes: Any) -> Node:
         complete = members is not None
         record = {"kind": "results", "format_version": FORMAT_VERSION, "claim": self.claim, "job": job}
         record |= {"variables": variables, "complete": complete, "reader_version": READER_VERSION}
         own = {"complete": int(complete), "videoarray": json.dumps(record)}
-        return zarr_files.group_node({**(attributes or {}), **own}, members or {})
+        return zarr_files.group_node(attributes | own, members or {})
 
 
 def _variables(place: Place) -> list[str]:
     """The names that the library has written in the store, or has set out to."""
     joins = [place / PIECES / name for name in files.children(place / PIECES) if JOIN in name]
     # The root is read last, since it lists the names of a join before that is cleared away.
-    return sorted({name for node in (*joins, place) for name in _record(node).get("variables", ())})
-
-
-def _record(place: Place) -> dict[str, Any]:
-    with contextlib.suppress(zarr_files.GarbledError):
-        return zarr_files.own_attributes(zarr_files.read_node(place))
-    return {}
+    return sorted({name for node in (*joins, place) for name in read_record(node).get("variables", ())})

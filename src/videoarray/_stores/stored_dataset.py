@@ -14,7 +14,7 @@ from videoarray._stores.results import ResultStore
 
 
 def open_stored(store: ResultStore) -> xarray.Dataset:
-    """There is no dask in the Dataset: workers may not see the store."""
+    """The result as a lazy Dataset without dask, since workers may not see the store."""
     return xarray.open_dataset(store, engine=_Backend)
 
 
@@ -24,7 +24,7 @@ def stored_variable(place: tuple[Any, ...], claim: str, name: str, node: dict[st
 
 
 class _Backend(BackendEntrypoint):
-    """Opens a `ResultStore`."""
+    """An xarray backend that opens a `ResultStore`."""
 
     def open_dataset(self, filename_or_obj: Any, *, drop_variables: Any = None) -> xarray.Dataset:
         root, variables, coordinates = filename_or_obj.finished_root(), {}, set()

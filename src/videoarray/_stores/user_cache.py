@@ -20,6 +20,8 @@ _FRAME = re.compile(r"\.zarr[/\\]frames[/\\](c[.\d]+|\.\w+\.partial)$")
 
 
 class Entry(NamedTuple):
+    """One store in the cache folder."""
+
     kind: str
     path: str
     source: str
@@ -34,9 +36,8 @@ def entries() -> list[Entry]:
     found = []
     for kind in KINDS:
         for name in _stores(kind):
-            store, source = folder() / kind / name, ""
-            with contextlib.suppress(zarr_files.GarbledError):
-                source = str(zarr_files.own_attributes(zarr_files.read_node(store)).get("source", ""))
+            store = folder() / kind / name
+            source = str(zarr_files.read_record(store).get("source", ""))
             found.append(Entry(kind, store.url, source, sum(status.st_size for _, status in _walk(store))))
     return found
 
@@ -49,12 +50,12 @@ def clear() -> None:
 
 
 def _stores(kind: str) -> list[str]:
-    """Whatever else lies there is the user's."""
+    """The names of the library's stores of one kind. Whatever else lies there is the user's."""
     return sorted(name for name in files.children(folder() / kind) if name.endswith(".zarr"))
 
 
 class Quota:
-    """Keeps the cached frames under ``videoarray.disk-cache`` by deleting the least recently used."""
+    """The limit ``videoarray.disk-cache`` on cached frames, kept by deleting the least recently used."""
 
     def __init__(self) -> None:
         self.reset()

@@ -20,6 +20,8 @@ from videoarray._io import files
 from videoarray._io.files import Fence
 from videoarray._io.place import Place
 
+Array = NDArray[Any]
+Node = dict[str, Any]  # the metadata of a group or an array, or a part of it
 METADATA = "zarr.json"
 _BLOSC = {"cname": "lz4", "clevel": 5, "shuffle": "shuffle", "blocksize": 0}
 
@@ -28,7 +30,7 @@ class GarbledError(ValueError):
     """A stored file is absent or does not hold what was written."""
 
 
-def read_node(place: Place) -> dict[str, Any] | None:
+def read_node(place: Place) -> Node | None:
     """The metadata of a group or an array, or None if there is none."""
     if (text := files.get(place / METADATA)) is None:
         return None
@@ -41,7 +43,7 @@ def read_node(place: Place) -> dict[str, Any] | None:
     return node
 
 
-def own_attributes(node: dict[str, Any] | None) -> dict[str, Any]:
+def own_attributes(node: Node | None) -> Node:
     """What this library wrote in a group's metadata."""
     found = (node or {}).get("attributes", {}).get("videoarray")
     with contextlib.suppress(ValueError, RecursionError):
@@ -49,14 +51,19 @@ def own_attributes(node: dict[str, Any] | None) -> dict[str, Any]:
     return found if isinstance(found, dict) else {}
 
 
-def write_node(
-    place: Place, node: dict[str, Any], *, replace: bool = True, fence: Fence | None = None
-) -> None:
+def read_record(place: Place) -> Node:
+    """What this library wrote in the metadata of the group at a place; nothing if that is garbled."""
+    with contextlib.suppress(GarbledError):
+        return own_attributes(read_node(place))
+    return {}
+
+
+def write_node(place: Place, node: Node, *, replace: bool = True, fence: Fence | None = None) -> None:
     files.put(place / METADATA, json.dumps(node).encode(), replace=replace, fence=fence)
 
 
-def group_node(attributes: dict[str, Any], members: dict[str, Any] | None = None) -> dict[str, Any]:
-    """With `members`, their metadata is repeated here, as `xarray.open_zarr` expects."""
+def group_node(attributes: Node, members: Node | None = None) -> Node:
+    """A group's metadata. That of its `members` is repeated in it, as `xarray.open_zarr` expects."""
     node = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
     if members is not None:
         node["consolidated_metadata"] = {"kind": "inline", "must_understand": False, "metadata": members}
@@ -64,18 +71,12 @@ def group_node(attributes: dict[str, Any], members: dict[str, Any] | None = None
 
 
 def array_node(
-    shape: Sequence[int],
-    dtype: DTypeLike,
-    dimensions: Sequence[str],
-    *,
-    rows_per_chunk: int | None = None,
-    compress: bool = True,
-    attributes: dict[str, Any] | None = None,
-) -> dict[str, Any]:
+    shape: Sequence[int], dtype: str, dimensions: Sequence[str], chunk_rows: int = 0, *, compress: bool = True
+) -> Node:
     """An array that is chunked along its first axis only, with a checksum on every chunk."""
     kind = np.dtype(dtype)
     blosc = [{"name": "blosc", "configuration": {**_BLOSC, "typesize": kind.itemsize}}] * compress
-    chunk = [max(1, size) for size in (rows_per_chunk or shape[0], *shape[1:])]
+    chunk = [max(1, size) for size in (chunk_rows or shape[0], *shape[1:])]
     return {
         "zarr_format": 3,
         "node_type": "array",
@@ -85,7 +86,7 @@ def array_node(
         "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
         "fill_value": {"b": False, "c": [0, 0]}.get(kind.kind, 0),
         "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, *blosc, {"name": "crc32c"}],
-        "attributes": attributes or {},
+        "attributes": {},
         "dimension_names": list(dimensions),
     }
 
@@ -95,35 +96,26 @@ def chunk_name(number: int, ndim: int) -> str:
 
 
 def write_chunk(
-    array: Place, number: int, rows: NDArray[Any], *, compress: bool = True, fence: Fence | None = None
+    array: Place, number: int, rows: Array, *, compress: bool = True, fence: Fence | None = None
 ) -> None:
     if not rows.size:
         return
     data = np.ascontiguousarray(rows, rows.dtype.newbyteorder("<")).reshape(-1)
-    if compress:
-        data = np.frombuffer(Blosc("lz4", 5, Blosc.SHUFFLE).encode(data), np.uint8)
-    files.put(
-        array / chunk_name(number, rows.ndim),
-        data.view(np.uint8).data,
-        _checksum(data.view(np.uint8)),
-        fence=fence,
-    )
+    data = np.frombuffer(Blosc("lz4", 5, Blosc.SHUFFLE).encode(data) if compress else data, np.uint8)
+    files.put(array / chunk_name(number, rows.ndim), data.data, _checksum(data), fence=fence)
 
 
 def read_chunk(
     array: Place, number: int, shape: Sequence[int], dtype: DTypeLike, *, compress: bool = True
-) -> NDArray[Any]:
+) -> Array:
     """A writable array, or GarbledError."""
     kind = np.dtype(dtype).newbyteorder("<")
     if not (size := math.prod(shape) * kind.itemsize):
         return np.empty(shape, dtype)
     place = array / chunk_name(number, len(shape))
     try:
-        stored = (
-            np.fromfile(place.url, np.uint8)
-            if place.local
-            else np.frombuffer(bytearray(files.get(place) or b""), "u1")
-        )
+        fetched = None if place.local else bytearray(files.get(place) or b"")
+        stored = np.fromfile(place.url, np.uint8) if fetched is None else np.frombuffer(fetched, np.uint8)
     except (FileNotFoundError, NotADirectoryError):
         raise GarbledError(f"{place}: no such chunk") from None
     data = stored[:-4]
@@ -138,15 +130,13 @@ def read_chunk(
     return data.view(kind).reshape(shape).astype(dtype, copy=False)
 
 
-def write_array(
-    place: Place, values: NDArray[Any], dimensions: Sequence[str], fence: Fence | None = None
-) -> dict[str, Any]:
+def write_array(place: Place, values: Array, dimensions: Sequence[str], fence: Fence | None = None) -> Node:
     """Write an array as one chunk, its metadata last."""
-    node = array_node(values.shape, values.dtype, dimensions)
+    node = array_node(values.shape, values.dtype.name, dimensions)
     write_chunk(place, 0, values, fence=fence)
     write_node(place, node, fence=fence)
     return node
 
 
-def _checksum(data: NDArray[Any]) -> bytes:
+def _checksum(data: Array) -> bytes:
     return int(google_crc32c.value(data)).to_bytes(4, "little")

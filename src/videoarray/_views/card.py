@@ -50,7 +50,7 @@ def facts(video: Video) -> dict[str, str]:
 
 
 def _container(video: Video) -> str:
-    """FFmpeg names a family, such as ``mov,mp4,m4a``; the file's extension picks the member."""
+    """The container's name. FFmpeg names a family, such as ``mov,mp4,m4a``, and the extension picks one."""
     names, extension = video.info.container.split(","), video.places[0].basename.lower().rpartition(".")[2]
     return extension if extension in names else names[0]
 
@@ -107,11 +107,9 @@ def _thumbnails(video: Video) -> list[str]:
     small = Pixels("rgb24", THUMBNAIL_HEIGHT, None, video.options.pixels.rotate)
 
     def draw(frame: int) -> str:
-        stream, start = video.streams[at := video.reader.segment_of(frame)], video.starts[at]
+        stream, own = video.streams[at := video.reader.segment_of(frame)], frame - video.starts[at]
         with contextlib.suppress(VideoError, OSError):  # a repr that fails would hide the facts as well
-            picture = next(
-                Cursor(stream).pictures_from(stream.key_for(frame - start), [frame - start], 1), None
-            )
+            picture = next(Cursor(stream).pictures_from(stream.key_for(own), [own], 1), None)
             if picture and picture.pixels:
                 jpeg = _jpeg(Converter.plan(stream.index.header, small, "")(picture.pixels))
                 return (

@@ -7,10 +7,10 @@ and a new file for the old one.
 import re
 import tempfile
 import threading
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from videoarray._io.place import Place
-from videoarray._io.remote.replies import Reply, wait
+from videoarray._io.remote.event_loops import wait
 from videoarray._io.retries import raise_for_status
 from videoarray._model.errors import VideoError
 from videoarray._runtime.limits import limit
@@ -18,8 +18,16 @@ from videoarray._runtime.limits import limit
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-(\d+)|\*)/(\d+)")
 
 
+class Reply(NamedTuple):
+    """A store's answer to a request for a range: the bytes, and the size and version of the whole file."""
+
+    data: bytes
+    size: int
+    version: str
+
+
 class HttpFile:
-    """From a server that ignores Range, the file is downloaded once to a temporary one."""
+    """A file on an HTTP server. If the server ignores Range, it is downloaded once to a temporary file."""
 
     def __init__(self, place: Place, filesystem: Any, url: str) -> None:
         self._place, self._filesystem, self._url = place, filesystem, url
@@ -72,7 +80,7 @@ class HttpFile:
         return settings
 
     async def _range(self, start: int, stop: int, download: bool) -> Reply | None:
-        """None if the server offers the whole file instead."""
+        """The reply for a range, or None if the server offers the whole file instead."""
         settings = self._settings()
         headers = {**settings.pop("headers", {}), "Accept-Encoding": "identity"}
         session, url = await self._filesystem.set_session(), self._filesystem.encode_url(self._url)

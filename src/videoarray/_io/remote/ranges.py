@@ -5,8 +5,8 @@ from functools import lru_cache
 from typing import Any
 
 from videoarray._io.place import Place, turn
-from videoarray._io.remote.http import HttpFile
-from videoarray._io.remote.replies import Reply, wait
+from videoarray._io.remote.event_loops import wait
+from videoarray._io.remote.http import HttpFile, Reply
 from videoarray._runtime.forking import after_fork
 
 _FILE_CACHES, _BLOCK_CACHES = ("simplecache", "filecache"), ("blockcache", "cached")
@@ -15,8 +15,7 @@ _VERSION_KEYS = ("ETag", "etag", "generation", "CRC", "mtime", "LastModified", "
 
 def stat(place: Place) -> Reply:
     """The size and version of the file as it is now."""
-    file = _file(place)
-    return place.retry(file.stat)
+    return place.retry(_file(place).stat)
 
 
 def fetch(place: Place, start: int, stop: int) -> Reply:
@@ -38,7 +37,7 @@ def whole(place: Place) -> bytes:
 
 
 class _File:
-    """Any fsspec filesystem, at the price of a second request for the version."""
+    """A file on any fsspec filesystem. Each read costs a second request, for the version."""
 
     def __init__(self, place: Place, filesystem: Any, path: str) -> None:
         self._place, self._filesystem, self._path = place, filesystem, path
@@ -62,7 +61,7 @@ class _File:
 
 
 class _S3File(_File):
-    """s3fs's `cat_file` drops the ETag of a reply, and for a whole file asks its size first."""
+    """A file on S3. It avoids s3fs's `cat_file`, which drops the ETag and may ask the size first."""
 
     def read(self, start: int, stop: int) -> Reply:
         try:
@@ -94,9 +93,9 @@ class _S3File(_File):
 
 
 class _CopiedFile(_File):
-    """One of fsspec's caches: the local copy is the file.
+    """A file behind one of fsspec's caches, read from the local copy.
 
-    Those of whole files download straight to the copy's final name, and afterwards take what a broken
+    The caches of whole files download straight to the copy's final name, and then take what a broken
     download left for the file (test_remote.py::test_a_broken_download_is_not_taken_for_the_file).
     """
 
