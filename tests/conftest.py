@@ -24,7 +24,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts backg
 def fresh_process(tmp_path_factory, monkeypatch):
     """Each test has a cache folder of its own and finds nothing warm."""
     home = tmp_path_factory.mktemp("cache")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(home))  # for the processes that a test starts
+    for name in ("XDG_CACHE_HOME", "WIN_PD_OVERRIDE_LOCAL_APPDATA"):  # for the processes that a test starts
+        monkeypatch.setenv(name, str(home))
     monkeypatch.setattr(user_cache, "folder", lambda: Place(str(home / "videoarray"), True))
     for player in PLAYERS.items():
         player.stop()
