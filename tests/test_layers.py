@@ -44,6 +44,7 @@ def test_imports_run_one_way():
 
 def test_nothing_is_public_by_accident():
     names = {
+        "apply",
         "imread",
         "Info",
         "Report",

@@ -2,6 +2,7 @@
 
 from videoarray import _legacy
 from videoarray._array import VideoArray, imread
+from videoarray._inference.apply import apply
 from videoarray._inference.map_frames import map_frames
 from videoarray._model.errors import DecodeError, DecodeWarning, VideoError
 from videoarray._model.facts import Info, Report
@@ -14,6 +15,7 @@ __all__ = [
     "Report",
     "VideoArray",
     "VideoError",
+    "apply",
     "imread",
     "map_frames",
     "sample_video",

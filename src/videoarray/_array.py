@@ -201,9 +201,9 @@ class VideoArray:
 
     def to_dask(self, chunks: int | str = "auto") -> "dask.array.Array":
         """The frames as a dask array. See `imread` for `chunks`."""
-        from videoarray._views import frame_array  # dask.array takes long to import
+        from videoarray._views import selections  # dask.array takes long to import
 
-        return frame_array.to_dask(self._video, chunks)
+        return selections.to_dask(self, self._video.reader, self._video.chunk_boundaries(chunks))
 
     def to_xarray(self, chunks: int | str = "auto") -> "xarray.DataArray":
         """A lazy DataArray on ``time``, ``y``, ``x`` and ``channel``, with a ``frame`` coordinate too."""

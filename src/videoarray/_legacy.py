@@ -14,6 +14,7 @@ import numpy as np
 
 from videoarray import _pickled
 from videoarray._array import VideoArray
+from videoarray._io.place import Place
 from videoarray._model.facts import Info, Report
 from videoarray._model.index import Header, pack, unpack
 from videoarray._model.options import Pixels
@@ -59,6 +60,7 @@ def _excerpt(old: Any, first: int = 0, last: int = 0) -> Excerpt:
     if cache:
         cache = cache.given and _place(cache.given), cache.key, cache.source, cache.shape, cache.dtype, None
     options = {"stream": stream, "pixels": astuple(pixels), "errors": old.errors, "token": old.token}
+    options["name"] = Place(*streams[0]["place"]).basename
     return Excerpt({"streams": streams, "cache": cache, **options}, first, last)
 
 
@@ -69,32 +71,38 @@ def _array_state(old: dict[str, Any]) -> dict[str, Any]:
 
 def _selected(layout: Any, selection: Any) -> Any:
     chosen = selection.frames, selection.crop
-    return _pickled.frame_array(_excerpt(layout.reader), layout.boundaries, layout.token, *chosen)
+    return _pickled.frame_array(_excerpt(layout.reader), layout.boundaries, None, *chosen)
 
 
 def _lazy_frames_class() -> type:
-    class Frames(pkgutil.resolve_name("videoarray._apps.xarray_engine:_Frames")):  # type: ignore[misc]
+    class Frames(pkgutil.resolve_name("videoarray._views.lazy_frames:Frames")):  # type: ignore[misc]
         """xarray's lazy array."""
 
         def __setstate__(self, state: dict[str, Any]) -> None:
             self.__dict__.update(
-                vars(_pickled.lazy_frames(_excerpt(state["_reader"]), state["shape"], state["dtype"].name))
+                vars(
+                    _pickled.lazy_frames(
+                        _excerpt(state["_reader"]), state["shape"], state["dtype"].name, None
+                    )
+                )
             )
 
     return Frames
 
 
 def _layer_class() -> type:
-    from videoarray._views.read_layer import ReadLayer, read_layer
+    from videoarray._views.read_layer import FrameLayer, SelectionLayer
 
-    class Layer(ReadLayer):
-        """A layer of a dask graph: one task, or the fields of a ReadTasks."""
+    class Layer(FrameLayer):
+        """A layer of a dask graph, with one task or with the fields of a ReadTasks."""
 
         def __setstate__(self, state: dict[str, Any]) -> None:
+            self.tasks = old = state.pop("mapping")
+            if isinstance(old, _Record):
+                self.__class__ = SelectionLayer  # type: ignore[assignment]
+                fields = [vars(old)[f"_{name}"] for name in ("name", "whole", "frames", "edges", "crop")]
+                self.__dict__ = vars(SelectionLayer(*fields, 1 + len(vars(old)["_zeros"]), None))  # type: ignore[call-arg]
             self.__dict__.update(state)
-            if hasattr(old := state["mapping"], "_edges"):
-                fields = old._name, old._whole, old._frames, old._edges, old._crop, 1 + len(old._zeros)
-                self.mapping = read_layer(*fields).mapping
 
     return Layer
 

@@ -12,9 +12,12 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 HOMES = {
     "_stores.stored_dataset": ("stored_variable",),
     "_reading.excerpt": ("excerpt",),
-    "_views.read_layer": ("read_layer", "read_frames", "read_frame", "baton", "turn", "chunk"),
-    "_views.frame_array": ("frame_array",),
-    "_apps.xarray_engine": ("lazy_frames",),
+    "_views.read_tasks": ("read_frames", "read_frame", "join_reads", "baton", "turn", "chunk"),
+    "_views.read_layer": ("frame_layer", "selection_layer", "shared_layer"),
+    "_views.frame_array": ("operation",),
+    "_views.selections": ("frame_array",),
+    "_views.lazy_frames": ("lazy_frames",),
+    "_inference.applied": ("applied", "apply_block"),
 }
 
 

@@ -10,6 +10,7 @@ import pytest
 from videoarray._bitstream.codecs import needs_proof, syntax_for
 
 FRAMES, GOP = 14, 6
+NO_SCENE_CUTS = {"sc_threshold": "1000000000"}
 ENCODERS = {
     "h264": {"codec": "libx264"},
     "h264 in TS": {"codec": "libx264", "container": "mpegts"},
@@ -24,8 +25,8 @@ ENCODERS = {
     "av1": {"codec": "libsvtav1", "size": (64, 64)},
     "ffv1": {"codec": "ffv1"},
     "flv1": {"codec": "flv", "container": "flv"},
-    "h263": {"codec": "h263", "size": (96, 128), "container": "avi"},
-    "h263p": {"codec": "h263p", "container": "avi"},
+    "h263": {"codec": "h263", "size": (96, 128), "container": "avi", "options": NO_SCENE_CUTS},
+    "h263p": {"codec": "h263p", "container": "avi", "options": NO_SCENE_CUTS},
     "msmpeg4v3": {"codec": "msmpeg4", "container": "avi"},
     "wmv2": {"codec": "wmv2", "container": "avi"},
 }

@@ -114,7 +114,9 @@ def test_alpha_is_the_first_addition_beside_its_own_block():
 
 @pytest.mark.parametrize("container", ["matroska,webm", "avi", "flv"])
 def test_framing_breaks_at_zeros_between_packets(container, tmp_path):
-    path = clips.write(tmp_path / f"clip.{SUFFIXES[container]}", 8, "flv", gop=3)
+    path = clips.write(
+        tmp_path / f"clip.{SUFFIXES[container]}", 8, "flv" if container == "flv" else "mpeg4", gop=3
+    )
     data = path.read_bytes()
     for (start, stop), (following, _) in pairwise(clips.packet_spans(path)):
         assert framing.first_break(container, data[stop:following], stop - start) is None

@@ -15,6 +15,7 @@ from qtpy.QtTest import QTest
 from qtpy.QtWidgets import QApplication
 
 import videoarray as va
+from videoarray._pixels.convert import Converter
 from videoarray._reading.single_frames import AHEAD_BATCHES
 
 
@@ -92,6 +93,19 @@ def test_opening_decodes_only_the_frames_shown(viewer, tmp_path, counts, pix_fmt
     assert layer.rgb == (pix_fmt == "yuv420p")
     slide(viewer, 77)
     assert on_screen(viewer) == 77
+
+
+@pytest.mark.parametrize("way", ["operators", "apply"])
+def test_a_jump_on_a_processed_layer_computes_one_frame(viewer, long_gops, monkeypatch, way):
+    x, calls, converted, convert = va.imread(long_gops, chunks=20), [], [], Converter.__call__
+    if way == "apply":
+        viewer.add_image(va.apply(lambda batch: (calls.append(len(batch)), batch)[1], x))
+    else:
+        viewer.add_image(abs(x.astype("f4") - np.ones(x.shape[1:])).astype("u1"))
+    monkeypatch.setattr(Converter, "__call__", lambda *args: (converted.append(None), convert(*args))[1])
+    calls.clear()
+    slide(viewer, 390)
+    assert on_screen(viewer) == 390 and len(converted) == 1 and calls == [1] * (way == "apply")
 
 
 def test_playing_reads_ahead(viewer, tmp_path, counts):

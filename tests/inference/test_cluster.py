@@ -24,6 +24,7 @@ import psutil
 import pytest
 import xarray as xr
 from distributed import Client, Future, LocalCluster, SchedulerPlugin
+from jobs import JOBS
 from moto.server import ThreadedMotoServer
 from numpy.testing import assert_array_equal
 from probes import Traced, wait_for
@@ -127,6 +128,26 @@ def test_split_gops_cost_at_most_two_packets_a_frame_on_one_thread(client, tmp_p
         assert_array_equal(x.sum(axis=(1, 2, 3)).compute(), clips.play(path).sum(axis=(1, 2, 3)))
     packets = np.concatenate(on_workers(client, "decoder_threads"))
     assert 600 <= len(packets) <= 1200 and set(packets) == {1}
+
+
+@pytest.mark.parametrize("fuse", [True, False])
+@pytest.mark.parametrize("job", JOBS)
+def test_selections_share_their_reads(client, long_gops, job, fuse):
+    work, most_packets = JOBS[job]
+    with dask.config.set({"optimization.fuse.active": fuse}):
+        found = dask.compute(*work(va.imread(long_gops, chunks=20)))
+    np.testing.assert_allclose(found, work(clips.play(long_gops)))
+    assert sum(map(len, on_workers(client, "decoder_threads"))) <= 1.5 * most_packets * 600
+
+
+def test_processed_arrays_run_on_workers(client, url, truth):
+    x = va.imread(url, chunks=5)
+    moving = va.apply(lambda batch, *, frames: batch.sum(axis=(1, 2, 3)) + frames, x - x[::9].min(axis=0))
+    expected = (truth - truth[::9].min(axis=0)).sum(axis=(1, 2, 3)) + np.arange(120)
+    assert_array_equal(moving.compute(), expected)
+    assert_array_equal(va.map_frames(np.copy, moving, **QUIET)["result"], expected)
+    assert_array_equal(xr.open_dataarray(url, chunks={}).max("time"), truth.max(axis=0))
+    assert on_workers(client, "scans") == [[], []]
 
 
 def test_a_ten_hour_video_has_a_small_graph_and_smaller_tasks(client, tmp_path):

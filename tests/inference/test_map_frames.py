@@ -19,6 +19,7 @@ from probes import press_ctrl_c_in_a_finalizer
 
 import videoarray as va
 from videoarray._inference import task
+from videoarray._runtime.buffers import BUFFERS
 from videoarray._stores.results import ResultStore
 
 
@@ -209,6 +210,7 @@ def test_memory_follows_the_batch_and_not_the_gop(tmp_path, monkeypatch):
     peaks = []
     for length in (20, 60, 600):  # the first pays for imports
         video = va.VideoArray(clips.write(tmp_path / f"{length}.mp4", length, gop=length), height=480)
+        BUFFERS.reset()  # or the batch would be one that an earlier pass left
         tracemalloc.start()
         try:
             run(lambda batch: batch[:, 0, 0], video, tmp_path / f"{length}.zarr", batch_size=10)

@@ -152,7 +152,7 @@ def test_a_store_that_goes_to_another_video_is_not_written_to(clip, tmp_path, st
         next(frames)
     shutil.rmtree(store)
     other = va.VideoArray(clips.write(tmp_path / "b.mp4", 20, first=500), frame_cache=store)
-    for read in (lambda: next(frames), lambda: video[5]):
+    for read in (lambda: list(frames), lambda: video[50]):
         with pytest.raises(va.VideoError, match="another video"):
             read()
     assert clips.numbers_of(other) == list(range(500, 520))

@@ -64,7 +64,7 @@ def test_a_list_decodes_each_gop_once_though_it_is_split(long_gops, counts):
 def test_one_frame_is_one_task_however_many_chunks(clip, tmp_path, monkeypatch):
     array = va.imread(clips.remux(clip, tmp_path / "long.mp4", repeats=100), chunks=1)
     assert array.numblocks[0] == 12000
-    monkeypatch.setattr(read_layer.ReadTasks, "__getitem__", None)
+    monkeypatch.setattr(read_layer, "plan", None)
     frame = array[7000:][205]
     assert len(frame.dask) == 1 and clips.number_of(frame.compute()) == 5
 

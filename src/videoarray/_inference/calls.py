@@ -9,12 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import cloudpickle
-from numpy.typing import NDArray
 
 from videoarray._runtime.forking import after_fork
 
 Code = tuple[Callable[..., Any], Callable[[], Any] | None] | bytes  # func and setup, perhaps pickled
-Model = Callable[[NDArray[Any]], Any]
+Model = Callable[..., Any]
 POLL_SECONDS = 0.02
 REMEMBERED_CALLS = 64  # a task may start just after its call was stopped, and must find that out
 
@@ -36,7 +35,7 @@ class Presence:
             if self._model is None and not self.stopped.is_set():
                 func, setup = cloudpickle.loads(code) if isinstance(code, bytes) else code
                 state = [setup()] if setup else []
-                self._model = lambda batch: func(batch, *state)
+                self._model = lambda batch, **labels: func(batch, *state, **labels)
             if self.stopped.is_set():
                 self._model = None
             return self._model

@@ -15,15 +15,25 @@ STATUS = {"flag_values": [0, 1, 2], "flag_meanings": "good concealed missing", "
 
 
 def columns(
-    pieces: Sequence[Piece], schema: Schema, frames: Ints, order: Ints, times: Floats, load: Load
+    pieces: Sequence[Piece],
+    schema: Schema,
+    frames: Ints,
+    order: Ints,
+    numbers: Ints,
+    times: Floats,
+    load: Load,
 ) -> dict[str, Column]:
-    """The variables by name. `frames` are those done, rising; `order` picks those that were asked for."""
+    """The variables by name.
+
+    `frames` are the rows that were done, rising, and `numbers` the video's for them. `order` picks those that
+    were asked for.
+    """
     load = lru_cache(maxsize=4)(load)
     owners = np.full(len(frames), -1)
     for number, piece in enumerate(pieces):
         owners[piece.start : piece.stop] = number
     assert (owners >= 0).all()
-    asked = frames[order]
+    asked = numbers[order]
     places_in_piece = np.arange(len(frames)) - np.array([piece.start for piece in pieces], int)[owners]
 
     def column(name: str, kind: Kind, dimension: str, attributes: dict[str, Any]) -> tuple[Column, Ints]:

@@ -3,7 +3,7 @@
 import os
 import uuid
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from itertools import pairwise
@@ -12,24 +12,24 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from videoarray._array import VideoArray
+from videoarray._inference.batching import Batching, keywords_of, labels
 from videoarray._inference.calls import Code
 from videoarray._inference.columns import columns
 from videoarray._inference.outputs import agreeing, merged
 from videoarray._inference.schedule import Call, Work, run_tasks
+from videoarray._inference.subjects import Subject, frames_of, subject_of
 from videoarray._inference.tally import tally
-from videoarray._inference.task import Job
-from videoarray._io.finding import Sources
+from videoarray._inference.task import Input, Job
 from videoarray._model import identity
 from videoarray._model.identity import digest_of
 from videoarray._model.index import Ints
-from videoarray._model.options import PathLike, whole_number
+from videoarray._model.options import PathLike
 from videoarray._model.pieces import Column, Piece, Schema
 from videoarray._model.wording import frame_ranges, printable
 from videoarray._planning.runs import split
 from videoarray._planning.selecting import Frames, Selection, as_array
 from videoarray._reading import policy
-from videoarray._reading.excerpt import Excerpt
+from videoarray._reading.frame_reader import task_name
 from videoarray._reading.opened_video import Video
 from videoarray._scanning.upgrade import was_misread
 from videoarray._stores.results import ResultStore
@@ -44,7 +44,7 @@ MOST_TASK_FRAMES = 1024
 
 def map_frames(
     func: Callable[..., Any],
-    video: VideoArray | Sources,
+    video: Any,
     store: PathLike | None = None,
     *,
     batch_size: int = 32,
@@ -55,7 +55,7 @@ def map_frames(
     overwrite: bool = False,
     progress: bool = True,
 ) -> "xarray.Dataset":
-    """Presence a function over a video in batches, on the active dask `Client` or else on local threads.
+    """Run a function over a video in batches, on the active dask `Client` or else on local threads.
 
     A task seeks once and streams its GOPs through `func`, so memory follows `batch_size`.
 
@@ -65,17 +65,19 @@ def map_frames(
         ``func(batch)``, or ``func(batch, state)`` with `setup`. It returns one output (the variable
         ``result``) or a dict of them. An array has one row a frame. A list with one array a frame is ragged:
         it is stored on the dimension ``<name>_row``, with the coordinate ``<name>_frame``. Batches may be
-        short, and come in any order and from several threads.
-    video : VideoArray or source
+        short, and come in any order and from several threads. If it has a required keyword-only parameter
+        ``frames``, ``times`` or ``source``, it gets the number, the time or the file of each frame.
+    video : source, VideoArray or array
+        The array from `imread` or `to_xarray`, or a selection or frame-by-frame result of one.
     store : str or Path, optional
         A path or URL where finished work is saved as it goes, as Zarr.
     batch_size : int
     setup : callable, optional
         Makes the state, once a worker process.
     frames : slice or list of int, optional
-        The frames to do, in the order that the result should have.
+        Which rows of `video` to do, in the order that the result should have.
     overlap : (int, int)
-        How many neighbouring frames to put before and after each batch, repeated at the video's ends. They
+        How many neighbouring frames to put before and after each batch, repeated at the ends of `video`. They
         get no rows in the result: `func` may leave theirs out, or they are dropped.
     resume : bool
         Do only what `store` lacks.
@@ -91,12 +93,13 @@ def map_frames(
     """
     from videoarray._stores.stored_dataset import open_stored  # it imports xarray, which is slow
 
-    batch_size, overlap = whole_number("batch_size", batch_size, 1), _checked_overlap(overlap)
+    how = Batching.checked(batch_size, overlap)
     _check_arguments(func, setup, store, resume, overwrite)
-    opened = (video if isinstance(video, VideoArray) else VideoArray(video))._video
-    wanted, order = _chosen_frames(frames, opened.shape[0])
-    numbers, results = as_array(wanted), None
-    terms = _terms(opened, numbers[order], batch_size, overlap)
+    subject = subject_of(video, how)
+    opened, how = subject.video, how._replace(length=len(subject.frames))
+    wanted, order = _chosen_rows(frames, subject.chosen)
+    rows, results = as_array(wanted), None
+    numbers, terms = frames_of(subject, rows), _terms(subject, rows[order], how)
     if store is not None:
         place = opened.places[0].beside(os.fspath(store), opened.options.storage_options)
         results = ResultStore.open(place, terms, opened.places, resume=resume, overwrite=overwrite)
@@ -115,16 +118,17 @@ def map_frames(
         return _warned(open_stored(results), opened)
 
     done = _Done(numbers, results)
-    tasks = _plan(opened, wanted, done.pieces, batch_size, overlap)
-    call_id = f"map_frames-{uuid.uuid4().hex}"
-    job = Job(call_id, batch_size, overlap, opened.shape[0], results, done.schema, len(tasks))
+    keywords = keywords_of(func)
+    tasks = _plan(subject, wanted, done.pieces, how, keywords)
+    call_id = task_name("map_frames", opened.reader, uuid.uuid4())
+    job = Job(call_id, how, keywords, results, done.schema, len(tasks))
     _run(job, (func, setup), tasks, done, printable(opened.short_name), progress)
 
     def gather(pieces: list[Piece], load: Callable[[Piece, str], Any]) -> dict[str, Column]:
         schema: Schema | None = None
         for piece in pieces:
             schema = merged(schema, piece.schema, numbers[piece.start : piece.stop])
-        return columns(pieces, schema or {}, numbers, order, opened.times, load)
+        return columns(pieces, schema or {}, rows, order, numbers, opened.times, load)
 
     if results is None:
         variables = gather(done.pieces, lambda piece, name: piece.arrays[name])
@@ -144,17 +148,11 @@ def _check_arguments(func: object, setup: object, store: object, resume: bool, o
         raise ValueError("resume=True needs a store")
 
 
-def _checked_overlap(overlap: object) -> tuple[int, int]:
-    if not isinstance(overlap, Sequence) or len(overlap) != 2:
-        raise ValueError(f"overlap must be a pair (before, after), not {overlap!r}")
-    return whole_number("overlap", overlap[0], 0), whole_number("overlap", overlap[1], 0)
-
-
-def _chosen_frames(frames: Any, length: int) -> tuple[Frames, Ints]:
-    """The distinct frames in rising order, and the index that puts them as they were asked for."""
+def _chosen_rows(frames: Any, chosen: Frames) -> tuple[Frames, Ints]:
+    """The distinct rows in rising order, and the index that puts them as they were asked for."""
     key = slice(None) if frames is None else frames
     key = key if isinstance(key, slice) else np.asarray(key).tolist()
-    selection, rest = Selection.whole((length,)).narrowed(key)
+    selection, rest = Selection(chosen, ()).narrowed(key)
     if rest is not None or len(selection.shape) != 1:
         raise ValueError(f"frames must be a slice or a flat list of frame numbers, not {frames!r:.80}")
     wanted, reorder = selection.in_file_order()
@@ -162,17 +160,18 @@ def _chosen_frames(frames: Any, length: int) -> tuple[Frames, Ints]:
     return wanted, order if reorder is None else order[reorder]
 
 
-def _terms(video: Video, frames: Ints, batch_size: int, overlap: tuple[int, int]) -> dict[str, Any]:
+def _terms(subject: Subject, rows: Ints, how: Batching) -> dict[str, Any]:
     """What must be the same to resume. A refusal names the first that is not."""
+    video = subject.video
     return {
         "video": video.id,
         "query in the video's URL": identity.query_id(video.contents),
         "set of options": {**asdict(video.options.pixels), "stream": video.indexes[0].header.stream_position},
         "numbering of frames": identity.frames_id(video.contents, video.indexes, video.options.pixels),
         "set of timestamps": digest_of(video.times.astype("<f8").tobytes()),
-        "selection of frames": digest_of(frames.astype("<i8").tobytes()),
-        "overlap": list(overlap),
-        "batch_size": batch_size,
+        "selection of frames": digest_of(rows.astype("<i8").tobytes(), *filter(None, [subject.signature])),
+        "overlap": list(how.overlap),
+        "batch_size": how.size,
     }
 
 
@@ -198,22 +197,22 @@ class _Done:
 
 
 def _plan(
-    video: Video, frames: Frames, done: list[Piece], batch_size: int, overlap: tuple[int, int]
+    subject: Subject, rows: Frames, done: list[Piece], how: Batching, keywords: tuple[str, ...]
 ) -> list[Work]:
     """Runs of whole GOPs, less what is done. Pieces end where batches do, so the batches stay the same."""
-    missing = np.ones(len(frames), bool)
+    missing = np.ones(len(rows), bool)
     for piece in done:
         missing[piece.start : piece.stop] = False
-    target = max(batch_size, min(MOST_TASK_FRAMES, len(frames) // TASKS_OF_A_SHORT_VIDEO))
-    edges = np.union1d(
-        split(frames, video.reader.safe_keyframes, target), np.flatnonzero(np.diff(missing)) + 1
-    )
+    target = max(how.size, min(MOST_TASK_FRAMES, len(rows) // TASKS_OF_A_SHORT_VIDEO))
+    edges = np.union1d(split(rows, subject.gop_starts(), target), np.flatnonzero(np.diff(missing)) + 1)
     tasks = []
     for start, stop in pairwise(edges.tolist()):
         if missing[start]:
-            first = max(0, frames[start] - overlap[0])
-            last = min(video.shape[0] - 1, frames[stop - 1] + overlap[1])
-            tasks.append((Excerpt(video.reader, int(first), int(last)), start, frames[start:stop]))
+            needed = how.needed(as_array(rows[start:stop]))
+            source = Input(
+                subject.feed(needed, how), labels(subject.video, frames_of(subject, needed), keywords)
+            )
+            tasks.append((source, start, rows[start:stop]))
     return tasks
 
 

@@ -47,8 +47,24 @@ def agreeing(pieces: list[Piece]) -> list[Piece]:
     return kept
 
 
-def checked(output: Any, frames: Ints, overlap: tuple[int, int]) -> tuple[Schema, Arrays]:
-    """One batch's output as arrays of our own. A ragged one gets ``<name>_frame`` beside it."""
+def one_array(output: Any, frames: Ints, overlap: tuple[int, int], kind: Kind | None) -> NDArray[Any]:
+    """One batch's output for `apply`, which must be an array of that `kind`, if one is known."""
+    if isinstance(output, Mapping):
+        raise TypeError(
+            f"func returned a dict for {frame_ranges(frames)}: apply takes one array. Use map_frames."
+        )
+    if isinstance(output, list):
+        output = _numbers(output, "result", frames)
+    schema, arrays = checked(output, frames, frames, overlap)
+    if kind and schema["result"] != kind:
+        raise ValueError(
+            _complaint("result", frames, f"is {schema['result']}, but for the first frame {kind}")
+        )
+    return arrays["result"]
+
+
+def checked(output: Any, frames: Ints, rows: Ints, overlap: tuple[int, int]) -> tuple[Schema, Arrays]:
+    """One batch's output as arrays of our own. A ragged one gets ``<name>_frame``, which holds its `rows`."""
     outputs = output if isinstance(output, Mapping) else {"result": output}
     _check_names(outputs)
     schema, arrays = {}, {}
@@ -58,20 +74,21 @@ def checked(output: Any, frames: Ints, overlap: tuple[int, int]) -> tuple[Schema
                 _complaint(name, frames, f"is {type(value).__name__}: return an array, a list or a dict")
             )
         is_ragged = isinstance(value, list) and any(map(_is_array, value))
-        rows: Any = value if is_ragged else _numbers(value, name, frames)
-        count = len(rows) if is_ragged or rows.ndim else None
+        values: Any = value if is_ragged else _numbers(value, name, frames)
+        count = len(values) if is_ragged or values.ndim else None
         if count == len(frames) + sum(overlap):
-            rows = rows[overlap[0] : overlap[0] + len(frames)]
+            values = values[overlap[0] : overlap[0] + len(frames)]
         elif count != len(frames):
             what = "is a single value" if count is None else f"has {count} rows"
             raise ValueError(
                 _complaint(name, frames, f"{what}, but must have {len(frames)}: one row a frame")
             )
         if is_ragged:
-            schema[name], arrays[name], arrays[f"{name}_frame"] = _ragged(name, rows, frames)
+            schema[name], arrays[name], counts = _ragged(name, values, frames)
+            arrays[f"{name}_frame"] = np.repeat(rows, counts)
         else:
-            schema[name] = Kind(False, rows.shape[1:], rows.dtype.name)
-            arrays[name] = np.array(rows, rows.dtype.name)
+            schema[name] = Kind(False, values.shape[1:], values.dtype.name)
+            arrays[name] = np.array(values, values.dtype.name)
     return schema, arrays
 
 
@@ -90,7 +107,7 @@ def _is_array(item: Any) -> bool:
     return isinstance(item, list | tuple) or np.ndim(item) > 0
 
 
-def _ragged(name: str, items: list[Any], frames: Ints) -> tuple[Kind, NDArray[Any], Ints]:
+def _ragged(name: str, items: list[Any], frames: Ints) -> tuple[Kind, NDArray[Any], list[int]]:
     schema = None
     parts = [_numbers(item, name, frames[at : at + 1]) for at, item in enumerate(items)]
     for at, part in enumerate(parts):
@@ -103,7 +120,7 @@ def _ragged(name: str, items: list[Any], frames: Ints) -> tuple[Kind, NDArray[An
         )
     assert schema is not None
     rows = np.concatenate([part for part in parts if len(part)] or parts[-1:], dtype=schema[name].dtype)
-    return schema[name], rows, np.repeat(frames, [len(part) for part in parts])
+    return schema[name], rows, [len(part) for part in parts]
 
 
 def _numbers(value: Any, name: str, frames: Ints) -> NDArray[Any]:

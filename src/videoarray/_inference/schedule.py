@@ -17,15 +17,14 @@ from dask.task_spec import Task
 
 from videoarray._inference.calls import POLL_SECONDS, Code, clients_of_calls, presence_of, stop_on_worker
 from videoarray._inference.tally import Report
-from videoarray._inference.task import Job, run_task
+from videoarray._inference.task import Input, Job, run_task
 from videoarray._model.pieces import Piece
 from videoarray._planning.selecting import Frames
-from videoarray._reading.excerpt import Excerpt
 from videoarray._runtime import ctrl_c
 from videoarray._runtime.forking import after_fork
 from videoarray._runtime.limits import cores, current_worker
 
-Work = tuple[Excerpt, int, Frames]
+Work = tuple[Input, int, Frames]
 INLINE_CODE_BYTES = 2**16
 STOP_SECONDS = 10
 

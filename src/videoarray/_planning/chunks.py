@@ -18,12 +18,15 @@ def check_chunks(chunks: object) -> None:
         valid = int(chunks) > 0
     elif isinstance(chunks, str) and not valid:
         try:
-            valid = parse_bytes(chunks) > 0 and any(c.isdigit() for c in chunks)
-        except ValueError:
+            valid = (
+                parse_bytes(chunks) > 0 and any(c.isdigit() for c in chunks) and chunks.strip()[-1].isalpha()
+            )
+        except (ValueError, OverflowError):
             valid = False
     if not valid:
         raise ValueError(
-            f"chunks must be 'auto', 'gop', a number of frames or a size like '64MiB', not {chunks!r}"
+            "chunks must be 'auto', 'gop', a number of frames as an int, or a size with its unit like "
+            f"'64MiB', not {chunks!r}"
         )
 
 
@@ -34,7 +37,7 @@ def chunk_boundaries(keyframes: Ints, length: int, frame_bytes: int, chunks: Chu
         return np.append(keyframes, length)
     if isinstance(chunks, str):
         size = dask.config.get("array.chunk-size", "128MiB") if chunks == "auto" else chunks
-        target = max(1.0, parse_bytes(size) / frame_bytes)
+        target = max(1.0, min(parse_bytes(size) / frame_bytes, length))
     else:
-        target = float(chunks)
+        target = float(min(chunks, length))
     return split(range(length), keyframes, int(target), 2 * target)

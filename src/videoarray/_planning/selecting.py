@@ -100,7 +100,7 @@ class Selection:
                 axes[at], item = int(axis[item]) if simple else axis[item : item + 1], 0
             elif at == 0:
                 chosen, item = (item, None) if simple else _distinct(item)
-                axes[0] = axis.start + axis.step * chosen if isinstance(axis, range) else axis[chosen]
+                axes[0] = picked(axis, chosen)
             rest.append(item)
         return Selection(axes[0], tuple(axes[1:])), None if simple else tuple(rest)  # type: ignore[arg-type]
 
@@ -116,7 +116,7 @@ class Selection:
     def crop_key(self, frame_shape: tuple[int, ...]) -> Crop:
         if self.crop == tuple(map(range, frame_shape)):
             return ()
-        return tuple(axis if isinstance(axis, int) else _slice(axis) for axis in self.crop)
+        return tuple(axis if isinstance(axis, int) else slice_of(axis) for axis in self.crop)
 
 
 def _distinct(numbers: Ints) -> tuple[Ints, Ints]:
@@ -124,7 +124,7 @@ def _distinct(numbers: Ints) -> tuple[Ints, Ints]:
     return distinct, places.reshape(numbers.shape)
 
 
-def _slice(axis: range) -> slice:
+def slice_of(axis: range) -> slice:
     return slice(axis.start, axis.stop if axis.stop >= 0 else None, axis.step) if axis else slice(0, 0)
 
 
@@ -136,3 +136,10 @@ def shifted(frames: Frames, by: int) -> Frames:
 
 def as_array(frames: Frames) -> Ints:
     return np.arange(frames.start, frames.stop, frames.step) if isinstance(frames, range) else frames
+
+
+def picked(frames: Frames, rows: Frames) -> Frames:
+    """``frames[rows]``, where either may be a range."""
+    if isinstance(rows, range):
+        return frames[slice_of(rows)]
+    return frames.start + frames.step * rows if isinstance(frames, range) else frames[rows]

@@ -19,6 +19,7 @@ from videoarray._planning.runs import split
 from videoarray._planning.selecting import Crop, Frames, shifted
 from videoarray._reading.frame_reader import Reader
 from videoarray._reading.policy import Damage
+from videoarray._runtime.limits import limit
 from videoarray._runtime.look_ahead import LookAhead
 from videoarray._runtime.threads import busy, check_wanted, share
 from videoarray._scanning.scan import scan
@@ -107,6 +108,8 @@ def side_by_side(
         room = min(room, (min(runs, workers) + 1) * usual)
     workers, threads = share(runs, threads)
     if workers == 1:
+        # The threads of a lone decoder wait for each other's pictures, so a long pass gets two a core.
+        threads *= 2 if room is not None and threads > 1 and not limit("threads") else 1
         return batches(reader, frames, size, threads, rows, crop)
     streams = (batches(reader, frames[a:b], size, threads, rows, crop) for a, b in pairwise(edges))
     return iter(

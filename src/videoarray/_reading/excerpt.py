@@ -54,6 +54,7 @@ def _plain(reader: Reader, first: int, last: int) -> Plain:
         "errors": reader.errors,
         "cache": reader.cache and reader.cache.plain(),
         "token": reader.token,
+        "name": reader.name,
     }
 
 
@@ -89,4 +90,6 @@ def _from_plain(plain: Plain) -> Reader:
     ]
     starts, pixels = [stream["start"] for stream in plain["streams"]], Pixels(*plain["pixels"])
     cache = plain["cache"] and FrameCache.from_plain(*plain["cache"])
-    return Reader(streams, starts, plain["stream"], pixels, plain["errors"], cache, plain["token"])
+    return Reader(
+        streams, starts, plain["stream"], pixels, plain["errors"], cache, plain["token"], plain["name"]
+    )

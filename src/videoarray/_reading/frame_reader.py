@@ -1,6 +1,7 @@
 """The streams of a video as one row of frames, with the options that say how to read them."""
 
 import math
+import re
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import numpy as np
 
 from videoarray._decoding.stream import Stream
 from videoarray._io.place import Place
+from videoarray._model.identity import token_of
 from videoarray._model.index import Ints
 from videoarray._model.lazy import cached_property
 from videoarray._model.options import Pixels
@@ -31,6 +33,7 @@ class Reader:
     errors: str
     cache: FrameCache | None
     token: str
+    name: str  # of the file, or of the segments' folder
 
     @cached_property
     def converters(self) -> list[Converter]:
@@ -70,3 +73,9 @@ class Reader:
         """The file that holds a frame, and its number there."""
         stream, start = self.streams[at := self.segment_of(frame)], self.starts[at]
         return stream.source.place, frame - start + stream.first_frame
+
+
+def task_name(action: str, reader: Reader, *parts: object) -> str:
+    """Dask's dashboard shows what comes before the first hyphen."""
+    file = re.sub(r"[^\w.]+", "_", reader.name)[-60:]
+    return f"{action}_{file}-{token_of(reader.token, *parts)}"

@@ -43,7 +43,9 @@ class Video:
             raise VideoError(f"{self.name}: the video changed after it was opened. Open it again.")
         *self.starts, length = np.cumsum([0, *map(len, self.indexes)]).tolist()
         tokens = [stream.token for stream in streams], options.pixels, options.errors
-        reader = Reader(streams, self.starts, options.stream, options.pixels, options.errors, None, "")
+        reader = Reader(
+            streams, self.starts, options.stream, options.pixels, options.errors, None, "", self.short_name
+        )
         self.shape, self.dtype, self.frame_bytes = (
             (length, *reader.frame_shape),
             reader.dtype,

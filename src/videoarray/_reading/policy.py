@@ -1,9 +1,11 @@
 """What ``errors=`` does about damaged frames."""
 
+import contextlib
 import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from functools import lru_cache
 from itertools import chain
 
@@ -16,16 +18,30 @@ from videoarray._runtime.limits import current_worker
 
 Damage = dict[int, tuple[int, range]]  # by frame: its status, and the damaged stretch that it is in
 MOST_MESSAGES = 20
+_gathering: ContextVar[tuple[str, Damage]] = ContextVar("gathering")
 
 
 def apply(reader: Reader, damage: Damage, wanted: Frames) -> None:
     """Raise or warn for the damage that a read of `wanted` met."""
     check(reader, damage, wanted)
+    token, gathering = _gathering.get(("", damage))
+    if token == reader.token:
+        return gathering.update(damage)
     by_file = defaultdict(set)
     for frame, (_, stretch) in damage.items():
         by_file[reader.locate(frame)[0]].add(stretch)
     for place, stretches in by_file.items():
         _warn_of_damage(place, stretches)
+
+
+@contextlib.contextmanager
+def gathered(token: str, damage: Damage) -> Iterator[None]:
+    """In this thread, add the damage of one video to `damage` in place of warning of it."""
+    before = _gathering.set((token, damage))
+    try:
+        yield
+    finally:
+        _gathering.reset(before)
 
 
 def check(reader: Reader, damage: Damage, wanted: Frames) -> None:

@@ -1,134 +1,365 @@
-"""A dask array that turns each selection into a new, narrow graph.
+"""A dask array that knows how it was made from a video, so that a selection can be made from fewer frames.
 
-Dask itself narrows only one basic slice, and only with fusion on, which napari turns off.
+Dask narrows only one basic slice of a source, and only with fusion on, which napari turns off. Here an array
+keeps a recipe: the frames that it reads, or the operation that gave it, if that works frame by frame. To
+select from the result is to select from the operands and do the operation again.
 """
 
-from typing import Any
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import wraps
+from typing import Any, Protocol
 
 import dask.array as da
 import numpy as np
 from dask.base import is_dask_collection
-from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import Task
+from dask.utils import IndexCallable
 
-from videoarray._model.identity import token_of
+from videoarray._model.identity import digest_of
+from videoarray._model.index import Ints
 from videoarray._pickled import stable
-from videoarray._planning.chunks import Chunks
-from videoarray._planning.selecting import Selection
-from videoarray._reading.excerpt import Excerpt
-from videoarray._reading.opened_video import Video
+from videoarray._planning.selecting import Frames, normalise, slice_of
 from videoarray._runtime.memory import check_fits
-from videoarray._views.read_layer import Layout, ReadLayer, ReadTasks, read_frame
+from videoarray._views import time_axes
+from videoarray._views.time_axes import Operands, Rule
+
+Rows = slice | Ints  # a selection along time
+ALL = slice(None)
+MOST_STEPS = 50  # of operations upon operations that are remembered
 
 
-def to_dask(video: Video, chunks: Chunks) -> da.Array:
-    boundaries = video.chunk_boundaries(chunks)
-    layout = Layout(video.reader, boundaries, token_of(video.reader.token, boundaries.tobytes()))
-    return _selected(layout, Selection.whole(video.shape))
+@dataclass
+class Replay:
+    """One selection on its way down to the videos. An array that is used twice is selected from once."""
+
+    rows: Rows
+    longest: int | None = None  # frames in a block
+    constants: dict[str, da.Array] | None = (
+        None  # if given, operands without time are computed, and kept here
+    )
+    done: dict[tuple[str, int], da.Array] = field(default_factory=dict)
+
+    def of(self, array: da.Array, axis: int) -> Any:
+        if (key := (array.name, axis)) not in self.done:
+            recipe = recipe_of(array)
+            is_time = recipe is not None and recipe.axis == axis
+            self.done[key] = recipe.select(self) if recipe and is_time else array[(*[ALL] * axis, self.rows)]
+        return self.done[key]
+
+    def constant(self, operand: Any) -> Any:
+        if self.constants is None or not isinstance(operand, da.Array):
+            return operand
+        if operand.name not in self.constants:
+            self.constants[operand.name] = da.from_array(
+                operand.compute(), operand.chunks, name=f"kept-{operand.name}"
+            )
+        return self.constants[operand.name]
+
+
+class Recipe(Protocol):
+    """How an array was made from the frames of a video."""
+
+    @property
+    def axis(self) -> int | None:
+        """Its axis of time; None for a single frame."""
+
+    @property
+    def steps(self) -> int:
+        """The operations between it and the video."""
+
+    @property
+    def origin(self) -> tuple[Any, Frames]:
+        """The `VideoArray`, and its number for each of this array's frames."""
+
+    def signature(self, known: dict[str, str]) -> str:
+        """An id for what was done to the frames, wherever the video lies. `known` saves repeating work."""
+
+    def select(self, replay: Replay) -> da.Array: ...
+
+    def narrowed(self, key: Any) -> da.Array | None:
+        """The result of indexing, if there is a quicker way to it than by `select`."""
+
+    def __reduce__(self) -> Any:
+        """How to make the *array* again."""
 
 
 class FrameArray(da.Array):
-    """Behaves as any dask array. After a change in place (``x[0] = 0``) it is no more than one."""
+    """Behaves as any dask array. After a change in place (``x[0] = 0``) it forgets its recipe."""
 
-    _origin: tuple[str, Layout, Selection]
-
-    @property
-    def _untouched(self) -> bool:
-        return bool(self._origin[0] == self.name)
+    _made: tuple[str, Recipe | None]  # its name at the time, and its recipe
 
     def __getitem__(self, key: Any) -> Any:
-        items = key if isinstance(key, tuple) else (key,)
-        if not self._untouched or any(map(_is_for_dask, items)):
-            return super().__getitem__(key)
-        if sum(np.ndim(item) > 0 for item in items) > 1:  # xarray relies on this refusal of dask's
-            raise NotImplementedError("dask indexes with one list at a time; use .vindex or a VideoArray")
-        _, layout, selection = self._origin
-        selection, rest = selection.narrowed(key)
-        return _selected(layout, selection) if rest is None else _index(_build(layout, selection), rest)
+        recipe, items = recipe_of(self), key if isinstance(key, tuple) else (key,)
+        if not any(map(_is_for_dask, items)) and [np.ndim(i) > 1 for i in items if np.ndim(i)] == [True]:
+            return _by_table(self, key)
+        if recipe and not any(map(_is_for_dask, items)):
+            if sum(np.ndim(item) > 0 for item in items) > 1:  # xarray relies on this refusal of dask's
+                raise NotImplementedError("dask indexes with one list at a time; use .vindex or a VideoArray")
+            if (narrowed := recipe.narrowed(key)) is not None:
+                return narrowed
+            if recipe.axis is not None:
+                return _indexed(self, recipe.axis, key)
+        return with_recipe(super().__getitem__(key), None)
 
     @property
-    def blocks(self) -> Any:
-        """A block is read without the ones before it: see Note [Chains]."""
-        return _build(*self._origin[1:], chain=False).blocks if self._untouched else super().blocks
+    def vindex(self) -> Any:
+        """A single array of frames, as xarray gives for times by lags, reads just those frames."""
+
+        def index(key: Any) -> Any:
+            first, *rest = key if isinstance(key, tuple) else (key,)
+            is_time = (recipe := recipe_of(self)) and recipe.axis == 0 and isinstance(first, np.ndarray)
+            if is_time and first.dtype.kind in "iu" and all(isinstance(item, slice) for item in rest):
+                return self[key]
+            return _plain(self).vindex[key]
+
+        return IndexCallable(index)
+
+    @property
+    def _elemwise(self) -> Any:
+        """Dask's own ufuncs, such as `dask.array.sqrt`, call this."""
+
+        def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+            if isinstance(function, np.ufunc) and function.nout == 1:
+                return operate(function, time_axes.elementwise, args, kwargs)
+            return da.core.elemwise(function, *args, **kwargs)
+
+        return call
+
+    def __array_ufunc__(self, numpy_ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        ufunc = numpy_ufunc
+        rule = time_axes.FUNCTIONS.get(ufunc.__name__) if ufunc.signature else time_axes.elementwise
+        is_call = method == "__call__" and ufunc.nout == 1 and "out" not in kwargs
+        if is_call and rule and _are_plain_data(*inputs, *kwargs.values()):
+            return operate(ufunc, rule, inputs, kwargs)
+        return super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        rule = time_axes.FUNCTIONS.get(function.__name__) if function.__module__ in _MODULES else None
+        if (
+            rule
+            and kwargs.get("out") is None
+            and all(issubclass(kind, da.Array) or kind is np.ndarray for kind in types)
+        ):
+            if function in _JOINING and args:
+                args, kwargs = tuple(args[0]), {**dict(zip(["axis"], args[1:], strict=False)), **kwargs}
+            return operate(function, rule, args, kwargs)
+        return super().__array_function__(function, types, args, kwargs)
+
+    def __matmul__(self, other: Any) -> Any:
+        return np.matmul(self, other) if _are_plain_data(other) else NotImplemented
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return np.matmul(other, self) if _are_plain_data(other) else NotImplemented
 
     def compute(self, **kwargs: Any) -> Any:
         if not np.isnan(self.size):
             check_fits(self.shape, self.dtype, copies=2)  # the chunks, and then their concatenation
         return super().compute(**kwargs)
 
-    def copy(self) -> Any:
-        return _restore(super().copy(), self._origin)
+    def to_delayed(self, optimize_graph: bool = True) -> Any:
+        """The graph is culled only when blocks are computed, so that a block is read without those before."""
+        return super().to_delayed(optimize_graph=False)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        if not self._untouched:
-            return super().__reduce__()  # type: ignore[no-any-return]
-        _, layout, selection = self._origin
-        whole = Excerpt(layout.reader, 0, layout.reader.frames[-1])
-        return frame_array, (whole, layout.boundaries, layout.token, selection.frames, selection.crop)
+    def copy(self) -> Any:
+        return with_recipe(self, recipe_of(self))
+
+    def __reduce__(self) -> Any:
+        return (recipe_of(self) or super()).__reduce__()
+
+
+def _remembering(name: str, rule: Rule) -> Any:
+    @wraps(inherited := getattr(da.Array, name))
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if _are_plain_data(*args, *kwargs.values()):
+            return operate(name, rule, args, kwargs)
+        return inherited(*args, **kwargs)
+
+    return method
+
+
+for _name, _rule in time_axes.METHODS.items():
+    setattr(FrameArray, _name, _remembering(_name, _rule))
+_MODULES, _JOINING = ("numpy", "numpy.linalg"), (np.stack, np.concatenate)
+
+
+def recipe_of(array: Any) -> Recipe | None:
+    return array._made[1] if isinstance(array, FrameArray) and array._made[0] == array.name else None
+
+
+def with_recipe(array: Any, recipe: Recipe | None) -> Any:
+    """The same dask array as a `FrameArray`. Without a recipe it gains only the guard on memory."""
+    if not isinstance(array, da.Array) or da.array_expr_enabled():
+        return array
+    made = FrameArray(array.dask, array.name, array.chunks, meta=array._meta)
+    if isinstance(made, FrameArray):  # an entry in `array_plugins` may have replaced it
+        made._made = array.name, recipe
+    return made
+
+
+def signature_of(operand: Any, known: dict[str, str]) -> str:
+    if not isinstance(operand, da.Array):
+        return repr(operand)
+    if operand.name not in known:
+        recipe = recipe_of(operand)
+        # The name of an array in memory comes from its values. Other names may hold the video's path.
+        is_in_memory = operand.name.startswith("array-")
+        known[operand.name] = (
+            recipe.signature(known) if recipe else operand.name * is_in_memory + str(operand.shape)
+        )
+    return known[operand.name]
+
+
+@dataclass(frozen=True, eq=False)
+class _Operation:
+    """The recipe of an array that a function or a method made of others, frame by frame."""
+
+    function: str | Callable[..., Any]
+    operands: Operands
+    axis: int
+    axes: dict[int | str, int]  # of time, in the operands that have a row for each frame
+    steps: int
+    origin: tuple[Any, Frames]
+
+    def signature(self, known: dict[str, str]) -> str:
+        name = getattr(self.function, "__name__", self.function)
+        return digest_of(name, [(at, signature_of(item, known)) for at, item in self.operands.items()])
+
+    def select(self, replay: Replay) -> Any:
+        operands = {
+            at: replay.of(item, self.axes[at]) if at in self.axes else replay.constant(item)
+            for at, item in self.operands.items()
+        }
+        return operation(self.function, operands, self.axis, self.axes)
+
+    def narrowed(self, key: Any) -> None:
+        return None
+
+    def __reduce__(self) -> Any:
+        return operation, (self.function, self.operands, self.axis, self.axes)
+
+
+def operate(
+    function: str | Callable[..., Any], rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Call a function or a method as on plain dask arrays, and remember it if it works frame by frame."""
+    operands: Operands = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
+    if kwargs.get("out") is not None:  # it is changed in place, so it must not be a stand-in
+        return _call(function, {at: item if at == "out" else _plain(item) for at, item in operands.items()})
+    if rule in (time_axes.elementwise, time_axes.FUNCTIONS["matmul"], time_axes.FUNCTIONS["dot"]):
+        operands = {
+            at: np.asarray(item) if isinstance(item, list | tuple) else item for at, item in operands.items()
+        }
+    # Operands are kept as they are now, whatever becomes of them. Dask would copy them just so.
+    operands = {at: _snapshot(item) for at, item in operands.items()}
+    result = _call(function, {at: _plain(item) for at, item in operands.items()})
+    for own, item in operands.items():
+        if (recipe := recipe_of(item)) and recipe.axis is not None and isinstance(result, da.Array):
+            with contextlib.suppress(ValueError, TypeError, IndexError):  # an argument that no rule expects
+                found = rule(operands, own, recipe.axis)
+                if found and result.shape[found[0]] == item.shape[recipe.axis]:
+                    return _remembered(result, function, operands, *found)
+    return with_recipe(result, None)
 
 
 @stable
-def frame_array(whole: Excerpt, boundaries: Any, token: str, frames: Any, crop: Any) -> da.Array:
-    return _selected(Layout(whole.reader, boundaries, token), Selection(frames, crop))
+def operation(
+    function: str | Callable[..., Any], operands: Operands, axis: int, axes: dict[int | str, int]
+) -> Any:
+    result = _call(function, {at: _plain(item) for at, item in operands.items()})
+    return _remembered(result, function, operands, axis, axes)
 
 
-def _is_for_dask(item: Any) -> bool:
-    return is_dask_collection(item) or isinstance(item, str) or np.ndim(item) > 1
+def _remembered(result: Any, function: Any, operands: Operands, axis: int, axes: dict[int | str, int]) -> Any:
+    recipes = {at: recipe for at, item in operands.items() if (recipe := recipe_of(item))}
+    origins = [recipe.origin for at, recipe in recipes.items() if recipe.axis == axes.get(at, -1)]
+    steps = 1 + max((recipe.steps for recipe in recipes.values()), default=0)
+    if not origins or steps > MOST_STEPS:
+        return with_recipe(result, None)
+    return with_recipe(result, _Operation(function, operands, axis, axes, steps, origins[0]))
 
 
-def _restore(plain: da.Array, origin: tuple[str, Layout, Selection]) -> da.Array:
-    array = FrameArray(plain.dask, plain.name, plain.chunks, meta=plain._meta)
-    if isinstance(array, FrameArray):  # an entry in `array_plugins` may have replaced it
-        array._origin = origin
-    return array
+def _call(function: str | Callable[..., Any], operands: Operands) -> Any:
+    args = [item for at, item in operands.items() if isinstance(at, int)]
+    kwargs = {at: item for at, item in operands.items() if isinstance(at, str)}
+    if isinstance(function, str):
+        return getattr(args[0], function)(*args[1:], **kwargs)
+    return function(args, **kwargs) if function in _JOINING else function(*args, **kwargs)
 
 
-def _selected(layout: Layout, selection: Selection) -> da.Array:
-    plain = _build(layout, selection)
-    return plain if da.array_expr_enabled() else _restore(plain, (plain.name, layout, selection))
+def _plain(operand: Any) -> Any:
+    if not isinstance(operand, FrameArray):
+        return operand
+    return da.Array(operand.dask, operand.name, operand.chunks, meta=operand._meta)
 
 
-def _build(layout: Layout, selection: Selection, chain: bool = True) -> Any:
-    reader, shape, crop = layout.reader, selection.shape, selection.crop_key(layout.reader.frame_shape)
-    if 0 in shape:
-        return da.from_array(np.empty(shape, reader.dtype), chunks=-1)
-    frames, reorder = selection.in_file_order()
-    keep_axis = not isinstance(reorder, int)
-    chosen = frames if isinstance(frames, range) else frames.tobytes()
-    name = f"videoarray-{token_of(layout.token, chosen, crop, keep_axis, chain)}"
-    edges = layout.pieces(frames)
-    chunks = tuple((size,) for size in shape)
-    if keep_axis:
-        chunks = (tuple(np.diff(edges).tolist()), *chunks[1:])
-    if len(frames) == 1:
-        key, frame = (name, *(0,) * len(shape)), int(frames[0])
-        tasks: Any = {key: Task(key, read_frame, Excerpt(reader, frame, frame), frame, crop, keep_axis)}
-    else:
-        tasks = ReadTasks(name, reader, frames, edges, crop, len(shape), chain)
-    graph = HighLevelGraph({name: ReadLayer(tasks)}, {name: set()})
-    array = _from_graph(graph, name, chunks, np.empty((0,) * len(shape), reader.dtype))
-    return array[reorder] if keep_axis and reorder is not None else array
+def _snapshot(operand: Any) -> Any:
+    if isinstance(operand, np.ndarray):
+        return da.asanyarray(operand) if operand.ndim else operand.copy()
+    return operand.copy() if isinstance(operand, da.Array) else operand
 
 
-def _from_graph(graph: HighLevelGraph, name: str, chunks: tuple[tuple[int, ...], ...], meta: Any) -> Any:
-    if not da.array_expr_enabled():
-        return da.Array(graph, name, chunks, meta=meta)
-    from dask.array._array_expr._collection import from_graph  # query planning has no public way to do this
-
-    return from_graph(
-        dict(graph),
-        meta,
-        chunks,
-        [(name, at, *[0] * (len(chunks) - 1)) for at in range(len(chunks[0]))] if chunks else [(name,)],
-        name,
+def _are_plain_data(*operands: Any) -> bool:
+    """False if one of them is an array of another library, such as xarray, which must have its own say."""
+    return all(
+        isinstance(item, da.Array | np.ndarray | type)
+        or not (hasattr(item, "__array_ufunc__") or is_dask_collection(item))
+        for item in operands
     )
 
 
-def _index(array: Any, key: tuple[Any, ...]) -> Any:
-    """A list keeps its place among the axes, as in dask and unlike in NumPy. xarray relies on that."""
-    axes = [item for item in key if item is not None and item is not Ellipsis]
-    for axis in reversed(range(len(axes))):
-        if not isinstance(axes[axis], slice):
-            array = array[(*(slice(None),) * axis, axes[axis])]
-    kept = [item for item in key if item is not Ellipsis and not isinstance(item, int)]
-    return array[tuple(item if item is None else slice(None) for item in kept)]
+def _is_for_dask(item: Any) -> bool:
+    if isinstance(item, slice):  # dask takes floats here, and its own functions rely on that
+        return not all(end is None or hasattr(end, "__index__") for end in (item.start, item.stop, item.step))
+    return (
+        is_dask_collection(item)
+        or isinstance(item, str)
+        or (np.ndim(item) > 1 and np.asarray(item).dtype == bool)
+    )
+
+
+def _indexed(array: Any, axis: int, key: Any) -> Any:
+    """Time first, then the other axes. A list keeps its place among them, as in dask and unlike in NumPy."""
+    items = [item for item in normalise(key, array.shape) if item is not Ellipsis]
+    places = [at for at, item in enumerate(items) if item is not None]
+    time, items[places[axis]] = items[places[axis]], ALL
+    for at, size in zip(places, array.shape, strict=True):
+        if isinstance(items[at], slice):
+            items[at] = _tidy(items[at], size)
+    rows = _tidy(time, array.shape[axis]) if isinstance(time, slice) else np.ravel(time)
+    if rows is not ALL:
+        array = Replay(rows).of(array, axis)
+    # Ints go before a list, which NumPy would move to the front if both came in one key.
+    basic = tuple(ALL if isinstance(item, np.ndarray) else item for item in items)
+    lists = tuple(
+        item if isinstance(item, np.ndarray) else ALL for item in items if not isinstance(item, int)
+    )
+    final = sum(not isinstance(item, int) for item in items[: places[axis]])
+    array = _cropped(_cropped(array, basic, axis, final), lists, final, final)
+    return with_recipe(_plain(array)[(*[ALL] * final, 0)], None) if isinstance(time, int) else array
+
+
+def _by_table(array: Any, key: Any) -> Any:
+    """Index with an array of several dimensions, such as trials by lags, which dask cannot."""
+    items = [item for item in normalise(key, array.shape) if item is not Ellipsis]
+    at, table = next((at, item) for at, item in enumerate(items) if np.ndim(item))
+    axis = sum(not isinstance(item, int) for item in items[:at])
+    flat = _plain(array[(*items[:at], table.ravel(), *items[at + 1 :])])
+    shape = *flat.shape[:axis], *table.shape, *flat.shape[axis + 1 :]
+    return with_recipe(flat.reshape(shape) if flat.size else da.empty(shape, dtype=flat.dtype), None)
+
+
+def _tidy(item: slice, size: int) -> slice:
+    """The same slice with its ends inside the axis, since dask gets some others wrong."""
+    chosen = range(size)[item]
+    return ALL if chosen == range(size) else slice_of(chosen)
+
+
+def _cropped(array: Any, key: tuple[Any, ...], axis: int, axis_after: int) -> Any:
+    """Index the axes other than time."""
+    if all(item is ALL for item in key):
+        return array
+    narrowed = recipe.narrowed(key) if (recipe := recipe_of(array)) else None
+    return (
+        operation("__getitem__", {0: array, 1: key}, axis_after, {0: axis}) if narrowed is None else narrowed
+    )

@@ -1,161 +1,47 @@
-"""The tasks that read a selection of frames.
+"""The layers of a dask graph that read a video.
 
-Note [Chains]
-    Dask runs independent tasks in any order, and each part of a split GOP would then decode from the keyframe
-    again. So a part depends on the part before it, and finds the decoder where that one left it. It does so
-    through a baton, so that the earlier part can be freed while the later is read. The baton claims that
-    part's size, since only a heavy dependency keeps a cluster from moving the chain to another worker.
-
-    Dask would run such a chain to its end before consuming any of it. On a cluster it doesn't when each part
-    also has a root task of its own. Local schedulers run whatever became ready last, and an idle thread uses
-    up all the roots at once. So a part becomes a chunk by one more task, which gets ready beside the baton
-    and runs first, since the next part's turn waits for both. The baton then lies under the chunk's consumers
-    (test_dask.py::test_slow_consumers_of_split_gops_hold_few_chunks).
-
-        part 1 waits for root 1, baton 1 and turn 1
-        turn 1 waits for chunk 0 and baton 1
-        chunk 0 and baton 1 wait for part 0
-
-    The bound is not strict. A thread that comes free just as a chunk is made takes the baton early, and a
-    second consumer of that chunk then lies under the chain. A thread that comes free during a read takes such
-    consumers up again. Reads last far longer, so few pile up.
+Note [Shared reads]
+    Each selection has a layer that can give its blocks alone. But when dask culls a graph, these layers hand
+    the blocks that are asked for to one layer under them, which all selections of the video have in common.
+    That one sees them all, and so plans tasks that decode each frame once and nothing that is not needed.
 """
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
-from dask.highlevelgraph import MaterializedLayer
+from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.task_spec import Task, TaskRef
-from numpy.typing import NDArray
 
 from videoarray._model.index import Ints
 from videoarray._model.lazy import cached_property
 from videoarray._pickled import stable
-from videoarray._planning.runs import split
-from videoarray._planning.selecting import Crop, Frames, as_array
-from videoarray._reading import arrays
+from videoarray._planning.selecting import Crop, Frames
 from videoarray._reading.excerpt import Excerpt
-from videoarray._reading.frame_reader import Reader
-from videoarray._reading.single_frames import one_frame
-from videoarray._runtime.threads import share
+from videoarray._views.read_tasks import Block, Tasks, plan, series_of, turn
+
+Culled = tuple[Layer, dict[Any, set[Any]]]
 
 
-@dataclass(frozen=True, eq=False)
-class Layout:
-    """A video and its chunks."""
+class _Tasks(Layer):
+    """A layer of `tasks`, which are made when they are first looked at."""
 
-    reader: Reader
-    boundaries: Ints
-    token: str
-
-    @cached_property
-    def _safe_boundaries(self) -> Ints:
-        return np.intersect1d(self.boundaries, self.reader.safe_keyframes)
-
-    @cached_property
-    def _longest(self) -> int:
-        return int(np.diff(self.boundaries).max())
-
-    def pieces(self, frames: Frames) -> Ints:
-        """Where to cut rising frames into tasks. A sparse selection keeps each GOP in as few as fit."""
-        if len(frames) == frames[-1] - frames[0] + 1:
-            return split(frames, self.boundaries)
-        return split(frames, self._safe_boundaries, longest=self._longest)
-
-
-class ReadTasks(Mapping[Any, Task]):
-    """One layer of a graph. A task is made when it is looked up, so the layer costs little until it runs."""
-
-    def __init__(
-        self, name: str, reader: Reader, frames: Frames, edges: Ints, crop: Crop, ndim: int, chain: bool
-    ) -> None:
-        self._name, self._frames, self._edges, self._crop = name, frames, edges, crop
-        self._whole = Excerpt(reader, int(frames[0]), int(frames[-1]))
-        self._zeros, self._chained = (0,) * (ndim - 1), np.zeros(len(edges) - 1, bool)
-        if len(edges) > 2:
-            inner = edges[1:-1]
-            before, after = (
-                frames.start + frames.step * at if isinstance(frames, range) else as_array(frames)[at]
-                for at in (inner - 1, inner)
-            )
-            gops = reader.safe_keyframes
-            self._chained[1:] = chain & (
-                gops.searchsorted(before, "right") == gops.searchsorted(after, "right")
-            )
-        self._chains = int(np.count_nonzero(~self._chained))
-
-    @cached_property
-    def _links(self) -> dict[str, NDArray[np.bool_]]:
-        """For each kind of task in Note [Chains], whether each piece has one."""
-        followed = np.append(self._chained[1:], False)
-        return {
-            "root": followed | self._chained,
-            "part": followed,
-            "baton": self._chained,
-            "turn": self._chained,
-        }
-
-    def __len__(self) -> int:
-        return len(self._chained) + sum(int(has.sum()) for has in self._links.values())
-
-    def __iter__(self) -> Iterator[Any]:
-        yield from map(self._key, range(len(self._chained)))
-        for kind, has in self._links.items():
-            yield from (self._link(kind, piece) for piece in np.flatnonzero(has).tolist())
+    has_legacy_tasks = False
+    tasks: Tasks
 
     def __getitem__(self, key: Any) -> Task:
-        if not (isinstance(key, tuple) and len(key) > 1 and isinstance(key[1], int | np.integer)):
-            raise KeyError(key)
-        piece = int(key[1])
-        if not 0 <= piece < len(self._chained):
-            raise KeyError(key)
-        if key == self._key(piece):
-            followed = self._links["part"][piece]
-            return Task(key, chunk, self._ref("part", piece)) if followed else self._read(key, piece)
-        match [kind for kind, has in self._links.items() if has[piece] and key == self._link(kind, piece)]:
-            case ["root"]:
-                return Task(key, turn)
-            case ["part"]:
-                return self._read(key, piece)
-            case ["baton"]:
-                return Task(key, baton, self._ref("part", piece - 1))
-            case ["turn"]:
-                return Task(key, turn, TaskRef(self._key(piece - 1)), self._ref("baton", piece))
-        raise KeyError(key)
+        return self.tasks[key]
 
-    def _read(self, key: Any, piece: int) -> Task:
-        frames = self._frames[self._edges[piece] : self._edges[piece + 1]]
-        waits = [self._ref(kind, piece) for kind in ("root", "baton", "turn") if self._links[kind][piece]]
-        part = Excerpt(self._whole.reader, int(frames[0]), int(frames[-1]))
-        return Task(key, read_frames, part, frames, self._crop, self._chains, *waits)
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.tasks)
 
-    def _key(self, piece: int) -> tuple[Any, ...]:
-        return (self._name, piece, *self._zeros)
+    def __len__(self) -> int:
+        return len(self.tasks)
 
-    def _link(self, kind: str, piece: int) -> tuple[str, int]:
-        return f"{kind}-{self._name}", piece
+    def is_materialized(self) -> bool:
+        return "tasks" in vars(self)
 
-    def _ref(self, kind: str, piece: int) -> TaskRef:
-        return TaskRef(self._link(kind, piece))
-
-
-class ReadLayer(MaterializedLayer):
-    """The tasks that read one selection."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        tasks, state = (
-            self.mapping,
-            {"annotations": self.annotations, "collection_annotations": self.collection_annotations},
-        )
-        if not isinstance(tasks, ReadTasks):
-            return MaterializedLayer, (tasks,), state
-        return (
-            read_layer,
-            (tasks._name, tasks._whole, tasks._frames, tasks._edges, tasks._crop, 1 + len(tasks._zeros)),
-            state,
-        )
+    def get_output_keys(self) -> Any:
+        return self.tasks.keys()
 
     def clone(self, keys: Any, seed: Any, bind_to: Any = None) -> Any:
         """For `dask.graph_manipulation`, which finds dependencies only in tasks that are plain tuples."""
@@ -163,48 +49,113 @@ class ReadLayer(MaterializedLayer):
             key: (task.func, *(item.key if isinstance(item, TaskRef) else item for item in task.args))
             for key, task in self.items()
         }
-        return MaterializedLayer(plain).clone(keys, seed, bind_to)
+        return MaterializedLayer(plain).clone({*keys, *plain}, seed, bind_to)
+
+
+class FrameLayer(_Tasks):
+    """The one task that reads a single frame."""
+
+    def __init__(self, tasks: Tasks) -> None:
+        super().__init__()
+        self.tasks = tasks
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return frame_layer, (self.tasks,), _annotations(self)
+
+
+class SelectionLayer(_Tasks):
+    """The blocks of one selection, which `edges` cut out of its rising `frames`."""
+
+    def __init__(
+        self,
+        name: str,
+        whole: Excerpt,
+        frames: Frames,
+        edges: Ints,
+        crop: Crop,
+        ndim: int,
+        shared: str | None,
+    ) -> None:
+        super().__init__()
+        self._fields = name, whole, frames, edges, crop, ndim, shared
+        self._name, self._shared, self._count, self._zeros = name, shared, len(edges) - 1, (0,) * (ndim - 1)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return selection_layer, self._fields, _annotations(self)
+
+    @cached_property
+    def tasks(self) -> Tasks:  # type: ignore[override]
+        tasks = plan(self._blocks(range(self._count)))
+        if self._shared:  # dask requires a task behind each dependency of one layer on another
+            key = f"link_{self._name}"
+            tasks[key] = Task(key, turn, TaskRef(self._shared))
+        return tasks
+
+    def get_output_keys(self) -> set[Any]:
+        return {(self._name, at, *self._zeros) for at in range(self._count)}
+
+    def cull(self, keys: Any, all_hlg_keys: Any) -> Culled:
+        if len(keys) < self._count:
+            asked = sorted(key[1] for key in keys if isinstance(key, tuple) and key[0] == self._name)
+        else:
+            asked = [at for at in range(self._count) if (self._name, at, *self._zeros) in keys]
+        if self._shared and not self.annotations:
+            return MaterializedLayer({}), {b.key: {(self._shared, b)} for b in self._blocks(asked)}
+        return _culled(plan(self._blocks(asked)), self.annotations)
+
+    def _blocks(self, numbers: Iterable[int]) -> Iterator[Block]:
+        name, whole, frames, edges, crop, *_ = self._fields
+        series, first = series_of(frames)
+        for at in map(int, numbers):
+            start, stop = edges[at : at + 2].tolist()
+            yield Block(
+                (name, at, *self._zeros), whole.reader, frames[start:stop], crop, series, first + start
+            )
+
+
+class SharedLayer(_Tasks):
+    """The layer under all selections of one video: see Note [Shared reads]."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self._name, self.annotations, self.tasks = name, None, {name: Task(name, turn)}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return shared_layer, (self._name,)
+
+    def cull(self, keys: Any, all_hlg_keys: Any) -> Culled:
+        return _culled(plan(key[1] for key in keys if isinstance(key, tuple) and key[0] == self._name), None)
+
+
+def graph_of(name: str, whole: Excerpt, frames: Frames, edges: Ints, crop: Crop, ndim: int) -> HighLevelGraph:
+    shared = f"video-{whole.reader.token}"
+    layers = {
+        shared: SharedLayer(shared),
+        name: SelectionLayer(name, whole, frames, edges, crop, ndim, shared),
+    }
+    return HighLevelGraph(layers, {shared: set(), name: {shared}})
+
+
+def _culled(tasks: Tasks, annotations: Any) -> Culled:
+    layer = MaterializedLayer(tasks)
+    layer.annotations = annotations
+    return layer, {key: set(task.dependencies) for key, task in tasks.items()}
+
+
+def _annotations(layer: Layer) -> dict[str, Any]:
+    return {"annotations": layer.annotations, "collection_annotations": layer.collection_annotations}
 
 
 @stable
-def turn(*waits: object) -> None:
-    """See Note [Chains]."""
+def frame_layer(tasks: Tasks) -> FrameLayer:
+    return FrameLayer(tasks)
 
 
 @stable
-def chunk(part: NDArray[Any]) -> NDArray[Any]:
-    """See Note [Chains]."""
-    return part
+def selection_layer(*fields: Any) -> SelectionLayer:
+    return SelectionLayer(*fields)
 
 
 @stable
-def baton(earlier: NDArray[Any]) -> "_Baton":
-    return _Baton(earlier)
-
-
-@stable
-def read_layer(name: str, whole: Excerpt, frames: Frames, edges: Ints, crop: Crop, ndim: int) -> ReadLayer:
-    return ReadLayer(ReadTasks(name, whole.reader, frames, edges, crop, ndim, True))
-
-
-class _Baton:
-    """See Note [Chains]."""
-
-    def __init__(self, earlier: NDArray[Any]) -> None:
-        self._claimed_bytes = earlier.nbytes
-
-    def __sizeof__(self) -> int:
-        return self._claimed_bytes
-
-
-@stable
-def read_frames(part: Excerpt, frames: Frames, crop: Crop, chains: int, *waits: object) -> NDArray[Any]:
-    """One seek and one run of decoding. Only cores that the other `chains` leave idle go to the decoder."""
-    return arrays.read(part.reader, frames, crop, share(chains)[1])
-
-
-@stable
-def read_frame(part: Excerpt, frame: int, crop: Crop, keep_axis: bool) -> NDArray[Any]:
-    """A frame on its own, as a viewer asks for it."""
-    pixels = one_frame(part.reader, frame, crop)
-    return pixels[None] if keep_axis else pixels
+def shared_layer(name: str) -> SharedLayer:
+    return SharedLayer(name)

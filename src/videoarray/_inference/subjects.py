@@ -1,0 +1,81 @@
+"""What a job runs over, as rows that can be cut into tasks: a video, or a processed array."""
+
+from typing import Any
+
+import dask
+import numpy as np
+
+from videoarray._inference import lazy_input
+from videoarray._inference.batching import Batching
+from videoarray._inference.feeds import Feed, GraphFeed, VideoFeed
+from videoarray._model.index import Ints
+from videoarray._planning.selecting import Frames, as_array, picked
+from videoarray._reading.excerpt import Excerpt
+from videoarray._reading.opened_video import Video
+
+
+class Whole:
+    """A video, whose rows are its frames. The user's own selection may pick `chosen` ones of them."""
+
+    signature = ""
+
+    def __init__(self, video: Video, chosen: Frames) -> None:
+        self.video, self.chosen, self.frames = video, chosen, range(len(video))
+
+    def gop_starts(self) -> Ints:
+        return self.video.reader.safe_keyframes
+
+    def feed(self, needed: Ints, how: Batching) -> Feed:
+        return VideoFeed(Excerpt(self.video.reader, int(needed[0]), int(needed[-1])))
+
+
+class Processed:
+    """A dask array made from a video frame by frame. `frames` has the video's number for each row."""
+
+    def __init__(self, video: Video, array: Any, frames: Frames) -> None:
+        from videoarray._views.frame_array import signature_of
+
+        self.video, self.chosen, self.frames = video, range(len(array)), frames
+        self.signature, self._array = signature_of(array, {}), array
+        self._constants: dict[str, Any] = {}  # such as a background, which is computed once for all tasks
+
+    def gop_starts(self) -> Ints:
+        gops = self.video.reader.safe_keyframes.searchsorted(as_array(self.frames), "right")
+        return np.flatnonzero(np.diff(gops, prepend=-1))
+
+    def feed(self, needed: Ints, how: Batching) -> Feed:
+        from videoarray._views.frame_array import Replay
+
+        is_one_stretch = needed[-1] - needed[0] + 1 == len(needed)
+        rows = slice(int(needed[0]), int(needed[-1]) + 1) if is_one_stretch else needed
+        array = Replay(rows, how.size, self._constants).of(self._array, 0)
+        array = array.rechunk(dict.fromkeys(range(1, array.ndim), -1))
+        keys = [(array.name, block, *[0] * (array.ndim - 1)) for block in range(array.numblocks[0])]
+        with dask.config.set({"optimization.fuse.active": True}):  # which also makes every task callable
+            graph = array.__dask_optimize__(array.dask, keys)
+        return GraphFeed(dict(graph), keys, needed, self.video.reader.token)
+
+
+Subject = Whole | Processed
+
+
+def subject_of(video: Any, how: Batching) -> Subject:
+    owner, array = lazy_input.opened(video)
+    if array is None:
+        return Whole(owner._video, range(len(owner)))
+    from videoarray._views.frame_array import recipe_of  # dask.array takes long to import
+    from videoarray._views.selections import Selected
+
+    recipe = recipe_of(array)
+    assert recipe is not None
+    frames = recipe.origin[1]
+    # Neighbours are those in the array. In a selection they are not those in the video.
+    has_own_neighbours = any(how.overlap) and not (isinstance(frames, range) and frames == range(len(owner)))
+    if isinstance(recipe, Selected) and not recipe.is_cropped and not has_own_neighbours:
+        return Whole(owner._video, frames)
+    return Processed(owner._video, array, frames)
+
+
+def frames_of(subject: Subject, rows: Ints) -> Ints:
+    """The video's numbers for some rows."""
+    return as_array(picked(subject.frames, rows))
