@@ -2,31 +2,35 @@ import os
 import signal
 from types import SimpleNamespace
 
+import buckets
 import clips
 import pytest
 
 from videoarray._decoding import pool
 from videoarray._decoding.cursor import Cursor
 from videoarray._decoding.decoder import Decoder
+from videoarray._io import source
 from videoarray._io.place import Place
 from videoarray._io.remote.byte_cache import BYTE_CACHE
 from videoarray._pixels.convert import IDLE_SCALERS
 from videoarray._reading import policy
 from videoarray._reading.single_frames import PLAYERS
-from videoarray._scanning import reuse
-from videoarray._stores import user_cache
+from videoarray._scanning import fingerprints, reuse
+from videoarray._stores import proofs, user_cache
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
 
 
 @pytest.fixture(autouse=True)
-def fresh_process(tmp_path_factory, monkeypatch):
+def fresh_process(tmp_path_factory, monkeypatch, request):
     """Each test has a cache folder of its own and finds nothing warm."""
     home = tmp_path_factory.mktemp("cache")
     for name in ("XDG_CACHE_HOME", "WIN_PD_OVERRIDE_LOCAL_APPDATA"):  # for the processes that a test starts
         monkeypatch.setenv(name, str(home))
     monkeypatch.setattr(user_cache, "folder", lambda: Place(str(home / "videoarray"), True))
+    if not request.node.get_closest_marker("small_files"):  # the tiny clips stand for videos worth an index
+        monkeypatch.setattr(reuse, "FEW_PACKETS", 0)
     for player in PLAYERS.items():
         player.stop()
     for kept in (PLAYERS, pool.IDLE, IDLE_SCALERS, BYTE_CACHE):
@@ -52,6 +56,13 @@ def long_gops(tmp_path_factory):
 
 
 @pytest.fixture
+def as_large(monkeypatch):
+    """Tiny clips are handled as large files are: fetched in ranges, and as MP4 checksummed only in part."""
+    for module in (source, reuse, fingerprints, proofs):
+        monkeypatch.setattr(module, "SMALL_BYTES", 2 * source.SAMPLE_BYTES)
+
+
+@pytest.fixture
 def counts(monkeypatch):
     """Lists that grow by one for each packet decoded by a read, each seek and each scan in this process."""
     seen = SimpleNamespace(packets=[], seeks=[], scans=[])
@@ -70,3 +81,14 @@ def counts(monkeypatch):
     spy(Cursor, "_start", seen.seeks)
     spy(reuse, "scan", seen.scans)
     return seen
+
+
+@pytest.fixture(scope="session")
+def moto():
+    with buckets.s3_server() as server:
+        yield server
+
+
+@pytest.fixture
+def s3(moto, clip):
+    return buckets.new_bucket(moto, clip)

@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 
+import numpy as np
 import zarr
 
 import videoarray as va
@@ -69,4 +70,19 @@ def edit_metadata(store, **changes):
 def saved_index_of(path):
     """A video's index, as docs/formats.md describes it."""
     va.VideoArray(path, index=(store := f"{path}.seen.zarr"))
-    return zarr.open(store, mode="r")
+    group = zarr.open(store, mode="r")
+    return Tables(tables_of(group), attrs=group.attrs)
+
+
+class Tables(dict):
+    def __init__(self, tables, attrs):
+        super().__init__(tables)
+        self.attrs = attrs
+
+
+def tables_of(group):
+    lengths = group.attrs["videoarray"]["lengths"]
+    tables = dict(
+        zip(lengths, np.split(group["tables"][:], np.cumsum(list(lengths.values()))[:-1]), strict=True)
+    )
+    return tables | {"times": tables["times"].view("f8")}

@@ -56,7 +56,8 @@ def test_nothing_is_public_by_accident():
         "DecodeWarning",
     }
     assert set(videoarray.__all__) == names == {name for name in vars(videoarray) if name[0] != "_"}
-    members = "shape dtype ndim size times frame_at locate keyframes fps info to_dask to_xarray check close"
+    members = "shape dtype ndim size times frame_at locate keyframes fps info check close"
+    members += " to_dask to_xarray to_virtual_zarr"
     assert {name for name in dir(videoarray.VideoArray) if name[0] != "_"} == set(members.split())
     assert (PACKAGE / "py.typed").exists()
 

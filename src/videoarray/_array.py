@@ -12,9 +12,10 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from videoarray._decoding import pool
 from videoarray._io.finding import Sources, find_segments
 from videoarray._io.place import Place
+from videoarray._io.zarr_stores import travels
 from videoarray._model.facts import Info, Report
 from videoarray._model.lazy import cached_property
-from videoarray._model.options import Options, PathLike, Pixels, check_options
+from videoarray._model.options import Options, Pixels, StoreLike, check_options
 from videoarray._model.timeline import frames_at
 from videoarray._planning.chunks import check_chunks
 from videoarray._planning.selecting import Selection, normalise
@@ -22,7 +23,7 @@ from videoarray._reading import arrays, passes, single_frames
 from videoarray._reading.findings import warn_if_cut_short
 from videoarray._reading.iteration import iterate
 from videoarray._reading.opened_video import Video
-from videoarray._views import card, labelled
+from videoarray._views import card, labelled, virtual_store
 
 if TYPE_CHECKING:
     import dask.array
@@ -51,10 +52,10 @@ class VideoArray:
         Which video stream, counting from 0. By default FFmpeg's best, never cover art.
     errors : {"warn", "raise"}
         For damaged frames: go on with a `DecodeWarning`, or raise `DecodeError`.
-    index : str, Path, False or None
+    index : str, Path, zarr Store, False or None
         Where the index is kept. None: the sidecar ``<video>.index.zarr`` if there is one, else the user's
         cache folder. False: nowhere.
-    frame_cache : str, Path, True or None
+    frame_cache : str, Path, zarr Store, True or None
         A Zarr store for decoded frames. True: in the user's cache folder.
     timestamps : array-like, optional
         Seconds, one a frame, in place of the file's own times.
@@ -82,8 +83,8 @@ class VideoArray:
         rotate: bool = True,
         stream: int | None = None,
         errors: str = "warn",
-        index: PathLike | bool | None = None,
-        frame_cache: PathLike | bool | None = None,
+        index: StoreLike | bool | None = None,
+        frame_cache: StoreLike | bool | None = None,
         timestamps: ArrayLike | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
@@ -100,22 +101,27 @@ class VideoArray:
             storage_options=storage_options,
         )
         self._places = find_segments(source, self._options.storage_options)
-        self._id: str | None = None
+        self._video = Video(self._places, self._options)
         self._id = self._video.id
+        self._likeness: tuple[str, str] | None = self._video.likeness()
         warn_if_cut_short(self._video)
 
     @cached_property
     def _video(self) -> Video:
         """An unpickled array opens its files when it is first used."""
-        return Video(self._places, self._options, self._id)
+        (video := Video(self._places, self._options)).check_is(self._id, self._likeness)
+        return video
 
     def __getstate__(self) -> dict[str, Any]:
         options = {**vars(self._options), "pixels": astuple(self._options.pixels)}
-        return {"places": [place.plain() for place in self._places], "options": options, "id": self._id}
+        options |= {name: None for name in ("index", "frame_cache") if not travels(options[name])}
+        places = [place.plain() for place in self._places]
+        return {"places": places, "options": options, "id": self._id, "likeness": self._likeness}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = state if "places" in state else self._upgrade_state(state)
         self._places, self._id = [Place(*plain) for plain in state["places"]], state["id"]
+        self._likeness = state.get("likeness")
         self._options = Options(**{**state["options"], "pixels": Pixels(*state["options"]["pixels"])})
 
     def __dask_tokenize__(self) -> tuple[Any, ...]:
@@ -209,6 +215,14 @@ class VideoArray:
         """A lazy DataArray on ``time``, ``y``, ``x`` and ``channel``, with a ``frame`` coordinate too."""
         return labelled.label(self._video, self.to_dask(chunks))
 
+    def to_virtual_zarr(self, store: StoreLike) -> None:
+        """Write a small Zarr store in which the video itself, not a copy, is the array ``frames``.
+
+        zarr and xarray read it wherever videoarray is installed. It may be moved together with the video.
+        A video outside the store's folder or bucket must be in the reader's ``videoarray.allowed-sources``.
+        """
+        virtual_store.write(self._video, store)
+
     def check(self) -> Report:
         """Decode everything, on all cores, and report damaged frames and gaps. Never raises for damage."""
         return passes.check(self._video)
@@ -242,8 +256,8 @@ def imread(
     rotate: bool = True,
     stream: int | None = None,
     errors: str = "warn",
-    index: PathLike | bool | None = None,
-    frame_cache: PathLike | bool | None = None,
+    index: StoreLike | bool | None = None,
+    frame_cache: StoreLike | bool | None = None,
     timestamps: ArrayLike | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> "dask.array.Array":

@@ -19,7 +19,7 @@ def sample_video() -> Path:
     """
     place = user_cache.folder() / "sample-v1.mp4"
     if not Path(place.url).exists():
-        files.put(place, _encode(), replace=False)
+        files.create(place, _encode())
     return Path(place.url)
 
 

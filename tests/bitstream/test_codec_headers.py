@@ -25,8 +25,8 @@ ENCODERS = {
     "av1": {"codec": "libsvtav1", "size": (64, 64)},
     "ffv1": {"codec": "ffv1"},
     "flv1": {"codec": "flv", "container": "flv"},
-    "h263": {"codec": "h263", "size": (96, 128), "container": "avi", "options": NO_SCENE_CUTS},
-    "h263p": {"codec": "h263p", "container": "avi", "options": NO_SCENE_CUTS},
+    "h263": {"codec": "h263", "size": (96, 128), "container": "mov"},
+    "h263p": {"codec": "h263p", "container": "h263"},
     "msmpeg4v3": {"codec": "msmpeg4", "container": "avi"},
     "wmv2": {"codec": "wmv2", "container": "avi"},
 }

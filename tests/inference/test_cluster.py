@@ -18,6 +18,7 @@ import cloudpickle
 import dask
 import dask.array as da
 import fsspec
+import icechunk
 import numpy as np
 import probes
 import psutil
@@ -148,6 +149,17 @@ def test_processed_arrays_run_on_workers(client, url, truth):
     assert_array_equal(va.map_frames(np.copy, moving, **QUIET)["result"], expected)
     assert_array_equal(xr.open_dataarray(url, chunks={}).max("time"), truth.max(axis=0))
     assert on_workers(client, "scans") == [[], []]
+
+
+def test_a_virtual_store_and_a_store_that_stays_with_the_client(client, clip, truth, expected, tmp_path):
+    va.VideoArray(shutil.copy(clip, tmp_path)).to_virtual_zarr(tmp_path / "video.zarr")
+    assert_array_equal(
+        xr.open_zarr(tmp_path / "video.zarr", chunks={"time": 24})["frames"].max("time"), truth.max(axis=0)
+    )
+    assert any(on_workers(client, "decoder_threads"))
+    repository = icechunk.Repository.create(icechunk.local_filesystem_storage(str(tmp_path / "ice")))
+    store = repository.writable_session("main").store
+    xr.testing.assert_equal(va.map_frames(probes.model, clip, store, **QUIET), expected)
 
 
 def test_a_ten_hour_video_has_a_small_graph_and_smaller_tasks(client, tmp_path):

@@ -20,7 +20,7 @@ from probes import press_ctrl_c_in_a_finalizer
 import videoarray as va
 from videoarray._inference import task
 from videoarray._runtime.buffers import BUFFERS
-from videoarray._stores.results import ResultStore
+from videoarray._stores import joining, saved_pieces
 
 
 def run(func, video, store=None, **options):
@@ -249,7 +249,7 @@ def test_damage_shows_in_the_status_and_in_one_warning(clip, tmp_path, store):
         (lambda found: {"other": found}, ValueError, "'other'"),
         (lambda found: None, TypeError, "NoneType"),
         (lambda found: (found, found), TypeError, "tuple"),
-        (lambda found: found.astype(str), TypeError, "return numbers"),
+        (lambda found: found.astype(bytes), TypeError, "return numbers or strings"),
     ],
 )
 def test_a_wrong_output_is_named_with_its_frames(clip, bad, error, words):
@@ -329,7 +329,7 @@ def test_xarray_reads_the_store(clip, tmp_path, expected, place):
 
 
 def test_a_result_of_several_chunks(clip, truth, tmp_path, monkeypatch):
-    monkeypatch.setattr("videoarray._stores.results.CHUNK_BYTES", 7 * truth[0].nbytes)
+    monkeypatch.setattr("videoarray._stores.joining.CHUNK_BYTES", 7 * truth[0].nbytes)
     run(lambda batch: batch, clip, tmp_path / "out")
     stored = xr.open_zarr(tmp_path / "out")["result"]
     assert stored.chunks[0][0] == 7
@@ -389,7 +389,8 @@ def test_resuming_a_finished_store_does_nothing(clip, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["zarr.json", "number/c.0"])
-def test_a_piece_that_was_written_in_part_is_done_again(clip, tmp_path, expected, name):
+def test_a_piece_that_was_written_in_part_is_done_again(clip, tmp_path, expected, name, monkeypatch):
+    monkeypatch.setattr(saved_pieces, "INLINE_BYTES", 0)
     before = interrupted(clip, tmp_path / "out")
     (path,) = (tmp_path / "out" / "_unfinished").glob(f"*-60-65/{name}")
     path.write_bytes(path.read_bytes()[:-3])
@@ -398,15 +399,15 @@ def test_a_piece_that_was_written_in_part_is_done_again(clip, tmp_path, expected
 
 
 def test_a_failure_while_the_arrays_are_written_loses_nothing(clip, tmp_path, expected, monkeypatch):
-    real = ResultStore._write
+    real = joining._write
 
-    def write(store, place, column):
-        if place.basename == "boxes":
+    def write(store, name, *more):
+        if name == "boxes":
             raise OSError("the disk is full")
-        return real(store, place, column)
+        return real(store, name, *more)
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="full"):
-        patch.setattr(ResultStore, "_write", write)
+        patch.setattr(joining, "_write", write)
         run(model, clip, tmp_path / "out")
     assert not xr.open_zarr(tmp_path / "out").variables
     xr.testing.assert_identical(run(pytest.fail, clip, tmp_path / "out", resume=True), expected)
@@ -432,7 +433,7 @@ def test_resuming_another_job_is_refused(clip, long_gops, tmp_path):
         (va.VideoArray(clip, timestamps=range(120)), {}, "set of timestamps"),
         (clip, {"frames": slice(100)}, "selection of frames"),
         (clip, {"overlap": (1, 0)}, "overlap"),
-        (clip, {"batch_size": 6}, "batch_size"),
+        (clip, {"version": "2"}, "version"),
     ]:
         with pytest.raises(ValueError, match=f"started with another {words}"):
             run(model, video, tmp_path / "out", resume=True, **options)
@@ -462,7 +463,7 @@ def test_overwrite_deletes_only_its_own(clip, tmp_path):
     (out / "result").rename(out / "moved")
     assert run(pytest.fail, clip, out, resume=True, frames=[7])["result"].values.tolist() == [7]
     kept = {path.name for path in out.iterdir()}
-    assert kept == {"zarr.json", "time", "frame", "status", "result", "notes.txt", "moved"}
+    assert kept == {"zarr.json", "time", "frame", "status", "result", "_videoarray", "notes.txt", "moved"}
 
 
 def test_a_call_whose_store_is_overwritten_leaves_the_new_one_alone(clip, tmp_path):
@@ -482,7 +483,7 @@ def test_a_call_whose_store_is_overwritten_leaves_the_new_one_alone(clip, tmp_pa
 def test_a_store_of_a_newer_format_is_left_alone(clip, tmp_path):
     interrupted(clip, tmp_path / "out")
     root = json.loads((path := tmp_path / "out" / "zarr.json").read_text())
-    root["attributes"]["videoarray"] = json.dumps({"kind": "results", "format_version": 2})
+    root["attributes"]["videoarray"] = json.dumps({"kind": "results", "format_version": 3})
     path.write_text(json.dumps(root))
     for option in ("resume", "overwrite"):
         with pytest.raises(va.VideoError, match="newer"):

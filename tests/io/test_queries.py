@@ -87,7 +87,7 @@ def test_a_named_store_of_another_query_is_refused(server, tmp_path, first):
     va.map_frames(np.copy, video, tmp_path / "out", progress=False)
     with pytest.raises(va.VideoError, match="another video"):
         va.VideoArray(f"{url}?id=200", frame_cache=tmp_path / "frames")
-    with pytest.raises(ValueError, match="another query"):
+    with pytest.raises(ValueError, match="another video"):
         va.map_frames(np.copy, f"{url}?id=200", tmp_path / "out", resume=True)
 
 

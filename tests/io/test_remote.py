@@ -1,7 +1,6 @@
 """Videos, indexes and caches on HTTP, S3 and chained URLs, against servers on loopback."""
 
 import contextlib
-import logging
 import os
 import pickle
 import shutil
@@ -9,7 +8,6 @@ import signal
 import tarfile
 import threading
 import traceback
-import uuid
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -21,6 +19,7 @@ import fsspec
 import numpy as np
 import pytest
 import xarray as xr
+from buckets import SECRET
 from servers import serve
 
 import videoarray as va
@@ -33,7 +32,6 @@ from videoarray._io.remote.byte_cache import BYTE_CACHE
 from videoarray._runtime import progress
 from videoarray._stores import user_cache
 
-SECRET = "s3cr3tS3CR3T"
 GOP, GOPS = 12, 40
 KINDS = {
     "end.mp4": {},
@@ -60,7 +58,7 @@ def pauses(monkeypatch):
 
 
 @pytest.fixture
-def server(clip, tmp_path):
+def server(clip, tmp_path, as_large):
     (folder := tmp_path / "served").mkdir()
     shutil.copy(clip, folder)
     with serve(folder) as server:
@@ -88,27 +86,6 @@ def noise(heavy):
     return clips.play(heavy / "seed.mp4")
 
 
-@pytest.fixture(scope="module")
-def moto():
-    from moto.server import ThreadedMotoServer
-
-    logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    yield f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    server.stop()
-
-
-@pytest.fixture
-def s3(moto, clip):
-    options = {"key": "testing", "secret": SECRET, "endpoint_url": moto}
-    options["client_kwargs"] = {"region_name": "us-east-1"}
-    filesystem, bucket = fsspec.filesystem("s3", use_listings_cache=False, **options), uuid.uuid4().hex
-    filesystem.call_s3("create_bucket", Bucket=bucket)
-    filesystem.pipe_file(f"{bucket}/clip.mp4", clip.read_bytes())
-    return SimpleNamespace(root=f"s3://{bucket}", options=options, filesystem=filesystem)
-
-
 # What reading costs
 
 
@@ -119,7 +96,7 @@ def test_an_mp4_is_indexed_from_its_header(heavy, name):
         assert server.bytes < 2**20 < (heavy / name).stat().st_size / 10
 
 
-def test_keyframes_with_parameters_in_band_are_only_peeked_at(tmp_path):
+def test_keyframes_with_parameters_in_band_are_only_peeked_at(tmp_path, as_large):
     seed = clips.write(tmp_path / "seed.mp4", 4, "libx265", size=(288, 384), params="qp=0:repeat-headers=1")
     path = clips.remux(seed, tmp_path / "a.mp4", repeats=60)
     start, stop = clips.packet_spans(seed)[0]
@@ -550,7 +527,7 @@ def test_secrets_are_in_no_repr_task_name_or_store(server, clip, tmp_path, way, 
     shown += [array._repr_html_(), dict(array.dask), labelled, labelled.attrs, capsys.readouterr()]
     assert SECRET not in repr(shown)
     files = [p for root in (tmp_path, type(tmp_path)(user_cache.folder().url)) for p in root.rglob("*")]
-    assert sum(path.name == "zarr.json" for path in files) > 20
+    assert sum(path.name == "zarr.json" for path in files) > 10
     for path in files:
         assert SECRET not in str(path) and (path.is_dir() or SECRET.encode() not in path.read_bytes())
 

@@ -27,8 +27,16 @@ from videoarray._scanning import reuse
 needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="fork is safe on Linux only")
 
 
+@pytest.fixture(autouse=True)
+def without_earlier_objects():
+    """A child that collects garbage would copy every page that earlier tests left."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 @pytest.fixture(params=["a.mp4", "a.ts", "http a.mp4", "http a.ts"])
-def video(request, clip, tmp_path):
+def video(request, clip, tmp_path, as_large):
     name = request.param.split()[-1]
     clips.remux(clip, tmp_path / name)
     with (

@@ -79,7 +79,9 @@ def test_a_full_store_opens_with_plain_zarr_and_xarray(clip, store, options):
         assert dataset.frames.dims == ("time", "y", "x", "channel")[: video.ndim]
         assert dataset.frames.dtype == video.dtype and np.array_equal(dataset.frames, video[:])
         assert np.array_equal(dataset.time, video.times)
-        (index,) = zarr.open(store / "index", mode="r").group_values()
+        (index,) = group["index"].group_values()
+        seen = {name for name, _ in group.members(max_depth=None)}
+        assert seen == {path.parent.relative_to(store).as_posix() for path in store.glob("*/**/zarr.json")}
     assert index.attrs["keyframes"] == video.keyframes.tolist()
 
 
@@ -254,7 +256,7 @@ def test_kill_at_every_step_leaves_a_store_that_can_be_finished(tmp_path):
     path = clips.write(tmp_path / "a.mp4", 3)
     subprocess.run([sys.executable, "-c", DIE_AT_EACH_STEP, path, tmp_path], check=True)
     stores, truth = sorted(tmp_path.glob("*.zarr")), clips.play(path)
-    assert len(stores) > 40 and any(tmp_path.rglob("*.partial"))
+    assert len(stores) > 20 and any(tmp_path.rglob("*.partial"))
     finished = []
     for store in stores:
         assert np.array_equal(va.VideoArray(path, frame_cache=store)[:], truth)

@@ -11,11 +11,12 @@ import warnings
 from pathlib import Path
 
 import clips
+import dask
 import fsspec
 import numpy as np
 import pytest
 import zarr
-from store_files import SEEDS, contents, edit_metadata, mutate
+from store_files import SEEDS, contents, edit_metadata, mutate, tables_of
 
 import videoarray as va
 from videoarray._apps.cli import main
@@ -57,7 +58,8 @@ def test_plain_zarr_reads_it(path, tmp_path):
     video = va.VideoArray(path, index=tmp_path / "index.zarr")
     with warnings.catch_warnings(action="error"):
         group = zarr.open(tmp_path / "index.zarr", mode="r")
-        arrays = {name: array[:] for name, array in group.arrays()}
+        arrays = tables_of(group)
+    assert len(contents(tmp_path / "index.zarr")) == 3
     assert group.attrs["frame_count"] == 120
     assert group.attrs["keyframes"] == list(range(0, 120, 12)) == arrays["keyframes"].tolist()
     assert np.diff(group.attrs["chunk_boundaries"]).tolist() == list(video.to_dask().chunks[0])
@@ -122,7 +124,7 @@ def test_a_change_after_opening_is_an_error(path):
 
 
 @pytest.mark.parametrize(
-    "change", [{"format_version": 2}, {"scanner_version": 0}, {"stream": 1}, {"header": {}}, {"lengths": 7}]
+    "change", [{"format_version": 3}, {"scanner_version": 0}, {"stream": 1}, {"header": {}}, {"lengths": 7}]
 )
 def test_an_index_of_another_version_is_rebuilt(path, tmp_path, truth, counts, change):
     va.VideoArray(path, index=(store := tmp_path / "index.zarr"))
@@ -135,7 +137,7 @@ def test_an_index_of_another_version_is_rebuilt(path, tmp_path, truth, counts, c
 def test_a_mixture_of_two_indexes_is_rebuilt(tmp_path, counts):
     for name, gop in (("a", 12), ("b", 10)):
         va.VideoArray(clips.write(tmp_path / f"{name}.mp4", 30, gop=gop), index=tmp_path / name)
-    shutil.copy(tmp_path / "b/keyframes/c.0", tmp_path / "a/keyframes/c.0")
+    shutil.copy(tmp_path / "b/tables/c.0", tmp_path / "a/tables/c.0")
     assert va.VideoArray(tmp_path / "a.mp4", index=tmp_path / "a").keyframes.tolist() == [0, 12, 24]
     assert len(counts.scans) == 3
 
@@ -216,3 +218,24 @@ def test_many_processes_open_one_new_file(path, tmp_path, truth, counts):
         va.VideoArray(paths, index=tmp_path / f"{number}-")
     assert not counts.scans
     assert len(list(tmp_path.glob(f"*-/*{saved_index.SUFFIX}"))) == 10
+
+
+@pytest.mark.small_files
+def test_no_index_is_saved_for_a_clip_that_is_quick_to_scan(clip, tmp_path):
+    va.VideoArray(clip)
+    assert user_cache.entries() == []
+    va.VideoArray(long := clips.remux(clip, tmp_path / "long.mp4", repeats=10))
+    assert [entry.source for entry in user_cache.entries()] == [str(long)]
+
+
+def test_indexes_count_in_the_limit_and_the_least_used_go_first(clip, tmp_path):
+    paths = [shutil.copy(clip, tmp_path / f"{number}.mp4") for number in range(40)]
+    with dask.config.set({"videoarray.disk-cache": 60_000}):
+        for number, path in enumerate(paths):
+            va.VideoArray(path)
+            for file in Path(user_cache.folder().url).glob(f"indexes/{number}.mp4*/**/*"):
+                os.utime(file, (10**9 + number,) * 2)
+            va.VideoArray(paths[0])
+    assert 20_000 < sum(entry.size_bytes for entry in user_cache.entries()) <= 60_000
+    kept = {entry.source for entry in user_cache.entries()}
+    assert {str(paths[0]), str(paths[-1])} <= kept and str(paths[1]) not in kept

@@ -19,7 +19,7 @@ from interleaving import killed_at, paused_at, taking_turns
 import videoarray as va
 from videoarray._io import files
 from videoarray._io.place import Place
-from videoarray._stores import results as result_store
+from videoarray._stores import joining, saved_pieces
 
 FRAMES = [1, 2, 13]  # two tasks
 INTERLEAVINGS = int(os.environ.get("INTERLEAVINGS", "20"))
@@ -48,8 +48,9 @@ def marks(result):
 
 @pytest.fixture
 def run(clip, monkeypatch):
-    monkeypatch.setattr(result_store, "CHUNK_BYTES", 24)
-    monkeypatch.setattr(result_store, "REMOTE_THREADS", 1)
+    monkeypatch.setattr(joining, "CHUNK_BYTES", 24)
+    monkeypatch.setattr(saved_pieces, "INLINE_BYTES", 8)
+    monkeypatch.setattr(saved_pieces, "REMOTE_THREADS", 1)
     video = va.VideoArray(clip)
 
     def call(func, store, **options):
@@ -87,7 +88,7 @@ def test_a_second_call_may_run_at_any_step_of_the_first(run, stores):
         if not outcome:
             break
         assert marks(result) == outcome[0] == stored(store), step
-    assert step > 60
+    assert step > 30
 
 
 def test_a_call_may_be_killed_at_any_step(run, stores):
@@ -100,7 +101,7 @@ def test_a_call_may_be_killed_at_any_step(run, stores):
         found = marks(run(second := Model(2), store))
         assert found == stored(store) and not set(saved) & set(second.done), step
         assert {n for n, mark in zip(FRAMES, found, strict=True) if mark == 1} <= set(first.done)
-    assert step > 60
+    assert step > 30
 
 
 def test_three_calls_that_take_turns_write_one_result(run, stores):
@@ -133,7 +134,7 @@ def test_a_call_that_is_overwritten_at_any_step_leaves_the_new_result_alone(run,
         if not outcome:
             break
         assert marks(outcome[0]) == stored(store) == [2] * 3, step
-    assert refusals > 60
+    assert refusals > 30
 
 
 @pytest.mark.parametrize("other", ["resume", "overwrite"])

@@ -173,11 +173,11 @@ def _index(arguments: argparse.Namespace) -> int:
     for place in places:
         try:
             video = VideoArray(place.url)._video
-            source, index = video.streams[0].source, video.indexes[0]
-            home = saved_index.sidecar(source)
+            stream, home = video.checksummed[0], saved_index.sidecar(place)
             if arguments.output:
-                home = reuse.place_in(Place.parse(arguments.output, {}), source, None, len(places) > 1)
-            reuse.save(home, source, None, index)
+                home = reuse.place_in(Place.parse(arguments.output, {}), stream.source, None, len(places) > 1)
+            reuse.save(home, stream, None)
+            index = stream.index
             print(f"{home}: {len(index)} frames, {len(index.keyframes)} keyframes")
             status = max(status, DAMAGED if index.header.cut_short else SOUND)
         except FAILURES as error:

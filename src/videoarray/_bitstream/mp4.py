@@ -52,9 +52,13 @@ def boxes(read: Read, start: int, stop: int) -> Iterator[Box]:
 
 def read_moov(read: Read, size: int) -> bytes | None:
     """The body of the movie header, if this is an MP4 and has one."""
+    return read(box.body, box.stop) if (box := find_moov(read, size)) else None
+
+
+def find_moov(read: Read, size: int) -> Box | None:
     for count, box in enumerate(boxes(read, 0, size)):
         if box.kind == b"moov" and box.stop - box.body <= MOST_MOOV_BYTES:
-            return read(box.body, box.stop)
+            return box
         if count > 64 or (count == 0 and not _is_name(box.kind)):
             break
     return None

@@ -63,7 +63,7 @@ class Stream:
         if (at := self._edit_starts.searchsorted(frame, "right")) == len(self._edit_starts):
             return len(index), len(index.packet_sizes)
         stop = self._edit_starts.item(at)
-        return stop, self._after(index.last_packets.item(stop - 1))
+        return stop, self.after(index.last_packets.item(stop - 1))
 
     @cached_property
     def threaded_settings(self) -> dict[str, Any]:
@@ -113,9 +113,9 @@ class Stream:
             return len(index.packet_sizes)
         next_key = int(index.key_packets[index.keyframes.searchsorted(stop)])
         last = int(index.last_packets[stop - 1])  # leading pictures follow that key
-        return next_key if last < next_key else self._after(last)
+        return next_key if last < next_key else self.after(last)
 
-    def _after(self, packet: int) -> int:
+    def after(self, packet: int) -> int:
         """One past a picture's packet, and past the next if that may be its second field."""
         index, following = self.index, packet + 1
         if following == len(index.packet_sizes) or index.packet_flags[following] & STARTS_EDIT:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, pairwise
 from typing import Any
 
@@ -18,6 +19,7 @@ from videoarray._inference.batching import Batching, Labels
 from videoarray._model.identity import digest_of
 from videoarray._model.index import Ints
 from videoarray._model.pieces import Kind
+from videoarray._model.wording import frame_ranges
 from videoarray._pickled import stable
 from videoarray._planning.selecting import Frames, Selection, as_array, picked, slice_of
 from videoarray._reading.frame_reader import task_name
@@ -142,7 +144,10 @@ def apply_block(
         numbers = known["frames"][needed.searchsorted(own)]
         results.append(
             outputs.one_array(
-                batching.call(func, batch, labels, keywords, numbers), numbers, how.overlap, kind
+                batching.call(func, batch, labels, keywords, partial(frame_ranges, numbers)),
+                numbers,
+                how.overlap,
+                kind,
             )
         )
     return results[0] if len(results) == 1 else np.concatenate(results)

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from videoarray._model.index import Ints
 from videoarray._model.options import whole_number
-from videoarray._model.wording import frame_ranges
 from videoarray._reading.opened_video import Video
 from videoarray._runtime.buffers import BUFFERS
 
@@ -86,11 +85,21 @@ def labels(video: Video, frames: Ints, keywords: tuple[str, ...]) -> Labels:
 
 
 def call(
-    func: Callable[..., Any], batch: NDArray[Any], known: Labels, keywords: tuple[str, ...], own: Ints
+    func: Callable[..., Any],
+    batch: NDArray[Any],
+    known: Labels,
+    keywords: tuple[str, ...],
+    where: Callable[[], str],
 ) -> Any:
-    """Call the function with the labels that it asks for. An exception gets a note of its `own` frames."""
+    """Call the function with the labels that it asks for. An exception gets a note of `where` it was."""
     try:
         return func(batch, **{name: known[name] for name in keywords})
     except Exception as error:
-        error.add_note(f"func raised this for {frame_ranges(own)}")
+        error.add_note(f"func raised this for {where()}")
         raise
+
+
+def filled(batch: NDArray[Any], known: Labels, extra: int) -> tuple[NDArray[Any], Labels]:
+    """The batch and its labels, with the last frame `extra` more times."""
+    rows = np.minimum(np.arange(len(batch) + extra), len(batch) - 1)
+    return (batch[rows], {name: values[rows] for name, values in known.items()}) if extra else (batch, known)

@@ -1,4 +1,4 @@
-"""What one process holds for each call of `map_frames`: the model, and the signal to stop."""
+"""What one process holds for each call of a job: the model, and the signal to stop."""
 
 import asyncio
 import contextlib

@@ -51,7 +51,7 @@ class GraphFeed:
     graph: dict[Any, Any]
     keys: list[Any]
     rows: Ints
-    token: str  # of the video whose damage the result's status shows
+    excerpt: Excerpt  # of the video whose damage the result's status shows
 
     def batches(
         self, how: Batching, rows: Ints, threads: int, damage: policy.Damage
@@ -72,7 +72,7 @@ class GraphFeed:
 
         for wanted in self.keys:
             stack = [wanted]
-            with policy.gathered(self.token, damage):
+            with policy.gathered(self.excerpt.reader.token, damage):
                 while wanted not in values:
                     task = self.graph[stack[-1]]
                     if missing := [key for key in task.dependencies if key not in values]:

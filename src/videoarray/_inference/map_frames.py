@@ -1,10 +1,8 @@
 """`map_frames`: check the arguments, plan the tasks, run what is missing, and label the result."""
 
-import os
 import uuid
 import warnings
 from collections.abc import Callable
-from dataclasses import asdict
 from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
@@ -14,25 +12,29 @@ from numpy.typing import ArrayLike
 
 from videoarray._inference.batching import Batching, keywords_of, labels
 from videoarray._inference.calls import Code
-from videoarray._inference.columns import columns
-from videoarray._inference.outputs import agreeing, merged
-from videoarray._inference.schedule import Call, Work, run_tasks
+from videoarray._inference.columns import Rows, frame_coordinates, frame_variables, latest
+from videoarray._inference.frame_task import Run, run_frames
+from videoarray._inference.jobs import Done, check_arguments
+from videoarray._inference.outputs import merged
+from videoarray._inference.schedule import Call, run_tasks
 from videoarray._inference.subjects import Subject, frames_of, subject_of
 from videoarray._inference.tally import tally
-from videoarray._inference.task import Input, Job
+from videoarray._inference.task import Job
 from videoarray._model import identity
 from videoarray._model.identity import digest_of
 from videoarray._model.index import Ints
-from videoarray._model.options import PathLike
+from videoarray._model.options import StoreLike
 from videoarray._model.pieces import Column, Piece, Schema
 from videoarray._model.wording import frame_ranges, printable
 from videoarray._planning.runs import split
 from videoarray._planning.selecting import Frames, Selection, as_array
-from videoarray._reading import policy
+from videoarray._reading import evidence, policy
 from videoarray._reading.frame_reader import task_name
 from videoarray._reading.opened_video import Video
 from videoarray._scanning.upgrade import was_misread
-from videoarray._stores.results import ResultStore
+from videoarray._stores import joining, zarr_files
+from videoarray._stores.results import FORMAT_VERSION, RECORD, ResultStore
+from videoarray._stores.zarr_files import Node
 
 if TYPE_CHECKING:
     import xarray
@@ -45,12 +47,14 @@ MOST_TASK_FRAMES = 1024
 def map_frames(
     func: Callable[..., Any],
     video: Any,
-    store: PathLike | None = None,
+    store: StoreLike | None = None,
     *,
     batch_size: int = 32,
     setup: Callable[[], Any] | None = None,
     frames: slice | ArrayLike | None = None,
     overlap: tuple[int, int] = (0, 0),
+    pad: bool = False,
+    version: str | None = None,
     resume: bool = False,
     overwrite: bool = False,
     progress: bool = True,
@@ -64,13 +68,14 @@ def map_frames(
     func : callable
         ``func(batch)``, or ``func(batch, state)`` with `setup`. It returns one output (the variable
         ``result``) or a dict of them. An array has one row a frame. A list with one array a frame is ragged:
-        it is stored on the dimension ``<name>_row``, with the coordinate ``<name>_frame``. Batches may be
-        short, and come in any order and from several threads. If it has a required keyword-only parameter
-        ``frames``, ``times`` or ``source``, it gets the number, the time or the file of each frame.
+        it is stored on the dimension ``<name>_row``, with the coordinate ``<name>_frame``. The keys of a list
+        of dicts share one such dimension. Batches may be short, and come in any order and from several
+        threads. If it has a required keyword-only parameter ``frames``, ``times`` or ``source``, it gets the
+        number, the time or the file of each frame.
     video : source, VideoArray or array
         The array from `imread` or `to_xarray`, or a selection or frame-by-frame result of one.
-    store : str or Path, optional
-        A path or URL where finished work is saved as it goes, as Zarr.
+    store : str, Path or zarr Store, optional
+        Where finished work is saved as it goes, as Zarr.
     batch_size : int
     setup : callable, optional
         Makes the state, once a worker process.
@@ -79,6 +84,10 @@ def map_frames(
     overlap : (int, int)
         How many neighbouring frames to put before and after each batch, repeated at the ends of `video`. They
         get no rows in the result: `func` may leave theirs out, or they are dropped.
+    pad : bool
+        Make every batch full by repeating its last frame, and drop the extra rows.
+    version : str, optional
+        Names the model. Resuming under another is refused.
     resume : bool
         Do only what `store` lacks.
     overwrite : bool
@@ -91,61 +100,74 @@ def map_frames(
     xarray.Dataset
         With coordinates ``time`` and ``frame``, and ``status``: 0 good, 1 concealed, 2 missing.
     """
-    from videoarray._stores.stored_dataset import open_stored  # it imports xarray, which is slow
+    from videoarray._stores import stored_dataset  # it imports xarray, which is slow
 
     how = Batching.checked(batch_size, overlap)
-    _check_arguments(func, setup, store, resume, overwrite)
+    check_arguments(func, setup, store, version, resume, overwrite)
     subject = subject_of(video, how)
     opened, how = subject.video, how._replace(length=len(subject.frames))
     wanted, order = _chosen_rows(frames, subject.chosen)
-    rows, results = as_array(wanted), None
-    numbers, terms = frames_of(subject, rows), _terms(subject, rows[order], how)
+    numbers, results, root = frames_of(subject, as_array(wanted)), None, None
+    known = frame_coordinates(numbers[order], opened.times[numbers[order]], opened.options.first_date)
+    in_hand = {name: column.rows(0, len(order)) for name, column in known.items()}
     if store is not None:
-        place = opened.places[0].beside(os.fspath(store), opened.options.storage_options)
-        results = ResultStore.open(place, terms, opened.places, resume=resume, overwrite=overwrite)
-    if (
-        results
-        and any(was_misread(i, opened.options.pixels) for i in opened.indexes)
-        and results.is_from_first_release()
+        terms = partial(_terms, subject, as_array(wanted)[order], how, version)
+        results, root = _open_store(store, opened, terms, resume, overwrite)
+    if results and results.record["complete"]:
+        _check_evidence(
+            results, opened, lambda: zarr_files.read_record(results.place / RECORD).get("notes", [])
+        )
+    else:
+        done = Done(results, lambda piece: numbers[piece.start : piece.stop], verify=True)
+        if results:
+            _check_evidence(results, opened, lambda: [note for piece in done.pieces for note in piece.notes])
+        keywords, call_id = keywords_of(func), task_name("map_frames", opened.reader, uuid.uuid4())
+        runs = _plan(subject, wanted, done, how, keywords)
+        job = Job(call_id, how, keywords, bool(pad), tuple(known), results, done.schema, len(runs))
+        _run(job, (func, setup), runs, done, len(numbers), printable(opened.short_name), progress)
+
+        def gather(pieces: list[Piece]) -> dict[str, Column]:
+            schema: Schema | None = None
+            for piece in pieces:
+                schema = merged(schema, piece.schema, numbers[piece.start : piece.stop])
+            owners, places = latest(pieces, len(numbers))
+            rows = Rows(pieces, owners[order], places[order], done.load, "time")
+            in_hand["status"] = rows.values("status", "uint8")
+            return frame_variables(rows, schema or {}, known)
+
+        if results is None:
+            attributes = {"source": opened.name, "complete": 1}
+            return _warned(
+                stored_dataset.of_columns(gather(done.pieces), attributes, may_be_lazy=False), opened
+            )
+        if not (root := joining.finish(results, done.pieces, gather, {"source": opened.name})):
+            in_hand.pop("status", None)  # another call's pieces were joined
+    return _warned(stored_dataset.open_stored(results, root, in_hand, tidy=True), opened)
+
+
+def _open_store(
+    store: StoreLike, video: Video, terms: Callable[[int], Node], resume: bool, overwrite: bool
+) -> tuple[ResultStore, Node | None]:
+    place = video.places[0].beside(store, video.options.storage_options)
+    results, root = ResultStore.open(
+        place, terms(FORMAT_VERSION), video.places, resume=resume, overwrite=overwrite
+    )
+    results.check_job(terms(results.record["format_version"]))
+    if "reader_version" not in results.record and any(
+        was_misread(i, video.options.pixels) for i in video.indexes
     ):
         warnings.warn(
-            f"{results.place} was computed by a videoarray that may have misread {opened.name}. "
+            f"{place} was computed by a videoarray that may have misread {video.name}. "
             "Pass overwrite=True to compute it again.",
             RuntimeWarning,
-            stacklevel=2,
+            stacklevel=3,
         )
-    if results and results.is_complete():
-        return _warned(open_stored(results), opened)
-
-    done = _Done(numbers, results)
-    keywords = keywords_of(func)
-    tasks = _plan(subject, wanted, done.pieces, how, keywords)
-    call_id = task_name("map_frames", opened.reader, uuid.uuid4())
-    job = Job(call_id, how, keywords, results, done.schema, len(tasks))
-    _run(job, (func, setup), tasks, done, printable(opened.short_name), progress)
-
-    def gather(pieces: list[Piece], load: Callable[[Piece, str], Any]) -> dict[str, Column]:
-        schema: Schema | None = None
-        for piece in pieces:
-            schema = merged(schema, piece.schema, numbers[piece.start : piece.stop])
-        return columns(pieces, schema or {}, rows, order, numbers, opened.times, load)
-
-    if results is None:
-        variables = gather(done.pieces, lambda piece, name: piece.arrays[name])
-        return _warned(_in_memory(variables, {"source": opened.name, "complete": 1}), opened)
-    results.finish(terms, done.pieces, partial(gather, load=results.load), {"source": opened.name})
-    return _warned(open_stored(results), opened)
+    return results, root
 
 
-def _check_arguments(func: object, setup: object, store: object, resume: bool, overwrite: bool) -> None:
-    if not callable(func) or not (setup is None or callable(setup)):
-        raise TypeError("func, which comes first, and setup must be functions")
-    if not isinstance(store, str | os.PathLike | None):
-        raise TypeError(f"store must be a path, a URL or None, not {type(store).__name__}")
-    if resume and overwrite:
-        raise ValueError("resume and overwrite exclude each other")
-    if resume and store is None:
-        raise ValueError("resume=True needs a store")
+def _check_evidence(results: ResultStore, video: Video, notes: Callable[[], list[Any]]) -> None:
+    if any(map(evidence.is_needed, video.streams)) and not evidence.holds(video.reader, notes()):
+        raise results.refusal("video")
 
 
 def _chosen_rows(frames: Any, chosen: Frames) -> tuple[Frames, Ints]:
@@ -160,84 +182,54 @@ def _chosen_rows(frames: Any, chosen: Frames) -> tuple[Frames, Ints]:
     return wanted, order if reorder is None else order[reorder]
 
 
-def _terms(subject: Subject, rows: Ints, how: Batching) -> dict[str, Any]:
-    """What must be the same to resume. A refusal names the first that is not."""
+def _terms(subject: Subject, rows: Ints, how: Batching, version: str | None, format: int) -> Node:
+    """What must be the same to resume a store of this format. A refusal names the first that is not."""
     video = subject.video
+    id = video.id if format == 1 else video.fingerprint
     return {
-        "video": video.id,
-        "query in the video's URL": identity.query_id(video.contents),
-        "set of options": {**asdict(video.options.pixels), "stream": video.indexes[0].header.stream_position},
-        "numbering of frames": identity.frames_id(video.contents, video.indexes, video.options.pixels),
+        "function": "map_frames",
+        "video": id,
+        "query in the video's URL": identity.query_id(video.contents) if format == 1 else None,
+        "set of options": {**video.options.pixels.terms, "stream": video.indexes[0].header.stream_position},
+        "numbering of frames": identity.frames_id(id, video.indexes, video.options.pixels),
         "set of timestamps": digest_of(video.times.astype("<f8").tobytes()),
+        "first date": video.options.first_date and list(video.options.first_date),
         "selection of frames": digest_of(rows.astype("<i8").tobytes(), *filter(None, [subject.signature])),
         "overlap": list(how.overlap),
-        "batch_size": how.size,
+        "version": version,
     }
 
 
-class _Done:
-    """The pieces so far, all checked to be of one schema."""
-
-    def __init__(self, frames: Ints, store: ResultStore | None) -> None:
-        self.frames, self.store = frames, store
-        self.pieces: list[Piece] = []
-        self.schema: Schema | None = None
-        if store:
-            self.add(agreeing(store.pieces()))
-
-    def add(self, pieces: list[Piece]) -> None:
-        for piece in pieces:
-            try:
-                self.schema = merged(self.schema, piece.schema, self.frames[piece.start : piece.stop])
-            except ValueError as error:
-                first = self.pieces[0]
-                error.add_note(f"The others include {frame_ranges(self.frames[first.start : first.stop])}.")
-                raise
-            self.pieces.append(self.store.save(piece) if self.store and piece.arrays else piece)
-
-
-def _plan(
-    subject: Subject, rows: Frames, done: list[Piece], how: Batching, keywords: tuple[str, ...]
-) -> list[Work]:
+def _plan(subject: Subject, rows: Frames, done: Done, how: Batching, keywords: tuple[str, ...]) -> list[Run]:
     """Runs of whole GOPs, less what is done. Pieces end where batches do, so the batches stay the same."""
-    missing = np.ones(len(rows), bool)
-    for piece in done:
-        missing[piece.start : piece.stop] = False
+    missing = latest(done.pieces, len(rows))[0] < 0
     target = max(how.size, min(MOST_TASK_FRAMES, len(rows) // TASKS_OF_A_SHORT_VIDEO))
-    edges = np.union1d(split(rows, subject.gop_starts(), target), np.flatnonzero(np.diff(missing)) + 1)
-    tasks = []
-    for start, stop in pairwise(edges.tolist()):
+    edges, frames = split(rows, subject.gop_starts(), target), frames_of(subject, as_array(rows))
+    if len(rows) and np.ptp(frames) >= len(rows) and not any(how.overlap):
+        # The GOPs of a sparse selection hold few frames each, so runs are cut where batches end.
+        edges = np.minimum(-(-edges // how.size) * how.size, len(rows))
+    runs = []
+    for start, stop in pairwise(np.union1d(edges, np.flatnonzero(np.diff(missing)) + 1).tolist()):
         if missing[start]:
             needed = how.needed(as_array(rows[start:stop]))
-            source = Input(
-                subject.feed(needed, how), labels(subject.video, frames_of(subject, needed), keywords)
+            known = labels(subject.video, frames_of(subject, needed), (*keywords, "times"))
+            runs.append(
+                Run(start, rows[start:stop], subject.feed(needed, how), known, done.store is not None)
             )
-            tasks.append((source, start, rows[start:stop]))
-    return tasks
+    return runs
 
 
-def _run(job: Job, code: Code, tasks: list[Work], done: _Done, label: str, progress: bool) -> None:
-    total = len(done.frames)
-    with tally(label, total, total - sum(len(frames) for *_, frames in tasks), progress) as report:
+def _run(job: Job, code: Code, runs: list[Run], done: Done, total: int, label: str, progress: bool) -> None:
+    with tally(label, total, total - sum(len(run.rows) for run in runs), progress) as report:
 
-        def receive(pieces: list[Piece]) -> None:
+        def receive(pieces: list[Piece]) -> list[Run]:
             done.add(pieces)
             if pieces:
                 report(pieces[0].start, pieces[-1].stop - pieces[0].start)
+            return []
 
-        if tasks:
-            run_tasks(Call(job, code, tasks, report, receive))
-
-
-def _in_memory(variables: dict[str, Column], attributes: dict[str, Any]) -> "xarray.Dataset":
-    import xarray
-
-    data, coordinates = {}, set()
-    for name, column in variables.items():
-        own = dict(column.attributes)
-        coordinates.add(own.pop("coordinates", "frame"))
-        data[name] = (column.dimensions, column.rows(0, column.shape[0]), own)
-    return xarray.Dataset(data, attrs=attributes).set_coords(coordinates)
+        if runs:
+            run_tasks(Call(job, code, run_frames, runs, report, receive))
 
 
 def _warned(result: "xarray.Dataset", video: Video) -> "xarray.Dataset":

@@ -34,9 +34,10 @@ class Processed:
 
     def __init__(self, video: Video, array: Any, frames: Frames) -> None:
         from videoarray._views.frame_array import signature_of
+        from videoarray._views.selections import own_frames
 
         self.video, self.chosen, self.frames = video, range(len(array)), frames
-        self.signature, self._array = signature_of(array, {}), array
+        self.signature, self._array = signature_of(array, {"own": own_frames(video.reader, frames)}), array
         self._constants: dict[str, Any] = {}  # such as a background, which is computed once for all tasks
 
     def gop_starts(self) -> Ints:
@@ -53,7 +54,10 @@ class Processed:
         keys = [(array.name, block, *[0] * (array.ndim - 1)) for block in range(array.numblocks[0])]
         with dask.config.set({"optimization.fuse.active": True}):  # which also makes every task callable
             graph = array.__dask_optimize__(array.dask, keys)
-        return GraphFeed(dict(graph), keys, needed, self.video.reader.token)
+        frames = frames_of(self, needed)
+        return GraphFeed(
+            dict(graph), keys, needed, Excerpt(self.video.reader, int(frames.min()), int(frames.max()))
+        )
 
 
 Subject = Whole | Processed

@@ -7,12 +7,16 @@ from collections.abc import Callable, Iterator
 from videoarray._runtime.progress import progress_bar
 
 DRAW_SECONDS = 0.2
-Report = Callable[[int, int], None]  # a task's start, and how many of its frames are done
+Report = Callable[[int, int], None]  # a task's key, and how many of its frames are done
 
 
 @contextlib.contextmanager
-def tally(label: str, total: int, initial: int, show: bool) -> Iterator[Report]:
+def tally(
+    label: str, total: int, initial: int, show: bool, videos: Callable[[], int] | None = None
+) -> Iterator[Report]:
     """A progress bar, and a function that reports to it: from any thread, late or twice.
+
+    With `videos`, which gives the number that are done, the bar counts those and shows the frames beside it.
 
     The bar is drawn by a thread of this call, because Jupyter puts a thread's output in the cell that started
     it, and dask's threads belong to earlier cells.
@@ -30,12 +34,14 @@ def tally(label: str, total: int, initial: int, show: bool) -> Iterator[Report]:
             is_last = ended.wait(DRAW_SECONDS)
             with lock:
                 done = initial + sum(counts.values())
-            bar.update(done - bar.n)
+            if videos:
+                bar.set_postfix_str(f"{done} frames", refresh=False)
+            bar.update((videos() if videos else done) - bar.n)
 
     if not show:
         yield report
         return
-    with progress_bar(label, total, initial=initial) as bar:
+    with progress_bar(label, total, "videos" if videos else "frames", initial=initial, miniters=0) as bar:
         drawer = threading.Thread(target=keep_drawing, name="videoarray-progress", daemon=True)
         drawer.start()
         try:

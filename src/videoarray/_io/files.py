@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from videoarray._io import zarr_stores
 from videoarray._io.place import Place, turn
-from videoarray._io.remote import ranges
+from videoarray._io.remote import ranges, s3
 
 PARTIAL = ".partial"
 RENAME_PAUSES_SECONDS = (0.001, 0.01, 0.1)
@@ -21,7 +22,8 @@ class Fence(NamedTuple):
 
     The file is staged inside the store, `check` confirms that the store is still the writer's, and the file
     is moved to its place. Whoever takes the store over deletes what is staged. So either `check` raises, or
-    the move raises FileNotFoundError, or the file is in place before the new owner begins.
+    the move raises FileNotFoundError, or the file is in place before the new owner begins. A zarr Store
+    cannot move a file, so there the check comes just before the write.
     """
 
     folder: Place
@@ -30,6 +32,8 @@ class Fence(NamedTuple):
 
 
 def get(place: Place) -> bytes | None:
+    if place.store:
+        return zarr_stores.get(place.store, place)
     try:
         if place.local:
             with open(place.url, "rb", buffering=0) as file:
@@ -43,14 +47,28 @@ def get(place: Place) -> bytes | None:
         raise
 
 
-def put(place: Place, *parts: bytes | memoryview, replace: bool = True, fence: Fence | None = None) -> None:
-    """Write a file atomically. Without `replace`, a file that is already there stays."""
-    if fence:
+def put(place: Place, *parts: bytes | memoryview, fence: Fence | None = None) -> None:
+    """Write a file atomically."""
+    if place.store:
+        if fence:
+            fence.check()
+        zarr_stores.put(place.store, place, b"".join(parts), replace=True)
+    elif fence:
         _put_fenced(place, parts, fence)
     elif place.local:
-        _put_local(place, parts, replace)
-    elif replace or get(place) is None:
-        place.call(lambda filesystem, path: _upload(filesystem, path, b"".join(parts), replace))
+        _put_local(place, parts, replace=True)
+    else:
+        place.call(lambda filesystem, path: _upload(filesystem, path, b"".join(parts), replace=True))
+
+
+def create(place: Place, data: bytes) -> bool:
+    """Write a file atomically unless one is there. False if one was, or if a retry makes it seem so."""
+    if place.store:
+        zarr_stores.put(place.store, place, data, replace=False)
+        return get(place) == data
+    if place.local:
+        return _put_local(place, (data,), replace=False)
+    return place.call(lambda filesystem, path: _upload(filesystem, path, data, replace=False))
 
 
 def _put_fenced(place: Place, parts: tuple[bytes | memoryview, ...], fence: Fence) -> None:
@@ -74,7 +92,9 @@ def _move(staged: Place, place: Place) -> None:
 
     def move(filesystem: Any, path: str) -> None:
         if filesystem.async_impl:
-            filesystem.cp_file(path, target)
+            s3.copy(filesystem, path, target) if place.protocol in s3.PROTOCOLS else filesystem.cp_file(
+                path, target
+            )
             with contextlib.suppress(OSError):
                 filesystem.rm_file(path)
         else:
@@ -84,7 +104,7 @@ def _move(staged: Place, place: Place) -> None:
     staged.call(move)
 
 
-def _put_local(place: Place, parts: tuple[bytes | memoryview, ...], replace: bool) -> None:
+def _put_local(place: Place, parts: tuple[bytes | memoryview, ...], replace: bool) -> bool:
     if not os.path.isdir(folder := os.path.dirname(place.url)):
         os.makedirs(folder, exist_ok=True)
     partial = os.path.join(folder, f".{uuid.uuid4().hex}{PARTIAL}")
@@ -94,8 +114,11 @@ def _put_local(place: Place, parts: tuple[bytes | memoryview, ...], replace: boo
         if not replace:
             with contextlib.suppress(OSError):  # it exists, or the filesystem has no hard links
                 os.link(partial, place.url)
-        if replace or not os.path.exists(place.url):
-            _rename(partial, place.url)
+                return True
+            if os.path.exists(place.url):
+                return False
+        _rename(partial, place.url)
+        return True
     finally:
         with contextlib.suppress(OSError):
             os.remove(partial)
@@ -110,18 +133,26 @@ def _rename(partial: str, path: str) -> None:
     os.replace(partial, path)
 
 
-def _upload(filesystem: Any, path: str, data: bytes, replace: bool) -> None:
+def _upload(filesystem: Any, path: str, data: bytes, replace: bool) -> bool:
     if not filesystem.async_impl:  # object stores have no folders
         filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
     if not replace:
         with contextlib.suppress(OSError, TypeError, NotImplementedError):  # it exists, or the store can't
             filesystem.pipe_file(path, data, mode="create")
-    if replace or not filesystem.exists(path):
-        filesystem.pipe_file(path, data)
+            return True
+        filesystem.invalidate_cache()
+        if filesystem.exists(path):
+            return False
+    filesystem.pipe_file(path, data)
+    return True
 
 
 def children(place: Place, *, partial: bool = False) -> list[str]:
     """The names in a folder, or none if there is no such folder. Unfinished writes only with `partial`."""
+    if place.store:
+        return [
+            name for name in zarr_stores.children(place.store, place) if partial or not name.endswith(PARTIAL)
+        ]
     if place.local and os.path.isfile(place.url):
         return [place.basename]
     try:
@@ -133,26 +164,67 @@ def children(place: Place, *, partial: bool = False) -> list[str]:
     return [name for name in names if partial or not name.endswith(PARTIAL)]
 
 
+def is_empty(place: Place) -> bool:
+    """True if there is no file, and no folder with anything but unfinished writes."""
+    if place.protocol in s3.PROTOCOLS and not place.store:
+        return all(name.endswith(PARTIAL) for name in place.call(s3.first_names))
+    return not children(place)
+
+
 def _listing(filesystem: Any, path: str) -> list[str]:
     filesystem.invalidate_cache(path)
     return [name.rstrip("/").rpartition("/")[2] for name in filesystem.ls(path, detail=False)]
 
 
+def tree(place: Place) -> list[str]:
+    """The paths of all files in and under a folder, in one listing."""
+    if place.store:
+        return zarr_stores.tree(place.store, place)
+    if place.local:
+        walked = ((Path(folder).relative_to(place.url), names) for folder, _, names in os.walk(place.url))
+        return [(folder / name).as_posix() for folder, names in walked for name in names]
+
+    def find(filesystem: Any, path: str) -> list[str]:
+        filesystem.invalidate_cache()
+        return [name[len(path.rstrip("/")) + 1 :] for name in filesystem.find(path)]
+
+    return place.call(find)
+
+
+def remove_files(folder: Place, paths: list[str]) -> None:
+    """Delete some of the files that `tree` gave, with the folders that they are in."""
+    if not _has_folders(folder) and not folder.store:  # in one request
+        if paths:
+            folder.call(lambda filesystem, root: filesystem.rm([f"{root}/{path}" for path in paths]))
+        return
+    for name in sorted({path.split("/")[0] for path in paths}, key=lambda name: name == "zarr.json"):
+        remove(folder / name)
+
+
+def remove_if_empty(*folders: Place) -> None:
+    for folder in folders:
+        if folder.store and not children(folder, partial=True):
+            remove(folder)
+    for folder in filter(_has_folders, folders):
+        filesystem, path = folder.connect()
+        with contextlib.suppress(OSError), turn(filesystem):
+            filesystem.rmdir(path)
+
+
+def _has_folders(place: Place) -> bool:
+    return place.local or not (place.store or place.connect()[0].async_impl)
+
+
 def remove(place: Place) -> None:
     """Delete a file or a folder, though others may be deleting it too."""
+    if place.store:
+        return zarr_stores.remove(place.store, place, is_file=place.key.endswith("zarr.json"))
     if not place.local:
         with contextlib.suppress(FileNotFoundError):
             place.call(lambda filesystem, path: filesystem.rm(path, recursive=True))
     while place.local and os.path.lexists(place.url):
         with contextlib.suppress(FileNotFoundError):
             shutil.rmtree(place.url) if os.path.isdir(place.url) else os.remove(place.url)
-
-
-def remove_if_empty(folder: Place) -> None:
-    filesystem, path = folder.connect()
-    if not filesystem.async_impl:  # object stores have no folders
-        with contextlib.suppress(OSError), turn(filesystem):
-            filesystem.rmdir(path)
 
 
 def check_spared(inputs: Iterable[Place], output: Place) -> None:

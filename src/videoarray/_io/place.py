@@ -12,10 +12,12 @@ from typing import Any, TypeVar
 import fsspec
 from dask.tokenize import tokenize
 from fsspec.asyn import AsyncFileSystem
+from zarr.abc.store import Store
 
 from videoarray._io.queries import has_query
 from videoarray._io.remote.event_loops import note_loop_of
 from videoarray._io.retries import with_retries
+from videoarray._model.options import StoreLike
 from videoarray._model.wording import printable
 from videoarray._runtime.forking import after_fork
 
@@ -26,15 +28,21 @@ _ARCHIVES = ("zip", "tar", "libarchive")
 
 @dataclass(frozen=True)
 class Place:
-    """An absolute local path, or an fsspec URL with its options."""
+    """An absolute local path, an fsspec URL with its options, a key in a zarr Store, or bytes in memory."""
 
     url: str = field(repr=False)
     local: bool
     options: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
     options_token: str = field(default="", repr=False)
+    holder: Store | bytes | None = field(default=None, repr=False, compare=False)
+    key: str = ""  # within a Store
 
     @classmethod
-    def parse(cls, text: str, storage_options: Mapping[str, Any]) -> "Place":
+    def parse(cls, where: StoreLike, storage_options: Mapping[str, Any]) -> "Place":
+        if isinstance(where, Store):
+            label = type(where).__name__ if "\n" in str(where) else str(where)
+            return cls(label, False, {}, str(id(where)), where)
+        text = os.fsdecode(where)
         if text.startswith(("file://", "local://")):
             return cls(os.path.abspath(fsspec.core.url_to_fs(text)[1]), True)
         if not _URL.match(text) or os.path.exists(text):
@@ -48,13 +56,18 @@ class Place:
 
     def plain(self) -> tuple[Any, ...]:
         """The arguments that make this place again, for a pickle."""
-        return self.url, self.local, self.options, self.options_token
+        return self.url, self.local, self.options, self.options_token, self.holder, self.key
 
-    def beside(self, text: str, storage_options: Mapping[str, Any]) -> "Place":
+    @property
+    def store(self) -> Store | None:
+        return self.holder if isinstance(self.holder, Store) else None
+
+    def beside(self, where: StoreLike, storage_options: Mapping[str, Any]) -> "Place":
         """Another place for the same job. Options meant for one protocol are not handed to another."""
         by_protocol = all(key in fsspec.available_protocols() for key in storage_options)
-        shared = by_protocol or self.local or text.split("://")[0] == self.url.split("://")[0]
-        return Place.parse(text, storage_options if shared else {})
+        is_alike = str(where).split("://")[0] == self.url.split("://")[0]
+        shared = by_protocol or self.local or self.holder is not None or is_alike
+        return Place.parse(where, storage_options if shared else {})
 
     @property
     def name(self) -> str:
@@ -89,6 +102,8 @@ class Place:
     def __truediv__(self, child: str) -> "Place":
         if self.local:
             return Place(os.path.join(self.url, *child.split("/")), True)
+        if self.store:
+            return replace(self, url=f"{self.url}/{child}", key=f"{self.key}/{child}".strip("/"))
         return self.edited(lambda path: f"{path.rstrip('/')}/{child}" if path else child)
 
     def edited(self, change: Callable[[str], str]) -> "Place":

@@ -6,45 +6,78 @@ costs microseconds and leaves nothing to leak, to lock or to share across a fork
 
 import os
 import stat
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, cast
 
 from videoarray._io import queries
+from videoarray._io.checksums import span_of
 from videoarray._io.place import Place
 from videoarray._io.remote import ranges
 from videoarray._io.remote.byte_cache import BYTE_CACHE
 from videoarray._io.retries import LASTING, attempts
 from videoarray._model.errors import VideoError
-from videoarray._model.identity import Content, digest_of, token_of
+from videoarray._model.identity import LATER_VERSION, Checksums, Content, Span, digest_of, token_of
 from videoarray._model.lazy import cached_property
 from videoarray._runtime.look_ahead import map_in_order
 
 END_BYTES = 2**18
 SAMPLE_BYTES = 4096
 SAMPLES = 16
+SMALL_BYTES = 2**23  # such a file is fetched and checksummed whole. Fingerprints depend on it
 REQUESTS, BATCH_RANGES = 16, 256
 
 
 @dataclass(frozen=True)
 class Source:
-    """One version of one file."""
+    """One version of one file. A file whose time or ETag differs is read if it passes the `checksums`."""
 
     place: Place
     content: Content
+    checksums: Checksums = field(default=Checksums(), compare=False)
+    was_sent: bool = False  # from another process, so the path may lead to a copy here
+    tap: Callable[[int, bytes], None] | None = field(default=None, compare=False)  # is shown what is read
 
     @classmethod
-    def open(cls, place: Place) -> "Source":
-        if place.local:
-            status = os.stat(place.url)
-            if not stat.S_ISREG(status.st_mode):
-                raise VideoError(f"{place}: not a regular file. Save a pipe or a device to a file first.")
-            content = Content(status.st_size, str(status.st_mtime_ns))
-        else:
-            content = Content(*ranges.stat(place)[1:])
-        content = content._replace(samples=cls(place, content)._samples())
-        links = [] if place.local else place.url.split("::")
-        selectors = [pair for link in links for pair in queries.selectors(link)]
-        return cls(place, content._replace(query=digest_of(content.id, selectors) if selectors else ""))
+    def open(cls, place: Place, meanwhile: Callable[[], object] = tuple) -> "Source":
+        """`meanwhile` runs beside the request for the end of a large remote file."""
+        if isinstance(data := place.holder, bytes):
+            ends = digest_of(*(data[start:stop] for start, stop in _ends(len(data), SAMPLE_BYTES)))
+            return cls(place, Content(len(data), "", place.options_token, ends=ends))
+        if not place.local:
+            return cls._open_remote(place, meanwhile)
+        status = os.stat(place.url)
+        if not stat.S_ISREG(status.st_mode):
+            raise VideoError(f"{place}: not a regular file. Save a pipe or a device to a file first.")
+        content = Content(status.st_size, str(status.st_mtime_ns), inode=status.st_ino)
+        blocks = cls(place, content)._read_local(_ends(content.size, SAMPLE_BYTES) + _samples(content.size))
+        return cls(place, content._replace(ends=digest_of(*blocks[:2]), samples=digest_of(*blocks[2:])))
+
+    @classmethod
+    def _open_remote(cls, place: Place, meanwhile: Callable[[], object]) -> "Source":
+        """Two requests: for the start, and for the end or all the rest."""
+        head = rest = ranges.begin(place, SAMPLE_BYTES)
+        size, first, start = head.size, head.data, len(head.data)
+        if size > SMALL_BYTES:
+            start = size - SAMPLE_BYTES
+            jobs: list[Callable[[], object]] = [partial(ranges.fetch, place, start, size), meanwhile]
+            rest, _ = cast(list[Any], map_in_order(lambda job: job(), jobs, 2))
+        elif size > start:
+            rest = ranges.fetch(place, start, size)
+            if rest.version not in (head.version, None):  # so that both parts are surely of one file
+                head = rest = ranges.fetch(place, start := 0, size)
+                first = head.data[:SAMPLE_BYTES]
+        if rest.size != size:
+            raise VideoError(f"{place}: the file changed while it was opened. Open it again.")
+        samples = digest_of(first, rest.data[-SAMPLE_BYTES:][-(size - len(first)) :] * (size > len(first)))
+        content = Content(size, head.version or "", samples, ends=samples)
+        if selectors := [pair for link in place.url.split("::") for pair in queries.selectors(link)]:
+            content = content._replace(query=digest_of(content.id, selectors))
+        source = cls(place, content)
+        BYTE_CACHE.keep(source.token, 0, first)
+        BYTE_CACHE.keep(source.token, size - len(rest.data), rest.data)
+        return source
 
     @cached_property
     def size(self) -> int:
@@ -52,22 +85,28 @@ class Source:
 
     @cached_property
     def token(self) -> str:
-        return token_of(self.place.url, self.place.options_token, self.content.id)
+        return token_of(self.place.url, self.place.options_token, self.content.origin)
 
     def read(self, start: int, stop: int, reach: int = 0) -> bytes:
         """The bytes from `start` to `stop` or the end of the file. A remote request goes on to `reach`."""
         stop = min(stop, self.size)
         if not 0 <= start < stop:
             return b""
-        if self.place.local:
-            return self._read_local([(start, stop)])[0]
-        return BYTE_CACHE.read(self.token, start, stop, min(max(stop, reach), self.size), self._fetch)
+        if isinstance(self.place.holder, bytes):
+            data = self.place.holder[start:stop]
+        elif self.place.local:
+            data = self._read_local([(start, stop)])[0]
+        else:
+            data = BYTE_CACHE.read(self.token, start, stop, min(max(stop, reach), self.size), self._fetch)
+        if self.tap:
+            self.tap(start, data)
+        return data
 
     def read_each(self, ranges: Iterable[tuple[int, int]]) -> Iterator[bytes]:
         """Many small ranges inside the file: with one open for each batch, or with concurrent requests."""
-        wanted = list(ranges)
+        wanted, untapped = list(ranges), replace(self, tap=None)
         if not self.place.local:
-            yield from map_in_order(lambda span: self.read(*span), wanted, REQUESTS)
+            yield from map_in_order(lambda span: untapped.read(*span), wanted, REQUESTS)
             return
         for first in range(0, len(wanted), BATCH_RANGES):
             yield from self._read_local(wanted[first : first + BATCH_RANGES])
@@ -75,12 +114,35 @@ class Source:
     def check_unchanged(self) -> None:
         """Raise if a local file has changed. A remote one is checked by every request."""
         if self.place.local:
-            status = os.stat(self.place.url)
-            self._check(status.st_size, str(status.st_mtime_ns))
+            self._check_local(os.stat(self.place.url))
 
-    def _check(self, size: int, version: str) -> None:
-        if (size, version) != self.content[:2]:
-            raise VideoError(f"{self.place}: the file changed after it was opened. Open it again.")
+    @cached_property
+    def _other_versions(self) -> set[str | None]:
+        """Times or ETags under which the file has shown the same content."""
+        return set()
+
+    def _changed(self) -> VideoError:
+        return VideoError(f"{self.place}: the file changed after it was opened. Open it again.")
+
+    def _check_local(self, status: os.stat_result) -> bool:
+        """True if the file is known as it is now, and False if that had to be shown first."""
+        version = str(status.st_mtime_ns)
+        if status.st_size == self.size and (
+            version == self.content.version or version in self._other_versions
+        ):
+            return True
+        may_be_copy = self.was_sent and self.checksums.spans and self.content.inode not in (0, status.st_ino)
+        if status.st_size != self.size or not (self.checksums.is_whole or may_be_copy):
+            raise self._changed()
+        now = Source.open(self.place)
+        if now.content.samples != self.content.samples or not now.passes(self.checksums.spans):
+            raise self._changed()
+        self._other_versions.add(now.content.version)
+        return False
+
+    def passes(self, spans: Iterable[Span]) -> bool:
+        """True if the file's bytes have these checksums."""
+        return all(span == span_of(self.read, *span[:2]) for span in spans)
 
     def _read_local(self, ranges: list[tuple[int, int]]) -> list[bytes]:
         """Read with retries, since network mounts fail in passing too. An error keeps its errno."""
@@ -100,7 +162,8 @@ class Source:
                 file.seek(start)
                 blocks.append(file.read(stop - start))
             status = os.fstat(file.fileno())
-        self._check(status.st_size, str(status.st_mtime_ns))
+        if not self._check_local(status):
+            return self._read_local_once(ranges)
         if sum(map(len, blocks)) != sum(stop - start for start, stop in ranges):
             raise OSError(f"{self.place}: a read gave fewer bytes than the file has")
         return blocks
@@ -108,17 +171,44 @@ class Source:
     def _fetch(self, start: int, stop: int) -> bytes:
         if start >= stop:
             return b""
-        reply = ranges.fetch(self.place, start, stop)
-        self._check(reply.size, reply.version)
-        return reply.data
+        # Once a reply came with another version or with none, whole spans are fetched, to be checked.
+        is_whole, is_wary = self.checksums.is_whole, bool(self._other_versions)
+        spans = self.checksums.within(start, stop) if is_whole and is_wary else ()
+        first, last = (min(start, spans[0][0]), max(stop, spans[-1][1])) if spans else (start, stop)
+        data, size, version = ranges.fetch(self.place, first, last)
+        if size != self.size:
+            raise self._changed()
+        if version != self.content.version and (
+            self.content.version or not str(version).startswith(LATER_VERSION)
+        ):
+            if not is_whole and version is not None and version not in self._other_versions:
+                self._check_replica()
+            self._other_versions.add(version)
+            if is_whole and not is_wary:
+                return self._fetch(start, stop)
+            if any(span != span_of(lambda a, b: data[a - first : b - first], *span[:2]) for span in spans):
+                raise self._changed()
+        if (first, last) != (start, stop):
+            BYTE_CACHE.keep(self.token, first, data)
+        return data[start - first : stop - first]
 
-    def _samples(self) -> str:
-        """A hash of samples of the content. Size and version alone can be the same for two files."""
-        end = min(self.size, END_BYTES if self.place.local else SAMPLE_BYTES)
-        ranges = [(0, end), (max(end, self.size - end), self.size)]
-        if not self.place.local:
-            return digest_of(*(self._fetch(*span) for span in ranges))
-        if self.size > 2 * END_BYTES:
-            starts = (self.size * i // (SAMPLES + 1) for i in range(1, SAMPLES + 1))
-            ranges += [(start, start + SAMPLE_BYTES) for start in starts]
-        return digest_of(*self._read_local(ranges))
+    def _check_replica(self) -> None:
+        """Web servers give one file several ETags and dates. Elsewhere, another version is another file."""
+        if self.place.protocol not in ("http", "https"):
+            raise self._changed()
+        ends = (
+            ranges.fetch(self.place, *end).data if end[0] < end[1] else b""
+            for end in _ends(self.size, SAMPLE_BYTES)
+        )
+        if digest_of(*ends) != self.content.samples:
+            raise self._changed()
+
+
+def _ends(size: int, most: int) -> list[tuple[int, int]]:
+    return [(0, end := min(size, most)), (max(end, size - end), size)]
+
+
+def _samples(size: int) -> list[tuple[int, int]]:
+    """The parts of a local file that are hashed. Size and time alone can be the same for two files."""
+    starts = [size * i // (SAMPLES + 1) for i in range(1, SAMPLES + 1) if size > 2 * END_BYTES]
+    return _ends(size, END_BYTES) + [(start, start + SAMPLE_BYTES) for start in starts]

@@ -8,10 +8,13 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from zarr.abc.store import Store
 
+from videoarray._model.dates import FirstDate
 from videoarray._model.index import Floats
 
 PathLike = str | os.PathLike[str]
+StoreLike = PathLike | Store
 FORMATS = (None, "rgb24", "bgr24", "rgba", "rgb48", "gray", "gray16", "luma")
 
 
@@ -23,6 +26,12 @@ class Pixels:
     height: int | None = None
     width: int | None = None
     rotate: bool = True
+    fit: str = "stretch"
+
+    @property
+    def terms(self) -> dict[str, Any]:
+        """The fields as stores record them. Those of 0.1.0 lack `fit`."""
+        return {name: value for name, value in vars(self).items() if (name, value) != ("fit", "stretch")}
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,10 +41,11 @@ class Options:
     pixels: Pixels
     stream: int | None
     errors: str
-    index: str | bool | None
-    frame_cache: str | bool | None
+    index: str | Store | bool | None
+    frame_cache: str | Store | bool | None
     timestamps: Floats | None
     storage_options: Mapping[str, Any] = field(repr=False)
+    first_date: FirstDate | None = None  # if `timestamps` were dates
 
 
 def check_options(
@@ -46,8 +56,8 @@ def check_options(
     rotate: bool,
     stream: int | None,
     errors: str,
-    index: PathLike | bool | None,
-    frame_cache: PathLike | bool | None,
+    index: StoreLike | bool | None,
+    frame_cache: StoreLike | bool | None,
     timestamps: ArrayLike | None,
     storage_options: Mapping[str, Any] | None,
 ) -> Options:
@@ -80,12 +90,14 @@ def _check_choice(name: str, value: object, allowed: tuple[object, ...]) -> None
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
 
 
-def _place(name: str, value: object, flag: bool) -> str | bool | None:
+def _place(name: str, value: object, flag: bool) -> str | Store | bool | None:
     if value is None or value is flag:
         return None if value is None else flag
+    if isinstance(value, Store):
+        return value
     if isinstance(value, str | os.PathLike) and os.fspath(value):
         return str(os.fspath(value))
-    raise ValueError(f"{name} must be a path, a URL, {flag} or None, not {value!r}")
+    raise ValueError(f"{name} must be a path, a URL, a zarr Store, {flag} or None, not {value!r}")
 
 
 def _rising_times(timestamps: ArrayLike) -> Floats:

@@ -17,6 +17,7 @@ from videoarray._model.errors import VideoError
 from videoarray._model.status import GOOD
 from videoarray._planning.runs import split
 from videoarray._planning.selecting import Crop, Frames, shifted
+from videoarray._reading import evidence
 from videoarray._reading.frame_reader import Reader
 from videoarray._reading.policy import Damage
 from videoarray._runtime.limits import limit
@@ -118,22 +119,29 @@ def side_by_side(
 
 
 def _frames(reader: Reader, segment: int, frames: Frames, threads: int, stepping: bool) -> Iterator[_Frame]:
-    """From the frame cache, or from a miss to the end of its GOP by decoding, storing the good ones."""
+    """From the frame cache, or from a miss on by decoding, storing the good ones."""
     stream, start, cache = reader.streams[segment], reader.starts[segment], reader.cache
     stream.source.check_unchanged()
-    at, writable = 0, True
+    if not cache:
+        yield from _decoded(reader, stream, start, frames, threads, stepping)
+        return
+    by_gop, writable = cache.version > 1 and evidence.is_needed(stream), True
+    decoding: Iterator[_Frame] | None = None  # it goes on from GOP to GOP, so that its requests are long
+    at = 0
     while at < len(frames):
-        if cache and (cached := cache.get(frames[at:])):
+        stop = bisect_right(frames, start + stream.stop_frame(frames[at] - start) - 1, at)
+        is_own = not by_gop or evidence.may_cache(cache, stream, start, frames[at:])
+        while at < stop and is_own and (cached := cache.get(frames[at : stop if by_gop else None])):
             yield from map(_Frame, map(int, frames[at : at + len(cached)]), cached)
-            at += len(cached)
-            continue
-        stop = bisect_right(frames, start + stream.stop_frame(frames[at] - start) - 1, at) if cache else None
-        for frame in _decoded(reader, stream, start, frames[at:stop], threads, stepping):
-            if cache and writable and frame.status == GOOD:
-                frame = frame._replace(pixels=_converted(reader, frame, threads))
-                writable = cache.put(frame.number, frame.pixels)
-            at += 1
-            yield frame
+            at, decoding = at + len(cached), None
+        if at < stop:
+            decoding = decoding or _decoded(reader, stream, start, frames[at:], threads, stepping)
+            for frame in islice(decoding, stop - at + (stop == len(frames))):  # to its end
+                if is_own and writable and frame.status == GOOD:
+                    frame = frame._replace(pixels=_converted(reader, frame, threads))
+                    writable = cache.put(frame.number, frame.pixels)
+                yield frame
+            at = stop
 
 
 def _decoded(

@@ -1,53 +1,89 @@
 """Open a video's frame cache, and give it a copy of the index."""
 
 import contextlib
-from collections.abc import Sequence
-
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from videoarray._decoding.stream import Stream
+from videoarray._io.place import Place
 from videoarray._model import identity
+from videoarray._model.index import Floats
 from videoarray._model.options import Options
+from videoarray._runtime.log import LOG
 from videoarray._scanning import reuse
 from videoarray._scanning.upgrade import was_misread
-from videoarray._stores import saved_index
-from videoarray._stores.frame_cache import INDEXES, FrameCache
+from videoarray._stores import saved_index, zarr_files
+from videoarray._stores.frame_cache import CHECKSUMS, FORMAT_VERSION, INDEXES, FrameCache
+from videoarray._stores.saved_index import Saved
+from videoarray._stores.zarr_files import Node
 
 
 def open_cache(
     streams: Sequence[Stream],
+    checksummed: Callable[[], Sequence[Stream]],
     options: Options,
     shape: tuple[int, ...],
     dtype: str,
-    times: NDArray[np.float64],
+    times: Floats,
 ) -> FrameCache:
-    contents, indexes = [s.source.content for s in streams], [s.index for s in streams]
-    first, plain_id = streams[0].source.place, identity.frames_id(contents, indexes, options.pixels)
-    misread = any(was_misread(index, options.pixels) for index in indexes)
-    cache = FrameCache(
-        first.beside(options.frame_cache, options.storage_options)
-        if isinstance(options.frame_cache, str)
-        else None,
-        identity.digest_of(plain_id, "read rightly") if misread else plain_id,
-        first.name,
-        shape,
-        dtype,
-        identity.query_id(contents),
+    """A store of format 1 goes on under its own rule, which needs no checksums."""
+    contents, indexes, number = (
+        [s.source.content for s in streams],
+        [s.index for s in streams],
+        options.stream,
     )
-    homes = [saved_index.in_folder(cache.place / INDEXES, s.source, options.stream) for s in streams]
+    first, video = streams[0].source.place, identity.video_id(contents)
+    given = (
+        None
+        if isinstance(options.frame_cache, bool | None)
+        else first.beside(options.frame_cache, options.storage_options)
+    )
+    plain_id = identity.frames_id(video, indexes, options.pixels)
+    misread = any(was_misread(index, options.pixels) for index in indexes)
+    old_id = identity.digest_of(plain_id, "read rightly") if misread else plain_id
+    cache, version = FrameCache(
+        given, old_id, first.name, shape, dtype, identity.query_id(contents)
+    ).as_found()
+    if version != 1 or shape[0] != sum(map(len, indexes)):
+        streams = checksummed()
+        fingerprint = identity.digest_of(*(s.source.checksums.fingerprint for s in streams), shape)
+        cache = replace(
+            cache,
+            id=identity.frames_id(fingerprint, indexes, options.pixels),
+            query=None,
+            version=FORMAT_VERSION,
+        )
+    folder, is_whole = (
+        cache.place / INDEXES,
+        cache.version == 1 or all(s.source.checksums.is_whole for s in streams),
+    )
+
+    def listed() -> Node:
+        members = {} if is_whole else {CHECKSUMS.removeprefix(f"{INDEXES}/"): cache.checksums_node()}
+        for stream in streams:
+            name = saved_index.in_folder(folder, stream.source, number)[0].basename
+            members[name], members[f"{name}/{saved_index.TABLES}"] = reuse.nodes_of(folder, stream, number)
+        return members
 
     def former_ids() -> set[str]:
         """What an earlier release called these frames, by today's indexes and by those in its cache."""
-        saved = [
-            saved_index.load(home, s.source, options.stream) for home, s in zip(homes, streams, strict=True)
-        ]
-        earlier = [found[0] if found else index for found, index in zip(saved, indexes, strict=True)]
-        return {plain_id, identity.frames_id(contents, earlier, options.pixels)}
+        earlier = [(_saved(folder, stream, number) or stream).index for stream in streams]
+        return {plain_id, identity.frames_id(video, earlier, options.pixels)} if cache.version == 1 else set()
 
-    if cache.create(times, former_ids):
+    LOG.debug("%s: its frame cache is %s", first, cache.place)
+    if cache.create(times, listed, former_ids):
         with contextlib.suppress(OSError):  # frames will meet the same failure, and warn
-            for home, stream in zip(homes, streams, strict=True):
-                if not saved_index.load(home, stream.source, options.stream):
-                    reuse.save(home, stream.source, options.stream, stream.index)
+            if not is_whole and not saved_index.node_at(cache.place / CHECKSUMS):
+                zarr_files.write_node(cache.place / CHECKSUMS, cache.checksums_node())
+            for stream in streams:
+                if not _saved(folder, stream, number):
+                    reuse.save(reuse.member_of(folder, stream.source, number), stream, number)
     return cache
+
+
+def _saved(folder: Place, stream: Stream, number: int | None) -> Saved | None:
+    for place in saved_index.in_folder(folder, stream.source, number):
+        saved = saved_index.load(place, saved_index.node_at(place), stream.source, number)
+        if saved and (saved.is_own or saved.checksums == stream.source.checksums):
+            return saved
+    return None

@@ -7,7 +7,8 @@ from typing import Any
 from videoarray._decoding.stream import Stream
 from videoarray._io.place import Place
 from videoarray._io.source import Source
-from videoarray._model.identity import Content
+from videoarray._io.zarr_stores import travels
+from videoarray._model.identity import Checksums, Content
 from videoarray._model.index import Header, pack, unpack
 from videoarray._model.lazy import cached_property
 from videoarray._model.options import Pixels
@@ -16,6 +17,8 @@ from videoarray._reading.frame_reader import Reader
 from videoarray._stores.frame_cache import FrameCache
 
 Plain = dict[str, Any]
+
+SLACK_BYTES = 2**18  # a demuxer reads a little past the last packet
 
 
 class Excerpt:
@@ -52,7 +55,7 @@ def _plain(reader: Reader, first: int, last: int) -> Plain:
         "stream": reader.stream_number,
         "pixels": astuple(reader.pixels),
         "errors": reader.errors,
-        "cache": reader.cache and reader.cache.plain(),
+        "cache": reader.cache.plain() if reader.cache and travels(reader.cache.place.store) else None,
         "token": reader.token,
         "name": reader.name,
     }
@@ -67,11 +70,19 @@ def _needed(stream: Stream, start: int, first: int, last: int) -> Plain:
 @lru_cache(maxsize=16)  # the parts of a split GOP share one
 def _packed(stream: Stream, start: int, key: int, stop: int) -> Plain:
     index, skipped = stream.index, int(stream.index.keyframes[key])
+    spans, is_whole = stream.source.checksums
     if skipped or stop < len(index):
         index = index.part(key, int(index.keyframes.searchsorted(stop)))
+        if is_whole and (positions := index.packet_positions).min() >= 0:
+            end = int((positions + index.packet_sizes).max())
+            first = stream.source.checksums.within(0, sum(index.header.primer))
+            spans = tuple(
+                sorted({*first, *stream.source.checksums.within(int(positions.min()), end + SLACK_BYTES)})
+            )
     return {
         "place": stream.source.place.plain(),
         "content": tuple(stream.source.content),
+        "checksums": (spans, is_whole),
         "header": vars(index.header),
         "index": pack(index),
         "first_frame": stream.first_frame + skipped,
@@ -82,7 +93,12 @@ def _packed(stream: Stream, start: int, key: int, stop: int) -> Plain:
 def _from_plain(plain: Plain) -> Reader:
     streams = [
         Stream(
-            Source(Place(*stream["place"]), Content(*stream["content"])),
+            Source(
+                Place(*stream["place"]),
+                Content(*stream["content"]),
+                Checksums(*stream.get("checksums", ())),
+                True,
+            ),
             unpack(Header(**stream["header"]), stream["index"]),
             stream["first_frame"],
         )

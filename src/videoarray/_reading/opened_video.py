@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from videoarray._decoding import alpha
 from videoarray._decoding.stream import Stream
 from videoarray._io.place import Place
-from videoarray._io.source import Source
 from videoarray._model import identity, timeline
 from videoarray._model.errors import VideoError
 from videoarray._model.facts import Info
@@ -30,17 +29,15 @@ OPENING_THREADS = 16
 
 
 class Video:
-    """What is known of a whole video, and the `reader` of its frames. With `id`, it must have that id."""
+    """What is known of a whole video, and the `reader` of its frames."""
 
-    def __init__(self, places: Sequence[Place], options: Options, id: str | None = None) -> None:
+    def __init__(self, places: Sequence[Place], options: Options) -> None:
         self.places, self.options = places, options
-        opened = _open_all(places, options)
+        self._opened = opened = _open_all(places, options)
         self.contents, self.indexes = [s.source.content for s in opened], [s.index for s in opened]
         streams = [Stream(s.source, alpha.index_for(s.index, options.pixels.format)) for s in opened]
         self.streams = streams
         self.id = identity.video_id(self.contents)
-        if id not in (None, self.id):
-            raise VideoError(f"{self.name}: the video changed after it was opened. Open it again.")
         *self.starts, length = np.cumsum([0, *map(len, self.indexes)]).tolist()
         tokens = [stream.token for stream in streams], options.pixels, options.errors
         reader = Reader(
@@ -54,12 +51,47 @@ class Video:
         self._check(reader)
         self.cache = None
         if options.frame_cache:
-            self.cache = open_cache(opened, options, self.shape, self.dtype.name, self.times)
+            self.cache = open_cache(
+                opened, lambda: self.checksummed, options, self.shape, self.dtype.name, self.times
+            )
         token = identity.token_of(*tokens, self.cache and self.cache.token)
         self.reader = replace(reader, cache=self.cache, token=token)
 
     def __len__(self) -> int:
         return self.shape[0]
+
+    @cached_property
+    def checksummed(self) -> list[Stream]:
+        return [reuse.with_checksums(stream) for stream in self._opened]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """An id that every copy of the video has: see Note [Copies]."""
+        return identity.digest_of(*(stream.source.checksums.fingerprint for stream in self.checksummed))
+
+    def likeness(self) -> tuple[str, str]:
+        """What a pickle records to know a copy: a hash of the content, and of what shows an edit in place."""
+        sources = [stream.source for stream in self._opened]
+        content = identity.digest_of(
+            *(
+                (s.checksums.fingerprint if s.checksums.spans else s.content.id, s.content.samples)
+                for s in sources
+            )
+        )
+        inodes = [
+            s.content.inode
+            for s in sources
+            if not s.checksums.is_whole and s.place.protocol not in ("http", "https")
+        ]
+        return content, identity.digest_of(inodes) if inodes else ""
+
+    def check_is(self, id: str, likeness: tuple[str, str] | None) -> None:
+        """Raise unless this is the video that was pickled, or a copy of it."""
+        content, inodes = self.likeness()
+        if id != self.id and not (
+            likeness and likeness[0] == content and (not inodes or inodes != likeness[1])
+        ):
+            raise VideoError(f"{self.name}: the video changed after it was opened. Open it again.")
 
     @property
     def name(self) -> str:
@@ -146,8 +178,7 @@ class Video:
 
 def _open_all(places: Sequence[Place], options: Options) -> list[Stream]:
     def open_one(place: Place) -> Stream:
-        source = Source.open(place)
-        return Stream(source, reuse.index_for(source, options, several=len(places) > 1))
+        return reuse.open_stream(place, options, several=len(places) > 1)
 
     opened = [open_one(places[0])]
     if len(places) > 1:

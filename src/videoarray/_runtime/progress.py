@@ -12,7 +12,7 @@ QUIET_SECONDS = 2.0
 
 def progress_bar(label: str, total: int, unit: str = "frames", **settings: Any) -> Any:
     """A tqdm bar with the count, the rate and the time left."""
-    return _bar_class()(desc=label, total=total, unit=f" {unit}", miniters=1, **settings)
+    return _bar_class()(desc=label, total=total, unit=f" {unit}", **{"miniters": 1} | settings)
 
 
 def scan_bar(label: str, total: int, unit: str) -> Any:

@@ -13,9 +13,12 @@ from videoarray._io import files
 from videoarray._io.place import Place
 from videoarray._runtime.forking import after_fork
 from videoarray._runtime.limits import limit
+from videoarray._runtime.log import LOG
 from videoarray._stores import zarr_files
 
 KINDS = ("frames", "indexes")
+LEDGER = "room"  # the limit, and how much of it no process has taken yet
+SHARE_BYTES = 2**26  # the most that a process takes at a time
 _FRAME = re.compile(r"\.zarr[/\\]frames[/\\](c[.\d]+|\.\w+\.partial)$")
 
 
@@ -46,6 +49,8 @@ def clear() -> None:
     for kind in KINDS:
         for name in _stores(kind):
             files.remove(folder() / kind / name)
+    for name in ("proofs", LEDGER):
+        files.remove(folder() / name)
     QUOTA.reset()
 
 
@@ -55,7 +60,7 @@ def _stores(kind: str) -> list[str]:
 
 
 class Quota:
-    """The limit ``videoarray.disk-cache`` on cached frames, kept by deleting the least recently used."""
+    """The limit ``videoarray.disk-cache`` on the whole folder, kept by deleting the least recently used."""
 
     def __init__(self) -> None:
         self.reset()
@@ -65,27 +70,44 @@ class Quota:
         self._room, self._measured = 0, ("", 0)
 
     def admit(self, size: int) -> bool:
-        """Make room for a frame, unless it is larger than the whole limit."""
-        budget, root = limit("disk-cache"), folder() / "frames"
+        """Make room for a frame or an index, unless it is larger than the whole limit."""
+        budget, root = limit("disk-cache"), folder()
         if size > budget:
             return False
         with self._lock:
             if self._room < size or self._measured != (root.url, budget):
-                # Other processes write too, so the folder is measured again after each tenth of the limit.
-                self._room, self._measured = max(size, budget // 10), (root.url, budget)
-                _trim(root, budget - self._room)
+                self._room, self._measured = max(size, min(budget // 10, SHARE_BYTES)), (root.url, budget)
+                _take(root, budget, self._room)
             self._room -= size
         return True
 
 
-def _trim(root: Place, allowed: int) -> None:
-    found = sorted(_walk(root), key=lambda file: file[1].st_mtime_ns)
-    excess = sum(status.st_size for _, status in found) - allowed
-    for path, status in found:
-        if excess > 0 and _FRAME.search(path):
+def _take(root: Place, budget: int, share: int) -> None:
+    """Take a share of the room. Measuring a full folder is slow, so it waits until the ledger runs out."""
+    noted = re.fullmatch(rb"%d (\d+)" % budget, files.get(root / LEDGER) or b"")
+    if (free := int(noted[1]) if noted else 0) < share:
+        free = min(budget - _trim(root, budget - max(share, budget // 10)), max(share, budget // 10))
+    files.put(root / LEDGER, b"%d %d" % (budget, max(0, free - share)))
+
+
+def _trim(root: Place, allowed: int) -> int:
+    """Delete the least recently used frames, indexes and proofs. Gives the size of what is left."""
+    items = [(status.st_mtime_ns, status.st_size, path) for path, status in _walk(root / "frames")]
+    used = sum(size for _, size, _ in items)
+    items = [item for item in items if _FRAME.search(item[2])]
+    others = [(status.st_mtime_ns, status.st_size, path) for path, status in _walk(root / "proofs")]
+    for name in _stores("indexes"):
+        store = root / "indexes" / name
+        if found := [status for _, status in _walk(store)]:
+            others.append((max(s.st_mtime_ns for s in found), sum(s.st_size for s in found), store.url))
+    used += sum(size for _, size, _ in others)
+    for _, size, path in sorted(items + others):
+        if used > allowed:
+            LOG.debug("%s: deleted to stay under videoarray.disk-cache", path)
             with contextlib.suppress(OSError):
-                os.remove(path)
-            excess -= status.st_size
+                files.remove(Place(path, True))
+            used -= size
+    return used
 
 
 def _walk(root: Place) -> Iterator[tuple[str, os.stat_result]]:

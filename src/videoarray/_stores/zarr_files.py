@@ -1,29 +1,31 @@
-"""Zarr version 3 groups and arrays, read and written one whole file at a time.
+"""Zarr groups and arrays, one whole file at a time.
 
-The zarr package reads everything that is written here. It is not used for writing because the stores need
-what it does not offer: telling an absent chunk from one of zeros, creating a group only if there is none, and
-a cost per call well under a millisecond (it takes about two, and 0.3 s to import).
+zarr makes and parses the metadata and the chunks, in a store in memory, and `files` moves the bytes. That
+keeps each file to one request, lets a write go through a fence, and tells an absent chunk from one of zeros.
 """
 
 import contextlib
 import json
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
-import google_crc32c
 import numpy as np
-from numcodecs import Blosc
-from numpy.typing import DTypeLike, NDArray
+import zarr
+from numpy.typing import NDArray
+from zarr.buffer import default_buffer_prototype
+from zarr.codecs import BloscCodec, Crc32cCodec
+from zarr.storage import MemoryStore, StorePath
 
 from videoarray._io import files
-from videoarray._io.files import Fence
 from videoarray._io.place import Place
+from videoarray._model.pieces import TEXT, numpy_dtype
 
 Array = NDArray[Any]
 Node = dict[str, Any]  # the metadata of a group or an array, or a part of it
+Put = Callable[[Place, bytes], object]
+
 METADATA = "zarr.json"
-_BLOSC = {"cname": "lz4", "clevel": 5, "shuffle": "shuffle", "blocksize": 0}
 
 
 class GarbledError(ValueError):
@@ -31,7 +33,7 @@ class GarbledError(ValueError):
 
 
 def read_node(place: Place) -> Node | None:
-    """The metadata of a group or an array, or None if there is none."""
+    """The metadata of a group or an array as plain JSON, or None if there is none."""
     if (text := files.get(place / METADATA)) is None:
         return None
     try:
@@ -43,6 +45,19 @@ def read_node(place: Place) -> Node | None:
     return node
 
 
+def read_group(place: Place) -> zarr.Group | None:
+    """A group without its chunks, or None if its metadata is absent or garbled."""
+    with contextlib.suppress(ValueError, TypeError, KeyError, AssertionError):
+        if (node := read_node(place)) is not None:
+            return zarr.Group(zarr.AsyncGroup.from_dict(StorePath(MemoryStore()), node))
+    return None
+
+
+def node_of(group: zarr.Group) -> Node:
+    node: Node = json.loads(group.metadata.to_buffer_dict(default_buffer_prototype())[METADATA].to_bytes())
+    return node
+
+
 def own_attributes(node: Node | None) -> Node:
     """What this library wrote in a group's metadata."""
     found = (node or {}).get("attributes", {}).get("videoarray")
@@ -51,92 +66,110 @@ def own_attributes(node: Node | None) -> Node:
     return found if isinstance(found, dict) else {}
 
 
+def record_of(group: zarr.Group | None) -> Node:
+    return {} if group is None else own_attributes({"attributes": group.attrs.asdict()})
+
+
 def read_record(place: Place) -> Node:
     """What this library wrote in the metadata of the group at a place; nothing if that is garbled."""
-    with contextlib.suppress(GarbledError):
-        return own_attributes(read_node(place))
-    return {}
+    return record_of(read_group(place))
 
 
-def write_node(place: Place, node: Node, *, replace: bool = True, fence: Fence | None = None) -> None:
-    files.put(place / METADATA, json.dumps(node).encode(), replace=replace, fence=fence)
+def write_node(place: Place, node: Node, put: Put | None = None) -> object:
+    return (put or files.put)(place / METADATA, json.dumps(node).encode())
 
 
 def group_node(attributes: Node, members: Node | None = None) -> Node:
     """A group's metadata. That of its `members` is repeated in it, as `xarray.open_zarr` expects."""
-    node = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
-    if members is not None:
+    held: dict[str, Any] = {}
+    zarr.create_group(held, attributes=attributes, zarr_format=3)
+    node: Node = json.loads(held[METADATA].to_bytes())
+    if members is not None:  # `zarr.consolidate_metadata` would warn that the specification lacks this
         node["consolidated_metadata"] = {"kind": "inline", "must_understand": False, "metadata": members}
     return node
 
 
 def array_node(
-    shape: Sequence[int], dtype: str, dimensions: Sequence[str], chunk_rows: int = 0, *, compress: bool = True
+    shape: Sequence[int],
+    dtype: str,
+    dimensions: Sequence[str],
+    separator: str,
+    chunk_rows: int = 0,
+    *,
+    compress: bool = True,
 ) -> Node:
     """An array that is chunked along its first axis only, with a checksum on every chunk."""
-    kind = np.dtype(dtype)
-    blosc = [{"name": "blosc", "configuration": {**_BLOSC, "typesize": kind.itemsize}}] * compress
-    chunk = [max(1, size) for size in (chunk_rows or shape[0], *shape[1:])]
-    return {
-        "zarr_format": 3,
-        "node_type": "array",
-        "shape": list(shape),
-        "data_type": kind.name,
-        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunk}},
-        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
-        "fill_value": {"b": False, "c": [0, 0]}.get(kind.kind, 0),
-        "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, *blosc, {"name": "crc32c"}],
-        "attributes": {},
-        "dimension_names": list(dimensions),
-    }
+    node: Node = json.loads(_metadata(tuple(shape), dtype, chunk_rows, separator, compress))
+    return node | {"dimension_names": list(dimensions)}
 
 
-def chunk_name(number: int, ndim: int) -> str:
-    return f"c.{number}" + ".0" * (ndim - 1)
+@lru_cache(maxsize=256)
+def _metadata(shape: tuple[int, ...], dtype: str, chunk_rows: int, separator: str, compress: bool) -> bytes:
+    held: dict[str, Any] = {}
+    blosc = [BloscCodec(cname="lz4", clevel=5, shuffle="shuffle")] * compress
+    zarr.create_array(
+        held,
+        shape=shape,
+        dtype=str if dtype == TEXT else dtype,
+        chunks=tuple(max(1, size) for size in (chunk_rows or shape[0], *shape[1:])),
+        compressors=[*blosc, Crc32cCodec()],
+        chunk_key_encoding={"name": "default", "separator": "/" if separator == "/" else "."},
+        zarr_format=3,
+    )
+    return bytes(held[METADATA].to_bytes())
 
 
-def write_chunk(
-    array: Place, number: int, rows: Array, *, compress: bool = True, fence: Fence | None = None
-) -> None:
-    if not rows.size:
-        return
-    data = np.ascontiguousarray(rows, rows.dtype.newbyteorder("<")).reshape(-1)
-    data = np.frombuffer(Blosc("lz4", 5, Blosc.SHUFFLE).encode(data) if compress else data, np.uint8)
-    files.put(array / chunk_name(number, rows.ndim), data.data, _checksum(data), fence=fence)
+def separator_for(place: Place) -> str:
+    """Flat keys spare a folder for each chunk, but some Stores know only slashes."""
+    return "/" if place.store else "."
 
 
-def read_chunk(
-    array: Place, number: int, shape: Sequence[int], dtype: DTypeLike, *, compress: bool = True
-) -> Array:
-    """A writable array, or GarbledError."""
-    kind = np.dtype(dtype).newbyteorder("<")
-    if not (size := math.prod(shape) * kind.itemsize):
-        return np.empty(shape, dtype)
-    place = array / chunk_name(number, len(shape))
+def separator_of(node: Node) -> str:
+    return "/" if node["chunk_key_encoding"]["configuration"]["separator"] == "/" else "."
+
+
+def chunk_name(number: int, ndim: int, separator: str) -> str:
+    return separator.join(["c", str(number), *"0" * (ndim - 1)])
+
+
+def _one_chunk(held: dict[str, Any], shape: Sequence[int], dtype: str) -> Any:
+    """An array in memory with the library's own codecs, so that a store cannot name one that runs code."""
+    node = json.loads(_metadata(tuple(shape), dtype, 0, ".", True))
+    return zarr.Array.from_dict(StorePath(MemoryStore(held)), node).with_config({"write_empty_chunks": True})
+
+
+def encode(rows: Array, dtype: str) -> bytes:
+    """The bytes of one chunk."""
+    held: dict[str, Any] = {}
+    _one_chunk(held, rows.shape, dtype)[...] = rows.astype(np.dtypes.StringDType()) if dtype == TEXT else rows
+    return bytes(held[chunk_name(0, rows.ndim, ".")].to_bytes())
+
+
+def decode(data: bytes | None, shape: Sequence[int], dtype: str, where: object) -> Array:
+    """The rows of one chunk, or GarbledError."""
+    if not data:
+        raise GarbledError(f"{where}: no such chunk")
+    held = {chunk_name(0, len(shape), "."): default_buffer_prototype().buffer.from_bytes(data)}
     try:
-        fetched = None if place.local else bytearray(files.get(place) or b"")
-        stored = np.fromfile(place.url, np.uint8) if fetched is None else np.frombuffer(fetched, np.uint8)
-    except (FileNotFoundError, NotADirectoryError):
-        raise GarbledError(f"{place}: no such chunk") from None
-    data = stored[:-4]
-    claimed = int.from_bytes(data[4:8].tobytes(), "little") if compress else data.size
-    if claimed != size or _checksum(data) != stored[-4:].tobytes():
-        raise GarbledError(f"{place}: the chunk is absent or fails its checksum")
-    if compress:
-        try:
-            data = Blosc().decode(data, np.empty(size, np.uint8))
-        except RuntimeError:
-            raise GarbledError(f"{place}: the chunk cannot be decompressed") from None
-    return data.view(kind).reshape(shape).astype(dtype, copy=False)
+        return np.asarray(_one_chunk(held, shape, dtype)[...], numpy_dtype(dtype))
+    except (ValueError, RuntimeError, TypeError):
+        raise GarbledError(f"{where}: the chunk fails its checksum") from None
 
 
-def write_array(place: Place, values: Array, dimensions: Sequence[str], fence: Fence | None = None) -> Node:
-    """Write an array as one chunk, its metadata last."""
-    node = array_node(values.shape, values.dtype.name, dimensions)
-    write_chunk(place, 0, values, fence=fence)
-    write_node(place, node, fence=fence)
-    return node
+def read_chunk(array: Place, number: int, shape: Sequence[int], dtype: str, separator: str) -> Array:
+    if 0 in shape:
+        return np.empty(shape, numpy_dtype(dtype))
+    return decode(files.get(place := array / chunk_name(number, len(shape), separator)), shape, dtype, place)
 
 
-def _checksum(data: Array) -> bytes:
-    return int(google_crc32c.value(data)).to_bytes(4, "little")
+def write_array(place: Place, node: Node, chunks: Iterable[Array], put: Put | None = None) -> None:
+    """Write an array, its metadata last. A Store gets that first, since some take no chunk without it."""
+    if place.store:
+        write_node(place, node, put)
+    for number, rows in enumerate(chunks):
+        if rows.size:
+            (put or files.put)(
+                place / chunk_name(number, rows.ndim, separator_of(node)), encode(rows, node["data_type"])
+            )
+    if not place.store:
+        write_node(place, node, put)

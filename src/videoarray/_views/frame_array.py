@@ -179,7 +179,8 @@ def _remembering(name: str, rule: Rule) -> Any:
 
 
 for _name, _rule in time_axes.METHODS.items():
-    setattr(FrameArray, _name, _remembering(_name, _rule))
+    if hasattr(da.Array, _name):  # under query planning it lacks some
+        setattr(FrameArray, _name, _remembering(_name, _rule))
 _MODULES, _JOINING = ("numpy", "numpy.linalg"), (np.stack, np.concatenate)
 
 

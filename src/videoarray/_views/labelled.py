@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from videoarray._model.dates import dates_of, zone_attributes
 from videoarray._reading.opened_video import Video
 from videoarray._stores.frame_cache import DIMENSIONS
 
@@ -12,24 +13,30 @@ if TYPE_CHECKING:
 
 
 def label(video: Video, data: Any) -> "xarray.DataArray":
-    """The attributes are plain text and numbers, so that they can be written anywhere."""
     import xarray
 
+    coordinates: dict[str, Any] = {
+        "time": ("time", video.times, {"units": "s"}),
+        "frame": ("time", np.arange(len(video))),
+    }
+    if first := video.options.first_date:
+        coordinates["datetime"] = "time", dates_of(video.times, first[0]), zone_attributes(first[1])
+    variable = xarray.Variable(DIMENSIONS[: len(video.shape)], data)
+    return xarray.DataArray(variable, coordinates, name="frames", attrs=attributes_of(video))
+
+
+def attributes_of(video: Video) -> dict[str, Any]:
+    """Plain text and numbers, so that they can be written anywhere."""
     info = video.info
-    return xarray.DataArray(
-        xarray.Variable(DIMENSIONS[: len(video.shape)], data),
-        coords={"time": ("time", video.times, {"units": "s"}), "frame": ("time", np.arange(video.shape[0]))},
-        name="frames",
-        attrs={
-            "source": video.name,
-            "container": info.container,
-            "codec": info.codec,
-            "pixel_format": info.pixel_format,
-            "fps": video.fps,
-            "duration_seconds": info.duration_seconds,
-            "start_seconds": info.start_seconds,
-            "rotation": info.rotation,
-            "sample_aspect_ratio": float(info.sample_aspect_ratio),
-            "times_repaired": int(info.times_repaired),
-        },
-    )
+    return {
+        "source": video.name,
+        "container": info.container,
+        "codec": info.codec,
+        "pixel_format": info.pixel_format,
+        "fps": video.fps,
+        "duration_seconds": info.duration_seconds,
+        "start_seconds": info.start_seconds,
+        "rotation": info.rotation,
+        "sample_aspect_ratio": float(info.sample_aspect_ratio),
+        "times_repaired": int(info.times_repaired),
+    }

@@ -8,7 +8,7 @@ import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task
 
-from videoarray._model.identity import digest_of, token_of, video_id
+from videoarray._model.identity import digest_of, token_of
 from videoarray._model.index import Ints
 from videoarray._model.lazy import cached_property
 from videoarray._pickled import stable
@@ -70,8 +70,16 @@ class Selected:
         return bool(self.selection.crop_key(self.layout.reader.frame_shape))
 
     def signature(self, known: dict[str, str]) -> str:
+        """A job keeps checksums of its own frames alone, so others of a large MP4 go by their origin."""
         reader, frames = self.layout.reader, as_array(self.origin[1]).astype("<i8")
-        video = video_id([stream.source.content for stream in reader.streams])
+        is_own = known.get("own") == own_frames(reader, frames)
+        sources = [stream.source for stream in reader.streams]
+        video = [
+            s.checksums.fingerprint
+            if s.checksums.is_whole or (is_own and s.checksums.spans)
+            else s.content.origin
+            for s in sources
+        ]
         return digest_of(video, reader.frame_shape, reader.dtype.name, frames.tobytes(), self.selection.crop)
 
     def select(self, replay: Replay) -> Any:
@@ -96,6 +104,11 @@ class Selected:
 @stable
 def frame_array(whole: Excerpt, boundaries: Ints, owner: Any, frames: Any, crop: Any) -> Any:
     return selected(Layout(whole.reader, boundaries, owner), Selection(frames, crop))
+
+
+def own_frames(reader: Reader, frames: Frames) -> str:
+    """Names the frames that a job runs over, for `Selected.signature`."""
+    return token_of(reader.token, as_array(frames).astype("<i8").tobytes())
 
 
 def to_dask(owner: Any, reader: Reader, boundaries: Ints) -> da.Array:

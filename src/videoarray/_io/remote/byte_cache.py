@@ -35,7 +35,7 @@ class ByteCache:
                     tail.append(found[1][: stop - reach])
                     stop = reach
             data = fetch(start, max(reach, start))
-            self._keep(token, start, data)
+            self.keep(token, start, data)
             head.append(data[: stop - start])
         return b"".join(head + tail[::-1])
 
@@ -47,7 +47,7 @@ class ByteCache:
                     return key[1], data
         return None
 
-    def _keep(self, token: str, start: int, data: bytes) -> None:
+    def keep(self, token: str, start: int, data: bytes) -> None:
         budget = limit("byte-cache")
         with self._lock:
             self._ranges[token, start] = data

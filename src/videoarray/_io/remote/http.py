@@ -23,7 +23,7 @@ class Reply(NamedTuple):
 
     data: bytes
     size: int
-    version: str
+    version: str | None  # None if it was not asked for this time
 
 
 class HttpFile:
@@ -37,8 +37,12 @@ class HttpFile:
         self._copied = Reply(b"", 0, "")
 
     def stat(self) -> Reply:
-        with self._lock:  # signed URLs allow GET only, so HEAD won't do
-            return self._ask(0, 1) or self._copied
+        return self.begin(1)  # signed URLs allow GET only, so HEAD won't do
+
+    def begin(self, stop: int) -> Reply:
+        with self._lock:
+            reply = self._ask(0, stop)
+        return reply or self.read(0, stop)
 
     def read(self, start: int, stop: int) -> Reply:
         if self._has_ranges and (reply := wait(self._filesystem, self._range(start, stop, download=False))):

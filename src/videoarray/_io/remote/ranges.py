@@ -1,11 +1,12 @@
 """Byte ranges from a remote store, each with the size and version of the file that it came from."""
 
 import os
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
 from videoarray._io.place import Place, turn
-from videoarray._io.remote.event_loops import wait
+from videoarray._io.remote import s3
 from videoarray._io.remote.http import HttpFile, Reply
 from videoarray._runtime.forking import after_fork
 
@@ -18,12 +19,19 @@ def stat(place: Place) -> Reply:
     return place.retry(_file(place).stat)
 
 
+def begin(place: Place, stop: int) -> Reply:
+    """The start of the file as it is now, whatever was known of it before."""
+    return _whole_reply(place, lambda: _file(place).begin(stop), 0, stop)
+
+
 def fetch(place: Place, start: int, stop: int) -> Reply:
     """One request, or several after failures; never fewer bytes than the file has in that range."""
-    file = _file(place)
+    return _whole_reply(place, lambda: _file(place).read(start, stop), start, stop)
 
+
+def _whole_reply(place: Place, ask: Callable[[], Reply], start: int, stop: int) -> Reply:
     def attempt() -> Reply:
-        reply = file.read(start, stop)
+        reply = ask()
         if len(reply.data) != max(0, min(stop, reply.size) - start):
             raise OSError(f"got {len(reply.data)} of {stop - start} bytes")
         return reply
@@ -50,6 +58,9 @@ class _File:
             raise IsADirectoryError("it is a folder")
         return Reply(b"", int(info["size"]), next((str(info[k]) for k in _VERSION_KEYS if info.get(k)), ""))
 
+    def begin(self, stop: int) -> Reply:
+        return self.read(0, min(stop, now.size)) if (now := self.stat()).size else now
+
     def read(self, start: int, stop: int) -> Reply:
         with turn(self._filesystem):
             data = self._filesystem.cat_file(self._path, start=start, end=stop)
@@ -61,11 +72,14 @@ class _File:
 
 
 class _S3File(_File):
-    """A file on S3. It avoids s3fs's `cat_file`, which drops the ETag and may ask the size first."""
+    """A file on S3, where a reply tells its version."""
+
+    def begin(self, stop: int) -> Reply:
+        return self.read(0, stop)
 
     def read(self, start: int, stop: int) -> Reply:
         try:
-            data, response = self._get(Range=f"bytes={start}-{stop - 1}")
+            data, response = s3.get(self._filesystem, self._path, Range=f"bytes={start}-{stop - 1}")
         except (FileNotFoundError, PermissionError):
             raise
         except OSError:
@@ -75,21 +89,7 @@ class _S3File(_File):
         return Reply(data, int(response["ContentRange"].rpartition("/")[2]), response["ETag"])
 
     def whole(self) -> bytes:
-        return self._get()[0]
-
-    def _get(self, **request: str) -> tuple[bytes, dict[str, Any]]:
-        filesystem = self._filesystem
-        bucket, key, version_id = filesystem.split_path(self._path)
-        request |= {**filesystem.req_kw, **({"VersionId": version_id} if version_id else {})}
-        response = filesystem.call_s3("get_object", Bucket=bucket, Key=key, **request)
-
-        async def body() -> bytes:
-            try:
-                return bytes(await response["Body"].read())
-            finally:
-                response["Body"].close()
-
-        return wait(filesystem, body()), response
+        return s3.get(self._filesystem, self._path)[0]
 
 
 class _CopiedFile(_File):
@@ -155,7 +155,7 @@ def _new_file(place: Place) -> HttpFile | _File:
     protocol = place.protocol
     if protocol in ("http", "https"):
         return HttpFile(place, filesystem, path)
-    if protocol in ("s3", "s3a"):
+    if protocol in s3.PROTOCOLS:
         return _S3File(place, filesystem, path)
     if protocol in (*_FILE_CACHES, *_BLOCK_CACHES):
         return _CopiedFile(place, filesystem, path)

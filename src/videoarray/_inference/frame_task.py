@@ -1,0 +1,77 @@
+"""One task of `map_frames`: stream a run of GOPs through the function."""
+
+import contextlib
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from videoarray._inference import outputs
+from videoarray._inference.batching import Labels
+from videoarray._inference.calls import Code, presence_of
+from videoarray._inference.feeds import Feed
+from videoarray._inference.task import Job, Worker
+from videoarray._model.pieces import Piece
+from videoarray._model.status import GOOD
+from videoarray._model.wording import frame_ranges
+from videoarray._planning.selecting import Frames, as_array
+from videoarray._reading.evidence import evidence_of
+from videoarray._reading.policy import Damage
+from videoarray._runtime.limits import current_worker
+from videoarray._runtime.threads import share
+
+LONG_TASK_FRAMES = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """Some `rows`, from position `start` among all that are to be done, and where their frames come from."""
+
+    start: int
+    rows: Frames
+    feed: Feed
+    labels: Labels  # of the rows and their neighbours
+    keeps_evidence: bool
+
+
+def run_frames(job: Job, code: Code, run: Run) -> list[Piece]:
+    presence, how = presence_of(job.call_id, job.client_id), job.batching
+    needed = how.needed(as_array(run.rows))
+
+    def describe(piece: Piece) -> list[Any]:
+        frames = np.unique(run.labels["frames"][needed.searchsorted(how.needed(piece.arrays["frame"]))])
+        return evidence_of(run.feed.excerpt.reader, frames) if run.keeps_evidence else []
+
+    with presence.working():
+        worker = Worker(job, presence, run.start, run.start, describe)
+        if current_worker() and len(run.rows) > LONG_TASK_FRAMES:  # else not worth listing the store
+            _take_up(worker, run.start + len(run.rows))
+        if worker.done == len(run.rows) or not (model := presence.model(code)):
+            return worker.pieces
+        left = as_array(run.rows[worker.done :])
+        damage: Damage = {}
+        batches = run.feed.batches(how, left, share(job.task_count)[1], damage)
+        try:
+            for own, padded in how.spans(left):
+                if presence.stopped.is_set():
+                    break
+                labels = {name: values[needed.searchsorted(padded)] for name, values in run.labels.items()}
+                numbers, batch = run.labels["frames"][needed.searchsorted(own)], next(batches)
+                status = [damage.get(number, [GOOD])[0] for number in numbers.tolist()]
+                worker.run(model, batch, labels, own, status, partial(frame_ranges, numbers))
+                del batch  # so that its memory can serve the next
+        finally:
+            worker.flush()
+        return worker.pieces
+
+
+def _take_up(worker: Worker, stop: int) -> None:
+    """Keep what a worker that died had saved of this task."""
+    if (store := worker.job.store) and store.takes_pieces():
+        for first, last, name in store.pieces.names():
+            if first == worker.start and last <= stop and (piece := store.pieces.piece(name)):
+                with contextlib.suppress(ValueError):  # it is left from a func that was at fault
+                    worker.schema = outputs.merged(worker.schema, piece.schema, np.arange(first, last))
+                    worker.pieces.append(piece)
+                    worker.start, worker.done = last, worker.done + last - first

@@ -1,0 +1,90 @@
+"""Checksums of the packets that stored work came from, where the index has none: see Note [Copies]."""
+
+import warnings
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import Any
+
+from videoarray._decoding.stream import Stream
+from videoarray._io.checksums import span_of
+from videoarray._planning.runs import split
+from videoarray._planning.selecting import Frames, shifted
+from videoarray._reading.frame_reader import Reader
+from videoarray._stores import proofs
+from videoarray._stores.frame_cache import FrameCache
+
+Evidence = list[Any]  # for each file: one of its frames by the video's numbers, its origin, and spans
+
+READ_AHEAD_BYTES = 2**24
+
+
+def is_needed(stream: Stream) -> bool:
+    return stream.index.header.by_position and not stream.source.checksums.is_whole
+
+
+def evidence_of(reader: Reader, frames: Frames) -> Evidence:
+    """For rising frames that were just read, so that their bytes are still in memory."""
+    found = []
+    for segment, numbers in reader.by_segment(frames):
+        if is_needed(stream := reader.streams[segment]):
+            own = shifted(numbers, -reader.starts[segment])
+            packets: list[range] = []
+            for start, stop in pairwise(split(own, stream.index.safe_keyframes).tolist()):
+                run = _packets(stream, int(own[start]), int(own[stop - 1]))
+                if packets and run.start <= packets[-1].stop:
+                    run = range(packets.pop().start, run.stop)
+                packets.append(run)
+            spans = [span_of(stream.source.read, *_bytes_of(stream, run)) for run in packets]
+            found.append([int(numbers[0]), stream.source.content.origin, spans])
+    return found
+
+
+def holds(reader: Reader, evidence: Iterable[Any]) -> bool:
+    """True if the video has the bytes that the work came from. Only another origin is read."""
+    spans: dict[int, list[Any]] = {}
+    for frame, origin, own in evidence:
+        if reader.streams[segment := reader.segment_of(frame)].source.content.origin != origin:
+            spans.setdefault(segment, []).extend(own)
+    return all(proofs.holds(reader.streams[segment].source, own) for segment, own in spans.items())
+
+
+def may_cache(cache: FrameCache, stream: Stream, start: int, frames: Frames) -> bool:
+    """True if the GOP of ``frames[0]`` is the one that the cache holds, or is now recorded as that."""
+    source, first = stream.source, int(frames[0]) - start
+    origin = int(source.content.origin[:15], 16)
+
+    def own() -> list[int]:
+        begin, end = _bytes_of(stream, _packets(stream, first, stream.stop_frame(first) - 1))
+        is_a_pass = frames[-1] - frames[0] + 1 == len(frames)
+        reach = _bytes_of(stream, _packets(stream, *[int(frames[-1]) - start] * 2))[1] if is_a_pass else 0
+        return [
+            origin,
+            *span_of(lambda a, b: source.read(a, b, min(reach, a + READ_AHEAD_BYTES)), begin, end),
+        ]
+
+    if not (record := cache.gop_record(start + _keyframe(stream, first)[0], own)):
+        return False
+    if record[0] == origin or proofs.holds(source, [record[1:]]):
+        return True
+    message = f"{cache.place} holds frames of another version of {source.place}. Those are decoded again."
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
+    return False
+
+
+def _keyframe(stream: Stream, frame: int) -> tuple[int, int]:
+    """The frame and the packet at which decoding starts."""
+    index = stream.index
+    at = index.safe_keyframes.searchsorted(frame, "right") - 1
+    key = index.safe_keys[at] if at >= 0 else 0
+    return int(index.keyframes[key]), int(index.key_packets[key])
+
+
+def _packets(stream: Stream, first: int, last: int) -> range:
+    return range(_keyframe(stream, first)[1], stream.after(int(stream.index.last_packets[last])))
+
+
+def _bytes_of(stream: Stream, packets: range) -> tuple[int, int]:
+    positions = stream.index.packet_positions[packets.start : packets.stop]
+    return int(positions.min()), int(
+        (positions + stream.index.packet_sizes[packets.start : packets.stop]).max()
+    )

@@ -1,0 +1,33 @@
+"""Which of a file's bytes stand for it: see Note [Copies]. The choice must never change."""
+
+from dataclasses import replace
+
+from videoarray._bitstream import mp4
+from videoarray._io.checksums import WholeFile, span_of
+from videoarray._io.source import SAMPLE_BYTES, SMALL_BYTES, Source
+from videoarray._model.identity import Checksums
+from videoarray._model.index import Index
+
+
+def watched(source: Source) -> tuple[Source, WholeFile]:
+    """The source for a scan, and what takes checksums of the bytes that the scan reads."""
+    whole = WholeFile(source.read, source.size)
+    return source if _header_of(source) else replace(source, tap=whole.see), whole
+
+
+def checksums_of(source: Source, index: Index, whole: WholeFile | None = None) -> Checksums:
+    """Of the whole file, or of a large MP4's ends, header and first packet."""
+    if not (index.header.by_position and (header := _header_of(source))):
+        return (whole or WholeFile(source.read, source.size)).finish()
+    (start, size), end = index.header.primer, source.size
+    parts = [(0, SAMPLE_BYTES), (start, start + size), (header.body, header.stop), (end - SAMPLE_BYTES, end)]
+    return Checksums(tuple(span_of(source.read, *part) for part in parts), False)
+
+
+def _header_of(source: Source) -> mp4.Box | None:
+    """The box that lists every packet, if the file is large and has one."""
+    moov = mp4.find_moov(source.read, source.size) if source.size > SMALL_BYTES else None
+    is_fragmented = moov and any(
+        box.kind == b"mvex" for box in mp4.boxes(source.read, moov.body, min(moov.stop, source.size))
+    )
+    return None if is_fragmented else moov

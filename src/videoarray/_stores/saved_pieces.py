@@ -1,0 +1,110 @@
+"""The pieces of a job in its store. Each is a group with a name of its own, and never changes."""
+
+import base64
+import contextlib
+import json
+import re
+import uuid
+from dataclasses import dataclass, replace
+from typing import Any
+
+import google_crc32c
+import numpy as np
+from numpy.typing import NDArray
+
+from videoarray._io import files
+from videoarray._io.place import Place
+from videoarray._model.pieces import OWN_ARRAYS, Kind, Piece
+from videoarray._runtime.look_ahead import map_in_order
+from videoarray._stores import zarr_files
+
+INLINE_BYTES = 2**14  # an array of no more lies in the group's metadata, which saves two objects
+REMOTE_THREADS = 8
+
+
+@dataclass(frozen=True)
+class SavedPieces:
+    """The pieces in a folder whose names begin with `prefix`."""
+
+    folder: Place
+    prefix: str
+
+    def save(self, piece: Piece) -> Piece:
+        """Write a piece, its metadata last, and give it without its outputs."""
+        name = f"{self.prefix}{uuid.uuid4().hex[:8]}-{piece.start}-{piece.stop}"
+        place, members, inline = self.folder / name, {}, {}
+        own = {key: values for key, values in piece.arrays.items() if key in OWN_ARRAYS}
+        for key, values in piece.arrays.items():
+            dtype = piece.kind_of(key).dtype
+            if key in own or not values.size:
+                continue
+            if values.nbytes <= INLINE_BYTES:
+                inline[key] = base64.b64encode(zarr_files.encode(values, dtype)).decode()
+            else:
+                dimensions = [f"{key}_dim_{axis}" for axis in range(values.ndim)]
+                members[key] = zarr_files.array_node(
+                    values.shape, dtype, dimensions, zarr_files.separator_for(place)
+                )
+                zarr_files.write_array(place / key, members[key], [values])
+        record = {"schema": piece.schema, "lengths": piece.lengths, "notes": piece.notes, "inline": inline}
+        record |= {"rows": {key: values.tolist() for key, values in own.items()}}
+        text = json.dumps(record)
+        zarr_files.write_node(
+            place, zarr_files.group_node({"videoarray": text, "checksum": _checksum(text)}, members)
+        )
+        return replace(piece, arrays=own, name=name, inline=inline)
+
+    def names(self) -> list[tuple[int, int, str]]:
+        """The start, stop and name of each piece."""
+        pattern = rf"{re.escape(self.prefix)}\w*-(\d+)-(\d+)"
+        matches = (re.fullmatch(pattern, name) for name in files.children(self.folder))
+        return sorted((int(found[1]), int(found[2]), found[0]) for found in matches if found)
+
+    def all(self, *, verify: bool) -> list[Piece]:
+        threads = 1 if self.folder.local else REMOTE_THREADS
+        found = map_in_order(lambda named: self.piece(named[2], verify=verify), self.names(), threads)
+        return [piece for piece in found if piece]
+
+    def piece(self, name: str, *, verify: bool = True) -> Piece | None:
+        """A saved piece, if it is there. With `verify`, every array of it must pass its checksum."""
+        with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
+            attributes: Any = zarr_files.read_group(self.folder / name).attrs  # type: ignore[union-attr]
+            record, checksum = json.loads(attributes["videoarray"]), _checksum(attributes["videoarray"])
+            if attributes.get("checksum", checksum) != checksum:
+                return None
+            schema = {key: Kind.from_plain(kind) for key, kind in record["schema"].items()}
+            own = {key: np.array(values, OWN_ARRAYS[key]) for key, values in record.get("rows", {}).items()}
+            start, stop = map(int, name.split("-")[1:])
+            piece = Piece(
+                start,
+                stop,
+                schema,
+                record["lengths"],
+                own,
+                name,
+                record.get("notes", []),
+                record.get("inline", {}),
+            )
+            for array in piece.lengths.keys() - piece.inline.keys() if verify else ():
+                self.load(piece, array)
+            return piece
+        return None
+
+    def load(self, piece: Piece, name: str) -> NDArray[Any]:
+        if name in piece.arrays:
+            return piece.arrays[name]
+        kind, place = piece.kind_of(name), self.folder / piece.name / name
+        shape = (piece.lengths[name], *kind.shape)
+        if name in piece.inline:
+            return zarr_files.decode(base64.b64decode(piece.inline[name]), shape, kind.dtype, place)
+        with contextlib.suppress(zarr_files.GarbledError):
+            return zarr_files.read_chunk(place, 0, shape, kind.dtype, zarr_files.separator_for(place))
+        # The store may have been written by its path and now be read as a zarr Store, or the other way round.
+        node = zarr_files.read_node(place)
+        return zarr_files.read_chunk(
+            place, 0, shape, kind.dtype, zarr_files.separator_of(node) if node else "/"
+        )
+
+
+def _checksum(text: str) -> int:
+    return int(google_crc32c.value(text.encode()))
