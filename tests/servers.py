@@ -21,7 +21,7 @@ from urllib.parse import quote, unquote, urlsplit
 class Server(ThreadingHTTPServer):
     """Serves the files of a folder, as they are at each request.
 
-    A fault is an HTTP status, or one of
+    A fault is an HTTP status, a pair of a status and headers, or one of
     "drop"   close the connection without a reply
     "short"  promise the whole range, send half of it and close
     "less"   answer, correctly, with only the first half of the range
@@ -36,6 +36,7 @@ class Server(ThreadingHTTPServer):
         self.folder, self.ranges, self.lengths, self.etags = Path(folder), ranges, lengths, etags
         self.stalled, self.release = threading.Event(), threading.Event()
         self.lock, self.connections = threading.Lock(), set()
+        self.edit = lambda headers: None  # may change the headers of each good reply
         self.reset()
 
     def url(self, name):
@@ -89,6 +90,8 @@ class _Handler(BaseHTTPRequestHandler):
         if fault in ("stall", "drop"):
             self.close_connection = True
             return
+        if isinstance(fault, tuple):
+            return self._begin(fault[0], {"Content-Length": 0, **fault[1]})
         if isinstance(fault, int) or not found:
             return self._begin(fault if isinstance(fault, int) else 404, {"Content-Length": 0})
         if asked and start >= size:
@@ -100,6 +103,7 @@ class _Handler(BaseHTTPRequestHandler):
         headers = {"ETag": f'"{size}-{path.stat().st_mtime_ns}"'} if server.etags else {}
         if asked:
             headers["Content-Range"] = f"bytes {start}-{stop - 1}/{size}"
+        server.edit(headers)
         if server.lengths:
             headers["Content-Length"] = stop - start
         if fault == "short" or not server.lengths:

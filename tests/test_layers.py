@@ -50,6 +50,8 @@ def test_nothing_is_public_by_accident():
         "Report",
         "VideoArray",
         "map_frames",
+        "map_videos",
+        "open_results",
         "sample_video",
         "VideoError",
         "DecodeError",
@@ -57,7 +59,7 @@ def test_nothing_is_public_by_accident():
     }
     assert set(videoarray.__all__) == names == {name for name in vars(videoarray) if name[0] != "_"}
     members = "shape dtype ndim size times frame_at locate keyframes fps info check close"
-    members += " to_dask to_xarray to_virtual_zarr"
+    members += " to_dask to_xarray to_virtual_zarr batches segments"
     assert {name for name in dir(videoarray.VideoArray) if name[0] != "_"} == set(members.split())
     assert (PACKAGE / "py.typed").exists()
 

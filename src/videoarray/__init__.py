@@ -4,6 +4,8 @@ from videoarray import _legacy
 from videoarray._array import VideoArray, imread
 from videoarray._inference.apply import apply
 from videoarray._inference.map_frames import map_frames
+from videoarray._inference.map_videos import map_videos
+from videoarray._inference.open_results import open_results
 from videoarray._model.errors import DecodeError, DecodeWarning, VideoError
 from videoarray._model.facts import Info, Report
 from videoarray._sample import sample_video
@@ -18,6 +20,8 @@ __all__ = [
     "apply",
     "imread",
     "map_frames",
+    "map_videos",
+    "open_results",
     "sample_video",
 ]
 

@@ -4,7 +4,8 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import astuple
-from typing import TYPE_CHECKING, Any, Self, overload
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -13,14 +14,15 @@ from videoarray._decoding import pool
 from videoarray._io.finding import Sources, find_segments
 from videoarray._io.place import Place
 from videoarray._io.zarr_stores import travels
-from videoarray._model.facts import Info, Report
+from videoarray._model import timeline
+from videoarray._model.facts import Info, Report, Segment
 from videoarray._model.lazy import cached_property
-from videoarray._model.options import Options, Pixels, StoreLike, check_options
-from videoarray._model.timeline import frames_at
+from videoarray._model.options import Fit, Options, Pixels, StoreLike, check_choice, check_options
+from videoarray._planning import absent
 from videoarray._planning.chunks import check_chunks
 from videoarray._planning.selecting import Selection, normalise
-from videoarray._reading import arrays, passes, single_frames
-from videoarray._reading.findings import warn_if_cut_short
+from videoarray._reading import arrays, epochs, passes, single_frames
+from videoarray._reading.findings import warn_of_losses
 from videoarray._reading.iteration import iterate
 from videoarray._reading.opened_video import Video
 from videoarray._views import card, labelled, virtual_store
@@ -46,6 +48,9 @@ class VideoArray:
         plane at its own depth, with no conversion.
     height, width : int, optional
         The size of the result, scaled bilinearly. One alone keeps the proportions.
+    fit : {"stretch", "crop", "pad"}
+        With both `height` and `width`: ``"crop"`` scales to cover and keeps the centre, and ``"pad"`` scales
+        to fit and adds zeros.
     rotate : bool
         Apply the file's turns and mirrors, as players do.
     stream : int, optional
@@ -58,7 +63,10 @@ class VideoArray:
     frame_cache : str, Path, zarr Store, True or None
         A Zarr store for decoded frames. True: in the user's cache folder.
     timestamps : array-like, optional
-        Seconds, one a frame, in place of the file's own times.
+        Seconds or dates, one a frame, in place of the file's own times.
+    recover : bool
+        For a recording that ended badly: leave out unreadable segments and surplus frames or `timestamps` at
+        the end, and spread equal `timestamps`. Each gives a `DecodeWarning`, and a finding in `check`.
     storage_options : dict, optional
         Passed to fsspec.
 
@@ -80,31 +88,35 @@ class VideoArray:
         format: str | None = None,
         height: int | None = None,
         width: int | None = None,
+        fit: Fit = "stretch",
         rotate: bool = True,
         stream: int | None = None,
         errors: str = "warn",
         index: StoreLike | bool | None = None,
         frame_cache: StoreLike | bool | None = None,
         timestamps: ArrayLike | None = None,
+        recover: bool = False,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self._options = check_options(
             format=format,
             height=height,
             width=width,
+            fit=fit,
             rotate=rotate,
             stream=stream,
             errors=errors,
             index=index,
             frame_cache=frame_cache,
             timestamps=timestamps,
+            recover=recover,
             storage_options=storage_options,
         )
         self._places = find_segments(source, self._options.storage_options)
         self._video = Video(self._places, self._options)
         self._id = self._video.id
         self._likeness: tuple[str, str] | None = self._video.likeness()
-        warn_if_cut_short(self._video)
+        warn_of_losses(self._video)
 
     @cached_property
     def _video(self) -> Video:
@@ -125,7 +137,11 @@ class VideoArray:
         self._options = Options(**{**state["options"], "pixels": Pixels(*state["options"]["pixels"])})
 
     def __dask_tokenize__(self) -> tuple[Any, ...]:
-        return self._video.reader.token, self._options.timestamps is not None and self.times.tobytes()
+        return (
+            self._video.reader.token,
+            self._options.timestamps is not None and self.times.tobytes(),
+            self._options.first_date,
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -147,7 +163,9 @@ class VideoArray:
 
     @property
     def times(self) -> NDArray[np.float64]:
-        """Seconds, one a frame, strictly rising from 0. Given `timestamps` are kept as given."""
+        """Seconds, one a frame, strictly rising from 0. Given `timestamps` are kept; dates count from the
+        first.
+        """
         return self._video.times
 
     @property
@@ -173,37 +191,109 @@ class VideoArray:
         reader, length = self._video.reader, len(self)
         if type(key) is int and -length <= key < length:  # the commonest key needs no taking apart
             return single_frames.one_frame(reader, key % length)
+        if masked := absent.taken_apart(key):
+            return absent.masked_frames(self.__getitem__, *masked)
         selection, rest = Selection.whole(self.shape).narrowed(key)
         array = arrays.select(reader, selection)
         return array if rest is None else array[rest]
 
     def __iter__(self) -> Iterator[NDArray[Any]]:
         """Every frame in turn, in bounded memory."""
-        return iterate(self._video.reader)
+        return iterate(self._video.reader, [self._video.reader.frames])
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise ValueError("a video has no array to share: its frames must be decoded")
         return np.asarray(self[:], dtype)
 
-    @overload
-    def frame_at(self, seconds: float) -> int: ...
-    @overload
-    def frame_at(self, seconds: ArrayLike) -> NDArray[np.int64]: ...
-    def frame_at(self, seconds: ArrayLike) -> int | NDArray[np.int64]:
-        """The number of the frame on screen at each time, given in seconds or as a time span.
+    def frame_at(
+        self,
+        seconds: Any,
+        *,
+        method: Literal["previous", "nearest"] = "previous",
+        tolerance: Any = None,
+        missing: Literal["raise", "mask"] = "raise",
+    ) -> Any:
+        """The number of the frame at each time: an int for one time, else an array.
 
         A time that differs from a frame's only by the rounding of the file's clock, or of its own dtype, is
-        that frame's. ValueError outside the video.
+        that frame's.
+
+        Parameters
+        ----------
+        seconds : array-like
+            Seconds, time spans, or dates if `timestamps` were dates.
+        method : {"previous", "nearest"}
+            The frame on screen then, or the one whose time is nearest.
+        tolerance : float or time span, optional
+            The furthest that the frame's time may lie. Without it, a time in a gap gets a frame beside the
+            gap.
+        missing : {"raise", "mask"}
+            For a time with no frame: a ValueError, or a masked array. Indexing with that gives masked frames.
         """
-        frames = frames_at(self.times, self.info.duration_seconds, self._video.clock_rounding, seconds)
+        check_choice("method", method, ("previous", "nearest"))
+        check_choice("missing", missing, ("raise", "mask"))
+        frames, found = timeline.frames_at(self._video.clock, seconds, method == "nearest", tolerance)
+        if missing == "mask":  # no frame has the number under the mask, so that code which drops it fails
+            return np.ma.masked_array(np.where(found, frames, len(self)), ~found)
+        if not found.all():
+            raise timeline.refusal(self._video.clock, seconds, found, tolerance)
         return frames if frames.ndim else int(frames)
 
-    def locate(self, frame: int) -> tuple[str, int]:
-        """The path or URL (without credentials) of the file that holds a frame, and its number there."""
-        number = normalise(operator.index(frame), self.shape[:1])[0]
-        place, own_number = self._video.reader.locate(number)
-        return place.name, own_number
+    @property
+    def segments(self) -> tuple[Segment, ...]:
+        """For each file, its `source` (without credentials) and its `frames`, a range."""
+        edges = pairwise([*self._video.starts, len(self)])
+        return tuple(
+            Segment(place.name, range(*edge)) for place, edge in zip(self._video.places, edges, strict=True)
+        )
+
+    @overload
+    def locate(self, frame: int) -> tuple[str, int]: ...
+    @overload
+    def locate(self, frame: ArrayLike) -> tuple[NDArray[Any], NDArray[np.int64]]: ...
+    def locate(self, frame: ArrayLike) -> tuple[Any, Any]:
+        """The path or URL (without credentials) of the file that holds each frame, and its number there."""
+        given: Any = frame
+        numbers = normalise(
+            np.asarray(given).tolist() if np.ndim(given) else operator.index(given), self.shape[:1]
+        )[0]
+        at = np.searchsorted(self._video.starts, numbers, "right") - 1
+        sources, own = (
+            np.array([place.name for place in self._video.places], object)[at],
+            numbers - np.take(self._video.starts, at),
+        )
+        return (sources, own) if np.ndim(own) else (sources, int(own))
+
+    def batches(
+        self,
+        size: int = 32,
+        *,
+        frames: slice | ArrayLike | None = None,
+        clip: tuple[int, int] | None = None,
+        shuffle: bool = False,
+        seed: int | None = None,
+        shard: tuple[int, int] = (0, 1),
+    ) -> Iterator[tuple[NDArray[np.int64], NDArray[Any]]]:
+        """Yield ``(frames, batch)``, where ``batch`` is ``self[frames]``, decoded ahead on all cores.
+
+        Parameters
+        ----------
+        size : int
+            Items in a batch. Only the last is short.
+        frames : slice or list of int, optional
+            The items, or the first frames of the clips. By default all frames, or clips end to end.
+        clip : (int, int), optional
+            Make each item a clip of this length and step. One that would cross a segment's end is left out.
+        shuffle : bool
+            Visit GOPs in random order and mix their items in ``videoarray.shuffle-buffer``. With a warm frame
+            cache, shuffle fully.
+        seed : int, optional
+            The same seed gives the same order, whatever the threads.
+        shard : (int, int)
+            ``(i, n)`` gives the i-th of n disjoint, equal shares. Fewer than n items are left over.
+        """
+        return epochs.epoch(self._video.reader, size, frames, clip, shuffle, seed, shard)
 
     def to_dask(self, chunks: int | str = "auto") -> "dask.array.Array":
         """The frames as a dask array. See `imread` for `chunks`."""
@@ -223,9 +313,9 @@ class VideoArray:
         """
         virtual_store.write(self._video, store)
 
-    def check(self) -> Report:
+    def check(self, *, progress: bool = True) -> Report:
         """Decode everything, on all cores, and report damaged frames and gaps. Never raises for damage."""
-        return passes.check(self._video)
+        return passes.check(self._video, progress)
 
     def close(self) -> None:
         """Free this video's idle decoders and their pictures now. It can still be read afterwards."""
@@ -253,12 +343,14 @@ def imread(
     format: str | None = None,
     height: int | None = None,
     width: int | None = None,
+    fit: Fit = "stretch",
     rotate: bool = True,
     stream: int | None = None,
     errors: str = "warn",
     index: StoreLike | bool | None = None,
     frame_cache: StoreLike | bool | None = None,
     timestamps: ArrayLike | None = None,
+    recover: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> "dask.array.Array":
     """Open a video as a dask array whose chunks follow its keyframes.
@@ -273,8 +365,10 @@ def imread(
         ``"gop"`` is one GOP a chunk. Otherwise a target: dask's ``array.chunk-size`` for ``"auto"``, a number
         of frames, or a size such as ``"64MiB"``. Whole GOPs are grouped up to the target, and only a GOP of
         more than twice the target is split, into equal parts.
-    format, height, width, rotate, stream, errors, index, frame_cache, timestamps, storage_options
+    format, height, width, fit, rotate, stream, errors, index, frame_cache, timestamps, recover
         As for `VideoArray`.
+    storage_options : dict, optional
+        Passed to fsspec.
     """
     check_chunks(chunks)
     options = {name: value for name, value in locals().items() if name != "chunks"}

@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 HOMES = {
+    "_model.facts": ("Segment",),
     "_stores.stored_dataset": ("stored_variable", "loaded_variable"),
     "_reading.excerpt": ("excerpt",),
     "_views.read_tasks": ("read_frames", "read_frame", "join_reads", "baton", "turn", "chunk"),
     "_views.read_layer": ("frame_layer", "selection_layer", "shared_layer"),
-    "_views.frame_array": ("operation",),
+    "_views.frame_array": ("operation", "masked_blocks", "masked_block"),
     "_views.selections": ("frame_array",),
     "_views.lazy_frames": ("lazy_frames",),
     "_views.virtual_codec": ("frames_codec",),

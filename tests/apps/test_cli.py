@@ -142,7 +142,7 @@ def test_info_says_that_a_file_is_cut_short(run, cut_short):
 def test_check_tells_sound_damaged_and_unreadable_apart(run, clip, garbled, cut_short, tmp_path):
     (text := tmp_path / "notes.mp4").write_text("not a video\n" * 100)
     status, out, err = run("check", clip)
-    assert (status, out) == (0, f"{clip}: 120 frames, sound\n")
+    assert (status, out) == (0, f"{clip}: 120 frames, no damage found\n")
     assert "Checking clip.mp4" in err
 
     status, out, _ = run("check", garbled, clip)
@@ -157,7 +157,7 @@ def test_check_tells_sound_damaged_and_unreadable_apart(run, clip, garbled, cut_
     assert status == 2
     assert f"error: {text}" in err
     assert "damaged" in out
-    assert "sound" in out
+    assert "no damage found" in out
 
 
 def test_check_as_json(run, clip, garbled, tmp_path):

@@ -35,7 +35,7 @@ def test_the_manifest_is_installed_and_claims_every_video_extension():
     package, name = entry.value.split(":")
     manifest = resources.files(package).joinpath(name).read_text()
     assert f"{get_reader.__module__}:get_reader" in manifest
-    assert tuple(re.findall(r'"\*(\.\w+)"', manifest)) == VIDEO_EXTENSIONS
+    assert tuple(re.findall(r'"\*(\.\w+)"', manifest)) == (*VIDEO_EXTENSIONS, ".cine", ".dav", ".ser")
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,6 @@ import pytest
 from videoarray._bitstream.codecs import needs_proof, syntax_for
 
 FRAMES, GOP = 14, 6
-NO_SCENE_CUTS = {"sc_threshold": "1000000000"}
 ENCODERS = {
     "h264": {"codec": "libx264"},
     "h264 in TS": {"codec": "libx264", "container": "mpegts"},
@@ -26,7 +25,7 @@ ENCODERS = {
     "ffv1": {"codec": "ffv1"},
     "flv1": {"codec": "flv", "container": "flv"},
     "h263": {"codec": "h263", "size": (96, 128), "container": "mov"},
-    "h263p": {"codec": "h263p", "container": "h263"},
+    "h263p": {"codec": "h263p", "container": "nut"},
     "msmpeg4v3": {"codec": "msmpeg4", "container": "avi"},
     "wmv2": {"codec": "wmv2", "container": "avi"},
 }

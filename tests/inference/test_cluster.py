@@ -153,13 +153,37 @@ def test_processed_arrays_run_on_workers(client, url, truth):
 
 def test_a_virtual_store_and_a_store_that_stays_with_the_client(client, clip, truth, expected, tmp_path):
     va.VideoArray(shutil.copy(clip, tmp_path)).to_virtual_zarr(tmp_path / "video.zarr")
-    assert_array_equal(
-        xr.open_zarr(tmp_path / "video.zarr", chunks={"time": 24})["frames"].max("time"), truth.max(axis=0)
-    )
+    assert_array_equal(xr.open_zarr(tmp_path / "video.zarr")["frames"].max("time"), truth.max(axis=0))
     assert any(on_workers(client, "decoder_threads"))
     repository = icechunk.Repository.create(icechunk.local_filesystem_storage(str(tmp_path / "ice")))
     store = repository.writable_session("main").store
     xr.testing.assert_equal(va.map_frames(probes.model, clip, store, **QUIET), expected)
+
+
+def test_map_videos_on_a_bucket_with_a_long_video_and_bytes(client, s3, clip, long_gops, tmp_path):
+    s3.filesystem.pipe(
+        {f"{s3.root}/{at}.mp4": path.read_bytes() for at, path in enumerate([clip] * 9 + [long_gops])}
+    )
+    s3.filesystem.pipe(f"{s3.root}/bad.mp4", b"no video")
+    model, settings = (
+        Traced(tmp_path / "trace"),
+        {"storage_options": s3.options, "resume": True, "progress": False},
+    )
+    for func in (model, pytest.fail):
+        with pytest.warns(va.DecodeWarning, match=r"bad\.mp4"):
+            result = va.map_videos(
+                func,
+                [f"{s3.root}/*.mp4", clip.read_bytes()],
+                f"{s3.root}/out.zarr",
+                setup=model.setup,
+                **settings,
+            )
+        assert result["number"].values.tolist() == [*range(120)] * 9 + [*range(600)] + [*range(120)] * 2
+    assert len(model.set_up_in()) == len(set(model.set_up_in())) and any(on_workers(client, "scans"))
+    xr.testing.assert_identical(va.open_results(f"{s3.root}/out.zarr", storage_options=s3.options), result)
+    assert_array_equal(
+        va.imread(clip.read_bytes(), chunks="gop").max(axis=0).compute(), clips.play(clip).max(axis=0)
+    )
 
 
 def test_a_ten_hour_video_has_a_small_graph_and_smaller_tasks(client, tmp_path):

@@ -516,3 +516,35 @@ def test_progress_is_drawn_by_a_thread_of_this_call(clip):
     with contextlib.redirect_stderr(Screen()):
         run(func, clip, frames=slice(10), progress=True)
     assert writers and not any(writer.is_alive() for writer in writers)
+
+
+@pytest.mark.parametrize("overlap", [(0, 0), (2, 1)])
+def test_pad_makes_every_batch_full(clip, expected, overlap):
+    def fixed(batch, *, frames):
+        assert len(batch) == len(frames) == 5 + sum(overlap)
+        return model(batch)
+
+    xr.testing.assert_identical(
+        run(fixed, clip, pad=True, overlap=overlap).drop_vars("batch_start"),
+        expected.drop_vars("batch_start"),
+    )
+
+
+def test_a_sparse_selection_has_full_batches(clip):
+    sizes = []
+    result = run(lambda batch: sizes.append(len(batch)) or numbers(batch), clip, frames=slice(0, None, 7))
+    assert sorted(sizes) == [3, 5, 5, 5] and result["result"].values.tolist() == list(range(0, 120, 7))
+
+
+def test_a_stopped_job_shows_its_rows_and_resumes_with_another_batch_size(clip, tmp_path, expected):
+    done = sorted(interrupted(clip, tmp_path / "out"))
+    partial = va.open_results(tmp_path / "out")
+    assert not partial.attrs["complete"] and "partial" in repr(partial)
+    xr.testing.assert_equal(
+        partial, expected.isel(time=done, boxes_row=np.isin(expected["boxes_frame"], done))
+    )
+    result = run(spy := Spy(), clip, tmp_path / "out", resume=True, batch_size=2)
+    xr.testing.assert_identical(result.drop_vars("batch_start"), expected.drop_vars("batch_start"))
+    assert sorted(done + spy.done) == list(range(120))
+    with pytest.raises(FileNotFoundError):
+        va.open_results(tmp_path / "absent")

@@ -1,7 +1,9 @@
 """Masks in what `func` returns, and names that some filesystems take for one."""
 
 import numpy as np
+import pandas as pd
 import pytest
+import xarray as xr
 from numpy.testing import assert_array_equal
 
 import videoarray as va
@@ -63,3 +65,70 @@ def test_names_that_are_one_folder_somewhere_are_refused(clip, keys):
 def test_names_that_only_look_alike_are_kept(clip, tmp_path):
     keys = ["X", "x_frame", "Times", "y.", "x_row"]
     assert set(run(dict.fromkeys(keys, np.ones(3)), clip, tmp_path / "out")) == {*keys, "status"}
+
+
+@pytest.fixture(params=["memory", "store"])
+def store(request, tmp_path):
+    return tmp_path / "out" if request.param == "store" else None
+
+
+def same_in_zarr(result, store):
+    if store:
+        xr.testing.assert_equal(xr.open_zarr(store), result)
+        xr.testing.assert_identical(va.open_results(store), result)
+
+
+@pytest.mark.parametrize("form", [list, np.array, pd.Series])
+def test_strings(clip, store, form):
+    result = run({"label": form(["", "mäuse 🐭", "a" * 99]), "words": [["a", "bc"], [], ["d"]]}, clip, store)
+    assert result["label"].values.tolist() == ["", "mäuse 🐭", "a" * 99]
+    assert result["words"].values.tolist() == ["a", "bc", "d"] and result["words_frame"].values.tolist() == [
+        0,
+        0,
+        2,
+    ]
+    same_in_zarr(result, store)
+
+
+@pytest.mark.parametrize("key", [None, "found"])
+def test_the_keys_of_a_dict_for_each_frame_share_one_dimension(clip, store, key):
+    found = [{"boxes": np.ones((n, 4)), "labels": ["fly"] * n, "count": n} for n in (2, 0, 1)]
+    result, prefix = run({key: found} if key else found, clip, store), f"{key}_" if key else ""
+    assert result[f"{prefix}boxes"].dims[0] == result[f"{prefix}labels"].dims[0] == f"{key or 'result'}_row"
+    assert result[f"{key or 'result'}_frame"].values.tolist() == [0, 0, 2] and result[
+        f"{prefix}count"
+    ].dims == ("time",)
+    same_in_zarr(result, store)
+
+
+def test_dimensions_and_columns_keep_their_names(clip, store):
+    pose = xr.DataArray(np.ones((3, 2, 2)), {"node": ["nose", "tail"]}, ("batch", "node", "xy"))
+    table = pd.DataFrame({"x": [1.0, 2, 3], "y": [4, 5, 6]})
+    result = run({"pose": pose, "table": table, "spots": [table[:n] for n in (1, 0, 2)]}, clip, store)
+    assert result["pose"].dims == ("time", "node", "xy") and result["node"].values.tolist() == [
+        "nose",
+        "tail",
+    ]
+    assert result["table"].sel(table_dim_1="y").values.tolist() == [4, 5, 6]
+    assert result["spots"].to_pandas().columns.tolist() == ["x", "y"]
+    same_in_zarr(result, store)
+
+
+@pytest.mark.parametrize(
+    ("output", "words"),
+    [
+        pytest.param(np.ones(3, np.longdouble), r"longdouble.*astype"),
+        ([1, "a", 2], "numbers or strings"),
+        (pd.DataFrame({"x": [1, 2, 3], "label": list("abc")}), r"dict\(table\)"),
+        ([{"a": np.ones(2), "b": np.ones(1)}] * 3, "other numbers of rows"),
+        ([{"a": np.ones(2)}, {}, {}], "same keys"),
+        (xr.DataArray(np.ones((3, 2)), dims=("batch", "frame")), "Rename"),
+        (
+            {name: xr.DataArray(np.ones((3, len(name))), dims=("batch", "x")) for name in ("a", "bb")},
+            "another size",
+        ),
+    ],
+)
+def test_what_cannot_be_stored_gets_its_remedy(clip, output, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        run(output, clip)

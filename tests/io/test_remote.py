@@ -439,15 +439,6 @@ def test_a_replaced_archive_is_noticed(clip, tmp_path):
     assert clips.numbers_of(va.VideoArray(url)) == list(range(500, 520))
 
 
-def test_bytes_and_open_files_are_refused_with_a_way_that_works(clip, truth):
-    with open(clip, "rb") as file:
-        for source in (file, clip.read_bytes()):
-            with pytest.raises(TypeError, match=r"memory://clip\.mp4"):
-                va.VideoArray(source)
-    fsspec.filesystem("memory").pipe("/clip.mp4", clip.read_bytes())
-    assert np.array_equal(va.imread("memory://clip.mp4")[40:44].compute(), truth[40:44])
-
-
 def test_an_unknown_protocol_is_named():
     with pytest.raises(ValueError, match="nosuch"):
         va.VideoArray("nosuch://bucket/clip.mp4")

@@ -111,8 +111,8 @@ def test_a_read_that_cannot_fit_fails_at_once_with_the_numbers(clip, counts):
         ({"width": 2.5}, "whole number"),
         ({"stream": -1}, "0 or more"),
         ({"rotate": 90}, "True, False"),
-        ({"index": True}, "a path, a URL, False or None"),
-        ({"frame_cache": 3}, "a path, a URL, True or None"),
+        ({"index": True}, "a zarr Store, False or None"),
+        ({"frame_cache": 3}, "a zarr Store, True or None"),
         ({"chunks": "big"}, "'auto', 'gop'"),
         ({"chunks": 0}, "'auto', 'gop'"),
         ({"chunks": (1, 2)}, "'auto', 'gop'"),
@@ -203,7 +203,7 @@ def test_streams_count_from_zero_and_cover_art_is_none_of_them(tmp_path):
 
 
 def test_importing_and_reading_load_no_heavy_adapter(clip):
-    heavy = {"xarray", "zarr", "napari", "distributed", "dask.array"}
+    heavy = {"xarray", "napari", "distributed", "dask.array"}
     reading = f"v = videoarray.VideoArray({str(clip)!r}); v[3], v[::9], list(v), v.info, repr(v)"
     code = f"import sys, videoarray; {reading}; print(list({heavy} & sys.modules.keys()))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

@@ -333,7 +333,7 @@ def test_the_report_says_what_is_odd(name, finding, tmp_path):
 
 
 def test_an_ordinary_file_has_nothing_to_report(clip):
-    assert str(va.VideoArray(clip).check()) == "sound"
+    assert str(va.VideoArray(clip).check()) == "no damage found"
 
 
 @pytest.mark.parametrize("suffix", ["mp4", "mkv"])

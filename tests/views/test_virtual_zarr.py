@@ -37,7 +37,8 @@ def frames_of(store, mode="r"):
 def test_a_process_that_imports_only_xarray_reads_a_copy_of_the_folder(store, truth, tmp_path):
     copy = shutil.copytree(store.parent, tmp_path / "copy", copy_function=shutil.copy)
     shutil.rmtree(store.parent)
-    code = "import sys, xarray; sys.stdout.buffer.write(xarray.open_zarr(sys.argv[1]).frames.sel(time=slice(1, 2)).values.tobytes())"
+    code = "import sys, xarray; frames = xarray.open_zarr(sys.argv[1]).frames.sel(time=slice(1, 2));"
+    code += "sys.stdout.buffer.write(frames.values.tobytes())"
     assert (
         subprocess.check_output([sys.executable, "-W", "error::UserWarning", "-c", code, copy / store.name])
         == truth[30:61].tobytes()

@@ -9,17 +9,18 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
 from dask.utils import format_bytes
 
+from videoarray._apps import checking
 from videoarray._apps.demo import demo
 from videoarray._array import VideoArray
-from videoarray._io.finding import find_segments
+from videoarray._io.finding import find_files
 from videoarray._io.place import Place
 from videoarray._model.errors import DecodeWarning, VideoError
-from videoarray._model.options import FORMATS
-from videoarray._model.wording import frame_ranges, printable
+from videoarray._model.options import FORMATS, Fit
+from videoarray._model.wording import error_text, frame_ranges, printable
 from videoarray._reading import passes
 from videoarray._reading.opened_video import Video
 from videoarray._runtime.limits import limit
@@ -55,12 +56,8 @@ def _failed(error: Exception) -> int:
     """Print an error, even a bug in the library, since Python's own exit status would mean "damaged"."""
     if not isinstance(error, FAILURES):
         traceback.print_tb(error.__traceback__)
-        message = f"{type(error).__name__}: {error}"
-    elif isinstance(error, OSError) and error.filename and error.strerror:
-        message = f"{error.filename}: {error.strerror}"
-    else:
-        message = str(error)
-    print(f"error: {printable(message)}", file=sys.stderr)
+    kind = "" if isinstance(error, FAILURES) else f"{type(error).__name__}: "
+    print(f"error: {kind}{error_text(error)}", file=sys.stderr)
     return UNREADABLE
 
 
@@ -84,6 +81,10 @@ def _parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary)
         sub.set_defaults(run=run)
         sub.add_argument("video", metavar="VIDEO", help=VIDEO_HELP, **videos)
+        if name != "index":
+            sub.add_argument(
+                "--recover", action="store_true", help="leave out unreadable segments at the end"
+            )
         return sub
 
     sub = command("demo", _demo, "compute motion per frame and save a contact sheet", nargs="?")
@@ -105,6 +106,7 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--format", choices=FORMATS[1:])
     for name in ("--height", "--width", "--stream"):
         sub.add_argument(name, type=int)
+    sub.add_argument("--fit", choices=get_args(Fit), default="stretch")
     sub.add_argument("--no-rotate", dest="rotate", action="store_false")
     sub.add_argument("--list", action="store_true", help="list what the user's cache folder holds")
     sub.add_argument("--clear", action="store_true", help="delete the frames and indexes in it")
@@ -113,11 +115,11 @@ def _parser() -> argparse.ArgumentParser:
 
 def _demo(arguments: argparse.Namespace) -> int:
     source = sample_video() if arguments.video is None else arguments.video
-    return SOUND if demo(source, arguments.output) else DAMAGED
+    return SOUND if demo(source, arguments.output, arguments.recover) else DAMAGED
 
 
 def _info(arguments: argparse.Namespace) -> int:
-    video = VideoArray(arguments.video)._video
+    video = VideoArray(arguments.video, recover=arguments.recover)._video
     if arguments.json:
         print(json.dumps(_described(video)))
     else:
@@ -146,36 +148,39 @@ def _described(video: Video) -> dict[str, Any]:
 
 def _check(arguments: argparse.Namespace) -> int:
     warnings.simplefilter("ignore", DecodeWarning)  # the report says it all
-    results, status = [], SOUND
+    results = []
     for source in arguments.video:
-        place = Place.parse(source, {})
-        name = source if place.local else place.name  # as it was typed, but without credentials
-        try:
-            array = VideoArray(source)
-            report = array.check()
-        except Exception as error:
-            status = _failed(error)
-            results.append({"source": name, "status": "unreadable", "ok": False, "error": str(error)})
-            continue
-        status = max(status, SOUND if report.ok else DAMAGED)
-        verdict = {"status": "sound" if report.ok else "damaged", "ok": report.ok, "frames": len(array)}
-        listed = {key: getattr(report, key).tolist() for key in ("damaged", "missing", "gaps")}
-        results.append({"source": name, **verdict, **listed, "findings": report.findings})
+        results.append(result := checking.checked(source, arguments.recover, _failed))
         if not arguments.json:
-            print(f"{printable(name)}: {len(array)} frames, {report}", flush=True)
+            print(
+                *checking.lines(result),
+                sep="\n",
+                end="\n" * (result["status"] != "unreadable" or "files" in result),
+                flush=True,
+            )
     if arguments.json:
         print(json.dumps(results))
-    return status
+    return max(checking.STATUSES.index(result["status"]) for result in results)
 
 
 def _index(arguments: argparse.Namespace) -> int:
-    places, status = find_segments(arguments.video, {}), SOUND
+    places, status = [], SOUND
+    for source in arguments.video:
+        try:
+            places += find_files(source, {})
+        except FAILURES as error:
+            status = _failed(error)
     for place in places:
         try:
             video = VideoArray(place.url)._video
             stream, home = video.checksummed[0], saved_index.sidecar(place)
             if arguments.output:
-                home = reuse.place_in(Place.parse(arguments.output, {}), stream.source, None, len(places) > 1)
+                home = reuse.place_in(
+                    Place.parse(arguments.output, {}),
+                    stream.source,
+                    None,
+                    max(len(places), len(arguments.video)) > 1,
+                )
             reuse.save(home, stream, None)
             index = stream.index
             print(f"{home}: {len(index)} frames, {len(index.keyframes)} keyframes")
@@ -205,7 +210,10 @@ def _cache(arguments: argparse.Namespace) -> int:
 
 
 def _fill_cache(arguments: argparse.Namespace) -> int:
-    options = {name: getattr(arguments, name) for name in ("format", "height", "width", "stream", "rotate")}
+    options = {
+        name: getattr(arguments, name)
+        for name in ("format", "height", "width", "fit", "stream", "rotate", "recover")
+    }
     video = VideoArray(arguments.video, frame_cache=arguments.store or True, **options)._video
     size = video.shape[0] * video.frame_bytes
     if not arguments.store and size > limit("disk-cache"):

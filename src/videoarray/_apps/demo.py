@@ -17,25 +17,25 @@ COLUMNS, ROWS, CELL_WIDTH, MARGIN, PLOT_HEIGHT = 4, 2, 280, 12, 220
 INK, LINE, FAINT = (40, 44, 52), (42, 127, 212), (208, 212, 218)
 
 
-def demo(source: str | Path, output: Path) -> bool:
+def demo(source: str | Path, output: Path, recover: bool = False) -> bool:
     """Run the demo, and give True if the video is sound."""
     if not output.parent.is_dir():
         raise FileNotFoundError(f"{output}: there is no folder {output.parent} to save it in")
-    video = VideoArray(source)
+    video = VideoArray(source, recover=recover)
     check_spared(video._video.places, Place(str(output.absolute()), True))
     sizes = video.to_dask().chunks[0]
     listed = ", ".join(map(str, sizes[:MOST_CHUNKS])) + (", ..." if len(sizes) > MOST_CHUNKS else "")
     print(video)
     print(f"Frames in each of its {len(sizes)} chunk(s): {listed}", flush=True)
 
-    small = VideoArray(source, format="gray", width=min(MOTION_WIDTH, video.shape[2]))
+    small = VideoArray(source, recover=recover, format="gray", width=min(MOTION_WIDTH, video.shape[2]))
     result = map_frames(_motion, small, overlap=(1, 0))
     motion = result["result"].values
     print(f"Most motion at frame {motion.argmax()}, {video.times[motion.argmax()]:.2f} s")
 
     shown = np.unique(np.linspace(0, len(video) - 1, COLUMNS * ROWS).round().astype(int))
     height, width = (None, CELL_WIDTH) if video.shape[2] >= video.shape[1] else (CELL_WIDTH, None)
-    thumbnails = VideoArray(source, format="rgb24", height=height, width=width)[shown]
+    thumbnails = VideoArray(source, recover=recover, format="rgb24", height=height, width=width)[shown]
     _sheet(thumbnails, shown, video.times, motion).save(output, "PNG")
     print(f"Saved {printable(output)}")
     return not (video._video.cut_short or result["status"].values.any())

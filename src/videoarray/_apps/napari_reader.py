@@ -7,15 +7,16 @@ from typing import Any
 import av
 
 from videoarray._array import VideoArray
-from videoarray._io.finding import VIDEO_EXTENSIONS, find_segments
+from videoarray._io.finding import RARE_EXTENSIONS, VIDEO_EXTENSIONS, find_files
 
+EXTENSIONS = VIDEO_EXTENSIONS + RARE_EXTENSIONS
 Layer = tuple[Any, dict[str, Any], str]
 
 
 def get_reader(path: str | list[str]) -> Callable[[str | list[str]], list[Layer]] | None:
     for item in [path] if isinstance(path, str | os.PathLike) else path:
         try:
-            if not all(place.name.lower().endswith(VIDEO_EXTENSIONS) for place in find_segments(item, {})):
+            if not all(place.name.lower().endswith(EXTENSIONS) for place in find_files(item, {})):
                 return None
         except FileNotFoundError:  # a folder of something else
             return None
@@ -24,11 +25,11 @@ def get_reader(path: str | list[str]) -> Callable[[str | list[str]], list[Layer]
 
 def read_layers(path: str | list[str]) -> list[Layer]:
     """One image layer. Its contrast limits come from the bit depth, so that napari scans no pixels."""
-    array = VideoArray(path)
+    array = VideoArray(path, recover=True)  # napari shows its warnings as notices
     name = array._video.short_name
     bits = av.VideoFormat(array.info.pixel_format).components[0].bits if array.dtype.itemsize > 1 else 8
     settings = {
-        "name": os.path.splitext(name)[0] if name.lower().endswith(VIDEO_EXTENSIONS) else name,
+        "name": os.path.splitext(name)[0] if name.lower().endswith(EXTENSIONS) else name,
         "rgb": array.ndim == 4,
         "contrast_limits": (0, 2**bits - 1),
         "multiscale": False,

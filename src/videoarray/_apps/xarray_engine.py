@@ -9,7 +9,7 @@ import xarray
 from xarray.backends import BackendEntrypoint
 
 from videoarray._array import VideoArray
-from videoarray._io.finding import VIDEO_EXTENSIONS
+from videoarray._io.finding import RARE_EXTENSIONS, VIDEO_EXTENSIONS
 from videoarray._io.place import Place
 from videoarray._views.labelled import label
 from videoarray._views.lazy_frames import lazy_variable
@@ -44,4 +44,8 @@ class VideoBackend(BackendEntrypoint):
     def guess_can_open(self, filename_or_obj: Any) -> bool:
         if not isinstance(filename_or_obj, str | os.PathLike):
             return False
-        return Place.parse(os.fsdecode(filename_or_obj), {}).basename.lower().endswith(VIDEO_EXTENSIONS)
+        return (
+            Place.parse(os.fsdecode(filename_or_obj), {})
+            .basename.lower()
+            .endswith(VIDEO_EXTENSIONS + RARE_EXTENSIONS)
+        )

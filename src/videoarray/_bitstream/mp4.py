@@ -1,5 +1,6 @@
 """MP4 boxes: what PyAV does not expose of a track, and holes between fragments."""
 
+import contextlib
 import struct
 from collections.abc import Iterator
 from itertools import islice
@@ -15,6 +16,7 @@ TOP_LEVEL = frozenset(
 )
 MOST_MOOV_BYTES = 2**30
 SEARCH_BYTES = 2**20
+FIRST_SAMPLES = 12  # FFmpeg's probing and the first pictures need no more
 MOST_BOXES = 256  # side by side, in a header
 VISUAL_ENTRY_BYTES = 78  # of a sample description, before its own boxes
 
@@ -132,28 +134,55 @@ class Track:
                 yield from self._inside(box, *rest) if rest else [box]
 
 
-def _offsets(tables: bytes, positions: Ints, most_samples: int) -> Ints:
-    def table(kind: bytes, columns: int, dtype: str = ">u4", skip: int = 4) -> Ints:
-        body = find(tables, kind)[0]
-        count = int.from_bytes(body[skip : skip + 4])
-        return np.frombuffer(body, dtype, count * columns, skip + 4).astype(np.int64).reshape(count, columns)
+def first_reads(moov: bytes, most_samples: int) -> Iterator[tuple[int, int]]:
+    """Where each track's first samples lie, and its second keyframe. A track with odd tables is left out."""
+    for tables in find(moov, b"trak", b"mdia", b"minf"):
+        with contextlib.suppress(ValueError, IndexError):
+            is_video, tables = find(tables, b"vmhd"), find(tables, b"stbl")[0]
+            if not is_video:
+                yield (start := int(_chunk_starts(tables)[0])), start
+                continue
+            starts, sizes = _samples(tables, most_samples)
+            has_keys = bool(find(tables, b"stss"))
+            count = FIRST_SAMPLES if has_keys else 2
+            yield int(starts[:count].min()), int((starts + sizes)[:count].max())
+            if has_keys:
+                yield (start := int(starts[_table(tables, b"stss", 1)[1, 0] - 1])), start
 
-    if int.from_bytes(find(tables, b"stsd")[0][4:8]) != 1:
-        raise ValueError("the codec's parameters change part-way")
-    if not find(tables, b"ctts"):
-        return np.zeros(len(positions), np.int64)
+
+def _table(tables: bytes, kind: bytes, columns: int, dtype: str = ">u4", skip: int = 4) -> Ints:
+    body = find(tables, kind)[0]
+    count = int.from_bytes(body[skip : skip + 4])
+    return np.frombuffer(body, dtype, count * columns, skip + 4).astype(np.int64).reshape(count, columns)
+
+
+def _chunk_starts(tables: bytes) -> Ints:
+    return (_table(tables, b"co64", 1, ">i8") if find(tables, b"co64") else _table(tables, b"stco", 1))[:, 0]
+
+
+def _samples(tables: bytes, most_samples: int) -> tuple[Ints, Ints]:
+    """The position and size of each."""
     size_table = find(tables, b"stsz")[0]
     fixed_size, count = int.from_bytes(size_table[4:8]), int.from_bytes(size_table[8:12])
-    chunk_starts = (table(b"co64", 1, ">i8") if find(tables, b"co64") else table(b"stco", 1))[:, 0]
-    runs, offsets = table(b"stsc", 3), table(b"ctts", 2, ">i4")
-    if count > most_samples or runs[:, 0].max() > len(chunk_starts) or offsets[:, 0].sum() != count:
+    chunk_starts, runs = _chunk_starts(tables), _table(tables, b"stsc", 3)
+    if count > most_samples or runs[:, 0].max() > len(chunk_starts):
         raise ValueError("the tables disagree")
     per_chunk = np.repeat(runs[:, 1], np.diff(runs[:, 0], append=len(chunk_starts) + 1))
     if per_chunk.sum() != count:
         raise ValueError("the tables disagree")
-    sizes = np.full(count, fixed_size) if fixed_size else table(b"stsz", 1, skip=8)[:, 0]
+    sizes = np.full(count, fixed_size) if fixed_size else _table(tables, b"stsz", 1, skip=8)[:, 0]
     before = np.cumsum(sizes) - sizes
-    starts = before + np.repeat(chunk_starts - before[np.cumsum(per_chunk) - per_chunk], per_chunk)
+    return before + np.repeat(chunk_starts - before[np.cumsum(per_chunk) - per_chunk], per_chunk), sizes
+
+
+def _offsets(tables: bytes, positions: Ints, most_samples: int) -> Ints:
+    if int.from_bytes(find(tables, b"stsd")[0][4:8]) != 1:
+        raise ValueError("the codec's parameters change part-way")
+    if not find(tables, b"ctts"):
+        return np.zeros(len(positions), np.int64)
+    starts, offsets = _samples(tables, most_samples)[0], _table(tables, b"ctts", 2, ">i4")
+    if offsets[:, 0].sum() != len(starts):
+        raise ValueError("the tables disagree")
     by_position = np.argsort(starts, kind="stable")
     samples = by_position[np.searchsorted(starts[by_position], positions)]
     if not np.array_equal(starts[samples], positions) or not np.diff(starts[by_position]).all():

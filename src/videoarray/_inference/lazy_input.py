@@ -28,4 +28,8 @@ def opened(video: Any) -> tuple[VideoArray, Any]:
             "came from an operation across frames, rechunk, map_blocks or a pickle of version 0.1.0. For a "
             "function of your own, use apply."
         )
+    if isinstance(video._meta, np.ma.MaskedArray):
+        raise TypeError(
+            "this array has masked frames, which have no number. Index with numbers.compressed()."
+        )
     return recipe.origin[0], np.moveaxis(video, recipe.axis, 0) if recipe.axis else video

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from videoarray._io import zarr_stores
-from videoarray._io.place import Place, turn
+from videoarray._io.place import Place
 from videoarray._io.remote import ranges, s3
+from videoarray._io.remote.connections import turn
 
 PARTIAL = ".partial"
 RENAME_PAUSES_SECONDS = (0.001, 0.01, 0.1)

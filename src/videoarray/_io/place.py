@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -11,12 +10,12 @@ from typing import Any, TypeVar
 
 import fsspec
 from dask.tokenize import tokenize
-from fsspec.asyn import AsyncFileSystem
 from zarr.abc.store import Store
 
 from videoarray._io.queries import has_query
-from videoarray._io.remote.event_loops import note_loop_of
-from videoarray._io.retries import with_retries
+from videoarray._io.remote import connections
+from videoarray._io.remote.connections import turn
+from videoarray._io.retries import LASTING, with_retries
 from videoarray._model.options import StoreLike
 from videoarray._model.wording import printable
 from videoarray._runtime.forking import after_fork
@@ -128,13 +127,29 @@ class Place:
 
     def call(self, action: Callable[[Any, str], T]) -> T:
         """``action(filesystem, path)``, with retries."""
-        filesystem, path = self.connect()
+        self.connect()
 
         def attempt() -> T:
-            with turn(filesystem):
+            with self.in_use() as (filesystem, path):
                 return action(filesystem, path)
 
         return self.retry(attempt)
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[tuple[Any, str]]:
+        """The filesystem and the path, for one try. A connection that has dropped is not used again."""
+        filesystem, path = _connect(self) if self.protocol in _ARCHIVES else _connect_once(self)
+        with turn(filesystem, path):
+            try:
+                yield filesystem, path
+            except Exception as error:
+                if self.protocol not in connections.SESSIONS or (
+                    isinstance(error, LASTING) and connections.is_alive(filesystem)
+                ):
+                    raise
+                filesystem.clear_instance_cache()
+                _connect_once.cache_clear()
+                raise ConnectionError(f"the connection failed: {error!r}") from None
 
     def retry(self, action: Callable[[], T]) -> T:
         """Do I/O with retries. What is raised names this place, and none of its secrets."""
@@ -151,7 +166,8 @@ class Place:
 
 
 def _redact(url: str) -> str:
-    url = re.sub(r"://[^/?]*@", "://", url)
+    if not re.match(r"(abfss?|az|wasbs?)://[^/?:]*@", url):  # Azure's container, which is no secret
+        url = re.sub(r"://[^/?]*@", "://", url)
     return url.split("?")[0] if has_query(url) else url
 
 
@@ -163,25 +179,9 @@ def _strings(value: object) -> Iterator[str]:
             yield from _strings(item)
 
 
-_turns: dict[type, contextlib.AbstractContextManager[Any]] = {}
-
-
-def turn(filesystem: Any) -> contextlib.AbstractContextManager[Any]:
-    """A lock for a filesystem's I/O. Only asynchronous ones need none: the others share files or sockets."""
-    if isinstance(filesystem, AsyncFileSystem):
-        return contextlib.nullcontext()
-    return _turns.setdefault(type(filesystem), threading.RLock())
-
-
 def _connect(place: Place) -> tuple[Any, str]:
-    options = dict(place.options)
-    if place.protocol in ("s3", "s3a"):
-        options.setdefault("use_listings_cache", False)  # other processes write to the same stores
-    filesystem, path = fsspec.core.url_to_fs(place.url, **options)
-    note_loop_of(filesystem)
-    return filesystem, path
+    return connections.connect(place.url, place.options)
 
 
 _connect_once = lru_cache(maxsize=64)(_connect)
 after_fork(_connect_once.cache_clear)
-after_fork(_turns.clear)

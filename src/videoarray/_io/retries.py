@@ -1,17 +1,30 @@
 """Try I/O again, after growing pauses, while its failure may be a passing one."""
 
+import contextlib
+import math
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
 from typing import NoReturn, TypeVar
 
 from videoarray._runtime.limits import limit
+from videoarray._runtime.log import LOG, warn_at_caller
 from videoarray._runtime.threads import check_wanted
 
 T = TypeVar("T")
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.1, 10
 LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
 _jitter = random.SystemRandom()  # leaves the user's seeded generator alone
+
+
+class Throttled(OSError):
+    """The server has said how long to wait."""
+
+    def __init__(self, status: int, seconds: float) -> None:
+        super().__init__(f"HTTP {status}")
+        self.seconds = seconds
 
 
 def attempts() -> Iterator[int]:
@@ -29,7 +42,7 @@ def with_retries(action: Callable[[], T], where: object, scrub: Callable[[str], 
     """Run `action`. A failure becomes an OSError free of secrets, unchained since clients quote URLs."""
     for attempt in attempts():
         try:
-            return _with_plain_errors(action)
+            return _patiently(action, where)
         except LASTING as error:
             kind = next(kind for kind in LASTING if isinstance(error, kind))
             cause = "no such file" if kind is FileNotFoundError else scrub(str(error))
@@ -42,23 +55,59 @@ def with_retries(action: Callable[[], T], where: object, scrub: Callable[[str], 
             failure = OSError(f"{where}: I/O failed, {attempt} attempt(s) made ({cause})")
             if isinstance(error, TypeError | ValueError):
                 break
+            LOG.info("%s: attempt %d failed (%s)", where, attempt, cause)
     raise failure
 
 
-def raise_for_status(status: int) -> NoReturn:
+def raise_for_status(status: int, headers: Mapping[str, str] | None = None) -> NoReturn:
     """Raise the error by which `with_retries` knows whether an HTTP failure may pass."""
     if status in (404, 410):
         raise FileNotFoundError
     if status in (401, 403):
         raise PermissionError(f"the server refused access (HTTP {status})")
+    if status in (429, 503) and (seconds := _seconds_in((headers or {}).get("Retry-After", ""))) > 0:
+        raise Throttled(status, seconds)
     passing = status in (408, 429) or (status >= 500 and status != 501)
     raise (OSError if passing else ValueError)(f"HTTP {status}")
+
+
+def _seconds_in(retry_after: str) -> float:
+    with contextlib.suppress(ValueError, TypeError):
+        if retry_after.strip().isdecimal():
+            return float(retry_after)
+        return (parsedate_to_datetime(retry_after) - datetime.now(UTC)).total_seconds()
+    return 0
+
+
+def _patiently(action: Callable[[], T], where: object) -> T:
+    """Wait as long as the server asks, up to ``videoarray.retry-after-seconds`` in all. That is no retry."""
+    left = limit("retry-after-seconds")
+    while True:
+        try:
+            return _with_plain_errors(action)
+        except Throttled as error:
+            refusal, seconds = str(error), math.ceil(min(error.seconds, 2**31))
+        if (left := left - seconds) < 0:
+            raise ValueError(
+                f"{refusal}: the server asks for a wait of {seconds} s, over the limit "
+                f"videoarray.retry-after-seconds"
+            )
+        LOG.info("%s: %s, waiting for %d s", where, refusal, seconds)
+        warn_at_caller(
+            f"{where}: the server limits requests ({refusal}). Waiting for {seconds} s, as it asks.",
+            RuntimeWarning,
+        )
+        for _ in range(seconds):
+            check_wanted()
+            time.sleep(1)
 
 
 def _with_plain_errors(action: Callable[[], T]) -> T:
     try:
         return action()
     except Exception as error:
-        if isinstance(status := getattr(error, "status", None), int) and status >= 400:  # aiohttp's
-            raise_for_status(status)
+        reply = getattr(error, "response", error)  # that of requests or httpx, or aiohttp's error itself
+        status = getattr(reply, "status_code", getattr(reply, "status", None))
+        if isinstance(status, int) and status >= 400:
+            raise_for_status(status, getattr(reply, "headers", None))
         raise

@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import NamedTuple
 
 from videoarray._model.index import Ints
+
+VERDICTS = {True: "no damage found", False: "damaged"}
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,16 @@ class Info:
     times_repaired: bool
     tags: dict[str, str]
     crop: tuple[slice, slice] = (slice(None), slice(None))
+
+
+class Segment(NamedTuple):
+    """One file of a video, without credentials, and the video's numbers for its frames."""
+
+    source: str
+    frames: range
+
+
+Segment.__module__ = "videoarray._pickled"
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +64,6 @@ class Report:
     findings: tuple[str, ...]
 
     def __str__(self) -> str:
-        return "\n  ".join(["sound" if self.ok else "damaged", *self.findings])
+        return "\n  ".join([VERDICTS[self.ok], *self.findings])
 
     __repr__ = __str__

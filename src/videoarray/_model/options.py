@@ -1,20 +1,24 @@
 """The options of `VideoArray`, checked before any I/O."""
 
+import datetime
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 from zarr.abc.store import Store
 
+from videoarray._model import dates
 from videoarray._model.dates import FirstDate
 from videoarray._model.index import Floats
+from videoarray._model.timeline import in_seconds
 
 PathLike = str | os.PathLike[str]
 StoreLike = PathLike | Store
+Fit = Literal["stretch", "crop", "pad"]
 FORMATS = (None, "rgb24", "bgr24", "rgba", "rgb48", "gray", "gray16", "luma")
 
 
@@ -46,6 +50,7 @@ class Options:
     timestamps: Floats | None
     storage_options: Mapping[str, Any] = field(repr=False)
     first_date: FirstDate | None = None  # if `timestamps` were dates
+    recover: bool = False
 
 
 def check_options(
@@ -53,28 +58,37 @@ def check_options(
     format: str | None,
     height: int | None,
     width: int | None,
+    fit: str,
     rotate: bool,
     stream: int | None,
     errors: str,
     index: StoreLike | bool | None,
     frame_cache: StoreLike | bool | None,
     timestamps: ArrayLike | None,
+    recover: bool,
     storage_options: Mapping[str, Any] | None,
 ) -> Options:
-    _check_choice("format", format, FORMATS)
-    _check_choice("errors", errors, ("warn", "raise"))
-    _check_choice("rotate", rotate, (True, False))
+    check_choice("format", format, FORMATS)
+    check_choice("errors", errors, ("warn", "raise"))
+    check_choice("rotate", rotate, (True, False))
     if not isinstance(storage_options, Mapping | None):
         raise TypeError(f"storage_options must be a dict or None, not {type(storage_options).__name__}")
     height = None if height is None else whole_number("height", height, 1)
     width = None if width is None else whole_number("width", width, 1)
+    check_choice("fit", fit, ("stretch", "crop", "pad"))
+    if fit != "stretch" and None in (height, width):
+        raise ValueError(f"fit={fit!r} needs both height and width")
+    check_choice("recover", recover, (True, False))
+    times, first_date = (None, None) if timestamps is None else _rising_times(timestamps, recover)
     return Options(
-        pixels=Pixels(format, height, width, bool(rotate)),
+        pixels=Pixels(format, height, width, bool(rotate), fit),
         stream=None if stream is None else whole_number("stream", stream, 0),
         errors=errors,
         index=_place("index", index, flag=False),
         frame_cache=_place("frame_cache", None if frame_cache is False else frame_cache, flag=True),
-        timestamps=None if timestamps is None else _rising_times(timestamps),
+        timestamps=times,
+        first_date=first_date,
+        recover=bool(recover),
         storage_options=dict(storage_options or {}),
     )
 
@@ -85,7 +99,7 @@ def whole_number(name: str, value: object, least: int) -> int:
     return int(value)
 
 
-def _check_choice(name: str, value: object, allowed: tuple[object, ...]) -> None:
+def check_choice(name: str, value: object, allowed: tuple[object, ...]) -> None:
     if not isinstance(value, str | bool | np.bool_ | None) or value not in allowed:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
 
@@ -100,18 +114,32 @@ def _place(name: str, value: object, flag: bool) -> str | Store | bool | None:
     raise ValueError(f"{name} must be a path, a URL, a zarr Store, {flag} or None, not {value!r}")
 
 
-def _rising_times(timestamps: ArrayLike) -> Floats:
-    given = np.asarray(timestamps)
+def _rising_times(timestamps: ArrayLike, recover: bool) -> tuple[Floats, FirstDate | None]:
+    """With `recover`, times may repeat, and those at the end may be unknown."""
+    given, first_date = np.asarray(timestamps), None
+    if given.ndim == 1 and len(given) and dates.are_dates(given):
+        given, zone = dates.parsed(given)
+        first_date = int(given[0].astype("datetime64[ns]").astype(np.int64)), zone
+        given = dates.since(given, first_date[0])
+    elif given.dtype.kind == "O" and any(isinstance(item, datetime.timedelta) for item in given.flat):
+        given = in_seconds(given, None)[0]
     if given.dtype.kind == "m":
         given = given / np.timedelta64(1, "s")
     if given.ndim != 1 or given.dtype.kind not in "iufO":
         found = f"an array of {given.dtype} with shape {given.shape}"
-        raise ValueError(f"timestamps must be one number of seconds a frame, not {found}")
+        raise ValueError(f"timestamps must be one number of seconds or one date a frame, not {found}")
     times = given.astype(np.float64)
-    if (unknown := np.flatnonzero(~np.isfinite(times))).size:
-        raise ValueError(f"timestamps must be finite, but timestamps[{unknown[0]}] is {times[unknown[0]]}")
-    if (falls := np.flatnonzero(np.diff(times) <= 0)).size:
+    known = times[: np.flatnonzero(np.isfinite(times)).max(initial=0) + 1]
+    if (unknown := np.flatnonzero(~np.isfinite(known if recover else times))).size:
+        remedy = ". Pass recover=True to leave out those at the end." if unknown[0] >= len(known) else ""
+        raise ValueError(
+            f"timestamps must be finite, but timestamps[{unknown[0]}] is {times[unknown[0]]}{remedy}"
+        )
+    if (falls := np.flatnonzero(np.diff(known) < 0 if recover else np.diff(known) <= 0)).size:
         at = falls[0] + 1
-        raise ValueError(f"timestamps must rise, but timestamps[{at}] is {times[at]} after {times[at - 1]}")
+        remedy = ". Pass recover=True to spread equal ones." if times[at] == times[at - 1] else ""
+        raise ValueError(
+            f"timestamps must rise, but timestamps[{at}] is {times[at]} after {times[at - 1]}{remedy}"
+        )
     times.flags.writeable = False
-    return times
+    return times, first_date

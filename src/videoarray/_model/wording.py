@@ -25,3 +25,9 @@ def clock(seconds: float) -> str:
         return f"{seconds:.2f} s"
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
+
+
+def error_text(error: Exception) -> str:
+    """An error's message, without the number that Python puts before that of an OSError."""
+    is_plain = isinstance(error, OSError) and error.filename and error.strerror
+    return printable(f"{error.filename}: {error.strerror}" if is_plain else error)  # type: ignore[attr-defined]

@@ -66,7 +66,7 @@ class Converter:
 
     target: str  # an FFmpeg pixel format
     plane_only: bool
-    height: int  # before turning
+    height: int  # of the scaled picture, before it is turned and fitted
     width: int
     transpose: bool
     steps: tuple[int, int]
@@ -81,29 +81,50 @@ class Converter:
         target, channels, dtype = _luma_target(header, name) if format == "luma" else _TARGETS[format]
         transpose, steps = transpose_and_steps(header.display_matrix if pixels.rotate else [])
         height, width = (header.width, header.height) if transpose else (header.height, header.width)
-        height, width = (
+        size = scaled = (
             pixels.height or max(1, round(height * (pixels.width or width) / width)),
             pixels.width or max(1, round(width * (pixels.height or height) / height)),
         )
-        unturned = (width, height) if transpose else (height, width)
-        return cls(target, format == "luma", *unturned, transpose, steps, (height, width, *channels), dtype)
+        if pixels.fit != "stretch":
+            scale = (max if pixels.fit == "crop" else min)(size[0] / height, size[1] / width)
+            scaled = max(1, round(height * scale)), max(1, round(width * scale))
+        unturned = (scaled[1], scaled[0]) if transpose else scaled
+        return cls(target, format == "luma", *unturned, transpose, steps, (*size, *channels), dtype)
+
+    @property
+    def _scaled(self) -> tuple[int, int]:
+        return (self.width, self.height) if self.transpose else (self.height, self.width)
 
     def shown_part(self, header: Header) -> tuple[slice, slice]:
         """The container's crop, turned and scaled as the frames are."""
         axes = [(header.crop[:2], header.height), (header.crop[2:], header.width)]
         axes = axes[::-1] if self.transpose else axes
         parts = []
-        for (trims, stored), step, size in zip(axes, self.steps, self.shape, strict=False):
-            before, after = (round(trim * size / stored) for trim in trims[::step])
-            parts.append(slice(before, size - after))
+        for (trims, stored), step, scaled, size in zip(
+            axes, self.steps, self._scaled, self.shape, strict=False
+        ):
+            before, after = (round(trim * scaled / stored) for trim in trims[::step])
+            margin = int((size - scaled) / 2)
+            parts.append(slice(max(0, margin + before), min(size, margin + scaled - after)))
         return parts[0], parts[1]
 
     def __call__(self, picture: av.VideoFrame, out: Array | None = None, threads: int = 1) -> Array:
         """The frame: `out` if it could be made there, else perhaps a read-only view of the decoder's own."""
-        if not self.transpose and self.steps == (1, 1):
+        is_fitted = self._scaled != self.shape[:2]
+        if not self.transpose and self.steps == (1, 1) and not is_fitted:
             return self._unturned(picture, out, threads)
         array = self._unturned(picture, None, threads)
-        return (array.swapaxes(0, 1) if self.transpose else array)[:: self.steps[0], :: self.steps[1]]
+        array = (array.swapaxes(0, 1) if self.transpose else array)[:: self.steps[0], :: self.steps[1]]
+        return self._centred(array) if is_fitted else array
+
+    def _centred(self, array: Array) -> Array:
+        """Cut or padded to the frame's size. An odd row or column goes at the end."""
+        margins = [abs(own - size) // 2 for own, size in zip(array.shape[:2], self.shape, strict=False)]
+        if array.shape[0] >= self.shape[0] and array.shape[1] >= self.shape[1]:
+            return array[margins[0] :, margins[1] :][: self.shape[0], : self.shape[1]]
+        frame = np.zeros(self.shape, self.dtype)
+        frame[margins[0] :, margins[1] :][: array.shape[0], : array.shape[1]] = array
+        return frame
 
     def _unturned(self, picture: av.VideoFrame, out: Array | None, threads: int) -> Array:
         same_size = (picture.height, picture.width) == (self.height, self.width)

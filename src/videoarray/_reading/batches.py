@@ -1,9 +1,10 @@
 """Read frames in batches. Every way of reading comes through here."""
 
+import sys
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from videoarray._decoding.decoder import overlaps_pictures
 from videoarray._decoding.stream import NeedsEarlierPackets, Stream
 from videoarray._io.source import Source
 from videoarray._model.errors import VideoError
+from videoarray._model.index import Ints
 from videoarray._model.status import GOOD
 from videoarray._planning.runs import split
 from videoarray._planning.selecting import Crop, Frames, shifted
@@ -28,6 +30,7 @@ from videoarray._scanning.scan import scan
 Rows = Callable[[Frames], Any]  # gives, for a batch's frames, an array or a list of arrays to fill
 RUNS_A_WORKER = 8  # so that all finish at about the same time
 HELD_RUN_BYTES, MOST_HELD_RUN_FRAMES = 2**24, 256  # of a run whose frames must wait for their turn
+LEAST_ROOM_FRAMES = 32
 MOST_WORKERS = 16  # of an iterator: more would only queue for the GIL
 
 
@@ -99,23 +102,52 @@ def side_by_side(
     if room is not None:
         target = min(target, MOST_HELD_RUN_FRAMES, HELD_RUN_BYTES // reader.frame_bytes)
     edges = split(frames, reader.safe_keyframes, target).tolist() if workers > 1 else [0, len(frames)]
-    runs = len(edges) - 1
+    workers, own_threads, room = _shares(reader, np.diff(edges), threads, room)
+    runs = [frames[start:stop] for start, stop in pairwise(edges)] if workers > 1 else [frames]
+    return _in_turn(
+        (batches(reader, run, size, own_threads, rows, crop) for run in runs),
+        workers,
+        own_threads,
+        room and room // size,
+    )
+
+
+def each_run(reader: Reader, runs: Sequence[Frames], size: int, rows: Rows, room: int) -> Iterator[Batch]:
+    """As `side_by_side`, for runs in any order."""
+    workers, threads, held = _shares(reader, np.array([len(run) for run in runs]), 0, room)
+    return _in_turn(
+        (batches(reader, run, size, threads, rows) for run in runs), workers, threads, held and held // size
+    )
+
+
+def _shares(reader: Reader, lengths: Ints, threads: int, room: int | None) -> tuple[int, int, int | None]:
+    """How many runs of these lengths to decode at once, the threads for each, and the room that they need."""
+    runs = len(lengths)
     if room is not None:
-        lengths = np.sort(np.diff(edges))
-        usual = int(lengths[lengths.cumsum().searchsorted(len(frames) / 2)])  # the run of the median frame
+        lengths = np.sort(lengths)
+        usual = int(lengths[lengths.cumsum().searchsorted(lengths.sum() / 2)])  # the run of the median frame
         # Where a decoder cannot use threads, a part of one more run is better than an idle core.
         in_part = room > 0 and not overlaps_pictures(reader.streams[0].index.header.decoder)
         runs = min(runs, MOST_WORKERS, 1 + room // usual + in_part)
-        room = min(room, (min(runs, workers) + 1) * usual)
+        room = min(room, (min(runs, share(runs, threads)[0]) + 1) * max(usual, LEAST_ROOM_FRAMES))
     workers, threads = share(runs, threads)
-    if workers == 1:
-        # The threads of a lone decoder wait for each other's pictures, so a long pass gets two a core.
-        threads *= 2 if room is not None and threads > 1 and not limit("threads") else 1
-        return batches(reader, frames, size, threads, rows, crop)
-    streams = (batches(reader, frames[a:b], size, threads, rows, crop) for a, b in pairwise(edges))
-    return iter(
-        LookAhead(streams, workers, len(frames) if room is None else room // size, eager=room is None)
+    # The threads of a lone decoder wait for each other's pictures, so a long pass gets two a core.
+    return (
+        workers,
+        threads * (2 if workers == 1 and room is not None and threads > 1 and not limit("threads") else 1),
+        room,
     )
+
+
+def _in_turn(
+    streams: Iterable[Iterator[Batch]], workers: int, threads: int, room: int | None
+) -> Iterator[Batch]:
+    """`room` is in batches. Without it, the batches are in place already and none has to wait."""
+    if workers > 1:
+        return iter(LookAhead(streams, workers, sys.maxsize if room is None else room, eager=room is None))
+    if threads > 1 and room:  # one thread decodes while the caller works
+        return iter(LookAhead([chain.from_iterable(streams)], 1, 0))
+    return chain.from_iterable(streams)
 
 
 def _frames(reader: Reader, segment: int, frames: Frames, threads: int, stepping: bool) -> Iterator[_Frame]:

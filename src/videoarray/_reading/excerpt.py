@@ -58,6 +58,7 @@ def _plain(reader: Reader, first: int, last: int) -> Plain:
         "cache": reader.cache.plain() if reader.cache and travels(reader.cache.place.store) else None,
         "token": reader.token,
         "name": reader.name,
+        "length": reader.length,
     }
 
 
@@ -107,5 +108,13 @@ def _from_plain(plain: Plain) -> Reader:
     starts, pixels = [stream["start"] for stream in plain["streams"]], Pixels(*plain["pixels"])
     cache = plain["cache"] and FrameCache.from_plain(*plain["cache"])
     return Reader(
-        streams, starts, plain["stream"], pixels, plain["errors"], cache, plain["token"], plain["name"]
+        streams,
+        starts,
+        plain["stream"],
+        pixels,
+        plain["errors"],
+        cache,
+        plain["token"],
+        plain["name"],
+        plain.get("length"),
     )

@@ -18,7 +18,8 @@ def report_of(video: Video, status: Ints) -> Report:
     damaged, missing = np.flatnonzero(status != GOOD), np.flatnonzero(status == MISSING)
     faults = [f"Damage in {frame_ranges(damaged)}: those pixels can't be trusted."] if len(damaged) else []
     faults += [f"No picture at all for {frame_ranges(missing)}."] if len(missing) else []
-    notes = [_gaps_note(video)] if len(video.gaps) else []
+    faults += video.losses
+    notes = video.mendings + ([_gaps_note(video)] if len(video.gaps) else [])
     for stream, start in zip(video.streams, video.starts, strict=True):
         prefix = f"{printable(stream.source.place.basename)}: " if len(video.streams) > 1 else ""
         faults += [prefix + fault for fault in _faults(stream.index, start)]
@@ -26,7 +27,13 @@ def report_of(video: Video, status: Ints) -> Report:
     return Report(not faults, damaged, missing, video.gaps.copy(), (*faults, *notes))
 
 
-def warn_if_cut_short(video: Video) -> None:
+def file_faults(video: Video) -> list[list[str]]:
+    return [list(_faults(index, 0)) for index in video.indexes]
+
+
+def warn_of_losses(video: Video) -> None:
+    for note in (*video.losses, *video.mendings):
+        policy.warn(f"{video.name}: {note}")
     for place, index in zip(video.places, video.indexes, strict=True):
         if index.header.cut_short:
             policy.warn(f"{place}: {_cut_short_note(index)}")

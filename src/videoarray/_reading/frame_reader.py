@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,6 +35,7 @@ class Reader:
     cache: FrameCache | None
     token: str
     name: str  # of the file, or of the segments' folder
+    length: int | None = None  # of the video, which may end before its last stream does
 
     @cached_property
     def converters(self) -> list[Converter]:
@@ -41,7 +43,9 @@ class Reader:
 
     @cached_property
     def frames(self) -> range:
-        return range(self.starts[0], self.starts[-1] + len(self.streams[-1].index))
+        return range(
+            self.starts[0], min(self.starts[-1] + len(self.streams[-1].index), self.length or sys.maxsize)
+        )
 
     @cached_property
     def frame_shape(self) -> tuple[int, ...]:
@@ -58,7 +62,8 @@ class Reader:
     @cached_property
     def safe_keyframes(self) -> Ints:
         pairs = zip(self.streams, self.starts, strict=True)
-        return np.concatenate([stream.index.safe_keyframes + start for stream, start in pairs])
+        found: Ints = np.concatenate([stream.index.safe_keyframes + start for stream, start in pairs])
+        return found[found < self.frames.stop]
 
     def segment_of(self, frame: int) -> int:
         """Which of `streams` holds a frame."""

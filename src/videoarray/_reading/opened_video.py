@@ -1,5 +1,6 @@
 """An opened video: its segments joined along time, and the facts about it."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
@@ -18,6 +19,7 @@ from videoarray._model.lazy import cached_property
 from videoarray._model.options import Options
 from videoarray._model.orientation import rotation_degrees
 from videoarray._planning.chunks import Chunks, chunk_boundaries
+from videoarray._reading import recovery
 from videoarray._reading.caching import open_cache
 from videoarray._reading.frame_reader import Reader
 from videoarray._runtime.limits import cores, limit
@@ -31,17 +33,35 @@ OPENING_THREADS = 16
 class Video:
     """What is known of a whole video, and the `reader` of its frames."""
 
-    def __init__(self, places: Sequence[Place], options: Options) -> None:
-        self.places, self.options = places, options
-        self._opened = opened = _open_all(places, options)
+    def __init__(self, places: Sequence[Place], options: Options, *, several: bool = False) -> None:
+        """With `several`, other videos share the place in ``index=``."""
+        self.options, self._given_times, self._are_times_spread = options, options.timestamps, False
+        opened, self.losses = recovery.readable(_open_all(places, options, several), options.recover)
+        self.mendings: list[str] = []  # like `losses`, what ``recover=True`` did, in words
+        self.places = [stream.source.place for stream in opened]
+        *self.starts, length = np.cumsum([0, *(len(stream.index) for stream in opened)]).tolist()
+        if options.timestamps is not None:
+            self._given_times, self.mendings, self._are_times_spread = recovery.matched(
+                options.timestamps, opened, self.name, options.recover
+            )
+            count = bisect_left(self.starts, length := len(self._given_times))
+            opened, self.places, self.starts = opened[:count], self.places[:count], self.starts[:count]
+        self._opened = opened
         self.contents, self.indexes = [s.source.content for s in opened], [s.index for s in opened]
         streams = [Stream(s.source, alpha.index_for(s.index, options.pixels.format)) for s in opened]
         self.streams = streams
         self.id = identity.video_id(self.contents)
-        *self.starts, length = np.cumsum([0, *map(len, self.indexes)]).tolist()
         tokens = [stream.token for stream in streams], options.pixels, options.errors
         reader = Reader(
-            streams, self.starts, options.stream, options.pixels, options.errors, None, "", self.short_name
+            streams,
+            self.starts,
+            options.stream,
+            options.pixels,
+            options.errors,
+            None,
+            "",
+            self.short_name,
+            length,
         )
         self.shape, self.dtype, self.frame_bytes = (
             (length, *reader.frame_shape),
@@ -106,7 +126,7 @@ class Video:
 
     @cached_property
     def times(self) -> NDArray[np.float64]:
-        times = self.options.timestamps
+        times = self._given_times
         if times is None:
             starts = np.cumsum([0, *(index.header.duration_seconds for index in self.indexes)])
             times = np.concatenate([i.times + start for i, start in zip(self.indexes, starts, strict=False)])
@@ -118,6 +138,7 @@ class Video:
         keyframes = np.concatenate(
             [i.keyframes + at for i, at in zip(self.indexes, self.starts, strict=True)]
         )
+        keyframes = keyframes[keyframes < len(self)]
         keyframes.flags.writeable = False
         return keyframes
 
@@ -126,13 +147,16 @@ class Video:
         return timeline.gaps(self.times)
 
     @cached_property
-    def clock_rounding(self) -> float:
+    def clock(self) -> timeline.Clock:
         has_own_times = self.options.timestamps is None
-        return max(timeline.clock_rounding(index.times) for index in self.indexes) if has_own_times else 0.0
+        rounding = (
+            max(timeline.clock_rounding(index.times) for index in self.indexes) if has_own_times else 0.0
+        )
+        return timeline.Clock(self.times, self.info.duration_seconds, rounding, self.options.first_date)
 
     @cached_property
     def info(self) -> Info:
-        headers, given = [index.header for index in self.indexes], self.options.timestamps
+        headers, given = [index.header for index in self.indexes], self._given_times
         duration = sum(header.duration_seconds for header in headers)
         if given is not None and len(given) > 1:
             duration = float(given[-1] - given[0] + np.median(np.diff(given)))
@@ -144,7 +168,9 @@ class Video:
             start_seconds=headers[0].start_seconds,
             rotation=rotation_degrees(headers[0].display_matrix),
             sample_aspect_ratio=Fraction(*headers[0].sample_aspect_ratio),
-            times_repaired=given is None and any(header.times_repaired for header in headers),
+            times_repaired=any(header.times_repaired for header in headers)
+            if given is None
+            else self._are_times_spread,
             tags=dict(headers[0].tags),
             crop=self.reader.converters[0].shown_part(headers[0]),
         )
@@ -155,13 +181,13 @@ class Video:
 
     @property
     def cut_short(self) -> bool:
-        return any(index.header.cut_short for index in self.indexes)
+        return bool(self.losses) or any(index.header.cut_short for index in self.indexes)
 
     def chunk_boundaries(self, chunks: Chunks) -> Ints:
         return chunk_boundaries(self.keyframes, len(self), self.frame_bytes, chunks)
 
     def _check(self, reader: Reader) -> None:
-        (first, *others), given = reader.converters, self.options.timestamps
+        first, *others = reader.converters
         if first.height * first.width > limit("max-pixels"):
             size = " x ".join(map(str, first.shape[:2]))
             raise ValueError(f"{self.places[0]}: frames of {size} are over the limit videoarray.max-pixels")
@@ -172,13 +198,14 @@ class Video:
                     f"{first.shape} {first.dtype}. Leave it out, or pass height=, width= and format= to make "
                     "them alike."
                 )
-        if given is not None and len(given) != len(self):
-            raise ValueError(f"{self.name}: there are {len(given)} timestamps for {len(self)} frames")
 
 
-def _open_all(places: Sequence[Place], options: Options) -> list[Stream]:
-    def open_one(place: Place) -> Stream:
-        return reuse.open_stream(place, options, several=len(places) > 1)
+def _open_all(places: Sequence[Place], options: Options, several: bool) -> list[Stream | VideoError]:
+    def open_one(place: Place) -> Stream | VideoError:
+        try:
+            return reuse.open_stream(place, options, several or len(places) > 1)
+        except VideoError as error:
+            return error
 
     opened = [open_one(places[0])]
     if len(places) > 1:

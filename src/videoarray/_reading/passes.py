@@ -18,9 +18,9 @@ from videoarray._stores.frame_cache import FrameCache
 BATCH_FRAMES = 8  # between updates of the progress bar
 
 
-def check(video: Video) -> Report:
+def check(video: Video, progress: bool) -> Report:
     reader = replace(video.reader, cache=None)
-    return report_of(video, _statuses(reader, reader.frames, f"Checking {video.short_name}"))
+    return report_of(video, _statuses(reader, reader.frames, f"Checking {video.short_name}", progress))
 
 
 def fill_cache(video: Video, cache: FrameCache) -> tuple[int, Ints]:
@@ -30,9 +30,11 @@ def fill_cache(video: Video, cache: FrameCache) -> tuple[int, Ints]:
     return len(video) - len(cache.cached_frames()) - len(damaged), damaged
 
 
-def _statuses(reader: Reader, frames: Frames, label: str) -> Ints:
+def _statuses(reader: Reader, frames: Frames, label: str, progress: bool = True) -> Ints:
     status = np.zeros(len(reader.frames), np.int64)
-    with progress_bar(printable(label), len(status), initial=len(status) - len(frames), leave=False) as bar:
+    with progress_bar(
+        printable(label), len(status), initial=len(status) - len(frames), leave=False, disable=not progress
+    ) as bar:
         for batch in side_by_side(reader, frames, BATCH_FRAMES, None) if len(frames) else ():
             status[list(batch.damage)] = [own for own, _ in batch.damage.values()]
             bar.update(len(batch.frames))

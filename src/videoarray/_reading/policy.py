@@ -1,8 +1,6 @@
 """What ``errors=`` does about damaged frames."""
 
 import contextlib
-import sys
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
@@ -15,6 +13,7 @@ from videoarray._model.wording import frame_ranges
 from videoarray._planning.selecting import Frames, as_array
 from videoarray._reading.frame_reader import Reader
 from videoarray._runtime.limits import current_worker
+from videoarray._runtime.log import warn_at_caller
 
 Damage = dict[int, tuple[int, range]]  # by frame: its status, and the damaged stretch that it is in
 MOST_MESSAGES = 20
@@ -70,10 +69,7 @@ def warn(message: str) -> None:
 
         warn_client(message, DecodeWarning)
         return
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("videoarray."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, DecodeWarning, stacklevel=level)
+    warn_at_caller(message, DecodeWarning)
 
 
 @lru_cache(maxsize=256)

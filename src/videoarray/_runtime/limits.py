@@ -17,12 +17,14 @@ DEFAULTS: dict[str, int | str | None] = {
     "idle-seconds": 30,
     "picture-cache": "256MiB",
     "look-ahead": "256MiB",
+    "shuffle-buffer": "512MiB",
     "byte-cache": "128MiB",
     "disk-cache": "20GiB",
     "max-read": None,
     "max-pixels": 2**28,
     "max-frames": 100_000_000,
     "retries": 5,
+    "retry-after-seconds": 300,
     "timeout-seconds": 60,
 }
 all_cores = cache(cpu_count)
@@ -33,7 +35,7 @@ def limit(key: str, automatic: int = 0) -> int:
     """The current value of a limit; `automatic` stands in where it is None."""
     value = dask.config.get(f"videoarray.{key}", DEFAULTS[key])
     if value is None:
-        return automatic
+        return sys.maxsize if key in ("max-pixels", "max-frames") else automatic
     try:
         number = _parse_bytes(value) if isinstance(value, str) else value
         return max(0, math.ceil(min(number, sys.maxsize)))

@@ -15,6 +15,7 @@ from videoarray._model.options import Options
 from videoarray._planning.chunks import chunk_boundaries
 from videoarray._runtime.log import LOG
 from videoarray._scanning import fingerprints
+from videoarray._scanning.prefetch import fetch_mp4_start
 from videoarray._scanning.scan import scan
 from videoarray._scanning.upgrade import upgraded
 from videoarray._stores import frame_cache, proofs, saved_index, user_cache, zarr_files
@@ -127,6 +128,7 @@ class _Search:
 
 def _scanned(source: Source, number: int | None) -> Stream:
     LOG.info("%s: scanning", source.place)
+    fetch_mp4_start(source)
     watched, whole = fingerprints.watched(source)
     index = scan(watched, number)
     return Stream(replace(source, checksums=fingerprints.checksums_of(source, index, whole)), index)

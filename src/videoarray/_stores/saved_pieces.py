@@ -101,9 +101,14 @@ class SavedPieces:
             return zarr_files.read_chunk(place, 0, shape, kind.dtype, zarr_files.separator_for(place))
         # The store may have been written by its path and now be read as a zarr Store, or the other way round.
         node = zarr_files.read_node(place)
-        return zarr_files.read_chunk(
-            place, 0, shape, kind.dtype, zarr_files.separator_of(node) if node else "/"
-        )
+        try:
+            return zarr_files.read_chunk(
+                place, 0, shape, kind.dtype, zarr_files.separator_of(node) if node else "/"
+            )
+        except zarr_files.GarbledError as error:
+            raise zarr_files.GarbledError(
+                f"{error}. Delete {self.folder / piece.name}, and resume."
+            ) from None
 
 
 def _checksum(text: str) -> int:

@@ -31,7 +31,9 @@ def of_columns(columns: dict[str, Column], attributes: Node, *, may_be_lazy: boo
     variables = {
         name: (
             c.dimensions,
-            _Gathered(c) if is_lazy and "coordinates" in c.attributes else c.rows(0, c.shape[0]),
+            _Gathered(c)
+            if is_lazy and "coordinates" in c.attributes and c.dimensions != ("video",)
+            else c.rows(0, c.shape[0]),
             c.attributes,
         )
         for name, c in columns.items()
@@ -188,9 +190,8 @@ class _Stored(_Blocks):
     def loss(self) -> VideoError:
         self._store.is_complete()
         return VideoError(
-            f"{self._store.place}: part of {self._name!r} is absent or garbled. Restore it from a copy, or "
-            f"run "
-            "map_frames again with overwrite=True."
+            f"{self._store.place}: part of {self._name!r} is absent or garbled. Unless another call has just "
+            f"overwritten it, restore it from a copy, or run map_frames again with overwrite=True."
         )
 
 

@@ -19,6 +19,7 @@ from dask.utils import IndexCallable
 from videoarray._model.identity import digest_of
 from videoarray._model.index import Ints
 from videoarray._pickled import stable
+from videoarray._planning import absent
 from videoarray._planning.selecting import Frames, normalise, slice_of
 from videoarray._runtime.memory import check_fits
 from videoarray._views import time_axes
@@ -91,6 +92,8 @@ class FrameArray(da.Array):
 
     def __getitem__(self, key: Any) -> Any:
         recipe, items = recipe_of(self), key if isinstance(key, tuple) else (key,)
+        if (masked := absent.taken_apart(key)) and not any(map(_is_for_dask, items)):
+            return _with_absent(self, *masked)
         if not any(map(_is_for_dask, items)) and [np.ndim(i) > 1 for i in items if np.ndim(i)] == [True]:
             return _by_table(self, key)
         if recipe and not any(map(_is_for_dask, items)):
@@ -348,6 +351,28 @@ def _by_table(array: Any, key: Any) -> Any:
     flat = _plain(array[(*items[:at], table.ravel(), *items[at + 1 :])])
     shape = *flat.shape[:axis], *table.shape, *flat.shape[axis + 1 :]
     return with_recipe(flat.reshape(shape) if flat.size else da.empty(shape, dtype=flat.dtype), None)
+
+
+def _with_absent(array: Any, numbers: Ints, mask: Any, rest: tuple[Any, ...]) -> Any:
+    frames = array[(numbers.ravel(), *rest)]
+    rows = da.from_array(
+        mask.reshape(-1, *[1] * (frames.ndim - 1)), (frames.chunks[0], *[1] * (frames.ndim - 1))
+    )
+    frames = operate(masked_blocks, time_axes.elementwise, (frames, rows), {})
+    if mask.ndim == 1:
+        return frames
+    return with_recipe(_plain(frames).reshape((*mask.shape, *frames.shape[1:])), None)
+
+
+@stable
+def masked_blocks(frames: Any, mask: Any) -> Any:
+    axes, meta = tuple(range(frames.ndim)), np.ma.masked_array(np.empty((0,) * frames.ndim, frames.dtype))
+    return da.blockwise(masked_block, axes, frames, axes, mask, axes, meta=meta)
+
+
+@stable
+def masked_block(frames: Any, mask: Any) -> Any:
+    return absent.blanked(frames, mask)
 
 
 def _tidy(item: slice, size: int) -> slice:

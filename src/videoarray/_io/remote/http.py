@@ -15,7 +15,9 @@ from videoarray._io.retries import raise_for_status
 from videoarray._model.errors import VideoError
 from videoarray._runtime.limits import limit
 
-_CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-(\d+)|\*)/(\d+)")
+_CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-(\d+)|\*)/(\d+|\*)")
+_AS_STORED = {"Accept-Encoding": "identity"}
+_PRIVATE_HEADERS = ("authorization", "cookie", "proxy-authorization")  # as aiohttp drops them in a redirect
 
 
 class Reply(NamedTuple):
@@ -35,12 +37,15 @@ class HttpFile:
         self._has_ranges = False
         self._copy: IO[bytes] | None = None
         self._copied = Reply(b"", 0, "")
+        self._target: Any = None  # where the URL last led, if elsewhere
+        self._sizes: dict[str, int] = {}  # by version, for a server that does not tell
 
     def stat(self) -> Reply:
         return self.begin(1)  # signed URLs allow GET only, so HEAD won't do
 
     def begin(self, stop: int) -> Reply:
         with self._lock:
+            self._target, self._sizes = None, {}
             reply = self._ask(0, stop)
         return reply or self.read(0, stop)
 
@@ -56,10 +61,9 @@ class HttpFile:
 
     def whole(self) -> bytes:
         async def get() -> bytes:
-            session, url = await self._filesystem.set_session(), self._filesystem.encode_url(self._url)
-            async with session.get(url, **self._settings()) as response:
+            async with await self._get({}) as response:
                 if response.status != 200:
-                    raise_for_status(response.status)
+                    raise_for_status(response.status, response.headers)
                 return bytes(await response.read())
 
         return wait(self._filesystem, get())
@@ -83,16 +87,46 @@ class HttpFile:
             settings.setdefault("timeout", aiohttp.ClientTimeout(sock_connect=seconds, sock_read=seconds))
         return settings
 
+    async def _get(self, own_headers: dict[str, str]) -> Any:
+        """A response. A redirect's target is asked directly until it refuses, as a signed one will."""
+        settings, url = self._settings(), self._filesystem.encode_url(self._url)
+        session, headers = (
+            await self._filesystem.set_session(),
+            {**settings.pop("headers", {}), **own_headers},
+        )
+        if target := self._target:
+            is_own = target.origin() == url.origin()
+            sent = {
+                key: value for key, value in headers.items() if is_own or key.lower() not in _PRIVATE_HEADERS
+            }
+            kept = {
+                key: value
+                for key, value in settings.items()
+                if key != "params" and (is_own or key not in ("auth", "cookies"))
+            }
+            try:
+                response = await session.get(target, headers=sent, **kept)
+            except Exception:
+                self._target = None
+                raise
+            if response.status < 400 or response.status in (416, 429, 503):
+                return response
+            response.release()
+        response = await session.get(url, headers=headers, **settings)
+        # The session would send its own credentials to any host that is asked directly.
+        may_keep = response.url.origin() == url.origin() or not self._filesystem.client_kwargs.keys() & {
+            "auth",
+            "headers",
+        }
+        self._target = response.url if response.history and may_keep else None
+        return response
+
     async def _range(self, start: int, stop: int, download: bool) -> Reply | None:
         """The reply for a range, or None if the server offers the whole file instead."""
-        settings = self._settings()
-        headers = {**settings.pop("headers", {}), "Accept-Encoding": "identity"}
-        session, url = await self._filesystem.set_session(), self._filesystem.encode_url(self._url)
         parts: list[bytes] = []
         versions = set()
         while True:  # a server may answer with less than the range that was asked for
-            headers["Range"] = f"bytes={start}-{stop - 1}"
-            async with session.get(url, headers=headers, **settings) as response:
+            async with await self._get({"Range": f"bytes={start}-{stop - 1}", **_AS_STORED}) as response:
                 version = response.headers.get("ETag") or response.headers.get("Last-Modified", "")
                 if response.status == 200:
                     if download:
@@ -100,9 +134,9 @@ class HttpFile:
                     return None
                 found = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
                 if response.status == 416:
-                    return Reply(b"", int(found[3]) if found else 0, version)
+                    return Reply(b"", int(found[3]) if found and found[3] != "*" else 0, version)
                 if response.status != 206:
-                    raise_for_status(response.status)
+                    raise_for_status(response.status, response.headers)
                 body = await response.read()
             if not (found and body and found.group(1, 2) == (str(start), str(start + len(body) - 1))):
                 raise OSError("the reply does not hold the range that was asked for")
@@ -111,8 +145,22 @@ class HttpFile:
                 raise OSError("the file changed between two parts of a range")
             parts.append(body[: stop - start])
             start += len(body)
-            if start >= min(stop, int(found[3])):
-                return Reply(b"".join(parts), int(found[3]), version)
+            if found[3] == "*" and version not in self._sizes:
+                self._sizes = {version: await self._find_size(start)}
+            size = self._sizes[version] if found[3] == "*" else int(found[3])
+            if start >= min(stop, size):
+                return Reply(b"".join(parts), size, version)
+
+    async def _find_size(self, known: int) -> int:
+        """Ask for all the rest, and read only where it ends, until the server says that there is no more."""
+        while True:
+            async with await self._get({"Range": f"bytes={known}-", **_AS_STORED}) as response:
+                found = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
+                if response.status not in (206, 416):
+                    raise_for_status(response.status, response.headers)
+                if response.status == 416 or not (found and found[2]) or int(found[2]) < known:
+                    return known
+                known = int(found[2]) + 1
 
     async def _download(self, response: Any, version: str) -> None:
         if self._copy and version and (response.content_length, version) == self._copied[1:]:

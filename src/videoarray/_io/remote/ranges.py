@@ -1,17 +1,25 @@
 """Byte ranges from a remote store, each with the size and version of the file that it came from."""
 
+import math
 import os
+import time
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from videoarray._io.place import Place, turn
+from fsspec import AbstractFileSystem
+
+from videoarray._io.place import Place
 from videoarray._io.remote import s3
+from videoarray._io.remote.connections import refresh, turn
 from videoarray._io.remote.http import HttpFile, Reply
+from videoarray._model.identity import LATER_VERSION
 from videoarray._runtime.forking import after_fork
 
 _FILE_CACHES, _BLOCK_CACHES = ("simplecache", "filecache"), ("blockcache", "cached")
 _VERSION_KEYS = ("ETag", "etag", "generation", "CRC", "mtime", "LastModified", "last_modified", "created")
+_LATER_KEYS = ("modify", "modificationTime", "blob_id")  # of FTP, WebHDFS and Hugging Face
+CHECK_SECONDS = 2.0
 
 
 def stat(place: Place) -> Reply:
@@ -51,24 +59,57 @@ class _File:
         self._place, self._filesystem, self._path = place, filesystem, path
 
     def stat(self) -> Reply:
-        with turn(self._filesystem):
-            self._filesystem.invalidate_cache(self._path)
-            info = self._filesystem.info(self._path)
+        with self._place.in_use() as (filesystem, path):
+            refresh(filesystem, path)
+            info = filesystem.info(path)
         if info["type"] == "directory":
             raise IsADirectoryError("it is a folder")
-        return Reply(b"", int(info["size"]), next((str(info[k]) for k in _VERSION_KEYS if info.get(k)), ""))
+        versions = [str(info[key]) for key in _VERSION_KEYS if info.get(key)]
+        versions += [f"{LATER_VERSION}{info[key]}" for key in _LATER_KEYS if info.get(key)]
+        return Reply(b"", int(info["size"]), next(iter(versions), ""))
 
     def begin(self, stop: int) -> Reply:
         return self.read(0, min(stop, now.size)) if (now := self.stat()).size else now
 
     def read(self, start: int, stop: int) -> Reply:
-        with turn(self._filesystem):
-            data = self._filesystem.cat_file(self._path, start=start, end=stop)
+        with self._place.in_use() as (filesystem, path):
+            exactly = {"cache_type": "none"} if self._place.protocol == "ftp" else {}
+            data = filesystem.cat_file(path, start=start, end=stop, **exactly)
         return self.stat()._replace(data=bytes(data))
 
     def whole(self) -> bytes:
-        with turn(self._filesystem):
-            return bytes(self._filesystem.cat_file(self._path))
+        with self._place.in_use() as (filesystem, path):
+            if not filesystem.async_impl:  # it may take the size from a listing
+                refresh(filesystem, path)
+            return bytes(filesystem.cat_file(path))
+
+
+class _BufferedFile(_File):
+    """A file on a filesystem that has only buffered files. Its version is asked for at intervals."""
+
+    _open: Any = None
+    _known, _asked_at = Reply(b"", 0, ""), -math.inf
+
+    def stat(self) -> Reply:
+        if (now := super().stat()) != self._known:
+            self._open = None
+        self._known, self._asked_at = now, time.monotonic()
+        return now
+
+    def begin(self, stop: int) -> Reply:
+        self._open, now = None, self.stat()
+        return now._replace(data=self.read(0, stop).data)
+
+    def read(self, start: int, stop: int) -> Reply:
+        with self._place.in_use() as (filesystem, path):
+            file, self._open = self._open, None  # a failure leaves it in an unknown state
+            file = file or filesystem.open(path, "rb", cache_type="none")
+            file.seek(start)
+            data, self._open = bytes(file.read(stop - start)), file
+        is_short = len(data) < min(stop, self._known.size) - start
+        if is_short or time.monotonic() - self._asked_at > CHECK_SECONDS:
+            return self.stat()._replace(data=data)
+        return Reply(data, self._known.size, None)
 
 
 class _S3File(_File):
@@ -159,7 +200,10 @@ def _new_file(place: Place) -> HttpFile | _File:
         return _S3File(place, filesystem, path)
     if protocol in (*_FILE_CACHES, *_BLOCK_CACHES):
         return _CopiedFile(place, filesystem, path)
-    return (_Member if place.archive else _File)(place, filesystem, path)
+    if place.archive:
+        return _Member(place, filesystem, path)
+    is_buffered = type(filesystem).cat_file is AbstractFileSystem.cat_file and not filesystem.async_impl
+    return (_BufferedFile if is_buffered else _File)(place, filesystem, path)
 
 
 _file = lru_cache(maxsize=64)(_new_file)

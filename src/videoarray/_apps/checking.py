@@ -1,0 +1,82 @@
+"""``videoarray check``: a verdict on a video, and on each of its files."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from videoarray._array import VideoArray
+from videoarray._io.finding import find_files
+from videoarray._io.place import Place
+from videoarray._model.facts import VERDICTS, Report
+from videoarray._model.wording import printable
+from videoarray._reading.findings import file_faults
+
+Result = dict[str, Any]
+
+STATUSES = ("sound", "damaged", "unreadable")  # by exit status
+
+
+def checked(source: str, recover: bool, complain: Callable[[Exception], object]) -> Result:
+    """For several files it has `files`, with a result for each, whether or not they open as one video."""
+    place, files = Place.parse(source, {}), []
+    name = source if place.local else place.name  # as it was typed, but without credentials
+    with contextlib.suppress(Exception):  # opening says why
+        files = find_files(source, {})
+    try:
+        array = VideoArray(source, recover=recover)
+        report = array.check()
+    except Exception as error:
+        complain(error)
+        result, known = _unreadable(name, error), []
+    else:
+        result, known = _verdict(name, len(array), report), _by_file(array, report)
+    if len(files) > 1:
+        result["files"] = known + [_alone(file) for file in files[len(known) :]]
+    return result
+
+
+def lines(result: Result, indent: str = "") -> Iterator[str]:
+    name = indent + printable(result["source"])
+    if result["status"] != "unreadable":
+        yield f"{name}: {result['frames']} frames, {VERDICTS[result['ok']]}"
+        yield from (f"{indent}  {finding}" for finding in result.get("findings", ()))
+    elif indent or "files" in result:
+        cause = printable(result["error"]).removeprefix(f"{name.strip()}: ")
+        yield f"{name}: unreadable" + (f": {cause}" if indent else " as one video")
+    for file in result.get("files", ()):
+        yield from lines(file, "  ")
+
+
+def _by_file(array: VideoArray, report: Report) -> list[Result]:
+    """From one check of the whole, whose findings name the files."""
+    results = []
+    for (name, frames), faults in zip(array.segments, file_faults(array._video), strict=True):
+        own = {key: getattr(report, key) - frames.start for key in ("damaged", "missing", "gaps")}
+        own = {key: numbers[(numbers >= 0) & (numbers < len(frames))] for key, numbers in own.items()}
+        results.append(
+            _verdict(name, len(frames), Report(not (faults or len(own["damaged"])), **own, findings=()))
+        )
+    return results
+
+
+def _alone(file: Place) -> Result:
+    try:
+        return _verdict(file.name, len(array := VideoArray(file.url)), array.check())
+    except Exception as error:
+        return _unreadable(file.name, error)
+
+
+def _verdict(name: str, length: int, report: Report) -> Result:
+    listed = {key: getattr(report, key).tolist() for key in ("damaged", "missing", "gaps")}
+    return {
+        "source": name,
+        "status": STATUSES[not report.ok],
+        "ok": report.ok,
+        "frames": length,
+        **listed,
+        "findings": report.findings,
+    }
+
+
+def _unreadable(name: str, error: Exception) -> Result:
+    return {"source": name, "status": "unreadable", "ok": False, "error": str(error)}

@@ -1,0 +1,108 @@
+"""`VideoArray.batches`."""
+
+import tracemalloc
+
+import clips
+import dask
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import videoarray as va
+from videoarray._decoding.pool import IDLE
+
+
+def numbers(video, *args, **options):
+    """The frames of each batch, once its pixels are shown to be theirs."""
+    found = []
+    for frames, batch in video.batches(*args, **options):
+        assert clips.numbers_of(batch.reshape(-1, *video.shape[1:])) == frames.ravel().tolist()
+        assert batch.shape == (*frames.shape, *video.shape[1:])
+        found.append(frames)
+    return found
+
+
+@pytest.mark.parametrize(
+    "frames", [None, slice(5, None, 7), slice(None, None, -1), [90, 3, 3, -1, 40], []], ids=str
+)
+def test_in_order_only_the_last_is_short(clip, truth, frames):
+    found, wanted = (
+        list(va.VideoArray(clip).batches(7, frames=frames)),
+        np.arange(120)[slice(None) if frames is None else frames],
+    )
+    assert [own.tolist() for own, _ in found] == [
+        wanted[at : at + 7].tolist() for at in range(0, len(wanted), 7)
+    ]
+    assert all(np.array_equal(batch, truth[own]) for own, batch in found)
+
+
+def test_clips_lie_end_to_end_or_where_asked_and_within_a_segment(tmp_path):
+    video = va.VideoArray([clips.write(tmp_path / f"{first}.mp4", 20, first=first) for first in (0, 20)])
+    assert np.concatenate(numbers(video, 4, clip=(3, 3))).tolist() == [
+        [0, 3, 6],
+        [9, 12, 15],
+        [20, 23, 26],
+        [29, 32, 35],
+    ]
+    assert np.concatenate(numbers(video, 4, clip=(3, 3), frames=[33, 13, 14, 34, 0]))[:, 0].tolist() == [
+        33,
+        13,
+        0,
+    ]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"frames": slice(0, None, 3)}, {"clip": (4, 5), "frames": slice(None)}], ids=str
+)
+@pytest.mark.parametrize("buffer", [0, "300kB", "1GB"])
+def test_a_shuffled_epoch_has_each_item_once_for_under_two_passes(clip, counts, options, buffer):
+    video, epochs = va.VideoArray(clip), []
+    plain = np.concatenate(numbers(video, **options))
+    for threads, seed in ((1, 0), (4, 0), (4, 1)):
+        IDLE.clear(), counts.packets.clear()
+        with dask.config.set({"videoarray.threads": threads, "videoarray.shuffle-buffer": buffer}):
+            epochs.append(np.concatenate(numbers(video, shuffle=True, seed=seed, **options)).tolist())
+        assert len(counts.packets) < 2 * 120 and sorted(epochs[-1]) == plain.tolist()
+    assert epochs[0] == epochs[1] != epochs[2]
+
+
+def test_at_224_a_batch_draws_on_at_least_8_gops_in_bounded_memory(tmp_path):
+    gop = clips.write(tmp_path / "gop.mp4", 250, gop=250, size=(16, 16))
+    video = va.VideoArray(
+        clips.remux(gop, tmp_path / "a.mp4", repeats=30), height=224, width=224, format="gray"
+    )
+    buffer = 2**29 // 3  # as many frames as by default in RGB
+    with dask.config.set({"videoarray.shuffle-buffer": buffer, "videoarray.look-ahead": 2**24}):
+        tracemalloc.start()
+        try:
+            gops = [len(set(frames // 250)) for frames, _ in video.batches(shuffle=True, seed=0)]
+            assert tracemalloc.get_traced_memory()[1] < 1.3 * buffer
+        finally:
+            tracemalloc.stop()
+    assert np.percentile(gops, 5) >= 8
+
+
+def test_a_warm_cache_is_shuffled_fully(long_gops, tmp_path, counts):
+    video = va.VideoArray(long_gops, frame_cache=tmp_path / "frames.zarr")
+    with dask.config.set({"videoarray.shuffle-buffer": 0}):
+        assert len(set(numbers(video, shuffle=True, seed=0)[0] // 200)) == 1
+        counts.packets.clear()
+        assert len(set(numbers(video, shuffle=True, seed=0)[0] // 200)) == 3 and not counts.packets
+
+
+@pytest.mark.parametrize("count", [4, 7])
+def test_shards_are_disjoint_and_equal_whatever_the_seeds(clip, count):
+    shards = [
+        np.concatenate(numbers(va.VideoArray(clip), 8, shuffle=True, shard=(at, count)))
+        for at in range(count)
+    ]
+    assert {len(shard) for shard in shards} == {120 // count}
+    assert_array_equal(np.sort(np.concatenate(shards)), np.arange(120 // count * count))
+
+
+@pytest.mark.parametrize(
+    "options", [{"size": 0}, {"clip": 3}, {"clip": (0, 1)}, {"shard": (2, 2)}, {"frames": 3}], ids=str
+)
+def test_bad_arguments_are_refused_at_the_call(clip, options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        va.VideoArray(clip).batches(**options)

@@ -1,0 +1,244 @@
+"""Recordings that ended badly, their files' names, their dates, and looking up events."""
+
+import datetime
+import json
+import pickle
+import shutil
+import warnings
+
+import clips
+import dask
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from numpy.testing import assert_array_equal
+
+import videoarray as va
+from videoarray._apps.cli import main
+from videoarray._apps.napari_reader import read_layers
+from videoarray._decoding.pool import IDLE
+
+
+@pytest.fixture
+def rig(tmp_path):
+    (folder := tmp_path / "rig").mkdir()
+    for number in range(3):
+        clips.write(folder / f"{number}.avi", 10, "mjpeg", pix_fmt="yuvj420p", first=10 * number)
+    return folder
+
+
+def test_a_miniscope_folder_that_crashed(rig, tmp_path):
+    (rig / "3.avi").touch()
+    stamps = np.arange(31) * 33 / 1000
+    stamps[5] = stamps[4]
+    for options in ({}, {"timestamps": stamps}):
+        with pytest.raises((va.VideoError, ValueError), match="recover=True"):
+            va.VideoArray(rig, **options)
+    with pytest.warns(va.DecodeWarning) as caught:
+        video = va.VideoArray(rig, timestamps=stamps, recover=True)
+    said, report = [str(warning.message) for warning in caught], video.check()
+    for words, warning in zip(
+        ("3.avi: the file is empty", "last 1 of 31 timestamps", "of frame 5 repeated"), said, strict=True
+    ):
+        assert words in warning and any(words in finding for finding in report.findings)
+    assert np.allclose(video.times, np.arange(30) * 0.033) and video.info.times_repaired and not report.ok
+    assert clips.numbers_of(pickle.loads(pickle.dumps(video))) == list(range(30))
+    with pytest.warns(va.DecodeWarning):
+        assert (
+            len(xr.open_dataarray(rig, engine="videoarray", recover=True))
+            == len(read_layers(str(rig))[0][0])
+            == 30
+        )
+
+
+@pytest.mark.parametrize("count", [25, 20, 1])
+def test_frames_without_a_timestamp_are_left_out_everywhere(rig, tmp_path, count):
+    with pytest.raises(ValueError, match=f"{count} timestamps for 30 frames.*recover=True"):
+        va.VideoArray(rig, timestamps=range(count))
+    with pytest.warns(va.DecodeWarning, match=f"frames {count}-29"):
+        video = va.VideoArray(
+            rig, timestamps=[*range(count), np.nan], recover=True, frame_cache=tmp_path / "cache"
+        )
+    video.to_virtual_zarr(tmp_path / "v.zarr")
+    batched = np.concatenate([batch for _, batch in video.batches(4)])
+    for frames in (
+        video,
+        [video[i] for i in range(count)],
+        batched,
+        pickle.loads(pickle.dumps(video.to_dask("gop"))).compute(),
+        xr.open_zarr(tmp_path / "v.zarr")["frames"].values,
+    ):
+        assert clips.numbers_of(frames) == list(range(count))
+    assert video.keyframes[-1] == video.segments[-1].frames[-1] == count - 1 and video.check().ok
+
+
+def test_nothing_in_the_middle_is_dropped(rig):
+    (rig / "1.avi").write_bytes(
+        (data := (rig / "1.avi").read_bytes())[: clips.packet_spans(rig / "1.avi")[5][0]]
+    )
+    with pytest.raises(ValueError, match=r"1\.avi is cut short"):
+        va.VideoArray(rig, timestamps=range(30), recover=True)
+    (rig / "1.avi").write_bytes(data[:0])
+    with pytest.raises(va.VideoError, match=r"1\.avi.*would shift"):
+        va.VideoArray(rig, recover=True)
+
+
+def test_the_commands_report_every_file_and_go_on(rig, capsys):
+    (rig / "3.avi").touch()
+    for flags, status, verdict in (([], 2, "unreadable"), (["--recover"], 1, "damaged")):
+        assert main(["check", str(rig), "--json", *flags]) == status
+        (result,) = json.loads(capsys.readouterr().out)
+        assert (result["status"], [file["status"] for file in result["files"]]) == (
+            verdict,
+            ["sound"] * 3 + ["unreadable"],
+        )
+    assert main(["check", str(rig)]) == 2
+    assert [line.split(": ")[1] for line in capsys.readouterr().out.splitlines()[1:]] == [
+        "10 frames, no damage found"
+    ] * 3 + ["unreadable"]
+    with warnings.catch_warnings(action="default"):
+        assert main(["info", str(rig), "--recover"]) == 1
+    for command in ("index", "check"):
+        assert main([command, str(rig / "none*.avi"), str(rig / "0.avi")]) == 2
+        assert "0.avi" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("names", "glob"),
+    [
+        ("GH011552.MP4 GH011553.MP4 GH021552.MP4", "GH??1552.MP4"),
+        ("GOPR0007.MP4 GP010007.MP4 GOPR0008.MP4", "G???0007.MP4"),
+        ("cam1_0.mp4 cam1_1.mp4 cam2_0.mp4 cam2_1.mp4", "cam1_*.mp4"),
+        ("0_left.mp4 0_right.mp4 1_left.mp4", "*_left.mp4"),
+        ("cam1.mp4 cam2.mp4", "cam1.mp4"),
+        ("GH011552.MP4 GH021552.MP4", None),
+        ("msCam1.mp4 msCam2.mp4 msCam10.mp4", None),
+        ("cam1_0.mp4 cam1_1.mp4", None),
+        ("2024-01-31_23-00.mp4 2024-02-01_00-00.mp4", None),
+        ("start.mp4 rest.mp4", None),
+    ],
+)
+def test_names_that_show_several_recordings(clip, tmp_path, names, glob):
+    for name in names.split():
+        shutil.copy(clip, tmp_path / name)
+    with warnings.catch_warnings(record=True, action="always") as said:
+        va.VideoArray(tmp_path)
+        va.VideoArray(tmp_path / (glob or "*"))
+    assert [str(warning.message).endswith(f"glob {tmp_path / glob}") for warning in said] == [True] * bool(
+        glob
+    )
+
+
+def test_a_list_in_alphabetical_order_is_kept_with_a_warning(rig):
+    (rig / "0.avi").rename(rig / "10.avi")
+    with pytest.warns(UserWarning, match=r"10\.avi before .*2\.avi"):
+        assert clips.number_of(va.VideoArray(sorted(rig.iterdir()))[10]) == 0
+    with warnings.catch_warnings(action="error"):
+        va.VideoArray([rig / "2.avi", rig / "1.avi"])
+
+
+def test_rarer_kinds_are_found_only_where_no_usual_one_is(rig):
+    clips.write(rig / "preview.gif", 4, "gif", pix_fmt="rgb8")
+    assert len(va.VideoArray(rig)) == 30
+    for path in list(rig.glob("*.avi")):
+        path.rename(path.with_suffix(".dav"))
+    assert len(va.VideoArray(rig)) == 30
+    for path in list(rig.glob("*.dav")):
+        path.unlink()
+    assert len(va.VideoArray(rig)) == 4
+
+
+def test_segments_and_locate(rig):
+    video = va.VideoArray(rig)
+    assert [tuple(segment) for segment in pickle.loads(pickle.dumps(video.segments))] == [
+        (str(rig / f"{n}.avi"), range(10 * n, 10 * n + 10)) for n in range(3)
+    ]
+    sources, frames = video.locate([[0, 15], [-1, 10]])
+    assert sources.tolist() == [[str(rig / f"{n}.avi") for n in pair] for pair in ((0, 1), (2, 1))]
+    assert frames.tolist() == [[0, 5], [9, 0]] and video.locate(15) == (str(rig / "1.avi"), 5)
+
+
+DATES = pd.date_range(
+    "2024-03-31 01:59:59.5", periods=30, freq="33ms", tz="Europe/Berlin"
+)  # over a change of clocks
+FORMS = {
+    "pandas": lambda dates: dates,
+    "series": pd.Series,
+    "python": lambda dates: list(dates.to_pydatetime()),
+    "numpy": lambda dates: dates.tz_convert(None).to_numpy().astype("datetime64[ms]"),
+    "naive": lambda dates: list(dates.tz_convert(None).to_pydatetime()),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_dates_reach_lookups_xarray_and_results(rig, tmp_path, form):
+    video, utc = va.VideoArray(rig, timestamps=FORMS[form](DATES)), DATES.tz_convert(None).to_numpy()
+    assert_array_equal(video.times, np.arange(30) * 33 / 1000)
+    assert_array_equal(video.frame_at(FORMS[form](DATES)), range(30))
+    assert video.frame_at(FORMS[form](DATES + pd.Timedelta("20ms"))[7]) == video.frame_at(0.24) == 7
+    results = [
+        va.map_frames(clips.numbers_of, video, store, progress=False) for store in (None, tmp_path / "out")
+    ]
+    for labelled in (
+        pickle.loads(pickle.dumps(video)).to_xarray(),
+        *results,
+        xr.open_zarr(tmp_path / "out"),
+        va.open_results(tmp_path / "out"),
+    ):
+        assert_array_equal(labelled.coords["datetime"], utc)
+    with pytest.raises(TypeError, match="time zone"):
+        video.frame_at(DATES[3] if form in ("numpy", "naive") else datetime.datetime(2024, 3, 31, 1))
+
+
+def test_seconds_since_1970_keep_their_precision(rig):
+    video = va.VideoArray(rig, timestamps=1.7e9 + 0.1 + np.arange(30) / 30)
+    assert_array_equal(video.frame_at((51e9 + 3 + np.arange(30)) / 30), range(30))
+    assert_array_equal(video.frame_at(video.times[1:] - 1e-5), range(29))
+    with pytest.raises(ValueError, match="float64"):
+        video.frame_at(video.times.astype("f4"))
+
+
+def test_method_tolerance_and_missing(rig):
+    video, events = va.VideoArray(rig, timestamps=np.r_[0:15, 25:40]), [-0.2, 3.6, 20, 39.5, 41, np.nan]
+    for options, expected in (
+        ({}, [None, 3, 14, 29, None, None]),
+        ({"method": "nearest"}, [None, 4, 15, 29, None, None]),
+        ({"tolerance": 0.55}, [None, None, None, 29, None, None]),
+        ({"method": "nearest", "tolerance": datetime.timedelta(seconds=0.4)}, [0, 4, None, None, None, None]),
+    ):
+        assert video.frame_at(events, missing="mask", **options).tolist() == expected
+    with pytest.raises(ValueError, match=r'20\.0 s has no frame within.*missing="mask"'):
+        video.frame_at([3, 20], tolerance=1)
+    for options in ({"tolerance": -1}, {"method": "next"}, {"missing": None}):
+        with pytest.raises(ValueError, match=next(iter(options))):
+            video.frame_at(1, **options)
+
+
+@pytest.mark.parametrize("times", [[-1, 1, 9, 2], [[-0.1, 0, 0.1], [3.9, 4, 4.1]], [9, 8], 9, 1], ids=str)
+@pytest.mark.parametrize("crop", [(), (slice(5, 9), 3)], ids=str)
+def test_absent_frames_are_masked_and_never_replaced(clip, truth, times, crop):
+    video = va.VideoArray(clip)
+    numbers = video.frame_at(times, missing="mask")
+    expected = truth[(numbers.filled(0), *crop)].copy()
+    expected[numbers.mask] = 0
+    lazy = video.to_dask("gop")[(numbers, *crop)]
+    for frames in (video[(numbers, *crop)], lazy.compute(), pickle.loads(pickle.dumps(lazy)).compute()):
+        assert_array_equal(frames.data, expected, strict=True)
+        assert_array_equal(frames.mask.reshape(*numbers.shape, -1).all(axis=-1), numbers.mask)
+        assert frames.count() == numbers.count() * truth[(0, *crop)].size
+
+
+def test_a_second_camera_lined_up_is_lazy(clip, long_gops, truth, counts):
+    first, second = va.VideoArray(long_gops), va.VideoArray(clip, timestamps=5 + np.arange(120) / 20)
+    lined_up = second.to_dask()[
+        second.frame_at(first.times, method="nearest", tolerance=0.03, missing="mask")
+    ]
+    IDLE.clear(), counts.packets.clear()
+    assert_array_equal(lined_up[168].compute(), truth[12])
+    assert len(counts.packets) < 8 and lined_up[0].compute().mask.all()
+
+
+def test_none_means_no_limit(clip):
+    with dask.config.set({"videoarray.max-pixels": None, "videoarray.max-frames": None}):
+        assert clips.number_of(va.VideoArray(clip)[7]) == 7
