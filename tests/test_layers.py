@@ -6,7 +6,8 @@ import videoarray
 PACKAGE = Path(videoarray.__file__).parent
 LAYERS = (
     *("_pickled", "_model", "_runtime", "_bitstream", "_io", "_stores", "_planning", "_pixels", "_decoding"),
-    *("_scanning", "_reading", "_views", "_array", "_sample", "_inference", "_legacy", "__init__", "_apps"),
+    *("_scanning", "_reading", "_views", "_array", "_sample", "_footage", "_inference", "_writing"),
+    *("_player", "_legacy", "__init__", "_apps"),
     "__main__",
 )
 
@@ -46,6 +47,8 @@ def test_nothing_is_public_by_accident():
     names = {
         "apply",
         "imread",
+        "imwrite",
+        "show",
         "Info",
         "Report",
         "VideoArray",
@@ -57,7 +60,11 @@ def test_nothing_is_public_by_accident():
         "DecodeError",
         "DecodeWarning",
     }
-    assert set(videoarray.__all__) == names == {name for name in vars(videoarray) if name[0] != "_"}
+    assert (
+        set(videoarray.__all__) - {"__version__"}
+        == names
+        == {name for name in vars(videoarray) if name[0] != "_"}
+    )
     members = "shape dtype ndim size times frame_at locate keyframes fps info check close"
     members += " to_dask to_xarray to_virtual_zarr batches segments"
     assert {name for name in dir(videoarray.VideoArray) if name[0] != "_"} == set(members.split())

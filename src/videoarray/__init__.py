@@ -8,7 +8,11 @@ from videoarray._inference.map_videos import map_videos
 from videoarray._inference.open_results import open_results
 from videoarray._model.errors import DecodeError, DecodeWarning, VideoError
 from videoarray._model.facts import Info, Report
+from videoarray._player.show import show
 from videoarray._sample import sample_video
+from videoarray._writing.imwrite import imwrite
+
+__version__ = "0.2.0"
 
 __all__ = [
     "DecodeError",
@@ -17,12 +21,15 @@ __all__ = [
     "Report",
     "VideoArray",
     "VideoError",
+    "__version__",
     "apply",
     "imread",
+    "imwrite",
     "map_frames",
     "map_videos",
     "open_results",
     "sample_video",
+    "show",
 ]
 
 _legacy.install()

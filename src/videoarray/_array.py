@@ -21,11 +21,11 @@ from videoarray._model.options import Fit, Options, Pixels, StoreLike, check_cho
 from videoarray._planning import absent
 from videoarray._planning.chunks import check_chunks
 from videoarray._planning.selecting import Selection, normalise
-from videoarray._reading import arrays, epochs, passes, single_frames
+from videoarray._reading import arrays, epochs, inputs, passes, single_frames
 from videoarray._reading.findings import warn_of_losses
 from videoarray._reading.iteration import iterate
 from videoarray._reading.opened_video import Video
-from videoarray._views import card, labelled, virtual_store
+from videoarray._views import card, labelled
 
 if TYPE_CHECKING:
     import dask.array
@@ -189,6 +189,7 @@ class VideoArray:
     def __getitem__(self, key: Any) -> NDArray[Any]:
         """Decode just the frames that `key` selects, in file order and each GOP at most once."""
         reader, length = self._video.reader, len(self)
+        inputs.note(reader)
         if type(key) is int and -length <= key < length:  # the commonest key needs no taking apart
             return single_frames.one_frame(reader, key % length)
         if masked := absent.taken_apart(key):
@@ -311,6 +312,8 @@ class VideoArray:
         zarr and xarray read it wherever videoarray is installed. It may be moved together with the video.
         A video outside the store's folder or bucket must be in the reader's ``videoarray.allowed-sources``.
         """
+        from videoarray._views import virtual_store  # zarr takes long to import
+
         virtual_store.write(self._video, store)
 
     def check(self, *, progress: bool = True) -> Report:

@@ -5,6 +5,14 @@ contributions:
     - id: videoarray.get_reader
       python_name: videoarray._apps.napari_reader:get_reader
       title: Open a video as a lazy array
+    - id: videoarray.write_image
+      python_name: videoarray._apps.napari_writer:write_image
+      title: Save an image layer as a video
+  writers:
+    - command: videoarray.write_image
+      display_name: video
+      layer_types: [image]
+      filename_extensions: [.mp4, .mov, .mkv, .webm, .avi, .gif]
   readers:
     - command: videoarray.get_reader
       accepts_directories: true

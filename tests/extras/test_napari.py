@@ -5,11 +5,13 @@ import shutil
 import subprocess
 import sys
 import threading
+import warnings
 
 import clips
 import napari
 import numpy as np
 import pytest
+from napari.utils.notifications import notification_manager
 from qtpy.QtCore import Qt
 from qtpy.QtTest import QTest
 from qtpy.QtWidgets import QApplication
@@ -58,6 +60,7 @@ def slide(viewer, frame):
 
 def on_screen(viewer):
     """The number that the canvas shows, cut out of a screenshot."""
+    viewer.canvas.overlays.text.visible = False
     QApplication.processEvents()
     shot = viewer.screenshot(canvas_only=True, flash=False)[..., :3]
     lit = shot.max(axis=2) > 8
@@ -189,3 +192,31 @@ napari.__main__.main()
         timeout=150,
     )
     assert "layer clip (120, 48, 64, 3) videoarray" in done.stdout, done.stderr
+
+
+def test_the_slider_is_named_and_the_canvas_shows_the_time(viewer, long_gops):
+    viewer.open(long_gops, plugin="videoarray")
+    slide(viewer, 45)
+    assert viewer.window._qt_viewer.dims.slider_widgets[0].axis_label.text() == "frame"
+    text = viewer.canvas.overlays.text
+    assert text.visible and text.text == "frame 45, 1.500 s"
+    viewer.layers.clear()
+    assert not text.visible
+
+
+@pytest.mark.parametrize("kind", ["opened", "float", "plain"])
+def test_a_layer_is_saved_as_a_video(viewer, clip, truth, tmp_path, kind):
+    layer = {
+        "opened": lambda: viewer.open(clip, plugin="videoarray")[0],
+        "float": lambda: viewer.add_image(va.imread(clip).mean(axis=-1) / 255, contrast_limits=(0, 1)),
+        "plain": lambda: viewer.add_image(truth, metadata={"fps": 30}),
+    }[kind]()
+    assert layer.save(path := str(tmp_path / "saved.mp4"), plugin="videoarray") == [path]
+    assert clips.numbers_of(clips.play(path)) == list(range(120)) and va.VideoArray(path).fps == 30
+
+
+def test_a_crashed_rig_opens_with_a_notice(viewer, clip, tmp_path):
+    shutil.copy(clip, tmp_path / "0.mp4"), (tmp_path / "1.mp4").touch()
+    with warnings.catch_warnings(action="always"), notification_manager:
+        assert len(viewer.open(tmp_path, plugin="videoarray")[0].data) == 120
+        assert any("Left out" in record.message for record in notification_manager.records)

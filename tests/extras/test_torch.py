@@ -1,13 +1,15 @@
 """A VideoArray is a torch dataset as it stands, and `func` may return tensors."""
 
 import multiprocessing
+import os
 
+import clips
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_array_equal
 from servers import serve
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import videoarray as va
 
@@ -53,3 +55,43 @@ def test_a_tensor_that_needs_detaching_is_explained(clip):
         va.map_frames(
             lambda batch: torch.ones(len(batch), requires_grad=True), clip, frames=slice(4), progress=False
         )
+
+
+def test_bfloat16_is_explained(clip):
+    with pytest.raises(TypeError, match=r"bfloat16.*\.float\(\)"):
+        va.map_frames(lambda batch: torch.ones(len(batch), dtype=torch.bfloat16), clip, progress=False)
+
+
+class Shuffled(IterableDataset):
+    def __init__(self, video):
+        self.video, self.rank, self.ranks = (
+            video,
+            torch.distributed.get_rank(),
+            torch.distributed.get_world_size(),
+        )
+
+    def __iter__(self):
+        worker = get_worker_info()
+        shard = self.rank * worker.num_workers + worker.id, self.ranks * worker.num_workers
+        return self.video.batches(8, shuffle=True, seed=0, shard=shard)
+
+
+def train(rank, clip, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group("gloo", f"file://{folder}/ranks", rank=rank, world_size=2)
+    seen = torch.zeros(120)
+    for frames, batch in DataLoader(
+        Shuffled(va.VideoArray(clip)), batch_size=None, num_workers=2, multiprocessing_context="fork"
+    ):
+        assert clips.numbers_of(batch.numpy()) == frames.tolist()
+        torch.distributed.all_reduce(
+            step := torch.bincount(frames, minlength=120)
+        )  # it waits for the other rank
+        seen += step
+    assert (seen == 1).all()
+
+
+def test_batches_in_an_iterable_dataset_with_workers_and_two_ranks(clip, tmp_path):
+    assert (
+        torch.multiprocessing.spawn(train, (clip, tmp_path), nprocs=2) is None
+    )  # or it raises a rank's failure

@@ -186,6 +186,21 @@ def test_map_videos_on_a_bucket_with_a_long_video_and_bytes(client, s3, clip, lo
     )
 
 
+@pytest.mark.parametrize("name", ["a.mp4", "a.webm", "a.avi", "a.gif", "lossless.mkv"])
+def test_workers_encode_and_the_client_joins_their_packets(client, clip, truth, tmp_path, name, counts):
+    times = np.r_[0:50, 60:130] / 25
+    frames = va.imread(clip, chunks=3, timestamps=times)
+    va.imwrite(path := tmp_path / name, np.maximum(frames, 0), lossless="lossless" in name, progress=False)
+    assert not counts.packets and any(on_workers(client, "decoder_threads"))
+    assert (
+        clips.numbers_of(clips.play(path))
+        == clips.numbers_of(va.VideoArray(path)[::-1])[::-1]
+        == list(range(120))
+    )
+    np.testing.assert_allclose(va.VideoArray(path).times, times)
+    assert "lossless" not in name or np.array_equal(clips.play(path), truth)
+
+
 def test_a_ten_hour_video_has_a_small_graph_and_smaller_tasks(client, tmp_path):
     gop = clips.write(tmp_path / "gop.mp4", 250, gop=250, size=(16, 16), params="qp=51")
     video = va.VideoArray(clips.remux(gop, tmp_path / "day.mp4", repeats=4320))

@@ -202,8 +202,9 @@ def test_streams_count_from_zero_and_cover_art_is_none_of_them(tmp_path):
         va.VideoArray(tmp_path / "two.mp4", stream=2)
 
 
+@pytest.mark.small_files
 def test_importing_and_reading_load_no_heavy_adapter(clip):
-    heavy = {"xarray", "napari", "distributed", "dask.array"}
+    heavy = {"xarray", "zarr", "napari", "distributed", "dask.array"}
     reading = f"v = videoarray.VideoArray({str(clip)!r}); v[3], v[::9], list(v), v.info, repr(v)"
     code = f"import sys, videoarray; {reading}; print(list({heavy} & sys.modules.keys()))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

@@ -14,6 +14,7 @@ from typing import Any, NoReturn, get_args
 from dask.utils import format_bytes
 
 from videoarray._apps import checking
+from videoarray._apps.clip import clip
 from videoarray._apps.demo import demo
 from videoarray._array import VideoArray
 from videoarray._io.finding import find_files
@@ -72,7 +73,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         "videoarray",
         description="Any video file as a lazy, frame-exact array.",
-        epilog="Exit status: 0 sound, 1 damaged, 2 unreadable or misused.",
+        epilog="Exit status: 0 no damage found, 1 damaged, 2 unreadable or misused.",
     )
     parser.add_argument("--version", action="version", version=version("videoarray"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -95,6 +96,15 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--json", action="store_true", help="print one JSON object")
     sub = command("check", _check, "decode everything and report damage", nargs="+")
     sub.add_argument("--json", action="store_true", help="print a JSON list, one object a video")
+    sub = command("clip", _clip, "write exactly some frames as a new video; audio is not copied")
+    sub.add_argument("output", metavar="OUT", help="a path or URL; its extension picks the container")
+    which = sub.add_mutually_exclusive_group()
+    which.add_argument("--frames", metavar="A:B", help="from frame A up to, but without, frame B")
+    which.add_argument("--seconds", metavar="A:B", help="the frames whose times are from A on and before B")
+    _add_size(sub)
+    sub.add_argument("--fps", type=float, help="an even rate, in place of the video's times")
+    sub.add_argument("--lossless", action="store_true", help="keep every bit of the decoded frames")
+    sub.add_argument("--overwrite", action="store_true", help="replace OUT if it exists")
     sub = command("index", _index, "save the index beside each video", nargs="+")
     sub.add_argument(
         "-o", "--output", metavar="PLACE", help="save it here instead; a folder for several videos"
@@ -104,13 +114,22 @@ def _parser() -> argparse.ArgumentParser:
         "store", metavar="STORE", nargs="?", help="a path or URL; by default the user's cache folder"
     )
     sub.add_argument("--format", choices=FORMATS[1:])
-    for name in ("--height", "--width", "--stream"):
-        sub.add_argument(name, type=int)
-    sub.add_argument("--fit", choices=get_args(Fit), default="stretch")
+    _add_size(sub)
+    sub.add_argument("--stream", type=int)
     sub.add_argument("--no-rotate", dest="rotate", action="store_false")
     sub.add_argument("--list", action="store_true", help="list what the user's cache folder holds")
     sub.add_argument("--clear", action="store_true", help="delete the frames and indexes in it")
     return parser
+
+
+def _add_size(sub: argparse.ArgumentParser) -> None:
+    for name in ("--height", "--width"):
+        sub.add_argument(name, type=int, help="of the result; one alone keeps the proportions")
+    sub.add_argument("--fit", choices=get_args(Fit), default="stretch", help="with both sides")
+
+
+def _clip(arguments: argparse.Namespace) -> int:
+    return SOUND if clip(arguments) else DAMAGED
 
 
 def _demo(arguments: argparse.Namespace) -> int:

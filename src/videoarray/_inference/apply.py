@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from videoarray._inference import lazy_input
+from videoarray import _footage
 from videoarray._inference.batching import Batching
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def apply(
     batching = Batching.checked(batch_size, overlap)
     if not callable(func):
         raise TypeError("func, which comes first, must be a function")
-    owner, array = lazy_input.opened(video)
+    owner, array = _footage.opened(video)
     array = owner.to_dask() if array is None else array
     result: dask.array.Array = after_trial(func, array, batching._replace(length=len(array)))
     return result

@@ -4,11 +4,10 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from zarr.abc.store import Store
-
 from videoarray._inference.columns import Load, in_memory
 from videoarray._inference.outputs import agreeing, merged
 from videoarray._model.index import Ints
+from videoarray._model.options import is_store
 from videoarray._model.pieces import Piece, Schema
 from videoarray._model.wording import frame_ranges
 from videoarray._stores.results import ResultStore
@@ -19,7 +18,7 @@ def check_arguments(
 ) -> None:
     if not callable(func) or not (setup is None or callable(setup)):
         raise TypeError("func, which comes first, and setup must be functions")
-    if not isinstance(store, str | os.PathLike | Store | None):
+    if not (isinstance(store, str | os.PathLike | None) or is_store(store)):
         raise TypeError(f"store must be a path, a URL, a zarr Store or None, not {type(store).__name__}")
     if not isinstance(version, str | None):
         raise TypeError(f"version must be a text that names the model, or None, not {version!r:.80}")

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import sys
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -23,8 +22,8 @@ from videoarray._inference.tally import Report
 from videoarray._inference.task import Job
 from videoarray._io.zarr_stores import shares_writes
 from videoarray._runtime import ctrl_c
-from videoarray._runtime.forking import after_fork
-from videoarray._runtime.limits import cores, current_worker
+from videoarray._runtime.cluster import scheduler
+from videoarray._runtime.limits import cores
 
 INLINE_CODE_BYTES = 2**16
 STOP_SECONDS = 10
@@ -44,13 +43,10 @@ class Call(NamedTuple):
 
 
 def run_tasks(call: Call) -> None:
-    # Inside a task, waiting for more tasks could take the cluster's last thread.
-    get = None if current_worker() else dask.base.get_scheduler()
-    client = getattr(get, "__self__", None)
-    if "distributed" in sys.modules and isinstance(client, sys.modules["distributed"].Client):
-        if client not in _inherited_clients:
-            return _on_cluster(client, _for_workers(call))
-    elif get not in (None, dask.threaded.get) or dask.config.get("pool", None):
+    client, get = scheduler()
+    if client:
+        return _on_cluster(client, _for_workers(call))
+    if get not in (None, dask.threaded.get) or dask.config.get("pool", None):
         is_here = get in (None, dask.threaded.get, dask.local.get_sync)
         return _locally(get or dask.threaded.get, call if is_here else _for_workers(call))
     # Dask's own threads outlive a call, and a forked child would wait for ever for its parent's.
@@ -67,16 +63,6 @@ def _for_workers(call: Call) -> Call:
     return (
         call if not store or shares_writes(store.place) else call._replace(job=replace(call.job, store=None))
     )
-
-
-def _note_inherited_client() -> None:
-    """Mark the parent's client as unusable in a forked child, which lacks its thread."""
-    with contextlib.suppress(KeyError, ValueError):
-        _inherited_clients.append(sys.modules["distributed"].default_client())
-
-
-_inherited_clients: list[Any] = []
-after_fork(_note_inherited_client)
 
 
 def _locally(get: Any, call: Call) -> None:

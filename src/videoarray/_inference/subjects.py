@@ -5,7 +5,7 @@ from typing import Any
 import dask
 import numpy as np
 
-from videoarray._inference import lazy_input
+from videoarray import _footage
 from videoarray._inference.batching import Batching
 from videoarray._inference.feeds import Feed, GraphFeed, VideoFeed
 from videoarray._model.index import Ints
@@ -64,7 +64,7 @@ Subject = Whole | Processed
 
 
 def subject_of(video: Any, how: Batching) -> Subject:
-    owner, array = lazy_input.opened(video)
+    owner, array = _footage.opened(video)
     if array is None:
         return Whole(owner._video, range(len(owner)))
     from videoarray._views.frame_array import recipe_of  # dask.array takes long to import

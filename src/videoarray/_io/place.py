@@ -6,19 +6,21 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import fsspec
 from dask.tokenize import tokenize
-from zarr.abc.store import Store
 
 from videoarray._io.queries import has_query
 from videoarray._io.remote import connections
 from videoarray._io.remote.connections import turn
 from videoarray._io.retries import LASTING, with_retries
-from videoarray._model.options import StoreLike
+from videoarray._model.options import PathLike, StoreLike, is_store
 from videoarray._model.wording import printable
 from videoarray._runtime.forking import after_fork
+
+if TYPE_CHECKING:
+    from zarr.abc.store import Store
 
 T = TypeVar("T")
 _URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://|(\w*cache::)")  # one letter before the colon is a drive
@@ -33,15 +35,15 @@ class Place:
     local: bool
     options: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
     options_token: str = field(default="", repr=False)
-    holder: Store | bytes | None = field(default=None, repr=False, compare=False)
+    holder: "Store | bytes | None" = field(default=None, repr=False, compare=False)
     key: str = ""  # within a Store
 
     @classmethod
     def parse(cls, where: StoreLike, storage_options: Mapping[str, Any]) -> "Place":
-        if isinstance(where, Store):
+        if is_store(where):
             label = type(where).__name__ if "\n" in str(where) else str(where)
             return cls(label, False, {}, str(id(where)), where)
-        text = os.fsdecode(where)
+        text = os.fsdecode(cast(PathLike, where))
         if text.startswith(("file://", "local://")):
             return cls(os.path.abspath(fsspec.core.url_to_fs(text)[1]), True)
         if not _URL.match(text) or os.path.exists(text):
@@ -58,8 +60,8 @@ class Place:
         return self.url, self.local, self.options, self.options_token, self.holder, self.key
 
     @property
-    def store(self) -> Store | None:
-        return self.holder if isinstance(self.holder, Store) else None
+    def store(self) -> "Store | None":
+        return None if isinstance(self.holder, bytes) else self.holder
 
     def beside(self, where: StoreLike, storage_options: Mapping[str, Any]) -> "Place":
         """Another place for the same job. Options meant for one protocol are not handed to another."""

@@ -1,44 +1,44 @@
 """Whole files and folders in a `zarr.abc.store.Store` that the user made."""
 
 import contextlib
+import importlib
 import pickle
 from collections.abc import AsyncIterator, Callable, Coroutine
-from typing import Any, TypeVar
-
-from zarr.abc.store import Store
-from zarr.buffer import default_buffer_prototype
-from zarr.core.sync import sync
-from zarr.storage import FsspecStore, LocalStore, MemoryStore, ObjectStore
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from videoarray._io.place import Place
+from videoarray._model.options import is_store
+
+if TYPE_CHECKING:
+    from zarr.abc.store import Store
 
 T = TypeVar("T")
 
 
-def get(store: Store, place: Place) -> bytes | None:
-    found = _run(place, store.get(place.key, default_buffer_prototype()))
+def get(store: "Store", place: Place) -> bytes | None:
+    found = _run(place, store.get(place.key, _zarr("buffer").default_buffer_prototype()))
     return None if found is None else found.to_bytes()
 
 
-def put(store: Store, place: Place, data: bytes, replace: bool) -> None:
+def put(store: "Store", place: Place, data: bytes, replace: bool) -> None:
     if store.read_only:
         raise PermissionError(f"{place}: the store is read-only")
     write = store.set if replace else store.set_if_not_exists
-    _run(place, write(place.key, default_buffer_prototype().buffer.from_bytes(data)))
+    _run(place, write(place.key, _zarr("buffer").default_buffer_prototype().buffer.from_bytes(data)))
 
 
-def children(store: Store, place: Place) -> list[str]:
+def children(store: "Store", place: Place) -> list[str]:
     return _run(place, _listed(store.list_dir, place.key))
 
 
-def tree(store: Store, place: Place) -> list[str]:
+def tree(store: "Store", place: Place) -> list[str]:
     prefix = place.key and f"{place.key}/"
     # Icechunk refuses to list under a group that is absent.
     keys = _run(place, _listed(store.list_prefix, prefix)) if children(store, place) else []
     return [key.removeprefix(prefix) for key in keys]
 
 
-def remove(store: Store, place: Place, is_file: bool) -> None:
+def remove(store: "Store", place: Place, is_file: bool) -> None:
     with contextlib.suppress(FileNotFoundError):
         _run(place, store.delete(place.key) if is_file else store.delete_dir(place.key))
 
@@ -46,8 +46,8 @@ def remove(store: Store, place: Place, is_file: bool) -> None:
 def travels(holder: object) -> bool:
     """False for a store that another process cannot open: one in memory, or an open Icechunk session."""
     try:
-        return not isinstance(holder, Store) or (
-            not isinstance(holder, MemoryStore) and bool(pickle.dumps(holder))
+        return not is_store(holder) or (
+            not isinstance(holder, _zarr("storage").MemoryStore) and bool(pickle.dumps(holder))
         )
     except Exception:
         return False
@@ -55,9 +55,12 @@ def travels(holder: object) -> bool:
 
 def shares_writes(place: Place) -> bool:
     """False unless what another process writes there is known to last. A transaction would drop it."""
-    return not place.store or (
-        isinstance(place.store, LocalStore | FsspecStore | ObjectStore) and travels(place.store)
-    )
+    kinds = (getattr(_zarr("storage"), name) for name in ("LocalStore", "FsspecStore", "ObjectStore"))
+    return not place.store or (isinstance(place.store, tuple(kinds)) and travels(place.store))
+
+
+def _zarr(module: str) -> Any:
+    return importlib.import_module(f"zarr.{module}")
 
 
 async def _listed(keys: Callable[[str], AsyncIterator[str]], prefix: str) -> list[str]:
@@ -66,7 +69,8 @@ async def _listed(keys: Callable[[str], AsyncIterator[str]], prefix: str) -> lis
 
 def _run(place: Place, request: Coroutine[Any, Any, T]) -> T:
     try:
-        return sync(request)
+        result: T = _zarr("core.sync").sync(request)
+        return result
     except (OSError, MemoryError):
         raise
     except Exception as error:  # each store has errors of its own

@@ -1,23 +1,27 @@
 """The options of `VideoArray`, checked before any I/O."""
 
 import datetime
+import importlib
 import os
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeGuard, Union
 
 import numpy as np
 from numpy.typing import ArrayLike
-from zarr.abc.store import Store
 
 from videoarray._model import dates
 from videoarray._model.dates import FirstDate
 from videoarray._model.index import Floats
 from videoarray._model.timeline import in_seconds
 
+if TYPE_CHECKING:
+    from zarr.abc.store import Store
+
 PathLike = str | os.PathLike[str]
-StoreLike = PathLike | Store
+StoreLike = Union[PathLike, "Store"]
 Fit = Literal["stretch", "crop", "pad"]
 FORMATS = (None, "rgb24", "bgr24", "rgba", "rgb48", "gray", "gray16", "luma")
 
@@ -45,8 +49,8 @@ class Options:
     pixels: Pixels
     stream: int | None
     errors: str
-    index: str | Store | bool | None
-    frame_cache: str | Store | bool | None
+    index: "str | Store | bool | None"
+    frame_cache: "str | Store | bool | None"
     timestamps: Floats | None
     storage_options: Mapping[str, Any] = field(repr=False)
     first_date: FirstDate | None = None  # if `timestamps` were dates
@@ -79,7 +83,7 @@ def check_options(
     if fit != "stretch" and None in (height, width):
         raise ValueError(f"fit={fit!r} needs both height and width")
     check_choice("recover", recover, (True, False))
-    times, first_date = (None, None) if timestamps is None else _rising_times(timestamps, recover)
+    times, first_date = (None, None) if timestamps is None else rising_times(timestamps, recover)
     return Options(
         pixels=Pixels(format, height, width, bool(rotate), fit),
         stream=None if stream is None else whole_number("stream", stream, 0),
@@ -93,6 +97,11 @@ def check_options(
     )
 
 
+def is_store(value: object) -> "TypeGuard[Store]":
+    """True for a zarr Store. zarr takes long to import, and reading a video does not need it."""
+    return "zarr" in sys.modules and isinstance(value, importlib.import_module("zarr.abc.store").Store)
+
+
 def whole_number(name: str, value: object, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"{name} must be a whole number of {least} or more, not {value!r}")
@@ -104,17 +113,19 @@ def check_choice(name: str, value: object, allowed: tuple[object, ...]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
 
 
-def _place(name: str, value: object, flag: bool) -> str | Store | bool | None:
+def _place(name: str, value: object, flag: bool) -> "str | Store | bool | None":
     if value is None or value is flag:
         return None if value is None else flag
-    if isinstance(value, Store):
+    if is_store(value):
         return value
     if isinstance(value, str | os.PathLike) and os.fspath(value):
         return str(os.fspath(value))
     raise ValueError(f"{name} must be a path, a URL, a zarr Store, {flag} or None, not {value!r}")
 
 
-def _rising_times(timestamps: ArrayLike, recover: bool) -> tuple[Floats, FirstDate | None]:
+def rising_times(
+    timestamps: ArrayLike, recover: bool, name: str = "timestamps"
+) -> tuple[Floats, FirstDate | None]:
     """With `recover`, times may repeat, and those at the end may be unknown."""
     given, first_date = np.asarray(timestamps), None
     if given.ndim == 1 and len(given) and dates.are_dates(given):
@@ -127,19 +138,23 @@ def _rising_times(timestamps: ArrayLike, recover: bool) -> tuple[Floats, FirstDa
         given = given / np.timedelta64(1, "s")
     if given.ndim != 1 or given.dtype.kind not in "iufO":
         found = f"an array of {given.dtype} with shape {given.shape}"
-        raise ValueError(f"timestamps must be one number of seconds or one date a frame, not {found}")
+        raise ValueError(f"{name} must be one number of seconds or one date a frame, not {found}")
     times = given.astype(np.float64)
     known = times[: np.flatnonzero(np.isfinite(times)).max(initial=0) + 1]
     if (unknown := np.flatnonzero(~np.isfinite(known if recover else times))).size:
-        remedy = ". Pass recover=True to leave out those at the end." if unknown[0] >= len(known) else ""
-        raise ValueError(
-            f"timestamps must be finite, but timestamps[{unknown[0]}] is {times[unknown[0]]}{remedy}"
+        remedy = (
+            ". Pass recover=True to leave out those at the end."
+            if unknown[0] >= len(known) and name == "timestamps"
+            else ""
         )
+        raise ValueError(f"{name} must be finite, but {name}[{unknown[0]}] is {times[unknown[0]]}{remedy}")
     if (falls := np.flatnonzero(np.diff(known) < 0 if recover else np.diff(known) <= 0)).size:
         at = falls[0] + 1
-        remedy = ". Pass recover=True to spread equal ones." if times[at] == times[at - 1] else ""
-        raise ValueError(
-            f"timestamps must rise, but timestamps[{at}] is {times[at]} after {times[at - 1]}{remedy}"
+        remedy = (
+            ". Pass recover=True to spread equal ones."
+            if times[at] == times[at - 1] and name == "timestamps"
+            else ""
         )
+        raise ValueError(f"{name} must rise, but {name}[{at}] is {times[at]} after {times[at - 1]}{remedy}")
     times.flags.writeable = False
     return times, first_date

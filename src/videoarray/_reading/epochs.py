@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from videoarray._model.index import Ints
 from videoarray._model.options import whole_number
 from videoarray._planning import items
+from videoarray._reading import inputs
 from videoarray._reading.frame_reader import Reader
 from videoarray._reading.iteration import iterate
 from videoarray._runtime.buffers import BUFFERS
@@ -57,7 +58,11 @@ def epoch(
             del some
             yield (numbers[:, 0], batch[:, 0]) if clip is None else (numbers, batch)
 
-    return iter(LookAhead([stacked()], 1, 0))
+    def handed_over() -> Iterator[tuple[Ints, NDArray[Any]]]:
+        inputs.note(reader)
+        yield from LookAhead([stacked()], 1, 0)
+
+    return handed_over()
 
 
 def _is_cached(reader: Reader, starts: Ints, offsets: Ints) -> bool:

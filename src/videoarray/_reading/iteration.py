@@ -13,7 +13,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from videoarray._planning.selecting import Frames
-from videoarray._reading import policy
+from videoarray._reading import inputs, policy
 from videoarray._reading.batches import each_run, side_by_side
 from videoarray._reading.frame_reader import Reader
 from videoarray._runtime.buffers import BUFFERS
@@ -42,6 +42,7 @@ def iterate(reader: Reader, runs: Sequence[Frames]) -> Iterator[NDArray[Any]]:
                 if number in batch.damage and batch.damage[number][1] != said:
                     said = batch.damage[number][1]
                     policy.apply(reader, {number: batch.damage[number]}, left[0])
+                inputs.note(reader)
                 yield pixels
             if len(rest := left.popleft()[len(batch.frames) :]):
                 left.appendleft(rest)

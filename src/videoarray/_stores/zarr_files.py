@@ -8,18 +8,17 @@ import contextlib
 import json
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import zarr
 from numpy.typing import NDArray
-from zarr.buffer import default_buffer_prototype
-from zarr.codecs import BloscCodec, Crc32cCodec
-from zarr.storage import MemoryStore, StorePath
 
 from videoarray._io import files
 from videoarray._io.place import Place
 from videoarray._model.pieces import TEXT, numpy_dtype
+
+if TYPE_CHECKING:
+    import zarr
 
 Array = NDArray[Any]
 Node = dict[str, Any]  # the metadata of a group or an array, or a part of it
@@ -30,6 +29,15 @@ METADATA = "zarr.json"
 
 class GarbledError(ValueError):
     """A stored file is absent or does not hold what was written."""
+
+
+def _zarr() -> Any:
+    """It takes long to import, and opening a video by its saved index does not need it."""
+    import zarr.buffer
+    import zarr.codecs
+    import zarr.storage
+
+    return zarr
 
 
 def read_node(place: Place) -> Node | None:
@@ -45,16 +53,21 @@ def read_node(place: Place) -> Node | None:
     return node
 
 
-def read_group(place: Place) -> zarr.Group | None:
+def read_group(place: Place) -> "zarr.Group | None":
     """A group without its chunks, or None if its metadata is absent or garbled."""
     with contextlib.suppress(ValueError, TypeError, KeyError, AssertionError):
         if (node := read_node(place)) is not None:
-            return zarr.Group(zarr.AsyncGroup.from_dict(StorePath(MemoryStore()), node))
+            group: zarr.Group = _zarr().Group(
+                _zarr().AsyncGroup.from_dict(_zarr().storage.StorePath(_zarr().storage.MemoryStore()), node)
+            )
+            return group
     return None
 
 
-def node_of(group: zarr.Group) -> Node:
-    node: Node = json.loads(group.metadata.to_buffer_dict(default_buffer_prototype())[METADATA].to_bytes())
+def node_of(group: "zarr.Group") -> Node:
+    node: Node = json.loads(
+        group.metadata.to_buffer_dict(_zarr().buffer.default_buffer_prototype())[METADATA].to_bytes()
+    )
     return node
 
 
@@ -66,7 +79,7 @@ def own_attributes(node: Node | None) -> Node:
     return found if isinstance(found, dict) else {}
 
 
-def record_of(group: zarr.Group | None) -> Node:
+def record_of(group: "zarr.Group | None") -> Node:
     return {} if group is None else own_attributes({"attributes": group.attrs.asdict()})
 
 
@@ -82,7 +95,7 @@ def write_node(place: Place, node: Node, put: Put | None = None) -> object:
 def group_node(attributes: Node, members: Node | None = None) -> Node:
     """A group's metadata. That of its `members` is repeated in it, as `xarray.open_zarr` expects."""
     held: dict[str, Any] = {}
-    zarr.create_group(held, attributes=attributes, zarr_format=3)
+    _zarr().create_group(held, attributes=attributes, zarr_format=3)
     node: Node = json.loads(held[METADATA].to_bytes())
     if members is not None:  # `zarr.consolidate_metadata` would warn that the specification lacks this
         node["consolidated_metadata"] = {"kind": "inline", "must_understand": False, "metadata": members}
@@ -106,13 +119,13 @@ def array_node(
 @lru_cache(maxsize=256)
 def _metadata(shape: tuple[int, ...], dtype: str, chunk_rows: int, separator: str, compress: bool) -> bytes:
     held: dict[str, Any] = {}
-    blosc = [BloscCodec(cname="lz4", clevel=5, shuffle="shuffle")] * compress
-    zarr.create_array(
+    blosc = [_zarr().codecs.BloscCodec(cname="lz4", clevel=5, shuffle="shuffle")] * compress
+    _zarr().create_array(
         held,
         shape=shape,
         dtype=str if dtype == TEXT else dtype,
         chunks=tuple(max(1, size) for size in (chunk_rows or shape[0], *shape[1:])),
-        compressors=[*blosc, Crc32cCodec()],
+        compressors=[*blosc, _zarr().codecs.Crc32cCodec()],
         chunk_key_encoding={"name": "default", "separator": "/" if separator == "/" else "."},
         zarr_format=3,
     )
@@ -135,7 +148,11 @@ def chunk_name(number: int, ndim: int, separator: str) -> str:
 def _one_chunk(held: dict[str, Any], shape: Sequence[int], dtype: str) -> Any:
     """An array in memory with the library's own codecs, so that a store cannot name one that runs code."""
     node = json.loads(_metadata(tuple(shape), dtype, 0, ".", True))
-    return zarr.Array.from_dict(StorePath(MemoryStore(held)), node).with_config({"write_empty_chunks": True})
+    return (
+        _zarr()
+        .Array.from_dict(_zarr().storage.StorePath(_zarr().storage.MemoryStore(held)), node)
+        .with_config({"write_empty_chunks": True})
+    )
 
 
 def encode(rows: Array, dtype: str) -> bytes:
@@ -149,7 +166,7 @@ def decode(data: bytes | None, shape: Sequence[int], dtype: str, where: object) 
     """The rows of one chunk, or GarbledError."""
     if not data:
         raise GarbledError(f"{where}: no such chunk")
-    held = {chunk_name(0, len(shape), "."): default_buffer_prototype().buffer.from_bytes(data)}
+    held = {chunk_name(0, len(shape), "."): _zarr().buffer.default_buffer_prototype().buffer.from_bytes(data)}
     try:
         return np.asarray(_one_chunk(held, shape, dtype)[...], numpy_dtype(dtype))
     except (ValueError, RuntimeError, TypeError):

@@ -17,6 +17,7 @@ from videoarray._model.lazy import cached_property
 from videoarray._pickled import stable
 from videoarray._planning.selecting import Crop, Frames
 from videoarray._reading.excerpt import Excerpt
+from videoarray._reading.frame_reader import Reader
 from videoarray._views.read_tasks import Block, Tasks, plan, series_of, turn
 
 Culled = tuple[Layer, dict[Any, set[Any]]]
@@ -159,3 +160,19 @@ def selection_layer(*fields: Any) -> SelectionLayer:
 @stable
 def shared_layer(name: str) -> SharedLayer:
     return SharedLayer(name)
+
+
+def readers_in(graph: Any) -> list[Reader]:
+    """The readers of a graph's layers, once each."""
+    found: list[Any] = []
+    for layer in getattr(graph, "layers", {}).values():
+        if isinstance(layer, SelectionLayer):
+            found.append(layer._fields[1])
+        elif isinstance(layer, FrameLayer | MaterializedLayer):
+            found += [
+                item
+                for task in layer.values()
+                for item in getattr(task, "args", ())
+                if isinstance(item, Excerpt)
+            ]
+    return list({excerpt.reader.token: excerpt.reader for excerpt in found}.values())

@@ -1,0 +1,38 @@
+"""Saving a napari image layer as a video."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from videoarray._footage import footage_of
+from videoarray._writing.imwrite import imwrite
+
+FPS = 30
+
+
+def write_image(path: str, data: Any, settings: dict[str, Any]) -> list[str]:
+    """uint8 and bool are saved as they are, and other dtypes by the layer's contrast limits."""
+    frames, known = data[0] if settings.get("multiscale") else data, settings.get("metadata") or {}
+    if frames.ndim != 3 + bool(settings.get("rgb")):
+        raise ValueError(
+            f"a video is saved from a layer with three axes: time, y and x. This one has the shape "
+            f"{frames.shape}."
+        )
+    times = footage_of(frames).times
+    times = known.get("times") if times is None or "times" in known else times
+    is_timed = times is not None and len(times) == len(frames) and bool((np.diff(times) > 0).all())
+    if not is_timed and "fps" not in known:
+        warnings.warn(
+            f'The layer has no times, so it is saved at {FPS} fps. Set layer.metadata["fps"] for another.',
+            stacklevel=1,
+        )
+    if frames.dtype not in (np.uint8, bool):
+        import dask.array
+
+        low, high = settings["contrast_limits"]
+        scaled = (dask.array.asanyarray(frames).astype(np.float32) - low) * (255 / (high - low))
+        frames = np.nan_to_num(scaled).clip(0, 255).round().astype(np.uint8)
+    timing = {"times": times} if is_timed else {"fps": known.get("fps", FPS)}
+    imwrite(path, frames, overwrite=True, **timing)  # napari's dialog has asked
+    return [path]

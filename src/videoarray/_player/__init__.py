@@ -1,0 +1,1 @@
+"""`show`: a player for notebooks."""

@@ -1,0 +1,1 @@
+"""`imwrite`: frames to a file."""

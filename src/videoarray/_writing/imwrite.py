@@ -1,0 +1,187 @@
+"""`imwrite`: check the arguments, choose the settings, and encode here or on the cluster."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from fractions import Fraction
+from functools import cache
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from dask.base import is_dask_collection
+from numpy.typing import ArrayLike
+
+from videoarray._array import VideoArray
+from videoarray._footage import Footage, footage_of
+from videoarray._io.files import check_spared
+from videoarray._io.place import Place
+from videoarray._model.errors import VideoError
+from videoarray._model.options import PathLike
+from videoarray._model.wording import printable
+from videoarray._reading import inputs
+from videoarray._runtime.cluster import scheduler
+from videoarray._runtime.log import warn_at_caller
+from videoarray._runtime.progress import progress_bar
+from videoarray._writing import target as targets
+from videoarray._writing.encoder import Encoder, warn_of_lost_alpha
+from videoarray._writing.muxer import Muxer, muxing
+from videoarray._writing.settings import Settings, checked_request, settings_for
+from videoarray._writing.timing import Timing
+
+
+def imwrite(
+    target: PathLike,
+    frames: Any,
+    *,
+    fps: float | Fraction | None = None,
+    times: ArrayLike | None = None,
+    codec: str | None = None,
+    crf: float | None = None,
+    lossless: bool = False,
+    gop: int | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
+) -> None:
+    """Write frames as a video, with the same frames and times. The file appears whole or not at all.
+
+    With an active dask `Client`, workers encode the chunks of a lazy array, and only packets travel.
+
+    Parameters
+    ----------
+    target : str or Path
+        A path or an fsspec URL. Its extension picks the container: .mp4, .mov, .mkv, .webm, .avi or .gif.
+    frames : source, VideoArray, array or iterable of frames
+        Gray, RGB or RGBA, as uint8 or bool, or with `lossless` uint16. For lossy video, an odd height or
+        width gains a copy of its last row or column.
+    fps : float, optional
+        An even rate, in place of the video's own times.
+    times : array-like, optional
+        Rising seconds, one a frame, in place of the video's own. The file starts at the first.
+    codec : str, optional
+        An FFmpeg encoder. By default H.264, or the container's own.
+    crf : float, optional
+        Lower is better and larger. For H.264 the default is 18.
+    lossless : bool
+        Keep every bit. Few players show such a file.
+    gop : int, optional
+        Frames from one keyframe to the next. By default those of a second.
+    overwrite : bool
+        Replace a file that is there, unless it is an input.
+    progress : bool
+        Show frames done, rate and time left.
+    storage_options : dict, optional
+        Passed to fsspec, for `target`.
+    """
+    place = Place.parse(target, storage_options or {})
+    request, footage = (
+        checked_request(printable(place.basename), codec, crf, lossless, gop),
+        footage_of(frames),
+    )
+    length, owner = _length_of(footage.frames), footage.owner
+    _spare_inputs(footage, place)
+    timing = Timing(request.container, fps, times, footage.times, None if owner is None else owner.fps)
+    _check_count(length, timing)
+    targets.check_free(place, overwrite)
+    spare = cache(lambda reader: check_spared((stream.source.place for stream in reader.streams), place))
+    with targets.staged(place, overwrite) as path, inputs.watched(spare):
+        source, shape, dtype = _described(footage.frames)
+        settings = settings_for(request, shape, dtype, timing.rate, _aspect_ratio(owner))
+        if settings.size != shape[:2]:
+            warn_at_caller(
+                f"{settings.pixel_format} needs even sizes, so the last row or column is repeated: frames of "
+                f"{shape[0]} x "
+                f"{shape[1]} are written as {settings.size[0]} x {settings.size[1]}. lossless=True keeps any "
+                f"size.",
+                UserWarning,
+            )
+        label = f"Writing {printable(place.basename)}"
+        with (
+            muxing(path, settings, timing) as muxer,
+            progress_bar(label, length, disable=not progress) as bar,
+        ):
+            _check_count(_encode(source, muxer, settings, timing, bar), timing)
+
+
+def _length_of(frames: Any) -> int | None:
+    if hasattr(frames, "shape"):
+        if len(frames.shape) not in (3, 4) or np.isnan(frames.shape).any():
+            raise ValueError(
+                f"frames must have a known shape (frames, height, width[, channels]), not "
+                f"{tuple(frames.shape)}"
+            )
+        return int(frames.shape[0])
+    if not isinstance(frames, Iterable):
+        raise TypeError(
+            f"frames must be a video, an array or an iterable of frames, not {type(frames).__name__}"
+        )
+    return len(frames) if isinstance(frames, Sized) else None
+
+
+def _check_count(count: int | None, timing: Timing) -> None:
+    if count == 0:
+        raise ValueError("there are no frames to write")
+    if count is not None and timing.count not in (None, count):
+        raise ValueError(f"there are {timing.count} times for {count} frames")
+
+
+def _spare_inputs(footage: Footage, place: Place) -> None:
+    check_spared([] if footage.owner is None else footage.owner._places, place)
+    if is_dask_collection(footage.frames):
+        from videoarray._writing import slabs  # dask.array takes long to import
+
+        check_spared(slabs.places_of(footage.frames), place)
+
+
+def _described(frames: Any) -> tuple[Any, tuple[int, ...], np.dtype[Any]]:
+    """The frames, and the shape and dtype of one. An iterable must give its first for that."""
+    if isinstance(getattr(frames, "dtype", None), np.dtype):
+        return frames, tuple(frames.shape[1:]), frames.dtype
+    if (first := next(rest := iter(frames), None)) is None:
+        raise ValueError("there are no frames to write")
+    first = np.asanyarray(first)
+    return chain([first], rest), first.shape, first.dtype
+
+
+def _aspect_ratio(owner: VideoArray | None) -> Fraction:
+    """The shape of the video's pixels, unless they were scaled."""
+    if owner is None or None not in (owner._options.pixels.height, owner._options.pixels.width):
+        return Fraction(1)
+    ratio = owner.info.sample_aspect_ratio or Fraction(1)
+    return 1 / ratio if owner._video.reader.converters[0].transpose else ratio
+
+
+def _encode(frames: Any, muxer: Muxer, settings: Settings, timing: Timing, bar: Any) -> int:
+    """Gives the number of frames."""
+    client, lost_alpha = (
+        scheduler()[0] if settings.codec != "gif" else None,
+        False,
+    )  # a GIF's packets cannot be joined
+    frames = frames.to_dask() if client and isinstance(frames, VideoArray) else frames
+    if is_lazy := hasattr(frames, "chunksize") and is_dask_collection(frames):
+        from videoarray._writing import slabs  # dask.array takes long to import
+    if is_lazy and client:
+        for chunk in slabs.encoded(frames, client, settings, muxer.context.flags):
+            muxer.write_chunk(chunk)
+            bar.update(len(chunk.packets))
+            lost_alpha |= chunk.lost_alpha
+        count = len(frames)
+    else:
+        encoder = Encoder(muxer.context, settings)
+        for packet in encoder.encode(_counted(slabs.computed(frames) if is_lazy else frames, timing, bar)):
+            muxer.write(packet)
+        count, lost_alpha = encoder.count, encoder.lost_alpha
+    if muxer.count != count:
+        raise VideoError(
+            f"{settings.codec} gave {muxer.count} packets for {count} frames. Use another codec."
+        )
+    if lost_alpha:
+        warn_of_lost_alpha()
+    return count
+
+
+def _counted(frames: Iterable[Any], timing: Timing, bar: Any) -> Iterator[Any]:
+    for count, frame in enumerate(frames):
+        if count == timing.count:
+            raise ValueError(f"there are {timing.count} times, but more frames")
+        yield frame
+        bar.update()

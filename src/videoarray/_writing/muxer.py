@@ -1,0 +1,78 @@
+"""Packets to a local file, with their times."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import av
+
+from videoarray._model.errors import VideoError
+from videoarray._writing.encoder import Chunk, configure
+from videoarray._writing.settings import Settings
+from videoarray._writing.timing import Timing
+
+REORDERING = 2  # x264 and x265 show a picture at most so many places after they code it
+
+
+class Muxer:
+    """One video stream in an open container."""
+
+    def __init__(self, container: Any, settings: Settings, timing: Timing) -> None:
+        self._container, self._timing, self.count = container, timing, 0
+        self._stream = container.add_stream(settings.codec, settings.rate)
+        self.context = self._stream.codec_context
+        configure(self.context, settings)
+        self._stream.time_base = timing.tick
+        if settings.codec == "libx265" and settings.container in ("mp4", "mov"):
+            self.context.codec_tag = "hvc1"  # the only tag that QuickTime plays
+        try:
+            container.start_encoding()
+        except (
+            av.error.ArgumentError,
+            av.error.ExternalError,
+            av.error.InvalidDataError,
+            av.error.PatchWelcomeError,
+        ) as error:
+            raise ValueError(
+                f"{settings.codec} cannot encode frames of {settings.size[0]} x {settings.size[1]} at "
+                f"{float(settings.rate):g} "
+                f"fps into {settings.container} ({error.strerror}). Try another size, rate or codec."
+            ) from None
+        reorders = settings.codec.startswith(("libx26", "mpeg", "libvvenc")) and settings.container != "avi"
+        self._delay = REORDERING * reorders
+
+    def write(self, packet: Any, first: int = 0) -> None:
+        """`first` is the frame from which the packet's pts counts."""
+        ticks, frame = self._timing.ticks, first + packet.pts
+        packet.stream, packet.time_base = self._stream, self._timing.tick
+        packet.pts, packet.dts = ticks(frame), ticks(self.count - self._delay)
+        packet.duration = ticks(frame + 1) - ticks(frame)
+        self._container.mux_one(packet)
+        self.count += 1
+
+    def write_chunk(self, chunk: Chunk) -> None:
+        if chunk.extradata != (self.context.extradata or b""):
+            raise VideoError(
+                "a worker's encoder differs from the client's. Install the same PyAV on all of them."
+            )
+        first = self.count
+        for data, frame, is_key in chunk.packets:
+            packet = av.Packet(len(data))
+            packet.update(data)
+            packet.pts, packet.is_keyframe = frame, is_key
+            self.write(packet, first)
+
+
+@contextlib.contextmanager
+def muxing(path: str, settings: Settings, timing: Timing) -> Iterator[Muxer]:
+    options = {"movflags": "+faststart"} if settings.container in ("mp4", "mov") else {}
+    if options:  # the edit list counts in the movie's clock, and a coarse one can cut off a frame
+        options["movie_timescale"] = options["video_track_timescale"] = str(timing.tick.denominator)
+    container = av.open(path, "w", settings.container, container_options=options)
+    try:
+        yield Muxer(container, settings, timing)
+    except BaseException:
+        with contextlib.suppress(Exception):
+            container.close()
+        raise
+    container.close()

@@ -1,0 +1,69 @@
+"""A dask array a few blocks at a time, so that memory does not grow with its length."""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from dask.delayed import delayed
+
+from videoarray._io.place import Place
+from videoarray._planning.runs import split
+from videoarray._runtime.look_ahead import LookAhead
+from videoarray._views.frame_array import Replay, recipe_of
+from videoarray._views.read_layer import readers_in
+from videoarray._writing.encoder import Chunk, encode_chunk
+from videoarray._writing.settings import Settings
+
+SLAB_BYTES = 2**25
+BLOCKS_A_THREAD = 2  # in a slab for a cluster, of which two are under way
+
+
+def places_of(array: Any) -> list[Place]:
+    """The videos that an array reads."""
+    return [stream.source.place for reader in readers_in(array.dask) for stream in reader.streams]
+
+
+def computed(array: Any) -> Iterator[Any]:
+    """Each frame in turn, computed on a thread while the caller encodes."""
+    rows, starts = (
+        max(1, SLAB_BYTES // (math.prod(array.shape[1:]) * array.dtype.itemsize)),
+        np.cumsum([0, *array.chunks[0]]),
+    )
+    # Only an array that knows its frames can give a part of a block for less than all of it.
+    edges = split(range(len(array)), starts, rows, rows if recipe_of(array) else np.inf)
+    for slab in LookAhead([(slab.compute() for slab in _slabs(array, edges.tolist(), -(-rows // 2)))], 1, 0):
+        yield from slab
+
+
+def encoded(array: Any, client: Any, settings: Settings, flags: int) -> Iterator[Chunk]:
+    """Each block in turn, encoded by the worker that computed it."""
+    starts, count = (
+        np.cumsum([0, *array.chunks[0]]),
+        BLOCKS_A_THREAD * max(4, sum(client.nthreads().values())),
+    )
+    futures: deque[Any] = deque()
+    try:
+        for slab in _slabs(array, np.union1d(starts[::count], starts[-1]).tolist(), None):
+            blocks = (
+                slab.rechunk(dict.fromkeys(range(1, slab.ndim), -1)).to_delayed(optimize_graph=False).ravel()
+            )
+            tasks = [
+                delayed(encode_chunk)(block, settings, flags)
+                for block, size in zip(blocks, slab.chunks[0], strict=True)
+                if size
+            ]
+            futures.extend(client.compute(tasks))
+            while len(futures) > count:
+                yield futures.popleft().result()
+        while futures:
+            yield futures.popleft().result()
+    finally:
+        client.cancel(list(futures))
+
+
+def _slabs(array: Any, edges: list[int], longest: int | None) -> Iterator[Any]:
+    constants: dict[str, Any] = {}  # such as a background, which is computed once for all
+    return (Replay(slice(start, stop), longest, constants).of(array, 0) for start, stop in pairwise(edges))

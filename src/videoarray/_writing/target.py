@@ -1,0 +1,62 @@
+"""The file that is written. It appears whole or not at all."""
+
+import contextlib
+import os
+import tempfile
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+from videoarray._io.files import PARTIAL
+from videoarray._io.place import Place
+from videoarray._io.remote.connections import refresh
+
+
+def check_free(place: Place, overwrite: bool) -> None:
+    if place.local and os.path.isdir(place.url):
+        raise IsADirectoryError(f"{place} is a folder. Give the name of a file.")
+    if place.protocol in ("http", "https") or place.archive:
+        raise ValueError(f"{place}: a video cannot be written there. Write it to a folder or a bucket.")
+    if not overwrite and (os.path.lexists(place.url) if place.local else place.call(_exists)):
+        raise FileExistsError(f"{place} exists. Pass overwrite=True to replace it.")
+
+
+def _exists(filesystem: Any, path: str) -> bool:
+    refresh(filesystem, path)
+    return bool(filesystem.exists(path))
+
+
+@contextlib.contextmanager
+def staged(place: Place, overwrite: bool) -> Iterator[str]:
+    """A local path to write to. If the block ends well, that file becomes the target."""
+    final = os.path.realpath(place.url) if place.local else ""
+    os.makedirs(folder := os.path.dirname(final) or tempfile.gettempdir(), exist_ok=True)
+    name = f".{uuid.uuid4().hex}{PARTIAL}"
+    with open(path := os.path.join(folder, name), "xb"):  # so that a folder that takes no file fails at once
+        pass
+    try:
+        yield path
+        check_free(place, overwrite)
+        if place.local:
+            with open(path, "rb+") as file:
+                os.fsync(file.fileno())
+            os.replace(path, final)
+        else:
+            place.call(lambda filesystem, target: _upload(filesystem, path, target, name))
+    finally:
+        with contextlib.suppress(OSError):
+            os.remove(path)
+
+
+def _upload(filesystem: Any, path: str, target: str, name: str) -> None:
+    if filesystem.async_impl:  # an object appears only once it is whole
+        filesystem.put_file(path, target)
+        return
+    filesystem.makedirs(folder := target.rpartition("/")[0], exist_ok=True)
+    try:
+        filesystem.put_file(path, f"{folder}/{name}")
+        filesystem.mv(f"{folder}/{name}", target)
+    except BaseException:
+        with contextlib.suppress(Exception):
+            filesystem.rm_file(f"{folder}/{name}")
+        raise
