@@ -12,6 +12,7 @@ import contextlib
 import re
 import socket
 import threading
+import time
 from collections import deque
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -30,6 +31,7 @@ class Server(ThreadingHTTPServer):
     """
 
     request_queue_size = 128
+    latency = 0  # seconds before each reply
 
     def __init__(self, folder, ranges, lengths, etags):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -84,6 +86,7 @@ class _Handler(BaseHTTPRequestHandler):
             server.requests += 1
             server.log.append((self.path, self.headers))
             fault = server.next_fault(name, start, stop)
+        time.sleep(server.latency)
         if fault == "stall":
             server.stalled.set()
             server.release.wait()

@@ -71,7 +71,7 @@ class Reader:
 
 class VideoArray(Reader):
     distribution = "videoarray"
-    modules = ("videoarray", "dask.array", "xarray", "zarr", "tqdm.auto")
+    modules = ("videoarray", "dask.array", "xarray", "zarr", "tqdm")
 
     def open(self, path, threads):
         import dask

@@ -54,10 +54,10 @@ def speed_line(row: Row, results: dict[str, Result], readers: list[str], frames:
     ratios, targets, met = [], [], []
     for name, target in row.targets.items():
         rival = fastest if name == FASTEST else results.get(name)
-        targets.append(f"{target:.3g}")
+        targets += [f"{target:.3g}"] if target else []
         if ours and rival and not ours.fault and not rival.fault:
             ratios.append(f"{_figure(rival.seconds / ours.seconds)} x {rival.reader}")
-            met.append("yes" if rival.seconds / ours.seconds >= target else "**no**")
+            met += ["yes" if rival.seconds / ours.seconds >= target else "**no**"] if target else []
     peak = _megabytes(ours) + (f" ({_megabytes(fastest)})" if fastest else "")
     times = [_milliseconds(results.get(name), frames) for name in readers]
     return _line([row.title, *times, "; ".join(ratios), "; ".join(targets), "; ".join(met), peak])

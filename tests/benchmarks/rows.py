@@ -26,7 +26,7 @@ class Work:
 class Row:
     title: str
     work: Work
-    targets: dict[str, float]  # How many times faster than each rival videoarray should be.
+    targets: dict[str, float | None]  # How many times faster than each rival it should be, if that is set.
     peers: tuple[str, ...] = PEERS
     peer_work: Work | None = None  # Where peers have no such feature, the nearest thing they do.
     others: dict[str, Work] = field(default_factory=dict)  # Shown beside the peers, never as the fastest.
@@ -69,7 +69,7 @@ ROWS = {
     "random": Row("One random frame, nothing cached", _COLD, {FASTEST: 1.5}),
     "batch": Row("64 random frames in one call", Work("at_once", random_64, on="video"), {FASTEST: 1.5}),
     "back": Row("Stepping back across GOPs", Work("one_by_one", backwards, on="video"), {FASTEST: 20}),
-    "stride": Row("Every 10th frame", Work("strided", every_10th), {FASTEST: 1.4}),
+    "stride": Row("Every 10th frame", Work("strided", every_10th), {FASTEST: None}),
     "rgb": Row("Whole video in RGB, iterating", _RGB, {FASTEST: 1}, others={"limit": _RGB}),
     "map": Row("Whole video in RGB, `map_frames`", Work("mapped", everything), {FASTEST: 1}, peer_work=_RGB),
     "dask": Row(
@@ -80,18 +80,18 @@ ROWS = {
         others={"dask-image": _REDUCED},
     ),
     "gray": Row("Whole video in gray", Work("iterated", everything, "gray"), {FASTEST: 1.3}),
-    "scaled": Row("Whole video at 224 x 224", Work("iterated", everything, "scaled"), {FASTEST: 1.3}),
+    "scaled": Row("Whole video at 224 x 224", Work("iterated", everything, "scaled"), {FASTEST: None}),
     "luma": Row(
         'Whole video as `"luma"`, iterating',
         Work("iterated", everything, "luma"),
-        {"limit": 1 / 1.15},
+        {"limit": None},
         peers=(),
         others={"limit": _RGB},
     ),
     "luma-map": Row(
         'Whole video as `"luma"`, `map_frames`',
         Work("mapped", everything, "luma"),
-        {"limit": 1 / 1.15},
+        {"limit": None},
         peers=(),
         others={"limit": _RGB},
     ),

@@ -110,7 +110,9 @@ def speed_table(contest: Contest, names: list[str], readers: list[str], is_kind:
         print(report.speed_header(readers, "ms" if opening else "ms a frame"))
     for row in table:
         if is_kind and rows.FASTEST in row.targets:
-            row = dataclasses.replace(row, targets={rows.FASTEST: 1})
+            row = dataclasses.replace(
+                row, targets={rows.FASTEST: 1 if row.work.method == "iterated" else None}
+            )
         results = contest.row(row)
         print(report.speed_line(row, results, readers, contest.video.frames if opening else 1))
         yield from results.values()

@@ -1,4 +1,4 @@
-"""The player in a live JupyterLab, and a written file, in the system's Chromium. SCREENSHOTS names a folder."""
+"""The player in a live JupyterLab, and a written file, in Chromium. SCREENSHOTS may name a folder."""
 
 import base64
 import io
@@ -35,7 +35,10 @@ va.map_frames(lambda batch: batch[:, 0, 0], "a.avi")
 va.show(va.apply(noted, "a.avi"))
 """
 # The picture and the label at one moment.
-LOOK = "() => [document.querySelector('.videoarray canvas').toDataURL(), document.querySelector('.videoarray-label').textContent]"
+LOOK = """() => [
+    document.querySelector('.videoarray canvas').toDataURL(),
+    document.querySelector('.videoarray-label').textContent,
+]"""
 
 expect.set_options(timeout=120_000)
 

@@ -99,7 +99,8 @@ def test_opening_decodes_only_the_frames_shown(viewer, tmp_path, counts, pix_fmt
 
 
 @pytest.mark.parametrize("way", ["operators", "apply"])
-def test_a_jump_on_a_processed_layer_computes_one_frame(viewer, long_gops, monkeypatch, way):
+def test_a_jump_on_a_processed_layer_computes_one_frame(viewer, long_gops, tmp_path, monkeypatch, way):
+    long_gops = shutil.copy(long_gops, tmp_path)  # or napari's dask cache would have the frame
     x, calls, converted, convert = va.imread(long_gops, chunks=20), [], [], Converter.__call__
     if way == "apply":
         viewer.add_image(va.apply(lambda batch: (calls.append(len(batch)), batch)[1], x))

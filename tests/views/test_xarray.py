@@ -67,6 +67,8 @@ def test_the_engine_takes_every_option(clip, tmp_path):
         "index": tmp_path / "index.zarr",
         "frame_cache": tmp_path / "frames.zarr",
         "timestamps": 100 + np.arange(120.0),
+        "fit": "stretch",
+        "recover": False,
         "storage_options": {},
     }
     assert {"source", *options} == set(inspect.signature(va.VideoArray).parameters)
@@ -187,3 +189,9 @@ def test_values_that_cannot_fit_are_a_quick_error(way, clip, counts):
     with dask.config.set({"videoarray.max-read": "100KiB"}), pytest.raises(MemoryError, match=r"1\.05 MiB"):
         np.asarray(frames)
     assert not counts.packets
+
+
+def test_it_mixes_with_plain_dask_arrays_in_one_dataset(clip, truth):
+    frames = va.VideoArray(clip).to_xarray()
+    both = xr.Dataset({"ours": frames.max("channel"), "plain": xr.DataArray(np.arange(9)).chunk(3)}).compute()
+    assert np.array_equal(both["ours"], truth.max(axis=-1))

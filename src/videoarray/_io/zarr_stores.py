@@ -16,7 +16,15 @@ T = TypeVar("T")
 
 
 def get(store: "Store", place: Place) -> bytes | None:
-    found = _run(place, store.get(place.key, _zarr("buffer").default_buffer_prototype()))
+    try:
+        found = _run(place, store.get(place.key, _zarr("buffer").default_buffer_prototype()))
+    except OSError:
+        array, is_chunk, _ = place.key.rpartition(
+            "/c/"
+        )  # Icechunk 1 refuses a chunk of an array that is absent
+        if not is_chunk or _run(place, store.exists(f"{array}/zarr.json")):
+            raise
+        return None
     return None if found is None else found.to_bytes()
 
 

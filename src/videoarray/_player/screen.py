@@ -98,9 +98,9 @@ class Screen:
         values = frame[::step, ::step].astype(np.float32)
         if (finite := values[np.isfinite(values)]).size:
             low, high = np.percentile(finite[:: max(1, finite.size // 2**16)], [0.1, 99.9])  # past hot pixels
-            low, high = (low, high) if low < high else (min(0, finite.min()), finite.max())
-            known = self._limits or (low, high)
-            self._limits = float(min(low, known[0])), float(max(high, known[1]))
+            low, high = (low, high) if low < high else (finite.min(initial=0), finite.max())
+            known = self._limits or (np.inf, -np.inf)
+            self._limits = float(np.minimum(low, known[0])), float(np.maximum(high, known[1]))
         low, high = self._limits or (0, 1)
         levels: NDArray[np.uint8] = (
             np.nan_to_num((values - low) * (255 / (high - low or 1))).clip(0, 255).round().astype(np.uint8)

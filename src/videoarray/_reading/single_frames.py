@@ -17,6 +17,7 @@ from videoarray._runtime.threads import share
 
 STEPS_OF_PLAYING = 3
 AHEAD_BATCHES = 4
+GROWTH_FRAMES = 64  # batches grow by a frame after so many, so that a short play wastes little
 BATCH_BYTES, MOST_BATCH_FRAMES = 2**20, 8  # small frames change threads in batches, since each change costs
 MOST_VIDEOS = 4  # the cameras of one rig are played together
 
@@ -77,10 +78,11 @@ class _Player:
 
 def _following(reader: Reader, first: int, size: int, threads: int) -> Iterator[Batch]:
     """Each batch hands its decoder back, so that a step backwards finds the pictures that it passed."""
-    for start in range(first, reader.frames.stop, size):
-        yield from batches(
-            reader, range(start, min(start + size, reader.frames.stop)), size, threads, stepping=True
-        )
+    start = first
+    while start < reader.frames.stop:
+        count = min(size, 1 + (start - first) // GROWTH_FRAMES, reader.frames.stop - start)
+        yield from batches(reader, range(start, start + count), count, threads, stepping=True)
+        start += count
 
 
 PLAYERS: Shelf[_Player] = Shelf()

@@ -85,7 +85,17 @@ class Recipe(Protocol):
         """How to make the *array* again."""
 
 
-class FrameArray(da.Array):
+class _LikeDask(type):
+    """Makes a class equal to dask's own. Some releases of xarray refuse to mix two types of chunked array."""
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is da.Array
+
+    def __hash__(cls) -> int:
+        return hash(da.Array)
+
+
+class FrameArray(da.Array, metaclass=_LikeDask):
     """Behaves as any dask array. After a change in place (``x[0] = 0``) it forgets its recipe."""
 
     _made: tuple[str, Recipe | None]  # its name at the time, and its recipe
