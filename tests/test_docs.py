@@ -2,42 +2,31 @@
 
 import re
 import shutil
-from pathlib import Path
 
-import clips
+import fsspec
 import pytest
-
-import videoarray as va
-
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+from manual import PAGES, ROOT, examples, make_files, run
 
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("files")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
-        shutil.copy(va.sample_video(), folder / "video.mp4")
-    (folder / "rig").mkdir()
-    for number in range(3):
-        clips.write(folder / "rig" / f"{number}.avi", 20, "mjpeg", pix_fmt="yuvj420p", first=20 * number)
-    (folder / "rig" / "times.csv").write_text(
-        "frame,seconds\n" + "".join(f"{i},{i / 30}\n" for i in range(60))
-    )
-    return folder
+        return make_files(tmp_path_factory.mktemp("files"))
 
 
+@pytest.mark.filterwarnings("ignore:.*miniscope:videoarray.DecodeWarning")
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
-def test_examples_run(page, files, tmp_path, monkeypatch):
+def test_examples_run(page, files, tmp_path, monkeypatch, request):
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "work"))
-    names = {"__name__": "__main__"}
-    for example in examples(page):
-        exec(compile(example, str(page), "exec"), names)
+    if "s3://" in "".join(examples(page)):
+        s3 = request.getfixturevalue("s3")
+        s3.filesystem.call_s3("create_bucket", Bucket="lab")
+        s3.filesystem.pipe(
+            {f"lab/clips/{path.name}": path.read_bytes() for path in (files / "clips").iterdir()}
+        )
+        monkeypatch.setitem(fsspec.config.conf, "s3", s3.options)
+    assert "va" in run(page)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -20,7 +20,7 @@ from pathlib import Path
 import dask
 import numpy as np
 import xarray  # noqa: F401 (imports are not timed)
-from numcodecs import Blosc, Zstd
+import zarr
 
 import videoarray as va
 from videoarray._decoding.decoder import Decoder
@@ -45,7 +45,7 @@ def reduction(path, scratch):
     Decoder.decode = lambda self, packet: (packets.append(packet is not None), decode(self, packet))[1]
     array = va.imread(path)
     array.mean().compute(num_workers=2)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+    peak = peak_megabytes()
     return f"`mean()` on 2 threads: peak {peak:.0f} MB, {sum(packets) / len(array):.2f} packets a frame"
 
 
@@ -82,22 +82,56 @@ def first_cached_read(path, scratch):
     return f"Opening and a first random read, with a frame cache: {caching / plain:.2f} times without"
 
 
-def compressors(path, scratch):
-    frame, found = va.VideoArray(path)[100], []
-    for name, codec in {"none": None, "blosc lz4": Blosc("lz4", 5, 0), "zstd 1": Zstd(1)}.items():
-        file = scratch / name
+def zarrs_own_cost(path, scratch):
+    video = va.VideoArray(
+        path, height=224, width=224, index=scratch / "i.zarr", frame_cache=scratch / "f.zarr"
+    )
+    video[:50]
+    frames = zarr.open(scratch / "f.zarr", mode="r")["frames"]
+    ours, theirs = milliseconds(video.__getitem__, lambda i: frames[i], repeats=50)
+    opening, loading = milliseconds(
+        lambda _: va.VideoArray(path, index=scratch / "i.zarr"),
+        lambda _: zarr.open(scratch / "i.zarr", mode="r")["tables"][:],
+        repeats=20,
+    )
+    return (
+        f"A cached frame of 224 x 224: {ours:.2f} ms, and {theirs:.2f} ms through zarr. A whole second open: "
+        f"{opening:.1f} ms, and {loading:.1f} ms for the index alone through zarr"
+    )
 
-        def write(_, codec=codec, file=file):
-            file.write_bytes(codec.encode(frame) if codec else frame)
 
-        def read(_, codec=codec, file=file):
-            return (codec.decode if codec else np.asarray)(np.fromfile(file, np.uint8))
+def many_clips(_, scratch):
+    data, lines = clips.write(scratch / "tiny.mp4", 10, size=(32, 32)).read_bytes(), []
+    (folder := scratch / "clips").mkdir()
 
-        writing, reading = milliseconds(write, read, repeats=30)
-        found.append(
-            f"{name} {reading:.1f} and {writing:.1f} ms ({file.stat().st_size / frame.nbytes:.0%} as big)"
+    def job(count, store):
+        for at in range(len(list(folder.iterdir())), count):
+            (folder / f"{at}.mp4").write_bytes(data)
+        run = lambda _: va.map_videos(
+            lambda b: b.mean(axis=(1, 2)), folder, store, resume=True, progress=False
         )
-    return f"Reading and writing one stored frame: {', '.join(found)}"
+        return milliseconds(run, repeats=1)[0] / 1000
+
+    for count in (1000, 10_000):
+        seconds = job(count, store := scratch / f"{count}.zarr")
+        objects = sum(path.is_file() for path in store.rglob("*"))
+        lines.append(
+            f"`map_videos` of {count:,} tiny clips: {seconds:.1f} s, peak {peak_megabytes():.0f} MB, "
+            f"{objects} objects"
+        )
+    return "\n- ".join([*lines, f"With 20 more: {job(10_020, store):.1f} s"])
+
+
+def writing(path, scratch):
+    array, peaks = va.imread([path] * 2, height=360) // 2, []
+    for length in (300, 3000):
+        va.imwrite(scratch / f"{length}.mp4", array[:length], progress=False)
+        peaks.append(peak_megabytes())
+    return "`imwrite` of 300 and of 3,000 frames of 360 rows: peak {:.0f} and {:.0f} MB".format(*peaks)
+
+
+def peak_megabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
 
 
 def ctrl_c(path, scratch):
@@ -134,6 +168,15 @@ def long_videos(_, scratch):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         os.environ["XDG_CACHE_HOME"] = folder
-        for measure in (reduction, map_frames_overhead, first_cached_read, compressors, ctrl_c, long_videos):
+        for measure in (
+            reduction,
+            map_frames_overhead,
+            first_cached_read,
+            zarrs_own_cost,
+            many_clips,
+            writing,
+            ctrl_c,
+            long_videos,
+        ):
             with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
                 print("-", process.submit(measure, sys.argv[1], Path(folder)).result(), flush=True)

@@ -6,6 +6,7 @@ it did, and some of its pictures by frame number, or its "result".
 
 import importlib
 import time
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -87,7 +88,7 @@ def _shuffled(name, threads, path, clip, peer_calls):
     """A whole epoch. A peer does a few calls on each of its `threads`, as a DataLoader's workers would."""
     if name == "videoarray":
         count, video = 0, library(name).VideoArray(path, height=SIDE, width=SIDE)
-        for frames, batch in video.batches(8 if clip else 32, clip=clip, shuffle=True, seed=0):
+        for frames, batch in video.batches(8 if clip else 32, clip=clip, shuffle=True, seed=0):  # noqa: B007
             count += len(batch)
         return count, dict(zip(frames.ravel()[:4].tolist(), batch.reshape(-1, SIDE, SIDE, 3), strict=False))
 
@@ -121,6 +122,9 @@ def many_clips(name, threads, sources):
         return batch[:, ::8, ::8].mean(axis=(1, 2, 3))
 
     def work(source):
+        if name == "torchcodec" and source.startswith("http"):  # given the URL, it fails after its scan
+            with urllib.request.urlopen(source) as reply:
+                source = reply.read()
         video = Peer(name, source, 1, scaled=True)
         return embed(video.many(list(range(0, len(video), round(video.fps)))))
 
@@ -220,14 +224,16 @@ def first_frame(name, threads, path):
     return 1, {0: opened(name, path, threads)[0]}
 
 
-def read_draw_write(name, threads, path):
+def read_draw_write(name, threads, path, lazy=True):
     def draw(frame):
         frame[..., :8, :, :] = 255
         return frame
 
     av, target, start = library("pyav"), Path(path).with_name(f"drawn-by-{name}.mp4"), time.perf_counter()
     if name == "videoarray":
-        library(name).imwrite(target, library(name).apply(draw, path), overwrite=True, progress=False)
+        video = opened(name, path)
+        frames = library(name).apply(draw, video) if lazy else map(draw, video)
+        library(name).imwrite(target, frames, times=video.times, overwrite=True, progress=False)
     else:
         with (
             av.open(path) as source,
@@ -246,3 +252,7 @@ def read_draw_write(name, threads, path):
     with av.open(target) as written:
         levels = [frame.to_ndarray(format="rgb24", height=8, width=8) for frame in written.decode(video=0)]
     return len(levels), {"result": np.array(levels)}, seconds
+
+
+def read_draw_write_in_a_loop(name, threads, path):
+    return read_draw_write(name, threads, path, lazy=False)

@@ -3,7 +3,7 @@
     python tests/benchmarks/jobs.py flies.mp4 1080p.mp4 --jobs jumps loop
 
 The videos should have GOPs of 250. Every run is a new process with an empty cache folder. Each peer runs once
-at each setting, and the fastest then runs in turn with videoarray.
+at each setting, and the fastest then runs in turn with videoarray. Needs Linux.
 """
 
 import argparse
@@ -11,7 +11,6 @@ import contextlib
 import importlib
 import os
 import pickle
-import resource
 import shutil
 import statistics
 import subprocess
@@ -40,7 +39,7 @@ def peers(*threads):
     return tuple((name, count) for name in ("torchcodec", "decord2", "opencv") for count in threads)
 
 
-OWN = (("own pass", 0),)
+OWN, PYAV = (("own pass", 0),), (("pyav", 0),)
 ROWS = {
     "frames": Row(
         "Shuffled frames at 224 x 224, a frame", "shuffled_frames", "ten minutes", 10, peers(CORES)
@@ -49,7 +48,10 @@ ROWS = {
         "Shuffled clips of 16 at step 4, a clip", "shuffled_clips", "ten minutes", 2.5, peers(CORES)
     ),
     "local": Row("500 clips at 1 fps, local, a clip", "many_clips", "clips", 1, peers(CORES)),
-    "http": Row("The same over HTTP with 30 ms of latency", "many_clips", "urls", 1.5, peers(4 * CORES)[::2]),
+    "http": Row("The same over HTTP with 30 ms of latency", "many_clips", "urls", 1.5, peers(CORES)[::2]),
+    "http-threads": Row(
+        "The same, with four threads a core for peers", "many_clips", "urls", None, peers(4 * CORES)[::2]
+    ),
     "background": Row("A median background from 100 frames", "background", "video", 1.5, peers(0)),
     "spread": Row("The same without NumPy's median", "spread_frames", "video", None, peers(0)),
     "jumps": Row("A jump on a background-subtracted layer", "jumps", "video", 1.5, peers(0)),
@@ -62,8 +64,9 @@ ROWS = {
     ),
     "start": Row("From a new process to the first frame", "first_frame", "video", 2, peers(0)[:1]),
     "write": Row(
-        "Read, draw and write as H.264, a frame", "read_draw_write", "250 frames", 1, (("pyav", 0),)
+        "Read, draw and write as H.264, a frame", "read_draw_write_in_a_loop", "250 frames", 1, PYAV
     ),
+    "write-lazy": Row("The same through `apply`", "read_draw_write", "250 frames", 1, PYAV),
 }
 
 
@@ -97,7 +100,9 @@ def inside():
         start = time.perf_counter()
     count, pictures, *own = getattr(job_code, job)(name, threads, given)
     seconds = own[0] if own else time.perf_counter() - start
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = 1024 * int(
+        Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
+    )  # getrusage's is inherited
     answer.write_bytes(pickle.dumps((seconds / count, peak, pictures)))
 
 

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 
 import clips
+import manual
 import numpy as np
 import pytest
 import torch
@@ -95,3 +96,8 @@ def test_batches_in_an_iterable_dataset_with_workers_and_two_ranks(clip, tmp_pat
     assert (
         torch.multiprocessing.spawn(train, (clip, tmp_path), nprocs=2) is None
     )  # or it raises a rank's failure
+
+
+def test_the_manuals_recipe(tmp_path, monkeypatch):
+    monkeypatch.chdir(manual.make_files(tmp_path))
+    assert manual.run(manual.ROOT / "docs" / "recipes.md", "torch")["seen"] == 2 * 600

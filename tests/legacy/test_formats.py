@@ -23,7 +23,7 @@ def write_video(folder):
     return path
 
 
-@pytest.fixture(params=["format-1.zip"])
+@pytest.fixture(params=["format-1.zip", "format-2.zip"])
 def video(request, tmp_path):
     """The video, with its sidecar and its full frame cache beside it."""
     with zipfile.ZipFile(Path(__file__).parents[1] / "fixtures" / request.param) as archive:
@@ -50,3 +50,30 @@ def test_both_open_without_this_library(video):
     dataset = xr.open_zarr(video.parent / "frames.zarr")
     assert np.array_equal(dataset.frames, FRAMES)
     assert np.allclose(dataset.time, np.arange(5) / 25)
+
+
+@pytest.mark.parametrize("video", ["format-2.zip"], indirect=True)
+def test_results_and_the_virtual_store_of_format_2(video):
+    def model(batch):
+        done.extend(batch[:, 0, 0].tolist())
+        return {
+            "result": batch,
+            "spots": [frame[: frame[0, 0] % 5] for frame in batch],
+            "label": ["é"] * len(batch),
+        }
+
+    options = {"resume": True, "version": "1", "progress": False}
+    for name, left in (("finished.zarr", []), ("unfinished.zarr", [2, 3, 4]), ("videos.zarr", [])):
+        done, job = [], va.map_videos if name == "videos.zarr" else va.map_frames
+        assert len(va.open_results(video.parent / name)["result"]) == 5 - len(left)
+        result = job(model, video, video.parent / name, **options)
+        assert np.array_equal(result["result"], FRAMES) and sorted(done) == FRAMES[left, 0, 0].tolist()
+        assert len(result["spots"]) == (FRAMES[:, 0, 0] % 5).sum() and set(result["label"].values) == {"é"}
+    assert np.array_equal(xr.open_zarr(video.parent / "virtual.zarr")["frames"], FRAMES)
+
+
+@pytest.mark.parametrize("video", ["format-1.zip"], indirect=True)
+def test_a_cache_of_format_1_says_how_to_keep_it_after_a_copy(video):
+    os.utime(video, (12 * 10**8,) * 2)
+    with pytest.raises(va.VideoError, match=r"left untouched.*modification time.*touch -r"):
+        va.VideoArray(video, frame_cache=video.parent / "frames.zarr")

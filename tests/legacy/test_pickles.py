@@ -120,3 +120,12 @@ def test_released_results_are_resumed(name, left, truth, tmp_path):
 )
 def test_todays_pickles_name_only_stable_constructors(make, truth):
     assert np.array_equal(again(make(va.VideoArray(URL, frame_cache="memory://released/frames.zarr"))), truth)
+
+
+def test_released_results_open_without_their_video_and_say_how_to_resume_a_copy(truth, tmp_path):
+    FIXTURE.root.extractall(tmp_path)
+    for name, count in (("finished.zarr", 36), ("unfinished.zarr", 28)):
+        result = va.open_results(tmp_path / name)
+        assert result["number"].values.tolist() == result["frame"].values.tolist() == list(range(count))
+        with pytest.raises(ValueError, match=r"another video.*touch -r.*open_results"):
+            va.map_frames(len, tmp_path / "clip.mp4", tmp_path / name, resume=True)

@@ -7,6 +7,8 @@ from videoarray._decoding.ledger import NEVER, Picture
 from videoarray._decoding.stream import Stream
 
 STEP_FRAMES = 32  # a request this near the last one is taken for a step, and others are likely to follow
+# Going forwards keeps less, since touching fresh memory would cost a fifth of the pass.
+FORWARD_BYTES, LEAST_FORWARD = 2**25, 8
 
 
 class Stepper:
@@ -43,6 +45,10 @@ class Stepper:
         capacity = (
             self.room_bytes // self.stream.picture_bytes if stepping and abs(step) <= STEP_FRAMES else 0
         )
+        if step > 0:
+            capacity = min(
+                capacity, max(self._most_kept, FORWARD_BYTES // self.stream.picture_bytes, LEAST_FORWARD)
+            )
         while len(frames) and frames[0] in kept:
             self.last_frame, frames = frames[0], frames[1:]
             yield kept[self.last_frame]

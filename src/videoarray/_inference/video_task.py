@@ -177,7 +177,7 @@ def _opened(clip: Clip, bundle: Bundle) -> tuple[Outcome, Video | None, NDArray[
     try:
         if entry and not missing.any() and _is_unchanged(clip.place, entry["stamp"]):
             return Outcome(clip.key, entry), None, missing
-        video = Video([clip.place], bundle.options, several=True)
+        video = Video([clip.place], bundle.options, in_bulk=True)
         own, frames = video.contents[0], _frames_of(video, bundle.fps)
         content = identity.digest_of(
             identity.frames_id(video.fingerprint, video.indexes, video.options.pixels), video.times.tobytes()

@@ -38,15 +38,18 @@ class Source:
     checksums: Checksums = field(default=Checksums(), compare=False)
     was_sent: bool = False  # from another process, so the path may lead to a copy here
     tap: Callable[[int, bytes], None] | None = field(default=None, compare=False)  # is shown what is read
+    held: bytes | None = field(default=None, compare=False, repr=False)  # all of a small file, during a scan
 
     @classmethod
-    def open(cls, place: Place, meanwhile: Callable[[], object] = tuple) -> "Source":
-        """`meanwhile` runs beside the request for the end of a large remote file."""
+    def open(
+        cls, place: Place, meanwhile: Callable[[], object] = tuple, first: int = SAMPLE_BYTES
+    ) -> "Source":
+        """Of a remote file, the `first` bytes are asked for at once, and `meanwhile` runs beside its end."""
         if isinstance(data := place.holder, bytes):
             ends = digest_of(*(data[start:stop] for start, stop in _ends(len(data), SAMPLE_BYTES)))
             return cls(place, Content(len(data), "", place.options_token, ends=ends))
         if not place.local:
-            return cls._open_remote(place, meanwhile)
+            return cls._open_remote(place, meanwhile, first)
         status = os.stat(place.url)
         if not stat.S_ISREG(status.st_mode):
             raise VideoError(f"{place}: not a regular file. Save a pipe or a device to a file first.")
@@ -55,28 +58,30 @@ class Source:
         return cls(place, content._replace(ends=digest_of(*blocks[:2]), samples=digest_of(*blocks[2:])))
 
     @classmethod
-    def _open_remote(cls, place: Place, meanwhile: Callable[[], object]) -> "Source":
-        """Two requests: for the start, and for the end or all the rest."""
-        head = rest = ranges.begin(place, SAMPLE_BYTES)
-        size, first, start = head.size, head.data, len(head.data)
-        if size > SMALL_BYTES:
-            start = size - SAMPLE_BYTES
-            jobs: list[Callable[[], object]] = [partial(ranges.fetch, place, start, size), meanwhile]
+    def _open_remote(cls, place: Place, meanwhile: Callable[[], object], first: int) -> "Source":
+        """At most two requests: for the start, and for the end or all the rest."""
+        size, data, end = (head := ranges.begin(place, first)).size, head.data, head.data
+        rest = head
+        if size > max(SMALL_BYTES, len(data)):
+            jobs: list[Callable[[], object]] = [
+                partial(ranges.fetch, place, size - SAMPLE_BYTES, size),
+                meanwhile,
+            ]
             rest, _ = cast(list[Any], map_in_order(lambda job: job(), jobs, 2))
-        elif size > start:
-            rest = ranges.fetch(place, start, size)
+            end = rest.data
+        elif size > len(data):
+            data = end = data + (rest := ranges.fetch(place, len(data), size)).data
             if rest.version not in (head.version, None):  # so that both parts are surely of one file
-                head = rest = ranges.fetch(place, start := 0, size)
-                first = head.data[:SAMPLE_BYTES]
+                data = end = (head := (rest := ranges.fetch(place, 0, size))).data
         if rest.size != size:
             raise VideoError(f"{place}: the file changed while it was opened. Open it again.")
-        samples = digest_of(first, rest.data[-SAMPLE_BYTES:][-(size - len(first)) :] * (size > len(first)))
+        samples = digest_of(data[:SAMPLE_BYTES], end[len(end) - size + _ends(size, SAMPLE_BYTES)[1][0] :])
         content = Content(size, head.version or "", samples, ends=samples)
         if selectors := [pair for link in place.url.split("::") for pair in queries.selectors(link)]:
             content = content._replace(query=digest_of(content.id, selectors))
         source = cls(place, content)
-        BYTE_CACHE.keep(source.token, 0, first)
-        BYTE_CACHE.keep(source.token, size - len(rest.data), rest.data)
+        BYTE_CACHE.keep(source.token, size - len(end), end)
+        BYTE_CACHE.keep(source.token, 0, data)
         return source
 
     @cached_property
@@ -92,8 +97,8 @@ class Source:
         stop = min(stop, self.size)
         if not 0 <= start < stop:
             return b""
-        if isinstance(self.place.holder, bytes):
-            data = self.place.holder[start:stop]
+        if isinstance(whole := self.held or self.place.holder, bytes):
+            data = whole[start:stop]
         elif self.place.local:
             data = self._read_local([(start, stop)])[0]
         else:
@@ -105,8 +110,8 @@ class Source:
     def read_each(self, ranges: Iterable[tuple[int, int]]) -> Iterator[bytes]:
         """Many small ranges inside the file: with one open for each batch, or with concurrent requests."""
         wanted, untapped = list(ranges), replace(self, tap=None)
-        if not self.place.local:
-            yield from map_in_order(lambda span: untapped.read(*span), wanted, REQUESTS)
+        if self.held or not self.place.local:
+            yield from map_in_order(lambda span: untapped.read(*span), wanted, 1 if self.held else REQUESTS)
             return
         for first in range(0, len(wanted), BATCH_RANGES):
             yield from self._read_local(wanted[first : first + BATCH_RANGES])

@@ -22,9 +22,8 @@ from videoarray._planning.selecting import Crop, Frames, shifted
 from videoarray._reading import evidence
 from videoarray._reading.frame_reader import Reader
 from videoarray._reading.policy import Damage
-from videoarray._runtime.limits import limit
 from videoarray._runtime.look_ahead import LookAhead
-from videoarray._runtime.threads import busy, check_wanted, share
+from videoarray._runtime.threads import busy, check_wanted, for_a_lone_pass, share
 from videoarray._scanning.scan import scan
 
 Rows = Callable[[Frames], Any]  # gives, for a batch's frames, an array or a list of arrays to fill
@@ -131,12 +130,7 @@ def _shares(reader: Reader, lengths: Ints, threads: int, room: int | None) -> tu
         runs = min(runs, MOST_WORKERS, 1 + room // usual + in_part)
         room = min(room, (min(runs, share(runs, threads)[0]) + 1) * max(usual, LEAST_ROOM_FRAMES))
     workers, threads = share(runs, threads)
-    # The threads of a lone decoder wait for each other's pictures, so a long pass gets two a core.
-    return (
-        workers,
-        threads * (2 if workers == 1 and room is not None and threads > 1 and not limit("threads") else 1),
-        room,
-    )
+    return workers, for_a_lone_pass(threads) if workers == 1 and room is not None else threads, room
 
 
 def _in_turn(

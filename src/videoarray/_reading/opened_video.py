@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from videoarray._decoding import alpha
 from videoarray._decoding.stream import Stream
 from videoarray._io.place import Place
+from videoarray._io.source import SAMPLE_BYTES
 from videoarray._model import identity, timeline
 from videoarray._model.errors import VideoError
 from videoarray._model.facts import Info
@@ -28,15 +29,16 @@ from videoarray._runtime.progress import scan_bar
 from videoarray._scanning import reuse
 
 OPENING_THREADS = 16
+BULK_BYTES = 2**21  # so that a short remote clip takes one request
 
 
 class Video:
     """What is known of a whole video, and the `reader` of its frames."""
 
-    def __init__(self, places: Sequence[Place], options: Options, *, several: bool = False) -> None:
-        """With `several`, other videos share the place in ``index=``."""
+    def __init__(self, places: Sequence[Place], options: Options, *, in_bulk: bool = False) -> None:
+        """With `in_bulk`, it is one of many that share ``index=``, and will be read from its start."""
         self.options, self._given_times, self._are_times_spread = options, options.timestamps, False
-        opened, self.losses = recovery.readable(_open_all(places, options, several), options.recover)
+        opened, self.losses = recovery.readable(_open_all(places, options, in_bulk), options.recover)
         self.mendings: list[str] = []  # like `losses`, what ``recover=True`` did, in words
         self.places = [stream.source.place for stream in opened]
         *self.starts, length = np.cumsum([0, *(len(stream.index) for stream in opened)]).tolist()
@@ -200,10 +202,12 @@ class Video:
                 )
 
 
-def _open_all(places: Sequence[Place], options: Options, several: bool) -> list[Stream | VideoError]:
+def _open_all(places: Sequence[Place], options: Options, in_bulk: bool) -> list[Stream | VideoError]:
     def open_one(place: Place) -> Stream | VideoError:
         try:
-            return reuse.open_stream(place, options, several or len(places) > 1)
+            return reuse.open_stream(
+                place, options, in_bulk or len(places) > 1, BULK_BYTES if in_bulk else SAMPLE_BYTES
+            )
         except VideoError as error:
             return error
 

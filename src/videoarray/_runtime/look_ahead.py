@@ -1,7 +1,7 @@
 """Several streams of results, made side by side on threads and handed over in order.
 
-No thread ever waits for the caller. One that finds no room ends, and the caller starts another once it has
-made some. An iterator that is left half-way therefore soon has nothing running.
+No thread waits long for the caller. One that finds no room for a moment ends, and the caller starts another
+once it has made some. An iterator that is left half-way therefore soon has nothing running.
 """
 
 import threading
@@ -16,6 +16,7 @@ Item = TypeVar("Item")
 Job = TypeVar("Job")
 NEXT_ITEMS = 2  # of the stream that the caller is at, so many may wait whatever the others hold
 GROWTH_ITEMS = 4
+LINGER_SECONDS = 0.02  # starting a thread for each item would cost a slow caller a tenth of its time
 JOBS_A_THREAD = 8  # so many may be done before their turn
 
 
@@ -44,7 +45,8 @@ class LookAhead(Generic[Item]):
         self._lanes: deque[_Lane[Item]] = deque()
         self._most_threads, self._most_items = threads, most_items
         self._threads, self._held, self._room, self._paused = 0, 0, most_items * eager, False
-        self._changed = threading.Condition(threading.Lock())
+        self._changed = threading.Condition(lock := threading.Lock())
+        self._has_room = threading.Condition(lock)
         self._given_up = threading.Event()
 
     def __iter__(self) -> Iterator[Item]:
@@ -65,6 +67,7 @@ class LookAhead(Generic[Item]):
         """Let the threads finish the items in hand, and wait for that. No more are made."""
         with self._changed:
             self._paused = True
+            self._has_room.notify_all()
             while self._threads:
                 self._changed.wait(0.25)
 
@@ -92,6 +95,7 @@ class LookAhead(Generic[Item]):
         return lane
 
     def _start_threads(self) -> None:
+        self._has_room.notify_all()
         while self._threads < self._most_threads and (lane := self._claim()):
             self._threads += 1
             context = until(self._given_up)
@@ -125,8 +129,17 @@ class LookAhead(Generic[Item]):
                     lane.taken = False
                 if self._lanes and lane is self._lanes[0]:
                     self._changed.notify()
-                lane = self._claim()
+                while not (lane := self._claim()) and self._linger():
+                    pass
                 self._threads -= lane is None
+                if self._paused:
+                    self._changed.notify()
+
+    def _linger(self) -> bool:
+        """Wait a moment for room, unless no stream can need this thread. False if none was made."""
+        if self._paused or self._given_up.is_set() or all(lane.taken for lane in self._lanes):
+            return False
+        return self._has_room.wait(LINGER_SECONDS)
 
 
 def map_in_order(work: Callable[[Job], Item], jobs: Iterable[Job], threads: int) -> Iterator[Item]:

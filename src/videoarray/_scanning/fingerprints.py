@@ -11,6 +11,8 @@ from videoarray._model.index import Index
 
 def watched(source: Source) -> tuple[Source, WholeFile]:
     """The source for a scan, and what takes checksums of the bytes that the scan reads."""
+    if source.size <= SMALL_BYTES:  # a scan makes dozens of small reads
+        source = replace(source, held=source.read(0, source.size))
     whole = WholeFile(source.read, source.size)
     return source if _header_of(source) else replace(source, tap=whole.see), whole
 

@@ -25,15 +25,15 @@ from videoarray._stores.zarr_files import Node
 FEW_PACKETS = 600  # a small file with no more is scanned in a few milliseconds
 
 
-def open_stream(place: Place, options: Options, several: bool) -> Stream:
+def open_stream(place: Place, options: Options, several: bool, first: int) -> Stream:
     """The file with its index, loaded or scanned. With `several`, other files share ``index=``."""
-    return _Search(place, options).stream(several)
+    return _Search(place, options, first).stream(several)
 
 
 class _Search:
     """The places where one file's index may be, each asked at most once."""
 
-    def __init__(self, place: Place, options: Options) -> None:
+    def __init__(self, place: Place, options: Options, first: int) -> None:
         self.options, self.node_at = options, cache(saved_index.node_at)
         # A signature in a query is for the video alone.
         has_sidecar = (
@@ -42,7 +42,7 @@ class _Search:
             and not (place.has_query or place.url.endswith("/"))
         )
         self.sidecar = saved_index.sidecar(place) if has_sidecar else None
-        self.source = Source.open(place, lambda: self.sidecar and self.node_at(self.sidecar))
+        self.source = Source.open(place, lambda: self.sidecar and self.node_at(self.sidecar), first)
 
     def stream(self, several: bool) -> Stream:
         source, options = self.source, self.options
@@ -128,7 +128,8 @@ class _Search:
 
 def _scanned(source: Source, number: int | None) -> Stream:
     LOG.info("%s: scanning", source.place)
-    fetch_mp4_start(source)
+    if source.size > SMALL_BYTES:
+        fetch_mp4_start(source)
     watched, whole = fingerprints.watched(source)
     index = scan(watched, number)
     return Stream(replace(source, checksums=fingerprints.checksums_of(source, index, whole)), index)

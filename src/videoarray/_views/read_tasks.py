@@ -39,6 +39,7 @@ from videoarray._reading import arrays
 from videoarray._reading.excerpt import Excerpt
 from videoarray._reading.frame_reader import Reader, task_name
 from videoarray._reading.single_frames import one_frame
+from videoarray._runtime.buffers import BUFFERS
 from videoarray._runtime.threads import share
 
 Tasks = dict[Any, Task]
@@ -178,7 +179,10 @@ def read_frame(excerpt: Excerpt, frame: int, crop: Crop, keep_axis: bool) -> NDA
 @stable
 def join_reads(crops: tuple[Crop, ...], *reads: NDArray[Any]) -> NDArray[Any]:
     """A block as a copy, which neither keeps whole frames in memory nor shares any with another block."""
-    return np.concatenate([read[:, *crop] for read, crop in zip(reads, crops, strict=True)])
+    parts = [read[:, *crop] for read, crop in zip(reads, crops, strict=True)]
+    return np.concatenate(
+        parts, out=BUFFERS.empty((sum(map(len, parts)), *parts[0].shape[1:]), parts[0].dtype)
+    )
 
 
 @stable

@@ -3,10 +3,11 @@
 import math
 from collections import deque
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
+from dask.base import compute
 from dask.delayed import delayed
 
 from videoarray._io.place import Place
@@ -34,8 +35,9 @@ def computed(array: Any) -> Iterator[Any]:
     )
     # Only an array that knows its frames can give a part of a block for less than all of it.
     edges = split(range(len(array)), starts, rows, rows if recipe_of(array) else np.inf)
-    for slab in LookAhead([(slab.compute() for slab in _slabs(array, edges.tolist(), -(-rows // 2)))], 1, 0):
-        yield from slab
+    slabs = (compute(*_blocks(slab)) for slab in _slabs(array, edges.tolist(), rows))
+    for blocks in LookAhead([slabs], 1, 0):
+        yield from chain.from_iterable(blocks)
 
 
 def encoded(array: Any, client: Any, settings: Settings, flags: int) -> Iterator[Chunk]:
@@ -47,21 +49,21 @@ def encoded(array: Any, client: Any, settings: Settings, flags: int) -> Iterator
     futures: deque[Any] = deque()
     try:
         for slab in _slabs(array, np.union1d(starts[::count], starts[-1]).tolist(), None):
-            blocks = (
-                slab.rechunk(dict.fromkeys(range(1, slab.ndim), -1)).to_delayed(optimize_graph=False).ravel()
+            futures.extend(
+                client.compute([delayed(encode_chunk)(block, settings, flags) for block in _blocks(slab)])
             )
-            tasks = [
-                delayed(encode_chunk)(block, settings, flags)
-                for block, size in zip(blocks, slab.chunks[0], strict=True)
-                if size
-            ]
-            futures.extend(client.compute(tasks))
             while len(futures) > count:
                 yield futures.popleft().result()
         while futures:
             yield futures.popleft().result()
     finally:
         client.cancel(list(futures))
+
+
+def _blocks(slab: Any) -> list[Any]:
+    """Whole frames, in the blocks that they are computed in."""
+    blocks = slab.rechunk(dict.fromkeys(range(1, slab.ndim), -1)).to_delayed(optimize_graph=False).ravel()
+    return [block for block, size in zip(blocks, slab.chunks[0], strict=True) if size]
 
 
 def _slabs(array: Any, edges: list[int], longest: int | None) -> Iterator[Any]:
