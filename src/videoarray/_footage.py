@@ -31,7 +31,7 @@ def footage_of(video: Any) -> Footage:
         times, video = _taken_from_xarray(video)
     if "dask.array" not in sys.modules or not isinstance(video, sys.modules["dask.array"].Array):
         return Footage(video, times=times)
-    from videoarray._views.frame_array import recipe_of
+    from videoarray._views.recipes import recipe_of
 
     recipe = recipe_of(video)
     if recipe is None or recipe.axis is None or recipe.origin[0] is None:

@@ -107,10 +107,9 @@ def many_clips(_, scratch):
     def job(count, store):
         for at in range(len(list(folder.iterdir())), count):
             (folder / f"{at}.mp4").write_bytes(data)
-        run = lambda _: va.map_videos(
-            lambda b: b.mean(axis=(1, 2)), folder, store, resume=True, progress=False
-        )
-        return milliseconds(run, repeats=1)[0] / 1000
+        start = time.perf_counter()
+        va.map_videos(lambda batch: batch.mean(axis=(1, 2)), folder, store, resume=True, progress=False)
+        return time.perf_counter() - start
 
     for count in (1000, 10_000):
         seconds = job(count, store := scratch / f"{count}.zarr")

@@ -103,7 +103,8 @@ def test_streams_run_side_by_side():
     assert list(LookAhead([first(), iter(()), second()], threads=2, most_items=8)) == [True, "second"]
 
 
-def test_a_slow_caller_is_not_given_all_the_room():
+def test_a_slow_caller_is_not_given_all_the_room(monkeypatch):
+    monkeypatch.setattr("videoarray._runtime.look_ahead.LINGER_SECONDS", 0)
     made = []
     streams = ((made.append(None) or n for n in range(k, k + 500)) for k in range(0, 5000, 500))
     for number in LookAhead(streams, threads=2, most_items=1000):

@@ -143,7 +143,7 @@ def test_a_thousand_segments_open_in_parallel_and_hold_few_handles(tmp_path, mon
         (tmp_path / f"{n}.avi").write_bytes(pair[n % 2])
     process, real, together = psutil.Process(), reuse.scan, threading.Barrier(2, timeout=60)
     handles = getattr(process, "num_fds", None) or process.num_handles
-    before, threads, seen = handles(), threading.active_count(), []
+    before, seen = handles(), []
 
     def scan(source, stream):
         if source.place.basename in ("1.avi", "2.avi"):
@@ -158,7 +158,7 @@ def test_a_thousand_segments_open_in_parallel_and_hold_few_handles(tmp_path, mon
         seen.append(handles())
     assert len(seen) == 3000
     assert max(seen) - before < 100
-    probes.wait_for(lambda: threading.active_count() <= threads, 30)  # the last may be on its way out
+    probes.wait_for(lambda: not any(thread.name == "videoarray" for thread in threading.enumerate()), 30)
     assert video.locate(1999) == (str(tmp_path / "999.avi"), 1)
     assert video.frame_at(np.arange(2000) / 30).tolist() == list(range(2000))
 

@@ -5,6 +5,7 @@ import threading
 import clips
 import dask.config
 import numpy as np
+import probes
 import pytest
 
 import videoarray as va
@@ -121,8 +122,10 @@ def test_a_frame_read_ahead_is_not_served_from_a_changed_file(tmp_path):
 
 def test_small_frames_are_read_ahead_in_batches_and_each_is_the_users_own(clip, truth, monkeypatch, counts):
     monkeypatch.setattr(single_frames, "MOST_BATCH_FRAMES", 8)
+    monkeypatch.setattr(single_frames, "GROWTH_FRAMES", 1)
     video = va.VideoArray(clip)
     for number in (*range(20), 19, 21, 20, *range(21, 120)):
+        probes.wait_for(lambda: not any(thread.name == "videoarray" for thread in threading.enumerate()))
         frame = video[number]
         assert np.array_equal(frame, truth[number])
         frame[:] = 0

@@ -8,7 +8,6 @@ import sys
 
 import clips
 import dask
-import icechunk
 import numpy as np
 import pytest
 import xarray as xr
@@ -147,6 +146,8 @@ def test_a_published_folder_and_a_bucket(store, truth, s3):
 
 
 def test_icechunk(clip, truth, tmp_path):
+    import icechunk  # here, since it does not load under Wine
+
     repository = icechunk.Repository.create(icechunk.local_filesystem_storage(str(tmp_path)))
     va.VideoArray(clip).to_virtual_zarr((session := repository.writable_session("main")).store)
     session.commit("the video")

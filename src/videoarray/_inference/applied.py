@@ -23,7 +23,8 @@ from videoarray._model.wording import frame_ranges
 from videoarray._pickled import stable
 from videoarray._planning.selecting import Frames, Selection, as_array, picked, slice_of
 from videoarray._reading.frame_reader import task_name
-from videoarray._views.frame_array import Recipe, Replay, recipe_of, signature_of, with_recipe
+from videoarray._views.frame_array import with_recipe
+from videoarray._views.recipes import Recipe, Replay, recipe_of, signature_of
 
 
 @dataclass(frozen=True, eq=False)

@@ -33,7 +33,7 @@ class Processed:
     """A dask array made from a video frame by frame. `frames` has the video's number for each row."""
 
     def __init__(self, video: Video, array: Any, frames: Frames) -> None:
-        from videoarray._views.frame_array import signature_of
+        from videoarray._views.recipes import signature_of
         from videoarray._views.selections import own_frames
 
         self.video, self.chosen, self.frames = video, range(len(array)), frames
@@ -45,7 +45,7 @@ class Processed:
         return np.flatnonzero(np.diff(gops, prepend=-1))
 
     def feed(self, needed: Ints, how: Batching) -> Feed:
-        from videoarray._views.frame_array import Replay
+        from videoarray._views.recipes import Replay
 
         is_one_stretch = needed[-1] - needed[0] + 1 == len(needed)
         rows = slice(int(needed[0]), int(needed[-1]) + 1) if is_one_stretch else needed
@@ -67,7 +67,7 @@ def subject_of(video: Any, how: Batching) -> Subject:
     owner, array = _footage.opened(video)
     if array is None:
         return Whole(owner._video, range(len(owner)))
-    from videoarray._views.frame_array import recipe_of  # dask.array takes long to import
+    from videoarray._views.recipes import recipe_of  # dask.array takes long to import
     from videoarray._views.selections import Selected
 
     recipe = recipe_of(array)

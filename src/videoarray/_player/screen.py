@@ -81,7 +81,7 @@ class Screen:
             frame = self._frames[row]
             whole: NDArray[Any] = np.asanyarray(frame.compute() if hasattr(frame, "compute") else frame)
             return whole
-        from videoarray._views.frame_array import Replay
+        from videoarray._views.recipes import Replay
 
         pixels: NDArray[Any] = (
             Replay(slice(row, row + 1), None, self._constants).of(self._frames, 0).compute()[0]

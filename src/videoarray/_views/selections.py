@@ -16,9 +16,10 @@ from videoarray._planning.runs import split
 from videoarray._planning.selecting import Frames, Selection, as_array
 from videoarray._reading.excerpt import Excerpt
 from videoarray._reading.frame_reader import Reader, task_name
-from videoarray._views.frame_array import Replay, with_recipe
+from videoarray._views.frame_array import with_recipe
 from videoarray._views.read_layer import FrameLayer, graph_of
 from videoarray._views.read_tasks import read_frame
+from videoarray._views.recipes import Replay
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,8 +13,8 @@ from dask.delayed import delayed
 from videoarray._io.place import Place
 from videoarray._planning.runs import split
 from videoarray._runtime.look_ahead import LookAhead
-from videoarray._views.frame_array import Replay, recipe_of
 from videoarray._views.read_layer import readers_in
+from videoarray._views.recipes import Replay, recipe_of
 from videoarray._writing.encoder import Chunk, encode_chunk
 from videoarray._writing.settings import Settings
 
