@@ -255,6 +255,8 @@ class VideoArray:
     def locate(self, frame: ArrayLike) -> tuple[NDArray[Any], NDArray[np.int64]]: ...
     def locate(self, frame: ArrayLike) -> tuple[Any, Any]:
         """The path or URL (without credentials) of the file that holds each frame, and its number there."""
+        if np.ma.is_masked(frame):
+            raise ValueError("a masked frame number lies in no file. Pass numbers.compressed().")
         given: Any = frame
         numbers = normalise(
             np.asarray(given).tolist() if np.ndim(given) else operator.index(given), self.shape[:1]

@@ -11,6 +11,8 @@ from videoarray._array import VideoArray
 from videoarray._model.index import Floats, Ints
 from videoarray._planning.selecting import as_array
 
+LEAST_FRAME_SIDE = 32  # a smaller array with three axes is taken for gray frames
+
 
 class Footage(NamedTuple):
     """Frames with time as their first axis, and what is known of where they came from."""
@@ -89,3 +91,13 @@ def _taken_from_xarray(labelled: Any) -> tuple[Floats | None, Any]:
         labelled.variable.as_dask() if hasattr(labelled.variable, "as_dask") and not labelled.chunks else None
     )
     return times, labelled.data if labelled.chunks else labelled.variable if lazy is None else lazy
+
+
+def check_not_one_frame(footage: Footage) -> None:
+    """One colour frame has the shape of many gray frames that are 3 or 4 pixels wide."""
+    shape = tuple(getattr(footage.frames, "shape", ()))
+    if footage.times is None and shape[2:] in ((3,), (4,)) and min(shape[:2]) >= LEAST_FRAME_SIDE:
+        raise ValueError(
+            f"an array of shape {shape} looks like one colour frame. Pass frame[None] for a video of that "
+            "frame, or frames[..., None] if these are narrow gray frames."
+        )

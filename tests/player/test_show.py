@@ -70,6 +70,8 @@ def test_damage_and_errors_are_said_beside_the_frame(clip, tmp_path):
 def test_refusals(clip, monkeypatch):
     with pytest.raises(ValueError, match="shape"):
         va.show(np.zeros((4, 4)))
+    with pytest.raises(ValueError, match="one colour frame"):
+        va.show(va.imread(clip)[0])
     monkeypatch.setitem(sys.modules, "anywidget", None)
     monkeypatch.delitem(sys.modules, "videoarray._player.widget", raising=False)
     with pytest.raises(ImportError, match="pip install"):

@@ -242,3 +242,13 @@ def test_a_second_camera_lined_up_is_lazy(clip, long_gops, truth, counts):
 def test_none_means_no_limit(clip):
     with dask.config.set({"videoarray.max-pixels": None, "videoarray.max-frames": None}):
         assert clips.number_of(va.VideoArray(clip)[7]) == 7
+
+
+def test_jobs_and_batches_leave_out_masked_numbers(clip, truth):
+    video = va.VideoArray(clip)
+    numbers = video.frame_at([-1, video.times[7], 1e3, video.times[2]], missing="mask")
+    found = va.map_frames(lambda batch: batch, video, frames=numbers, progress=False)
+    assert found["frame"].values.tolist() == next(video.batches(frames=numbers))[0].tolist() == [7, 2]
+    assert_array_equal(found["result"], truth[[7, 2]])
+    with pytest.raises(ValueError, match="compressed"):
+        video.locate(numbers)

@@ -195,6 +195,7 @@ def test_memory_does_not_grow_and_each_frame_is_decoded_once(long_gops, tmp_path
         ("a.mp4", FRAMES.astype("u2"), {}, "lossless=True"),
         ("a.mp4", FRAMES[..., :2], {}, "shape"),
         ("a.mp4", FRAMES[0, 0], {}, "shape"),
+        ("a.mp4", np.zeros((48, 64, 3), "u1"), {}, "one colour frame"),
         ("a.mp4", FRAMES[:0], {}, "no frames"),
         ("a.mp4", (), {}, "no frames"),
         ("a.mp4", [*FRAMES, FRAMES[0, :8]], {}, r"frame 30 has the shape \(8"),

@@ -27,7 +27,7 @@ from videoarray._model.options import StoreLike
 from videoarray._model.pieces import Column, Piece, Schema
 from videoarray._model.wording import frame_ranges, printable
 from videoarray._planning.runs import split
-from videoarray._planning.selecting import Frames, Selection, as_array
+from videoarray._planning.selecting import Frames, as_array, chosen_frames
 from videoarray._reading import evidence, policy
 from videoarray._reading.frame_reader import task_name
 from videoarray._reading.opened_video import Video
@@ -172,12 +172,7 @@ def _check_evidence(results: ResultStore, video: Video, notes: Callable[[], list
 
 def _chosen_rows(frames: Any, chosen: Frames) -> tuple[Frames, Ints]:
     """The distinct rows in rising order, and the index that puts them as they were asked for."""
-    key = slice(None) if frames is None else frames
-    key = key if isinstance(key, slice) else np.asarray(key).tolist()
-    selection, rest = Selection(chosen, ()).narrowed(key)
-    if rest is not None or len(selection.shape) != 1:
-        raise ValueError(f"frames must be a slice or a flat list of frame numbers, not {frames!r:.80}")
-    wanted, reorder = selection.in_file_order()
+    wanted, reorder = chosen_frames(slice(None) if frames is None else frames, chosen).in_file_order()
     order = np.arange(len(wanted))
     return wanted, order if reorder is None else order[reorder]
 

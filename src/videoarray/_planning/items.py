@@ -9,7 +9,7 @@ import numpy as np
 from videoarray._model.index import Ints
 from videoarray._model.options import whole_number
 from videoarray._planning.runs import split
-from videoarray._planning.selecting import Selection, as_array
+from videoarray._planning.selecting import as_array, chosen_frames
 
 
 def offsets_of(clip: object) -> Ints:
@@ -27,13 +27,7 @@ def starts_of(frames: Any, clip: Any, segment_edges: Ints) -> Ints:
         stride = 1 if clip is None else int(clip[0] * clip[1])
         starts = np.concatenate([np.arange(a, b, stride) for a, b in pairwise(segment_edges)])
     else:
-        key = frames.compressed() if isinstance(frames, np.ma.MaskedArray) else frames
-        selection, rest = Selection(range(segment_edges[-1]), ()).narrowed(
-            key if isinstance(key, slice) else np.asarray(key).tolist()
-        )
-        if rest is not None or isinstance(selection.frames, int):
-            raise ValueError(f"frames must be a slice or a flat list of frame numbers, not {frames!r:.80}")
-        starts = as_array(selection.frames)
+        starts = as_array(chosen_frames(frames, range(segment_edges[-1])).frames)  # type: ignore[arg-type]
     fitting: Ints = starts[
         starts + offsets_of(clip)[-1] < segment_edges[segment_edges.searchsorted(starts, "right")]
     ]

@@ -143,3 +143,16 @@ def picked(frames: Frames, rows: Frames) -> Frames:
     if isinstance(rows, range):
         return frames[slice_of(rows)]
     return frames.start + frames.step * rows if isinstance(frames, range) else frames[rows]
+
+
+def chosen_frames(frames: Any, among: Frames) -> Selection:
+    """What a ``frames=`` argument picks. Masked numbers, which stand for no frame, are left out."""
+    key = frames
+    if isinstance(frames, np.ma.MaskedArray):
+        key = frames.filled(False) if frames.dtype == bool else frames.compressed()
+    selection, rest = Selection(among, ()).narrowed(
+        key if isinstance(key, slice) else np.asarray(key).tolist()
+    )
+    if rest is not None or isinstance(selection.frames, int):
+        raise ValueError(f"frames must be a slice or a flat list of frame numbers, not {frames!r:.80}")
+    return selection

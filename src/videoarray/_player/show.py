@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from videoarray._footage import footage_of
+from videoarray._footage import check_not_one_frame, footage_of
 from videoarray._player.screen import Screen
 
 
@@ -15,7 +15,9 @@ def show(video: Any) -> Any:
         Any array of gray, RGB or RGBA frames, lazy or not. Other dtypes than uint8 and bool are scaled to the
         range of the frames shown so far. An array with no times of its own plays at 30 frames a second.
     """
-    screen = Screen(footage_of(video))
+    footage = footage_of(video)
+    check_not_one_frame(footage)
+    screen = Screen(footage)
     try:
         from videoarray._player.widget import Player
     except ModuleNotFoundError as error:

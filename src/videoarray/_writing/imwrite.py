@@ -11,7 +11,7 @@ from dask.base import is_dask_collection
 from numpy.typing import ArrayLike
 
 from videoarray._array import VideoArray
-from videoarray._footage import Footage, footage_of
+from videoarray._footage import Footage, check_not_one_frame, footage_of
 from videoarray._io.files import check_spared
 from videoarray._io.place import Place
 from videoarray._model.errors import VideoError
@@ -73,10 +73,9 @@ def imwrite(
         Passed to fsspec, for `target`.
     """
     place = Place.parse(target, storage_options or {})
-    request, footage = (
-        checked_request(printable(place.basename), codec, crf, lossless, gop),
-        footage_of(frames),
-    )
+    request = checked_request(printable(place.basename), codec, crf, lossless, gop)
+    footage = footage_of(frames)
+    check_not_one_frame(footage)
     length, owner = _length_of(footage.frames), footage.owner
     _spare_inputs(footage, place)
     timing = Timing(request.container, fps, times, footage.times, None if owner is None else owner.fps)
