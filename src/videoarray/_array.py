@@ -262,10 +262,8 @@ class VideoArray:
             np.asarray(given).tolist() if np.ndim(given) else operator.index(given), self.shape[:1]
         )[0]
         at = np.searchsorted(self._video.starts, numbers, "right") - 1
-        sources, own = (
-            np.array([place.name for place in self._video.places], object)[at],
-            numbers - np.take(self._video.starts, at),
-        )
+        sources = np.array([place.name for place in self._video.places], object)[at]
+        own = numbers - np.take(self._video.starts, at)
         return (sources, own) if np.ndim(own) else (sources, int(own))
 
     def batches(

@@ -47,7 +47,8 @@ def _draw(number: int, travelled: float) -> av.VideoFrame:
     draw.ellipse((30, 20, WIDTH - 30, HEIGHT - 20), fill=(214, 208, 192))
     for colour, phase, radius in (((200, 70, 40), 0.0, 22), ((40, 100, 190), 2.5, 15)):
         angle = 1.7 * travelled + phase
-        x, y = WIDTH / 2 + 150 * np.sin(angle), HEIGHT / 2 + 95 * np.sin(angle * (1.5 if phase else 2))
+        x = WIDTH / 2 + 150 * np.sin(angle)
+        y = HEIGHT / 2 + 95 * np.sin(angle * (1.5 if phase else 2))
         draw.circle((x, y), radius, fill=colour)
     draw.text((10, 4), str(number), fill="white", font_size=36)
     return av.VideoFrame.from_ndarray(np.asarray(image), format="rgb24")

@@ -229,7 +229,9 @@ def read_draw_write(name, threads, path, lazy=True):
         frame[..., :8, :, :] = 255
         return frame
 
-    av, target, start = library("pyav"), Path(path).with_name(f"drawn-by-{name}.mp4"), time.perf_counter()
+    av = library("pyav")
+    target = Path(path).with_name(f"drawn-by-{name}.mp4")
+    start = time.perf_counter()
     if name == "videoarray":
         video = opened(name, path)
         frames = library(name).apply(draw, video) if lazy else map(draw, video)

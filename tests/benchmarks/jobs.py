@@ -157,10 +157,8 @@ def make_clips(video, folder):
 
 def line(row, video, repeats):
     with input_for(row, video) as (video, given):
-        ours, tried = (
-            [run(row, "videoarray", 0, given)],
-            {rival: [run(row, *rival, given)] for rival in row.rivals},
-        )
+        ours = [run(row, "videoarray", 0, given)]
+        tried = {rival: [run(row, *rival, given)] for rival in row.rivals}
         right = [rival for rival in tried if is_right(tried[rival][0], video, ours[0])]
         best = min(right, key=lambda rival: tried[rival][0].seconds)
         for _ in range(repeats - 1):

@@ -66,8 +66,6 @@ def _by_frames(video: VideoArray, text: str) -> range:
 
 def _by_seconds(video: VideoArray, text: str) -> range:
     """The frames whose times are from A on and before B, but for the rounding of the file's clock."""
-    times, (start, stop) = (
-        video.times + video._video.clock.rounding / 2 + ARITHMETIC_SECONDS,
-        _ends(text, float),
-    )
+    times = video.times + video._video.clock.rounding / 2 + ARITHMETIC_SECONDS
+    start, stop = _ends(text, float)
     return range(times.searchsorted(start or 0), times.searchsorted(np.inf if stop is None else stop))

@@ -60,10 +60,8 @@ def _show_times(viewer: Any) -> None:
         if overlay.text in ("", said):
             said = ""
             if videos and videos[-1].ndim <= viewer.dims.ndim:
-                frame, times = (
-                    round(videos[-1].world_to_data(viewer.dims.point)[0]),
-                    videos[-1].metadata["times"],
-                )
+                frame = round(videos[-1].world_to_data(viewer.dims.point)[0])
+                times = videos[-1].metadata["times"]
                 said = f"frame {frame}, {times[frame]:.3f} s" if 0 <= frame < len(times) else ""
             overlay.text, overlay.visible = said, bool(said)
 

@@ -13,7 +13,8 @@ FPS = 30
 
 def write_image(path: str, data: Any, settings: dict[str, Any]) -> list[str]:
     """uint8 and bool are saved as they are, and other dtypes by the layer's contrast limits."""
-    frames, known = data[0] if settings.get("multiscale") else data, settings.get("metadata") or {}
+    frames = data[0] if settings.get("multiscale") else data
+    known = settings.get("metadata") or {}
     if frames.ndim != 3 + bool(settings.get("rgb")):
         raise ValueError(
             f"a video is saved from a layer with three axes: time, y and x. This one has the shape "

@@ -32,7 +32,8 @@ class VideoBackend(BackendEntrypoint):
         """The `options` are those of `VideoArray`."""
         array = VideoArray(filename_or_obj, **options)
         variable = lazy_variable(array, array._video.reader)
-        frames, sizes = label(array._video, variable), np.diff(array._video.chunk_boundaries("auto"))
+        frames = label(array._video, variable)
+        sizes = np.diff(array._video.chunk_boundaries("auto"))
         variable.attrs = frames.attrs
         variable.encoding["preferred_chunks"] = {**frames.sizes, "time": tuple(sizes.tolist())}
         dataset = xarray.Dataset({"frames": variable}, frames.coords, frames.attrs)  # keeps its class

@@ -105,7 +105,8 @@ class Track:
         if not terms or 0 in terms[1::2]:
             return [0, 0, 0, 0]
         shown_width, shown_height, right, down = (a / b for a, b in zip(terms[::2], terms[1::2], strict=True))
-        top, left = int((height - shown_height) / 2 + down), int((width - shown_width) / 2 + right)
+        top = int((height - shown_height) / 2 + down)
+        left = int((width - shown_width) / 2 + right)
         return [top, height - top - round(shown_height), left, width - left - round(shown_width)]
 
     def composition_offsets(self, positions: Ints, most_samples: int) -> Ints | None:

@@ -16,7 +16,8 @@ IDLE: Shelf[Stepper] = Shelf()
 def borrowed(stream: Stream, frame: int) -> Iterator[Stepper]:
     """The decoder that is best placed for `frame`. One that fails or is interrupted is dropped."""
     stepper = IDLE.take(lambda idle: _best(idle, stream, frame)) or Stepper(stream)
-    budget, taken = limit("picture-cache"), [size for other in IDLE.items() if (size := other.cached_bytes)]
+    budget = limit("picture-cache")
+    taken = [size for other in IDLE.items() if (size := other.cached_bytes)]
     # What is free, or else an equal share, so that two videos side by side don't evict each other.
     stepper.room_bytes = max(budget - sum(taken), budget // (len(taken) + 1))
     yield stepper

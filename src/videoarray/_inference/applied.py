@@ -121,7 +121,9 @@ def after_trial(func: Callable[..., Any], array: Any, how: Batching) -> Any:
         raise ValueError("the selection holds no frame, so the shape of func's result cannot be found")
     recipe, first = recipe_of(array), np.zeros(1, np.int64)
     assert recipe is not None
-    (owner, frames), needed, keywords = recipe.origin, how.needed(first), batching.keywords_of(func)
+    owner, frames = recipe.origin
+    needed = how.needed(first)
+    keywords = batching.keywords_of(func)
     known = batching.labels(owner._video, as_array(picked(frames, needed)), keywords)
     row = apply_block(func, (how, None, keywords), first, known, 0, array[: len(needed)].compute())
     kind = Kind(False, row.shape[1:], row.dtype.name)
@@ -138,7 +140,9 @@ def apply_block(
     func: Callable[..., Any], settings: tuple[Any, ...], rows: Ints, known: Labels, skipped: int, *blocks: Any
 ) -> NDArray[Any]:
     """The results for `rows`. `blocks` hold `skipped` rows and then the needed ones, which `known` labels."""
-    how, kind, keywords = Batching(*settings[0]), settings[1] and Kind(*settings[1]), settings[2]
+    how = Batching(*settings[0])
+    kind = settings[1] and Kind(*settings[1])
+    keywords = settings[2]
     needed, frames, results = how.needed(rows), chain(blocks[0][skipped:], *blocks[1:]), []
     for (own, padded), batch in zip(how.spans(rows), how.assembled(rows, frames), strict=True):
         labels = {name: values[needed.searchsorted(padded)] for name, values in known.items()}

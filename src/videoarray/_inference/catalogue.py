@@ -100,10 +100,8 @@ class Catalogue:
                     note["stop"] - note["start"]
                 )
         saved = owners >= 0
-        rows, numbers = (
-            Rows(pieces, owners[saved], places[saved], load, "row"),
-            np.repeat(np.arange(len(videos)), np.diff(edges))[saved],
-        )
+        rows = Rows(pieces, owners[saved], places[saved], load, "row")
+        numbers = np.repeat(np.arange(len(videos)), np.diff(edges))[saved]
         frames = rows.values("_number", "int64")
         return {
             "source": held("video", np.array([name for name, _, _ in videos], object)),

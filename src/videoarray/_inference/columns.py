@@ -74,7 +74,8 @@ class Rows:
         firsts, counts = np.zeros((2, len(self._owners)), np.int64)
         for owner, at in _by_owner(self._owners):
             piece = self._pieces[owner]
-            keys, row_keys = self._load(piece, "frame")[self._places[at]], self._load(piece, f"{group}_frame")
+            keys = self._load(piece, "frame")[self._places[at]]
+            row_keys = self._load(piece, f"{group}_frame")
             firsts[at] = row_keys.searchsorted(keys)
             counts[at] = row_keys.searchsorted(keys, "right") - firsts[at]
         places = np.repeat(firsts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())

@@ -56,7 +56,8 @@ class GraphFeed:
     def batches(
         self, how: Batching, rows: Ints, threads: int, damage: policy.Damage
     ) -> Iterator[NDArray[Any]]:
-        first, frames = how.needed(rows)[0], (frame for block in self._blocks(damage) for frame in block)
+        first = how.needed(rows)[0]
+        frames = (frame for block in self._blocks(damage) for frame in block)
         return how.assembled(
             rows, (frame for row, frame in zip(self.rows, frames, strict=True) if row >= first)
         )

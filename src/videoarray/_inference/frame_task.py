@@ -57,7 +57,8 @@ def run_frames(job: Job, code: Code, run: Run) -> list[Piece]:
                 if presence.stopped.is_set():
                     break
                 labels = {name: values[needed.searchsorted(padded)] for name, values in run.labels.items()}
-                numbers, batch = run.labels["frames"][needed.searchsorted(own)], next(batches)
+                numbers = run.labels["frames"][needed.searchsorted(own)]
+                batch = next(batches)
                 status = [damage.get(number, [GOOD])[0] for number in numbers.tolist()]
                 worker.run(model, batch, labels, own, status, partial(frame_ranges, numbers))
                 del batch  # so that its memory can serve the next

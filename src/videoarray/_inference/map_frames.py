@@ -121,7 +121,8 @@ def map_frames(
         done = Done(results, lambda piece: numbers[piece.start : piece.stop], verify=True)
         if results:
             _check_evidence(results, opened, lambda: [note for piece in done.pieces for note in piece.notes])
-        keywords, call_id = keywords_of(func), task_name("map_frames", opened.reader, uuid.uuid4())
+        keywords = keywords_of(func)
+        call_id = task_name("map_frames", opened.reader, uuid.uuid4())
         runs = _plan(subject, wanted, done, how, keywords)
         job = Job(call_id, how, keywords, bool(pad), tuple(known), results, done.schema, len(runs))
         _run(job, (func, setup), runs, done, len(numbers), printable(opened.short_name), progress)
@@ -199,7 +200,8 @@ def _plan(subject: Subject, rows: Frames, done: Done, how: Batching, keywords: t
     """Runs of whole GOPs, less what is done. Pieces end where batches do, so the batches stay the same."""
     missing = latest(done.pieces, len(rows))[0] < 0
     target = max(how.size, min(MOST_TASK_FRAMES, len(rows) // TASKS_OF_A_SHORT_VIDEO))
-    edges, frames = split(rows, subject.gop_starts(), target), frames_of(subject, as_array(rows))
+    edges = split(rows, subject.gop_starts(), target)
+    frames = frames_of(subject, as_array(rows))
     if len(rows) and np.ptp(frames) >= len(rows) and not any(how.overlap):
         # The GOPs of a sparse selection hold few frames each, so runs are cut where batches end.
         edges = np.minimum(-(-edges // how.size) * how.size, len(rows))

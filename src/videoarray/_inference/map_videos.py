@@ -77,7 +77,9 @@ def map_videos(
 
     how, checked = Batching.checked(batch_size, (0, 0)), _checked(options, fps)
     check_arguments(func, setup, store, version, resume, overwrite)
-    places, fps, results = find_files(sources, checked.storage_options), fps and float(fps), None
+    places = find_files(sources, checked.storage_options)
+    fps = fps and float(fps)
+    results = None
     keys = [key_of(place) for place in places]
     if store is not None:
         terms = {
@@ -103,7 +105,8 @@ def map_videos(
             write_manifest(results, generation, complete, listed)
 
     save_manifest(complete=False)
-    size, numbers = min(max(len(clips) // FIRST_TASKS, TASK_CLIPS[0]), TASK_CLIPS[1]), itertools.count()
+    size = min(max(len(clips) // FIRST_TASKS, TASK_CLIPS[0]), TASK_CLIPS[1])
+    numbers = itertools.count()
     bundles = [
         Bundle(checked, fps, generation, len(clips), clips[at : at + size], [], next(numbers))
         for at in range(0, len(clips), size)

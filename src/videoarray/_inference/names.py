@@ -43,9 +43,8 @@ def check_axes(schema: Schema, lists: Collection[str], taken: tuple[str, ...]) -
             other = known.setdefault(dimension, (size, labels)) if dimension else (size, labels)
             if dimension in schema or other[0] != size or (labels and other[1] and labels != other[1]):
                 raise ValueError(
-                    f"func's output {name!r} has the dimension {dimension!r}, which is the name of an output "
-                    f"or has "
-                    "another size or other labels in one. Rename it."
+                    f"func's output {name!r} has the dimension {dimension!r}, which is the name of an "
+                    "output or has another size or other labels in one. Rename it."
                 )
     if known:
         check_names([*schema, *known], lists, taken)

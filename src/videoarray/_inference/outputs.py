@@ -98,7 +98,8 @@ def checked(
             arrays[name] = np.array(values, numpy_dtype(schema[name].dtype))
             continue
         kind, arrays[name], counts = _ragged(name, values, frames)
-        schema[name], keys = kind._replace(group=groups.get(name, "")), np.repeat(rows, counts)
+        schema[name] = kind._replace(group=groups.get(name, ""))
+        keys = np.repeat(rows, counts)
         if not np.array_equal(arrays.setdefault(f"{groups.get(name, name)}_frame", keys), keys):
             raise ValueError(
                 _complaint(

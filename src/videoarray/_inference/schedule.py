@@ -112,10 +112,8 @@ def _on_cluster(client: Any, call: Call) -> None:
     numbers, completed = itertools.count(), as_completed(loop=client.loop)
 
     def submit(tasks: Sequence[Any], priority: int) -> None:
-        keys, shared = (
-            [(job.call_id, next(numbers)) for _ in tasks],
-            ([job] * len(tasks), [code] * len(tasks)),
-        )
+        keys = [(job.call_id, next(numbers)) for _ in tasks]
+        shared = ([job] * len(tasks), [code] * len(tasks))
         submitted = client.map(run, *shared, tasks, key=keys, **({"priority": priority} if priority else {}))
         futures.update(zip(keys, submitted, strict=True))
         completed.update(submitted)

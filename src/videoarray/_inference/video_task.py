@@ -184,10 +184,8 @@ def _opened(clip: Clip, bundle: Bundle) -> tuple[Outcome, Video | None, NDArray[
         )
         if not (entry and entry["content"] == content and evidence.holds(video.reader, clip.evidence)):
             id = identity.digest_of(content, own.origin, clip.key)[:20]
-            entry, missing = (
-                {"id": id, "content": content, "rows": len(frames), "cut_short": video.cut_short},
-                np.ones(len(frames), bool),
-            )
+            entry = {"id": id, "content": content, "rows": len(frames), "cut_short": video.cut_short}
+            missing = np.ones(len(frames), bool)
     except BAD_FILE as error:
         return Outcome(clip.key, None, error_text(error)), None, missing
     entry = entry | {
@@ -267,7 +265,8 @@ def _notes(piece: Piece, fed: list[_Fed], results: list[Any]) -> list[Entry]:
     """Which rows of which videos a piece holds."""
     notes = []
     for part, first, count in ((record.part, record.first, record.count) for record in fed):
-        start, stop = max(first, piece.start) - first, min(first + count, piece.stop) - first
+        start = max(first, piece.start) - first
+        stop = min(first + count, piece.stop) - first
         if start < stop:
             try:
                 proof = evidence.evidence_of(part.excerpt.reader, np.unique(part.frames[start:stop]))

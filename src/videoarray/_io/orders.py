@@ -28,9 +28,8 @@ def alphabetical(found: list[list[Place]]) -> str | None:
     for before, after in pairwise(places):
         if _pattern(before.name) == _pattern(after.name) and natural_key(before)[0] > natural_key(after)[0]:
             return (
-                f"The list is in alphabetical order, with {before} before {after}, and is joined so. For the "
-                f"order "
-                "of their numbers, pass the folder or a glob."
+                f"The list is in alphabetical order, with {before} before {after}, and is joined so. For "
+                "the order of their numbers, pass the folder or a glob."
             )
     return None
 
@@ -60,8 +59,7 @@ def interleaved(places: list[Place]) -> str | None:
     folder = places[0].name.removesuffix(places[0].basename)
     return printable(
         f"The files in {folder} seem to be {len(globs)} recordings or cameras ({', '.join(globs[:4])}), and "
-        f"are joined "
-        f"as one. For one of them, open the glob {folder}{globs[0]}"
+        f"are joined as one. For one of them, open the glob {folder}{globs[0]}"
     )
 
 

@@ -130,10 +130,12 @@ class Index:
 
     def part(self, first_key: int, stop_key: int) -> "Index":
         """The index of the GOPs from `first_key` up to `stop_key`, numbered from 0, without times."""
-        first_frame, first = int(self.keyframes[first_key]), int(self.key_packets[first_key])
+        first_frame = int(self.keyframes[first_key])
+        first = int(self.key_packets[first_key])
         stop_frame = int(self.keyframes[stop_key]) if stop_key < len(self.keyframes) else len(self)
         frame_packets = self.frame_packets[first_frame:stop_frame]
-        packets, keys = slice(first, int(frame_packets.max()) + 2), slice(first_key, stop_key)
+        packets = slice(first, int(frame_packets.max()) + 2)
+        keys = slice(first_key, stop_key)
         header, key_preambles = self.header, self.key_preambles[keys]
         if len(header.preambles) > 1 or header.side_data:
             used, key_preambles = np.unique(key_preambles, return_inverse=True)

@@ -45,7 +45,9 @@ class _Scalers:
     """One converter's swscale contexts, which are costly to set up and so are used again."""
 
     def __init__(self, converter: "Converter") -> None:
-        self.converter, self.main, self.detour = converter, VideoReformatter(), VideoReformatter()
+        self.converter = converter
+        self.main = VideoReformatter()
+        self.detour = VideoReformatter()
 
 
 IDLE_SCALERS: Shelf[_Scalers] = Shelf()

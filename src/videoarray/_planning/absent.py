@@ -23,7 +23,8 @@ def taken_apart(key: Any) -> tuple[Ints, Mask, tuple[Any, ...]] | None:
         return None
     if any(np.ndim(item) for item in rest):
         raise IndexError("with masked frame numbers, the other axes take only integers and slices")
-    mask, numbers = np.ma.getmaskarray(first), np.ma.filled(first, 0).astype(np.int64).ravel()
+    mask = np.ma.getmaskarray(first)
+    numbers = np.ma.filled(first, 0).astype(np.int64).ravel()
     known = np.flatnonzero(~mask)
     if len(known):
         numbers = numbers[known[np.maximum(known.searchsorted(np.arange(mask.size), "right") - 1, 0)]]

@@ -38,10 +38,8 @@ def share_of(starts: Ints, shard: object) -> Ints:
     """One of several equal stretches, so that each decodes its own GOPs. Fewer items than shards are left."""
     if not isinstance(shard, Sequence) or len(shard) != 2:
         raise ValueError(f"shard must be a pair (i, n), not {shard!r}")
-    number, count = (
-        whole_number("a shard's number", shard[0], 0),
-        whole_number("the number of shards", shard[1], 1),
-    )
+    number = whole_number("a shard's number", shard[0], 0)
+    count = whole_number("the number of shards", shard[1], 1)
     if number >= count:
         raise ValueError(f"shard must be (i, n) with i below n, not {shard!r}")
     size = len(starts) // count

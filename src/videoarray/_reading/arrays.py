@@ -19,7 +19,8 @@ BATCH_FRAMES = 32  # with ``errors="raise"``, a read goes on for at most so many
 
 def select(reader: Reader, selection: Selection) -> NDArray[Any]:
     """The selected frames, in any order and with repeats."""
-    (frames, reorder), crop = selection.in_file_order(), selection.crop_key(reader.frame_shape)
+    frames, reorder = selection.in_file_order()
+    crop = selection.crop_key(reader.frame_shape)
     if len(frames) == 1 and not isinstance(reorder, np.ndarray):
         array = one_frame(reader, int(frames[0]), crop)[None]
     else:

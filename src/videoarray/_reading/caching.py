@@ -27,11 +27,9 @@ def open_cache(
     times: Floats,
 ) -> FrameCache:
     """A store of format 1 goes on under its own rule, which needs no checksums."""
-    contents, indexes, number = (
-        [s.source.content for s in streams],
-        [s.index for s in streams],
-        options.stream,
-    )
+    contents = [s.source.content for s in streams]
+    indexes = [s.index for s in streams]
+    number = options.stream
     first, video = streams[0].source.place, identity.video_id(contents)
     given = (
         None
@@ -53,10 +51,8 @@ def open_cache(
             query=None,
             version=FORMAT_VERSION,
         )
-    folder, is_whole = (
-        cache.place / INDEXES,
-        cache.version == 1 or all(s.source.checksums.is_whole for s in streams),
-    )
+    folder = cache.place / INDEXES
+    is_whole = cache.version == 1 or all(s.source.checksums.is_whole for s in streams)
 
     def listed() -> Node:
         members = {} if is_whole else {CHECKSUMS.removeprefix(f"{INDEXES}/"): cache.checksums_node()}

@@ -31,7 +31,9 @@ Item = tuple[int, list[NDArray[Any]]]  # its first frame's number, and its frame
 def epoch(
     reader: Reader, size: int, frames: Any, clip: Any, shuffle: bool, seed: Any, shard: Any
 ) -> Iterator[tuple[Ints, NDArray[Any]]]:
-    size, offsets, random = whole_number("size", size, 1), items.offsets_of(clip), np.random.default_rng(seed)
+    size = whole_number("size", size, 1)
+    offsets = items.offsets_of(clip)
+    random = np.random.default_rng(seed)
     starts = items.share_of(
         items.starts_of(frames, clip, np.array([*reader.starts, len(reader.frames)])), shard
     )

@@ -65,11 +65,9 @@ class Video:
             self.short_name,
             length,
         )
-        self.shape, self.dtype, self.frame_bytes = (
-            (length, *reader.frame_shape),
-            reader.dtype,
-            reader.frame_bytes,
-        )
+        self.shape = (length, *reader.frame_shape)
+        self.dtype = reader.dtype
+        self.frame_bytes = reader.frame_bytes
         self._check(reader)
         self.cache = None
         if options.frame_cache:

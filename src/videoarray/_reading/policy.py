@@ -46,7 +46,9 @@ def gathered(token: str, damage: Damage) -> Iterator[None]:
 def check(reader: Reader, damage: Damage, wanted: Frames) -> None:
     """Raise for the first damage, if that is the policy."""
     if damage and reader.errors == "raise":
-        place, stretch, numbers = reader.locate(min(damage))[0], damage[min(damage)][1], as_array(wanted)
+        place = reader.locate(min(damage))[0]
+        stretch = damage[min(damage)][1]
+        numbers = as_array(wanted)
         frames = numbers[(numbers >= stretch.start) & (numbers < stretch.stop)].tolist()
         remedy = "Pass errors='warn' to read on; check() lists all damage."
         raise DecodeError(f"{place}: damage in {frame_ranges(frames)}. {remedy}", place.name, frames)

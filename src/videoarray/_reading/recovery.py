@@ -19,8 +19,7 @@ def readable(outcomes: Sequence[Stream | VideoError], recover: bool) -> tuple[li
     if errors and streams != list(outcomes[: len(streams)]):
         raise VideoError(
             f"{errors[0]} Readable segments follow it, so recover=True cannot leave it out: their frames "
-            f"would "
-            "shift. Open the segments before it and after it apart."
+            "would shift. Open the segments before it and after it apart."
         )
     if errors and not recover:
         raise VideoError(f"{errors[0]} It is at the end of the recording: pass recover=True to leave it out.")
@@ -31,7 +30,9 @@ def matched(
     given: Floats, streams: Sequence[Stream], name: str, recover: bool
 ) -> tuple[Floats, list[str], bool]:
     """One time for each frame that is kept, a sentence for each change, and whether times were made up."""
-    times, length, notes = given[np.isfinite(given)], sum(len(stream.index) for stream in streams), []
+    times = given[np.isfinite(given)]
+    length = sum(len(stream.index) for stream in streams)
+    notes = []
     if len(given) != length or len(times) != length:
         problem = f"{name}: there are {len(times)} timestamps for {length} frames"
         if cut := [stream.source.place for stream in streams[:-1] if stream.index.header.cut_short]:

@@ -26,7 +26,8 @@ def assemble(table: Table, order: Order, clock: Clock, make_header: Callable[...
 
     rows = np.flatnonzero(rank[keys] >= 0)
     keyframes = (np.cumsum(is_shown) - is_shown)[rank[keys[rows]]]
-    rows, keyframes = rows[keyframes < len(frame_packets)], keyframes[keyframes < len(frame_packets)]
+    rows = rows[keyframes < len(frame_packets)]
+    keyframes = keyframes[keyframes < len(frame_packets)]
     earliest_packet = np.minimum.accumulate(frame_packets[::-1])[::-1]
     safe = np.array([clean is not False for clean in table.keys.clean], bool)[rows]
     safe &= earliest_packet[keyframes] >= keys[rows]
@@ -85,7 +86,8 @@ def _timing(table: Table, frame_packets: Ints, clock: Clock) -> Timing:
     if is_delayed := delay > 0 and 1 not in holes:
         slots[0] += delay
     if len(holes) and len(slots) > 2:
-        strides, lost = np.diff(table.positions, prepend=table.positions[0]), np.zeros(len(slots))
+        strides = np.diff(table.positions, prepend=table.positions[0])
+        lost = np.zeros(len(slots))
         usual = max(1.0, np.delete(strides, holes).mean())
         lost[holes] = np.maximum(1, np.round(strides[holes] / usual) - 1)
         slots += np.cumsum(lost) * np.median(np.diff(slots))

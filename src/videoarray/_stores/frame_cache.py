@@ -201,8 +201,7 @@ class FrameCache:
             if found.get("format_version") == 1:
                 remedy += (
                     ". videoarray 0.1.0 made it, and knew a video by its modification time: if this is a "
-                    "copy, "
-                    "give it the time of the original (touch -r) to keep the frames"
+                    "copy, give it the time of the original (touch -r) to keep the frames"
                 )
             raise VideoError(f"{self.place} holds {what}. It was left untouched: {remedy}.")
 

@@ -55,11 +55,9 @@ def finish(store: ResultStore, pieces: list[Piece], gather: Gather, attributes: 
 
 def _agree(store: ResultStore, pieces: list[Piece], gather: Gather) -> tuple[list[Piece], dict[str, Column]]:
     """The first recorded choice of pieces that are all still whole, and its variables."""
-    variables, own, present = (
-        gather(pieces),
-        {piece.name: piece for piece in pieces},
-        set(files.children(store.place)),
-    )
+    variables = gather(pieces)
+    own = {piece.name: piece for piece in pieces}
+    present = set(files.children(store.place))
     # Only a call that was killed, or that runs beside this one, can have written any yet.
     written = (
         set(variables_at(store.place))

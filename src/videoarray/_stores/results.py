@@ -120,8 +120,8 @@ class ResultStore:
         if term == "video" and self.record["format_version"] == 1:
             remedy = (
                 "videoarray 0.1.0 started it, and knew a video by its size, samples and modification time. "
-                "If this "
-                "is a copy, give it the time of the original (touch -r) to go on. Or else give a new place."
+                "If this is a copy, give it the time of the original (touch -r) to go on. Or else give a "
+                "new place."
             )
         elif term == "video":
             remedy = "This one's bytes differ. Call with the original or a copy of it, or give a new place."

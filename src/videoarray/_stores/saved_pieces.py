@@ -69,7 +69,8 @@ class SavedPieces:
         """A saved piece, if it is there. With `verify`, every array of it must pass its checksum."""
         with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
             attributes: Any = zarr_files.read_group(self.folder / name).attrs  # type: ignore[union-attr]
-            record, checksum = json.loads(attributes["videoarray"]), _checksum(attributes["videoarray"])
+            record = json.loads(attributes["videoarray"])
+            checksum = _checksum(attributes["videoarray"])
             if attributes.get("checksum", checksum) != checksum:
                 return None
             schema = {key: Kind.from_plain(kind) for key, kind in record["schema"].items()}

@@ -158,12 +158,10 @@ class _Stored(_Blocks):
     def __init__(self, store: ResultStore, name: str, node: dict[str, Any]) -> None:
         self.shape, self.dtype = tuple(node["shape"]), numpy_dtype(node["data_type"])
         self.chunk = tuple(node["chunk_grid"]["configuration"]["chunk_shape"])
-        self._store, self._name, self._node, self._separator = (
-            store,
-            name,
-            node,
-            zarr_files.separator_of(node),
-        )
+        self._store = store
+        self._name = name
+        self._node = node
+        self._separator = zarr_files.separator_of(node)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return stored_variable, (self._store.place.plain(), self._store.claim, self._name, self._node)

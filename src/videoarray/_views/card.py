@@ -51,7 +51,8 @@ def facts(video: Video) -> dict[str, str]:
 
 def _container(video: Video) -> str:
     """The container's name. FFmpeg names a family, such as ``mov,mp4,m4a``, and the extension picks one."""
-    names, extension = video.info.container.split(","), video.places[0].basename.lower().rpartition(".")[2]
+    names = video.info.container.split(",")
+    extension = video.places[0].basename.lower().rpartition(".")[2]
     return extension if extension in names else names[0]
 
 

@@ -303,7 +303,8 @@ def _with_absent(array: Any, numbers: Ints, mask: Any, rest: tuple[Any, ...]) ->
 
 @stable
 def masked_blocks(frames: Any, mask: Any) -> Any:
-    axes, meta = tuple(range(frames.ndim)), np.ma.masked_array(np.empty((0,) * frames.ndim, frames.dtype))
+    axes = tuple(range(frames.ndim))
+    meta = np.ma.masked_array(np.empty((0,) * frames.ndim, frames.dtype))
     return da.blockwise(masked_block, axes, frames, axes, mask, axes, meta=meta)
 
 

@@ -73,10 +73,8 @@ class _Indexed(indexing.LazilyIndexedArray):
             return super()._vindex_get(indexer)
         shape = np.broadcast_shapes(*(item.shape for item in indexer.tuple if isinstance(item, np.ndarray)))
         numbers = np.broadcast_to(np.arange(frames.shape[0])[chosen][time], shape)
-        picked, lead = (
-            Frames(frames.whole, frames.shape, frames.dtype.name, numbers),
-            [slice(None)] * len(shape),
-        )
+        picked = Frames(frames.whole, frames.shape, frames.dtype.name, numbers)
+        lead = [slice(None)] * len(shape)
         return _Indexed(picked, indexing.OuterIndexer((*lead, *crop)))[indexing.BasicIndexer((*lead, *rest))]
 
     def transpose(self, order: Any) -> Any:

@@ -104,7 +104,8 @@ def _by_length(blocks: list[Block]) -> list[list[Block]]:
     total = end = 0
     for block in sorted(blocks, key=lambda block: block.start):
         lengths[block.key[0]] += len(block.frames)
-        total, end = total + max(0, block.stop - max(end, block.start)), max(end, block.stop)
+        total = total + max(0, block.stop - max(end, block.start))
+        end = max(end, block.stop)
     groups: list[list[Block]] = [[], []]
     for block in blocks:
         groups[2 * lengths[block.key[0]] > total].append(block)

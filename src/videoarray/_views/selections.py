@@ -130,11 +130,10 @@ def _build(layout: Layout, selection: Selection) -> Any:
     frames, reorder = selection.in_file_order()
     if len(frames) == frames[-1] - frames[0] + 1:
         frames = range(int(frames[0]), int(frames[-1]) + 1)
-    keep_axis, chosen = (
-        not isinstance(reorder, int),
-        frames if isinstance(frames, range) else frames.tobytes(),
-    )
-    name, edges = task_name("read", reader, layout.token, chosen, crop, keep_axis), layout.blocks(frames)
+    keep_axis = not isinstance(reorder, int)
+    chosen = frames if isinstance(frames, range) else frames.tobytes()
+    name = task_name("read", reader, layout.token, chosen, crop, keep_axis)
+    edges = layout.blocks(frames)
     chunks = tuple((size,) for size in shape)
     if keep_axis:
         chunks = (tuple(np.diff(edges).tolist()), *chunks[1:])

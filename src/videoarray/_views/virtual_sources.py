@@ -67,8 +67,7 @@ def resolve(name: str, relative: str | None, folder: Place | None, allowed: tupl
         return file
     raise VideoError(
         f"the store's video is {file}, outside its own folder or bucket. If you trust the store, allow the "
-        f"video's "
-        "folder: add it to videoarray.allowed-sources in dask.config."
+        "video's folder: add it to videoarray.allowed-sources in dask.config."
     )
 
 

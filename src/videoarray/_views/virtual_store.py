@@ -33,7 +33,9 @@ REQUESTS = 16
 def write(video: Video, store: StoreLike) -> None:
     place = video.places[0].beside(store, video.options.storage_options)
     _check(video, place)
-    separator, length, size = zarr_files.separator_for(place), len(video), _chunk_length(video)
+    separator = zarr_files.separator_for(place)
+    length = len(video)
+    size = _chunk_length(video)
     streams = [_fully_checksummed(stream) for stream in video.checksummed]
     if zarr_files.read_record(place):
         for name in ("frames", INDEXES, "datetime"):

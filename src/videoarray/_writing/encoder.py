@@ -68,15 +68,12 @@ class Encoder:
         yield from self._context.encode(None)
 
     def _checked(self, frame: Any) -> NDArray[Any]:
-        pixels, settings = (
-            np.asarray(np.ma.filled(frame, 0) if np.ma.isMaskedArray(frame) else frame),
-            self._settings,
-        )
+        pixels = np.asarray(np.ma.filled(frame, 0) if np.ma.isMaskedArray(frame) else frame)
+        settings = self._settings
         if (pixels.shape, pixels.dtype.name) != (settings.shape, settings.dtype):
             raise ValueError(
                 f"frame {self.count} has the shape {pixels.shape} and dtype {pixels.dtype}, but the first "
-                f"has "
-                f"{settings.shape} and {settings.dtype}. All must be alike."
+                f"has {settings.shape} and {settings.dtype}. All must be alike."
             )
         pixels = pixels * np.uint8(255) if pixels.dtype == bool else pixels.astype(settings.dtype, copy=False)
         pixels = pixels[..., 0] if pixels.shape[2:] == (1,) else pixels

@@ -87,10 +87,9 @@ def imwrite(
         settings = settings_for(request, shape, dtype, timing.rate, _aspect_ratio(owner))
         if settings.size != shape[:2]:
             warn_at_caller(
-                f"{settings.pixel_format} needs even sizes, so the last row or column is repeated: frames of "
-                f"{shape[0]} x "
-                f"{shape[1]} are written as {settings.size[0]} x {settings.size[1]}. lossless=True keeps any "
-                f"size.",
+                f"{settings.pixel_format} needs even sizes, so the last row or column is repeated: frames "
+                f"of {shape[0]} x {shape[1]} are written as {settings.size[0]} x {settings.size[1]}. "
+                "lossless=True keeps any size.",
                 UserWarning,
             )
         label = f"Writing {printable(place.basename)}"

@@ -35,8 +35,8 @@ class Muxer:
         ) as error:
             raise ValueError(
                 f"{settings.codec} cannot encode frames of {settings.size[0]} x {settings.size[1]} at "
-                f"{float(settings.rate):g} "
-                f"fps into {settings.container} ({error.strerror}). Try another size, rate or codec."
+                f"{float(settings.rate):g} fps into {settings.container} ({error.strerror}). Try another "
+                "size, rate or codec."
             ) from None
         reorders = settings.codec.startswith(("libx26", "mpeg", "libvvenc")) and settings.container != "avi"
         self._delay = REORDERING * reorders

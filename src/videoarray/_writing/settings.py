@@ -199,7 +199,6 @@ def _layout(shape: tuple[int, ...], dtype: np.dtype[Any], lossless: bool) -> tup
     if dtype.name not in ("bool", "uint8", "uint16"):
         raise TypeError(
             f"frames must be uint8, uint16 or bool, not {dtype}. Convert them, as with frames.clip(0, "
-            f"255).astype('uint8'), "
-            "after multiplying by 255 if they run from 0 to 1."
+            "255).astype('uint8'), after multiplying by 255 if they run from 0 to 1."
         )
     return LAYOUTS["uint8" if dtype.name == "bool" else dtype.name, channels]

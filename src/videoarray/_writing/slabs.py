@@ -29,10 +29,8 @@ def places_of(array: Any) -> list[Place]:
 
 def computed(array: Any) -> Iterator[Any]:
     """Each frame in turn, computed on a thread while the caller encodes."""
-    rows, starts = (
-        max(1, SLAB_BYTES // (math.prod(array.shape[1:]) * array.dtype.itemsize)),
-        np.cumsum([0, *array.chunks[0]]),
-    )
+    rows = max(1, SLAB_BYTES // (math.prod(array.shape[1:]) * array.dtype.itemsize))
+    starts = np.cumsum([0, *array.chunks[0]])
     # Only an array that knows its frames can give a part of a block for less than all of it.
     edges = split(range(len(array)), starts, rows, rows if recipe_of(array) else np.inf)
     slabs = (compute(*_blocks(slab)) for slab in _slabs(array, edges.tolist(), rows))
@@ -42,10 +40,8 @@ def computed(array: Any) -> Iterator[Any]:
 
 def encoded(array: Any, client: Any, settings: Settings, flags: int) -> Iterator[Chunk]:
     """Each block in turn, encoded by the worker that computed it."""
-    starts, count = (
-        np.cumsum([0, *array.chunks[0]]),
-        BLOCKS_A_THREAD * max(4, sum(client.nthreads().values())),
-    )
+    starts = np.cumsum([0, *array.chunks[0]])
+    count = BLOCKS_A_THREAD * max(4, sum(client.nthreads().values()))
     futures: deque[Any] = deque()
     try:
         for slab in _slabs(array, np.union1d(starts[::count], starts[-1]).tolist(), None):

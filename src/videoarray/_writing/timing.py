@@ -80,8 +80,8 @@ class Timing:
         if (steps < least).any():
             raise ValueError(
                 f"{self._container} cannot hold times that are less than {float(least * self.tick):g} s "
-                f"apart, as those "
-                f"of frames {steps.argmin()} and {steps.argmin() + 1} are. Write .mp4, or pass a lower fps=."
+                f"apart, as those of frames {steps.argmin()} and {steps.argmin() + 1} are. Write .mp4, or "
+                "pass a lower fps=."
             )
         most = {"avi": MOST_AVI_GAP, "gif": 2**16 - 1}.get(
             self._container, MOST_TICKS if self._container not in CLOCKS else math.inf

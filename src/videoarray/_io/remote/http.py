@@ -90,10 +90,8 @@ class HttpFile:
     async def _get(self, own_headers: dict[str, str]) -> Any:
         """A response. A redirect's target is asked directly until it refuses, as a signed one will."""
         settings, url = self._settings(), self._filesystem.encode_url(self._url)
-        session, headers = (
-            await self._filesystem.set_session(),
-            {**settings.pop("headers", {}), **own_headers},
-        )
+        session = await self._filesystem.set_session()
+        headers = {**settings.pop("headers", {}), **own_headers}
         if target := self._target:
             is_own = target.origin() == url.origin()
             sent = {
