@@ -3,7 +3,8 @@
 Note [Rounds]
     Decoding a picture pushes Python's code out of the processor's caches, and lets another thread take the
     GIL. So pictures go in rounds: a few packets are prepared, then decoded, then checked. A round never goes
-    past the last packet that the request is sure to need.
+    past the last packet that the request is sure to need. A decoder with threads gets one packet a round,
+    since they would stand idle while a whole round is converted.
 """
 
 import contextlib
@@ -179,18 +180,19 @@ class Cursor:
 
     def _decode_until(self, frame: int, wanted: Wanted, keep_from: int, stop: int, reach: int) -> None:
         ledger, index = self._ledger, self.stream.index
-        assert ledger is not None
+        assert ledger is not None and self._decoder is not None
         careful = self._mode is not Mode.QUICK
         stop = min(self.stream.stop_packet(frame) if careful else stop, self._stop_packet)
         own_key = index.key_packets.item(self.stream.key_for(frame)) if careful else 0
         sure = wanted[-1] if isinstance(wanted, range) and wanted.step == 1 else frame
         needed = min(stop, index.frame_packets.item(sure) + 1)
         skip_before = keep_from if index.header.may_skip and not careful else 0
+        round_packets = 1 if careful or self._decoder.threads > 1 else self._round_packets
         while frame not in self._ready and self._ledger:
             if finished := ledger.next_packet >= stop:
                 self._drain(ledger)
             else:
-                count = 1 if careful else max(1, min(self._round_packets, needed - ledger.next_packet))
+                count = max(1, min(round_packets, needed - ledger.next_packet))
                 packets = [self._next_packet(ledger, wanted, skip_before, reach) for _ in range(count)]
                 self._decode(ledger, [packet for packet in packets if packet is not None])
             for picture in ledger.settled(finished):

@@ -19,7 +19,7 @@ from videoarray._reading.frame_reader import Reader
 from videoarray._runtime.buffers import BUFFERS
 from videoarray._runtime.limits import limit
 
-BATCH_BYTES, MOST_BATCH_FRAMES = 2**22, 32  # frames change threads in batches, since each change costs a wait
+BATCH_BYTES, MOST_BATCH_FRAMES = 2**24, 32  # frames change threads in batches, since each change costs a wait
 
 
 def iterate(reader: Reader, runs: Sequence[Frames]) -> Iterator[NDArray[Any]]:

@@ -28,8 +28,8 @@ def share(runs: int, threads: int = 0) -> tuple[int, int]:
 
 
 def for_a_lone_pass(threads: int) -> int:
-    """The threads of a lone decoder wait for each other's pictures, so a long pass gets two a core."""
-    return 2 * threads if threads > 1 and not limit("threads") else threads
+    """The threads of a lone decoder wait for each other's pictures, so a long pass gets four a core."""
+    return 4 * threads if threads > 1 and not limit("threads") else threads
 
 
 @contextlib.contextmanager
