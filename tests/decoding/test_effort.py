@@ -149,11 +149,14 @@ def rounds(monkeypatch):
 
 
 @pytest.mark.parametrize(("size", "longest"), [((48, 64), 8), ((1080, 1920), 5), ((2160, 3840), 1)])
-def test_larger_pictures_go_in_shorter_rounds(tmp_path, rounds, size, longest):
+def test_larger_pictures_and_threads_get_shorter_rounds(tmp_path, rounds, size, longest):
     count = 2 * longest
     video = va.VideoArray(clips.write(tmp_path / "a.mp4", count, gop=50, size=size, params="bframes=0"))
-    assert clips.numbers_of(video[:]) == list(range(count))
-    assert [len(packets) for packets in rounds] == [longest, longest]
+    for threads, lengths in ((1, [longest, longest]), (2, [1] * count)):
+        rounds.clear(), IDLE.clear()
+        with dask.config.set({"videoarray.threads": threads}):
+            assert clips.numbers_of(video[:]) == list(range(count))
+        assert [len(packets) for packets in rounds] == lengths
 
 
 @pytest.mark.parametrize("key", [0, 199, 203, 380, np.s_[5:9], np.s_[190:215], np.s_[::7], [3, 41, 590]])

@@ -186,11 +186,14 @@ def test_map_videos_on_a_bucket_with_a_long_video_and_bytes(client, s3, clip, lo
     )
 
 
-@pytest.mark.parametrize("name", ["a.mp4", "a.webm", "a.avi", "a.gif", "lossless.mkv"])
+@pytest.mark.parametrize(
+    "name", ["a.mp4", "a.webm", "a.avi", "a.gif", "lossless.mkv", "hevc.mp4", "mpeg4.mkv"]
+)
 def test_workers_encode_and_the_client_joins_their_packets(client, clip, truth, tmp_path, name, counts):
     times = np.r_[0:50, 60:130] / 25
     frames = va.imread(clip, chunks=3, timestamps=times)
-    va.imwrite(path := tmp_path / name, np.maximum(frames, 0), lossless="lossless" in name, progress=False)
+    options = {"lossless": "lossless" in name, "codec": {"hevc.mp4": "hevc", "mpeg4.mkv": "mpeg4"}.get(name)}
+    va.imwrite(path := tmp_path / name, np.maximum(frames, 0), progress=False, **options)
     assert not counts.packets and any(on_workers(client, "decoder_threads"))
     assert (
         clips.numbers_of(clips.play(path))

@@ -256,3 +256,14 @@ def test_bad_arguments_are_refused_before_the_store_is_made(paths, tmp_path, opt
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         run(Model(), paths, tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
+
+
+def test_no_video_of_a_folder_or_a_list_is_passed_over(paths):
+    folder = paths[0].parent
+    clips.write(folder / "rare.f4v", 2, container="flv")
+    (folder / "dangling.mp4").symlink_to("gone"), (folder / "loop.mp4").symlink_to("loop.mp4")
+    with serve(folder) as server, pytest.warns(va.DecodeWarning, match="unreadable"):
+        server.always = 451
+        result = run(clips.numbers_of, [folder, folder / "Song [dQw4].mp4", server.url("0.mp4")])
+    assert [bool(error) for error in result["error"].values] == [False] * 10 + [True, True, False, True, True]
+    assert result.sizes["row"] == sum(LENGTHS) + 2

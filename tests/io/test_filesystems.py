@@ -51,7 +51,7 @@ def ftp(folder):
             with contextlib.suppress(OSError):
                 sockets.pop().shutdown(2)
 
-    Handler.authorizer.add_user("me", "secret", str(folder))
+    Handler.authorizer.add_user("me", "secret", str(folder), "elradfmw")
     server, sockets, done = FTPServer(("127.0.0.1", 0), Handler, IOLoop()), [], threading.Event()
     (thread := threading.Thread(target=run, daemon=True)).start()
     try:
@@ -191,6 +191,18 @@ def test_a_dropped_connection_is_made_again(folder, truth, kind, as_large):
             assert_array_equal(video[frame], truth[frame])
         with pytest.raises(FileNotFoundError):
             va.VideoArray(f"{host.root}/absent.mp4", storage_options=host.options)
+
+
+@pytest.mark.parametrize("kind", ["ftp", "sftp"])
+def test_a_dropped_connection_hides_no_file(folder, clip, truth, kind):
+    (folder / "rig").mkdir(), shutil.copy(clip, target := folder / "rig/0.mp4")
+    with HOSTS[kind](folder) as host:
+        for name in ("rig", "rig/", "rig/*.mp4", "rig"):
+            assert len(va.VideoArray(f"{host.root}/{name}", storage_options=host.options)) == len(truth)
+            host.drop()
+        with pytest.raises(FileExistsError):
+            va.imwrite(f"{host.root}/rig/0.mp4", truth[:3], fps=10, storage_options=host.options)
+    assert target.read_bytes() == clip.read_bytes()
 
 
 @pytest.mark.parametrize("name", ["a.mov", "a.avi"])

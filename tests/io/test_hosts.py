@@ -132,6 +132,39 @@ def test_a_redirects_target_is_kept_until_it_is_refused(server, truth, as_large,
     assert not any("Authorization" in headers for _, headers in server.log)
 
 
+@pytest.mark.parametrize("refusal", [400, 503, (200, {})])
+def test_any_refusal_of_a_target_leads_back_to_the_redirect(server, truth, as_large, refusal):
+    with serve(server.folder) as front:
+        front.always = (302, {"Location": server.url("clip.mp4")})
+        video = va.VideoArray(front.url("download"))
+        go_cold(), server.fail(refusal)
+        before = front.requests
+        assert_array_equal(video[90], truth[90])
+        assert front.requests == before + 1
+
+
+def test_only_what_no_url_may_hold_is_escaped(server):
+    (server.folder / "clip.mp4").rename(server.folder / "a \u00e9.mp4")
+    target = "/a \u00e9.mp4?s=a|b{c}%2f".encode().decode("latin-1")
+    server.always = lambda name, *_: (302, {"Location": target}) if name == "get" else None
+    assert len(va.VideoArray(server.url("get") + "?s=a|b")) == 120
+    assert {path for path, _ in server.log} == {"/get?s=a|b", "/a%20%C3%A9.mp4?s=a|b{c}%2f"}
+
+
+@pytest.mark.parametrize("cache", ["simplecache", "filecache", "blockcache"])
+def test_fsspecs_caches_notice_a_file_of_another_size(server, tmp_path, cache):
+    options = {cache: {"cache_storage": str(tmp_path / "cache")}}
+    url = f"{cache}::{server.url('a.mp4')}"
+    clips.write(server.folder / "a.mp4", 5)
+    assert clips.numbers_of(va.VideoArray(url, storage_options=options)) == list(range(5))
+    clips.write(server.folder / "a.mp4", 9)
+    if cache == "blockcache":
+        with pytest.raises(va.VideoError, match="changed since fsspec cached"):
+            va.VideoArray(url, storage_options=options)
+    else:
+        assert clips.numbers_of(va.VideoArray(url, storage_options=options)) == list(range(9))
+
+
 def test_a_listing_is_still_a_folder(server):
     (server.folder / "index").write_text('<html><a href="clip.mp4">clip.mp4</a></html>')
     server.always = lambda name, *_: None if name else (302, {"Location": "/index"})
@@ -164,12 +197,15 @@ def test_a_server_that_does_not_tell_the_size(server, truth, as_large):
 
 @pytest.mark.parametrize("status", [429, 503])
 def test_retry_after_is_honoured_with_a_notice_up_to_a_limit(server, pauses, status, caplog):
-    server.fail(*[(status, {"Retry-After": "30"})] * 8)
+    server.fail(*[(status, {"Retry-After": "30"}), (status, {"Retry-After": "29.5"})] * 4)
     with pytest.warns(RuntimeWarning, match="Waiting for 30 s"), caplog.at_level(logging.INFO, "videoarray"):
         assert len(va.VideoArray(server.url("clip.mp4"))) == 120
     assert sum(pauses) == 240 and "waiting" in caplog.text and "scanning" in caplog.text
     server.reset()
-    server.always = (status, {"Retry-After": "Fri, 01 Jan 2100 00:00:00 GMT"})
+    server.always = (
+        status,
+        {"Retry-After": "Fri, 01 Jan 2100 00:00:00 " + ("GMT" if status == 429 else "-0000")},
+    )
     with pytest.raises(OSError, match="retry-after-seconds"):
         va.VideoArray(server.url("clip.mp4"))
     assert server.requests == 1

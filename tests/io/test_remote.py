@@ -213,7 +213,8 @@ def test_a_failure_while_demuxing_is_not_damage(heavy, noise):
 
 
 @pytest.mark.parametrize(
-    ("status", "error"), [(404, FileNotFoundError), (403, PermissionError), (400, OSError)]
+    ("status", "error"),
+    [(404, FileNotFoundError), (403, PermissionError), (400, PermissionError), (407, OSError)],
 )
 def test_refusals_are_not_retried(server, status, error):
     server.always = status

@@ -84,6 +84,27 @@ def test_nothing_in_the_middle_is_dropped(rig):
         va.VideoArray(rig, recover=True)
 
 
+def test_a_missing_or_short_segment_is_not_taken_for_a_surplus_at_the_end(rig):
+    clips.write(rig / "1.avi", 6, "mjpeg", pix_fmt="yuvj420p", first=10)
+    with pytest.raises(ValueError, match=r"1\.avi has 6 frames where others have 10"):
+        va.VideoArray(rig, timestamps=range(30), recover=True)
+    (rig / "1.avi").unlink()
+    with pytest.raises(ValueError, match=r"missing after .*0\.avi"):
+        va.VideoArray(rig, timestamps=range(30), recover=True)
+    with pytest.warns(va.DecodeWarning, match="last 1 of 21"):
+        va.VideoArray(rig, timestamps=range(21), recover=True)
+
+
+@pytest.mark.parametrize("dtype", ["f8", "i8", "M8[s]", "m8[s]"])
+def test_a_masked_timestamp_is_unknown(rig, dtype):
+    with pytest.raises(ValueError, match=r"timestamps\[4\] is nan"):
+        va.VideoArray(rig, timestamps=np.ma.array(np.arange(30).astype(dtype), mask=np.arange(30) == 4))
+
+
+def test_an_unknown_time_span_has_no_frame(clip):
+    assert va.VideoArray(clip).frame_at([pd.Timedelta(0), pd.NaT], missing="mask").tolist() == [0, None]
+
+
 def test_the_commands_report_every_file_and_go_on(rig, capsys):
     (rig / "3.avi").touch()
     for flags, status, verdict in (([], 2, "unreadable"), (["--recover"], 1, "damaged")):
@@ -111,6 +132,7 @@ def test_the_commands_report_every_file_and_go_on(rig, capsys):
         ("GOPR0007.MP4 GP010007.MP4 GOPR0008.MP4", "G???0007.MP4"),
         ("cam1_0.mp4 cam1_1.mp4 cam2_0.mp4 cam2_1.mp4", "cam1_*.mp4"),
         ("0_left.mp4 0_right.mp4 1_left.mp4", "*_left.mp4"),
+        ("cam1_10_00.mp4 cam1_11_00.mp4 cam2_10_01.mp4 cam2_11_01.mp4", "cam1_*_*.mp4"),
         ("cam1.mp4 cam2.mp4", "cam1.mp4"),
         ("GH011552.MP4 GH021552.MP4", None),
         ("msCam1.mp4 msCam2.mp4 msCam10.mp4", None),

@@ -9,6 +9,7 @@ from fractions import Fraction
 
 import av
 import clips
+import dask
 import dask.array as da
 import fsspec
 import numpy as np
@@ -207,6 +208,8 @@ def test_memory_does_not_grow_and_each_frame_is_decoded_once(long_gops, tmp_path
         ("a.mp4", FRAMES, {"codec": "h264", "lossless": True}, "cannot keep every bit"),
         ("a.webm", FRAMES, {"codec": "h264"}, "cannot hold"),
         ("a.mkv", FRAMES, {"fps": 2000}, "less than 0.001 s apart"),
+        ("a.avi", FRAMES, {"fps": 1001}, "at most 1000 fps"),
+        ("a.avi", FRAMES, {"fps": None, "times": TIMES["gaps"], "codec": "h264"}, "shift the gaps"),
         ("a.gif", FRAMES, {"fps": 60}, "less than 0.02 s apart"),
         ("a.txt", FRAMES, {}, "extension"),
     ],
@@ -250,6 +253,16 @@ def test_a_bucket(s3):
         write(url, FRAMES, fps=10, storage_options=s3.options)
 
 
+def through_zarr(video):
+    video.to_virtual_zarr(store := f"{video.segments[0].source}.zarr")
+    return xr.open_zarr(store)["frames"][:5]
+
+
+def through_an_open_file(video):
+    with open(video.segments[0].source, "rb") as file:
+        return va.imread(file)
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -258,6 +271,10 @@ def test_a_bucket(s3):
         lambda v, other: other - v.to_dask()[0],
         lambda v, other: (frame for frame in v),
         lambda v, other: (v[i] for i in range(9)),
+        lambda v, other: da.from_array(v, (10, -1, -1, -1)),
+        lambda v, other: da.from_delayed(dask.delayed(lambda: v[:5])(), (5, *v.shape[1:]), "u1"),
+        lambda v, other: through_zarr(v),
+        lambda v, other: through_an_open_file(v),
     ],
 )
 def test_it_is_never_one_of_the_inputs(clip, tmp_path, make):

@@ -19,7 +19,7 @@ from videoarray._inference.schedule import Call, run_tasks
 from videoarray._inference.tally import tally
 from videoarray._inference.task import Job
 from videoarray._inference.video_task import Bundle, Outcome, run_videos
-from videoarray._io.finding import Sources, find_files
+from videoarray._io.finding import Sources, find_videos
 from videoarray._io.zarr_stores import travels
 from videoarray._model.options import Options, StoreLike, check_options
 from videoarray._model.pieces import Piece
@@ -77,7 +77,7 @@ def map_videos(
 
     how, checked = Batching.checked(batch_size, (0, 0)), _checked(options, fps)
     check_arguments(func, setup, store, version, resume, overwrite)
-    places = find_files(sources, checked.storage_options)
+    places = find_videos(sources, checked.storage_options)
     fps = fps and float(fps)
     results = None
     keys = [key_of(place) for place in places]

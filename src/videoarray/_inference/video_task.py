@@ -3,6 +3,7 @@
 The frames of a long video, and the videos that a task has no time for, go back to the client as new tasks.
 """
 
+import errno
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -41,6 +42,7 @@ LONG_FRAMES = 256, 2048  # a longer video is split: the first in a job of few vi
 TASKS_OF_A_SMALL_JOB = 64
 OPENS_AHEAD = 8  # of remote videos
 BAD_FILE = (VideoError, ValueError, *LASTING)  # any other OSError is the network's or the disk's
+BAD_NAME = (errno.ELOOP, errno.ENAMETOOLONG)
 
 
 class Clip(NamedTuple):
@@ -186,7 +188,9 @@ def _opened(clip: Clip, bundle: Bundle) -> tuple[Outcome, Video | None, NDArray[
             id = identity.digest_of(content, own.origin, clip.key)[:20]
             entry = {"id": id, "content": content, "rows": len(frames), "cut_short": video.cut_short}
             missing = np.ones(len(frames), bool)
-    except BAD_FILE as error:
+    except (*BAD_FILE, OSError) as error:
+        if not isinstance(error, BAD_FILE) and getattr(error, "errno", None) not in BAD_NAME:
+            raise
         return Outcome(clip.key, None, error_text(error)), None, missing
     entry = entry | {
         "key": clip.key,

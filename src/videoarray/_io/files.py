@@ -238,7 +238,9 @@ def check_spared(inputs: Iterable[Place], output: Place) -> None:
 
 
 def _outermost(place: Place) -> Place:
-    """The file at the end of a chain of caches and archives."""
+    """The file at the end of a chain of caches and archives, or the one that bytes were read from."""
+    if isinstance(place.holder, bytes) and "path" in place.options:
+        return Place(place.options["path"], True)
     return place if place.local else Place.parse(place.url.split("::")[-1], {})
 
 

@@ -42,11 +42,16 @@ def find_segments(source: Sources, storage_options: Mapping[str, Any]) -> list[P
 
 
 def find_files(source: Sources, storage_options: Mapping[str, Any]) -> list[Place]:
-    """Files that are each a video of their own."""
+    """The files of one video, whatever their order."""
     return [place for places in _find(source, storage_options) for place in places]
 
 
-def _find(source: Sources, storage_options: Mapping[str, Any]) -> list[list[Place]]:
+def find_videos(source: Sources, storage_options: Mapping[str, Any]) -> list[Place]:
+    """Videos of every kind that stand alone. A broken link or a missing item of a list is one too."""
+    return [place for places in _find(source, storage_options, apart=True) for place in places]
+
+
+def _find(source: Sources, storage_options: Mapping[str, Any], apart: bool = False) -> list[list[Place]]:
     """What each item of the source stands for."""
     one = isinstance(source, str | os.PathLike) or _is_content(source) or not isinstance(source, Iterable)
     items: list[Any] = [source] if one else list(source)  # type: ignore[arg-type]
@@ -61,7 +66,9 @@ def _find(source: Sources, storage_options: Mapping[str, Any]) -> list[list[Plac
         if isinstance(item, str | os.PathLike) and not os.fspath(item):
             raise FileNotFoundError("the path of the video is empty")
     return [
-        [_in_memory(item)] if _is_content(item) else _expand(Place.parse(item, storage_options))
+        [_in_memory(item)]
+        if _is_content(item)
+        else _expand(Place.parse(item, storage_options), apart, len(items) > 1)
         for item in items
     ]
 
@@ -86,32 +93,38 @@ def _in_memory(source: Any) -> Place:
             file.seek(position)
     digest = digest_of(data := bytes(source))
     basename = re.split(r"[/\\]", name.partition("?")[0])[-1] if isinstance(name, str) else ""
-    return Place(f"bytes://{digest[:12]}/{basename}".rstrip("/"), False, {}, digest, data)
+    origin = {"path": os.path.abspath(name)} if isinstance(name, str) and os.path.isfile(name) else {}
+    return Place(f"bytes://{digest[:12]}/{basename}".rstrip("/"), False, origin, digest, data)
 
 
-def _expand(place: Place) -> list[Place]:
-    found = _expand_local(place) if place.local else _expand_remote(place)
+def _expand(place: Place, apart: bool, is_one_of_many: bool) -> list[Place]:
+    found = _expand_local(place, apart) if place.local else _expand_remote(place, apart)
+    if not found and apart and is_one_of_many:
+        return [place]
     if not found:
         problem = "No video file in this folder or matching this pattern"
         raise FileNotFoundError(errno.ENOENT, problem, place.name)
     return sorted(found, key=orders.natural_key)
 
 
-def _expand_local(place: Place) -> list[Place]:
+def _expand_local(place: Place, apart: bool) -> list[Place]:
+    def is_file(path: str) -> bool:
+        return os.path.isfile(path) or (apart and not os.path.exists(path))
+
     if os.path.isdir(place.url):
         paths = [(place / name).url for name in os.listdir(place.url)]
-        return [Place(path, True) for path in _videos_among(paths, os.path.isfile)]
+        return [Place(path, True) for path in _videos_among(paths, apart, is_file)]
     if os.path.lexists(place.url) or not glob.has_magic(place.url):
         return [place]
     root = os.path.dirname(place.url)
     while not os.path.isdir(root):  # brackets in the name of an existing folder are no pattern
         root = os.path.dirname(root)
     matches = glob.glob(os.path.relpath(place.url, root), root_dir=root, recursive=True)
-    paths = [path for match in matches if os.path.isfile(path := os.path.join(root, match))]
-    return [Place(path, True) for path in _prefer_videos(paths)]
+    paths = [path for match in matches if is_file(path := os.path.join(root, match))]
+    return [Place(path, True) for path in _prefer_videos(paths, apart)]
 
 
-def _expand_remote(place: Place) -> list[Place]:
+def _expand_remote(place: Place, apart: bool) -> list[Place]:
     path = place.connect()[1]
     web = re.search(r"https?://", place.url.split("::")[-1]) and path.startswith("http")
     pattern = "*" in path.split("?")[0] if web else glob.has_magic(path)
@@ -125,14 +138,14 @@ def _expand_remote(place: Place) -> list[Place]:
 
     if pattern and not ask("isfile"):
         paths = _prefer_videos(
-            [name for name, info in ask("glob", detail=True).items() if info["type"] == "file"]
+            [name for name, info in ask("glob", detail=True).items() if info["type"] == "file"], apart
         )
     elif (
         _is_web_folder(place)
         if web
-        else place.name.endswith("/") or (not _videos_among([path]) and ask("isdir"))
+        else place.name.endswith("/") or (not _videos_among([path], apart) and ask("isdir"))
     ):
-        paths = _videos_among(ask("ls", detail=False))
+        paths = _videos_among([info["name"] for info in ask("ls", detail=True)], apart)
     else:
         return [place]
     return [_sibling(place, found) for found in paths]
@@ -166,18 +179,16 @@ def _sibling(place: Place, path: str) -> Place:
     return place.edited(lambda _: path.split("://")[-1])
 
 
-def _prefer_videos(paths: list[str]) -> list[str]:
+def _prefer_videos(paths: list[str], apart: bool) -> list[str]:
     """The videos among the paths, if there are any: a pattern like ``rig/*`` also matches a CSV of times."""
-    return _videos_among(paths) or paths
+    return _videos_among(paths, apart) or paths
 
 
-def _videos_among(paths: list[str], is_file: Callable[[str], bool] = bool) -> list[str]:
+def _videos_among(paths: list[str], apart: bool, is_file: Callable[[str], bool] = bool) -> list[str]:
+    """Those of the commonest kinds that are there, or of all kinds if the videos stand `apart`."""
     shown = [path for path in paths if not os.path.basename(path).startswith(".")]
-    kinds = (VIDEO_EXTENSIONS, RARE_EXTENSIONS, ANIMATION_EXTENSIONS)
-    return next(
-        filter(
-            None,
-            ([path for path in shown if path.lower().endswith(kind) and is_file(path)] for kind in kinds),
-        ),
-        [],
-    )
+    kinds = [VIDEO_EXTENSIONS, RARE_EXTENSIONS, ANIMATION_EXTENSIONS]
+    for extensions in [sum(kinds, ())] if apart else kinds:
+        if found := [path for path in shown if path.lower().endswith(extensions) and is_file(path)]:
+            return found
+    return []

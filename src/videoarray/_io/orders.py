@@ -51,7 +51,8 @@ def interleaved(places: list[Place]) -> str | None:
             )
     # Series overlap if a number of one comes again in another. Single files may just be named one by one.
     numbers = [number for own in series.values() for number in own if number]
-    if len(set(numbers)) == len(numbers) or (
+    cameras = sum(len(own) > 1 for glob, own in series.items() if CAMERA.search(glob))
+    if (len(set(numbers)) == len(numbers) and cameras < 2) or (
         max(map(len, series.values())) == 1 and GOPRO.fullmatch(places[0].basename)
     ):
         return None
@@ -66,3 +67,18 @@ def interleaved(places: list[Place]) -> str | None:
 def _pattern(name: str) -> str:
     """The name as a glob for any numbers. One in the extension, as in mp4, stays."""
     return re.sub(r"\d+(?=.*\.)", "*", name)
+
+
+def skipped(places: list[Place]) -> Place | None:
+    """The first file after which the numbers in the names, which count by one, leave some out."""
+    if len({_pattern(place.name) for place in places}) > 1:
+        return None
+    columns = zip(*(map(int, re.findall(r"\d+(?=.*\.)", place.name)) for place in places), strict=False)
+    varying = [numbers for numbers in columns if len(set(numbers)) > 1]
+    if len(varying) != 1:
+        return None
+    steps = [after - before for before, after in pairwise(varying[0])]
+    counts_by_one = min(steps) == 1 or varying[0][-1] < 10
+    return next(
+        (place for place, step in zip(places, steps, strict=False) if step > 1 and counts_by_one), None
+    )

@@ -133,7 +133,12 @@ class Place:
 
         def attempt() -> T:
             with self.in_use() as (filesystem, path):
-                return action(filesystem, path)
+                answer = action(filesystem, path)
+                # fsspec's `exists` and `glob` take a dropped connection for an absent file.
+                is_in_doubt = answer is not None and self.protocol in connections.SESSIONS
+                if is_in_doubt and not connections.is_alive(filesystem):
+                    raise ConnectionResetError
+                return answer
 
         return self.retry(attempt)
 

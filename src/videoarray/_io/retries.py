@@ -63,7 +63,7 @@ def raise_for_status(status: int, headers: Mapping[str, str] | None = None) -> N
     """Raise the error by which `with_retries` knows whether an HTTP failure may pass."""
     if status in (404, 410):
         raise FileNotFoundError
-    if status in (401, 403):
+    if 400 <= status < 500 and status not in (407, 408, 416, 429):  # the first is the proxy's doing
         raise PermissionError(f"the server refused access (HTTP {status})")
     if status in (429, 503) and (seconds := _seconds_in((headers or {}).get("Retry-After", ""))) > 0:
         raise Throttled(status, seconds)
@@ -73,9 +73,10 @@ def raise_for_status(status: int, headers: Mapping[str, str] | None = None) -> N
 
 def _seconds_in(retry_after: str) -> float:
     with contextlib.suppress(ValueError, TypeError):
-        if retry_after.strip().isdecimal():
+        if retry_after.strip().replace(".", "", 1).isdecimal():
             return float(retry_after)
-        return (parsedate_to_datetime(retry_after) - datetime.now(UTC)).total_seconds()
+        date = parsedate_to_datetime(retry_after)
+        return (date.replace(tzinfo=date.tzinfo or UTC) - datetime.now(UTC)).total_seconds()
     return 0
 
 

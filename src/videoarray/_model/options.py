@@ -140,6 +140,8 @@ def rising_times(
         found = f"an array of {given.dtype} with shape {given.shape}"
         raise ValueError(f"{name} must be one number of seconds or one date a frame, not {found}")
     times = given.astype(np.float64)
+    if np.ma.isMaskedArray(timestamps):
+        times[np.ma.getmaskarray(timestamps)] = np.nan
     known = times[: np.flatnonzero(np.isfinite(times)).max(initial=0) + 1]
     if (unknown := np.flatnonzero(~np.isfinite(known if recover else times))).size:
         remedy = (

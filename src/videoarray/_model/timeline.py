@@ -76,9 +76,14 @@ def in_seconds(moments: ArrayLike, first_date: dates.FirstDate | None) -> tuple[
     given = np.asarray(moments)
     objects = list(given.flat) if given.dtype.kind == "O" else []
     if any(are_spans := [isinstance(item, datetime.timedelta | np.timedelta64) for item in objects]):
-        if not all(are_spans):
+        if not all(is_span or item != item for is_span, item in zip(are_spans, objects, strict=True)):
             raise TypeError("times must be all seconds or all time spans, not a mixture")
-        spans = [getattr(item, "asm8", None) or np.timedelta64(item) for item in objects]  # pandas has ns
+        spans = [  # pandas has nanoseconds, and its NaT is a date
+            np.timedelta64("NaT", "s")
+            if item != item
+            else getattr(item, "asm8", None) or np.timedelta64(item)
+            for item in objects
+        ]
         given = np.array(spans).reshape(given.shape)
     if dates.are_dates(given):
         if not first_date:

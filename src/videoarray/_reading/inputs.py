@@ -11,7 +11,7 @@ _watcher: ContextVar[Callable[[Reader], None] | None] = ContextVar("watcher", de
 
 @contextlib.contextmanager
 def watched(watcher: Callable[[Reader], None]) -> Iterator[None]:
-    """In this thread, show `watcher` each reader that is used."""
+    """In this context, show `watcher` each reader that is used."""
     before = _watcher.set(watcher)
     try:
         yield

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from videoarray._decoding.stream import Stream
+from videoarray._io import orders
 from videoarray._model.errors import VideoError
 from videoarray._model.index import Floats
 from videoarray._model.wording import frame_ranges
@@ -35,9 +36,10 @@ def matched(
     notes = []
     if len(given) != length or len(times) != length:
         problem = f"{name}: there are {len(times)} timestamps for {length} frames"
-        if cut := [stream.source.place for stream in streams[:-1] if stream.index.header.cut_short]:
+        if hole := _hole(streams, len(times) - length):
             raise ValueError(
-                f"{problem}, and {cut[0]} is cut short, so recover=True cannot tell which belong together."
+                f"{problem}, and {hole}, so recover=True cannot tell which belong together. Pass the "
+                "timestamps of just the frames that are there."
             )
         if not recover or not len(times):
             raise ValueError(
@@ -56,6 +58,21 @@ def matched(
     if len(moved := np.flatnonzero(spread != times[:length])):
         notes.append(f"The timestamps of {frame_ranges(moved)} repeated the one before, and were spread.")
     return spread, notes, bool(len(moved))
+
+
+def _hole(streams: Sequence[Stream], surplus: int) -> str | None:
+    """A sign that frames were lost before the last segment, where `surplus` timestamps have no frame."""
+    *inner, _ = streams
+    lengths = [len(stream.index) for stream in streams]
+    is_full_length_known = lengths.count(full := max(lengths)) > 1
+    for stream, length in zip(inner, lengths, strict=False):
+        if stream.index.header.cut_short:
+            return f"{stream.source.place} is cut short"
+        if is_full_length_known and 0 < full - length <= surplus:
+            return f"{stream.source.place} has {length} frames where others have {full}"
+    if inner and surplus >= min(lengths[:-1]) and (last := orders.skipped([s.source.place for s in streams])):
+        return f"a file seems to be missing after {last}"
+    return None
 
 
 def _spread(times: Floats) -> Floats:

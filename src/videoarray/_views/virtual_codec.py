@@ -24,7 +24,7 @@ from videoarray._model.identity import token_of
 from videoarray._model.options import Pixels
 from videoarray._pickled import stable
 from videoarray._planning.selecting import Selection
-from videoarray._reading import arrays
+from videoarray._reading import arrays, inputs
 from videoarray._reading.frame_reader import Reader
 from videoarray._runtime.forking import after_fork
 from videoarray._runtime.limits import all_cores
@@ -120,6 +120,7 @@ class FramesCodec(ArrayBytesCodec, ArrayBytesCodecPartialDecodeMixin, ArrayBytes
         except Exception:
             _opening.pop(key, None)
             raise
+        inputs.note(reader)
         return reader
 
     async def _decode_single(self, chunk_data: Any, chunk_spec: Any) -> NoReturn:

@@ -9,7 +9,6 @@ from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
 from videoarray._runtime.forking import leak_in_children
-from videoarray._runtime.limits import cores, current_worker, limit
 from videoarray._runtime.log import warn_at_caller
 from videoarray._writing.settings import Settings
 
@@ -37,9 +36,7 @@ def configure(context: Any, settings: Settings) -> None:
         context.colorspace, context.color_range = tags
         context.color_primaries = context.color_trc = BT709
     context.thread_type = "AUTO"
-    context.thread_count = limit(
-        "threads", 1 if cores() == 1 or current_worker() else min(16, cores() * 3 // 2)
-    )
+    context.thread_count = settings.threads
 
 
 def _tags(settings: Settings) -> tuple[int, int] | None:

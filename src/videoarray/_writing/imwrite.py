@@ -1,6 +1,7 @@
 """`imwrite`: check the arguments, choose the settings, and encode here or on the cluster."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sized
+from dataclasses import replace
 from fractions import Fraction
 from functools import cache
 from itertools import chain
@@ -19,6 +20,7 @@ from videoarray._model.options import PathLike
 from videoarray._model.wording import printable
 from videoarray._reading import inputs
 from videoarray._runtime.cluster import scheduler
+from videoarray._runtime.limits import cores, current_worker, limit
 from videoarray._runtime.log import warn_at_caller
 from videoarray._runtime.progress import progress_bar
 from videoarray._writing import target as targets
@@ -26,6 +28,8 @@ from videoarray._writing.encoder import Encoder, warn_of_lost_alpha
 from videoarray._writing.muxer import Muxer, muxing
 from videoarray._writing.settings import Settings, checked_request, settings_for
 from videoarray._writing.timing import Timing
+
+MOST_THREADS = 16
 
 
 def imwrite(
@@ -85,6 +89,8 @@ def imwrite(
     with targets.staged(place, overwrite) as path, inputs.watched(spare):
         source, shape, dtype = _described(footage.frames)
         settings = settings_for(request, shape, dtype, timing.rate, _aspect_ratio(owner))
+        source, client = _with_client(source, settings)
+        settings = replace(settings, threads=_threads(alone=not (client or current_worker())))
         if settings.size != shape[:2]:
             warn_at_caller(
                 f"{settings.pixel_format} needs even sizes, so the last row or column is repeated: frames "
@@ -97,7 +103,7 @@ def imwrite(
             muxing(path, settings, timing) as muxer,
             progress_bar(label, length, disable=not progress) as bar,
         ):
-            _check_count(_encode(source, muxer, settings, timing, bar), timing)
+            _check_count(_encode(source, client, muxer, settings, timing, bar), timing)
 
 
 def _length_of(frames: Any) -> int | None:
@@ -148,16 +154,28 @@ def _aspect_ratio(owner: VideoArray | None) -> Fraction:
     return 1 / ratio if owner._video.reader.converters[0].transpose else ratio
 
 
-def _encode(frames: Any, muxer: Muxer, settings: Settings, timing: Timing, bar: Any) -> int:
-    """Gives the number of frames."""
-    client, lost_alpha = (
-        scheduler()[0] if settings.codec != "gif" else None,
-        False,
-    )  # a GIF's packets cannot be joined
+def _is_lazy(frames: Any) -> bool:
+    return hasattr(frames, "chunksize") and is_dask_collection(frames)
+
+
+def _with_client(frames: Any, settings: Settings) -> tuple[Any, Any]:
+    """The frames, and the active client if its workers can encode them. A GIF's packets cannot be joined."""
+    client = scheduler()[0] if settings.codec != "gif" else None
     frames = frames.to_dask() if client and isinstance(frames, VideoArray) else frames
-    if is_lazy := hasattr(frames, "chunksize") and is_dask_collection(frames):
+    return frames, client if _is_lazy(frames) else None
+
+
+def _threads(alone: bool) -> int:
+    """An encoder that has the machine to itself gets as many threads as x264 would take."""
+    return limit("threads", min(MOST_THREADS, cores() * 3 // 2) if alone else 1)
+
+
+def _encode(frames: Any, client: Any, muxer: Muxer, settings: Settings, timing: Timing, bar: Any) -> int:
+    """Gives the number of frames."""
+    lost_alpha = False
+    if is_lazy := _is_lazy(frames):
         from videoarray._writing import slabs  # dask.array takes long to import
-    if is_lazy and client:
+    if client:
         for chunk in slabs.encoded(frames, client, settings, muxer.context.flags):
             muxer.write_chunk(chunk)
             bar.update(len(chunk.packets))

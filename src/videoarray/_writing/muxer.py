@@ -12,6 +12,7 @@ from videoarray._writing.settings import Settings
 from videoarray._writing.timing import Timing
 
 REORDERING = 2  # x264 and x265 show a picture at most so many places after they code it
+READ_LATE = ("libx26", "mpeg1", "mpeg2")  # from an AVI, each picture gets the time of a later one
 
 
 class Muxer:
@@ -19,6 +20,11 @@ class Muxer:
 
     def __init__(self, container: Any, settings: Settings, timing: Timing) -> None:
         self._container, self._timing, self.count = container, timing, 0
+        if settings.container == "avi" and settings.codec.startswith(READ_LATE) and timing.has_gaps:
+            raise ValueError(
+                f"FFmpeg would shift the gaps in time of {settings.codec} in .avi. Leave codec out, or write "
+                f".mp4."
+            )
         self._stream = container.add_stream(settings.codec, settings.rate)
         self.context = self._stream.codec_context
         configure(self.context, settings)

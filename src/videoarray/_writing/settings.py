@@ -48,7 +48,7 @@ LAYOUTS = {
 OPTIONS = {
     "libx264": {"x264-params": "stitchable=1:scenecut=0"},  # so that workers' streams can be joined
     "libx264rgb": {"x264-params": "stitchable=1:scenecut=0"},
-    "libx265": {"x265-params": "log-level=none:open-gop=0:scenecut=0"},
+    "libx265": {"x265-params": "log-level=none:info=0:open-gop=0:scenecut=0"},
     "libvpx-vp9": {"cpu-used": "4", "row-mt": "1"},
     "libvpx": {"b": "50M"},  # its crf works under a cap
     "gif": {"gifflags": "0"},  # each frame has its own palette, so none can be coded as a change
@@ -86,6 +86,7 @@ class Settings:
     rate: Fraction
     gop: int
     aspect_ratio: Fraction
+    threads: int = 1  # some headers depend on it, so the client and all workers must have the same
 
 
 def checked_request(name: str, codec: object, crf: Any, lossless: object, gop: object) -> Request:

@@ -3,13 +3,16 @@
 import math
 from collections import deque
 from collections.abc import Iterator
+from contextvars import copy_context
 from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 from dask.base import compute
 from dask.delayed import delayed
+from dask.highlevelgraph import MaterializedLayer
 
+from videoarray._array import VideoArray
 from videoarray._io.place import Place
 from videoarray._planning.runs import split
 from videoarray._runtime.look_ahead import LookAhead
@@ -24,7 +27,12 @@ BLOCKS_A_THREAD = 2  # in a slab for a cluster, of which two are under way
 
 def places_of(array: Any) -> list[Place]:
     """The videos that an array reads."""
-    return [stream.source.place for reader in readers_in(array.dask) for stream in reader.streams]
+    places = [stream.source.place for reader in readers_in(array.dask) for stream in reader.streams]
+    for layer in getattr(array.dask, "layers", {}).values():
+        for value in layer.values() if isinstance(layer, MaterializedLayer) else ():
+            if isinstance(video := getattr(value, "value", value), VideoArray):  # as `from_array` keeps it
+                places += video._places
+    return places
 
 
 def computed(array: Any) -> Iterator[Any]:
@@ -33,7 +41,8 @@ def computed(array: Any) -> Iterator[Any]:
     starts = np.cumsum([0, *array.chunks[0]])
     # Only an array that knows its frames can give a part of a block for less than all of it.
     edges = split(range(len(array)), starts, rows, rows if recipe_of(array) else np.inf)
-    slabs = (compute(*_blocks(slab)) for slab in _slabs(array, edges.tolist(), rows))
+    context = copy_context()  # in which the caller watches for its inputs
+    slabs = (context.run(compute, *_blocks(slab)) for slab in _slabs(array, edges.tolist(), rows))
     for blocks in LookAhead([slabs], 1, 0):
         yield from chain.from_iterable(blocks)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -23,7 +24,11 @@ def check_free(place: Place, overwrite: bool) -> None:
 
 def _exists(filesystem: Any, path: str) -> bool:
     refresh(filesystem, path)
-    return bool(filesystem.exists(path))
+    try:
+        filesystem.info(path)  # `exists` would take any failure for a no
+    except FileNotFoundError:
+        return False
+    return True
 
 
 @contextlib.contextmanager
@@ -40,6 +45,8 @@ def staged(place: Place, overwrite: bool) -> Iterator[str]:
         if place.local:
             with open(path, "rb+") as file:
                 os.fsync(file.fileno())
+            with contextlib.suppress(OSError):  # if there is a file to replace, and the disk has modes
+                shutil.copymode(final, path)
             os.replace(path, final)
         else:
             place.call(lambda filesystem, target: _upload(filesystem, path, target, name))

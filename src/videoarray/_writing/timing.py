@@ -15,6 +15,7 @@ CLOCKS = {"matroska": Fraction(1, 1000), "webm": Fraction(1, 1000), "gif": Fract
 LEAST_TICKS = {"gif": 2}  # players show a shorter frame of a GIF for a tenth of a second
 EXACT_SECONDS, ROUNDED_SECONDS = 1e-6, 1.001e-3  # the second is what a clock of milliseconds does to a rate
 MOST_AVI_GAP, MOST_TICKS = 60_000, 2**31 // 4  # FFmpeg's limits for one step
+MOST_AVI_RATE = 1000
 
 
 class Timing:
@@ -48,6 +49,10 @@ class Timing:
     def count(self) -> int | None:
         return None if self._ticks is None else len(self._ticks)
 
+    @property
+    def has_gaps(self) -> bool:
+        return self._ticks is not None and len(np.unique(np.diff(self._ticks))) > 1
+
     def ticks(self, frame: int) -> int:
         """A frame's time. Before the first and after the last, the usual step goes on."""
         step = 1 / (self.rate * self.tick)
@@ -76,6 +81,8 @@ class Timing:
         self._check(self._ticks)
 
     def _check(self, ticks: Ints) -> None:
+        if self._container == "avi" and self.rate > MOST_AVI_RATE:
+            raise ValueError(f".avi holds at most {MOST_AVI_RATE} fps. Write .mp4, or pass a lower fps=.")
         steps, least = np.diff(ticks), LEAST_TICKS.get(self._container, 1)
         if (steps < least).any():
             raise ValueError(

@@ -1,12 +1,10 @@
 """fsspec's filesystems: the options that they are made with, and which may serve several threads."""
 
 import contextlib
-import re
 import threading
 import weakref
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import quote
 from urllib.request import getproxies
 
 import fsspec
@@ -42,10 +40,15 @@ def connect(url: str, given: Mapping[str, Any]) -> tuple[Any, str]:
         if protocol in ("s3", "s3a") and len(links) == 1:
             own.setdefault("use_listings_cache", False)  # other processes write to the same stores
         elif protocol in ("http", "https"):
-            # A signature covers the URL as it is spelled, so only what no URL may hold is escaped.
-            links[at] = re.sub(r"%(?![0-9A-Fa-f]{2})", "%25", quote(link, safe="%/:=&?~#+!$,;'@()*[]"))
+            from videoarray._io.remote import spelling  # aiohttp takes long to import
+
+            links[at] = spelling.escaped(link)
             own.setdefault("encoded", True)
-            usual = {"requote_redirect_url": False, "trust_env": bool(getproxies().keys() - {"no"})}
+            usual = {
+                "requote_redirect_url": False,
+                "request_class": spelling.Request,
+                "trust_env": bool(getproxies().keys() - {"no"}),
+            }
             own["client_kwargs"] = usual | (own.get("client_kwargs") or {})
             options |= {protocol: own} if len(links) > 1 else {}
     filesystem, path = fsspec.core.url_to_fs("::".join(links), **options)

@@ -107,7 +107,9 @@ class HttpFile:
             except Exception:
                 self._target = None
                 raise
-            if response.status < 400 or response.status in (416, 429, 503):
+            is_a_page = response.status == 200 and "Range" in headers and self._has_ranges  # such as a login
+            must_wait = response.status == 429 or "Retry-After" in response.headers
+            if must_wait or response.status == 416 or (response.status < 400 and not is_a_page):
                 return response
             response.release()
         response = await session.get(url, headers=headers, **settings)

@@ -13,6 +13,7 @@ from videoarray._io.place import Place
 from videoarray._io.remote import s3
 from videoarray._io.remote.connections import refresh, turn
 from videoarray._io.remote.http import HttpFile, Reply
+from videoarray._model.errors import VideoError
 from videoarray._model.identity import LATER_VERSION
 from videoarray._runtime.forking import after_fork
 
@@ -152,9 +153,13 @@ class _CopiedFile(_File):
                 size = file.seek(0, os.SEEK_END)
                 file.seek(start)
                 data = file.read(stop - start)
-            is_whole_copy = self._place.protocol in _FILE_CACHES and not self._filesystem.compression
-            if is_whole_copy and size != self._size:
+            if size != self._size and not self._filesystem.compression:
                 if self._filesystem.size(self._path) not in (None, size):
+                    if self._place.protocol in _BLOCK_CACHES:  # which cannot forget just one file
+                        raise VideoError(
+                            f"{self._place}: the file has changed since fsspec cached its blocks. Delete "
+                            f"{self._filesystem.storage[-1]} and start again, or use simplecache::."
+                        )
                     os.remove(file.name)
                     raise OSError("the local copy is incomplete or out of date")
                 self._size = size
