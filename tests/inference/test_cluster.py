@@ -204,6 +204,13 @@ def test_workers_encode_and_the_client_joins_their_packets(client, clip, truth, 
     assert "lossless" not in name or np.array_equal(clips.play(path), truth)
 
 
+def test_a_job_takes_an_operand_that_lies_on_the_cluster(client, clip, truth):
+    x = va.imread(clip, chunks=12)
+    peaks = x.max(axis=(1, 2, 3), keepdims=True).persist()
+    found = va.map_frames(lambda batch: batch[:, 0, 0], x / peaks, progress=False)["result"]
+    np.testing.assert_array_equal(found, truth[:, 0, 0] / truth.max(axis=(1, 2, 3))[:, None])
+
+
 def test_a_ten_hour_video_has_a_small_graph_and_smaller_tasks(client, tmp_path):
     gop = clips.write(tmp_path / "gop.mp4", 250, gop=250, size=(16, 16), params="qp=51")
     video = va.VideoArray(clips.remux(gop, tmp_path / "day.mp4", repeats=4320))

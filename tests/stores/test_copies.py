@@ -189,3 +189,28 @@ def test_files_that_look_alike_each_keep_an_index_in_one_folder(originals, tmp_p
     for _ in range(2):
         va.VideoArray(paths, index=tmp_path / "indexes")
     assert len(counts.scans) == 2
+
+
+PROCESSED = {
+    "differences": lambda x: x[:10] / 1 - x[10:20],
+    "a frame": lambda x: x[:10] / 1 - x[15],
+    "a lazy background": lambda x: x[:10] - x[10:20].mean(axis=0),
+}
+
+
+@pytest.mark.parametrize("name", PROCESSED)
+def test_a_processed_array_is_known_by_all_the_frames_that_it_uses(video, tmp_path, name):
+    def job(func, path, process=PROCESSED[name]):
+        array = process(va.imread(path))
+        return va.map_frames(func, array, path.parent / "out.zarr", resume=True, progress=False)["result"]
+
+    done = job(sums, video)
+    copy = shutil.copytree(video.parent, tmp_path / "copy", copy_function=shutil.copy) / video.name
+    assert_array_equal(job(lambda batch: 1 / 0, copy), done)
+    with pytest.raises(ValueError, match="same operations and operands"):
+        job(sums, copy, lambda x: x[:10] - x[10:20].max(axis=0) / 1)
+    data = bytearray(copy.read_bytes())
+    data[sum(clips.packet_spans(copy)[15]) // 2] ^= 1
+    (edited := copy.with_stem("edited")).write_bytes(data)
+    with pytest.raises(ValueError, match="cannot resume"):
+        job(sums, edited)

@@ -110,6 +110,23 @@ def test_trials_by_lags_read_those_frames_alone(clip, truth, converted, chunks):
     np.testing.assert_array_equal(frames.isel(time=(times * 30).round().astype(int), y=3), truth[numbers, 3])
 
 
+@pytest.mark.parametrize(
+    "operation",
+    [
+        lambda x: np.isclose(x, BACKGROUND, atol=np.array([10, 20, 30.0]))[5:9],
+        lambda x: np.einsum("thwc,t->thw", x, GAINS.tolist())[7],
+        lambda x: np.concatenate([x[:, 0, :, 0], [[n] for n in range(120)]], 1)[7],
+        lambda x: np.diff(x[:, 0, :, 0], axis=1, prepend=[[n] for n in range(120)])[7],
+        lambda x: x[3, :, np.array([[1, 2], [5, 0]])],
+        lambda x: x[:9, np.array([[1, 2], [5, 0]]), :, 1],
+    ],
+)
+def test_lists_tolerances_and_tables_are_as_in_numpy(clip, truth, operation):
+    found = operation(va.imread(clip, chunks=12)).compute()
+    assert type(found) is np.ndarray
+    np.testing.assert_array_equal(found, operation(truth), strict=True)
+
+
 def test_the_memory_guard_covers_derived_arrays(clip, counts):
     x = va.imread(clip)
     counts.packets.clear()

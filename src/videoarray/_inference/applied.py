@@ -24,7 +24,7 @@ from videoarray._pickled import stable
 from videoarray._planning.selecting import Frames, Selection, as_array, picked, slice_of
 from videoarray._reading.frame_reader import task_name
 from videoarray._views.frame_array import with_recipe
-from videoarray._views.recipes import Recipe, Replay, recipe_of, signature_of
+from videoarray._views.recipes import Recipe, Replay, Signer, recipe_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,9 +54,9 @@ class _Applied:
         owner, frames = self._source.origin
         return owner, picked(frames, self.rows)
 
-    def signature(self, known: dict[str, str]) -> str:
+    def signature(self, signer: Signer) -> str:
         rows = as_array(self.rows).astype("<i8").tobytes()
-        return digest_of(signature_of(self.array, known), self.batching.overlap, self.kind[1:3], rows)
+        return digest_of(signer.of(self.array), self.batching.overlap, self.kind[1:3], rows)
 
     def select(self, replay: Replay) -> Any:
         rows = self.rows[replay.rows] if isinstance(replay.rows, slice) else picked(self.rows, replay.rows)

@@ -1,14 +1,17 @@
 """What a job runs over, as rows that can be cut into tasks: a video, or a processed array."""
 
+import sys
 from typing import Any
 
 import dask
 import numpy as np
+from dask.task_spec import DataNode
 
 from videoarray import _footage
 from videoarray._inference.batching import Batching
 from videoarray._inference.feeds import Feed, GraphFeed, VideoFeed
 from videoarray._model.index import Ints
+from videoarray._model.lazy import cached_property
 from videoarray._planning.selecting import Frames, as_array, picked
 from videoarray._reading.excerpt import Excerpt
 from videoarray._reading.opened_video import Video
@@ -33,12 +36,16 @@ class Processed:
     """A dask array made from a video frame by frame. `frames` has the video's number for each row."""
 
     def __init__(self, video: Video, array: Any, frames: Frames) -> None:
-        from videoarray._views.recipes import signature_of
+        self.video, self.chosen, self.frames, self._array = video, range(len(array)), frames, array
+        self._constants: dict[str, Any] = {}  # such as a background, which is computed once for all tasks
+
+    @cached_property
+    def signature(self) -> str:
+        from videoarray._views.recipes import ALL, Replay, Signer
         from videoarray._views.selections import own_frames
 
-        self.video, self.chosen, self.frames = video, range(len(array)), frames
-        self.signature, self._array = signature_of(array, {"own": own_frames(video.reader, frames)}), array
-        self._constants: dict[str, Any] = {}  # such as a background, which is computed once for all tasks
+        own = own_frames(self.video.reader, self.frames)
+        return Signer(own, Replay(ALL, None, self._constants)).of(self._array)
 
     def gop_starts(self) -> Ints:
         gops = self.video.reader.safe_keyframes.searchsorted(as_array(self.frames), "right")
@@ -53,11 +60,19 @@ class Processed:
         array = array.rechunk(dict.fromkeys(range(1, array.ndim), -1))
         keys = [(array.name, block, *[0] * (array.ndim - 1)) for block in range(array.numblocks[0])]
         with dask.config.set({"optimization.fuse.active": True}):  # which also makes every task callable
-            graph = array.__dask_optimize__(array.dask, keys)
+            graph = dict(array.__dask_optimize__(array.dask, keys))
+        graph |= _persisted(array, graph)
         frames = frames_of(self, needed)
         return GraphFeed(
-            dict(graph), keys, needed, Excerpt(self.video.reader, int(frames.min()), int(frames.max()))
+            graph, keys, needed, Excerpt(self.video.reader, int(frames.min()), int(frames.max()))
         )
+
+
+def _persisted(array: Any, graph: dict[Any, Any]) -> dict[Any, Any]:
+    """The blocks of operands that lie on a cluster, fetched for a task that runs its graph alone."""
+    futures = sys.modules["distributed"].futures_of(array) if "distributed" in sys.modules else []
+    needed = {key for task in graph.values() for key in getattr(task, "dependencies", ())} if futures else ()
+    return {future.key: DataNode(future.key, future.result()) for future in futures if future.key in needed}
 
 
 Subject = Whole | Processed

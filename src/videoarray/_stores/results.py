@@ -125,6 +125,8 @@ class ResultStore:
             )
         elif term == "video":
             remedy = "This one's bytes differ. Call with the original or a copy of it, or give a new place."
+        elif term == "selection of frames":
+            remedy = f"A processed array must also have the same operations and operands. {remedy}"
         elif term in ("version", "fps", "function"):
             remedy = f"That was {self.record['job'].get(term, self.function)!r}. {remedy}"
         return ValueError(

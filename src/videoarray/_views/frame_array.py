@@ -23,7 +23,7 @@ from videoarray._planning import absent
 from videoarray._planning.selecting import Frames, normalise, slice_of
 from videoarray._runtime.memory import check_fits
 from videoarray._views import time_axes
-from videoarray._views.recipes import ALL, Recipe, Replay, recipe_of, signature_of
+from videoarray._views.recipes import ALL, Recipe, Replay, Signer, recipe_of
 from videoarray._views.time_axes import Operands, Rule
 
 MOST_STEPS = 50  # of operations upon operations that are remembered
@@ -96,6 +96,7 @@ class FrameArray(da.Array, metaclass=_LikeDask):
         if (
             rule
             and kwargs.get("out") is None
+            and not _has_array_settings(function, args, kwargs)
             and all(issubclass(kind, da.Array) or kind is np.ndarray for kind in types)
         ):
             if function in _JOINING and args:
@@ -162,9 +163,13 @@ class _Operation:
     steps: int
     origin: tuple[Any, Frames]
 
-    def signature(self, known: dict[str, str]) -> str:
+    def signature(self, signer: Signer) -> str:
         name = getattr(self.function, "__name__", self.function)
-        return digest_of(name, [(at, signature_of(item, known)) for at, item in self.operands.items()])
+        signatures = [
+            (at, signer.of(item) if at in self.axes else signer.constant(item))
+            for at, item in self.operands.items()
+        ]
+        return digest_of(name, signatures)
 
     def select(self, replay: Replay) -> Any:
         operands = {
@@ -187,7 +192,8 @@ def operate(
     operands: Operands = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
     if kwargs.get("out") is not None:  # it is changed in place, so it must not be a stand-in
         return _call(function, {at: item if at == "out" else _plain(item) for at, item in operands.items()})
-    if rule in (time_axes.elementwise, time_axes.FUNCTIONS["matmul"], time_axes.FUNCTIONS["dot"]):
+    is_a_formula = function is np.einsum and isinstance(args[0], str) and "optimize" not in kwargs
+    if rule in time_axes.OF_ARRAYS_ALONE or is_a_formula:
         operands = {
             at: np.asarray(item) if isinstance(item, list | tuple) else item for at, item in operands.items()
         }
@@ -240,6 +246,12 @@ def _snapshot(operand: Any) -> Any:
     return operand.copy() if isinstance(operand, da.Array) else operand
 
 
+def _has_array_settings(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """True for arrays such as tolerances, which dask hands whole to each block."""
+    first = {np.isclose: 2, np.nan_to_num: 1}.get(function)
+    return first is not None and any(map(np.ndim, (*args[first:], *kwargs.values())))
+
+
 def _are_plain_data(*operands: Any) -> bool:
     """False if one of them is an array of another library, such as xarray, which must have its own say."""
     return all(
@@ -282,10 +294,14 @@ def _indexed(array: Any, axis: int, key: Any) -> Any:
 
 def _by_table(array: Any, key: Any) -> Any:
     """Index with an array of several dimensions, such as trials by lags, which dask cannot."""
-    items = [item for item in normalise(key, array.shape) if item is not Ellipsis]
+    full = normalise(key, array.shape)
+    items = [item for item in full if item is not Ellipsis]
     at, table = next((at, item) for at, item in enumerate(items) if np.ndim(item))
     axis = sum(not isinstance(item, int) for item in items[:at])
     flat = _plain(array[(*items[:at], table.ravel(), *items[at + 1 :])])
+    advanced = [at for at, item in enumerate(full) if isinstance(item, int | np.ndarray)]
+    if advanced[-1] - advanced[0] >= len(advanced):  # NumPy then puts the table's axes first
+        flat, axis = np.moveaxis(flat, axis, 0), 0
     shape = *flat.shape[:axis], *table.shape, *flat.shape[axis + 1 :]
     return with_recipe(flat.reshape(shape) if flat.size else da.empty(shape, dtype=flat.dtype), None)
 

@@ -34,9 +34,7 @@ class Replay:
         if self.constants is None or not isinstance(operand, da.Array):
             return operand
         if operand.name not in self.constants:
-            self.constants[operand.name] = da.from_array(
-                operand.compute(), operand.chunks, name=f"kept-{operand.name}"
-            )
+            self.constants[operand.name] = da.from_array(operand.compute(), operand.chunks)
         return self.constants[operand.name]
 
 
@@ -55,8 +53,8 @@ class Recipe(Protocol):
     def origin(self) -> tuple[Any, Frames]:
         """The `VideoArray`, and its number for each of this array's frames."""
 
-    def signature(self, known: dict[str, str]) -> str:
-        """An id for what was done to the frames, wherever the video lies. `known` saves repeating work."""
+    def signature(self, signer: "Signer") -> str:
+        """An id for what was done to the frames, wherever the video lies."""
 
     def select(self, replay: Replay) -> da.Array: ...
 
@@ -73,14 +71,27 @@ def recipe_of(array: Any) -> Recipe | None:
     return made[1] if made and made[0] == array.name else None
 
 
-def signature_of(operand: Any, known: dict[str, str]) -> str:
-    if not isinstance(operand, da.Array):
-        return repr(operand)
-    if operand.name not in known:
-        recipe = recipe_of(operand)
-        # The name of an array in memory comes from its values. Other names may hold the video's path.
-        is_in_memory = operand.name.startswith("array-")
-        known[operand.name] = (
-            recipe.signature(known) if recipe else operand.name * is_in_memory + str(operand.shape)
-        )
-    return known[operand.name]
+@dataclass
+class Signer:
+    """Gives arrays an id for their values, wherever their videos lie, so that a job knows them again."""
+
+    own: str  # names the job's own frames, of which it keeps checksums as it goes
+    replay: Replay  # which keeps the operands without time
+    done: dict[str, str] = field(default_factory=dict)
+
+    def of(self, array: da.Array) -> str:
+        """One that knows its frames goes by its recipe, and any other by its name."""
+        if array.name not in self.done:
+            self.done[array.name] = recipe.signature(self) if (recipe := recipe_of(array)) else _named(array)
+        return self.done[array.name]
+
+    def constant(self, operand: Any) -> str:
+        """An operand without time, such as a background, goes by its values."""
+        if not isinstance(operand, da.Array):
+            return repr(operand)
+        return _named(operand if operand.name.startswith("array-") else self.replay.constant(operand))
+
+
+def _named(array: da.Array) -> str:
+    """Dask names an array in memory by its values."""
+    return f"{array.name}{array.shape}"

@@ -14,12 +14,13 @@ from videoarray._model.lazy import cached_property
 from videoarray._pickled import stable
 from videoarray._planning.runs import split
 from videoarray._planning.selecting import Frames, Selection, as_array
+from videoarray._reading.evidence import evidence_of
 from videoarray._reading.excerpt import Excerpt
 from videoarray._reading.frame_reader import Reader, task_name
 from videoarray._views.frame_array import with_recipe
 from videoarray._views.read_layer import FrameLayer, graph_of
 from videoarray._views.read_tasks import read_frame
-from videoarray._views.recipes import Replay
+from videoarray._views.recipes import Replay, Signer
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,17 +71,13 @@ class Selected:
     def is_cropped(self) -> bool:
         return bool(self.selection.crop_key(self.layout.reader.frame_shape))
 
-    def signature(self, known: dict[str, str]) -> str:
-        """A job keeps checksums of its own frames alone, so others of a large MP4 go by their origin."""
+    def signature(self, signer: Signer) -> str:
+        """A job keeps checksums of its own frames alone, so those of other frames are read now."""
         reader, frames = self.layout.reader, as_array(self.origin[1]).astype("<i8")
-        is_own = known.get("own") == own_frames(reader, frames)
         sources = [stream.source for stream in reader.streams]
-        video = [
-            s.checksums.fingerprint
-            if s.checksums.is_whole or (is_own and s.checksums.spans)
-            else s.content.origin
-            for s in sources
-        ]
+        video = [s.checksums.fingerprint if s.checksums.spans else s.content.origin for s in sources]
+        if len(frames) and signer.own != own_frames(reader, frames):
+            video += [spans for *_, spans in evidence_of(reader, np.unique(frames))]
         return digest_of(video, reader.frame_shape, reader.dtype.name, frames.tobytes(), self.selection.crop)
 
     def select(self, replay: Replay) -> Any:

@@ -33,7 +33,12 @@ def _along(default: int | None, *, reduces: bool, position: int = 1) -> Rule:
 
     def rule(operands: Operands, own: int | str, axis: int) -> Axes | None:
         named = operands.get("axis", operands.get(position, default))
-        if named is None or own != 0 or any(ndim_of(item) for at, item in operands.items() if at != 0):
+        settings = (item for at, item in operands.items() if at not in (0, "axis", position))
+        if (
+            named is None
+            or own != 0
+            or any(ndim_of(item) or isinstance(item, list | tuple) for item in settings)
+        ):
             return None
         if axis in (others := normalize_axis_tuple(named, operands[0].ndim)):
             return None
@@ -84,6 +89,8 @@ def _dot(operands: Operands, own: int | str, axis: int) -> Axes | None:
 def _einsum(operands: Operands, own: int | str, axis: int) -> Axes | None:
     if not isinstance(formula := operands[0], str) or "->" not in formula or isinstance(own, str):
         return None
+    if any(isinstance(item, list | tuple) for item in operands.values()):
+        return None
     inputs, output = formula.replace(" ", "").split("->")
     spare, terms = "".join(c for c in string.ascii_letters if c not in formula), {}
     for at, term in enumerate(inputs.split(","), 1):
@@ -130,3 +137,5 @@ FUNCTIONS: dict[str, Rule] = {
     "dot": _dot,
     "einsum": _einsum,
 }
+# To these, any list is an array.
+OF_ARRAYS_ALONE = (elementwise, _matmul, _dot, FUNCTIONS["stack"], FUNCTIONS["concatenate"])
