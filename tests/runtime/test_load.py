@@ -1,6 +1,7 @@
 """Threads, processes, many files, long files and Ctrl-C."""
 
 import ctypes
+import faulthandler
 import gc
 import multiprocessing
 import os
@@ -18,6 +19,7 @@ import dask
 import numpy as np
 import psutil
 import pytest
+from fsspec.implementations.http import HTTPFileSystem
 from servers import serve
 
 import videoarray as va
@@ -58,9 +60,11 @@ def test_sixteen_threads(video, truth):
 
 
 def child_reads(video, truth):
+    faulthandler.dump_traceback_later(80, file=sys.__stderr__)  # so that a hang shows its place
     gc.collect()
     read_at_random(video, truth, 1, 8)
     video.close()
+    gc.collect()
 
 
 def run_children(method, count, video, truth):
@@ -91,6 +95,18 @@ def test_forked_children(video, truth):
         finally:
             done.set()
         reading.result()
+
+
+@needs_fork
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
+def test_a_child_leaves_its_parents_sessions_open(clip, truth, monkeypatch):
+    parent = os.getpid()
+    monkeypatch.setattr(
+        HTTPFileSystem, "close_session", staticmethod(lambda *_: os.getpid() == parent or os._exit(3))
+    )
+    with serve(clip.parent) as server:
+        video = va.VideoArray(server.url(clip.name), storage_options={"headers": {"X-Session": "new"}})
+        run_children("fork", 1, video, truth)
 
 
 def test_spawned_children(clip, truth):

@@ -114,7 +114,7 @@ def test_trials_by_lags_read_those_frames_alone(clip, truth, converted, chunks):
     "operation",
     [
         lambda x: np.isclose(x, BACKGROUND, atol=np.array([10, 20, 30.0]))[5:9],
-        lambda x: np.einsum("thwc,t->thw", x, GAINS.tolist())[7],
+        lambda x: np.einsum("thwc,t->thw", x, list(range(120)))[7],
         lambda x: np.concatenate([x[:, 0, :, 0], [[n] for n in range(120)]], 1)[7],
         lambda x: np.diff(x[:, 0, :, 0], axis=1, prepend=[[n] for n in range(120)])[7],
         lambda x: x[3, :, np.array([[1, 2], [5, 0]])],

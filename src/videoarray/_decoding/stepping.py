@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from videoarray._decoding.cursor import Cursor
 from videoarray._decoding.ledger import NEVER, Picture
 from videoarray._decoding.stream import Stream
+from videoarray._runtime.forking import leak_in_children
 
 STEP_FRAMES = 32  # a request this near the last one is taken for a step, and others are likely to follow
 # Going forwards keeps less, since touching fresh memory would cost a fifth of the pass.
@@ -21,6 +22,7 @@ class Stepper:
         self.awaited = False  # a long read stopped part-way through a GOP, and its next part should come
         self._kept: dict[int, Picture] = {}  # in rising order
         self._most_kept = 0
+        leak_in_children(self)  # freeing a picture takes a lock that a thread of the decoder may have held
 
     @property
     def cached_bytes(self) -> int:

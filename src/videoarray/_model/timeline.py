@@ -79,7 +79,7 @@ def in_seconds(moments: ArrayLike, first_date: dates.FirstDate | None) -> tuple[
         if not all(is_span or item != item for is_span, item in zip(are_spans, objects, strict=True)):
             raise TypeError("times must be all seconds or all time spans, not a mixture")
         spans = [  # pandas has nanoseconds, and its NaT is a date
-            np.timedelta64("NaT", "s")
+            np.timedelta64("NaT", "ns")
             if item != item
             else getattr(item, "asm8", None) or np.timedelta64(item)
             for item in objects

@@ -13,7 +13,7 @@ def after_fork(reset: Callable[[], None]) -> None:
 
 
 def leak_in_children(owner: object) -> None:
-    """Keep a forked child from freeing an owner of FFmpeg's threads, which would wait for them for ever.
+    """Keep a forked child from freeing an object whose end would wait for threads that only the parent has.
 
     It is held from before the fork, since Python frees other threads' locals in the child before any hook
     runs (test_load.py::test_forked_children).

@@ -57,6 +57,12 @@ class FrameArray(da.Array, metaclass=_LikeDask):
                 return narrowed
             if recipe.axis is not None:
                 return _indexed(self, recipe.axis, key)
+        has_new_axis_and_list = any(item is None for item in items) and any(map(np.ndim, items))
+        if has_new_axis_and_list and not np.isnan(self.size) and not any(map(_is_for_dask, items)):
+            basic, lists = _in_two_steps(
+                [item for item in normalise(key, self.shape) if item is not Ellipsis]
+            )
+            return with_recipe(_plain(self[basic])[lists], None)  # older releases of dask get this wrong
         return with_recipe(super().__getitem__(key), None)
 
     @property
@@ -282,14 +288,19 @@ def _indexed(array: Any, axis: int, key: Any) -> Any:
     rows = _tidy(time, array.shape[axis]) if isinstance(time, slice) else np.ravel(time)
     if rows is not ALL:
         array = Replay(rows).of(array, axis)
-    # Ints go before a list, which NumPy would move to the front if both came in one key.
+    basic, lists = _in_two_steps(items)
+    final = sum(not isinstance(item, int) for item in items[: places[axis]])
+    array = _cropped(_cropped(array, basic, axis, final), lists, final, final)
+    return with_recipe(_plain(array)[(*[ALL] * final, 0)], None) if isinstance(time, int) else array
+
+
+def _in_two_steps(items: list[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """A key without its list, and then the list, which NumPy would move to the front beside an int."""
     basic = tuple(ALL if isinstance(item, np.ndarray) else item for item in items)
     lists = tuple(
         item if isinstance(item, np.ndarray) else ALL for item in items if not isinstance(item, int)
     )
-    final = sum(not isinstance(item, int) for item in items[: places[axis]])
-    array = _cropped(_cropped(array, basic, axis, final), lists, final, final)
-    return with_recipe(_plain(array)[(*[ALL] * final, 0)], None) if isinstance(time, int) else array
+    return basic, lists
 
 
 def _by_table(array: Any, key: Any) -> Any:

@@ -11,7 +11,7 @@ import select
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from videoarray._runtime.forking import after_fork
+from videoarray._runtime.forking import after_fork, leak_in_children
 from videoarray._runtime.threads import check_wanted
 
 T = TypeVar("T")
@@ -36,6 +36,7 @@ def wait(filesystem: Any, request: Coroutine[Any, Any, T]) -> T:
 def note_loop_of(filesystem: Any) -> None:
     if getattr(filesystem, "async_impl", False) and not filesystem.asynchronous:
         _loops.add(filesystem.loop)
+        leak_in_children(filesystem)  # to close its session, a child would wait for the parent's loop
 
 
 def _detach() -> None:
