@@ -44,7 +44,7 @@ def heading(video: Video) -> str:
 
 
 def speed_header(readers: list[str], unit: str) -> str:
-    return _header([f"Work ({unit})", *readers, "Ratio", "Target", "Met", "Peak MB (fastest peer's)"])
+    return header([f"Work ({unit})", *readers, "Ratio", "Target", "Met", "Peak MB (fastest peer's)"])
 
 
 def speed_line(row: Row, results: dict[str, Result], readers: list[str], frames: int = 1) -> str:
@@ -63,20 +63,8 @@ def speed_line(row: Row, results: dict[str, Result], readers: list[str], frames:
     return _line([row.title, *times, "; ".join(ratios), "; ".join(targets), "; ".join(met), peak])
 
 
-def scaling_header() -> str:
-    return _header(["Whole pass (ms a frame)", "1 worker", "2 workers", "Speed-up", "Serial share (Amdahl)"])
-
-
-def scaling_line(one: Result, two: Result) -> str:
-    figures = ["", ""]
-    if not one.fault and not two.fault:
-        speed_up = one.seconds / two.seconds
-        figures = [f"{speed_up:.2f}", f"{min(1, max(0, 2 / speed_up - 1)):.0%}"]
-    return _line([f"{one.reader}, {one.work.method}", _milliseconds(one), _milliseconds(two), *figures])
-
-
 def memory_header() -> str:
-    return _header(
+    return header(
         ["Peak memory (MB, 2 threads, one run)", "Whole video", "Ten times as long", "Target", "Met"]
     )
 
@@ -108,7 +96,7 @@ def _figure(value: float) -> str:
     return f"{value:,.{max(0, 2 - math.floor(math.log10(value)))}f}"
 
 
-def _header(titles: list[str]) -> str:
+def header(titles: list[str]) -> str:
     return f"\n{_line(titles)}\n|{'---|' * len(titles)}"
 
 

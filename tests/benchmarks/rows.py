@@ -118,14 +118,9 @@ OPEN_ROWS = {
         others={"torchcodec": _FIRST_OPEN},
     ),
 }
-SCALING_ROWS = {"scaling": "iterated", "scaling-map": "mapped", "scaling-dask": "reduced"}
 MEMORY_ROWS = {"memory": "iterated", "memory-map": "mapped", "memory-dask": "reduced"}
-ALL_ROWS = (*ROWS, *SCALING_ROWS, *MEMORY_ROWS, *OPEN_ROWS)
+ALL_ROWS = (*ROWS, *MEMORY_ROWS, *OPEN_ROWS)
 KIND_ROWS = ("random", "rgb")
-
-
-def scaling_works(name: str) -> list[Work]:
-    return [Work(SCALING_ROWS[name], everything, workers=workers) for workers in (1, 2)]
 
 
 def memory_works(name: str) -> list[Work]:

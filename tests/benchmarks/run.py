@@ -47,7 +47,6 @@ def main() -> int:
             )
             results = [
                 *speed_table(contest, names, list(launchers), is_kind),
-                *scaling_table(contest, names),
                 *memory_table(contest, names),
             ]
             if any(result.work.on == "excerpt" for result in results) and contest.excerpt is not video:
@@ -116,17 +115,6 @@ def speed_table(contest: Contest, names: list[str], readers: list[str], is_kind:
         results = contest.row(row)
         print(report.speed_line(row, results, readers, contest.video.frames if opening else 1))
         yield from results.values()
-
-
-def scaling_table(contest: Contest, names: list[str]) -> Iterator[Result]:
-    passes = [("videoarray", name) for name in names if name in rows.SCALING_ROWS]
-    passes += [("limit", "scaling")] if passes else []
-    results = contest.in_turn(
-        [(reader, work) for reader, name in passes for work in rows.scaling_works(name)]
-    )
-    if results:
-        print(report.scaling_header(), *map(report.scaling_line, results[::2], results[1::2]), sep="\n")
-    yield from results
 
 
 def memory_table(contest: Contest, names: list[str]) -> Iterator[Result]:
