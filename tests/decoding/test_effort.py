@@ -106,6 +106,14 @@ def test_a_large_buffer_is_used_again_only_once_no_view_of_it_is_left(monkeypatc
     assert pool.empty((21, 2**20), dtype).ctypes.data == address
 
 
+@pytest.mark.parametrize("size", [2**18, 2**24 - 1, 2**24, 3840 * 2160 * 3, 2**25, 2**27])
+def test_a_buffer_serves_the_next_array_of_its_size(monkeypatch, size):
+    monkeypatch.setattr(buffers, "IDLE_SECONDS", 30)
+    pool = buffers.Buffers()
+    buffer = weakref.ref(pool.empty((size,), np.dtype("u1")).base.base.obj)
+    assert pool.empty((size,), np.dtype("u1")).base.base.obj is buffer()
+
+
 def test_two_videos_that_step_back_together_share_the_cache(long_gops, tmp_path, counts):
     videos = [va.VideoArray(long_gops), va.VideoArray(clips.remux(long_gops, tmp_path / "twin.mkv"))]
     with dask.config.set({"videoarray.picture-cache": 100 * PICTURE_BYTES}):

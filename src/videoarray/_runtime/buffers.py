@@ -35,9 +35,10 @@ class Buffers:
             buffer = self._idle.pop()
         except IndexError:
             buffer = None
-        if buffer is None or not size <= buffer.size <= 2 * size:
+        rounded = size if size < STEP_BYTES else (size // STEP_BYTES + 2) * STEP_BYTES
+        if buffer is None or not size <= buffer.size <= max(2 * size, rounded):
             del buffer  # before its successor is made, so that memory peaks no higher than without reuse
-            buffer = np.empty(size if size < STEP_BYTES else (size // STEP_BYTES + 2) * STEP_BYTES, np.uint8)
+            buffer = np.empty(rounded, np.uint8)
         self._until = time.monotonic() + IDLE_SECONDS
         if self._keeping.acquire(blocking=False):
             threading.Thread(target=self._expire, name="videoarray-buffers", daemon=True).start()
