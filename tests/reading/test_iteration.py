@@ -67,6 +67,18 @@ def test_a_gop_has_a_core_of_its_own_if_it_fits_and_else_the_decoder_has_threads
     assert set(decoder_threads) == {expected}
 
 
+@pytest.mark.parametrize(("codec", "expected"), [("libx264", 8), ("ffv1", 2)])
+def test_a_lone_decoder_gets_spare_threads_only_if_they_each_take_a_picture(
+    tmp_path, decoder_threads, monkeypatch, codec, expected
+):
+    video = va.VideoArray(clips.write(tmp_path / "a.mkv", 6, codec, size=(240, 320)))
+    monkeypatch.setattr(limits, "all_cores", lambda: 2)
+    decoder_threads.clear()
+    with dask.config.set({"videoarray.threads": None, "videoarray.look-ahead": 0}):
+        assert clips.numbers_of([video[0], video[1]]) == [0, 1]
+    assert set(decoder_threads) == {expected}
+
+
 def test_a_decoder_without_threads_gets_a_second_run_that_fits_only_in_part(tmp_path, counts):
     path = clips.write(tmp_path / "a.avi", 600, "mpeg4", gop=300, options={"sc_threshold": "1000000"})
     with dask.config.set({"videoarray.look-ahead": 100 * FRAME_BYTES}):

@@ -22,8 +22,9 @@ from videoarray._planning.selecting import Crop, Frames, shifted
 from videoarray._reading import evidence
 from videoarray._reading.frame_reader import Reader
 from videoarray._reading.policy import Damage
+from videoarray._runtime.limits import limit
 from videoarray._runtime.look_ahead import LookAhead
-from videoarray._runtime.threads import busy, check_wanted, for_a_lone_pass, share
+from videoarray._runtime.threads import busy, check_wanted, share
 from videoarray._scanning.scan import scan
 
 Rows = Callable[[Frames], Any]  # gives, for a batch's frames, an array or a list of arrays to fill
@@ -119,6 +120,12 @@ def each_run(reader: Reader, runs: Sequence[Frames], size: int, rows: Rows, room
     )
 
 
+def for_a_lone_pass(reader: Reader, threads: int) -> int:
+    """Threads that each decode a picture wait for each other, so a long pass gets four of them a core."""
+    overlaps = overlaps_pictures(reader.streams[0].index.header.decoder)
+    return 4 * threads if overlaps and threads > 1 and not limit("threads") else threads
+
+
 def _shares(reader: Reader, lengths: Ints, threads: int, room: int | None) -> tuple[int, int, int | None]:
     """How many runs of these lengths to decode at once, the threads for each, and the room that they need."""
     runs = len(lengths)
@@ -130,7 +137,7 @@ def _shares(reader: Reader, lengths: Ints, threads: int, room: int | None) -> tu
         runs = min(runs, MOST_WORKERS, 1 + room // usual + in_part)
         room = min(room, (min(runs, share(runs, threads)[0]) + 1) * max(usual, LEAST_ROOM_FRAMES))
     workers, threads = share(runs, threads)
-    return workers, for_a_lone_pass(threads) if workers == 1 and room is not None else threads, room
+    return workers, for_a_lone_pass(reader, threads) if workers == 1 and room is not None else threads, room
 
 
 def _in_turn(

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from videoarray._planning.selecting import Crop
 from videoarray._reading import policy
-from videoarray._reading.batches import Batch, batches
+from videoarray._reading.batches import Batch, batches, for_a_lone_pass
 from videoarray._reading.frame_reader import Reader
 from videoarray._runtime.look_ahead import LookAhead
 from videoarray._runtime.shelf import Shelf
-from videoarray._runtime.threads import for_a_lone_pass, share
+from videoarray._runtime.threads import share
 
 STEPS_OF_PLAYING = 3
 AHEAD_BATCHES = 4
@@ -62,7 +62,7 @@ class _Player:
                 return self._batch
         self.stop()
         threads = share(1)[1]
-        threads = for_a_lone_pass(threads) if step == 1 else threads
+        threads = for_a_lone_pass(reader, threads) if step == 1 else threads
         (batch,) = batches(reader, range(number, number + 1), 1, threads, stepping=True)
         if self._steps >= STEPS_OF_PLAYING and threads > 1:
             self._ahead = LookAhead(

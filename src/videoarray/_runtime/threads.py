@@ -27,11 +27,6 @@ def share(runs: int, threads: int = 0) -> tuple[int, int]:
     return max(1, min(runs, threads // rivals)), max(1, threads // max(runs, rivals))
 
 
-def for_a_lone_pass(threads: int) -> int:
-    """The threads of a lone decoder wait for each other's pictures, so a long pass gets four a core."""
-    return 4 * threads if threads > 1 and not limit("threads") else threads
-
-
 @contextlib.contextmanager
 def busy() -> Iterator[None]:
     """Marks a read as under way, for `share`."""
