@@ -122,11 +122,11 @@ def many_clips(_, scratch):
 
 
 def writing(path, scratch):
-    array, peaks = va.imread([path] * 2, height=360) // 2, []
-    for length in (300, 3000):
+    array, peaks = va.imread([path] * 7, height=360) // 2, []
+    for length in (1000, 10_000):
         va.imwrite(scratch / f"{length}.mp4", array[:length], progress=False)
         peaks.append(peak_megabytes())
-    return "`imwrite` of 300 and of 3,000 frames of 360 rows: peak {:.0f} and {:.0f} MB".format(*peaks)
+    return "`imwrite` of 1,000 and of 10,000 frames of 360 rows: peak {:.0f} and {:.0f} MB".format(*peaks)
 
 
 def peak_megabytes():
