@@ -112,6 +112,10 @@ class VideoArray(Reader):
     def reduced(self, numbers):
         return zip(numbers, column_maxima(self.video.to_dask()).compute(), strict=True)
 
+    def shuffled(self, numbers):
+        for frames, batch in self.video.batches(shuffle=True, seed=0):
+            yield from zip(frames.tolist(), batch, strict=True)
+
     def close(self):
         self.video.close()
 

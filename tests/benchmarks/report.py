@@ -60,7 +60,7 @@ def speed_line(row: Row, results: dict[str, Result], readers: list[str], frames:
             met += ["yes" if rival.seconds / ours.seconds >= target else "**no**"] if target else []
     peak = _megabytes(ours) + (f" ({_megabytes(fastest)})" if fastest else "")
     times = [_milliseconds(results.get(name), frames) for name in readers]
-    return _line([row.title, *times, "; ".join(ratios), "; ".join(targets), "; ".join(met), peak])
+    return line([row.title, *times, "; ".join(ratios), "; ".join(targets), "; ".join(met), peak])
 
 
 def memory_header() -> str:
@@ -74,7 +74,7 @@ def memory_line(once: Result, tenfold: Result) -> str:
     small = max(once.peak_bytes, tenfold.peak_bytes) < MEMORY_TARGET_BYTES
     met = "yes" if flat and small and not once.fault and not tenfold.fault else "**no**"
     target = f"under {MEMORY_TARGET_BYTES / 1e6:.0f}, and the same"
-    return _line([f"videoarray, {once.work.method}", _megabytes(once), _megabytes(tenfold), target, met])
+    return line([f"videoarray, {once.work.method}", _megabytes(once), _megabytes(tenfold), target, met])
 
 
 def fault_line(result: Result) -> str:
@@ -97,8 +97,8 @@ def _figure(value: float) -> str:
 
 
 def header(titles: list[str]) -> str:
-    return f"\n{_line(titles)}\n|{'---|' * len(titles)}"
+    return f"\n{line(titles)}\n|{'---|' * len(titles)}"
 
 
-def _line(cells: list[str]) -> str:
+def line(cells: list[str]) -> str:
     return f"| {' | '.join(cells)} |"

@@ -1,89 +1,61 @@
 """Time videoarray's whole passes on more and more cores, check their frames, and print a Markdown table.
 
     python tests/benchmarks/scaling.py 1080p.mp4 --cores 1 2 4 8 16
-    python tests/benchmarks/scaling.py 1080p.mp4 --cores 2 16 --device cuda
 
 The video is looped by stream copy to four GOPs a core. Each cell is one new process, held to its cores.
 Needs Linux.
 """
 
 import argparse
+import dataclasses
 import multiprocessing
-import os
-import resource
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import report
+import stopwatch
 import videos
 from readers import CORES
-from reference import column_maxima, fingerprint, wrong_frames
+from reference import wrong_frames
+from rows import Work, everything
 
-GOPS_A_CORE, FRAMES_CHECKED = 4, 6
-
-
-def iterated(va, path, device):
-    return enumerate(va.VideoArray(path, **device))
-
-
-def mapped(va, path, device):
-    return enumerate(
-        va.map_frames(column_maxima, va.VideoArray(path, **device), progress=False).result.values
-    )
-
-
-def reduced(va, path, device):
-    return enumerate(column_maxima(va.imread(path, **device)).compute())
-
-
-def shuffled(va, path, device):
-    for frames, batch in va.VideoArray(path, height=224, width=224, **device).batches(shuffle=True, seed=0):
-        yield from zip(frames.tolist(), batch, strict=True)
-
-
-def limit(va, path, device):
-    import readers
-
-    return readers.Limit(path, "rgb", len(os.sched_getaffinity(0))).iterated(
-        range(videos.describe(path).frames)
-    )
-
-
-PASSES = {  # a title, and how its frames are compared
-    iterated: ("Iterating in RGB", "rgb"),
-    mapped: ("`map_frames`", "reduced"),
-    reduced: ("A dask reduction", "reduced"),
-    shuffled: ("Shuffled batches at 224 x 224", "likeness"),
-    limit: ("Decoding alone, a GOP a core", "rgb"),
+GOPS_A_CORE = 4
+PASSES = {  # the reader, its method and mode, and how the frames are compared
+    "Iterating in RGB": ("videoarray", "iterated", "rgb", "rgb"),
+    "`map_frames`": ("videoarray", "mapped", "rgb", "reduced"),
+    "A dask reduction": ("videoarray", "reduced", "rgb", "reduced"),
+    "Shuffled batches at 224 x 224": ("videoarray", "shuffled", "scaled", "likeness"),
+    "Decoding alone, a GOP a core": ("limit", "iterated", "rgb", "rgb"),
 }
 
 
-def measure(one_pass, video, cores, device):
-    """Frames a second, the cores that were busy, the peak memory, and some of the frames."""
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
-    import videoarray as va
-
-    np.empty(2**25 - 2**16, np.uint8)  # see stopwatch.py
-    list(one_pass(va, videos.resized(video.origin, 1).path, device))  # which imports all that it needs
-    va.VideoArray(video.path)
-    checked, pictures = set(np.linspace(0, video.frames - 1, FRAMES_CHECKED, dtype=int).tolist()), {}
+def measure(job, one_frame):
+    """The timing, and how many cores were busy. A pass over `one_frame` first imports all that is needed."""
+    stopwatch.measure(dataclasses.replace(job, path=one_frame, frames=1, numbers=range(1)))
     start, used = time.perf_counter(), time.process_time()
-    for number, picture in one_pass(va, video.path, device):
-        if number in checked and picture is not None:
-            pictures[number] = np.array(picture)
-    seconds, used = time.perf_counter() - start, time.process_time() - used
-    peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return video.frames / seconds, used / seconds, peak, {n: fingerprint(p) for n, p in pictures.items()}
+    timing = stopwatch.measure(job)
+    return timing, (time.process_time() - used) / (time.perf_counter() - start)
 
 
-def cell(one_pass, video, cores, device):
-    video = videos.resized(video, GOPS_A_CORE * cores * video.keyframes[1])
+def cell(video, cores, reader, method, mode, comparison):
+    looped = videos.resized(video, GOPS_A_CORE * cores * video.keyframes[1])
+    work = Work(method, everything, mode, workers=cores)
+    job = stopwatch.Job(
+        reader=reader,
+        path=looped.path,
+        frames=looped.frames,
+        work=work,
+        numbers=everything(looped),
+        threads=cores if reader == "limit" else 0,
+        trial=False,
+        cache=None,
+    )
     with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-        rate, busy, peak, pictures = pool.submit(measure, one_pass, video, cores, device).result()
-    assert not wrong_frames(video, pictures, PASSES[one_pass][1]), "videoarray gave a wrong frame"
-    return f"{rate:,.0f} ({busy:.1f}, {peak / 1e9:.1f})"
+        timing, busy = pool.submit(measure, job, videos.resized(video, 1).path).result()
+    assert not wrong_frames(looped, timing.fingerprints, comparison), "videoarray gave a wrong frame"
+    ((start, stop),) = timing.spans
+    return f"{timing.frames / (stop - start):,.0f} ({busy:.1f}, {timing.peak_bytes / 1e9:.1f})"
 
 
 def main():
@@ -92,15 +64,12 @@ def main():
     )
     parser.add_argument("video", type=Path)
     parser.add_argument("--cores", nargs="+", type=int, default=[1, CORES])
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     arguments = parser.parse_args()
-    video, device = videos.describe(arguments.video), {"device": "cuda"} if arguments.device == "cuda" else {}
+    video = videos.describe(arguments.video)
     print(report.heading(video))
     print(report.header(["Frames a second (cores busy, peak GB)", *map(str, arguments.cores)]))
-    for one_pass, (title, _) in PASSES.items():
-        if one_pass is not limit or not device:
-            cells = [cell(one_pass, video, cores, device) for cores in arguments.cores]
-            print(f"| {' | '.join([title, *cells])} |", flush=True)
+    for title, how in PASSES.items():
+        print(report.line([title, *(cell(video, cores, *how) for cores in arguments.cores)]), flush=True)
 
 
 if __name__ == "__main__":
