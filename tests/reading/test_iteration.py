@@ -74,7 +74,7 @@ def test_a_lone_decoder_gets_spare_threads_only_if_they_each_take_a_picture(
     video = va.VideoArray(clips.write(tmp_path / "a.mkv", 6, codec, size=(240, 320)))
     monkeypatch.setattr(limits, "all_cores", lambda: 2)
     decoder_threads.clear()
-    with dask.config.set({"videoarray.threads": None, "videoarray.look-ahead": 0}):
+    with dask.config.set({"videoarray.threads": None}):
         assert clips.numbers_of([video[0], video[1]]) == [0, 1]
     assert set(decoder_threads) == {expected}
 

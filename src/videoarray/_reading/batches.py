@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from videoarray._decoding import alpha, pool
-from videoarray._decoding.decoder import overlaps_pictures
 from videoarray._decoding.stream import NeedsEarlierPackets, Stream
 from videoarray._io.source import Source
 from videoarray._model.errors import VideoError
@@ -121,9 +120,8 @@ def each_run(reader: Reader, runs: Sequence[Frames], size: int, rows: Rows, room
 
 
 def for_a_lone_pass(reader: Reader, threads: int) -> int:
-    """Threads that each decode a picture wait for each other, so a long pass gets four of them a core."""
-    overlaps = overlaps_pictures(reader.streams[0].index.header.decoder)
-    return 4 * threads if overlaps and threads > 1 and not limit("threads") else threads
+    """The threads for a long pass by one decoder: four a core, if they wait for each other's pictures."""
+    return 4 * threads if reader.overlaps_pictures and threads > 1 and not limit("threads") else threads
 
 
 def _shares(reader: Reader, lengths: Ints, threads: int, room: int | None) -> tuple[int, int, int | None]:
@@ -133,7 +131,7 @@ def _shares(reader: Reader, lengths: Ints, threads: int, room: int | None) -> tu
         lengths = np.sort(lengths)
         usual = int(lengths[lengths.cumsum().searchsorted(lengths.sum() / 2)])  # the run of the median frame
         # Where a decoder cannot use threads, a part of one more run is better than an idle core.
-        in_part = room > 0 and not overlaps_pictures(reader.streams[0].index.header.decoder)
+        in_part = room > 0 and not reader.overlaps_pictures
         runs = min(runs, MOST_WORKERS, 1 + room // usual + in_part)
         room = min(room, (min(runs, share(runs, threads)[0]) + 1) * max(usual, LEAST_ROOM_FRAMES))
     workers, threads = share(runs, threads)

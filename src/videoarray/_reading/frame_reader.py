@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from videoarray._decoding.decoder import overlaps_pictures
 from videoarray._decoding.stream import Stream
 from videoarray._io.place import Place
 from videoarray._model.identity import token_of
@@ -64,6 +65,11 @@ class Reader:
         pairs = zip(self.streams, self.starts, strict=True)
         found: Ints = np.concatenate([stream.index.safe_keyframes + start for stream, start in pairs])
         return found[found < self.frames.stop]
+
+    @property
+    def overlaps_pictures(self) -> bool:
+        """True if threads let the first stream's decoder work on several pictures at once."""
+        return overlaps_pictures(self.streams[0].index.header.decoder)
 
     def segment_of(self, frame: int) -> int:
         """Which of `streams` holds a frame."""
