@@ -20,9 +20,11 @@ from videoarray._model.identity import digest_of
 from videoarray._model.index import Ints
 from videoarray._pickled import stable
 from videoarray._planning import absent
-from videoarray._planning.selecting import Frames, normalise, slice_of
+from videoarray._planning.selecting import Frames, normalise
 from videoarray._runtime.memory import check_fits
 from videoarray._views import time_axes
+from videoarray._views.dask_keys import in_two_steps, is_for_dask, tidy
+from videoarray._views.masks import masked_blocks
 from videoarray._views.recipes import ALL, Recipe, Replay, Signer, recipe_of
 from videoarray._views.time_axes import Operands, Rule
 
@@ -46,11 +48,14 @@ class FrameArray(da.Array, metaclass=_LikeDask):
 
     def __getitem__(self, key: Any) -> Any:
         recipe, items = recipe_of(self), key if isinstance(key, tuple) else (key,)
-        if (masked := absent.taken_apart(key)) and not any(map(_is_for_dask, items)):
+        masked = absent.taken_apart(key)
+        if any(map(is_for_dask, items)):
+            return with_recipe(super().__getitem__(key), None)
+        if masked:
             return _with_absent(self, *masked)
-        if not any(map(_is_for_dask, items)) and [np.ndim(i) > 1 for i in items if np.ndim(i)] == [True]:
+        if [np.ndim(i) > 1 for i in items if np.ndim(i)] == [True]:
             return _by_table(self, key)
-        if recipe and not any(map(_is_for_dask, items)):
+        if recipe:
             if sum(np.ndim(item) > 0 for item in items) > 1:  # xarray relies on this refusal of dask's
                 raise NotImplementedError("dask indexes with one list at a time; use .vindex or a VideoArray")
             if (narrowed := recipe.narrowed(key)) is not None:
@@ -58,10 +63,8 @@ class FrameArray(da.Array, metaclass=_LikeDask):
             if recipe.axis is not None:
                 return _indexed(self, recipe.axis, key)
         has_new_axis_and_list = any(item is None for item in items) and any(map(np.ndim, items))
-        if has_new_axis_and_list and not np.isnan(self.size) and not any(map(_is_for_dask, items)):
-            basic, lists = _in_two_steps(
-                [item for item in normalise(key, self.shape) if item is not Ellipsis]
-            )
+        if has_new_axis_and_list and not np.isnan(self.size):
+            basic, lists = in_two_steps([item for item in normalise(key, self.shape) if item is not Ellipsis])
             return with_recipe(_plain(self[basic])[lists], None)  # older releases of dask get this wrong
         return with_recipe(super().__getitem__(key), None)
 
@@ -267,16 +270,6 @@ def _are_plain_data(*operands: Any) -> bool:
     )
 
 
-def _is_for_dask(item: Any) -> bool:
-    if isinstance(item, slice):  # dask takes floats here, and its own functions rely on that
-        return not all(end is None or hasattr(end, "__index__") for end in (item.start, item.stop, item.step))
-    return (
-        is_dask_collection(item)
-        or isinstance(item, str)
-        or (np.ndim(item) > 1 and np.asarray(item).dtype == bool)
-    )
-
-
 def _indexed(array: Any, axis: int, key: Any) -> Any:
     """Time first, then the other axes. A list keeps its place among them, as in dask and unlike in NumPy."""
     items = [item for item in normalise(key, array.shape) if item is not Ellipsis]
@@ -284,23 +277,14 @@ def _indexed(array: Any, axis: int, key: Any) -> Any:
     time, items[places[axis]] = items[places[axis]], ALL
     for at, size in zip(places, array.shape, strict=True):
         if isinstance(items[at], slice):
-            items[at] = _tidy(items[at], size)
-    rows = _tidy(time, array.shape[axis]) if isinstance(time, slice) else np.ravel(time)
+            items[at] = tidy(items[at], size)
+    rows = tidy(time, array.shape[axis]) if isinstance(time, slice) else np.ravel(time)
     if rows is not ALL:
         array = Replay(rows).of(array, axis)
-    basic, lists = _in_two_steps(items)
+    basic, lists = in_two_steps(items)
     final = sum(not isinstance(item, int) for item in items[: places[axis]])
     array = _cropped(_cropped(array, basic, axis, final), lists, final, final)
     return with_recipe(_plain(array)[(*[ALL] * final, 0)], None) if isinstance(time, int) else array
-
-
-def _in_two_steps(items: list[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """A key without its list, and then the list, which NumPy would move to the front beside an int."""
-    basic = tuple(ALL if isinstance(item, np.ndarray) else item for item in items)
-    lists = tuple(
-        item if isinstance(item, np.ndarray) else ALL for item in items if not isinstance(item, int)
-    )
-    return basic, lists
 
 
 def _by_table(array: Any, key: Any) -> Any:
@@ -326,24 +310,6 @@ def _with_absent(array: Any, numbers: Ints, mask: Any, rest: tuple[Any, ...]) ->
     if mask.ndim == 1:
         return frames
     return with_recipe(_plain(frames).reshape((*mask.shape, *frames.shape[1:])), None)
-
-
-@stable
-def masked_blocks(frames: Any, mask: Any) -> Any:
-    axes = tuple(range(frames.ndim))
-    meta = np.ma.masked_array(np.empty((0,) * frames.ndim, frames.dtype))
-    return da.blockwise(masked_block, axes, frames, axes, mask, axes, meta=meta)
-
-
-@stable
-def masked_block(frames: Any, mask: Any) -> Any:
-    return absent.blanked(frames, mask)
-
-
-def _tidy(item: slice, size: int) -> slice:
-    """The same slice with its ends inside the axis, since dask gets some others wrong."""
-    chosen = range(size)[item]
-    return ALL if chosen == range(size) else slice_of(chosen)
 
 
 def _cropped(array: Any, key: tuple[Any, ...], axis: int, axis_after: int) -> Any:
