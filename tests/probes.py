@@ -12,8 +12,8 @@ import numpy as np
 
 from videoarray._decoding.decoder import Decoder
 from videoarray._decoding.pool import IDLE
-from videoarray._inference import frame_task, task
 from videoarray._io.place import Place
+from videoarray._jobs import frame_task, task
 from videoarray._reading import batches
 from videoarray._scanning import reuse
 from videoarray._stores import user_cache

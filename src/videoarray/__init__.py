@@ -2,10 +2,10 @@
 
 from videoarray import _legacy
 from videoarray._array import VideoArray, imread
-from videoarray._inference.apply import apply
-from videoarray._inference.map_frames import map_frames
-from videoarray._inference.map_videos import map_videos
-from videoarray._inference.open_results import open_results
+from videoarray._jobs.apply import apply
+from videoarray._jobs.map_frames import map_frames
+from videoarray._jobs.map_videos import map_videos
+from videoarray._jobs.open_results import open_results
 from videoarray._model.errors import DecodeError, DecodeWarning, VideoError
 from videoarray._model.facts import Info, Report
 from videoarray._player.show import show

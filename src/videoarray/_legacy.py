@@ -18,7 +18,7 @@ from videoarray._io.place import Place
 from videoarray._model.facts import Info, Report
 from videoarray._model.index import Header, pack, unpack
 from videoarray._model.options import Pixels
-from videoarray._reading.excerpt import Excerpt
+from videoarray._reading.reader_spec import ReaderSpec
 from videoarray._scanning.upgrade import has_doubtful_keys, was_misread
 
 _FORMATS = {"rgb48le": "rgb48", "gray16le": "gray16"}
@@ -35,7 +35,7 @@ def _place(old: Any) -> tuple[Any, ...]:
     return old.url, old.local, dict(old.options), old.options_token
 
 
-def _excerpt(old: Any, first: int = 0, last: int = 0) -> Excerpt:
+def _excerpt(old: Any, first: int = 0, last: int = 0) -> ReaderSpec:
     """From a Reader. What that version would have read wrongly is not taken over."""
     streams, cache = [], old.cache
     for segment in old.segments:
@@ -61,7 +61,7 @@ def _excerpt(old: Any, first: int = 0, last: int = 0) -> Excerpt:
         cache = cache.given and _place(cache.given), cache.key, cache.source, cache.shape, cache.dtype, None
     options = {"stream": stream, "pixels": astuple(pixels), "errors": old.errors, "token": old.token}
     options["name"] = Place(*streams[0]["place"]).basename
-    return Excerpt({"streams": streams, "cache": cache, **options}, first, last)
+    return ReaderSpec({"streams": streams, "cache": cache, **options}, first, last)
 
 
 def _array_state(old: dict[str, Any]) -> dict[str, Any]:

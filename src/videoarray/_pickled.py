@@ -12,7 +12,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 HOMES = {
     "_model.facts": ("Segment",),
     "_stores.stored_dataset": ("stored_variable", "loaded_variable"),
-    "_reading.excerpt": ("excerpt",),
+    "_reading.reader_spec": ("excerpt",),
     "_views.read_tasks": ("read_frames", "read_frame", "join_reads", "baton", "turn", "chunk"),
     "_views.read_layer": ("frame_layer", "selection_layer", "shared_layer"),
     "_views.frame_array": ("operation",),
@@ -20,7 +20,7 @@ HOMES = {
     "_views.selections": ("frame_array",),
     "_views.lazy_frames": ("lazy_frames",),
     "_views.virtual_codec": ("frames_codec",),
-    "_inference.applied": ("applied", "apply_block"),
+    "_jobs.applied": ("applied", "apply_block"),
 }
 
 

@@ -8,7 +8,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import xarray as xr
-from jobs import JOBS
+from computations import JOBS
 
 import videoarray as va
 from videoarray._reading import arrays

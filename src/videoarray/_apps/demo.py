@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from videoarray._array import VideoArray
-from videoarray._inference.map_frames import map_frames
 from videoarray._io.files import check_spared
 from videoarray._io.place import Place
+from videoarray._jobs.map_frames import map_frames
 from videoarray._model.wording import printable
 
 MOST_CHUNKS, MOTION_WIDTH = 24, 160

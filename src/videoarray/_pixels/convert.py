@@ -15,7 +15,7 @@ from videoarray._model.errors import VideoError
 from videoarray._model.index import Header
 from videoarray._model.options import Pixels
 from videoarray._model.orientation import transpose_and_steps
-from videoarray._pixels import detours, swscale
+from videoarray._pixels import swscale, workarounds
 from videoarray._pixels.planes import first_plane
 from videoarray._runtime.forking import leak_in_children
 from videoarray._runtime.shelf import Shelf
@@ -140,14 +140,16 @@ class Converter:
         is_gray = self.target == "gray" and stored in _PLANAR_8_BIT and not self.plane_only
         if same_size and is_gray and (shortcut := _gray_shortcut(stored, int(picture.color_range))):
             return shortcut(first_plane(picture, "uint8"), out)
-        if picture.interlaced_frame and detours.needs_parting(picture, self.target, self.height, self.width):
+        if picture.interlaced_frame and workarounds.needs_parting(
+            picture, self.target, self.height, self.width
+        ):
             return self._by_fields(picture)
-        if self.plane_only and stored == "pal8" and detours.palette_levels(picture) is None:
+        if self.plane_only and stored == "pal8" and workarounds.palette_levels(picture) is None:
             raise ValueError(_PALETTE_HAS_COLOURS)
         scalers = IDLE_SCALERS.take(lambda idle: next((s for s in idle[::-1] if s.converter == self), None))
         scalers = scalers or _Scalers(self)
         try:
-            ready = detours.prepared(picture, self.target, self.height, self.width, scalers.detour)
+            ready = workarounds.prepared(picture, self.target, self.height, self.width, scalers.detour)
             # Gray is the file's own luma. Told the true matrix, swscale would weigh colours anew, or refuse.
             is_luma = self.plane_only or self.target.startswith("gray")
             matrix = "ITU601" if is_luma and not ready.format.is_rgb else None
@@ -168,7 +170,7 @@ class Converter:
         frame = np.empty((self.height, self.width, *self.shape[2:]), self.dtype)
         for parity in range(min(2, self.height)):
             rows = frame[parity::2]
-            rows[:] = replace(self, height=len(rows))._unturned(detours.field(picture, parity), None, 1)
+            rows[:] = replace(self, height=len(rows))._unturned(workarounds.field(picture, parity), None, 1)
         return frame
 
     def _refusal(self, picture: av.VideoFrame, error: av.FFmpegError) -> str:
@@ -185,13 +187,13 @@ class Converter:
 def _luma_target(header: Header, name: str) -> tuple[str, tuple[int, ...], str]:
     stored = av.VideoFormat(header.pixel_format)
     target, depth = stored.name, stored.components[0].bits
-    if stored.is_rgb or not 8 <= depth <= 16 or target.startswith(("xyz", *detours.FLOAT_GRAY)):
+    if stored.is_rgb or not 8 <= depth <= 16 or target.startswith(("xyz", *workarounds.FLOAT_GRAY)):
         raise ValueError(
             f"{name}: format='luma' needs a Y plane, but the file is coded as {stored.name}. Use 'gray'."
         )
     if stored.has_palette:
         palettes = b"".join(bytes.fromhex(data) for _, kind, data in header.side_data if kind == "palette")
-        if detours.coloured_entries(palettes).any():
+        if workarounds.coloured_entries(palettes).any():
             raise ValueError(f"{name}: {_PALETTE_HAS_COLOURS}")
     if target.startswith(("pal", "ya")):
         target = "gray" if depth == 8 else "gray16le"

@@ -4,7 +4,7 @@ import av
 
 from videoarray._model.index import Header
 from videoarray._model.options import Pixels
-from videoarray._pixels import detours
+from videoarray._pixels import workarounds
 from videoarray._pixels.convert import Converter
 
 # These have no interlacing, or allow it only at heights that give both fields all their chroma.
@@ -20,20 +20,22 @@ def was_converted_wrongly(header: Header, pixels: Pixels) -> bool:
     plan = Converter.plan(header, pixels, "the video")
     stored, target = av.VideoFormat(header.pixel_format), plan.target
     same_size = (plan.height, plan.width) == (header.height, header.width)
-    if stored.name == "pal8" or stored.name.startswith(detours.FEW_BITS):
-        return target in detours.GRAY_OR_DEEP
-    if stored.name.startswith(detours.FLOAT_GRAY):
+    if stored.name == "pal8" or stored.name.startswith(workarounds.FEW_BITS):
+        return target in workarounds.GRAY_OR_DEEP
+    if stored.name.startswith(workarounds.FLOAT_GRAY):
         return not (stored.name == "grayf32le" and target == "gray" and same_size)
     if stored.name.startswith("mono"):
         return not same_size
     if stored.is_bayer:
-        return header.width % 2 == 1 or (stored.name.endswith("8") and target == detours.RGB48 and same_size)
+        return header.width % 2 == 1 or (
+            stored.name.endswith("8") and target == workarounds.RGB48 and same_size
+        )
     if stored.name.startswith("ya16"):
         return plan.plane_only
     if plan.plane_only or target.startswith("gray"):
         return False
-    if header.codec not in _WHOLE_FIELDS and detours.lacks_a_chroma_row(stored, header.height):
+    if header.codec not in _WHOLE_FIELDS and workarounds.lacks_a_chroma_row(stored, header.height):
         return True
     height = plan.height if len(header.preambles) > 1 else header.height  # later pictures may have any size
-    is_odd_rgb48 = target == detours.RGB48 and plan.width % 2 == 1
-    return is_odd_rgb48 and detours.may_garble_odd_rgb48(stored, height, plan.height)
+    is_odd_rgb48 = target == workarounds.RGB48 and plan.width % 2 == 1
+    return is_odd_rgb48 and workarounds.may_garble_odd_rgb48(stored, height, plan.height)

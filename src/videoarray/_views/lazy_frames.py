@@ -12,19 +12,19 @@ from videoarray._model.index import Ints
 from videoarray._pickled import stable
 from videoarray._planning.selecting import Selection
 from videoarray._reading import arrays
-from videoarray._reading.excerpt import Excerpt
 from videoarray._reading.frame_reader import Reader
+from videoarray._reading.reader_spec import ReaderSpec
 from videoarray._stores.frame_cache import DIMENSIONS
 
 
 def lazy_variable(owner: Any, reader: Reader) -> Any:
     """All the frames of a `VideoArray`."""
-    frames = Frames(Excerpt(reader, 0, len(owner) - 1), owner.shape, owner.dtype.name, None, owner)
+    frames = Frames(ReaderSpec(reader, 0, len(owner) - 1), owner.shape, owner.dtype.name, None, owner)
     return Variable(DIMENSIONS[: owner.ndim], _Indexed(frames))
 
 
 @stable
-def lazy_frames(whole: Excerpt, shape: tuple[int, ...], dtype: str, numbers: Ints | None) -> "Frames":
+def lazy_frames(whole: ReaderSpec, shape: tuple[int, ...], dtype: str, numbers: Ints | None) -> "Frames":
     return Frames(whole, shape, dtype, numbers)
 
 
@@ -32,7 +32,7 @@ class Frames(BackendArray):
     """A video's frames, or those in an array of `numbers`. It pickles with its index."""
 
     def __init__(
-        self, whole: Excerpt, shape: tuple[int, ...], dtype: str, numbers: Ints | None, owner: Any = None
+        self, whole: ReaderSpec, shape: tuple[int, ...], dtype: str, numbers: Ints | None, owner: Any = None
     ) -> None:
         self.whole, self.video_shape, self.numbers, self.owner = whole, shape, numbers, owner
         self.shape, self.dtype = shape if numbers is None else (*numbers.shape, *shape[1:]), np.dtype(dtype)

@@ -16,8 +16,8 @@ from videoarray._model.index import Ints
 from videoarray._model.lazy import cached_property
 from videoarray._pickled import stable
 from videoarray._planning.selecting import Crop, Frames
-from videoarray._reading.excerpt import Excerpt
 from videoarray._reading.frame_reader import Reader
+from videoarray._reading.reader_spec import ReaderSpec
 from videoarray._views.read_tasks import Block, Tasks, plan, series_of, turn
 
 Culled = tuple[Layer, dict[Any, set[Any]]]
@@ -70,7 +70,7 @@ class SelectionLayer(_Tasks):
     def __init__(
         self,
         name: str,
-        whole: Excerpt,
+        whole: ReaderSpec,
         frames: Frames,
         edges: Ints,
         crop: Crop,
@@ -128,7 +128,9 @@ class SharedLayer(_Tasks):
         return _culled(plan(key[1] for key in keys if isinstance(key, tuple) and key[0] == self._name), None)
 
 
-def graph_of(name: str, whole: Excerpt, frames: Frames, edges: Ints, crop: Crop, ndim: int) -> HighLevelGraph:
+def graph_of(
+    name: str, whole: ReaderSpec, frames: Frames, edges: Ints, crop: Crop, ndim: int
+) -> HighLevelGraph:
     shared = f"video-{whole.reader.token}"
     layers = {
         shared: SharedLayer(shared),
@@ -173,6 +175,6 @@ def readers_in(graph: Any) -> list[Reader]:
                 item
                 for task in layer.values()
                 for item in getattr(task, "args", ())
-                if isinstance(item, Excerpt)
+                if isinstance(item, ReaderSpec)
             ]
     return list({excerpt.reader.token: excerpt.reader for excerpt in found}.values())

@@ -36,8 +36,8 @@ from videoarray._model.identity import token_of
 from videoarray._pickled import stable
 from videoarray._planning.selecting import Crop, Frames
 from videoarray._reading import arrays
-from videoarray._reading.excerpt import Excerpt
 from videoarray._reading.frame_reader import Reader, task_name
+from videoarray._reading.reader_spec import ReaderSpec
 from videoarray._reading.single_frames import one_frame
 from videoarray._runtime.buffers import BUFFERS
 from videoarray._runtime.threads import share
@@ -151,7 +151,7 @@ def _chained(read: _Read, before: _Read | None, is_followed: bool, chains: int) 
             Task(passed, baton, TaskRef(_link("decode", before.key))),
             Task(ready, turn, TaskRef(before.key), TaskRef(passed)),
         ]
-    excerpt = Excerpt(read.reader, int(read.frames[0]), int(read.frames[-1]))
+    excerpt = ReaderSpec(read.reader, int(read.frames[0]), int(read.frames[-1]))
     waits = [TaskRef(task.key) for task in tasks]
     tasks.append(
         Task(part if is_followed else read.key, read_frames, excerpt, read.frames, read.crop, chains, *waits)
@@ -165,13 +165,13 @@ def _link(kind: str, key: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 @stable
-def read_frames(excerpt: Excerpt, frames: Frames, crop: Crop, chains: int, *waits: object) -> NDArray[Any]:
+def read_frames(excerpt: ReaderSpec, frames: Frames, crop: Crop, chains: int, *waits: object) -> NDArray[Any]:
     """One seek and one run of decoding. Only cores that the other `chains` leave idle go to the decoder."""
     return arrays.read(excerpt.reader, frames, crop, share(chains)[1])
 
 
 @stable
-def read_frame(excerpt: Excerpt, frame: int, crop: Crop, keep_axis: bool) -> NDArray[Any]:
+def read_frame(excerpt: ReaderSpec, frame: int, crop: Crop, keep_axis: bool) -> NDArray[Any]:
     """A frame on its own, as a viewer asks for it."""
     pixels = one_frame(excerpt.reader, frame, crop)
     return pixels[None] if keep_axis else pixels

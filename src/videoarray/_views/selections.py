@@ -15,8 +15,8 @@ from videoarray._pickled import stable
 from videoarray._planning.runs import split
 from videoarray._planning.selecting import Frames, Selection, as_array
 from videoarray._reading.evidence import evidence_of
-from videoarray._reading.excerpt import Excerpt
 from videoarray._reading.frame_reader import Reader, task_name
+from videoarray._reading.reader_spec import ReaderSpec
 from videoarray._views.frame_array import with_recipe
 from videoarray._views.read_layer import FrameLayer, graph_of
 from videoarray._views.read_tasks import read_frame
@@ -95,12 +95,12 @@ class Selected:
 
     def __reduce__(self) -> Any:
         layout, selection = self.layout, self.selection
-        whole = Excerpt(layout.reader, layout.reader.frames[0], layout.reader.frames[-1])
+        whole = ReaderSpec(layout.reader, layout.reader.frames[0], layout.reader.frames[-1])
         return frame_array, (whole, layout.boundaries, layout.owner, selection.frames, selection.crop)
 
 
 @stable
-def frame_array(whole: Excerpt, boundaries: Ints, owner: Any, frames: Any, crop: Any) -> Any:
+def frame_array(whole: ReaderSpec, boundaries: Ints, owner: Any, frames: Any, crop: Any) -> Any:
     return selected(Layout(whole.reader, boundaries, owner), Selection(frames, crop))
 
 
@@ -134,7 +134,7 @@ def _build(layout: Layout, selection: Selection) -> Any:
     chunks = tuple((size,) for size in shape)
     if keep_axis:
         chunks = (tuple(np.diff(edges).tolist()), *chunks[1:])
-    needed = Excerpt(reader, int(frames[0]), int(frames[-1]))
+    needed = ReaderSpec(reader, int(frames[0]), int(frames[-1]))
     if len(frames) == 1:
         task = Task((name, *(0,) * len(shape)), read_frame, needed, int(frames[0]), crop, keep_axis)
         graph = HighLevelGraph({name: FrameLayer({task.key: task})}, {name: set()})

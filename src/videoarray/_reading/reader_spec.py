@@ -21,7 +21,7 @@ Plain = dict[str, Any]
 SLACK_BYTES = 2**18  # a demuxer reads a little past the last packet
 
 
-class Excerpt:
+class ReaderSpec:
     """Stands for a reader in a task. It pickles as plain data for the frames from `first` to `last`.
 
     That data is unpacked only where frames are read, so a scheduler merely passes it on.
@@ -44,8 +44,8 @@ class Excerpt:
 
 
 @stable
-def excerpt(plain: Plain, first: int, last: int) -> Excerpt:
-    return Excerpt(plain, first, last)
+def excerpt(plain: Plain, first: int, last: int) -> ReaderSpec:
+    return ReaderSpec(plain, first, last)
 
 
 def _plain(reader: Reader, first: int, last: int) -> Plain:

@@ -18,7 +18,7 @@ from numpy.testing import assert_array_equal
 from probes import press_ctrl_c_in_a_finalizer
 
 import videoarray as va
-from videoarray._inference import task
+from videoarray._jobs import task
 from videoarray._runtime.buffers import BUFFERS
 from videoarray._stores import joining, saved_pieces
 

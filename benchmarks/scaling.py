@@ -1,6 +1,6 @@
 """Time videoarray's whole passes on more and more cores, check their frames, and print a Markdown table.
 
-    python tests/benchmarks/scaling.py 1080p.mp4 --cores 1 2 4 8 16
+    python benchmarks/scaling.py 1080p.mp4 --cores 1 2 4 8 16
 
 The video is looped by stream copy to four GOPs a core. Each cell is one new process, held to its cores.
 Needs Linux.

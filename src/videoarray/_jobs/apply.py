@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from videoarray import _footage
-from videoarray._inference.batching import Batching
+from videoarray._jobs.batching import Batching
 
 if TYPE_CHECKING:
     import dask.array
@@ -31,7 +31,7 @@ def apply(
         How many neighbouring frames to put before and after each batch, repeated at the ends of `video`. They
         get no rows in the result: `func` may leave theirs out, or they are dropped.
     """
-    from videoarray._inference.applied import after_trial  # dask.array takes long to import
+    from videoarray._jobs.applied import after_trial  # dask.array takes long to import
 
     batching = Batching.checked(batch_size, overlap)
     if not callable(func):

@@ -24,16 +24,16 @@ import probes
 import psutil
 import pytest
 import xarray as xr
+from computations import JOBS
 from distributed import Client, Future, LocalCluster, SchedulerPlugin
-from jobs import JOBS
 from moto.server import ThreadedMotoServer
 from numpy.testing import assert_array_equal
 from probes import Traced, wait_for
 from servers import serve
 
 import videoarray as va
-from videoarray._inference.calls import clients_of_calls
-from videoarray._inference.task import REPORT_SECONDS
+from videoarray._jobs.calls import clients_of_calls
+from videoarray._jobs.task import REPORT_SECONDS
 
 QUIET = {"batch_size": 5, "progress": False}
 CLIENT_SCRIPT = """

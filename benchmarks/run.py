@@ -1,8 +1,8 @@
 """Time videoarray beside other video readers, check their frames, and print Markdown tables.
 
-    pip install -r tests/benchmarks/requirements.txt
-    python tests/benchmarks/run.py                      # synthetic videos of every kind
-    python tests/benchmarks/run.py mine.mp4 --rows random rgb --readers videoarray torchcodec
+    pip install -r benchmarks/requirements.txt
+    python benchmarks/run.py                      # synthetic videos of every kind
+    python benchmarks/run.py mine.mp4 --rows random rgb --readers videoarray torchcodec
 
 Videos and reference decodes are made once, and kept in $VIDEOARRAY_BENCHMARK_DIR or the temporary folder.
 The exit status is 1 if videoarray failed or gave a wrong frame. Needs `fork`: Linux or macOS.

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from videoarray._inference import batching, outputs
-from videoarray._inference.batching import Batching, Labels
-from videoarray._inference.calls import Model, Presence
+from videoarray._jobs import batching, outputs
+from videoarray._jobs.batching import Batching, Labels
+from videoarray._jobs.calls import Model, Presence
 from videoarray._model.index import Ints
 from videoarray._model.pieces import Arrays, Piece, Schema
 from videoarray._runtime.limits import current_worker

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from videoarray._inference.calls import Code, Model, presence_of
-from videoarray._inference.task import Job, Worker
 from videoarray._io.place import Place
 from videoarray._io.remote import ranges
 from videoarray._io.retries import LASTING
 from videoarray._io.source import Source
+from videoarray._jobs.calls import Code, Model, presence_of
+from videoarray._jobs.task import Job, Worker
 from videoarray._model import identity, timeline
 from videoarray._model.errors import VideoError
 from videoarray._model.index import Floats, Ints
@@ -29,8 +29,8 @@ from videoarray._model.wording import error_text, frame_ranges, printable
 from videoarray._planning.runs import split
 from videoarray._reading import evidence, policy
 from videoarray._reading.batches import batches
-from videoarray._reading.excerpt import Excerpt
 from videoarray._reading.opened_video import Video
+from videoarray._reading.reader_spec import ReaderSpec
 from videoarray._runtime.buffers import BUFFERS
 from videoarray._runtime.look_ahead import LookAhead
 from videoarray._runtime.threads import share
@@ -60,7 +60,7 @@ class Part(NamedTuple):
 
     entry: Entry
     name: str
-    excerpt: Excerpt
+    excerpt: ReaderSpec
     start: int
     frames: Ints
     times: Floats
@@ -232,7 +232,7 @@ def _cut(
                 Part(
                     entry,
                     name,
-                    Excerpt(video.reader, int(own[0]), int(own[-1])),
+                    ReaderSpec(video.reader, int(own[0]), int(own[-1])),
                     start,
                     own,
                     video.times[own],

@@ -7,12 +7,12 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from videoarray._inference.batching import Batching
+from videoarray._jobs.batching import Batching
 from videoarray._model.index import Ints
 from videoarray._planning.selecting import Frames
 from videoarray._reading import policy
 from videoarray._reading.batches import batches, own_arrays
-from videoarray._reading.excerpt import Excerpt
+from videoarray._reading.reader_spec import ReaderSpec
 from videoarray._runtime.buffers import BUFFERS
 
 
@@ -20,7 +20,7 @@ from videoarray._runtime.buffers import BUFFERS
 class VideoFeed:
     """Batches of a video's own frames. Its rows are the frames' numbers."""
 
-    excerpt: Excerpt
+    excerpt: ReaderSpec
 
     def batches(
         self, how: Batching, rows: Ints, threads: int, damage: policy.Damage
@@ -51,7 +51,7 @@ class GraphFeed:
     graph: dict[Any, Any]
     keys: list[Any]
     rows: Ints
-    excerpt: Excerpt  # of the video whose damage the result's status shows
+    excerpt: ReaderSpec  # of the video whose damage the result's status shows
 
     def batches(
         self, how: Batching, rows: Ints, threads: int, damage: policy.Damage

@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from videoarray._array import VideoArray
-from videoarray._inference.batching import Batching, keywords_of
-from videoarray._inference.catalogue import TAKEN, Catalogue, key_of, read_manifest, write_manifest
-from videoarray._inference.jobs import Done, check_arguments
-from videoarray._inference.schedule import Call, run_tasks
-from videoarray._inference.tally import tally
-from videoarray._inference.task import Job
-from videoarray._inference.video_task import Bundle, Outcome, run_videos
 from videoarray._io.finding import Sources, find_videos
 from videoarray._io.zarr_stores import travels
+from videoarray._jobs.batching import Batching, keywords_of
+from videoarray._jobs.catalogue import TAKEN, Catalogue, key_of, read_manifest, write_manifest
+from videoarray._jobs.jobs import Done, check_arguments
+from videoarray._jobs.schedule import Call, run_tasks
+from videoarray._jobs.tally import tally
+from videoarray._jobs.task import Job
+from videoarray._jobs.video_task import Bundle, Outcome, run_videos
 from videoarray._model.options import Options, StoreLike, check_options
 from videoarray._model.pieces import Piece
 from videoarray._model.wording import printable

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from videoarray._inference import outputs
-from videoarray._inference.batching import Labels
-from videoarray._inference.calls import Code, presence_of
-from videoarray._inference.feeds import Feed
-from videoarray._inference.task import Job, Worker
+from videoarray._jobs import outputs
+from videoarray._jobs.batching import Labels
+from videoarray._jobs.calls import Code, presence_of
+from videoarray._jobs.feeds import Feed
+from videoarray._jobs.task import Job, Worker
 from videoarray._model.pieces import Piece
 from videoarray._model.status import GOOD
 from videoarray._model.wording import frame_ranges

@@ -1,6 +1,6 @@
 """Time whole jobs beside the peers, check their results, and print a Markdown table for each video.
 
-    python tests/benchmarks/jobs.py flies.mp4 1080p.mp4 --jobs jumps loop
+    python benchmarks/jobs.py flies.mp4 1080p.mp4 --jobs jumps loop
 
 The videos should have GOPs of 250. Every run is a new process with an empty cache folder. Each peer runs once
 at each setting, and the fastest then runs in turn with videoarray. Needs Linux.

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from videoarray._inference.names import check_axes, check_names
+from videoarray._jobs.names import check_axes, check_names
 from videoarray._model.index import Ints
 from videoarray._model.pieces import TEXT, Arrays, Kind, Piece, Schema, numpy_dtype
 from videoarray._model.wording import frame_ranges

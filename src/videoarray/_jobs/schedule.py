@@ -17,10 +17,10 @@ import dask.threaded
 from dask.callbacks import Callback
 from dask.task_spec import Task
 
-from videoarray._inference.calls import POLL_SECONDS, Code, clients_of_calls, presence_of, stop_on_worker
-from videoarray._inference.tally import Report
-from videoarray._inference.task import Job
 from videoarray._io.zarr_stores import shares_writes
+from videoarray._jobs.calls import POLL_SECONDS, Code, clients_of_calls, presence_of, stop_on_worker
+from videoarray._jobs.tally import Report
+from videoarray._jobs.task import Job
 from videoarray._runtime import ctrl_c
 from videoarray._runtime.cluster import scheduler
 from videoarray._runtime.limits import cores

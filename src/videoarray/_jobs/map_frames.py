@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from videoarray._inference.batching import Batching, keywords_of, labels
-from videoarray._inference.calls import Code
-from videoarray._inference.columns import Rows, frame_coordinates, frame_variables, latest
-from videoarray._inference.frame_task import Run, run_frames
-from videoarray._inference.jobs import Done, check_arguments
-from videoarray._inference.outputs import merged
-from videoarray._inference.schedule import Call, run_tasks
-from videoarray._inference.subjects import Subject, frames_of, subject_of
-from videoarray._inference.tally import tally
-from videoarray._inference.task import Job
+from videoarray._jobs.batching import Batching, keywords_of, labels
+from videoarray._jobs.calls import Code
+from videoarray._jobs.columns import Rows, frame_coordinates, frame_variables, latest
+from videoarray._jobs.frame_task import Run, run_frames
+from videoarray._jobs.jobs import Done, check_arguments
+from videoarray._jobs.outputs import merged
+from videoarray._jobs.schedule import Call, run_tasks
+from videoarray._jobs.subjects import Subject, frames_of, subject_of
+from videoarray._jobs.tally import tally
+from videoarray._jobs.task import Job
 from videoarray._model import identity
 from videoarray._model.identity import digest_of
 from videoarray._model.index import Ints

@@ -1,6 +1,6 @@
 """Measure videoarray's own costs, each beside its baseline in the same run.
 
-    python tests/benchmarks/costs.py VIDEO
+    python benchmarks/costs.py VIDEO
 
 VIDEO should have long GOPs. Needs `fork`: Linux or macOS.
 """

@@ -14,8 +14,8 @@ from dask.tokenize import tokenize
 from dask.utils import funcname
 from numpy.typing import NDArray
 
-from videoarray._inference import batching, outputs
-from videoarray._inference.batching import Batching, Labels
+from videoarray._jobs import batching, outputs
+from videoarray._jobs.batching import Batching, Labels
 from videoarray._model.identity import digest_of
 from videoarray._model.index import Ints
 from videoarray._model.pieces import Kind

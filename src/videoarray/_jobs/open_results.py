@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from videoarray._inference.catalogue import Catalogue, read_manifest
-from videoarray._inference.columns import Rows, frame_coordinates, frame_variables, held, latest
-from videoarray._inference.jobs import Done
 from videoarray._io import files
 from videoarray._io.place import Place
+from videoarray._jobs.catalogue import Catalogue, read_manifest
+from videoarray._jobs.columns import Rows, frame_coordinates, frame_variables, held, latest
+from videoarray._jobs.jobs import Done
 from videoarray._model.errors import VideoError
 from videoarray._model.options import StoreLike
 from videoarray._model.pieces import Column

@@ -8,13 +8,13 @@ import numpy as np
 from dask.task_spec import DataNode
 
 from videoarray import _footage
-from videoarray._inference.batching import Batching
-from videoarray._inference.feeds import Feed, GraphFeed, VideoFeed
+from videoarray._jobs.batching import Batching
+from videoarray._jobs.feeds import Feed, GraphFeed, VideoFeed
 from videoarray._model.index import Ints
 from videoarray._model.lazy import cached_property
 from videoarray._planning.selecting import Frames, as_array, picked
-from videoarray._reading.excerpt import Excerpt
 from videoarray._reading.opened_video import Video
+from videoarray._reading.reader_spec import ReaderSpec
 
 
 class Whole:
@@ -29,7 +29,7 @@ class Whole:
         return self.video.reader.safe_keyframes
 
     def feed(self, needed: Ints, how: Batching) -> Feed:
-        return VideoFeed(Excerpt(self.video.reader, int(needed[0]), int(needed[-1])))
+        return VideoFeed(ReaderSpec(self.video.reader, int(needed[0]), int(needed[-1])))
 
 
 class Processed:
@@ -64,7 +64,7 @@ class Processed:
         graph |= _persisted(array, graph)
         frames = frames_of(self, needed)
         return GraphFeed(
-            graph, keys, needed, Excerpt(self.video.reader, int(frames.min()), int(frames.max()))
+            graph, keys, needed, ReaderSpec(self.video.reader, int(frames.min()), int(frames.max()))
         )
 
 

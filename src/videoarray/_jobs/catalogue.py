@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from videoarray._inference.columns import Load, Rows, held
-from videoarray._inference.video_task import Clip, Entry
 from videoarray._io import queries
 from videoarray._io.place import Place
+from videoarray._jobs.columns import Load, Rows, held
+from videoarray._jobs.video_task import Clip, Entry
 from videoarray._model.identity import digest_of
 from videoarray._model.pieces import Column, Piece, Schema
 from videoarray._stores import zarr_files

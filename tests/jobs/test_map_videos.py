@@ -18,8 +18,8 @@ from servers import serve
 from store_files import contents
 
 import videoarray as va
-from videoarray._inference import task, video_task
 from videoarray._io import retries
+from videoarray._jobs import task, video_task
 from videoarray._stores import stored_dataset
 
 LENGTHS = [5, 9, 3, 14, 7, 1, 6, 11, 4, 8]

@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from videoarray._inference.columns import Load, in_memory
-from videoarray._inference.outputs import agreeing, merged
+from videoarray._jobs.columns import Load, in_memory
+from videoarray._jobs.outputs import agreeing, merged
 from videoarray._model.index import Ints
 from videoarray._model.options import is_store
 from videoarray._model.pieces import Piece, Schema
