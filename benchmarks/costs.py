@@ -25,7 +25,7 @@ import zarr
 import videoarray as va
 from videoarray._decoding.decoder import Decoder
 
-sys.path.append(str(Path(__file__).parent.parent))
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import clips
 
 

@@ -128,7 +128,7 @@ def input_for(row, video):
     lengths = {"ten minutes": 18_000, "1000 frames": 1000, "250 frames": 250}
     if row.input in ("clips", "urls"):
         folder = videos.derived(video.path, "clips", lambda folder: make_clips(video, folder))
-        sys.path.append(str(Path(__file__).parent.parent))
+        sys.path.append(str(Path(__file__).parents[1] / "tests"))
         with importlib.import_module("servers").serve(folder) as server:
             server.latency = LATENCY_SECONDS
             yield (

@@ -5,9 +5,9 @@ import videoarray
 
 PACKAGE = Path(videoarray.__file__).parent
 LAYERS = (
-    *("_pickled", "_model", "_runtime", "_bitstream", "_io", "_stores", "_planning", "_pixels", "_decoding"),
+    *("_model", "_legacy", "_runtime", "_bitstream", "_io", "_stores", "_planning", "_pixels", "_decoding"),
     *("_scanning", "_reading", "_views", "_array", "_sample", "_footage", "_jobs", "_writing"),
-    *("_player", "_legacy", "__init__", "_apps"),
+    *("_player", "__init__", "_apps"),
     "__main__",
 )
 

@@ -1,6 +1,5 @@
 """Any video file as a lazy, frame-exact array."""
 
-from videoarray import _legacy
 from videoarray._array import VideoArray, imread
 from videoarray._jobs.apply import apply
 from videoarray._jobs.map_frames import map_frames
@@ -31,5 +30,3 @@ __all__ = [
     "sample_video",
     "show",
 ]
-
-_legacy.install()

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import astuple
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, overload
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from videoarray import _legacy
 from videoarray._decoding import pool
 from videoarray._io.finding import Sources, find_segments
 from videoarray._io.place import Place
@@ -79,7 +80,6 @@ class VideoArray:
     """
 
     __module__ = "videoarray"
-    _upgrade_state: Callable[[dict[str, Any]], dict[str, Any]]  # for older pickles; `_legacy` sets it
 
     def __init__(
         self,
@@ -131,7 +131,7 @@ class VideoArray:
         return {"places": places, "options": options, "id": self._id, "likeness": self._likeness}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = state if "places" in state else self._upgrade_state(state)
+        state = state if "places" in state else _legacy.array_state(state)
         self._places, self._id = [Place(*plain) for plain in state["places"]], state["id"]
         self._likeness = state.get("likeness")
         self._options = Options(**{**state["options"], "pixels": Pixels(*state["options"]["pixels"])})

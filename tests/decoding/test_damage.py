@@ -16,7 +16,7 @@ import videoarray as va
 from videoarray._decoding.decoder import Decoder, make_packet
 from videoarray._decoding.pool import IDLE
 from videoarray._model.index import FOLLOWS_HOLE
-from videoarray._reading.batches import batches
+from videoarray._reading.batches import RunReader
 from videoarray._reading.policy import MOST_MESSAGES
 
 quietly = pytest.mark.filterwarnings("ignore::videoarray.DecodeWarning")
@@ -228,7 +228,7 @@ def test_av1_gives_each_picture_with_its_packet(sound):
 def statuses_in_one_run(video, frames, threads=1):
     """By one decoder, which no public call would use for several GOPs when it has several threads."""
     with dask.config.set({"videoarray.threads": threads}):
-        (batch,) = batches(video._video.reader, frames, len(frames), threads, None)
+        batch = RunReader(video._video.reader, frames, threads).skip(len(frames))
     return [batch.damage.get(frame, [0])[0] for frame in frames]
 
 

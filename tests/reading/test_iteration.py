@@ -13,6 +13,7 @@ import pytest
 
 import videoarray as va
 from videoarray._decoding.decoder import Decoder
+from videoarray._reading.iteration import read_runs
 from videoarray._runtime import limits
 from videoarray._runtime.look_ahead import LookAhead
 
@@ -172,3 +173,15 @@ def test_a_kept_frame_shares_no_memory_with_the_others(long_gops):
         else:
             frame[:] = 0
     assert clips.numbers_of(kept.values()) == list(kept)
+
+
+@pytest.mark.parametrize("ahead", [False, True])
+@pytest.mark.parametrize("threads", [0, 1, 3])
+def test_runs_in_any_order_come_as_whole_batches(clip, truth, ahead, threads):
+    runs = [range(60, 120), np.array([3, 4, 50]), range(0), range(0, 40, 3)]
+    found = list(read_runs(va.VideoArray(clip)._video.reader, runs, 5, threads=threads, ahead=ahead))
+    assert [frame for batch in found for frame in batch.frames] == [frame for run in runs for frame in run]
+    for frames, pixels, damage in found:
+        assert np.array_equal(pixels, truth[list(frames)]) and not damage
+        assert pixels.flags.c_contiguous and pixels.flags.writeable and len(pixels) <= 5
+    assert ahead or [len(batch.frames) for batch in found] == [5] * 12 + [3, 5, 5, 4]

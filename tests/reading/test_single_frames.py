@@ -28,14 +28,14 @@ def open_video(request):
 @pytest.fixture
 def read_ahead(monkeypatch):
     """The frames that were decoded before they were asked for."""
-    frames, real = [], single_frames.batches
+    frames, real = [], single_frames.RunReader
 
     def noting(reader, numbers, *args, **kwargs):
         if threading.current_thread().name == "videoarray":
             frames.extend(numbers)
         return real(reader, numbers, *args, **kwargs)
 
-    monkeypatch.setattr(single_frames, "batches", noting)
+    monkeypatch.setattr(single_frames, "RunReader", noting)
     return frames
 
 

@@ -11,7 +11,7 @@ import pytest
 from distributed import Client
 
 import videoarray as va
-from videoarray._runtime import memory, shelf
+from videoarray._runtime import idle_pool, memory
 
 GIB = 2**30
 MANY_CORES = """
@@ -56,7 +56,7 @@ def test_only_the_latest_decoders_stay_warm(long_gops, tmp_path, counts, limits,
 def test_idle_decoders_expire(long_gops, monkeypatch, counts):
     from videoarray._decoding.pool import IDLE
 
-    monkeypatch.setattr(shelf, "SWEEP_SECONDS", 0.01)
+    monkeypatch.setattr(idle_pool, "SWEEP_SECONDS", 0.01)
     video = va.VideoArray(long_gops)
     with dask.config.set({"videoarray.idle-seconds": 0}):
         video[50]

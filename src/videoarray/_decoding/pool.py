@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from videoarray._decoding.stepping import STEP_FRAMES, Stepper
 from videoarray._decoding.stream import Stream
+from videoarray._runtime.idle_pool import IdlePool
 from videoarray._runtime.limits import all_cores, limit
-from videoarray._runtime.shelf import Shelf
 
 PLACES_IN_A_VIDEO = 3  # so many readers can take turns at different places before one loses its decoder
-IDLE: Shelf[Stepper] = Shelf()
+IDLE: IdlePool[Stepper] = IdlePool()
 
 
 @contextlib.contextmanager

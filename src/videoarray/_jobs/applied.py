@@ -20,7 +20,6 @@ from videoarray._model.identity import digest_of
 from videoarray._model.index import Ints
 from videoarray._model.pieces import Kind
 from videoarray._model.wording import frame_ranges
-from videoarray._pickled import stable
 from videoarray._planning.selecting import Frames, Selection, as_array, picked, slice_of
 from videoarray._reading.frame_reader import task_name
 from videoarray._views.frame_array import with_recipe
@@ -130,12 +129,10 @@ def after_trial(func: Callable[..., Any], array: Any, how: Batching) -> Any:
     return applied(func, tokenize(func), array.copy(), how, kind, range(len(array)))
 
 
-@stable
 def applied(func: Callable[..., Any], token: str, array: Any, how: Any, kind: Any, rows: Frames) -> Any:
     return _Applied(func, token, array, Batching(*how), Kind(*kind), rows).built(Replay(slice(None)))
 
 
-@stable
 def apply_block(
     func: Callable[..., Any], settings: tuple[Any, ...], rows: Ints, known: Labels, skipped: int, *blocks: Any
 ) -> NDArray[Any]:

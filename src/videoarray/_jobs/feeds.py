@@ -9,11 +9,9 @@ from numpy.typing import NDArray
 
 from videoarray._jobs.batching import Batching
 from videoarray._model.index import Ints
-from videoarray._planning.selecting import Frames
 from videoarray._reading import policy
-from videoarray._reading.batches import batches, own_arrays
+from videoarray._reading.iteration import read_runs
 from videoarray._reading.reader_spec import ReaderSpec
-from videoarray._runtime.buffers import BUFFERS
 
 
 @dataclass(frozen=True)
@@ -29,19 +27,16 @@ class VideoFeed:
         reader, needed = self.excerpt.reader, how.needed(rows)
         frames = range(needed[0], needed[-1] + 1) if needed[-1] - needed[0] + 1 == len(needed) else needed
 
-        def whole_batch(numbers: Frames) -> NDArray[Any]:
-            return BUFFERS.empty((len(numbers), *reader.frame_shape), reader.dtype)
-
-        def read(size: int, place: Any) -> Iterator[Any]:
-            for batch in batches(reader, frames, size, threads, place):
+        def read(size: int) -> Iterator[Any]:
+            for batch in read_runs(reader, [frames], size, threads=threads, ahead=False):
                 policy.check(reader, batch.damage, frames)
                 damage.update(batch.damage)
                 yield batch.pixels
                 del batch  # so that its memory can serve the next
 
         if any(how.overlap):
-            return how.assembled(rows, (frame for (frame,) in read(1, own_arrays)))
-        return read(how.size, whole_batch)
+            return how.assembled(rows, (frame for (frame,) in read(1)))
+        return read(how.size)
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ from videoarray._model.status import GOOD
 from videoarray._model.wording import error_text, frame_ranges, printable
 from videoarray._planning.runs import split
 from videoarray._reading import evidence, policy
-from videoarray._reading.batches import batches
+from videoarray._reading.iteration import read_runs
 from videoarray._reading.opened_video import Video
 from videoarray._reading.reader_spec import ReaderSpec
 from videoarray._runtime.buffers import BUFFERS
@@ -251,8 +251,9 @@ def _rows(job: Job, parts: Iterator[Part], fed: list[_Fed], results: list[Any]) 
         )
         counts = iter(repeats.tolist())
         try:
-            for batch in batches(
-                reader := part.excerpt.reader, frames, job.batching.size, share(job.task_count)[1]
+            reader, threads = part.excerpt.reader, share(job.task_count)[1]
+            for batch in read_runs(
+                reader, [frames], job.batching.size, threads=threads, ahead=False, stacked=False
             ):
                 policy.check(reader, batch.damage, frames)
                 for number, pixels in zip(batch.frames, batch.pixels, strict=True):

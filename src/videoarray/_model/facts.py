@@ -34,9 +34,6 @@ class Segment(NamedTuple):
     frames: range
 
 
-Segment.__module__ = "videoarray._pickled"
-
-
 @dataclass(frozen=True, eq=False)
 class Report:
     """What `VideoArray.check` found.

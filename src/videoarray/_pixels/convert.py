@@ -18,7 +18,7 @@ from videoarray._model.orientation import transpose_and_steps
 from videoarray._pixels import swscale, workarounds
 from videoarray._pixels.planes import first_plane
 from videoarray._runtime.forking import leak_in_children
-from videoarray._runtime.shelf import Shelf
+from videoarray._runtime.idle_pool import IdlePool
 
 # FFmpeg's name, the channels, and the type.
 _TARGETS = {
@@ -50,7 +50,7 @@ class _Scalers:
         self.detour = VideoReformatter()
 
 
-IDLE_SCALERS: Shelf[_Scalers] = Shelf()
+IDLE_SCALERS: IdlePool[_Scalers] = IdlePool()
 
 
 def threads_to_convert(picture: av.VideoFrame, threads: int) -> int:

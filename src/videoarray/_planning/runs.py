@@ -7,6 +7,8 @@ import numpy as np
 from videoarray._model.index import Ints
 from videoarray._planning.selecting import Frames, as_array
 
+RUNS_A_WORKER = 8  # each run costs a seek, but all cores should finish at about the same time
+
 
 def split(frames: Frames, keyframes: Ints, target: int = 0, longest: float = np.inf) -> Ints:
     """Where to cut rising `frames` into runs: 0, the cuts, and the length.

@@ -21,6 +21,7 @@ from videoarray._model.options import Pixels
 from videoarray._pixels.convert import Converter
 from videoarray._planning.runs import split
 from videoarray._planning.selecting import Frames
+from videoarray._runtime.limits import limit
 from videoarray._stores.frame_cache import FrameCache
 
 
@@ -71,13 +72,19 @@ class Reader:
         """True if threads let the first stream's decoder work on several pictures at once."""
         return overlaps_pictures(self.streams[0].index.header.decoder)
 
+    def threads_for_long_pass(self, cores: int) -> int:
+        """The threads of a decoder that has `cores` to itself: four a core, if they wait for each other."""
+        return 4 * cores if self.overlaps_pictures and cores > 1 and not limit("threads") else cores
+
     def segment_of(self, frame: int) -> int:
         """Which of `streams` holds a frame."""
         return bisect_right(self.starts, frame) - 1
 
     def by_segment(self, frames: Frames) -> list[tuple[int, Frames]]:
         """Rising frames, parted by the stream that holds them."""
-        edges = split(frames, np.array(self.starts)).tolist() if len(self.starts) > 1 else (0, len(frames))
+        if len(self.starts) == 1:
+            return [(0, frames)]
+        edges = split(frames, np.array(self.starts)).tolist()
         return [(self.segment_of(frames[start]), frames[start:stop]) for start, stop in pairwise(edges)]
 
     def locate(self, frame: int) -> tuple[Place, int]:

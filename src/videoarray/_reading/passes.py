@@ -8,7 +8,7 @@ from videoarray._model.facts import Report
 from videoarray._model.index import Ints
 from videoarray._model.wording import printable
 from videoarray._planning.selecting import Frames
-from videoarray._reading.batches import side_by_side
+from videoarray._reading.arrays import decode_side_by_side
 from videoarray._reading.findings import report_of
 from videoarray._reading.frame_reader import Reader
 from videoarray._reading.opened_video import Video
@@ -35,7 +35,7 @@ def _statuses(reader: Reader, frames: Frames, label: str, progress: bool = True)
     with progress_bar(
         printable(label), len(status), initial=len(status) - len(frames), leave=False, disable=not progress
     ) as bar:
-        for batch in side_by_side(reader, frames, BATCH_FRAMES, None) if len(frames) else ():
+        for batch in decode_side_by_side(reader, frames, BATCH_FRAMES) if len(frames) else ():
             status[list(batch.damage)] = [own for own, _ in batch.damage.values()]
             bar.update(len(batch.frames))
     return status

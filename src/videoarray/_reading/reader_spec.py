@@ -12,7 +12,6 @@ from videoarray._model.identity import Checksums, Content
 from videoarray._model.index import Header, pack, unpack
 from videoarray._model.lazy import cached_property
 from videoarray._model.options import Pixels
-from videoarray._pickled import stable
 from videoarray._reading.frame_reader import Reader
 from videoarray._stores.frame_cache import FrameCache
 
@@ -36,16 +35,11 @@ class ReaderSpec:
 
     def __reduce__(self) -> tuple[Any, ...]:
         reader, span = self._reader, (self._first, self._last)
-        return excerpt, (_plain(reader, *span) if isinstance(reader, Reader) else reader, *span)
+        return ReaderSpec, (_plain(reader, *span) if isinstance(reader, Reader) else reader, *span)
 
     def __dask_tokenize__(self) -> tuple[str, int, int]:
         token = self._reader.token if isinstance(self._reader, Reader) else self._reader["token"]
         return token, self._first, self._last
-
-
-@stable
-def excerpt(plain: Plain, first: int, last: int) -> ReaderSpec:
-    return ReaderSpec(plain, first, last)
 
 
 def _plain(reader: Reader, first: int, last: int) -> Plain:
@@ -97,7 +91,7 @@ def _from_plain(plain: Plain) -> Reader:
             Source(
                 Place(*stream["place"]),
                 Content(*stream["content"]),
-                Checksums(*stream.get("checksums", ())),
+                Checksums(*stream["checksums"]),
                 True,
             ),
             unpack(Header(**stream["header"]), stream["index"]),
@@ -116,5 +110,5 @@ def _from_plain(plain: Plain) -> Reader:
         cache,
         plain["token"],
         plain["name"],
-        plain.get("length"),
+        plain["length"],
     )

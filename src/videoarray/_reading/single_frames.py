@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from videoarray._planning.selecting import Crop
 from videoarray._reading import policy
-from videoarray._reading.batches import Batch, batches, for_a_lone_pass
+from videoarray._reading.batches import Batch, RunReader
 from videoarray._reading.frame_reader import Reader
+from videoarray._runtime.idle_pool import IdlePool
 from videoarray._runtime.look_ahead import LookAhead
-from videoarray._runtime.shelf import Shelf
 from videoarray._runtime.threads import share
 
 STEPS_OF_PLAYING = 3
@@ -62,8 +62,8 @@ class _Player:
                 return self._batch
         self.stop()
         threads = share(1)[1]
-        threads = for_a_lone_pass(reader, threads) if step == 1 else threads
-        (batch,) = batches(reader, range(number, number + 1), 1, threads, stepping=True)
+        threads = reader.threads_for_long_pass(threads) if step == 1 else threads
+        batch = RunReader(reader, range(number, number + 1), threads, stepping=True).read(1)
         if self._steps >= STEPS_OF_PLAYING and threads > 1:
             self._ahead = LookAhead(
                 [_following(reader, number + 1, size, threads)], 1, AHEAD_BATCHES, eager=True
@@ -82,8 +82,8 @@ def _following(reader: Reader, first: int, size: int, threads: int) -> Iterator[
     start = first
     while start < reader.frames.stop:
         count = min(size, 1 + (start - first) // GROWTH_FRAMES, reader.frames.stop - start)
-        yield from batches(reader, range(start, start + count), count, threads, stepping=True)
+        yield RunReader(reader, range(start, start + count), threads, stepping=True).read(count)
         start += count
 
 
-PLAYERS: Shelf[_Player] = Shelf()
+PLAYERS: IdlePool[_Player] = IdlePool()

@@ -15,7 +15,6 @@ from videoarray._io import files
 from videoarray._io.place import Place
 from videoarray._model.errors import VideoError
 from videoarray._model.pieces import Arrays, Column, numpy_dtype
-from videoarray._pickled import stable
 from videoarray._stores import zarr_files
 from videoarray._stores.results import RECORD, ResultStore, record_at
 from videoarray._stores.zarr_files import Node
@@ -112,12 +111,10 @@ def _dataset(variables: Variables, attributes: Node) -> xarray.Dataset:
     return xarray.open_dataset(lambda: dataset, engine=_Backend) if is_lazy else dataset
 
 
-@stable
 def stored_variable(place: tuple[Any, ...], claim: str, name: str, node: dict[str, Any]) -> BackendArray:
     return _Stored(ResultStore(Place(*place), claim), name, node)
 
 
-@stable
 def loaded_variable(values: NDArray[Any]) -> Any:
     return indexing.NumpyIndexingAdapter(values)  # type: ignore[no-untyped-call]
 

@@ -18,7 +18,6 @@ from dask.utils import IndexCallable
 
 from videoarray._model.identity import digest_of
 from videoarray._model.index import Ints
-from videoarray._pickled import stable
 from videoarray._planning import absent
 from videoarray._planning.selecting import Frames, normalise
 from videoarray._runtime.memory import check_fits
@@ -218,7 +217,6 @@ def operate(
     return with_recipe(result, None)
 
 
-@stable
 def operation(
     function: str | Callable[..., Any], operands: Operands, axis: int, axes: dict[int | str, int]
 ) -> Any:

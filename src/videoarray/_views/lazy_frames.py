@@ -9,7 +9,6 @@ from xarray.backends import BackendArray
 from xarray.core import indexing  # not public, but the way that xarray's guide to backends prescribes
 
 from videoarray._model.index import Ints
-from videoarray._pickled import stable
 from videoarray._planning.selecting import Selection
 from videoarray._reading import arrays
 from videoarray._reading.frame_reader import Reader
@@ -23,7 +22,6 @@ def lazy_variable(owner: Any, reader: Reader) -> Any:
     return Variable(DIMENSIONS[: owner.ndim], _Indexed(frames))
 
 
-@stable
 def lazy_frames(whole: ReaderSpec, shape: tuple[int, ...], dtype: str, numbers: Ints | None) -> "Frames":
     return Frames(whole, shape, dtype, numbers)
 

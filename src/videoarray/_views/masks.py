@@ -5,17 +5,14 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from videoarray._pickled import stable
 from videoarray._planning import absent
 
 
-@stable
 def masked_blocks(frames: Any, mask: Any) -> Any:
     axes = tuple(range(frames.ndim))
     meta = np.ma.masked_array(np.empty((0,) * frames.ndim, frames.dtype))
     return da.blockwise(masked_block, axes, frames, axes, mask, axes, meta=meta)
 
 
-@stable
 def masked_block(frames: Any, mask: Any) -> Any:
     return absent.blanked(frames, mask)

@@ -14,7 +14,6 @@ from dask.task_spec import Task, TaskRef
 
 from videoarray._model.index import Ints
 from videoarray._model.lazy import cached_property
-from videoarray._pickled import stable
 from videoarray._planning.selecting import Crop, Frames
 from videoarray._reading.frame_reader import Reader
 from videoarray._reading.reader_spec import ReaderSpec
@@ -149,17 +148,14 @@ def _annotations(layer: Layer) -> dict[str, Any]:
     return {"annotations": layer.annotations, "collection_annotations": layer.collection_annotations}
 
 
-@stable
 def frame_layer(tasks: Tasks) -> FrameLayer:
     return FrameLayer(tasks)
 
 
-@stable
 def selection_layer(*fields: Any) -> SelectionLayer:
     return SelectionLayer(*fields)
 
 
-@stable
 def shared_layer(name: str) -> SharedLayer:
     return SharedLayer(name)
 

@@ -33,7 +33,6 @@ from dask.task_spec import Task, TaskRef
 from numpy.typing import NDArray
 
 from videoarray._model.identity import token_of
-from videoarray._pickled import stable
 from videoarray._planning.selecting import Crop, Frames
 from videoarray._reading import arrays
 from videoarray._reading.frame_reader import Reader, task_name
@@ -164,20 +163,17 @@ def _link(kind: str, key: tuple[Any, ...]) -> tuple[Any, ...]:
     return f"{kind}_{key[0].removeprefix('read_')}", *key[1:]
 
 
-@stable
 def read_frames(excerpt: ReaderSpec, frames: Frames, crop: Crop, chains: int, *waits: object) -> NDArray[Any]:
     """One seek and one run of decoding. Only cores that the other `chains` leave idle go to the decoder."""
     return arrays.read(excerpt.reader, frames, crop, share(chains)[1])
 
 
-@stable
 def read_frame(excerpt: ReaderSpec, frame: int, crop: Crop, keep_axis: bool) -> NDArray[Any]:
     """A frame on its own, as a viewer asks for it."""
     pixels = one_frame(excerpt.reader, frame, crop)
     return pixels[None] if keep_axis else pixels
 
 
-@stable
 def join_reads(crops: tuple[Crop, ...], *reads: NDArray[Any]) -> NDArray[Any]:
     """A block as a copy, which neither keeps whole frames in memory nor shares any with another block."""
     parts = [read[:, *crop] for read, crop in zip(reads, crops, strict=True)]
@@ -186,18 +182,15 @@ def join_reads(crops: tuple[Crop, ...], *reads: NDArray[Any]) -> NDArray[Any]:
     )
 
 
-@stable
 def turn(*waits: object) -> None:
     """See Note [Chains]."""
 
 
-@stable
 def chunk(part: NDArray[Any]) -> NDArray[Any]:
     """See Note [Chains]."""
     return part
 
 
-@stable
 def baton(earlier: NDArray[Any]) -> "_Baton":
     return _Baton(earlier.nbytes)
 

@@ -11,7 +11,6 @@ from dask.task_spec import Task
 from videoarray._model.identity import digest_of, token_of
 from videoarray._model.index import Ints
 from videoarray._model.lazy import cached_property
-from videoarray._pickled import stable
 from videoarray._planning.runs import split
 from videoarray._planning.selecting import Frames, Selection, as_array
 from videoarray._reading.evidence import evidence_of
@@ -99,7 +98,6 @@ class Selected:
         return frame_array, (whole, layout.boundaries, layout.owner, selection.frames, selection.crop)
 
 
-@stable
 def frame_array(whole: ReaderSpec, boundaries: Ints, owner: Any, frames: Any, crop: Any) -> Any:
     return selected(Layout(whole.reader, boundaries, owner), Selection(frames, crop))
 

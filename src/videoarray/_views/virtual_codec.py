@@ -22,7 +22,6 @@ from videoarray._io.source import Source
 from videoarray._model.errors import VideoError
 from videoarray._model.identity import token_of
 from videoarray._model.options import Pixels
-from videoarray._pickled import stable
 from videoarray._planning.selecting import Selection
 from videoarray._reading import arrays, inputs
 from videoarray._reading.frame_reader import Reader
@@ -49,7 +48,6 @@ def _threads() -> ThreadPoolExecutor:
 after_fork(_threads.cache_clear)
 
 
-@stable
 def frames_codec(configuration: dict[str, Any]) -> "FramesCodec":
     return FramesCodec(configuration)
 

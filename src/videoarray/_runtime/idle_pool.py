@@ -12,10 +12,10 @@ Item = TypeVar("Item")
 SWEEP_SECONDS = 1.0
 
 
-class Shelf(Generic[Item]):
+class IdlePool(Generic[Item]):
     """Things that are costly to make and that one thread uses at a time, such as decoders.
 
-    A thread takes one off and puts it back. What lies unused for ``videoarray.idle-seconds`` is dropped, and
+    A thread takes one out and puts it back. What lies unused for ``videoarray.idle-seconds`` is dropped, and
     a forked child starts with none. Lists of items run from the least to the most recently used.
     """
 
@@ -43,7 +43,7 @@ class Shelf(Generic[Item]):
         with self._lock:
             self._deadlines[item] = time.monotonic() + limit("idle-seconds")
             if not self._sweeping:
-                threading.Thread(target=self._sweep, name="videoarray-shelf", daemon=True).start()
+                threading.Thread(target=self._sweep, name="videoarray-pool", daemon=True).start()
                 self._sweeping = True
         self.drop(surplus)
 
