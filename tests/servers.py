@@ -1,4 +1,4 @@
-"""A loopback HTTP server that counts what it sends and fails on demand.
+"""Servers on loopback: FTP, SFTP, and HTTP that counts what it sends and fails on demand.
 
 with serve(folder) as server:
     video = va.VideoArray(server.url("clip.mp4"))
@@ -8,7 +8,9 @@ with serve(folder) as server:
     assert server.requests == 3
 """
 
+import asyncio
 import contextlib
+import os
 import re
 import socket
 import threading
@@ -16,6 +18,7 @@ import time
 from collections import deque
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import quote, unquote, urlsplit
 
 
@@ -150,3 +153,78 @@ def serve(folder, *, ranges=True, lengths=True, etags=True):
             for connection in list(server.connections):
                 with contextlib.suppress(OSError):
                     connection.shutdown(socket.SHUT_RDWR)
+
+
+@contextlib.contextmanager
+def ftp(folder):
+    from pyftpdlib.authorizers import DummyAuthorizer
+    from pyftpdlib.handlers import FTPHandler
+    from pyftpdlib.ioloop import IOLoop
+    from pyftpdlib.servers import FTPServer
+
+    class Handler(FTPHandler):
+        authorizer = DummyAuthorizer()
+
+        def on_connect(self):
+            sockets.append(self.socket)
+
+    def run():
+        while not done.is_set():
+            server.serve_forever(0.01, blocking=False, handle_exit=False)
+        server.close_all()
+
+    def drop():
+        while sockets:
+            with contextlib.suppress(OSError):
+                sockets.pop().shutdown(2)
+
+    Handler.authorizer.add_user("me", "secret", str(folder), "elradfmw")
+    server, sockets, done = FTPServer(("127.0.0.1", 0), Handler, IOLoop()), [], threading.Event()
+    (thread := threading.Thread(target=run, daemon=True)).start()
+    try:
+        yield SimpleNamespace(root=f"ftp://me:secret@127.0.0.1:{server.address[1]}", drop=drop, options={})
+    finally:
+        done.set()
+        thread.join()
+
+
+@contextlib.contextmanager
+def sftp(folder):
+    import asyncssh
+
+    class Server(asyncssh.SSHServer):
+        def connection_made(self, connection):
+            connections.append(connection)
+
+        def password_auth_supported(self):
+            return True
+
+        def validate_password(self, user, password):
+            return password == "secret"
+
+    async def listen():
+        key = asyncssh.generate_private_key("ssh-ed25519")
+        files = lambda channel: asyncssh.SFTPServer(channel, os.fsencode(folder))  # noqa: E731
+        return await asyncssh.listen(
+            "127.0.0.1", 0, server_factory=Server, server_host_keys=[key], sftp_factory=files
+        )
+
+    async def abort():
+        while connections:
+            connections.pop().abort()
+
+    def drop():
+        asyncio.run_coroutine_threadsafe(abort(), loop).result()
+
+    loop, connections = asyncio.new_event_loop(), []
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    server = asyncio.run_coroutine_threadsafe(listen(), loop).result()
+    try:
+        options = {"look_for_keys": False, "allow_agent": False}
+        yield SimpleNamespace(
+            root=f"sftp://me:secret@127.0.0.1:{server.get_port()}", drop=drop, options=options
+        )
+    finally:
+        drop()
+        loop.call_soon_threadsafe(server.close)
+        loop.call_soon_threadsafe(loop.stop)

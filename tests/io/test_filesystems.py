@@ -1,6 +1,5 @@
 """FTP and SFTP for real, and mocks of filesystems that answer from cached listings."""
 
-import asyncio
 import contextlib
 import os
 import shutil
@@ -9,17 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
-import asyncssh
 import clips
 import fsspec
 import pytest
 from fsspec.registry import _registry
 from fsspec.spec import AbstractBufferedFile
 from numpy.testing import assert_array_equal
-from pyftpdlib.authorizers import DummyAuthorizer
-from pyftpdlib.handlers import FTPHandler
-from pyftpdlib.ioloop import IOLoop
-from pyftpdlib.servers import FTPServer
+from servers import ftp, sftp
 
 import videoarray as va
 from videoarray._decoding.pool import IDLE
@@ -31,74 +26,6 @@ from videoarray._io.remote.byte_cache import BYTE_CACHE
 def go_cold():
     IDLE.clear()
     BYTE_CACHE.clear()
-
-
-@contextlib.contextmanager
-def ftp(folder):
-    class Handler(FTPHandler):
-        authorizer = DummyAuthorizer()
-
-        def on_connect(self):
-            sockets.append(self.socket)
-
-    def run():
-        while not done.is_set():
-            server.serve_forever(0.01, blocking=False, handle_exit=False)
-        server.close_all()
-
-    def drop():
-        while sockets:
-            with contextlib.suppress(OSError):
-                sockets.pop().shutdown(2)
-
-    Handler.authorizer.add_user("me", "secret", str(folder), "elradfmw")
-    server, sockets, done = FTPServer(("127.0.0.1", 0), Handler, IOLoop()), [], threading.Event()
-    (thread := threading.Thread(target=run, daemon=True)).start()
-    try:
-        yield SimpleNamespace(root=f"ftp://me:secret@127.0.0.1:{server.address[1]}", drop=drop, options={})
-    finally:
-        done.set()
-        thread.join()
-
-
-@contextlib.contextmanager
-def sftp(folder):
-    class Server(asyncssh.SSHServer):
-        def connection_made(self, connection):
-            connections.append(connection)
-
-        def password_auth_supported(self):
-            return True
-
-        def validate_password(self, user, password):
-            return password == "secret"
-
-    async def listen():
-        key = asyncssh.generate_private_key("ssh-ed25519")
-        files = lambda channel: asyncssh.SFTPServer(channel, os.fsencode(folder))  # noqa: E731
-        return await asyncssh.listen(
-            "127.0.0.1", 0, server_factory=Server, server_host_keys=[key], sftp_factory=files
-        )
-
-    async def abort():
-        while connections:
-            connections.pop().abort()
-
-    def drop():
-        asyncio.run_coroutine_threadsafe(abort(), loop).result()
-
-    loop, connections = asyncio.new_event_loop(), []
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    server = asyncio.run_coroutine_threadsafe(listen(), loop).result()
-    try:
-        options = {"look_for_keys": False, "allow_agent": False}
-        yield SimpleNamespace(
-            root=f"sftp://me:secret@127.0.0.1:{server.get_port()}", drop=drop, options=options
-        )
-    finally:
-        drop()
-        loop.call_soon_threadsafe(server.close)
-        loop.call_soon_threadsafe(loop.stop)
 
 
 class Listed(fsspec.AbstractFileSystem):
@@ -146,7 +73,7 @@ def mock(folder, key="etag"):
         patch.setitem(
             _registry, "abfs", type("Mock", (Listed,), {"folder": folder, "key": key, "seen": seen})
         )
-        place._connect_once.cache_clear(), ranges._file.cache_clear()
+        place._connect_once.cache_clear(), ranges._kept_file.cache_clear()
         yield seen
 
 

@@ -10,7 +10,7 @@ import pytest
 import servers
 
 import videoarray as va
-from videoarray._io.queries import selectors
+from videoarray._io.urls import selectors
 
 SIGNATURES = [
     "X-Amz-Algorithm=A&X-Amz-Credential={0}&X-Amz-Date={0}&X-Amz-Signature={0}",

@@ -53,7 +53,7 @@ def pauses(monkeypatch):
     """The pauses between retries, which are noted instead of being waited out."""
     asked = []
     monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=asked.append))
-    ranges._file.cache_clear()
+    ranges._kept_file.cache_clear()
     return asked
 
 
@@ -236,7 +236,7 @@ def test_a_server_without_ranges_gets_one_download(clip, truth, lengths):
         assert np.array_equal(video[:], truth)
         assert server.bytes == clip.stat().st_size
         go_cold()
-        ranges._file.cache_clear()  # as on a worker, whose threads all start at once
+        ranges._kept_file.cache_clear()  # as on a worker, whose threads all start at once
         with ThreadPoolExecutor(8) as threads:
             assert np.array_equal(list(threads.map(video.__getitem__, range(0, 120, 12))), truth[::12])
         assert server.bytes == 2 * clip.stat().st_size

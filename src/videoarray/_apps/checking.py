@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from videoarray._array import VideoArray
+from videoarray._io import urls
 from videoarray._io.finding import find_files
 from videoarray._io.place import Place
 from videoarray._model.facts import VERDICTS, Report
@@ -18,8 +19,7 @@ STATUSES = ("sound", "damaged", "unreadable")  # by exit status
 
 def checked(source: str, recover: bool, complain: Callable[[Exception], object]) -> Result:
     """For several files it has `files`, with a result for each, whether or not they open as one video."""
-    place, files = Place.parse(source, {}), []
-    name = source if place.local else place.name  # as it was typed, but without credentials
+    name, files = urls.redacted(source) if "://" in source else source, []
     with contextlib.suppress(Exception):  # opening says why
         files = find_files(source, {})
     try:

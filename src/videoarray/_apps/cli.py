@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import sys
 import traceback
 import warnings
@@ -17,6 +18,7 @@ from videoarray._apps import checking
 from videoarray._apps.clip import clip
 from videoarray._apps.demo import demo
 from videoarray._array import VideoArray
+from videoarray._io import urls
 from videoarray._io.finding import find_files
 from videoarray._io.place import Place
 from videoarray._model.errors import DecodeWarning, VideoError
@@ -58,15 +60,20 @@ def _failed(error: Exception) -> int:
     if not isinstance(error, FAILURES):
         traceback.print_tb(error.__traceback__)
     kind = "" if isinstance(error, FAILURES) else f"{type(error).__name__}: "
-    print(f"error: {kind}{error_text(error)}", file=sys.stderr)
+    print(f"error: {kind}{urls.scrubbed(error_text(error))}", file=sys.stderr)
     return UNREADABLE
 
 
 class _Parser(argparse.ArgumentParser):
-    """An argument parser whose errors spell out control characters, since they may quote file names."""
+    """An argument parser whose errors, which may quote arguments, show no secret or control character."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        given = sys.argv[1:] if args is None else args
+        self._urls = [found[0] for text in given if (found := re.search(r"(?s)\w+://.*", text))]
+        return super().parse_known_args(args, namespace)
 
     def error(self, message: str) -> NoReturn:
-        super().error(printable(message))
+        super().error(printable(urls.scrubbed(message, self._urls)))
 
 
 def _parser() -> argparse.ArgumentParser:

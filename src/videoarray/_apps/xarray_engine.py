@@ -14,6 +14,15 @@ from videoarray._io.place import Place
 from videoarray._views.labelled import label
 from videoarray._views.lazy_frames import lazy_variable
 
+CF_DECODERS = (
+    "mask_and_scale",
+    "decode_times",
+    "decode_timedelta",
+    "use_cftime",
+    "concat_characters",
+    "decode_coords",
+)
+
 
 class VideoBackend(BackendEntrypoint):
     """xarray's engine ``"videoarray"``."""
@@ -29,8 +38,8 @@ class VideoBackend(BackendEntrypoint):
     def open_dataset(
         self, filename_or_obj: Any, *, drop_variables: Any = None, **options: Any
     ) -> xarray.Dataset:
-        """The `options` are those of `VideoArray`."""
-        array = VideoArray(filename_or_obj, **options)
+        """The `options` are those of `VideoArray`, and xarray's decoders, which find nothing to decode."""
+        array = VideoArray(filename_or_obj, **{k: v for k, v in options.items() if k not in CF_DECODERS})
         variable = lazy_variable(array, array._video.reader)
         frames = label(array._video, variable)
         sizes = np.diff(array._video.chunk_boundaries("auto"))

@@ -1,21 +1,29 @@
-"""Whole files and folders, local or remote. A reader sees all of a file or none of it."""
+"""Whole files and folders, local or remote. A reader sees all of a file or none of it.
+
+A path is text. fsspec's `rm`, `mv`, `cp`, `cat`, `get` and `put` take it for a glob, so that ``cam[1]`` would
+stand for ``cam1``. Only its methods for one file are called, and only here and in `remote`.
+"""
 
 import contextlib
 import os
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from fsspec import AbstractFileSystem
 
 from videoarray._io import zarr_stores
 from videoarray._io.place import Place
 from videoarray._io.remote import ranges, s3
-from videoarray._io.remote.connections import turn
+from videoarray._io.remote.connections import lock_for
+from videoarray._runtime.look_ahead import map_in_order
 
 PARTIAL = ".partial"
 RENAME_PAUSES_SECONDS = (0.001, 0.01, 0.1)
+DELETES_AT_ONCE = 16
 
 
 class Fence(NamedTuple):
@@ -35,6 +43,8 @@ class Fence(NamedTuple):
 def get(place: Place) -> bytes | None:
     if place.store:
         return zarr_stores.get(place.store, place)
+    if place.protocol in ranges.CACHES and "::" in place.url:  # it would serve a store's replaced files
+        return get(place.inner)
     try:
         if place.local:
             with open(place.url, "rb", buffering=0) as file:
@@ -59,7 +69,7 @@ def put(place: Place, *parts: bytes | memoryview, fence: Fence | None = None) ->
     elif place.local:
         _put_local(place, parts, replace=True)
     else:
-        place.call(lambda filesystem, path: _upload(filesystem, path, b"".join(parts), replace=True))
+        place.call(lambda filesystem, path: _put_remote(filesystem, path, b"".join(parts), replace=True))
 
 
 def create(place: Place, data: bytes) -> bool:
@@ -69,7 +79,7 @@ def create(place: Place, data: bytes) -> bool:
         return get(place) == data
     if place.local:
         return _put_local(place, (data,), replace=False)
-    return place.call(lambda filesystem, path: _upload(filesystem, path, data, replace=False))
+    return place.call(lambda filesystem, path: _put_remote(filesystem, path, data, replace=False))
 
 
 def _put_fenced(place: Place, parts: tuple[bytes | memoryview, ...], fence: Fence) -> None:
@@ -90,19 +100,42 @@ def _move(staged: Place, place: Place) -> None:
             os.makedirs(folder, exist_ok=True)
         return _rename(staged.url, place.url)
     target = place.connect()[1]
+    staged.call(lambda filesystem, path: _move_remote(filesystem, path, target))
 
-    def move(filesystem: Any, path: str) -> None:
-        if filesystem.async_impl:
-            s3.copy(filesystem, path, target) if place.protocol in s3.PROTOCOLS else filesystem.cp_file(
-                path, target
-            )
-            with contextlib.suppress(OSError):
-                filesystem.rm_file(path)
-        else:
-            filesystem.makedirs(target.rpartition("/")[0], exist_ok=True)
+
+def _move_remote(filesystem: Any, path: str, target: str) -> None:
+    if not filesystem.async_impl:
+        filesystem.makedirs(target.rpartition("/")[0], exist_ok=True)
+        inner = filesystem
+        while isinstance(getattr(inner, "fs", None), AbstractFileSystem):
+            inner = inner.fs
+        if type(inner).mv is not AbstractFileSystem.mv:  # it renames, where the inherited one expands globs
             filesystem.mv(path, target)
+            return
+    s3.copy(filesystem, path, target) if _is_s3(filesystem) else filesystem.cp_file(path, target)
+    with contextlib.suppress(OSError):
+        filesystem.rm_file(path)
 
-    staged.call(move)
+
+def upload(local_path: str, place: Place) -> None:
+    """Copy a local file to a remote place atomically."""
+
+    def send(filesystem: Any, target: str) -> None:
+        if filesystem.async_impl:  # an object appears only once it is whole
+            filesystem.put_file(local_path, target)
+            return
+        filesystem.makedirs(folder := target.rpartition("/")[0], exist_ok=True)
+        staged = f"{folder}/{name}"
+        try:
+            filesystem.put_file(local_path, staged)
+            _move_remote(filesystem, staged, target)
+        except BaseException:
+            with contextlib.suppress(Exception):
+                filesystem.rm_file(staged)
+            raise
+
+    name = f".{uuid.uuid4().hex}{PARTIAL}"
+    place.call(send)
 
 
 def _put_local(place: Place, parts: tuple[bytes | memoryview, ...], replace: bool) -> bool:
@@ -134,7 +167,7 @@ def _rename(partial: str, path: str) -> None:
     os.replace(partial, path)
 
 
-def _upload(filesystem: Any, path: str, data: bytes, replace: bool) -> bool:
+def _put_remote(filesystem: Any, path: str, data: bytes, replace: bool) -> bool:
     if not filesystem.async_impl:  # object stores have no folders
         filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
     if not replace:
@@ -168,7 +201,7 @@ def children(place: Place, *, partial: bool = False) -> list[str]:
 def is_empty(place: Place) -> bool:
     """True if there is no file, and no folder with anything but unfinished writes."""
     if place.protocol in s3.PROTOCOLS and not place.store:
-        return all(name.endswith(PARTIAL) for name in place.call(s3.first_names))
+        return place.call(lambda *where: all(key.endswith(PARTIAL) for key in s3.keys_under(*where)))
     return not children(place)
 
 
@@ -187,17 +220,33 @@ def tree(place: Place) -> list[str]:
 
     def find(filesystem: Any, path: str) -> list[str]:
         filesystem.invalidate_cache()
-        return [name[len(path.rstrip("/")) + 1 :] for name in filesystem.find(path)]
+        if filesystem.async_impl:
+            names = filesystem.find(path)
+        else:
+            names = [
+                name for name, is_folder in _walk(filesystem, path, {"type": "directory"}) if not is_folder
+            ]
+        return [name[len(path.rstrip("/")) + 1 :] for name in names]
 
     return place.call(find)
 
 
+def _walk(filesystem: Any, path: str, info: dict[str, Any]) -> Iterator[tuple[str, bool]]:
+    """Each path, and whether it is a folder, which follows its contents. `find` skips a failed listing."""
+    if is_folder := info["type"] == "directory":
+        with contextlib.suppress(FileNotFoundError):
+            for child in filesystem.ls(path, detail=True):
+                if (name := child["name"].rstrip("/")) != path.rstrip("/"):
+                    yield from _walk(filesystem, name, child)
+    yield path, is_folder
+
+
 def remove_files(folder: Place, paths: list[str]) -> None:
     """Delete some of the files that `tree` gave, with the folders that they are in."""
-    if not _has_folders(folder) and not folder.store:  # in one request
-        if paths:
-            folder.call(lambda filesystem, root: filesystem.rm([f"{root}/{path}" for path in paths]))
-        return
+    if not _has_folders(folder) and not folder.store:
+        return folder.call(
+            lambda filesystem, root: _remove_objects(filesystem, [f"{root}/{p}" for p in paths])
+        )
     for name in sorted({path.split("/")[0] for path in paths}, key=lambda name: name == "zarr.json"):
         remove(folder / name)
 
@@ -208,7 +257,7 @@ def remove_if_empty(*folders: Place) -> None:
             remove(folder)
     for folder in filter(_has_folders, folders):
         filesystem, path = folder.connect()
-        with contextlib.suppress(OSError), turn(filesystem):
+        with contextlib.suppress(OSError), lock_for(filesystem):
             filesystem.rmdir(path)
 
 
@@ -222,16 +271,40 @@ def remove(place: Place) -> None:
         return zarr_stores.remove(place.store, place, is_file=place.key.endswith("zarr.json"))
     if not place.local:
         with contextlib.suppress(FileNotFoundError):
-            place.call(lambda filesystem, path: filesystem.rm(path, recursive=True))
+            place.call(_remove_remote)
     while place.local and os.path.lexists(place.url):
         with contextlib.suppress(FileNotFoundError):
             shutil.rmtree(place.url) if os.path.isdir(place.url) else os.remove(place.url)
 
 
+def _remove_remote(filesystem: Any, path: str) -> None:
+    filesystem.invalidate_cache()
+    if filesystem.async_impl:
+        return _remove_objects(filesystem, filesystem.find(path))
+    for name, is_folder in list(_walk(filesystem, path, filesystem.info(path))):
+        with contextlib.suppress(FileNotFoundError):
+            filesystem.rmdir(name) if is_folder else filesystem.rm_file(name)
+
+
+def _remove_objects(filesystem: Any, paths: list[str]) -> None:
+    def remove_one(path: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            filesystem.rm_file(path)
+
+    if _is_s3(filesystem):
+        s3.delete(filesystem, paths)
+    else:
+        list(map_in_order(remove_one, paths, DELETES_AT_ONCE))
+
+
+def _is_s3(filesystem: Any) -> bool:
+    return bool(filesystem.protocol == s3.PROTOCOLS)
+
+
 def check_spared(inputs: Iterable[Place], output: Place) -> None:
     """Raise if `output` is one of the `inputs`, or a folder that holds one, under any name."""
     for place in inputs:
-        if _holds(output, _outermost(place)):
+        if _contains(output, _outermost(place)):
             raise ValueError(
                 f"writing {output} would destroy the video {place}. Give another place, or move the video."
             )
@@ -244,7 +317,7 @@ def _outermost(place: Place) -> Place:
     return place if place.local else Place.parse(place.url.split("::")[-1], {})
 
 
-def _holds(output: Place, file: Place) -> bool:
+def _contains(output: Place, file: Place) -> bool:
     if not (output.local and file.local):
         return f"{file.name}/".startswith(f"{_outermost(output).name.rstrip('/')}/")
     given, real = Path(file.url), Path(os.path.realpath(file.url))

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import fsspec
 from dask.tokenize import tokenize
 
-from videoarray._io.queries import has_query
+from videoarray._io import urls
 from videoarray._io.remote import connections
-from videoarray._io.remote.connections import turn
-from videoarray._io.retries import LASTING, with_retries
+from videoarray._io.retries import BUGS, PERMANENT, with_retries
 from videoarray._model.options import PathLike, StoreLike, is_store
 from videoarray._model.wording import printable
 from videoarray._runtime.forking import after_fork
+from videoarray._runtime.limits import limit
 
 if TYPE_CHECKING:
     from zarr.abc.store import Store
@@ -48,7 +48,7 @@ class Place:
             return cls(os.path.abspath(fsspec.core.url_to_fs(text)[1]), True)
         if not _URL.match(text) or os.path.exists(text):
             return cls(os.path.abspath(text if os.path.exists(text) else os.path.expanduser(text)), True)
-        options = dict(storage_options)
+        text, options = urls.checked(text), dict(storage_options)
         if options and all(key in fsspec.available_protocols() for key in options):
             chain = [link.split("://")[0] for link in text.split("::")]
             options = {key: value for key, value in options.items() if key in chain}
@@ -72,8 +72,8 @@ class Place:
 
     @property
     def name(self) -> str:
-        """The path or URL without user, password or query."""
-        return self.url if self.local else "::".join(map(_redact, self.url.split("::")))
+        """The path or URL without user, password, query or fragment."""
+        return self.url if self.local else urls.redacted(self.url)
 
     @property
     def basename(self) -> str:
@@ -82,7 +82,7 @@ class Place:
 
     @property
     def has_query(self) -> bool:
-        return not self.local and any(map(has_query, self.url.split("::")))
+        return not self.local and any(map(urls.has_query, self.url.split("::")))
 
     @property
     def protocol(self) -> str:
@@ -90,15 +90,18 @@ class Place:
         return "file" if self.local else self.url.split(":")[0]
 
     @property
+    def inner(self) -> "Place":
+        """For ``simplecache::s3://bucket/a.mp4``, the place without the first link of the chain."""
+        options = {key: value for key, value in self.options.items() if key in fsspec.available_protocols()}
+        return Place.parse(self.url.split("::", 1)[-1], options)
+
+    @property
     def archive(self) -> "Place | None":
         """For ``zip://clip.mp4::archive.zip``, the place of the archive."""
-        if self.protocol not in _ARCHIVES or "::" not in self.url:
-            return None
-        options = {key: value for key, value in self.options.items() if key in fsspec.available_protocols()}
-        return Place.parse(self.url.split("::", 1)[1], options)
+        return self.inner if self.protocol in _ARCHIVES and "::" in self.url else None
 
     def __str__(self) -> str:
-        return printable(self.name)
+        return printable(self.url if self.local else urls.shown(self.url))
 
     def __truediv__(self, child: str) -> "Place":
         if self.local:
@@ -125,7 +128,7 @@ class Place:
         for link in self.url.split("::"):
             if "://" in link:
                 fsspec.get_filesystem_class(link.split("://")[0])  # its errors say what to install
-        return self.retry(lambda: _connect(self) if self.protocol in _ARCHIVES else _connect_once(self))
+        return self.retry(self._connection)
 
     def call(self, action: Callable[[Any, str], T]) -> T:
         """``action(filesystem, path)``, with retries."""
@@ -145,13 +148,13 @@ class Place:
     @contextlib.contextmanager
     def in_use(self) -> Iterator[tuple[Any, str]]:
         """The filesystem and the path, for one try. A connection that has dropped is not used again."""
-        filesystem, path = _connect(self) if self.protocol in _ARCHIVES else _connect_once(self)
-        with turn(filesystem, path):
+        filesystem, path = self._connection()
+        with connections.lock_for(filesystem, path):
             try:
                 yield filesystem, path
             except Exception as error:
                 if self.protocol not in connections.SESSIONS or (
-                    isinstance(error, LASTING) and connections.is_alive(filesystem)
+                    isinstance(error, PERMANENT + BUGS) and connections.is_alive(filesystem)
                 ):
                     raise
                 filesystem.clear_instance_cache()
@@ -164,18 +167,10 @@ class Place:
 
     def scrub(self, text: str) -> str:
         """The text without the secrets in this place's URL and options. What is in its `name` stays."""
-        text = re.sub(r"\w+://[^\s'\"]+", lambda quoted: _redact(quoted[0]), text)
-        in_url = [] if self.local else re.findall(r"://([^/@]+)@|\?([^:]+)", self.url)
-        for secret in (*_strings(self.options), *(part for match in in_url for part in match)):
-            if len(secret) > 3 and secret not in self.name:
-                text = text.replace(secret, "***")
-        return printable(text)
+        return printable(urls.scrubbed(text, [self.url], _strings(self.options)))
 
-
-def _redact(url: str) -> str:
-    if not re.match(r"(abfss?|az|wasbs?)://[^/?:]*@", url):  # Azure's container, which is no secret
-        url = re.sub(r"://[^/?]*@", "://", url)
-    return url.split("?")[0] if has_query(url) else url
+    def _connection(self) -> tuple[Any, str]:
+        return (_connect if self.protocol in _ARCHIVES else _connect_once)(self, limit("timeout-seconds"))
 
 
 def _strings(value: object) -> Iterator[str]:
@@ -186,8 +181,8 @@ def _strings(value: object) -> Iterator[str]:
             yield from _strings(item)
 
 
-def _connect(place: Place) -> tuple[Any, str]:
-    return connections.connect(place.url, place.options)
+def _connect(place: Place, timeout_seconds: int) -> tuple[Any, str]:
+    return connections.connect(place.url, place.options, timeout_seconds)
 
 
 _connect_once = lru_cache(maxsize=64)(_connect)

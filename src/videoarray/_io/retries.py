@@ -1,12 +1,10 @@
-"""Try I/O again, after growing pauses, while its failure may be a passing one."""
+"""Try I/O again, after growing pauses, while its failure may be transient."""
 
 import contextlib
 import math
 import random
 import time
 from collections.abc import Callable, Iterator, Mapping
-from datetime import UTC, datetime
-from email.utils import parsedate_to_datetime
 from typing import NoReturn, TypeVar
 
 from videoarray._runtime.limits import limit
@@ -15,7 +13,9 @@ from videoarray._runtime.threads import check_wanted
 
 T = TypeVar("T")
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.1, 10
-LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
+PERMANENT = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
+BUGS = (TypeError, AttributeError, LookupError, NameError, NotImplementedError)  # no retry mends them
+TRANSIENT_STATUSES = (408, 421, 425, 429)  # and those from 500 on
 _jitter = random.SystemRandom()  # leaves the user's seeded generator alone
 
 
@@ -42,9 +42,9 @@ def with_retries(action: Callable[[], T], where: object, scrub: Callable[[str], 
     """Run `action`. A failure becomes an OSError free of secrets, unchained since clients quote URLs."""
     for attempt in attempts():
         try:
-            return _patiently(action, where)
-        except LASTING as error:
-            kind = next(kind for kind in LASTING if isinstance(error, kind))
+            return _with_retry_after(action, where)
+        except PERMANENT as error:
+            kind = next(kind for kind in PERMANENT if isinstance(error, kind))
             cause = "no such file" if kind is FileNotFoundError else scrub(str(error))
             failure: OSError = kind(f"{where}: {cause}")
             break
@@ -53,7 +53,7 @@ def with_retries(action: Callable[[], T], where: object, scrub: Callable[[str], 
                 raise
             cause = f"{type(error).__name__}: {scrub(str(error))}"
             failure = OSError(f"{where}: I/O failed, {attempt} attempt(s) made ({cause})")
-            if isinstance(error, TypeError | ValueError):
+            if isinstance(error, (ValueError, *BUGS)):
                 break
             LOG.info("%s: attempt %d failed (%s)", where, attempt, cause)
     raise failure
@@ -63,24 +63,29 @@ def raise_for_status(status: int, headers: Mapping[str, str] | None = None) -> N
     """Raise the error by which `with_retries` knows whether an HTTP failure may pass."""
     if status in (404, 410):
         raise FileNotFoundError
-    if 400 <= status < 500 and status not in (407, 408, 416, 429):  # the first is the proxy's doing
+    if 400 <= status < 500 and status not in (
+        407,
+        416,
+        *TRANSIENT_STATUSES,
+    ):  # 407 is the proxy's doing
         raise PermissionError(f"the server refused access (HTTP {status})")
     if status in (429, 503) and (seconds := _seconds_in((headers or {}).get("Retry-After", ""))) > 0:
         raise Throttled(status, seconds)
-    passing = status in (408, 429) or (status >= 500 and status != 501)
-    raise (OSError if passing else ValueError)(f"HTTP {status}")
+    is_transient = status in TRANSIENT_STATUSES or (status >= 500 and status != 501)
+    raise (OSError if is_transient else ValueError)(f"HTTP {status}")
 
 
 def _seconds_in(retry_after: str) -> float:
-    with contextlib.suppress(ValueError, TypeError):
-        if retry_after.strip().replace(".", "", 1).isdecimal():
-            return float(retry_after)
-        date = parsedate_to_datetime(retry_after)
-        return (date.replace(tzinfo=date.tzinfo or UTC) - datetime.now(UTC)).total_seconds()
+    import urllib3  # only a throttled process pays for the import
+
+    with contextlib.suppress(ValueError):
+        return float(retry_after)  # servers send fractions too, which urllib3 refuses
+    with contextlib.suppress(urllib3.exceptions.InvalidHeader, ValueError, OverflowError):
+        return urllib3.Retry().parse_retry_after(retry_after)
     return 0
 
 
-def _patiently(action: Callable[[], T], where: object) -> T:
+def _with_retry_after(action: Callable[[], T], where: object) -> T:
     """Wait as long as the server asks, up to ``videoarray.retry-after-seconds`` in all. That is no retry."""
     left = limit("retry-after-seconds")
     while True:

@@ -11,12 +11,12 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, cast
 
-from videoarray._io import queries
+from videoarray._io import urls
 from videoarray._io.checksums import span_of
 from videoarray._io.place import Place
 from videoarray._io.remote import ranges
 from videoarray._io.remote.byte_cache import BYTE_CACHE
-from videoarray._io.retries import LASTING, attempts
+from videoarray._io.retries import PERMANENT, attempts
 from videoarray._model.errors import VideoError
 from videoarray._model.identity import LATER_VERSION, Checksums, Content, Span, digest_of, token_of
 from videoarray._model.lazy import cached_property
@@ -77,7 +77,7 @@ class Source:
             raise VideoError(f"{place}: the file changed while it was opened. Open it again.")
         samples = digest_of(data[:SAMPLE_BYTES], end[len(end) - size + _ends(size, SAMPLE_BYTES)[1][0] :])
         content = Content(size, head.version or "", samples, ends=samples)
-        if selectors := [pair for link in place.url.split("::") for pair in queries.selectors(link)]:
+        if selectors := [pair for link in place.url.split("::") for pair in urls.selectors(link)]:
             content = content._replace(query=digest_of(content.id, selectors))
         source = cls(place, content)
         BYTE_CACHE.keep(source.token, size - len(end), end)
@@ -154,7 +154,7 @@ class Source:
         for _ in attempts():
             try:
                 return self._read_local_once(ranges)
-            except LASTING:
+            except PERMANENT:
                 raise
             except OSError as error:
                 failure = error

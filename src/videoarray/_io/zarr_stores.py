@@ -1,6 +1,7 @@
 """Whole files and folders in a `zarr.abc.store.Store` that the user made."""
 
 import contextlib
+import glob
 import importlib
 import pickle
 from collections.abc import AsyncIterator, Callable, Coroutine
@@ -47,8 +48,41 @@ def tree(store: "Store", place: Place) -> list[str]:
 
 
 def remove(store: "Store", place: Place, is_file: bool) -> None:
+    if not store.supports_deletes:
+        if _run(place, store.exists(place.key)) if is_file else children(store, place):
+            check_deletes(place)
+        return
+    inner = unwrapped(store)
+    is_fsspec = isinstance(inner, _zarr("storage").FsspecStore) and not store.read_only
     with contextlib.suppress(FileNotFoundError):
-        _run(place, store.delete(place.key) if is_file else store.delete_dir(place.key))
+        if is_fsspec and glob.has_magic(path := f"{inner.path}/{place.key}".rstrip("/")):
+            _run(place, _remove_as_text(inner.fs, path))
+        else:
+            _run(place, store.delete(place.key) if is_file else store.delete_dir(place.key))
+
+
+async def _remove_as_text(filesystem: Any, path: str) -> None:
+    """An FsspecStore deletes with fsspec's `rm`, which takes a path for a glob."""
+    has_folders = hasattr(filesystem, "sync_fs")
+    found = await filesystem._find(path, withdirs=has_folders, detail=True)
+    for name in sorted(found, reverse=True):
+        with contextlib.suppress(FileNotFoundError):
+            await (filesystem._rmdir if found[name].get("type") == "directory" else filesystem._rm_file)(name)
+
+
+def check_deletes(place: Place) -> None:
+    """Raise if the place is in a Store that can only be added to, such as a ZipStore."""
+    if place.store and not place.store.supports_deletes:
+        raise PermissionError(
+            f"{place}: a {type(place.store).__name__} cannot delete or replace what it holds. Write to a "
+            "folder, and pack that when it is finished."
+        )
+
+
+def unwrapped(store: "Store | None") -> Any:
+    while isinstance(store, _zarr("storage").WrapperStore):
+        store = store._store
+    return store
 
 
 def travels(holder: object) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from videoarray._io import queries
+from videoarray._io import urls
 from videoarray._io.place import Place
 from videoarray._jobs.columns import Load, Rows, held
 from videoarray._jobs.video_task import Clip, Entry
@@ -23,7 +23,7 @@ TAKEN = ("source", "error", "finished", "video", "row", "row_video")
 def key_of(place: Place) -> str:
     """A video's name, and what its URL's query adds to that."""
     selectors = (
-        [] if place.local else [pair for link in place.url.split("::") for pair in queries.selectors(link)]
+        [] if place.local else [pair for link in place.url.split("::") for pair in urls.selectors(link)]
     )
     return place.name + (f"?{digest_of(selectors)[:16]}" if selectors else "")
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from videoarray._io.place import Place
 from videoarray._io.remote import ranges
-from videoarray._io.retries import LASTING
+from videoarray._io.retries import PERMANENT
 from videoarray._io.source import Source
 from videoarray._jobs.calls import Code, Model, presence_of
 from videoarray._jobs.task import Job, Worker
@@ -41,7 +41,7 @@ TASK_FRAMES = 4096  # a task opens no more videos once they add up to this
 LONG_FRAMES = 256, 2048  # a longer video is split: the first in a job of few videos, the second of many
 TASKS_OF_A_SMALL_JOB = 64
 OPENS_AHEAD = 8  # of remote videos
-BAD_FILE = (VideoError, ValueError, *LASTING)  # any other OSError is the network's or the disk's
+BAD_FILE = (VideoError, ValueError, *PERMANENT)  # any other OSError is the network's or the disk's
 BAD_NAME = (errno.ELOOP, errno.ENAMETOOLONG)
 
 

@@ -17,7 +17,7 @@ from videoarray._runtime.log import LOG
 from videoarray._stores import zarr_files
 
 KINDS = ("frames", "indexes")
-LEDGER = "room"  # the limit, and how much of it no process has taken yet
+FREE_SPACE = "room"  # the limit, and how much of it no process has taken yet
 SHARE_BYTES = 2**26  # the most that a process takes at a time
 _FRAME = re.compile(r"\.zarr[/\\]frames[/\\](c[.\d]+|\.\w+\.partial)$")
 
@@ -32,7 +32,19 @@ class Entry(NamedTuple):
 
 
 def folder() -> Place:
-    return Place(platformdirs.user_cache_dir("videoarray", appauthor=False), True)
+    """The folder, closed to other users, since it holds frames and names of videos that they may not read."""
+    path = platformdirs.user_cache_dir("videoarray", appauthor=False)
+    with contextlib.suppress(OSError):  # reading needs no folder, and `Quota.admit` guards writing
+        if not os.path.isdir(path):
+            os.makedirs(path, 0o700, exist_ok=True)
+        if _is_open_to_others(path):
+            os.chmod(path, 0o700)
+    return Place(path, True)
+
+
+def _is_open_to_others(path: str) -> bool:
+    """On Windows the folder lies in the user's profile, which is private, and modes mean nothing."""
+    return os.name == "posix" and bool(os.stat(path).st_mode & 0o077)
 
 
 def entries() -> list[Entry]:
@@ -49,7 +61,7 @@ def clear() -> None:
     for kind in KINDS:
         for name in _stores(kind):
             files.remove(folder() / kind / name)
-    for name in ("proofs", LEDGER):
+    for name in ("proofs", FREE_SPACE):
         files.remove(folder() / name)
     QUOTA.reset()
 
@@ -74,6 +86,9 @@ class Quota:
         budget, root = limit("disk-cache"), folder()
         if size > budget:
             return False
+        with contextlib.suppress(FileNotFoundError):
+            if _is_open_to_others(root.url):
+                os.chmod(root.url, 0o700)  # it raises if the folder is another user's
         with self._lock:
             if self._room < size or self._measured != (root.url, budget):
                 self._room, self._measured = max(size, min(budget // 10, SHARE_BYTES)), (root.url, budget)
@@ -83,11 +98,11 @@ class Quota:
 
 
 def _take(root: Place, budget: int, share: int) -> None:
-    """Take a share of the room. Measuring a full folder is slow, so it waits until the ledger runs out."""
-    noted = re.fullmatch(rb"%d (\d+)" % budget, files.get(root / LEDGER) or b"")
+    """Take a share of the room. Measuring a full folder is slow, so it waits until the room runs out."""
+    noted = re.fullmatch(rb"%d (\d+)" % budget, files.get(root / FREE_SPACE) or b"")
     if (free := int(noted[1]) if noted else 0) < share:
         free = min(budget - _trim(root, budget - max(share, budget // 10)), max(share, budget // 10))
-    files.put(root / LEDGER, b"%d %d" % (budget, max(0, free - share)))
+    files.put(root / FREE_SPACE, b"%d %d" % (budget, max(0, free - share)))
 
 
 def _trim(root: Place, allowed: int) -> int:

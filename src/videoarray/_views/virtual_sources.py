@@ -10,9 +10,10 @@ from pathlib import Path
 from urllib.parse import unquote
 
 import dask.config
-from zarr.storage import FsspecStore, LocalStore, ObjectStore, WrapperStore
+from zarr.storage import FsspecStore, LocalStore, ObjectStore
 
 from videoarray._io.place import Place
+from videoarray._io.zarr_stores import unwrapped
 from videoarray._model.errors import VideoError
 
 BUCKETS = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss")
@@ -20,9 +21,7 @@ BUCKETS = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss")
 
 def folder_of(group: Place) -> Place | None:
     """The folder that holds a store. None for a zarr Store that does not say where it lies."""
-    store = group.store
-    while isinstance(store, WrapperStore):
-        store = store._store
+    store = unwrapped(group.store)
     if isinstance(store, LocalStore):
         group = Place(os.path.abspath(store.root / group.key), True)
     elif isinstance(store, ObjectStore) and isinstance(root := getattr(store.store, "prefix", None), Path):

@@ -41,9 +41,8 @@ def write(video: Video, store: StoreLike) -> None:
         for name in ("frames", INDEXES, "datetime"):
             files.remove(place / name)
     record = {"videoarray": json.dumps({"kind": "virtual", "format_version": FORMAT_VERSION})}
-    zarr_files.write_node(
-        place, zarr_files.group_node(record, {})
-    )  # so that an interrupted write can be redone
+    if not place.store or place.store.supports_deletes:  # so that an interrupted write can be redone
+        zarr_files.write_node(place, zarr_files.group_node(record, {}))
 
     columns = {"time": (video.times, {"units": "s"}), "frame": (np.arange(length), {})}
     if first := video.options.first_date:

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from videoarray._io.files import PARTIAL
+from videoarray._io.files import PARTIAL, upload
 from videoarray._io.place import Place
 from videoarray._io.remote.connections import refresh
 
@@ -49,21 +49,7 @@ def staged(place: Place, overwrite: bool) -> Iterator[str]:
                 shutil.copymode(final, path)
             os.replace(path, final)
         else:
-            place.call(lambda filesystem, target: _upload(filesystem, path, target, name))
+            upload(path, place)
     finally:
         with contextlib.suppress(OSError):
             os.remove(path)
-
-
-def _upload(filesystem: Any, path: str, target: str, name: str) -> None:
-    if filesystem.async_impl:  # an object appears only once it is whole
-        filesystem.put_file(path, target)
-        return
-    filesystem.makedirs(folder := target.rpartition("/")[0], exist_ok=True)
-    try:
-        filesystem.put_file(path, f"{folder}/{name}")
-        filesystem.mv(f"{folder}/{name}", target)
-    except BaseException:
-        with contextlib.suppress(Exception):
-            filesystem.rm_file(f"{folder}/{name}")
-        raise

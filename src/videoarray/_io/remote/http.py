@@ -10,12 +10,12 @@ import threading
 from typing import IO, Any, NamedTuple
 
 from videoarray._io.place import Place
-from videoarray._io.remote.event_loops import wait
+from videoarray._io.remote.connections import wait
 from videoarray._io.retries import raise_for_status
 from videoarray._model.errors import VideoError
 from videoarray._runtime.limits import limit
 
-_CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-(\d+)|\*)/(\d+|\*)")
+_CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-(\d+)|\*)/(\d+|\*)", re.IGNORECASE)
 _AS_STORED = {"Accept-Encoding": "identity"}
 _PRIVATE_HEADERS = ("authorization", "cookie", "proxy-authorization")  # as aiohttp drops them in a redirect
 
@@ -78,18 +78,9 @@ class HttpFile:
             self._keep(None)
         return reply
 
-    def _settings(self) -> dict[str, Any]:
-        import aiohttp
-
-        settings = dict(self._filesystem.kwargs)
-        if "timeout" not in self._filesystem.client_kwargs:  # aiohttp's own would end any long download
-            seconds = limit("timeout-seconds")
-            settings.setdefault("timeout", aiohttp.ClientTimeout(sock_connect=seconds, sock_read=seconds))
-        return settings
-
     async def _get(self, own_headers: dict[str, str]) -> Any:
         """A response. A redirect's target is asked directly until it refuses, as a signed one will."""
-        settings, url = self._settings(), self._filesystem.encode_url(self._url)
+        settings, url = dict(self._filesystem.kwargs), self._filesystem.encode_url(self._url)
         session = await self._filesystem.set_session()
         headers = {**settings.pop("headers", {}), **own_headers}
         if target := self._target:

@@ -1,5 +1,6 @@
 """Byte ranges from a remote store, each with the size and version of the file that it came from."""
 
+import contextlib
 import math
 import os
 import time
@@ -11,13 +12,15 @@ from fsspec import AbstractFileSystem
 
 from videoarray._io.place import Place
 from videoarray._io.remote import s3
-from videoarray._io.remote.connections import refresh, turn
+from videoarray._io.remote.connections import lock_for, refresh
 from videoarray._io.remote.http import HttpFile, Reply
 from videoarray._model.errors import VideoError
 from videoarray._model.identity import LATER_VERSION
 from videoarray._runtime.forking import after_fork
+from videoarray._runtime.limits import limit
 
 _FILE_CACHES, _BLOCK_CACHES = ("simplecache", "filecache"), ("blockcache", "cached")
+CACHES = _FILE_CACHES + _BLOCK_CACHES
 _VERSION_KEYS = ("ETag", "etag", "generation", "CRC", "mtime", "LastModified", "last_modified", "created")
 _LATER_KEYS = ("modify", "modificationTime", "blob_id")  # of FTP, WebHDFS and Hugging Face
 CHECK_SECONDS = 2.0
@@ -148,8 +151,27 @@ class _CopiedFile(_File):
         return self.read(0, 0)
 
     def read(self, start: int, stop: int) -> Reply:
-        with turn(self._filesystem):
-            with self._filesystem.open(self._path, "rb") as file:
+        try:
+            return self._read(start, stop)
+        except FileNotFoundError:  # fsspec says so of any failure over HTTP, so the host is asked why
+            if (origin := self._place.inner).protocol not in ("http", "https"):
+                raise
+            _file(origin).stat()
+            raise OSError("the download failed") from None
+
+    def _open(self) -> Any:
+        try:
+            return self._filesystem.open(self._path, "rb")
+        except BaseException:
+            if self._place.protocol in _FILE_CACHES:
+                name = self._filesystem.hash_name(self._path)
+                with contextlib.suppress(OSError):
+                    os.remove(os.path.join(self._filesystem.storage[-1], name))
+            raise
+
+    def _read(self, start: int, stop: int) -> Reply:
+        with lock_for(self._filesystem):
+            with self._open() as file:
                 size = file.seek(0, os.SEEK_END)
                 file.seek(start)
                 data = file.read(stop - start)
@@ -177,10 +199,11 @@ class _Member(_File):
 
     def read(self, start: int, stop: int) -> Reply:
         version = self._archive_version()
-        with turn(self._filesystem):
+        with lock_for(self._filesystem):
             member, self._member = self._member, None  # a failure leaves it at an unknown position
             if member is None or version != self._version:
                 self._filesystem, self._version = self._place.connect()[0], version
+                self._filesystem.info(self._path)  # `open` raises KeyError for an absent member
                 member = self._filesystem.open(self._path, "rb")
             member.seek(start)
             data, self._member = member.read(stop - start), member
@@ -203,7 +226,7 @@ def _new_file(place: Place) -> HttpFile | _File:
         return HttpFile(place, filesystem, path)
     if protocol in s3.PROTOCOLS:
         return _S3File(place, filesystem, path)
-    if protocol in (*_FILE_CACHES, *_BLOCK_CACHES):
+    if protocol in CACHES:
         return _CopiedFile(place, filesystem, path)
     if place.archive:
         return _Member(place, filesystem, path)
@@ -211,5 +234,14 @@ def _new_file(place: Place) -> HttpFile | _File:
     return (_BufferedFile if is_buffered else _File)(place, filesystem, path)
 
 
-_file = lru_cache(maxsize=64)(_new_file)
-after_fork(_file.cache_clear)
+def _file(place: Place) -> HttpFile | _File:
+    return _kept_file(place, limit("timeout-seconds"))
+
+
+@lru_cache(maxsize=64)
+def _kept_file(place: Place, timeout_seconds: int) -> HttpFile | _File:
+    """The timeout is part of the key, since a file keeps the connection that it was made with."""
+    return _new_file(place)
+
+
+after_fork(_kept_file.cache_clear)

@@ -1,10 +1,12 @@
 """Requests to S3 that s3fs's own methods would make two or three of."""
 
+from collections.abc import Iterator
 from typing import Any
 
-from videoarray._io.remote.event_loops import wait
+from videoarray._io.remote.connections import wait
 
 PROTOCOLS = ("s3", "s3a")
+MOST_KEYS = 1000  # in one request to delete
 
 
 def get(filesystem: Any, path: str, **request: str) -> tuple[bytes, dict[str, Any]]:
@@ -28,10 +30,25 @@ def copy(filesystem: Any, path: str, target: str) -> None:
     filesystem.call_s3("copy_object", Bucket=bucket, Key=key, CopySource=source, **filesystem.req_kw)
 
 
-def first_names(filesystem: Any, path: str) -> list[str]:
-    """Some of the objects under a path. `ls` of an empty folder lists its parent too."""
+def keys_under(filesystem: Any, path: str) -> Iterator[str]:
+    """The objects under a path, fetched page by page. `ls` of an empty folder lists its parent too."""
     bucket, key, _ = filesystem.split_path(path.rstrip("/"))
-    found = filesystem.call_s3(
-        "list_objects_v2", Bucket=bucket, Prefix=key and f"{key}/", **filesystem.req_kw
-    )
-    return [item["Key"] for item in found.get("Contents", ()) if item["Key"] != f"{key}/"]
+    request = {"Bucket": bucket, "Prefix": key and f"{key}/", **filesystem.req_kw}
+    while True:
+        page = filesystem.call_s3("list_objects_v2", **request)
+        yield from (item["Key"] for item in page.get("Contents", ()) if item["Key"] != f"{key}/")
+        if not page.get("IsTruncated"):  # any page may be empty, the first too
+            return
+        request["ContinuationToken"] = page["NextContinuationToken"]
+
+
+def delete(filesystem: Any, paths: list[str]) -> None:
+    """Delete objects of one bucket. `rm` takes their names for globs, and hides a refusal."""
+    for first in range(0, len(paths), MOST_KEYS):
+        parts = [filesystem.split_path(path) for path in paths[first : first + MOST_KEYS]]
+        objects = {"Objects": [{"Key": key} for _, key, _ in parts], "Quiet": True}
+        reply = filesystem.call_s3("delete_objects", Bucket=parts[0][0], Delete=objects, **filesystem.req_kw)
+        for error in reply.get("Errors", ()):
+            kind = PermissionError if error.get("Code") == "AccessDenied" else OSError
+            raise kind(f"{error.get('Key')} was not deleted ({error.get('Code')})")
+    filesystem.invalidate_cache()
