@@ -15,8 +15,8 @@ from videoarray._io.remote.byte_cache import BYTE_CACHE
 from videoarray._pixels.convert import IDLE_SCALERS
 from videoarray._reading import policy
 from videoarray._reading.single_frames import PLAYERS
-from videoarray._scanning import fingerprints, reuse
-from videoarray._stores import proofs, user_cache
+from videoarray._scanning import checksums, reuse
+from videoarray._stores import copies, user_cache
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
@@ -58,7 +58,7 @@ def long_gops(tmp_path_factory):
 @pytest.fixture
 def as_large(monkeypatch):
     """Tiny clips are handled as large files are: fetched in ranges, and as MP4 checksummed only in part."""
-    for module in (source, reuse, fingerprints, proofs):
+    for module in (source, reuse, checksums, copies):
         monkeypatch.setattr(module, "SMALL_BYTES", 2 * source.SAMPLE_BYTES)
 
 

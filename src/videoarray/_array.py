@@ -16,7 +16,9 @@ from videoarray._io.finding import Sources, find_segments
 from videoarray._io.place import Place
 from videoarray._io.zarr_stores import travels
 from videoarray._model import timeline
+from videoarray._model.errors import VideoError
 from videoarray._model.facts import Info, Report, Segment
+from videoarray._model.identity import Identity
 from videoarray._model.lazy import cached_property
 from videoarray._model.options import Fit, Options, Pixels, StoreLike, check_choice, check_options
 from videoarray._planning import absent
@@ -114,26 +116,27 @@ class VideoArray:
         )
         self._places = find_segments(source, self._options.storage_options)
         self._video = Video(self._places, self._options)
-        self._id = self._video.id
-        self._likeness: tuple[str, str] | None = self._video.likeness()
+        self._identity = self._video.identity
         warn_of_losses(self._video)
 
     @cached_property
     def _video(self) -> Video:
         """An unpickled array opens its files when it is first used."""
-        (video := Video(self._places, self._options)).check_is(self._id, self._likeness)
+        if not (video := Video(self._places, self._options)).matches(self._identity):
+            raise VideoError(f"{video.name}: the video changed after it was opened. Open it again.")
         return video
 
     def __getstate__(self) -> dict[str, Any]:
         options = {**vars(self._options), "pixels": astuple(self._options.pixels)}
         options |= {name: None for name in ("index", "frame_cache") if not travels(options[name])}
         places = [place.plain() for place in self._places]
-        return {"places": places, "options": options, "id": self._id, "likeness": self._likeness}
+        version, _, sampled_hash, inodes, _ = self._identity  # under the keys that released pickles have
+        return {"places": places, "options": options, "id": version, "likeness": (sampled_hash, inodes)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = state if "places" in state else _legacy.array_state(state)
-        self._places, self._id = [Place(*plain) for plain in state["places"]], state["id"]
-        self._likeness = state.get("likeness")
+        self._places = [Place(*plain) for plain in state["places"]]
+        self._identity = Identity(state["id"], "", *(state.get("likeness") or ()))
         self._options = Options(**{**state["options"], "pixels": Pixels(*state["options"]["pixels"])})
 
     def __dask_tokenize__(self) -> tuple[Any, ...]:

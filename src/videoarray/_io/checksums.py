@@ -8,7 +8,7 @@ from videoarray._model.identity import Checksums, Span
 
 Read = Callable[[int, int], bytes]
 
-SPAN_BYTES, MOST_SPANS = 2**20, 1024  # fingerprints come from these, so they must never change
+SPAN_BYTES, MOST_SPANS = 2**20, 1024  # content hashes come from these, so they must never change
 BLOCK_BYTES = 2**23
 GAP_BYTES = 2**20  # a reader that skips no more than this is still going through the file
 

@@ -25,7 +25,7 @@ from videoarray._runtime.look_ahead import map_in_order
 END_BYTES = 2**18
 SAMPLE_BYTES = 4096
 SAMPLES = 16
-SMALL_BYTES = 2**23  # such a file is fetched and checksummed whole. Fingerprints depend on it
+SMALL_BYTES = 2**23  # such a file is fetched and checksummed whole. Content hashes depend on it
 REQUESTS, BATCH_RANGES = 16, 256
 
 

@@ -16,7 +16,7 @@ from videoarray._model.pieces import Piece
 from videoarray._model.status import GOOD
 from videoarray._model.wording import frame_ranges
 from videoarray._planning.selecting import Frames, as_array
-from videoarray._reading.evidence import evidence_of
+from videoarray._reading.packet_checksums import checksums_of
 from videoarray._reading.policy import Damage
 from videoarray._runtime.limits import current_worker
 from videoarray._runtime.threads import share
@@ -41,7 +41,7 @@ def run_frames(job: Job, code: Code, run: Run) -> list[Piece]:
 
     def describe(piece: Piece) -> list[Any]:
         frames = np.unique(run.labels["frames"][needed.searchsorted(how.needed(piece.arrays["frame"]))])
-        return evidence_of(run.feed.excerpt.reader, frames) if run.keeps_evidence else []
+        return checksums_of(run.feed.excerpt.reader, frames) if run.keeps_evidence else []
 
     with presence.working():
         worker = Worker(job, presence, run.start, run.start, describe)

@@ -28,7 +28,7 @@ from videoarray._model.pieces import Column, Piece, Schema
 from videoarray._model.wording import frame_ranges, printable
 from videoarray._planning.runs import split
 from videoarray._planning.selecting import Frames, as_array, chosen_frames
-from videoarray._reading import evidence, policy
+from videoarray._reading import packet_checksums, policy
 from videoarray._reading.frame_reader import task_name
 from videoarray._reading.opened_video import Video
 from videoarray._scanning.upgrade import was_misread
@@ -167,7 +167,9 @@ def _open_store(
 
 
 def _check_evidence(results: ResultStore, video: Video, notes: Callable[[], list[Any]]) -> None:
-    if any(map(evidence.is_needed, video.streams)) and not evidence.holds(video.reader, notes()):
+    if any(map(packet_checksums.are_needed, video.streams)) and not packet_checksums.match(
+        video.reader, notes()
+    ):
         raise results.refusal("video")
 
 
@@ -181,7 +183,7 @@ def _chosen_rows(frames: Any, chosen: Frames) -> tuple[Frames, Ints]:
 def _terms(subject: Subject, rows: Ints, how: Batching, version: str | None, format: int) -> Node:
     """What must be the same to resume a store of this format. A refusal names the first that is not."""
     video = subject.video
-    id = video.id if format == 1 else video.fingerprint
+    id = video.identity.version if format == 1 else video.content_hash
     return {
         "function": "map_frames",
         "video": id,

@@ -27,7 +27,7 @@ from videoarray._model.pieces import Piece
 from videoarray._model.status import GOOD
 from videoarray._model.wording import error_text, frame_ranges, printable
 from videoarray._planning.runs import split
-from videoarray._reading import evidence, policy
+from videoarray._reading import packet_checksums, policy
 from videoarray._reading.iteration import read_runs
 from videoarray._reading.opened_video import Video
 from videoarray._reading.reader_spec import ReaderSpec
@@ -182,9 +182,11 @@ def _opened(clip: Clip, bundle: Bundle) -> tuple[Outcome, Video | None, NDArray[
         video = Video([clip.place], bundle.options, in_bulk=True)
         own, frames = video.contents[0], _frames_of(video, bundle.fps)
         content = identity.digest_of(
-            identity.frames_id(video.fingerprint, video.indexes, video.options.pixels), video.times.tobytes()
+            identity.frames_id(video.content_hash, video.indexes, video.options.pixels), video.times.tobytes()
         )
-        if not (entry and entry["content"] == content and evidence.holds(video.reader, clip.evidence)):
+        if not (
+            entry and entry["content"] == content and packet_checksums.match(video.reader, clip.evidence)
+        ):
             id = identity.digest_of(content, own.origin, clip.key)[:20]
             entry = {"id": id, "content": content, "rows": len(frames), "cut_short": video.cut_short}
             missing = np.ones(len(frames), bool)
@@ -274,7 +276,7 @@ def _notes(piece: Piece, fed: list[_Fed], results: list[Any]) -> list[Entry]:
         stop = min(first + count, piece.stop) - first
         if start < stop:
             try:
-                proof = evidence.evidence_of(part.excerpt.reader, np.unique(part.frames[start:stop]))
+                proof = packet_checksums.checksums_of(part.excerpt.reader, np.unique(part.frames[start:stop]))
             except BAD_FILE as error:
                 results.append(Outcome(part.entry["key"], None, error_text(error)))
                 continue

@@ -1,30 +1,39 @@
-"""What makes two videos the same. There are two ideas, and they never mix.
+"""What makes two videos the same.
 
-An *id* says what the content is, wherever it lies. Stores record ids and are matched by them, so the way
-that one is made must never change.
+An `Identity` says what a video's content is, wherever it lies. Pickles and stores record one, and
+`Video.matches` is the one place where it is compared. The way that its hashes are made must never change.
 
 A *token* says how this process reaches the content: by which URL, with which credentials and options.
 Caches in memory and dask's task names go by tokens. No store records one.
 
 Note [Copies]
-    A file's *origin* is quick to learn, but holds its modification time, so a copy has another. Its
-    *fingerprint* comes from `Checksums`, and is the same for every copy. Stored work is matched by the
-    fingerprint, which the saved index provides: at once for the origin that it was made from, and for any
-    other after the checksums were held against the file.
+    A file's *origin* is quick to learn, but includes its modification time, so a copy has another. Its
+    *content hash* comes from `Checksums`, and is the same for every copy. The saved index provides it: at
+    once for the origin that the index was made from, and for any other after the checksums were verified.
 
     A large MP4 is indexed from its header, so its checksums leave most packets out. Work on such a file
-    records its origin and the checksums of its own packets, and another origin must pass those too.
+    records its origin and the checksums of the packets that it used, and another origin must match those too.
 """
 
 import hashlib
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from videoarray._model.index import Index
 from videoarray._model.options import Pixels
 
 Span = tuple[int, int, int]  # the start and stop of some bytes, and their CRC-32C
 LATER_VERSION = "+"  # begins a kind of version that 0.1.0 did not read, and that its ids therefore lack
+
+
+class Identity(NamedTuple):
+    """What a pickle or a store records of a video, to know it again. An empty field was not recorded."""
+
+    version: str = ""  # a hash of each file's size, samples and modification time, which a copy lacks
+    content_hash: str = ""  # the same for every copy
+    sampled_hash: str = ""  # a content hash that never costs a read, since it uses only checksums at hand
+    inodes: str = ""  # a hash of those of the files that are checksummed in part, to show an edit in place
+    packet_checksums: Sequence[Any] = ()  # for such files: one of their frames, their origin, and spans
 
 
 class Content(NamedTuple):
@@ -60,19 +69,19 @@ class Checksums(NamedTuple):
         return cls(tuple((int(start), int(stop), int(crc)) for start, stop, crc in spans), bool(is_whole))
 
     @property
-    def fingerprint(self) -> str:
+    def content_hash(self) -> str:
         return digest_of(*self)
 
     def within(self, start: int, stop: int) -> tuple[Span, ...]:
         return tuple(span for span in self.spans if span[0] < stop and start < span[1])
 
 
-def video_id(contents: Sequence[Content]) -> str:
+def version_of(contents: Sequence[Content]) -> str:
     return digest_of(*(content.id for content in contents))
 
 
 def query_id(contents: Sequence[Content]) -> str:
-    """The id of the URLs' queries. It is not part of `video_id`, since 0.1.0's stores lack it."""
+    """The id of the URLs' queries. It is not part of `version_of`, since 0.1.0's stores lack it."""
     queries = [content.query for content in contents]
     return digest_of(*queries) if any(queries) else ""
 

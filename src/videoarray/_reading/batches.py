@@ -19,7 +19,7 @@ from videoarray._io.source import Source
 from videoarray._model.errors import VideoError
 from videoarray._model.status import GOOD
 from videoarray._planning.selecting import Crop, Frames, shifted
-from videoarray._reading import evidence
+from videoarray._reading import packet_checksums
 from videoarray._reading.frame_reader import Reader
 from videoarray._reading.policy import Damage
 from videoarray._runtime.threads import busy, check_wanted
@@ -112,12 +112,12 @@ def _cached(
     damage: Damage,
 ) -> Iterator[_Frame]:
     """From the frame cache. After a miss the rest of that GOP is decoded, and its good frames are stored."""
-    by_gop, writable = cache.version > 1 and evidence.is_needed(stream), True
+    by_gop, writable = cache.version > 1 and packet_checksums.are_needed(stream), True
     decoding: Iterator[_Frame] | None = None  # it goes on from GOP to GOP, so that its requests are long
     at = 0
     while at < len(frames):
         stop = bisect_right(frames, start + stream.stop_frame(frames[at] - start) - 1, at)
-        is_own = not by_gop or evidence.may_cache(cache, stream, start, frames[at:])
+        is_own = not by_gop or packet_checksums.may_cache(cache, stream, start, frames[at:])
         while at < stop and is_own and (cached := cache.get(frames[at : stop if by_gop else None])):
             yield from zip(map(int, frames[at : at + len(cached)]), cached, strict=True)
             at, decoding = at + len(cached), None

@@ -30,7 +30,7 @@ def open_cache(
     contents = [s.source.content for s in streams]
     indexes = [s.index for s in streams]
     number = options.stream
-    first, video = streams[0].source.place, identity.video_id(contents)
+    first, video = streams[0].source.place, identity.version_of(contents)
     given = (
         None
         if isinstance(options.frame_cache, bool | None)
@@ -44,10 +44,10 @@ def open_cache(
     ).as_found()
     if version != 1 or shape[0] != sum(map(len, indexes)):
         streams = checksummed()
-        fingerprint = identity.digest_of(*(s.source.checksums.fingerprint for s in streams), shape)
+        content_hash = identity.digest_of(*(s.source.checksums.content_hash for s in streams), shape)
         cache = replace(
             cache,
-            id=identity.frames_id(fingerprint, indexes, options.pixels),
+            id=identity.frames_id(content_hash, indexes, options.pixels),
             query=None,
             version=FORMAT_VERSION,
         )

@@ -12,15 +12,16 @@ from videoarray._decoding import alpha
 from videoarray._decoding.stream import Stream
 from videoarray._io.place import Place
 from videoarray._io.source import SAMPLE_BYTES
-from videoarray._model import identity, timeline
+from videoarray._model import timeline
 from videoarray._model.errors import VideoError
 from videoarray._model.facts import Info
+from videoarray._model.identity import Identity, digest_of, token_of, version_of
 from videoarray._model.index import Ints
 from videoarray._model.lazy import cached_property
 from videoarray._model.options import Options
 from videoarray._model.orientation import rotation_degrees
 from videoarray._planning.chunks import Chunks, chunk_boundaries
-from videoarray._reading import recovery
+from videoarray._reading import packet_checksums, recovery
 from videoarray._reading.caching import open_cache
 from videoarray._reading.frame_reader import Reader
 from videoarray._runtime.limits import cores, limit
@@ -52,7 +53,6 @@ class Video:
         self.contents, self.indexes = [s.source.content for s in opened], [s.index for s in opened]
         streams = [Stream(s.source, alpha.index_for(s.index, options.pixels.format)) for s in opened]
         self.streams = streams
-        self.id = identity.video_id(self.contents)
         tokens = [stream.token for stream in streams], options.pixels, options.errors
         reader = Reader(
             streams,
@@ -74,7 +74,7 @@ class Video:
             self.cache = open_cache(
                 opened, lambda: self.checksummed, options, self.shape, self.dtype.name, self.times
             )
-        token = identity.token_of(*tokens, self.cache and self.cache.token)
+        token = token_of(*tokens, self.cache and self.cache.token)
         self.reader = replace(reader, cache=self.cache, token=token)
 
     def __len__(self) -> int:
@@ -85,33 +85,36 @@ class Video:
         return [reuse.with_checksums(stream) for stream in self._opened]
 
     @cached_property
-    def fingerprint(self) -> str:
-        """An id that every copy of the video has: see Note [Copies]."""
-        return identity.digest_of(*(stream.source.checksums.fingerprint for stream in self.checksummed))
+    def content_hash(self) -> str:
+        """A hash that every copy of the video has: see Note [Copies]."""
+        return digest_of(*(stream.source.checksums.content_hash for stream in self.checksummed))
 
-    def likeness(self) -> tuple[str, str]:
-        """What a pickle records to know a copy: a hash of the content, and of what shows an edit in place."""
+    @cached_property
+    def identity(self) -> Identity:
+        """As much of the video's identity as is known without reading anything."""
         sources = [stream.source for stream in self._opened]
-        content = identity.digest_of(
-            *(
-                (s.checksums.fingerprint if s.checksums.spans else s.content.id, s.content.samples)
-                for s in sources
-            )
-        )
-        inodes = [
-            s.content.inode
-            for s in sources
-            if not s.checksums.is_whole and s.place.protocol not in ("http", "https")
+        hashes = [s.checksums.content_hash if s.checksums.spans else s.content.id for s in sources]
+        partial = [
+            s for s in sources if not s.checksums.is_whole and s.place.protocol not in ("http", "https")
         ]
-        return content, identity.digest_of(inodes) if inodes else ""
+        return Identity(
+            version_of(self.contents),
+            sampled_hash=digest_of(*zip(hashes, (s.content.samples for s in sources), strict=True)),
+            inodes=digest_of([s.content.inode for s in partial]) if partial else "",
+        )
 
-    def check_is(self, id: str, likeness: tuple[str, str] | None) -> None:
-        """Raise unless this is the video that was pickled, or a copy of it."""
-        content, inodes = self.likeness()
-        if id != self.id and not (
-            likeness and likeness[0] == content and (not inodes or inodes != likeness[1])
-        ):
-            raise VideoError(f"{self.name}: the video changed after it was opened. Open it again.")
+    def matches(self, recorded: Identity) -> bool:
+        """True if this is the video that was recorded, or a copy of it."""
+        own = self.identity
+        if recorded.version == own.version:
+            return True
+        if recorded.sampled_hash:  # with another modification time, the same inode means an edit in place
+            return recorded.sampled_hash == own.sampled_hash and not (
+                own.inodes and recorded.inodes == own.inodes
+            )
+        if not recorded.content_hash or recorded.content_hash != self.content_hash:
+            return False
+        return packet_checksums.match(self.reader, recorded.packet_checksums)
 
     @property
     def name(self) -> str:

@@ -14,11 +14,11 @@ from videoarray._model.index import Index
 from videoarray._model.options import Options
 from videoarray._planning.chunks import chunk_boundaries
 from videoarray._runtime.log import LOG
-from videoarray._scanning import fingerprints
+from videoarray._scanning import checksums
 from videoarray._scanning.prefetch import fetch_mp4_start
 from videoarray._scanning.scan import scan
 from videoarray._scanning.upgrade import upgraded
-from videoarray._stores import frame_cache, proofs, saved_index, user_cache, zarr_files
+from videoarray._stores import copies, frame_cache, saved_index, user_cache, zarr_files
 from videoarray._stores.saved_index import Saved
 from videoarray._stores.zarr_files import Node
 
@@ -88,7 +88,9 @@ class _Search:
                     yield place, saved
                 elif saved.checksums.spans:
                     doubtful.append((place, saved))
-        yield from (found for found in doubtful if proofs.holds(self.source, found[1].checksums.spans))
+        yield from (
+            found for found in doubtful if copies.has_checksums(self.source, found[1].checksums.spans)
+        )
 
     def _places(self, given: Place | None) -> Iterator[Place]:
         source, options = self.source, self.options
@@ -130,9 +132,9 @@ def _scanned(source: Source, number: int | None) -> Stream:
     LOG.info("%s: scanning", source.place)
     if source.size > SMALL_BYTES:
         fetch_mp4_start(source)
-    watched, whole = fingerprints.watched(source)
+    watched, whole = checksums.watched(source)
     index = scan(watched, number)
-    return Stream(replace(source, checksums=fingerprints.checksums_of(source, index, whole)), index)
+    return Stream(replace(source, checksums=checksums.checksums_of(source, index, whole)), index)
 
 
 def with_checksums(stream: Stream) -> Stream:
@@ -140,7 +142,7 @@ def with_checksums(stream: Stream) -> Stream:
     if stream.source.checksums.spans:
         return stream
     return Stream(
-        replace(stream.source, checksums=fingerprints.checksums_of(stream.source, stream.index)), stream.index
+        replace(stream.source, checksums=checksums.checksums_of(stream.source, stream.index)), stream.index
     )
 
 

@@ -117,7 +117,7 @@ def load(place: Place, node: Node | None, source: Source, stream: int | None) ->
         arrays: dict[str, Any] = dict(zip(ARRAY_NAMES, tables, strict=True))
         index = Index(Header(**saved["header"]), **arrays | {"times": arrays["times"].view(np.float64)})
         checksums = Checksums.from_plain(**saved["checksums"])
-        if digest_of(index.digest, checksums.fingerprint) != saved["digest"]:
+        if digest_of(index.digest, checksums.content_hash) != saved["digest"]:
             return None
         return Saved(index, checksums, version, saved["origin"] == content.origin)
     except (OSError, ValueError, KeyError, TypeError, OverflowError):
@@ -148,7 +148,7 @@ def nodes(
         "origin": source.content.origin,
         "checksums": source.checksums._asdict(),
         "stream": stream,
-        "digest": digest_of(index.digest, source.checksums.fingerprint),
+        "digest": digest_of(index.digest, source.checksums.content_hash),
         "lengths": lengths,
         "separator": (separator := zarr_files.separator_for(place)),
         "header": vars(index.header),

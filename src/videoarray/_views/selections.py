@@ -13,8 +13,8 @@ from videoarray._model.index import Ints
 from videoarray._model.lazy import cached_property
 from videoarray._planning.runs import split
 from videoarray._planning.selecting import Frames, Selection, as_array
-from videoarray._reading.evidence import evidence_of
 from videoarray._reading.frame_reader import Reader, task_name
+from videoarray._reading.packet_checksums import checksums_of
 from videoarray._reading.reader_spec import ReaderSpec
 from videoarray._views.frame_array import with_recipe
 from videoarray._views.read_layer import FrameLayer, graph_of
@@ -74,9 +74,9 @@ class Selected:
         """A job keeps checksums of its own frames alone, so those of other frames are read now."""
         reader, frames = self.layout.reader, as_array(self.origin[1]).astype("<i8")
         sources = [stream.source for stream in reader.streams]
-        video = [s.checksums.fingerprint if s.checksums.spans else s.content.origin for s in sources]
+        video = [s.checksums.content_hash if s.checksums.spans else s.content.origin for s in sources]
         if len(frames) and signer.own != own_frames(reader, frames):
-            video += [spans for *_, spans in evidence_of(reader, np.unique(frames))]
+            video += [spans for *_, spans in checksums_of(reader, np.unique(frames))]
         return digest_of(video, reader.frame_shape, reader.dtype.name, frames.tobytes(), self.selection.crop)
 
     def select(self, replay: Replay) -> Any:

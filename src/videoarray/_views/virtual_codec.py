@@ -28,7 +28,7 @@ from videoarray._reading.frame_reader import Reader
 from videoarray._runtime.forking import after_fork
 from videoarray._runtime.limits import all_cores
 from videoarray._scanning.scan import scan
-from videoarray._stores import proofs, saved_index
+from videoarray._stores import copies, saved_index
 from videoarray._stores.frame_cache import INDEXES
 from videoarray._views.virtual_sources import allowed_sources, folder_of, resolve
 from videoarray._views.virtual_store import CODEC, FORMAT_VERSION
@@ -147,7 +147,10 @@ def _open(
         saved = saved_index.load(home, saved_index.node_at(home), source, number)
         if not (
             saved
-            and (saved.is_own or (saved.checksums.is_whole and proofs.holds(source, saved.checksums.spans)))
+            and (
+                saved.is_own
+                or (saved.checksums.is_whole and copies.has_checksums(source, saved.checksums.spans))
+            )
         ):
             raise VideoError(
                 f"{place} is not the video that the store was made from, or its index is garbled. Write the "

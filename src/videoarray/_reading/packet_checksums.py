@@ -10,23 +10,25 @@ from videoarray._io.checksums import span_of
 from videoarray._planning.runs import split
 from videoarray._planning.selecting import Frames, shifted
 from videoarray._reading.frame_reader import Reader
-from videoarray._stores import proofs
+from videoarray._stores import copies
 from videoarray._stores.frame_cache import FrameCache
-
-Evidence = list[Any]  # for each file: one of its frames by the video's numbers, its origin, and spans
 
 READ_AHEAD_BYTES = 2**24
 
 
-def is_needed(stream: Stream) -> bool:
+def are_needed(stream: Stream) -> bool:
+    """True if the checksums in the file's index leave its packets out."""
     return stream.index.header.by_position and not stream.source.checksums.is_whole
 
 
-def evidence_of(reader: Reader, frames: Frames) -> Evidence:
-    """For rising frames that were just read, so that their bytes are still in memory."""
+def checksums_of(reader: Reader, frames: Frames) -> list[Any]:
+    """For each file that needs them: one of the rising `frames`, its origin, and spans of their packets.
+
+    It is cheapest just after the frames were read, while their bytes are still in memory.
+    """
     found = []
     for segment, numbers in reader.by_segment(frames):
-        if is_needed(stream := reader.streams[segment]):
+        if are_needed(stream := reader.streams[segment]):
             own = shifted(numbers, -reader.starts[segment])
             packets: list[range] = []
             for start, stop in pairwise(split(own, stream.index.safe_keyframes).tolist()):
@@ -39,13 +41,13 @@ def evidence_of(reader: Reader, frames: Frames) -> Evidence:
     return found
 
 
-def holds(reader: Reader, evidence: Iterable[Any]) -> bool:
+def match(reader: Reader, recorded: Iterable[Any]) -> bool:
     """True if the video has the bytes that the work came from. Only another origin is read."""
     spans: dict[int, list[Any]] = {}
-    for frame, origin, own in evidence:
+    for frame, origin, own in recorded:
         if reader.streams[segment := reader.segment_of(frame)].source.content.origin != origin:
             spans.setdefault(segment, []).extend(own)
-    return all(proofs.holds(reader.streams[segment].source, own) for segment, own in spans.items())
+    return all(copies.has_checksums(reader.streams[segment].source, own) for segment, own in spans.items())
 
 
 def may_cache(cache: FrameCache, stream: Stream, start: int, frames: Frames) -> bool:
@@ -64,7 +66,7 @@ def may_cache(cache: FrameCache, stream: Stream, start: int, frames: Frames) -> 
 
     if not (record := cache.gop_record(start + _keyframe(stream, first)[0], own)):
         return False
-    if record[0] == origin or proofs.holds(source, [record[1:]]):
+    if record[0] == origin or copies.has_checksums(source, [record[1:]]):
         return True
     message = f"{cache.place} holds frames of another version of {source.place}. Those are decoded again."
     warnings.warn(message, RuntimeWarning, stacklevel=1)
