@@ -23,6 +23,7 @@ from videoarray._model.lazy import cached_property
 from videoarray._model.options import Fit, Options, Pixels, StoreLike, check_choice, check_options
 from videoarray._planning import absent
 from videoarray._planning.chunks import check_chunks
+from videoarray._planning.epochs import EpochOptions
 from videoarray._planning.selecting import Selection, normalise
 from videoarray._reading import arrays, epochs, inputs, passes, single_frames
 from videoarray._reading.findings import warn_of_losses
@@ -284,20 +285,25 @@ class VideoArray:
         Parameters
         ----------
         size : int
-            Items in a batch. Only the last is short.
+            Items in a batch. Only the last is short, or in a shard the last two.
         frames : slice or list of int, optional
             The items, or the first frames of the clips. By default all frames, or clips end to end.
         clip : (int, int), optional
-            Make each item a clip of this length and step. One that would cross a segment's end is left out.
+            Make each item a clip of this length and step, within one segment. One that `frames` names and
+            that doesn't fit is a ValueError. A slice with no stop gives those that fit.
         shuffle : bool
             Visit GOPs in random order and mix their items in ``videoarray.shuffle-buffer``. With a warm frame
             cache, shuffle fully.
         seed : int, optional
             The same seed gives the same order, whatever the threads.
         shard : (int, int)
-            ``(i, n)`` gives the i-th of n disjoint, equal shares. Fewer than n items are left over.
+            ``(i, n)`` gives the i-th of n shares, which together hold every item once and have the same
+            number of batches. With `shuffle` the seed deals the GOPs among them, so all shares need the same
+            seed.
         """
-        return epochs.epoch(self._video.reader, size, frames, clip, shuffle, seed, shard)
+        return epochs.epoch(
+            self._video.reader, EpochOptions.checked(size, frames, clip, shuffle, seed, shard)
+        )
 
     def to_dask(self, chunks: int | str = "auto") -> "dask.array.Array":
         """The frames as a dask array. See `imread` for `chunks`."""

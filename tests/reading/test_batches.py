@@ -44,11 +44,27 @@ def test_clips_lie_end_to_end_or_where_asked_and_within_a_segment(tmp_path):
         [20, 23, 26],
         [29, 32, 35],
     ]
-    assert np.concatenate(numbers(video, 4, clip=(3, 3), frames=[33, 13, 14, 34, 0]))[:, 0].tolist() == [
-        33,
-        13,
-        0,
-    ]
+    asked = np.concatenate(numbers(video, 4, clip=(3, 3), frames=[33, 13, 0]))
+    assert asked[:, 0].tolist() == [33, 13, 0]
+    stepped = np.concatenate(numbers(video, 4, clip=(3, 3), frames=slice(1, None, 7)))
+    assert stepped[:, 0].tolist() == [1, 8, 22, 29]
+
+
+@pytest.mark.parametrize(
+    "frames", [[0, 74], [-46], range(70, 75), slice(70, 75), slice(74, None), np.arange(160) == 74], ids=str
+)
+@pytest.mark.parametrize("options", [{}, {"shuffle": True, "shard": (0, 2)}], ids=str)
+def test_a_clip_that_was_named_and_does_not_fit_is_refused(tmp_path, frames, options):
+    video = va.VideoArray([clips.write(tmp_path / f"{at}.mp4", 40) for at in range(4)])
+    with pytest.raises(
+        ValueError, match=r"clip at frame (74|114) needs frames up to (80|120), but its file ends"
+    ):
+        video.batches(frames=frames, clip=(3, 3), **options)
+
+
+def test_a_video_that_is_shorter_than_any_clip_is_refused(clip):
+    with pytest.raises(ValueError, match="shorter clip"):
+        va.VideoArray(clip).batches(clip=(16, 8))
 
 
 @pytest.mark.parametrize(
@@ -90,14 +106,27 @@ def test_a_warm_cache_is_shuffled_fully(long_gops, tmp_path, counts):
         assert len(set(numbers(video, shuffle=True, seed=0)[0] // 200)) == 3 and not counts.packets
 
 
-@pytest.mark.parametrize("count", [4, 7])
-def test_shards_are_disjoint_and_equal_whatever_the_seeds(clip, count):
-    shards = [
-        np.concatenate(numbers(va.VideoArray(clip), 8, shuffle=True, shard=(at, count)))
-        for at in range(count)
-    ]
-    assert {len(shard) for shard in shards} == {120 // count}
-    assert_array_equal(np.sort(np.concatenate(shards)), np.arange(120 // count * count))
+@pytest.mark.parametrize(("count", "size"), [(4, 8), (7, 4), (7, 17), (14, 2), (7, 1)])
+@pytest.mark.parametrize("options", [{}, {"shuffle": True}, {"shuffle": True, "seed": 3}], ids=str)
+def test_shards_hold_every_frame_once_in_as_many_batches(clip, count, size, options):
+    shards = [numbers(va.VideoArray(clip), size, shard=(at, count), **options) for at in range(count)]
+    assert_array_equal(np.sort(np.concatenate([frames for shard in shards for frames in shard])), range(120))
+    assert np.ptp([len(shard) for shard in shards]) == (size == 1)
+    assert all(len(frames) == size for shard in shards for frames in shard[:-2])
+
+
+def test_the_seed_deals_the_gops_among_shards_whatever_is_cached(clip, tmp_path):
+    cold, warm = (
+        va.VideoArray([clip] * 8, height=8, frame_cache=store) for store in (None, tmp_path / "a.zarr")
+    )
+    warm[:]
+
+    def share(video, seed):
+        return {int(i) for frames, _ in video.batches(shuffle=True, seed=seed, shard=(0, 2)) for i in frames}
+
+    shares = [share(cold, seed) for seed in (0, 1, None)]
+    assert all({frame // 120 for frame in own} == set(range(8)) for own in shares)
+    assert shares[0] != shares[1] == share(warm, 1)
 
 
 @pytest.mark.parametrize(

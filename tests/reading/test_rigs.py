@@ -237,7 +237,7 @@ def test_method_tolerance_and_missing(rig):
             video.frame_at(1, **options)
 
 
-@pytest.mark.parametrize("times", [[-1, 1, 9, 2], [[-0.1, 0, 0.1], [3.9, 4, 4.1]], [9, 8], 9, 1], ids=str)
+@pytest.mark.parametrize("times", [[-1, 1, 9, 2], [[-0.1, 0, 0.1], [3.9, 4, 4.1]], [9, 8], 9], ids=str)
 @pytest.mark.parametrize("crop", [(), (slice(5, 9), 3)], ids=str)
 def test_absent_frames_are_masked_and_never_replaced(clip, truth, times, crop):
     video = va.VideoArray(clip)
@@ -249,6 +249,22 @@ def test_absent_frames_are_masked_and_never_replaced(clip, truth, times, crop):
         assert_array_equal(frames.data, expected, strict=True)
         assert_array_equal(frames.mask.reshape(*numbers.shape, -1).all(axis=-1), numbers.mask)
         assert frames.count() == numbers.count() * truth[(0, *crop)].size
+
+
+@pytest.mark.parametrize("times", [1, [2, 1], [[0, 0.1], [3, 2]]], ids=str)
+@pytest.mark.parametrize("rest", [(), (slice(5, 9), 3), ([1, 0],)], ids=str)
+def test_a_mask_that_hides_nothing_is_no_mask(clip, truth, times, rest):
+    video = va.VideoArray(clip)
+    masked, plain = video.frame_at(times, missing="mask"), video.frame_at(times)
+    frames = video[(masked, *rest)]
+    assert type(frames) is np.ndarray
+    assert_array_equal(frames, truth[(plain, *rest)], strict=True)
+    assert_array_equal(video.locate(masked)[1], plain)
+    if np.ndim(times) == 1:
+        assert_array_equal(next(video.batches(frames=masked))[0], plain)
+    else:
+        with pytest.raises(ValueError, match="flat list"):
+            video.batches(frames=masked)
 
 
 def test_a_second_camera_lined_up_is_lazy(clip, long_gops, truth, counts):

@@ -151,7 +151,7 @@ class PacketsByDemuxing:
                 same = same[index.packet_checksums[same] == checksum(data)]
             else:
                 continue
-            if len(same) == 1 and self._is(same[0], data):
+            if len(same) == 1 and self._is(int(same[0]), data):
                 self._next = int(same[0]) + 1
                 if self._next > number:
                     return data if self._next == number + 1 else None

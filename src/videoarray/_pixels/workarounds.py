@@ -53,7 +53,7 @@ def palette_levels(picture: av.VideoFrame) -> NDArray[Any] | None:
     entries, coloured = first_plane(picture, "uint8"), coloured_entries(palette)
     if coloured.any() and coloured.take(entries).any():
         return None
-    return np.frombuffer(palette, np.uint32).astype(np.uint8).take(entries)
+    return np.asarray(np.frombuffer(palette, np.uint32).astype(np.uint8).take(entries))
 
 
 def coloured_entries(palette: bytes) -> NDArray[Any]:

@@ -14,12 +14,10 @@ Mask = NDArray[np.bool_]
 def taken_apart(key: Any) -> tuple[Ints, Mask, tuple[Any, ...]] | None:
     """The numbers, their mask and the rest of the key; None unless the key begins with masked numbers.
 
-    Each masked number becomes one that is read anyway, or 0.
+    A mask that hides nothing is no mask. Each masked number becomes one that is read anyway, or 0.
     """
     first, *rest = key if isinstance(key, tuple) and key else (key,)
-    if not isinstance(first, np.ma.MaskedArray) or (
-        first.dtype.kind not in "iu" and first is not np.ma.masked
-    ):
+    if not np.ma.is_masked(first) or (first.dtype.kind not in "iu" and first is not np.ma.masked):
         return None
     if any(np.ndim(item) for item in rest):
         raise IndexError("with masked frame numbers, the other axes take only integers and slices")

@@ -148,7 +148,7 @@ def picked(frames: Frames, rows: Frames) -> Frames:
 def chosen_frames(frames: Any, among: Frames) -> Selection:
     """What a ``frames=`` argument picks. Masked numbers, which stand for no frame, are left out."""
     key = frames
-    if isinstance(frames, np.ma.MaskedArray):
+    if np.ma.is_masked(frames):
         key = frames.filled(False) if frames.dtype == bool else frames.compressed()
     selection, rest = Selection(among, ()).narrowed(
         key if isinstance(key, slice) else np.asarray(key).tolist()

@@ -1,20 +1,14 @@
-"""`VideoArray.batches`: frames or clips in batches, in order or shuffled.
-
-A frame drawn at random costs half a GOP of decoding. So a shuffle visits whole GOPs in random order, decodes
-each once, and mixes their items in a buffer.
-"""
+"""`VideoArray.batches`: fetch the frames of an epoch, as `_planning/epochs.py` has planned it."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
-from itertools import islice
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from videoarray._model.index import Ints
-from videoarray._model.options import whole_number
-from videoarray._planning import items
+from videoarray._planning.epochs import Epoch, EpochOptions, fully_shuffled, plan
 from videoarray._reading import inputs
 from videoarray._reading.frame_reader import Reader
 from videoarray._reading.iteration import iterate
@@ -24,41 +18,28 @@ from videoarray._runtime.log import LOG
 from videoarray._runtime.look_ahead import LookAhead
 from videoarray._runtime.memory import check_fits
 
-T = TypeVar("T")
-Item = tuple[int, list[NDArray[Any]]]  # its first frame's number, and its frames
 
-
-def epoch(
-    reader: Reader, size: int, frames: Any, clip: Any, shuffle: bool, seed: Any, shard: Any
-) -> Iterator[tuple[Ints, NDArray[Any]]]:
-    size = whole_number("size", size, 1)
-    offsets = items.offsets_of(clip)
-    random = np.random.default_rng(seed)
-    starts = items.share_of(
-        items.starts_of(frames, clip, np.array([*reader.starts, len(reader.frames)])), shard
+def epoch(reader: Reader, options: EpochOptions) -> Iterator[tuple[Ints, NDArray[Any]]]:
+    offsets = options.offsets
+    shape, room = (
+        (len(offsets), *reader.frame_shape),
+        limit("shuffle-buffer") // (len(offsets) * reader.frame_bytes),
     )
-    check_fits((min(size, len(starts)), len(offsets), *reader.frame_shape), reader.dtype)
-    if not len(starts):
+    planned = plan(options, reader.frames, np.array(reader.starts), reader.safe_keyframes, room)
+    check_fits((min(options.size, len(planned.items)), *shape), reader.dtype)
+    if not len(planned.items):
         return iter(())
-    if shuffle and not _is_cached(reader, starts, offsets):
-        units = items.by_gop(starts, reader.safe_keyframes, int(offsets[-1]))
-        found = _items(reader, [units[at] for at in random.permutation(len(units))], offsets)
-        found = _mixed(found, limit("shuffle-buffer") // (len(offsets) * reader.frame_bytes), random)
-    else:
-        starts = random.permutation(starts) if shuffle else starts
-        is_rising = (np.diff(starts) >= 0).all()
-        found = _items(
-            reader, [starts] if is_rising else np.split(starts, range(size, len(starts), size)), offsets
-        )
+    if options.shuffle and _is_cached(reader, planned.items, offsets):
+        planned = fully_shuffled(planned, options.seed)
+    units = np.split(planned.items, (planned.edges if planned.visits is None else planned.visits)[1:-1])
 
     def stacked() -> Iterator[tuple[Ints, NDArray[Any]]]:
-        while some := list(islice(found, size)):
-            batch = BUFFERS.empty((len(some), len(offsets), *reader.frame_shape), reader.dtype)
-            for row, (_, pixels) in zip(batch, some, strict=True):
-                np.stack(pixels, out=row)
-            numbers = np.array([start for start, _ in some])[:, None] + offsets
-            del some
-            yield (numbers[:, 0], batch[:, 0]) if clip is None else (numbers, batch)
+        found = _mixed(planned, _items(reader, units, offsets))
+        for firsts in planned.batches():
+            batch = BUFFERS.empty((len(firsts), *shape), reader.dtype)
+            for row in batch:
+                np.stack(next(found), out=row)
+            yield (firsts, batch[:, 0]) if options.clip is None else (firsts[:, None] + offsets, batch)
 
     def handed_over() -> Iterator[tuple[Ints, NDArray[Any]]]:
         inputs.note(reader)
@@ -79,7 +60,7 @@ def _needed(starts: Ints, offsets: Ints) -> Ints:
     return np.unique(starts[:, None] + offsets)
 
 
-def _items(reader: Reader, units: list[Ints], offsets: Ints) -> Iterator[Item]:
+def _items(reader: Reader, units: list[Ints], offsets: Ints) -> Iterator[list[NDArray[Any]]]:
     """The items of each unit in turn. A frame is held only while a later item of its unit may need it."""
     runs, steps = [_needed(unit, offsets) for unit in units], offsets.tolist()
     frames = iterate(
@@ -96,17 +77,15 @@ def _items(reader: Reader, units: list[Ints], offsets: Ints) -> Iterator[Item]:
             while start + steps[-1] not in held:
                 order.append(next(coming))
                 held[order[-1]] = next(frames)
-            yield start, [held[start + step] for step in steps]
+            yield [held[start + step] for step in steps]
 
 
-def _mixed(found: Iterable[T], room: int, random: np.random.Generator) -> Iterator[T]:
-    buffer: list[T] = []
-    for item in found:
-        buffer.append(item)
-        if len(buffer) > room:
-            at = int(random.integers(len(buffer)))
-            buffer[at], buffer[-1] = buffer[-1], buffer[at]
-            yield buffer.pop()
-    buffer = [buffer[at] for at in random.permutation(len(buffer))]
-    while buffer:
-        yield buffer.pop()
+def _mixed(planned: Epoch, items: Iterator[Any]) -> Iterator[Any]:
+    if planned.order is None:
+        yield from items
+        return
+    held, read = {}, 0
+    for place in planned.order.tolist():
+        while read <= place:
+            held[read], read = next(items), read + 1
+        yield held.pop(place)

@@ -1,0 +1,186 @@
+"""The plan of one epoch of `batches`: its items, their shards, the order of reading, and the batches.
+
+An item is a row of the array, or a clip of rows, and is named by its first row. A frame drawn at random costs
+half a GOP of decoding. So a shuffle visits whole GOPs in random order, decodes each once, and mixes their
+items in a buffer.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from videoarray._model.index import Ints
+from videoarray._model.options import whole_number
+from videoarray._planning.runs import split
+from videoarray._planning.selecting import Frames, as_array, chosen_frames, picked
+
+
+@dataclass(frozen=True)
+class EpochOptions:
+    """The arguments of `batches`, checked."""
+
+    size: int
+    frames: Any
+    clip: tuple[int, int] | None
+    shuffle: bool
+    seed: Any
+    shard: tuple[int, int]
+
+    @classmethod
+    def checked(
+        cls, size: Any, frames: Any, clip: Any, shuffle: bool, seed: Any, shard: Any
+    ) -> "EpochOptions":
+        return cls(
+            whole_number("size", size, 1), frames, check_clip(clip), shuffle, seed, _check_shard(shard)
+        )
+
+    @property
+    def offsets(self) -> Ints:
+        """The rows of an item, counted from its first."""
+        length, step = self.clip or (1, 1)
+        return np.arange(length) * step
+
+
+@dataclass(frozen=True, eq=False)
+class Epoch:
+    """What one shard reads, and in what order it hands that over.
+
+    Attributes
+    ----------
+    items
+        The first row of each item, in the order of reading.
+    visits
+        Where `items` are cut into stretches that each take one pass of a decoder: 0, the cuts, and the
+        length. None if they follow no such order.
+    edges
+        Where the items, as they are handed over, are cut into batches.
+    order
+        The places in `items`, in the order of handing over. None if that is the order of reading.
+    slots
+        With `order`, where each item waits in the shuffle buffer. A slot is free by the time it is needed.
+    """
+
+    items: Ints
+    visits: Ints | None
+    edges: Ints
+    order: Ints | None = None
+    slots: Ints | None = None
+
+    def batches(self) -> list[Ints]:
+        """The first rows of the items of each batch."""
+        items = self.items if self.order is None else self.items[self.order]
+        return [items[start:stop] for start, stop in pairwise(self.edges.tolist())]
+
+
+def check_clip(clip: object) -> tuple[int, int] | None:
+    if clip is None:
+        return None
+    if not isinstance(clip, Sequence) or len(clip) != 2:
+        raise ValueError(f"clip must be a pair (length, step) or None, not {clip!r}")
+    return whole_number("a clip's length", clip[0], 1), whole_number("a clip's step", clip[1], 1)
+
+
+def _check_shard(shard: object) -> tuple[int, int]:
+    if not isinstance(shard, Sequence) or len(shard) != 2:
+        raise ValueError(f"shard must be a pair (i, n), not {shard!r}")
+    number = whole_number("a shard's number", shard[0], 0)
+    count = whole_number("the number of shards", shard[1], 1)
+    if number >= count:
+        raise ValueError(f"shard must be (i, n) with i below n, not {shard!r}")
+    return number, count
+
+
+def plan(options: EpochOptions, frames: Frames, segment_starts: Ints, keyframes: Ints, room: int) -> Epoch:
+    """The epoch of an array whose rows show these `frames`, with a shuffle buffer of `room` items."""
+    items = _items(options, _segment_edges(frames, segment_starts))
+    number, count = options.shard
+    share = slice(number * len(items) // count, (number + 1) * len(items) // count)
+    edges = _batch_edges(share.stop - share.start, -(-len(items) // count), options.size)
+    if not options.shuffle or share.start == share.stop:
+        own = items[share]
+        return Epoch(own, np.array([0, len(own)]) if (np.diff(own) >= 0).all() else None, edges)
+    random = np.random.default_rng(options.seed)
+    # GOPs that are short beside a clip are visited together, since a clip reaches into those that follow.
+    keyframes = keyframes[np.unique(keyframes // max(1, 2 * options.offsets[-1]), return_index=True)[1]]
+    if count > 1:  # all shards must deal alike, also without a seed
+        dealer = np.random.default_rng(0) if options.seed is None else random
+        items = _by_random_gops(items, frames, keyframes, dealer)[0][share]
+    items, visits = _by_random_gops(items, frames, keyframes, random)
+    return Epoch(items, visits, edges, *_mixed(len(items), room, random))
+
+
+def fully_shuffled(epoch: Epoch, seed: Any) -> Epoch:
+    """The same items in any order, for frames that cost no more at random."""
+    items = np.random.default_rng(seed).permutation(np.sort(epoch.items))
+    return replace(epoch, items=items, visits=None, order=None, slots=None)
+
+
+def _segment_edges(frames: Frames, starts: Ints) -> Ints:
+    """Where the rows pass from one file to another: 0, the cuts, and the length."""
+    if len(starts) == 1:
+        return np.array([0, len(frames)])
+    cuts = np.flatnonzero(np.diff(starts.searchsorted(as_array(frames), "right"))) + 1
+    return np.array([0, *cuts, len(frames)])
+
+
+def _items(options: EpochOptions, segment_edges: Ints) -> Ints:
+    """The first row of each item. A clip stays within one file, and none that was named is left out."""
+    given, (length, step) = options.frames, options.clip or (1, 1)
+    if given is None:
+        items = np.concatenate([np.arange(a, b, length * step) for a, b in pairwise(segment_edges)])
+    else:
+        items = as_array(chosen_frames(given, range(segment_edges[-1])).frames)  # type: ignore[arg-type]
+    ends = segment_edges[segment_edges.searchsorted(items, "right")]
+    fits = items + options.offsets[-1] < ends
+    named = ~fits
+    if fits.any() and (given is None or (isinstance(given, slice) and given.stop is None)):
+        named = named[: 0 if given is None or given.start is None else 1]  # such a slice names only its start
+    if named.any():
+        first, end = items[named.argmax()], ends[named.argmax()]
+        raise ValueError(
+            f"the clip at frame {first} needs frames up to {first + options.offsets[-1]}, but its file "
+            f"ends at {end - 1}. Choose earlier frames or a shorter clip. With a slice that has no stop, "
+            "such as frames=slice(0, None, 8), the clips that don't fit are left out."
+        )
+    fitting: Ints = items[fits]
+    return fitting
+
+
+def _batch_edges(count: int, most: int, size: int) -> Ints:
+    """Cut `count` items into as many batches as the largest shard has, which holds `most`."""
+    edges = np.append(np.arange(0, count, size), count)
+    if len(edges) - 1 < -(-most // size) and min(count, size) > 1:
+        edges = np.insert(edges, -1, count - size // 2)
+    return edges
+
+
+def _by_random_gops(
+    items: Ints, frames: Frames, keyframes: Ints, random: np.random.Generator
+) -> tuple[Ints, Ints]:
+    """The items GOP by GOP, with the GOPs in random order, and where each GOP's items begin and end."""
+    firsts = as_array(picked(frames, items))
+    rising = np.argsort(firsts, kind="stable")
+    edges = split(firsts[rising], keyframes)
+    chosen = random.permutation(len(edges) - 1)
+    sizes = np.diff(edges)[chosen]
+    visits = np.append(0, sizes.cumsum())
+    return items[rising[np.repeat(edges[chosen] - visits[:-1], sizes) + np.arange(len(items))]], visits
+
+
+def _mixed(count: int, room: int, random: np.random.Generator) -> tuple[Ints, Ints]:
+    """The order in which items leave a shuffle buffer, and the slot of each.
+
+    Once the buffer is full, each new item takes the slot of a random one, which leaves. The last ones leave
+    in random order.
+    """
+    room = max(1, min(room, count))
+    slots = np.concatenate(
+        [np.arange(room), random.integers(room, size=count - room), random.permutation(room)]
+    )
+    by_slot = np.argsort(slots, kind="stable")
+    previous = np.empty_like(slots)  # for each use of a slot, the use before it
+    previous[by_slot[1:]] = by_slot[:-1]
+    return previous[room:], slots[:count]
