@@ -4,11 +4,13 @@ import datetime
 from fractions import Fraction
 from struct import pack
 
+import av
 import clips
 import crafted
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
 import videoarray as va
 
@@ -145,3 +147,78 @@ def test_time_spans_keep_their_units(clip):
 def test_what_is_neither_seconds_nor_a_span_is_refused(clip, moment):
     with pytest.raises(TypeError, match="time span"):
         va.VideoArray(clip).frame_at(moment)
+
+
+def held(path, codec, ticks=30, pix_fmt="yuv420p", options=None, container_options=None):
+    """Eight frames at 10 fps, of which the last lasts so many tenths of a second."""
+    with av.open(str(path), "w", container_options=container_options or {}) as out:
+        stream = out.add_stream(codec, 10, options)
+        context = stream.codec_context
+        context.height, context.width, context.pix_fmt = 48, 64, pix_fmt
+        packets = []
+        for number in range(8):
+            frame = av.VideoFrame.from_ndarray(clips.draw(number)).reformat(format=pix_fmt)
+            frame.pts, frame.time_base = number, Fraction(1, 10)
+            packets += stream.encode(frame)
+        for packet in [*packets, *stream.encode()]:
+            packet.duration = ticks if packet.pts == 7 else 1
+            out.mux(packet)
+        if path.suffix == ".avi" and ticks > 1:
+            empty = av.Packet(0)
+            empty.stream, empty.time_base, empty.pts, empty.dts = stream, Fraction(1, 10), *[6 + ticks] * 2
+            out.mux(empty)
+    return path
+
+
+HELD = {
+    "a.mp4": {"codec": "libx264", "options": {"bf": "0"}},
+    "reordered.mp4": {"codec": "libx264", "options": {"x264-params": "bframes=3:b-adapt=0"}},
+    "fragmented.mp4": {"codec": "mpeg4", "container_options": {"movflags": "frag_keyframe+empty_moov"}},
+    "a.mov": {"codec": "png", "pix_fmt": "rgb24"},
+    "a.mkv": {"codec": "libx264"},
+    "a.webm": {"codec": "libvpx"},
+    "a.avi": {"codec": "mpeg4"},
+    "a.gif": {"codec": "gif", "pix_fmt": "rgb8"},
+}
+
+
+@pytest.mark.parametrize("name", HELD)
+def test_the_last_frame_lasts_as_the_file_says(name, tmp_path):
+    video = va.VideoArray(held(path := tmp_path / name, **HELD[name]))
+    assert len(video) == 8 and video.info.duration_seconds == pytest.approx(3.7)
+    assert video.frame_at(3.6) == 7 and video.check().ok
+    assert va.VideoArray([path, path]).times[8] == pytest.approx(3.7)
+    plain = va.VideoArray(held(tmp_path / f"plain_{name}", ticks=1, **HELD[name]))
+    assert (plain.info.duration_seconds, plain.fps) == (0.8, 10)
+
+
+@pytest.mark.parametrize("name", ["a.gif", "a.png"])
+@pytest.mark.parametrize("last", [20, 120, 3000])
+def test_the_last_frame_of_an_animation_has_its_own_delay(name, last, tmp_path):
+    first, *rest = (Image.fromarray(clips.draw(number)) for number in range(4))
+    first.save(tmp_path / name, save_all=True, append_images=rest, duration=[100, 100, 100, last])
+    assert va.VideoArray(tmp_path / name).info.duration_seconds == pytest.approx(0.3 + last / 1000)
+
+
+@pytest.mark.parametrize(
+    ("name", "ticks", "scans"),
+    [
+        ("a.mp4", 30, 0),
+        ("reordered.mp4", 30, 0),
+        ("a.avi", 30, 0),
+        ("a.mkv", 1, 0),
+        ("a.mkv", 30, 1),
+        ("a.gif", 30, 1),
+    ],
+)
+def test_an_index_without_the_last_frames_duration_is_brought_up_to_date(
+    name, ticks, scans, tmp_path, counts
+):
+    path, store = held(tmp_path / name, ticks=ticks, **HELD[name]), tmp_path / "index.zarr"
+    with pytest.MonkeyPatch.context() as as_released:
+        as_released.setattr("videoarray._scanning.duration.with_last_frame", lambda source, index, _: index)
+        as_released.setattr("videoarray._stores.saved_index.SCANNER_VERSION", 3)
+        assert va.VideoArray(path, index=store).info.duration_seconds == pytest.approx(0.8)
+    counts.scans.clear()
+    assert va.VideoArray(path, index=store).info.duration_seconds == pytest.approx(0.7 + ticks / 10)
+    assert len(counts.scans) == scans

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from videoarray._bitstream.framing import Read, ebml_element
 
 SEGMENT, TRACKS, TRACK, VIDEO, CLUSTER = 0x18538067, 0x1654AE6B, 0xAE, 0xE0, 0x1F43B675
+SIMPLE_BLOCK = 0xA3
 CROPS = (0x54BB, 0x54AA, 0x54CC, 0x54DD)  # top, bottom, left and right
 ADDITIONS, ADDITION, ADDITION_ID, ADDITION_DATA = 0x75A1, 0xA6, 0xEE, 0xA5
 BESIDE_A_BLOCK = (ADDITIONS, 0x9B, 0xFA, 0xFB, 0xA4, 0x75A2, 0xEC)  # what else a block's group may hold
@@ -28,6 +29,13 @@ def alpha_after(read: Read, start: int, stop: int) -> bytes:
             if _number(read, _find(read, *addition, ADDITION_ID), ALPHA) == ALPHA:
                 return b"".join(read(*data) for data in _find(read, *addition, ADDITION_DATA))
     return b""
+
+
+def is_simple_block(read: Read, start: int, size: int) -> bool:
+    """True if the packet at `start` is in a block of the kind that has no duration of its own."""
+    before = read(max(0, start - 13), start)
+    heads = (before[-length:] for length in range(6, 14))  # an id, a size, and four bytes of the block's own
+    return any(ebml_element(head) == (SIMPLE_BLOCK, len(head) - 4, size + 4) for head in heads)
 
 
 def _elements(read: Read, start: int, stop: int) -> Iterator[tuple[int, int, int]]:

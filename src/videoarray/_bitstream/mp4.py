@@ -95,6 +95,15 @@ class Track:
             for length, start, speed in entry.iter_unpack(table[8 : 8 + count * entry.size])
         ]
 
+    def last_sample_seconds(self) -> float | None:
+        """How long the last frame lasts; None where frames are reordered, and samples step in decoding."""
+        tables = self._track, b"mdia", b"minf", b"stbl"
+        rate = self._after_dates(self._track, b"mdia", b"mdhd")
+        if not rate or next(self._inside(*tables, b"ctts"), None):
+            return None
+        ticks = int.from_bytes(self._body(*tables, b"stts")[8:][-4:], signed=True)
+        return ticks / rate if ticks > 1 or rate <= 100 else 0  # some writers put 0 or 1 for "unknown"
+
     def codec_tag(self) -> bytes:
         return self._description()[4:8]
 

@@ -24,7 +24,7 @@ def clock_rounding(times: Floats) -> float:
     return float(tick) * 0.999 if tick < COARSEST_TICK_SECONDS and tick < steps[0] / 2 else 0.0
 
 
-class Clock(NamedTuple):
+class Timeline(NamedTuple):
     """A video's times, and what a lookup needs to know of them."""
 
     times: Floats
@@ -34,12 +34,12 @@ class Clock(NamedTuple):
 
 
 def frames_at(
-    clock: Clock, moments: ArrayLike, nearest: bool = False, tolerance: Any = None
+    timeline: Timeline, moments: ArrayLike, nearest: bool = False, tolerance: Any = None
 ) -> tuple[Ints, NDArray[np.bool_]]:
     """The frame for each moment, and whether it has one. One within rounding of a frame's time is that
     frame's.
     """
-    times, (seconds, precision) = clock.times, in_seconds(moments, clock.first_date)
+    times, (seconds, precision) = timeline.times, in_seconds(moments, timeline.first_date)
     if np.any(precision > COARSEST_SECONDS):
         raise ValueError(
             "these times are too large for their dtype to tell frames apart. Keep them as float64."
@@ -50,23 +50,23 @@ def frames_at(
     frames: Ints = np.asarray(times.searchsorted(seconds + ARITHMETIC_SECONDS, "right") - 1)
     early_by = times[np.minimum(frames + 1, len(times) - 1)] - seconds
     is_nearer = (frames + 1 < len(times)) & ((frames < 0) | (early_by < seconds - times[frames]))
-    is_rounded = is_nearer & (early_by <= clock.rounding + precision)
-    found = ((frames >= 0) | is_rounded) & (seconds + ARITHMETIC_SECONDS < times[0] + clock.duration)
+    is_rounded = is_nearer & (early_by <= timeline.rounding + precision)
+    found = ((frames >= 0) | is_rounded) & (seconds + ARITHMETIC_SECONDS < times[0] + timeline.duration)
     frames += is_nearer if nearest else is_rounded
     if tolerance is not None:
         most = in_seconds(tolerance, None)[0]
         if most.ndim or not most >= 0:
             raise ValueError(f"tolerance must be 0 or more seconds, a time span or None, not {tolerance!r}")
-        is_near = np.abs(times[frames] - seconds) <= most + precision + clock.rounding + ARITHMETIC_SECONDS
+        is_near = np.abs(times[frames] - seconds) <= most + precision + timeline.rounding + ARITHMETIC_SECONDS
         found = is_near if nearest else found & is_near
     return frames, np.asarray(found & ~np.ma.getmaskarray(moments) if np.ma.isMaskedArray(moments) else found)
 
 
-def refusal(clock: Clock, moments: ArrayLike, found: NDArray[np.bool_], tolerance: Any) -> ValueError:
+def refusal(timeline: Timeline, moments: ArrayLike, found: NDArray[np.bool_], tolerance: Any) -> ValueError:
     """Names the first moment that has no frame."""
-    moment, start = in_seconds(moments, clock.first_date)[0][~found][0], clock.times[0]
-    problem = f"is outside the video, which runs from {start} s to {start + clock.duration} s"
-    if tolerance is not None and start <= moment < start + clock.duration:
+    moment, start = in_seconds(moments, timeline.first_date)[0][~found][0], timeline.times[0]
+    problem = f"is outside the video, which runs from {start} s to {start + timeline.duration} s"
+    if tolerance is not None and start <= moment < start + timeline.duration:
         problem = f"has no frame within the tolerance of {tolerance}"
     return ValueError(f'{moment} s {problem}. Pass missing="mask" to mask such times.')
 

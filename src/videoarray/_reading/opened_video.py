@@ -150,12 +150,12 @@ class Video:
         return timeline.gaps(self.times)
 
     @cached_property
-    def clock(self) -> timeline.Clock:
+    def clock(self) -> timeline.Timeline:
         has_own_times = self.options.timestamps is None
         rounding = (
             max(timeline.clock_rounding(index.times) for index in self.indexes) if has_own_times else 0.0
         )
-        return timeline.Clock(self.times, self.info.duration_seconds, rounding, self.options.first_date)
+        return timeline.Timeline(self.times, self.info.duration_seconds, rounding, self.options.first_date)
 
     @cached_property
     def info(self) -> Info:

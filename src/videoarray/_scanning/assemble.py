@@ -7,10 +7,10 @@ import numpy as np
 from videoarray._model.index import EDITED_OUT, FOLLOWS_HOLE, UNDECODABLE, Header, Index, Ints
 from videoarray._scanning.order import Order
 from videoarray._scanning.table import Table
-from videoarray._scanning.timing import Clock, Timing, frame_times
+from videoarray._scanning.timing import FrameTimes, StreamClock, frame_times
 
 
-def assemble(table: Table, order: Order, clock: Clock, make_header: Callable[..., Header]) -> Index:
+def assemble(table: Table, order: Order, clock: StreamClock, make_header: Callable[..., Header]) -> Index:
     flags = table.flags.copy()
     is_shown = flags[order.packets] & EDITED_OUT == 0
     frame_packets = order.packets[is_shown]
@@ -40,7 +40,7 @@ def assemble(table: Table, order: Order, clock: Clock, make_header: Callable[...
     preambles += [table.keys.preambles[row] for row in rows[later].tolist()]
     numbers = {preamble: i for i, preamble in enumerate(dict.fromkeys(preambles))}
 
-    timing = _timing(table, frame_packets, clock)
+    found = _times(table, frame_packets, clock)
     primer = keys[0] if len(keys) else 0
     checksums = ticks = table.checksums[:0]
     if not table.by_position:  # a demuxer must seek to a packet, and recognise it
@@ -54,9 +54,9 @@ def assemble(table: Table, order: Order, clock: Clock, make_header: Callable[...
             by_position=table.by_position,
             keys_inspected=table.keys.inspected,
             method=order.method,
-            start_seconds=timing.start_seconds,
-            duration_seconds=timing.duration_seconds,
-            times_repaired=timing.repaired or clock.made_up,
+            start_seconds=found.start_seconds,
+            duration_seconds=found.duration_seconds,
+            times_repaired=found.repaired or clock.made_up,
         ),
         packet_positions=table.positions,
         packet_sizes=table.sizes,
@@ -64,7 +64,7 @@ def assemble(table: Table, order: Order, clock: Clock, make_header: Callable[...
         packet_checksums=checksums,
         packet_ticks=ticks,
         frame_packets=frame_packets,
-        times=timing.times,
+        times=found.times,
         keyframes=np.append(0, keyframes[later]),
         key_packets=np.append(first_packet, keys[rows[later]]),
         key_safe=np.append(1, safe[later]).astype(np.int64),
@@ -72,7 +72,7 @@ def assemble(table: Table, order: Order, clock: Clock, make_header: Callable[...
     )
 
 
-def _timing(table: Table, frame_packets: Ints, clock: Clock) -> Timing:
+def _times(table: Table, frame_packets: Ints, clock: StreamClock) -> FrameTimes:
     if clock.kind == "none":
         return frame_times([np.full(len(frame_packets), np.nan)], clock.tick, clock.rate)
     in_file_order = np.sort(frame_packets, kind="stable")  # the quickest, since they are nearly in order
@@ -91,5 +91,5 @@ def _timing(table: Table, frame_packets: Ints, clock: Clock) -> Timing:
         usual = max(1.0, np.delete(strides, holes).mean())
         lost[holes] = np.maximum(1, np.round(strides[holes] / usual) - 1)
         slots += np.cumsum(lost) * np.median(np.diff(slots))
-    timing = frame_times([slots[in_file_order]], clock.tick, clock.rate)
-    return timing._replace(repaired=timing.repaired or bool(len(holes) or is_delayed))
+    found = frame_times([slots[in_file_order]], clock.tick, clock.rate)
+    return found._replace(repaired=found.repaired or bool(len(holes) or is_delayed))

@@ -11,14 +11,14 @@ from videoarray._bitstream.framing import Read
 from videoarray._io.source import Source
 from videoarray._model.index import NO_CROP, Header
 from videoarray._scanning.playback import Playback
-from videoarray._scanning.timing import Clock
+from videoarray._scanning.timing import StreamClock
 
 LONGEST_TAG = 4096
 HIGHEST_RATE = 10**7
 HEADER_READ_BYTES = 2**14  # a remote request goes on for this many, since the next box is near
 
 
-def clock_of(stream: Any, read: Read, reorders: bool) -> Clock:
+def clock_of(stream: Any, read: Read, reorders: bool) -> StreamClock:
     container = stream.container.format
     rates = [stream.average_rate, stream.guessed_rate]
     kind = "slots" if container.name == "avi" else "pts"
@@ -26,7 +26,7 @@ def clock_of(stream: Any, read: Read, reorders: bool) -> Clock:
         kind, rates = "none", [stream.codec_context.framerate, *rates]
     rate = next((rate for rate in map(_fraction, rates) if 0 < rate < HIGHEST_RATE), 0)
     made_up = stamps.are_made_up(container.name, read)
-    return Clock(abs(_fraction(stream.time_base)) or Fraction(1), float(rate), kind, made_up, reorders)
+    return StreamClock(abs(_fraction(stream.time_base)) or Fraction(1), float(rate), kind, made_up, reorders)
 
 
 def header_of(stream: Any, head: Playback) -> "partial[Header]":

@@ -9,7 +9,7 @@ from videoarray._bitstream.syntax import Ordering
 from videoarray._model.index import EDITED_OUT, Ints
 from videoarray._scanning.playback import Playback
 from videoarray._scanning.table import Table
-from videoarray._scanning.timing import Clock
+from videoarray._scanning.timing import StreamClock
 
 FARTHEST_REORDER = 64
 
@@ -25,7 +25,7 @@ class Order(NamedTuple):
         return Order(self.packets[self.packets != packet], np.append(self.undecodable, packet), self.method)
 
 
-def predict(table: Table, ordering: Ordering | None, head: Playback, clock: Clock) -> Order | None:
+def predict(table: Table, ordering: Ordering | None, head: Playback, clock: StreamClock) -> Order | None:
     """The order by timestamps or headers, or None if only decoding the whole file can tell."""
     for packets, method in _candidates(table, ordering, clock):
         if (hidden := _hidden_at_start(packets, table, head, headers_read=ordering is not None)) is not None:
@@ -45,7 +45,7 @@ def observed(playback: Playback, packet_count: int) -> Order:
     return Order(packets, np.setdiff1d(np.arange(packet_count), packets), "decoding")
 
 
-def _candidates(table: Table, ordering: Ordering | None, clock: Clock) -> Iterator[tuple[Ints, str]]:
+def _candidates(table: Table, ordering: Ordering | None, clock: StreamClock) -> Iterator[tuple[Ints, str]]:
     by_headers = None if ordering is None else np.array(ordering.packets, np.int64)
     pictures = np.arange(len(table.sizes)) if by_headers is None else np.sort(by_headers)
     if not len(pictures):

@@ -21,13 +21,13 @@ from videoarray._model.index import EDITED_OUT, Index, Ints
 from videoarray._model.status import MISSING
 from videoarray._model.wording import printable
 from videoarray._runtime.progress import scan_bar
-from videoarray._scanning import describe, edits, headers, losses, order
+from videoarray._scanning import describe, duration, edits, headers, losses, order
 from videoarray._scanning.assemble import assemble
 from videoarray._scanning.opening import check_limits, open_demuxer, part_of_a_stream, pick_stream
 from videoarray._scanning.order import Order
 from videoarray._scanning.playback import Playback, with_proven_keys
 from videoarray._scanning.table import ColourWatch, Row, Table, TableBuilder, rows_of
-from videoarray._scanning.timing import Clock
+from videoarray._scanning.timing import StreamClock
 
 Holes = list[list[int]]  # the position and size of each
 READ_AHEAD_BYTES = 2**23
@@ -49,6 +49,7 @@ def scan(source: Source, stream: int | None) -> Index:
     elif done.edits:  # packets that only the demuxer can give must come in its order
         with contextlib.closing(_Scan(source, stream, moov, holes, own_edits=False)) as done:
             index = done.index()
+    index = duration.with_last_frame(source, index, done.last_seconds)
     return replace(index, header=replace(index.header, crop=describe.crop_of(source, index.header)))
 
 
@@ -66,6 +67,7 @@ class _Scan:
         self.fragmented = bool(moov and mp4.find(moov, b"mvex"))
         self.fragment_holes: Holes = []
         self.cut_short = False
+        self.last_seconds = 0.0  # how long the demuxer says that the last frame lasts
         self.edits: list[mp4.Edit] = []
         self._open()
         self.track = mp4.Track(source.read, source.size if moov else 0, self.stream.id)
@@ -161,7 +163,7 @@ class _Scan:
         end = int(table.positions[-1] + table.sizes[-1])
         if own := stamps.own_stamps(self.container, self.source.read, len(table.sizes), end):
             table.pts = table.dts = own[0]
-            self.clock = Clock(own[1], 0, "pts", reorders=self.clock.reorders)
+            self.clock = StreamClock(own[1], 0, "pts", reorders=self.clock.reorders)
         found = order.predict(table, ordering, self.head, self.clock)
         are_unread = syntax.tells_keyframes and set(table.keys.clean) == {None}
         to_prove = (self.needs_proof or are_unread) and table.keys.packets not in ([], [0])
@@ -229,5 +231,6 @@ class _Scan:
         check_limits(self.source, frames=len(found.packets))
         if (table.flags[found.packets] & EDITED_OUT).all():
             raise _hides_every_frame(self.source)
+        self.last_seconds = float(table.last_ticks * self.clock.tick)
         header = partial(self.header, may_skip=may_skip, cut_short=self.cut_short, patches=self.patches)
         return assemble(table, found, self.clock, header)

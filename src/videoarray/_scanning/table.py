@@ -34,6 +34,7 @@ class Row(NamedTuple):
     is_key: bool = False
     flags: int = 0
     side_data: tuple[tuple[str, bytes], ...] = ()
+    duration: int = 0
 
 
 def rows_of(packets: Iterator[Any]) -> Iterator[Row]:
@@ -47,6 +48,7 @@ def rows_of(packets: Iterator[Any]) -> Iterator[Row]:
             packet.is_keyframe,
             EDITED_OUT * packet.is_discard | INCOMPLETE * packet.is_corrupt,
             tuple((k, bytes(packet.get_sidedata(k))) for k in DECODER_SIDE_DATA if packet.has_sidedata(k)),
+            packet.duration or 0,
         )
 
 
@@ -85,6 +87,7 @@ class Table:
     keys: Keys
     side_data: list[list[Any]]
     by_position: bool = True
+    last_ticks: int = 0  # how long the packet with the latest pts lasts; 0 if that is unknown
 
 
 class ColourWatch:
@@ -130,6 +133,7 @@ class TableBuilder:
         self._breaks: list[tuple[int, int]] = []  # packet, flag
         self._offset = self._position = self._end = self._size = 0
         self._block_start, self._block = 0, b""
+        self._latest = -math.inf, 0  # a pts, and that packet's duration
 
     def __len__(self) -> int:
         return len(self._stamps) // 2
@@ -153,6 +157,8 @@ class TableBuilder:
             self._check_framing(number, row.position, start)
         self._integers.extend((row.position, start, len(data), row.flags, checksum(data)))
         self._stamps.extend((row.pts, row.dts))
+        if row.pts >= self._latest[0] and not row.flags & EDITED_OUT:
+            self._latest = row.pts, row.duration
         self._position = max(row.position, self._position)
         self._end, self._size = start + len(data), len(data)
 
@@ -167,9 +173,8 @@ class TableBuilder:
         # A packet that begins inside another's chunk has no position, and goes by that one's.
         latest = np.maximum.accumulate(np.where(positions < 0, 0, np.arange(len(positions))))
         positions = starts if self.by_position else positions[latest]
-        return Table(
-            positions, sizes, pts, dts, flags, checksums, self.keys, self.side_data, self.by_position
-        )
+        columns = positions, sizes, pts, dts, flags, checksums
+        return Table(*columns, self.keys, self.side_data, self.by_position, self._latest[1])
 
     def _transport_flags(self, flags: Ints) -> Ints:
         """A TS parser flags the packet before a skipped count. Move that on, unless streams join there."""

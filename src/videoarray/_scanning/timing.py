@@ -11,7 +11,7 @@ from videoarray._model.index import Floats
 FALLBACK_RATE = 25.0
 
 
-class Clock(NamedTuple):
+class StreamClock(NamedTuple):
     """How a stream's timestamps are to be read."""
 
     tick: Fraction
@@ -21,7 +21,7 @@ class Clock(NamedTuple):
     reorders: bool = False
 
 
-class Timing(NamedTuple):
+class FrameTimes(NamedTuple):
     """The frames' times, counted from the first, and whether they had to be repaired."""
 
     times: Floats
@@ -30,7 +30,7 @@ class Timing(NamedTuple):
     repaired: bool
 
 
-def frame_times(candidates: list[Floats], tick: Fraction, rate: float) -> Timing:
+def frame_times(candidates: list[Floats], tick: Fraction, rate: float) -> FrameTimes:
     """Times from the soundest of several series of ticks. `rate` is the header's, or 0."""
     ticks = min(candidates, key=lambda series: np.count_nonzero(~(np.diff(series) > 0)))
     known = np.flatnonzero(~np.isnan(ticks))
@@ -51,7 +51,7 @@ def frame_times(candidates: list[Floats], tick: Fraction, rate: float) -> Timing
     else:
         duration = seconds[-1] + np.median(np.diff(seconds))
     duration = max(duration, np.nextafter(seconds[-1], np.inf))
-    return Timing(seconds, float(origin * tick), float(duration), repaired)
+    return FrameTimes(seconds, float(origin * tick), float(duration), repaired)
 
 
 def _even_rate(seconds: Floats, known: NDArray[np.intp], tick: float, rate: float, fit: bool) -> float:

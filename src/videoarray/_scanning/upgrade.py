@@ -12,12 +12,22 @@ from videoarray._io.source import Source
 from videoarray._model.index import STARTS_EDIT, Index
 from videoarray._model.options import Pixels
 from videoarray._pixels.misconverted import was_converted_wrongly
-from videoarray._scanning import edits, headers
+from videoarray._scanning import duration, edits, headers
 from videoarray._scanning.describe import crop_of
 
 
 def upgraded(source: Source, index: Index, scanner_version: int) -> Index | None:
     """An earlier version's index as a scan would make it now, or None if it takes that scan to know."""
+    known = index if scanner_version >= 3 else _as_of_version_3(source, index, scanner_version)
+    # Up to version 3, the last frame always got the usual step.
+    return (
+        None
+        if not known or duration.needs_demuxer(source, known)
+        else duration.with_last_frame(source, known)
+    )
+
+
+def _as_of_version_3(source: Source, index: Index, scanner_version: int) -> Index | None:
     header = index.header
     changes = len(header.preambles) > 1 or any(kind == "new_extradata" for _, kind, _ in header.side_data)
     # Version 1 missed changing colour tags. For these codecs, the index does not show whether headers change.

@@ -22,7 +22,8 @@ from videoarray._stores.direct_chunks import read_chunk
 from videoarray._stores.zarr_files import Node
 
 FORMAT_VERSION = 2
-SCANNER_VERSION = 3  # raise it when a fix changes the index of any file, and see `_scanning/upgrade.py`
+SCANNER_VERSION = 4  # raise it when a fix changes the index of any file, and see `_scanning/upgrade.py`
+SAME_FRAMES_SINCE = 3  # later scanners find the same frames, and differ only in durations
 SUFFIX = ".index.zarr"
 TABLES = "tables"
 

@@ -156,7 +156,9 @@ def _open(
                 f"{place} is not the video that the store was made from, or its index is garbled. Write the "
                 f"store again."
             )
-        index = saved.index if saved.scanner_version == saved_index.SCANNER_VERSION else scan(source, number)
+        index = (
+            saved.index if saved.scanner_version >= saved_index.SAME_FRAMES_SINCE else scan(source, number)
+        )
         streams.append(Stream(replace(source, checksums=saved.checksums), alpha.index_for(index, pixels[0])))
     starts = np.cumsum([0, *(len(stream.index) for stream in streams)])[:-1].tolist()
     token = token_of([stream.token for stream in streams], pixels, errors)

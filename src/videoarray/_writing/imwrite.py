@@ -27,7 +27,7 @@ from videoarray._writing import target as targets
 from videoarray._writing.encoder import Encoder, warn_of_lost_alpha
 from videoarray._writing.muxer import Muxer, muxing
 from videoarray._writing.settings import Settings, checked_request, settings_for
-from videoarray._writing.timing import Timing
+from videoarray._writing.timestamps import Timestamps
 
 MOST_THREADS = 16
 
@@ -82,13 +82,15 @@ def imwrite(
     check_not_one_frame(footage)
     length, owner = _length_of(footage.frames), footage.owner
     _spare_inputs(footage, place)
-    timing = Timing(request.container, fps, times, footage.times, None if owner is None else owner.fps)
-    _check_count(length, timing)
+    timestamps = Timestamps(
+        request.container, fps, times, footage.times, None if owner is None else owner.fps
+    )
+    _check_count(length, timestamps)
     targets.check_free(place, overwrite)
     spare = cache(lambda reader: check_spared((stream.source.place for stream in reader.streams), place))
     with targets.staged(place, overwrite) as path, inputs.watched(spare):
         source, shape, dtype = _described(footage.frames)
-        settings = settings_for(request, shape, dtype, timing.rate, _aspect_ratio(owner))
+        settings = settings_for(request, shape, dtype, timestamps.rate, _aspect_ratio(owner))
         source, client = _with_client(source, settings)
         settings = replace(settings, threads=_threads(alone=not (client or current_worker())))
         if settings.size != shape[:2]:
@@ -100,10 +102,10 @@ def imwrite(
             )
         label = f"Writing {printable(place.basename)}"
         with (
-            muxing(path, settings, timing) as muxer,
+            muxing(path, settings, timestamps) as muxer,
             progress_bar(label, length, disable=not progress) as bar,
         ):
-            _check_count(_encode(source, client, muxer, settings, timing, bar), timing)
+            _check_count(_encode(source, client, muxer, settings, timestamps, bar), timestamps)
 
 
 def _length_of(frames: Any) -> int | None:
@@ -121,11 +123,11 @@ def _length_of(frames: Any) -> int | None:
     return len(frames) if isinstance(frames, Sized) else None
 
 
-def _check_count(count: int | None, timing: Timing) -> None:
+def _check_count(count: int | None, timestamps: Timestamps) -> None:
     if count == 0:
         raise ValueError("there are no frames to write")
-    if count is not None and timing.count not in (None, count):
-        raise ValueError(f"there are {timing.count} times for {count} frames")
+    if count is not None and timestamps.count not in (None, count):
+        raise ValueError(f"there are {timestamps.count} times for {count} frames")
 
 
 def _spare_inputs(footage: Footage, place: Place) -> None:
@@ -170,7 +172,9 @@ def _threads(alone: bool) -> int:
     return limit("threads", min(MOST_THREADS, cores() * 3 // 2) if alone else 1)
 
 
-def _encode(frames: Any, client: Any, muxer: Muxer, settings: Settings, timing: Timing, bar: Any) -> int:
+def _encode(
+    frames: Any, client: Any, muxer: Muxer, settings: Settings, timestamps: Timestamps, bar: Any
+) -> int:
     """Gives the number of frames."""
     lost_alpha = False
     if is_lazy := _is_lazy(frames):
@@ -183,7 +187,9 @@ def _encode(frames: Any, client: Any, muxer: Muxer, settings: Settings, timing: 
         count = len(frames)
     else:
         encoder = Encoder(muxer.context, settings)
-        for packet in encoder.encode(_counted(slabs.computed(frames) if is_lazy else frames, timing, bar)):
+        for packet in encoder.encode(
+            _counted(slabs.computed(frames) if is_lazy else frames, timestamps, bar)
+        ):
             muxer.write(packet)
         count, lost_alpha = encoder.count, encoder.lost_alpha
     if muxer.count != count:
@@ -195,9 +201,9 @@ def _encode(frames: Any, client: Any, muxer: Muxer, settings: Settings, timing: 
     return count
 
 
-def _counted(frames: Iterable[Any], timing: Timing, bar: Any) -> Iterator[Any]:
+def _counted(frames: Iterable[Any], timestamps: Timestamps, bar: Any) -> Iterator[Any]:
     for count, frame in enumerate(frames):
-        if count == timing.count:
-            raise ValueError(f"there are {timing.count} times, but more frames")
+        if count == timestamps.count:
+            raise ValueError(f"there are {timestamps.count} times, but more frames")
         yield frame
         bar.update()

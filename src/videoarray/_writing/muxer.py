@@ -9,7 +9,7 @@ import av
 from videoarray._model.errors import VideoError
 from videoarray._writing.encoder import Chunk, configure
 from videoarray._writing.settings import Settings
-from videoarray._writing.timing import Timing
+from videoarray._writing.timestamps import Timestamps
 
 REORDERING = 2  # x264 and x265 show a picture at most so many places after they code it
 READ_LATE = ("libx26", "mpeg1", "mpeg2")  # from an AVI, each picture gets the time of a later one
@@ -18,9 +18,9 @@ READ_LATE = ("libx26", "mpeg1", "mpeg2")  # from an AVI, each picture gets the t
 class Muxer:
     """One video stream in an open container."""
 
-    def __init__(self, container: Any, settings: Settings, timing: Timing) -> None:
-        self._container, self._timing, self.count = container, timing, 0
-        if settings.container == "avi" and settings.codec.startswith(READ_LATE) and timing.has_gaps:
+    def __init__(self, container: Any, settings: Settings, timestamps: Timestamps) -> None:
+        self._container, self._timing, self.count = container, timestamps, 0
+        if settings.container == "avi" and settings.codec.startswith(READ_LATE) and timestamps.has_gaps:
             raise ValueError(
                 f"FFmpeg would shift the gaps in time of {settings.codec} in .avi. Leave codec out, or write "
                 f".mp4."
@@ -28,7 +28,7 @@ class Muxer:
         self._stream = container.add_stream(settings.codec, settings.rate)
         self.context = self._stream.codec_context
         configure(self.context, settings)
-        self._stream.time_base = timing.tick
+        self._stream.time_base = timestamps.tick
         if settings.codec == "libx265" and settings.container in ("mp4", "mov"):
             self.context.codec_tag = "hvc1"  # the only tag that QuickTime plays
         try:
@@ -70,13 +70,13 @@ class Muxer:
 
 
 @contextlib.contextmanager
-def muxing(path: str, settings: Settings, timing: Timing) -> Iterator[Muxer]:
+def muxing(path: str, settings: Settings, timestamps: Timestamps) -> Iterator[Muxer]:
     options = {"movflags": "+faststart"} if settings.container in ("mp4", "mov") else {}
     if options:  # the edit list counts in the movie's clock, and a coarse one can cut off a frame
-        options["movie_timescale"] = options["video_track_timescale"] = str(timing.tick.denominator)
+        options["movie_timescale"] = options["video_track_timescale"] = str(timestamps.tick.denominator)
     container = av.open(path, "w", settings.container, container_options=options)
     try:
-        yield Muxer(container, settings, timing)
+        yield Muxer(container, settings, timestamps)
     except BaseException:
         with contextlib.suppress(Exception):
             container.close()

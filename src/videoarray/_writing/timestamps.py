@@ -18,7 +18,7 @@ MOST_AVI_GAP, MOST_TICKS = 60_000, 2**31 // 4  # FFmpeg's limits for one step
 MOST_AVI_RATE = 1000
 
 
-class Timing:
+class Timestamps:
     """When each frame is shown: at an even `rate`, or at `times`."""
 
     def __init__(
