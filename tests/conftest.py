@@ -92,3 +92,10 @@ def moto():
 @pytest.fixture
 def s3(moto, clip):
     return buckets.new_bucket(moto, clip)
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The pauses between retries, which are noted instead of being waited out."""
+    monkeypatch.setattr("videoarray._io.retries.time", SimpleNamespace(sleep=(asked := []).append))
+    return asked

@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from videoarray._io import files
-from videoarray._stores import direct_chunks
+from videoarray._stores import zarr_files
 
 OPERATIONS = [(files, name) for name in ("get", "put", "create", "_move", "children", "tree", "remove")]
-OPERATIONS.append((direct_chunks, "read_chunk"))
+OPERATIONS.append((zarr_files, "read_direct"))
 
 
 class Killed(BaseException):

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import shutil
+from pathlib import Path
 
 import numpy as np
 import zarr
@@ -86,3 +87,19 @@ def tables_of(group):
         zip(lengths, np.split(group["tables"][:], np.cumsum(list(lengths.values()))[:-1]), strict=True)
     )
     return tables | {"times": tables["times"].view("f8")}
+
+
+def cache_folder():
+    """The user's cache folder of this test."""
+    return Path(os.environ["XDG_CACHE_HOME"]) / "videoarray"
+
+
+def cached_sources(kind="*"):
+    """The video of each store in the user's cache folder. `kind` is "frames" or "indexes"."""
+    roots = sorted(cache_folder().glob(f"{kind}/*.zarr/zarr.json"))
+    records = [json.loads(root.read_bytes())["attributes"]["videoarray"] for root in roots]
+    return [(json.loads(record) if isinstance(record, str) else record)["source"] for record in records]
+
+
+def cached_bytes(kind="*"):
+    return sum(path.stat().st_size for path in cache_folder().glob(f"{kind}/**/*") if path.is_file())

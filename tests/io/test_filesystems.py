@@ -3,29 +3,24 @@
 import contextlib
 import os
 import shutil
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
 import clips
+import dask
 import fsspec
 import pytest
 from fsspec.registry import _registry
 from fsspec.spec import AbstractBufferedFile
 from numpy.testing import assert_array_equal
-from servers import ftp, sftp
+from servers import ftp, go_cold, sftp
 
 import videoarray as va
-from videoarray._decoding.pool import IDLE
 from videoarray._io import place
 from videoarray._io.remote import ranges
-from videoarray._io.remote.byte_cache import BYTE_CACHE
-
-
-def go_cold():
-    IDLE.clear()
-    BYTE_CACHE.clear()
 
 
 class Listed(fsspec.AbstractFileSystem):
@@ -130,6 +125,16 @@ def test_a_dropped_connection_hides_no_file(folder, clip, truth, kind):
         with pytest.raises(FileExistsError):
             va.imwrite(f"{host.root}/rig/0.mp4", truth[:3], fps=10, storage_options=host.options)
     assert target.read_bytes() == clip.read_bytes()
+
+
+def test_the_timeout_holds_for_ftp():
+    settings = {"videoarray.timeout-seconds": 1, "videoarray.retries": 0}
+    with (
+        socket.create_server(("127.0.0.1", 0)) as silent,
+        dask.config.set(settings),
+        pytest.raises(OSError, match="Timeout"),
+    ):
+        va.VideoArray(f"ftp://127.0.0.1:{silent.getsockname()[1]}/a.mp4")
 
 
 @pytest.mark.parametrize("name", ["a.mov", "a.avi"])

@@ -8,7 +8,6 @@ import pickle
 import shutil
 import threading
 from email.utils import formatdate
-from types import SimpleNamespace
 
 import clips
 import dask
@@ -17,21 +16,14 @@ import numpy as np
 import pytest
 import xarray as xr
 from numpy.testing import assert_array_equal
-from servers import serve
+from servers import go_cold, serve
+from store_files import cache_folder
 
 import videoarray as va
-from videoarray._decoding.pool import IDLE
-from videoarray._io import retries, source
+from videoarray._io import source
 from videoarray._io.remote import ranges
-from videoarray._io.remote.byte_cache import BYTE_CACHE
-from videoarray._stores import user_cache
 
 SIGNED = "clip.mp4?Policy=a%2Fb%7Ec~d%3D&Signature=x%2By+z"
-
-
-def go_cold():
-    IDLE.clear()
-    BYTE_CACHE.clear()
 
 
 @pytest.fixture
@@ -39,12 +31,6 @@ def server(clip, tmp_path):
     shutil.copy(clip, tmp_path)
     with serve(tmp_path) as server:
         yield server
-
-
-@pytest.fixture
-def pauses(monkeypatch):
-    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=(asked := []).append))
-    return asked
 
 
 @pytest.mark.small_files
@@ -220,7 +206,14 @@ def test_bytes_and_open_files(clip, truth, form):
         assert file.tell() == 9
     for thing in (video, video.to_dask("gop"), xr.open_dataarray(clip.read_bytes(), engine="videoarray")):
         assert_array_equal(np.asarray(pickle.loads(pickle.dumps(thing))[40:50]), truth[40:50])
-    assert user_cache.entries() == [] and len(repr(video)) < 200
+    assert not any(cache_folder().glob("*/*.zarr")) and len(repr(video)) < 200
+
+
+@pytest.mark.parametrize(
+    "option", ["decode_times", "mask_and_scale", "decode_timedelta", "decode_coords", "decode_cf"]
+)
+def test_xarrays_decoders_can_be_turned_off(clip, option):
+    xr.testing.assert_identical(xr.open_dataset(clip, **{option: False}), xr.open_dataset(clip))
 
 
 def test_bytes_that_are_no_video_and_files_open_as_text(clip):

@@ -2,16 +2,15 @@
 
 import os
 import zipfile
-from pathlib import Path
 
 import clips
 import dask
 import numpy as np
 import pytest
+from store_files import cache_folder
 
 import videoarray as va
 from videoarray._apps.cli import main
-from videoarray._stores import user_cache
 
 
 @pytest.fixture
@@ -75,7 +74,7 @@ def test_a_video_among_the_results_is_not_deleted(tmp_path, clip, inside, option
 
 
 def test_a_video_in_the_cache_folder_outlives_the_limit_and_clear():
-    (frames := Path(user_cache.folder().url) / "frames").mkdir(parents=True)
+    (frames := cache_folder() / "frames").mkdir(parents=True)
     video = clips.write(frames / "a.mp4", 12)
     with dask.config.set({"videoarray.disk-cache": 30_000}):
         assert clips.numbers_of(va.VideoArray(video, frame_cache=True)[:]) == list(range(12))

@@ -10,14 +10,14 @@ import numpy as np
 import pytest
 
 import videoarray as va
-from videoarray._io import retries, source
+from videoarray._io import source
 from videoarray._runtime.limits import limit
 
 
 @pytest.fixture
-def mount(monkeypatch):
-    """Opening a video raises each of `failures` in turn. Pauses are noted instead of being waited out."""
-    state = SimpleNamespace(failures=[], pauses=[])
+def mount(monkeypatch, pauses):
+    """Opening a video raises each of `failures` in turn."""
+    state = SimpleNamespace(failures=[], pauses=pauses)
 
     def flaky_open(*args, **kwargs):
         if state.failures:
@@ -25,7 +25,6 @@ def mount(monkeypatch):
         return open(*args, **kwargs)
 
     monkeypatch.setattr(source, "open", flaky_open, raising=False)
-    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=state.pauses.append))
     return state
 
 
@@ -36,13 +35,13 @@ def test_a_passing_local_failure_is_retried(clip, truth, mount):
     assert len(mount.pauses) == 5 and mount.pauses == sorted(mount.pauses)
 
 
-@pytest.mark.parametrize(("number", "pauses"), [(errno.EIO, 5), (errno.EACCES, 0)])
-def test_a_lasting_local_failure_keeps_its_errno_and_is_not_damage(clip, truth, mount, number, pauses):
+@pytest.mark.parametrize(("number", "retries"), [(errno.EIO, 5), (errno.EACCES, 0)])
+def test_a_lasting_local_failure_keeps_its_errno_and_is_not_damage(clip, truth, mount, number, retries):
     video = va.VideoArray(clip)
-    mount.failures += [OSError(number, "failed")] * (pauses + 1)
+    mount.failures += [OSError(number, "failed")] * (retries + 1)
     with pytest.raises(OSError) as raised:
         video[50]
-    assert raised.value.errno == number and len(mount.pauses) == pauses
+    assert raised.value.errno == number and len(mount.pauses) == retries
     np.testing.assert_array_equal(video[50], truth[50])
 
 

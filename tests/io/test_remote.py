@@ -10,8 +10,8 @@ import threading
 import traceback
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
+import aiohttp
 import av
 import clips
 import dask
@@ -20,18 +20,16 @@ import numpy as np
 import pytest
 import xarray as xr
 from buckets import SECRET
-from servers import serve
+from servers import go_cold, serve
+from store_files import cache_folder
 
 import videoarray as va
 from videoarray._apps.cli import main
 from videoarray._decoding.demuxer import SourceFile
-from videoarray._decoding.pool import IDLE
-from videoarray._io import retries
 from videoarray._io.remote import ranges
-from videoarray._io.remote.byte_cache import BYTE_CACHE
 from videoarray._runtime import progress
-from videoarray._stores import user_cache
 
+pytestmark = pytest.mark.usefixtures("pauses")
 GOP, GOPS = 12, 40
 KINDS = {
     "end.mp4": {},
@@ -41,20 +39,6 @@ KINDS = {
     "clip.mkv": {},
     "clip.ts": {},
 }
-
-
-def go_cold():
-    IDLE.clear()
-    BYTE_CACHE.clear()
-
-
-@pytest.fixture(autouse=True)
-def pauses(monkeypatch):
-    """The pauses between retries, which are noted instead of being waited out."""
-    asked = []
-    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=asked.append))
-    ranges._kept_file.cache_clear()
-    return asked
 
 
 @pytest.fixture
@@ -155,7 +139,7 @@ def test_a_pass_costs_the_file_in_a_request_a_chunk(heavy, noise, name):
 # Faults
 
 
-@pytest.mark.parametrize("fault", ["drop", "short", "less", "shift", 500, 503, 429])
+@pytest.mark.parametrize("fault", ["drop", "short", "less", "shift", 500, 503, 408, 421, 425, 429])
 def test_passing_faults_are_retried(server, truth, fault):
     server.fail(None, fault, fault, None, None, fault, None, None, fault)
     video = va.VideoArray(server.url("clip.mp4"))
@@ -192,13 +176,63 @@ def test_a_timeout_is_retried_and_then_raised(server, truth):
             video[100]
 
 
+@pytest.mark.parametrize(
+    "url", ["{}*.mp4", "simplecache::{}clip.mp4", "blockcache::{}clip.mp4", "s3://b/*.mp4"]
+)
+def test_the_timeout_holds_for_listings_and_caches(server, url, monkeypatch):
+    monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
+    s3 = {"endpoint_url": server.url(""), "key": "testing", "secret": "testing"}
+    s3["config_kwargs"] = {"retries": {"total_max_attempts": 1}}
+    va.VideoArray(server.url("clip.mp4"))  # a connection made under the default timeout
+    server.always = "stall"
+    settings = {"videoarray.timeout-seconds": 1, "videoarray.retries": 0}
+    with dask.config.set(settings), pytest.raises(OSError, match=r"I/O failed.*Timeout"):
+        va.VideoArray(url.format(server.url("")), storage_options={"s3": s3})
+
+
+def test_no_limit_is_set_on_a_whole_download(server, monkeypatch):
+    timeouts, real = [], aiohttp.ClientSession._request
+
+    def request(session, *arguments, **options):
+        timeouts.append(options.get("timeout", session.timeout))
+        return real(session, *arguments, **options)
+
+    monkeypatch.setattr(aiohttp.ClientSession, "_request", request)
+    va.VideoArray(f"simplecache::{server.url('clip.mp4')}")
+    assert {(timeout.total, timeout.sock_read) for timeout in timeouts} == {(None, 60)}
+
+
+@pytest.mark.parametrize("fault", ["drop", 503, 425])
+def test_a_transient_fault_behind_a_cache_is_no_absent_file(server, truth, fault):
+    server.fail(fault, fault, fault)
+    assert np.array_equal(va.VideoArray(f"simplecache::{server.url('clip.mp4')}")[9], truth[9])
+
+
+@pytest.mark.parametrize("bug", [AttributeError, KeyError, IndexError, TypeError])
+def test_a_bug_in_a_filesystem_is_not_retried(bug, pauses):
+    class Buggy(fsspec.AbstractFileSystem):
+        def info(self, path, **options):
+            raise bug("typo")
+
+    fsspec.register_implementation(protocol := f"buggy{bug.__name__.lower()}", Buggy, clobber=True)
+    with pytest.raises(OSError, match=f"{bug.__name__}: .?typo"):
+        va.VideoArray(f"{protocol}://clip.mp4")
+    assert not pauses
+
+
+@pytest.mark.parametrize("unit", ["Bytes", "BYTES"])
+def test_range_units_ignore_case(server, truth, unit):
+    server.edit = lambda headers: headers.update({"Content-Range": unit + headers["Content-Range"][5:]})
+    assert np.array_equal(va.VideoArray(server.url("clip.mp4"))[50], truth[50])
+
+
 @pytest.mark.parametrize("name", ["clip.mkv", "clip.ts"])
 def test_a_failure_during_a_scan_is_not_the_end_of_the_file(heavy, name):
     with serve(heavy) as server:
         server.always = lambda name, start, stop: "short" if 2**22 < start < 2**24 else None
         with pytest.raises(OSError, match="I/O failed"):
             va.VideoArray(server.url(name))
-    assert user_cache.entries() == []
+    assert not any(cache_folder().glob("*/*.zarr"))
 
 
 def test_a_failure_while_demuxing_is_not_damage(heavy, noise):
@@ -305,7 +339,7 @@ def test_ctrl_c_during_a_scan(heavy, moment, monkeypatch):
             monkeypatch.setattr(SourceFile, "read", read)
         with pytest.raises(KeyboardInterrupt):
             va.VideoArray(server.url("clip.mkv"))
-        assert user_cache.entries() == []
+        assert not any(cache_folder().glob("*/*.zarr"))
         assert len(va.VideoArray(server.url("clip.mkv"))) == GOP * GOPS
 
 
@@ -363,7 +397,7 @@ def test_a_published_sidecar_and_cache_are_read_over_http(server, truth, counts)
     url = server.url("clip.mp4")
     assert main(["index", url, "-o", str(server.folder / "clip.mp4.index.zarr")]) == 0
     assert main(["cache", url, str(server.folder / "frames.zarr")]) == 0
-    user_cache.clear()
+    assert main(["cache", "--clear"]) == 0
     counts.scans.clear(), counts.packets.clear()
     va.VideoArray(url)
     assert np.array_equal(va.VideoArray(url, frame_cache=server.url("frames.zarr"))[60:65], truth[60:65])
@@ -430,6 +464,12 @@ def test_any_url_is_exact_from_many_threads(server, clip, truth, url):
         assert np.array_equal(list(threads.map(video.__getitem__, frames)), truth[frames])
 
 
+def test_an_absent_member_of_an_archive(clip, tmp_path, pauses):
+    with pytest.raises(FileNotFoundError, match=r"other\.mp4"):
+        va.VideoArray(f"zip://day/other.mp4::{pack(tmp_path / 'a.zip', clip)}")
+    assert not pauses
+
+
 def test_a_replaced_archive_is_noticed(clip, tmp_path):
     url = f"zip://day/clip.mp4::{pack(tmp_path / 'a.zip', clip)}"
     video = va.VideoArray(url)
@@ -484,6 +524,14 @@ def test_a_replaced_object_is_noticed(s3, clip, change):
         video[100]
 
 
+def test_an_empty_first_page_is_no_empty_folder(s3, moto, clip):
+    s3.filesystem.pipe_file(f"{s3.root}/out/notes.txt", b"mine")
+    with moto.empty_first_pages(), pytest.raises(FileExistsError, match="did not write"):
+        video = va.VideoArray(clip, storage_options=s3.options)
+        va.map_frames(clips.numbers_of, video, f"{s3.root}/out", progress=False)
+    assert [name.rpartition("/")[2] for name in s3.filesystem.find(f"{s3.root}/out")] == ["notes.txt"]
+
+
 def test_a_presigned_url(s3, truth):
     video = va.VideoArray(s3.filesystem.sign(f"{s3.root}/clip.mp4"))
     assert np.array_equal(video[77], truth[77])
@@ -518,7 +566,7 @@ def test_secrets_are_in_no_repr_task_name_or_store(server, clip, tmp_path, way, 
     shown = [video, video._repr_html_(), video.locate(3), video.info, video.check(), array, results]
     shown += [array._repr_html_(), dict(array.dask), labelled, labelled.attrs, capsys.readouterr()]
     assert SECRET not in repr(shown)
-    files = [p for root in (tmp_path, type(tmp_path)(user_cache.folder().url)) for p in root.rglob("*")]
+    files = [p for root in (tmp_path, cache_folder()) for p in root.rglob("*")]
     assert sum(path.name == "zarr.json" for path in files) > 10
     for path in files:
         assert SECRET not in str(path) and (path.is_dir() or SECRET.encode() not in path.read_bytes())

@@ -17,12 +17,11 @@ import numpy as np
 import pytest
 import xarray as xr
 import zarr
-from store_files import SEEDS, contents, mutate
+from servers import go_cold
+from store_files import SEEDS, cache_folder, cached_bytes, contents, mutate
 
 import videoarray as va
 from videoarray._apps.cli import main
-from videoarray._decoding.pool import IDLE
-from videoarray._stores import user_cache
 
 FRAME_BYTES = 48 * 64 * 3
 
@@ -37,14 +36,14 @@ def cached(store):
 
 
 def user_stores():
-    return [Path(entry.path) for entry in user_cache.entries() if entry.kind == "frames"]
+    return list(cache_folder().glob("frames/*.zarr"))
 
 
 def test_frames_are_decoded_once_and_served_in_any_order(clip, truth, store, counts):
     video = va.VideoArray(clip, frame_cache=store)
     assert np.array_equal(video[50], truth[50]) and cached(store) == [50]
     assert np.array_equal(video.to_dask("gop").compute(), truth)
-    IDLE.clear()
+    go_cold()
     counts.packets.clear()
     order = np.random.default_rng(0).permutation(120)
     again = pickle.loads(pickle.dumps(video))
@@ -63,7 +62,7 @@ def test_a_crop_caches_the_whole_frame_and_results_are_the_users_own(clip, truth
 
 def test_the_store_holds_the_index(clip, store, counts):
     va.VideoArray(clip, frame_cache=store)
-    user_cache.clear()
+    assert main(["cache", "--clear"]) == 0
     va.VideoArray(clip, frame_cache=store)
     assert len(counts.scans) == 1
 
@@ -98,7 +97,7 @@ def test_segments_and_given_timestamps(tmp_path, store):
 
 def test_the_command_shows_progress_and_carries_on(clip, store, counts, capsys):
     va.VideoArray(clip, frame_cache=store)[:96]
-    IDLE.clear()
+    go_cold()
     counts.packets.clear()
     assert main(["cache", str(clip), str(store)]) == 0
     assert 24 <= len(counts.packets) < 30
@@ -111,7 +110,7 @@ def test_a_black_frame_is_not_a_missing_one(tmp_path, store, counts):
         b"YUV4MPEG2 W16 H16 F30:1 Cmono\n" + 3 * (b"FRAME\n" + bytes(256))
     )
     va.VideoArray(path, frame_cache=store)[:]
-    IDLE.clear()
+    go_cold()
     counts.packets.clear()
     assert not va.VideoArray(path, frame_cache=store)[:].any()
     assert cached(store) == [0, 1, 2] and not counts.packets
@@ -298,7 +297,7 @@ def test_the_users_folder_keeps_to_its_limit_by_dropping_the_least_used(clip, tr
         assert {3, *range(60, 85)} <= set(cached(store)) and len(cached(store)) < 40
         assert np.array_equal(va.VideoArray(clip, frame_cache=True, format="bgr24")[:], truth[..., ::-1])
         assert np.array_equal(video[:], truth)
-        assert most / 2 < sum(e.size_bytes for e in user_cache.entries() if e.kind == "frames") <= most
+        assert most / 2 < cached_bytes("frames") <= most
         assert main(["cache", str(clip)]) == 2
 
 
@@ -315,5 +314,5 @@ def test_the_command_lists_and_clears_the_users_folder(clip, truth, capsys):
     assert main(["cache", "--list"]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert [line.split()[0] for line in lines if str(clip) in line] == ["frames", "indexes"]
-    assert main(["cache", "--clear"]) == 0 and user_cache.entries() == []
+    assert main(["cache", "--clear"]) == 0 and not any(cache_folder().glob("*/*.zarr"))
     assert np.array_equal(video[9], truth[9]) and cached(*user_stores()) == [9]

@@ -1,17 +1,19 @@
 """A frame cache that is deleted and goes to another video, at any step of a pass."""
 
 import itertools
+import os
+import shutil
 import uuid
+from pathlib import Path
 
 import clips
 import dask
 import fsspec
 import pytest
 from interleaving import paused_at
+from servers import serve
 
 import videoarray as va
-from videoarray._io import files
-from videoarray._io.place import Place
 
 
 @pytest.fixture(params=["local", "object store"])
@@ -47,25 +49,27 @@ def test_neither_video_gets_the_others_frames(tmp_path, root, warm, refilled):
 
 def test_a_staged_frame_that_outlives_the_deletion_is_not_moved_in(tmp_path, monkeypatch):
     ours, theirs = (clips.write(tmp_path / f"{first}.mp4", 4, first=first) for first in (0, 500))
-    video, real = va.VideoArray(ours, frame_cache=(store := tmp_path / "frames.zarr")), files._move
+    video, real = va.VideoArray(ours, frame_cache=(store := tmp_path / "frames.zarr")), os.replace
 
-    def move(staged, place):
-        monkeypatch.setattr(files, "_move", real)
-        for name in files.children(staged_in := Place(str(store), True)):
-            files.remove(staged_in / name)
-        va.VideoArray(theirs, frame_cache=store)
-        real(staged, place)
+    def move(staged, final):
+        if Path(final).parent.name == "frames":
+            monkeypatch.setattr(os, "replace", real)
+            for path in set(store.iterdir()) - {Path(staged)}:
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+            va.VideoArray(theirs, frame_cache=store)
+        real(staged, final)
 
-    monkeypatch.setattr(files, "_move", move)
+    monkeypatch.setattr(os, "replace", move)
     with pytest.raises(va.VideoError, match="another video"):
         video[0]
     assert clips.number_of(va.VideoArray(theirs, frame_cache=store)[0]) == 500
 
 
-def test_a_remote_cache_is_checked_once_for_many_frames(clip, truth, monkeypatch):
-    video, asked, real = va.VideoArray(clip, frame_cache=f"memory://{uuid.uuid4().hex}"), [], files.get
-    video[:32]
-    monkeypatch.setattr(files, "get", lambda place: asked.append(place.basename) or real(place))
-    with dask.config.set({"videoarray.threads": 1}):
+def test_a_remote_cache_is_checked_once_for_many_frames(clip, truth, tmp_path):
+    va.VideoArray(clip, frame_cache=tmp_path / "frames.zarr")[:32]
+    with serve(tmp_path) as server, dask.config.set({"videoarray.threads": 1}):
+        video = va.VideoArray(clip, frame_cache=server.url("frames.zarr"))
+        server.reset()
         assert (video[:32] == truth[:32]).all() and (video[7] == truth[7]).all()
+    asked = [path.rpartition("/")[2] for path, _ in server.log]
     assert (len(asked), asked.count("zarr.json")) == (33 + 3, 3)

@@ -1,6 +1,5 @@
 """The saved index: where it goes, when it is trusted, and what happens when it cannot be."""
 
-import errno
 import json
 import os
 import pickle
@@ -16,12 +15,19 @@ import fsspec
 import numpy as np
 import pytest
 import zarr
-from store_files import SEEDS, contents, edit_metadata, mutate, tables_of
+from store_files import (
+    SEEDS,
+    cache_folder,
+    cached_bytes,
+    cached_sources,
+    contents,
+    edit_metadata,
+    mutate,
+    tables_of,
+)
 
 import videoarray as va
 from videoarray._apps.cli import main
-from videoarray._io import files
-from videoarray._stores import saved_index, user_cache
 
 
 @pytest.fixture
@@ -37,19 +43,19 @@ def test_a_second_open_scans_nothing(tmp_path, counts, name):
     assert clips.numbers_of(second[::-1]) == list(range(30))[::-1]
     assert second.info == first.info and np.array_equal(second.times, first.times)
     assert os.listdir(tmp_path) == [name]
-    assert [(entry.kind, entry.source) for entry in user_cache.entries()] == [("indexes", str(path))]
+    assert cached_sources() == cached_sources("indexes") == [str(path)]
 
 
 def test_index_false_keeps_nothing(path, counts):
     va.VideoArray(path, index=False), va.VideoArray(path, index=False)
-    assert len(counts.scans) == 2 and user_cache.entries() == []
+    assert len(counts.scans) == 2 and not any(cache_folder().glob("*/*.zarr"))
 
 
 @pytest.mark.parametrize("place", ["{folder}/deep/down/kept.zarr", "memory://indexes/{name}.zarr"])
 def test_the_index_goes_where_it_is_told(path, counts, place):
     place = place.format(folder=path.parent, name=path.parent.name)
     va.VideoArray(path, index=place), va.VideoArray(path, index=place)
-    assert len(counts.scans) == 1 and user_cache.entries() == []
+    assert len(counts.scans) == 1 and not any(cache_folder().glob("*/*.zarr"))
     filesystem, root = fsspec.url_to_fs(place)
     assert filesystem.exists(f"{root}/zarr.json")
 
@@ -71,7 +77,7 @@ def test_plain_zarr_reads_it(path, tmp_path):
 def test_the_command_writes_sidecars_that_move_with_the_video(path, tmp_path, counts):
     other = clips.write(tmp_path / "other.mkv", 5)
     assert main(["index", str(path), str(other)]) == 0
-    user_cache.clear()
+    assert main(["cache", "--clear"]) == 0
     (moved := tmp_path / "moved").mkdir()
     for name in ("clip.mp4", "clip.mp4.index.zarr", "other.mkv", "other.mkv.index.zarr"):
         os.rename(tmp_path / name, moved / name)
@@ -83,7 +89,7 @@ def test_the_command_writes_one_index_or_a_folder_of_them(path, tmp_path, counts
     other = clips.write(tmp_path / "other.mkv", 5)
     assert main(["index", str(path), "-o", str(tmp_path / "one.zarr")]) == 0
     assert main(["index", str(path), str(other), "-o", str(tmp_path / "all")]) == 0
-    user_cache.clear()
+    assert main(["cache", "--clear"]) == 0
     va.VideoArray(path, index=tmp_path / "one.zarr")
     va.VideoArray(other, index=tmp_path / "all")
     va.VideoArray([path, other], index=tmp_path / "all")
@@ -94,7 +100,7 @@ def test_a_stale_sidecar_is_replaced(path, counts):
     assert main(["index", str(path)]) == 0
     clips.write(path, 9, first=300)
     va.VideoArray(path)
-    user_cache.clear()
+    assert main(["cache", "--clear"]) == 0
     assert clips.numbers_of(va.VideoArray(path)) == list(range(300, 309))
     assert len(counts.scans) == 2
 
@@ -177,15 +183,13 @@ def test_another_store_is_left_untouched(path, tmp_path):
     assert contents(store) == before
 
 
-def test_a_folder_that_cannot_be_written_costs_only_the_saving(path, tmp_path, truth, monkeypatch):
+def test_a_folder_that_cannot_be_written_costs_only_the_saving(path, tmp_path, truth):
     (tmp_path / "file").touch()
     with pytest.warns(RuntimeWarning, match="cannot save the index"):
         assert np.array_equal(va.VideoArray(path, index=tmp_path / "file" / "index")[50], truth[50])
 
-    def refuse(*args, **kwargs):  # permissions don't bind root, or a folder on Windows
-        raise PermissionError(errno.EACCES, "Permission denied")
-
-    monkeypatch.setattr(files, "put", refuse)
+    shutil.rmtree(cache_folder(), ignore_errors=True)
+    cache_folder().touch()  # permissions don't bind root, or a folder on Windows
     with warnings.catch_warnings(action="error"):
         assert np.array_equal(va.VideoArray(path)[50], truth[50])
 
@@ -217,15 +221,15 @@ def test_many_processes_open_one_new_file(path, tmp_path, truth, counts):
         va.VideoArray(path, index=tmp_path / f"{number}-1")
         va.VideoArray(paths, index=tmp_path / f"{number}-")
     assert not counts.scans
-    assert len(list(tmp_path.glob(f"*-/*{saved_index.SUFFIX}"))) == 10
+    assert len(list(tmp_path.glob("*-/*.index.zarr"))) == 10
 
 
 @pytest.mark.small_files
 def test_no_index_is_saved_for_a_clip_that_is_quick_to_scan(clip, tmp_path):
     va.VideoArray(clip)
-    assert user_cache.entries() == []
+    assert not any(cache_folder().glob("*/*.zarr"))
     va.VideoArray(long := clips.remux(clip, tmp_path / "long.mp4", repeats=10))
-    assert [entry.source for entry in user_cache.entries()] == [str(long)]
+    assert cached_sources() == [str(long)]
 
 
 def test_indexes_count_in_the_limit_and_the_least_used_go_first(clip, tmp_path):
@@ -233,9 +237,9 @@ def test_indexes_count_in_the_limit_and_the_least_used_go_first(clip, tmp_path):
     with dask.config.set({"videoarray.disk-cache": 60_000}):
         for number, path in enumerate(paths):
             va.VideoArray(path)
-            for file in Path(user_cache.folder().url).glob(f"indexes/{number}.mp4*/**/*"):
+            for file in cache_folder().glob(f"indexes/{number}.mp4*/**/*"):
                 os.utime(file, (10**9 + number,) * 2)
             va.VideoArray(paths[0])
-    assert 20_000 < sum(entry.size_bytes for entry in user_cache.entries()) <= 60_000
-    kept = {entry.source for entry in user_cache.entries()}
+    assert 20_000 < cached_bytes() <= 60_000
+    kept = set(cached_sources())
     assert {str(paths[0]), str(paths[-1])} <= kept and str(paths[1]) not in kept

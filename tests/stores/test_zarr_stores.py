@@ -10,9 +10,9 @@ import pytest
 import xarray as xr
 import zarr
 from numpy.testing import assert_array_equal
+from servers import go_cold
 
 import videoarray as va
-from videoarray._decoding.pool import IDLE
 from videoarray._stores import joining, saved_pieces, zarr_files
 
 
@@ -55,7 +55,7 @@ def test_an_index_in_any_store(clip, truth, reopen, counts):
 
 def test_a_frame_cache_in_any_store(clip, truth, reopen, counts, as_large):
     va.VideoArray(clip, frame_cache=reopen())[:30]
-    IDLE.clear(), counts.packets.clear(), counts.scans.clear()
+    go_cold(), counts.packets.clear(), counts.scans.clear()
     video = va.VideoArray(clip, frame_cache=reopen())
     assert_array_equal(video[:30], truth[:30])
     assert not counts.packets and not counts.scans
@@ -105,6 +105,23 @@ def test_a_join_reads_each_piece_once_however_the_frames_are_shuffled(clip, trut
     result = run(np.copy, clip, tmp_path / "out.zarr", frames=order)
     assert len(read) == len(set(read)) == 10
     assert_array_equal(result["result"], truth[order])
+
+
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+@pytest.mark.parametrize("kind", ["virtual", "results"])
+def test_a_zip_store_is_written_once_and_then_refused_untouched(clip, tmp_path, kind):
+    def write(mode):
+        with zarr.storage.ZipStore(tmp_path / "a.zip", mode=mode) as store:
+            if kind == "virtual":
+                va.VideoArray(clip).to_virtual_zarr(store)
+            else:
+                run(clips.numbers_of, clip, store, resume=False, overwrite=True)
+
+    write("w")
+    before = (tmp_path / "a.zip").read_bytes()
+    with pytest.raises(PermissionError, match=r"ZipStore cannot delete.*Write to a folder"):
+        write("a")
+    assert (tmp_path / "a.zip").read_bytes() == before
 
 
 def test_an_index_on_s3_is_read_in_two_requests(s3, clip, counts):

@@ -60,7 +60,7 @@ def redacted(url: str) -> str:
 
 
 def _redacted_link(link: str) -> str:
-    if not _AZURE_CONTAINER.match(link):
+    if not (_NO_HOST.match(link) or _AZURE_CONTAINER.match(link)):
         link = re.sub(r"://[^/?]*@", "://", link)
     link = link.partition("#")[0] if _is_http(link) else _SECRET_FRAGMENT.sub("", link)
     return link.partition("?")[0] if has_query(link) else link

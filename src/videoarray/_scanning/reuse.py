@@ -117,7 +117,7 @@ class _Search:
             self.sidecar
             and source.place.local
             and number is None
-            and saved_index.holds(self.sidecar) == "index"
+            and saved_index.kind_at(self.sidecar) == "index"
         ):
             with contextlib.suppress(OSError):
                 return save(self.sidecar, stream, number)  # it was stale
@@ -149,7 +149,7 @@ def with_checksums(stream: Stream) -> Stream:
 def place_in(given: Place, source: Source, stream: int | None, several: bool) -> Place:
     """`given` itself, or a place inside it where it is a folder or serves several files."""
     with contextlib.suppress(OSError):
-        holds = saved_index.holds(given)
+        holds = saved_index.kind_at(given)
         if holds == "folder" or (several and holds == "nothing"):
             if holds == "nothing":
                 zarr_files.write_node(given, saved_index.folder_node())

@@ -26,7 +26,7 @@ from videoarray._model.errors import VideoError
 from videoarray._model.identity import token_of
 from videoarray._model.index import Floats
 from videoarray._model.wording import printable
-from videoarray._stores import direct_chunks, saved_index, user_cache, zarr_files
+from videoarray._stores import saved_index, user_cache, zarr_files
 from videoarray._stores.zarr_files import Node
 
 FORMAT_VERSION = 2
@@ -96,7 +96,7 @@ class FrameCache:
             for name in ("frames", INDEXES):
                 if not _has_node(self.place / name):
                     zarr_files.write_node(self.place / name, members[name], put)
-            if not self._holds_times(times):
+            if not self._has_times(times):
                 zarr_files.write_array(self.place / "time", members["time"], [times], put)
         except OSError as error:
             self._warn(error)
@@ -113,13 +113,13 @@ class FrameCache:
             if self.place.local or len(found) >= min(REMOTE_FRAMES, REMOTE_BYTES // pixels.nbytes):
                 break
         with contextlib.suppress(OSError):
-            if not found or self.given is None or self._is_marked() or self._is_own(self._owner()):
+            if not found or self.given is None or self._frames_are_own() or self._is_own(self._owner()):
                 return found
         return []
 
     def _read(self, frame: int) -> NDArray[Any] | None:
         try:
-            chunk = direct_chunks.read_chunk(
+            chunk = zarr_files.read_direct(
                 self._chunk(frame), (1, *self.shape[1:]), self.dtype, compressed=False
             )
         except (zarr_files.GarbledError, OSError):
@@ -136,7 +136,7 @@ class FrameCache:
                 self._claim()
             if self.given or user_cache.QUOTA.admit(pixels.nbytes + 4):
                 try:
-                    files.put(self._chunk(frame), *direct_chunks.encoded(pixels), fence=self._fence())
+                    files.put(self._chunk(frame), *zarr_files.encode_direct(pixels), fence=self._fence())
                 except FileNotFoundError:  # the store was deleted meanwhile
                     self._claim()
         except OSError as error:
@@ -158,12 +158,12 @@ class FrameCache:
         place = self.place / CHECKSUMS / zarr_files.chunk_name(keyframe, 2, self.separator)
         for is_first_try in (True, False):
             with contextlib.suppress(zarr_files.GarbledError, OSError):
-                return list(direct_chunks.read_chunk(place, [4], "int64", compressed=False).tolist())
+                return list(zarr_files.read_direct(place, [4], "int64", compressed=False).tolist())
             if is_first_try:
                 record = own()
                 try:
                     self._claim()
-                    if files.create(place, b"".join(direct_chunks.encoded(np.array(record, np.int64)))):
+                    if files.create(place, b"".join(zarr_files.encode_direct(np.array(record, np.int64)))):
                         return record
                 except OSError as error:
                     self._warn(error)
@@ -172,7 +172,7 @@ class FrameCache:
     def _chunk(self, frame: int) -> Place:
         return self.place / "frames" / zarr_files.chunk_name(frame, len(self.shape), self.separator)
 
-    def _is_marked(self) -> bool:
+    def _frames_are_own(self) -> bool:
         """True if the array of frames bears this claim. It is quicker to read than the root."""
         with contextlib.suppress(zarr_files.GarbledError):
             return self.version > 1 and self._is_own(
@@ -185,9 +185,11 @@ class FrameCache:
         return files.Fence(self.given, prefix, self._claim) if self.given else None
 
     def _claim(self, listed: Callable[[], Node] | None = None) -> None:
-        if listed is None and self._is_marked():
+        if listed is None and self._frames_are_own():
             return
         if not (found := self._owner()):
+            if self.given is None:
+                user_cache.check_private()
             if self.given is None or not files.children(self.place):
                 self._remove_staged()
                 root = self._root(listed() if listed else {})
@@ -205,14 +207,14 @@ class FrameCache:
                 )
             raise VideoError(f"{self.place} holds {what}. It was left untouched: {remedy}.")
 
-    def _mark(self) -> Node:
+    def _claim_attributes(self) -> Node:
         """The claim. It is text, since xarray passes it on to netCDF, which cannot nest."""
         claim = {"kind": "frames", "format_version": self.version, "key": self.id}
         return {"videoarray": json.dumps(claim | {"query": self.query, "source": self.source})}
 
     def _root(self, listed: Node) -> Node:
         return zarr_files.group_node(
-            self._mark(), self._members() | {f"{INDEXES}/{k}": v for k, v in listed.items()}
+            self._claim_attributes(), self._members() | {f"{INDEXES}/{k}": v for k, v in listed.items()}
         )
 
     def _is_own(self, claim: dict[str, Any]) -> bool:
@@ -238,15 +240,15 @@ class FrameCache:
         frames = zarr_files.array_node(self.shape, self.dtype, dimensions, self.separator, 1, compress=False)
         time = zarr_files.array_node(self.shape[:1], "float64", ["time"], self.separator)
         return {
-            "frames": frames | {"attributes": self._mark()},
+            "frames": frames | {"attributes": self._claim_attributes()},
             "time": time,
             INDEXES: saved_index.folder_node(),
         }
 
-    def _holds_times(self, times: Floats) -> bool:
+    def _has_times(self, times: Floats) -> bool:
         with contextlib.suppress(zarr_files.GarbledError):
             chunk = self.place / "time" / zarr_files.chunk_name(0, 1, self.separator)
-            stored = direct_chunks.read_chunk(chunk, times.shape, "f8", compressed=True)
+            stored = zarr_files.read_direct(chunk, times.shape, "f8", compressed=True)
             return _has_node(self.place / "time") and np.array_equal(stored, times)
         return False
 

@@ -16,6 +16,7 @@ from typing import Any
 
 from videoarray._io import files
 from videoarray._io.place import Place
+from videoarray._io.zarr_stores import check_deletes
 from videoarray._model.errors import VideoError
 from videoarray._model.pieces import Piece
 from videoarray._stores import zarr_files
@@ -66,6 +67,7 @@ class ResultStore:
         ):
             files.check_spared(inputs if overwrite or store.function == "map_frames" else (), place / name)
         if overwrite:
+            check_deletes(place)
             for _ in range(TAKE_OVER_ATTEMPTS):
                 if taken := cls._take_over(place, job):
                     return taken._prepared(), None

@@ -18,7 +18,6 @@ from videoarray._model.identity import Checksums, digest_of
 from videoarray._model.index import ARRAY_NAMES, Header, Index, Ints
 from videoarray._runtime.limits import limit
 from videoarray._stores import user_cache, zarr_files
-from videoarray._stores.direct_chunks import read_chunk
 from videoarray._stores.zarr_files import Node
 
 FORMAT_VERSION = 2
@@ -65,10 +64,10 @@ def _member(folder: Place, source: Source, digest: str) -> Place:
     )
 
 
-def holds(place: Place) -> str:
+def kind_at(place: Place) -> str:
     """``"nothing"``, an ``"index"`` or the remains of one, a ``"folder"``, or another Zarr ``"store"``."""
-    names = set() if _kind(place) else set(files.children(place))
-    if kind := _kind(place):  # asked again, since another process may have written it meanwhile
+    names = set() if _recorded_kind(place) else set(files.children(place))
+    if kind := _recorded_kind(place):  # asked again, since another process may have written it meanwhile
         return kind
     if not names:
         return "nothing"
@@ -77,7 +76,7 @@ def holds(place: Place) -> str:
     return "store" if names & {zarr_files.METADATA, ".zgroup", ".zarray"} else "folder"
 
 
-def _kind(place: Place) -> str | None:
+def _recorded_kind(place: Place) -> str | None:
     return {"index": "index", "indexes": "folder"}.get(
         str(zarr_files.own_attributes(node_at(place)).get("kind"))
     )
@@ -114,7 +113,9 @@ def load(place: Place, node: Node | None, source: Source, stream: int | None) ->
         if saved["format_version"] != FORMAT_VERSION or saved["size"] != source.size:
             return None
         chunk = place / TABLES / zarr_files.chunk_name(0, 1, "/" if saved["separator"] == "/" else ".")
-        tables = np.split(read_chunk(chunk, [sum(lengths)], "i8", compressed=True), np.cumsum(lengths[:-1]))
+        tables = np.split(
+            zarr_files.read_direct(chunk, [sum(lengths)], "i8", compressed=True), np.cumsum(lengths[:-1])
+        )
         arrays: dict[str, Any] = dict(zip(ARRAY_NAMES, tables, strict=True))
         index = Index(Header(**saved["header"]), **arrays | {"times": arrays["times"].view(np.float64)})
         checksums = Checksums.from_plain(**saved["checksums"])
@@ -127,7 +128,7 @@ def load(place: Place, node: Node | None, source: Source, stream: int | None) ->
 
 def _of_format_1(place: Place, saved: Node) -> Index:
     arrays: dict[str, Any] = {
-        name: read_chunk(
+        name: zarr_files.read_direct(
             place / name / "c.0", [saved["lengths"][name]], "f8" if name == "times" else "i8", compressed=True
         )
         for name in ARRAY_NAMES
@@ -166,7 +167,7 @@ def nodes(
 
 
 def save(place: Place, index: Index, group: Node, tables: Node) -> None:
-    if (held := holds(place)) not in ("nothing", "index"):
+    if (held := kind_at(place)) not in ("nothing", "index"):
         raise FileExistsError(f"{place} holds something other than an index")
     values = np.concatenate([array.view(np.int64) for array in index.arrays().values()])
     zarr_files.write_array(place / TABLES, tables, [values])

@@ -34,17 +34,21 @@ class Entry(NamedTuple):
 def folder() -> Place:
     """The folder, closed to other users, since it holds frames and names of videos that they may not read."""
     path = platformdirs.user_cache_dir("videoarray", appauthor=False)
-    with contextlib.suppress(OSError):  # reading needs no folder, and `Quota.admit` guards writing
-        if not os.path.isdir(path):
-            os.makedirs(path, 0o700, exist_ok=True)
-        if _is_open_to_others(path):
-            os.chmod(path, 0o700)
+    with contextlib.suppress(OSError):  # reading needs no folder, and writers call `check_private`
+        _make_private(path)
     return Place(path, True)
 
 
-def _is_open_to_others(path: str) -> bool:
-    """On Windows the folder lies in the user's profile, which is private, and modes mean nothing."""
-    return os.name == "posix" and bool(os.stat(path).st_mode & 0o077)
+def check_private() -> None:
+    """Raise OSError if the folder is open to others and cannot be closed, as when it is another user's."""
+    _make_private(folder().url)
+
+
+def _make_private(path: str) -> None:
+    if not os.path.isdir(path):
+        os.makedirs(path, 0o700, exist_ok=True)
+    if os.name == "posix" and os.stat(path).st_mode & 0o077:  # on Windows it lies in the private profile
+        os.chmod(path, 0o700)
 
 
 def entries() -> list[Entry]:
@@ -86,9 +90,7 @@ class Quota:
         budget, root = limit("disk-cache"), folder()
         if size > budget:
             return False
-        with contextlib.suppress(FileNotFoundError):
-            if _is_open_to_others(root.url):
-                os.chmod(root.url, 0o700)  # it raises if the folder is another user's
+        check_private()
         with self._lock:
             if self._room < size or self._measured != (root.url, budget):
                 self._room, self._measured = max(size, min(budget // 10, SHARE_BYTES)), (root.url, budget)

@@ -2,15 +2,21 @@
 
 zarr makes and parses the metadata and the chunks, in a store in memory, and `files` moves the bytes. That
 keeps each file to one request, lets a write go through a fence, and tells an absent chunk from one of zeros.
+
+`encode_direct` and `read_direct` do without zarr for the index and for cached frames, where its cost would be
+most of a warm read. docs/performance.md has the figures. zarr reads all that they write.
 """
 
 import contextlib
 import json
+import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
+import google_crc32c
 import numpy as np
+from numcodecs import Blosc
 from numpy.typing import NDArray
 
 from videoarray._io import files
@@ -190,3 +196,35 @@ def write_array(place: Place, node: Node, chunks: Iterable[Array], put: Put | No
             )
     if not place.store:
         write_node(place, node, put)
+
+
+def encode_direct(rows: Array) -> tuple[memoryview, bytes]:
+    """The two parts of an uncompressed chunk."""
+    data = np.ascontiguousarray(rows, rows.dtype.newbyteorder("<")).reshape(-1).view(np.uint8)
+    return data.data, _checksum(data)
+
+
+def read_direct(place: Place, shape: Sequence[int], dtype: str, *, compressed: bool) -> Array:
+    """A chunk of numbers as a writable array, or GarbledError."""
+    kind = np.dtype(dtype).newbyteorder("<")
+    if not (size := math.prod(shape) * kind.itemsize):
+        return np.empty(shape, dtype)
+    try:
+        fetched = None if place.local else bytearray(files.get(place) or b"")
+        stored = np.fromfile(place.url, np.uint8) if fetched is None else np.frombuffer(fetched, np.uint8)
+    except (FileNotFoundError, NotADirectoryError):
+        raise GarbledError(f"{place}: no such chunk") from None
+    data = stored[:-4]
+    claimed = int.from_bytes(data[4:8].tobytes(), "little") if compressed else data.size
+    if claimed != size or _checksum(data) != stored[-4:].tobytes():
+        raise GarbledError(f"{place}: the chunk is absent or fails its checksum")
+    if compressed:
+        try:
+            data = Blosc().decode(data, np.empty(size, np.uint8))
+        except RuntimeError:
+            raise GarbledError(f"{place}: the chunk cannot be decompressed") from None
+    return data.view(kind).reshape(shape).astype(dtype, copy=False)
+
+
+def _checksum(data: Array) -> bytes:
+    return int(google_crc32c.value(data)).to_bytes(4, "little")
