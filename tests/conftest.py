@@ -4,19 +4,8 @@ from types import SimpleNamespace
 
 import buckets
 import clips
+import hooks
 import pytest
-
-from videoarray._decoding import pool
-from videoarray._decoding.cursor import Cursor
-from videoarray._decoding.decoder import Decoder
-from videoarray._io import source
-from videoarray._io.place import Place
-from videoarray._io.remote.byte_cache import BYTE_CACHE
-from videoarray._pixels.convert import IDLE_SCALERS
-from videoarray._reading import policy
-from videoarray._reading.single_frames import PLAYERS
-from videoarray._scanning import checksums, reuse
-from videoarray._stores import copies, user_cache
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
@@ -28,14 +17,9 @@ def fresh_process(tmp_path_factory, monkeypatch, request):
     home = tmp_path_factory.mktemp("cache")
     for name in ("XDG_CACHE_HOME", "WIN_PD_OVERRIDE_LOCAL_APPDATA"):  # for the processes that a test starts
         monkeypatch.setenv(name, str(home))
-    monkeypatch.setattr(user_cache, "folder", lambda: Place(str(home / "videoarray"), True))
+    hooks.reset_process(monkeypatch, home / "videoarray")
     if not request.node.get_closest_marker("small_files"):  # the tiny clips stand for videos worth an index
-        monkeypatch.setattr(reuse, "FEW_PACKETS", 0)
-    for player in PLAYERS.items():
-        player.stop()
-    for kept in (PLAYERS, pool.IDLE, IDLE_SCALERS, BYTE_CACHE):
-        kept.clear()
-    policy._said.cache_clear()
+        hooks.save_every_index(monkeypatch)
 
 
 @pytest.fixture(scope="session")
@@ -58,29 +42,13 @@ def long_gops(tmp_path_factory):
 @pytest.fixture
 def as_large(monkeypatch):
     """Tiny clips are handled as large files are: fetched in ranges, and as MP4 checksummed only in part."""
-    for module in (source, reuse, checksums, copies):
-        monkeypatch.setattr(module, "SMALL_BYTES", 2 * source.SAMPLE_BYTES)
+    hooks.treat_files_as_large(monkeypatch)
 
 
 @pytest.fixture
 def counts(monkeypatch):
-    """Lists that grow by one for each packet decoded by a read, each seek and each scan in this process."""
-    seen = SimpleNamespace(packets=[], seeks=[], scans=[])
-
-    def spy(owner, name, log, when=lambda *args: True):
-        real = getattr(owner, name)
-
-        def counted(*args, **kwargs):
-            if when(*args):
-                log.append(None)
-            return real(*args, **kwargs)
-
-        monkeypatch.setattr(owner, name, counted)
-
-    spy(Decoder, "decode", seen.packets, lambda decoder, packet: packet is not None)
-    spy(Cursor, "_start", seen.seeks)
-    spy(reuse, "scan", seen.scans)
-    return seen
+    """The packets, seeks, scans, scanned_packets, opens, bytes and conversions: see `hooks.count`."""
+    return hooks.count(monkeypatch)
 
 
 @pytest.fixture(scope="session")

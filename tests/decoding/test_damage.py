@@ -8,13 +8,13 @@ import av
 import clips
 import crafted
 import dask
+import hooks
 import numpy as np
 import pytest
 from store_files import saved_index_of
 
 import videoarray as va
 from videoarray._decoding.decoder import Decoder, make_packet
-from videoarray._decoding.pool import IDLE
 from videoarray._model.index import FOLLOWS_HOLE
 from videoarray._reading.batches import RunReader
 from videoarray._reading.policy import MOST_MESSAGES
@@ -81,7 +81,7 @@ def key_packets(path):
 
 def refused(path, order, truth):
     """The frames for which errors="raise" raises, read one at a time. All others must be exact."""
-    IDLE.clear()
+    hooks.forget_decoders()
     video, found = va.VideoArray(path, errors="raise"), set()
     for number in order:
         try:
@@ -176,7 +176,7 @@ def test_threads_do_not_hide_damage(tmp_path):
             container.streams.video[0].codec_context.thread_count = 1
             assert [frame.is_corrupt for frame in container.decode(video=0)].index(True) == packet
         for threads in (2, 4, 8) * 3:
-            IDLE.clear()
+            hooks.forget_decoders()
             with dask.config.set({"videoarray.threads": threads}), pytest.raises(va.DecodeError):
                 va.VideoArray(path, errors="raise")[packet]
 
@@ -185,7 +185,7 @@ def assert_threads_see_damage(path):
     with dask.config.set({"videoarray.threads": 1}):
         frame = va.VideoArray(path).check().damaged[0]
     for threads in (2, 4, 8) * 5:
-        IDLE.clear()
+        hooks.forget_decoders()
         with dask.config.set({"videoarray.threads": threads}), pytest.raises(va.DecodeError):
             va.VideoArray(path, errors="raise")[frame]
 
@@ -243,7 +243,7 @@ def test_threads_change_no_frames_status(sound, name, tmp_path):
         video = va.VideoArray(clips.overwrite(path, start + (stop - start) // 8, stop, packet))
         found = []
         for threads in (1, 2, 6):
-            IDLE.clear()
+            hooks.forget_decoders()
             found.append(statuses_in_one_run(video, range(60), threads))
         assert found[0] == found[1] == found[2]
         damaged += any(found[0])
@@ -255,9 +255,9 @@ def statuses(path):
     video = va.VideoArray(path, index=False)
     alone = []
     for number in range(len(video)):
-        IDLE.clear()
+        hooks.forget_decoders()
         alone += statuses_in_one_run(video, range(number, number + 1))
-    IDLE.clear()
+    hooks.forget_decoders()
     assert alone == statuses_in_one_run(video, range(len(video)))
     return alone
 

@@ -4,16 +4,12 @@ import weakref
 
 import clips
 import dask
+import hooks
 import numpy as np
 import pytest
 
 import videoarray as va
 from videoarray._decoding import cursor as cursors
-from videoarray._decoding import packets
-from videoarray._decoding.decoder import Decoder
-from videoarray._decoding.pool import IDLE
-from videoarray._pixels.convert import Converter
-from videoarray._reading.single_frames import AHEAD_BATCHES, MOST_BATCH_FRAMES
 from videoarray._runtime import buffers
 
 PICTURE_BYTES = 48 * 64 * 3 // 2 + 4096
@@ -28,26 +24,23 @@ def two_threads():
 @pytest.fixture
 def pictures_alive(monkeypatch):
     """Gives how many decoded pictures something still holds."""
-    alive, decode = weakref.WeakSet(), Decoder.decode
+    alive = weakref.WeakSet()
 
     class Tag:
         pass
 
-    def tagging(decoder, packet):
-        for picture in (pictures := decode(decoder, packet)):
-            picture.opaque = tag = Tag()
-            alive.add(tag)
-        return pictures
+    def tag(pictures):
+        for picture in pictures:
+            picture.opaque = own = Tag()
+            alive.add(own)
 
-    monkeypatch.setattr(Decoder, "decode", tagging)
+    hooks.watch(monkeypatch, "packet", after=tag)
     return lambda: len(alive)
 
 
-def test_a_jump_skips_what_nothing_refers_to_and_converts_one_frame(long_gops, counts, monkeypatch):
-    converted, convert = [], Converter.__call__
-    monkeypatch.setattr(Converter, "__call__", lambda *args: (converted.append(None), convert(*args))[1])
+def test_a_jump_skips_what_nothing_refers_to_and_converts_one_frame(long_gops, counts):
     assert clips.number_of(va.VideoArray(long_gops)[380]) == 380
-    assert len(counts.packets) <= 105 and len(converted) == 1  # of 181 up to that frame
+    assert len(counts.packets) <= 105 and len(counts.conversions) == 1  # of 181 up to that frame
 
 
 def test_hevc_skips_too(tmp_path, counts):
@@ -65,7 +58,7 @@ def test_every_tenth_frame_skips_as_well(long_gops, counts):
 def test_reading_on_never_seeks_again(long_gops, tmp_path, counts, name):
     video = va.VideoArray(clips.remux(long_gops, tmp_path / name))
     assert [clips.number_of(video[i]) for i in range(50, 450)] == list(range(50, 450))
-    assert len(counts.seeks) == 1 and len(counts.packets) <= 450 + AHEAD_BATCHES * MOST_BATCH_FRAMES
+    assert len(counts.seeks) == 1 and len(counts.packets) <= 450 + hooks.AHEAD_FRAMES
 
 
 def test_readers_that_take_turns_each_keep_a_decoder(long_gops, counts):
@@ -88,10 +81,12 @@ def test_stepping_back_does_not_decode_the_gop_each_time(
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mov", "a.mkv", "a.flv", "a.h264"])
-def test_packets_are_read_by_position(clip, tmp_path, monkeypatch, name):
+def test_packets_are_read_by_position(clip, tmp_path, counts, name):
     video = va.VideoArray(clips.remux(clip, tmp_path / name))
-    monkeypatch.setattr(packets, "Demuxer", None)
+    assert counts.opens
+    counts.opens.clear(), counts.bytes.clear()
     assert clips.number_of(video[77]) == 77
+    assert not counts.opens and 0 < sum(counts.bytes) < (tmp_path / name).stat().st_size / 2
 
 
 def test_a_large_buffer_is_used_again_only_once_no_view_of_it_is_left(monkeypatch):
@@ -125,11 +120,9 @@ def test_two_videos_that_step_back_together_share_the_cache(long_gops, tmp_path,
 def test_a_long_read_keeps_no_pictures_wherever_its_decoder_was_before(
     long_gops, monkeypatch, pictures_alive
 ):
-    video, most, convert = va.VideoArray(long_gops), [], Converter.__call__
+    video, most = va.VideoArray(long_gops), []
     video[590:]
-    monkeypatch.setattr(
-        Converter, "__call__", lambda *args: (most.append(pictures_alive()), convert(*args))[1]
-    )
+    hooks.watch(monkeypatch, "conversion", lambda *_: most.append(pictures_alive()))
     video[:200]
     assert 0 < max(most) <= 8 + 4  # a round, and those that wait for it to settle
 
@@ -161,7 +154,7 @@ def test_larger_pictures_and_threads_get_shorter_rounds(tmp_path, rounds, size, 
     count = 2 * longest
     video = va.VideoArray(clips.write(tmp_path / "a.mp4", count, gop=50, size=size, params="bframes=0"))
     for threads, lengths in ((1, [longest, longest]), (2, [1] * count)):
-        rounds.clear(), IDLE.clear()
+        rounds.clear(), hooks.forget_decoders()
         with dask.config.set({"videoarray.threads": threads}):
             assert clips.numbers_of(video[:]) == list(range(count))
         assert [len(packets) for packets in rounds] == lengths
@@ -172,7 +165,7 @@ def test_rounds_decode_no_packet_that_one_at_a_time_would_not(long_gops, rounds,
     decoded = []
     for most in (cursors.MOST_ROUND_PACKETS, 1):
         monkeypatch.setattr(cursors, "MOST_ROUND_PACKETS", most)
-        IDLE.clear()
+        hooks.forget_decoders()
         rounds.clear()
         frames = va.VideoArray(long_gops)[key].reshape(-1, 48, 64, 3)
         assert clips.numbers_of(frames) == np.ravel(np.arange(600)[key]).tolist()

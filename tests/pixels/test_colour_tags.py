@@ -14,7 +14,6 @@ import pytest
 from store_files import edit_metadata, saved_index_of
 
 import videoarray as va
-from videoarray._scanning import scan
 
 FRAMES = 20  # of each part, in two GOPs
 TAGS = {
@@ -113,17 +112,20 @@ def test_saved_indexes_and_tasks_keep_the_tags(joined, tmp_path, counts, options
     assert len(counts.scans) == 1
 
 
-def test_only_a_change_of_tags_costs_a_decode(joined, tmp_path, monkeypatch):
+def test_only_a_change_of_tags_costs_a_decode(joined, tmp_path, counts):
     resized = clips.write(tmp_path / "resized.h264", 10, size=(32, 48))
     resized.write_bytes(resized.read_bytes() + joined("h264", "none").read_bytes())
-    monkeypatch.setattr(scan._Scan, "_play_all", lambda *_: pytest.fail("it was decoded"))
-    assert len(va.VideoArray(resized)) == 10 + FRAMES
-    assert len(va.VideoArray(joined("m2v", "709", "709"))) == 2 * FRAMES
+    for path, length in ((resized, 10 + FRAMES), (joined("m2v", "709", "709"), 2 * FRAMES)):
+        counts.scanned_packets.clear()
+        assert len(va.VideoArray(path)) == length > len(counts.scanned_packets)
     data = bytearray(joined("h264", "709", "709").read_bytes())
     at = data.rindex(b"\0\0\1\x67") + 8
     data[at : at + 3] = b"\xff" * 3  # a parameter set with which its keyframe fails
     (garbled := tmp_path / "garbled.h264").write_bytes(data)
+    counts.scanned_packets.clear()
     assert len(saved_index_of(garbled).attrs["videoarray"]["header"]["preambles"]) > 1
+    assert len(counts.scanned_packets) < 2 * FRAMES
+    assert len(va.VideoArray(joined("h264", "none", "709"))) == 2 * FRAMES < len(counts.scanned_packets)
 
 
 @pytest.mark.parametrize(("later", "scans"), [("none", 1), ("709", 2)])

@@ -13,8 +13,8 @@ from videoarray._io.place import Place
 from videoarray._io.source import Source
 from videoarray._model.options import Pixels
 from videoarray._pixels import convert
-from videoarray._pixels.misconverted import was_converted_wrongly
 from videoarray._scanning.scan import scan
+from videoarray._scanning.upgrade import was_converted_wrongly
 
 FORMATS = (None, "rgb24", "bgr24", "rgba", "rgb48", "gray", "gray16", "luma")
 # The weights of red and blue, by the matrix's number in H.273. Untagged is BT.601.

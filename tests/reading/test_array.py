@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 
 import videoarray as va
-from videoarray._scanning.playback import Playback
 
 
 def test_shape_times_and_facts(clip, truth):
@@ -87,11 +86,9 @@ def test_closing_frees_decoders_and_leaves_it_readable(long_gops, counts):
     assert len(counts.seeks) == 2
 
 
-def test_opening_decodes_a_few_packets(long_gops, monkeypatch, counts):
-    fed, feed = [], Playback.feed
-    monkeypatch.setattr(Playback, "feed", lambda self, row: (fed.append(row), feed(self, row)))
+def test_opening_decodes_a_few_packets(long_gops, counts):
     va.imread(long_gops)
-    assert 0 < len(fed) <= 6 and not counts.packets
+    assert 0 < len(counts.scanned_packets) <= 6 and not counts.packets
 
 
 def test_a_read_that_cannot_fit_fails_at_once_with_the_numbers(clip, counts):

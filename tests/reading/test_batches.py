@@ -4,12 +4,12 @@ import tracemalloc
 
 import clips
 import dask
+import hooks
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import videoarray as va
-from videoarray._decoding.pool import IDLE
 
 
 def numbers(video, *args, **options):
@@ -75,7 +75,7 @@ def test_a_shuffled_epoch_has_each_item_once_for_under_two_passes(clip, counts, 
     video, epochs = va.VideoArray(clip), []
     plain = np.concatenate(numbers(video, **options))
     for threads, seed in ((1, 0), (4, 0), (4, 1)):
-        IDLE.clear(), counts.packets.clear()
+        hooks.forget_decoders(), counts.packets.clear()
         with dask.config.set({"videoarray.threads": threads, "videoarray.shuffle-buffer": buffer}):
             epochs.append(np.concatenate(numbers(video, shuffle=True, seed=seed, **options)).tolist())
         assert len(counts.packets) < 2 * 120 and sorted(epochs[-1]) == plain.tolist()

@@ -4,18 +4,15 @@ import itertools
 import os
 import subprocess
 import sys
-import threading
 
 import clips
 import dask
+import hooks
 import numpy as np
 import pytest
 
 import videoarray as va
-from videoarray._decoding.decoder import Decoder
 from videoarray._reading.iteration import read_runs
-from videoarray._runtime import limits
-from videoarray._runtime.look_ahead import LookAhead
 
 FRAME_BYTES = 48 * 64 * 3
 
@@ -24,26 +21,6 @@ FRAME_BYTES = 48 * 64 * 3
 def two_threads():
     with dask.config.set({"videoarray.threads": 2}):
         yield
-
-
-@pytest.fixture
-def decoder_threads(monkeypatch):
-    """For each packet decoded, how many threads its decoder has."""
-    seen, decode = [], Decoder.decode
-
-    def noting(decoder, packet):
-        seen.extend([decoder.threads] * (packet is not None))
-        return decode(decoder, packet)
-
-    monkeypatch.setattr(Decoder, "decode", noting)
-    return seen
-
-
-def settle():
-    for thread in threading.enumerate():
-        if thread.name == "videoarray":
-            thread.join(30)
-            assert not thread.is_alive()
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3, 8])
@@ -60,24 +37,24 @@ def test_each_frame_comes_once_in_order_and_is_the_users_own(long_gops, counts, 
     ("cores", "room", "expected"), [(2, 200 * FRAME_BYTES, 1), (2, 199 * FRAME_BYTES, 2), (64, 0, 2)]
 )
 def test_a_gop_has_a_core_of_its_own_if_it_fits_and_else_the_decoder_has_threads(
-    long_gops, decoder_threads, monkeypatch, cores, room, expected
+    long_gops, counts, monkeypatch, cores, room, expected
 ):
-    monkeypatch.setattr(limits, "all_cores", lambda: cores)
+    hooks.set_cores(monkeypatch, cores)
     with dask.config.set({"videoarray.look-ahead": room}):
         assert clips.numbers_of(va.VideoArray(long_gops)) == list(range(600))
-    assert set(decoder_threads) == {expected}
+    assert set(counts.packets) == {expected}
 
 
 @pytest.mark.parametrize(("codec", "expected"), [("libx264", 8), ("ffv1", 2)])
 def test_a_lone_decoder_gets_spare_threads_only_if_they_each_take_a_picture(
-    tmp_path, decoder_threads, monkeypatch, codec, expected
+    tmp_path, counts, monkeypatch, codec, expected
 ):
     video = va.VideoArray(clips.write(tmp_path / "a.mkv", 6, codec, size=(240, 320)))
-    monkeypatch.setattr(limits, "all_cores", lambda: 2)
-    decoder_threads.clear()
+    hooks.set_cores(monkeypatch, 2)
+    counts.packets.clear()
     with dask.config.set({"videoarray.threads": None}):
         assert clips.numbers_of([video[0], video[1]]) == [0, 1]
-    assert set(decoder_threads) == {expected}
+    assert set(counts.packets) == {expected}
 
 
 def test_a_decoder_without_threads_gets_a_second_run_that_fits_only_in_part(tmp_path, counts):
@@ -98,45 +75,9 @@ def test_a_paused_iterator_stops_when_its_room_is_full(long_gops, tmp_path, coun
     with dask.config.set({"videoarray.look-ahead": 200 * FRAME_BYTES}):
         frames = iter(video)
         assert clips.numbers_of(itertools.islice(frames, 500)) == list(range(500))
-    settle()
+    hooks.wait_for_reading_ahead()
     assert 500 < len(counts.packets) <= 500 + 200 + 4 * 32
     assert clips.numbers_of(frames) == [number % 600 for number in range(500, 3000)]
-
-
-def test_streams_run_side_by_side():
-    second_began = threading.Event()
-
-    def first():
-        yield second_began.wait(30)
-
-    def second():
-        second_began.set()
-        yield "second"
-
-    assert list(LookAhead([first(), iter(()), second()], threads=2, most_items=8)) == [True, "second"]
-
-
-def test_a_slow_caller_is_not_given_all_the_room(monkeypatch):
-    monkeypatch.setattr("videoarray._runtime.look_ahead.LINGER_SECONDS", 0)
-    made = []
-    streams = ((made.append(None) or n for n in range(k, k + 500)) for k in range(0, 5000, 500))
-    for number in LookAhead(streams, threads=2, most_items=1000):
-        settle()
-        assert len(made) - number < 50
-        if number == 1200:
-            break
-
-
-def test_a_failure_comes_in_its_turn_and_ends_the_work():
-    def failing():
-        yield 100
-        raise OSError("lost")
-
-    items = iter(LookAhead([iter(range(100)), failing(), itertools.count(101)], threads=3, most_items=500))
-    assert list(itertools.islice(items, 101)) == list(range(101))
-    with pytest.raises(OSError, match="lost"):
-        next(items)
-    settle()
 
 
 def test_errors_raise_gives_every_frame_before_the_damage(long_gops, tmp_path):

@@ -8,6 +8,7 @@ import warnings
 
 import clips
 import dask
+import hooks
 import numpy as np
 import pandas as pd
 import pytest
@@ -15,9 +16,7 @@ import xarray as xr
 from numpy.testing import assert_array_equal
 
 import videoarray as va
-from videoarray._apps.cli import main
 from videoarray._apps.napari_reader import read_layers
-from videoarray._decoding.pool import IDLE
 
 
 @pytest.fixture
@@ -108,20 +107,20 @@ def test_an_unknown_time_span_has_no_frame(clip):
 def test_the_commands_report_every_file_and_go_on(rig, capsys):
     (rig / "3.avi").touch()
     for flags, status, verdict in (([], 2, "unreadable"), (["--recover"], 1, "damaged")):
-        assert main(["check", str(rig), "--json", *flags]) == status
+        assert hooks.run_command(["check", str(rig), "--json", *flags]) == status
         (result,) = json.loads(capsys.readouterr().out)
         assert (result["status"], [file["status"] for file in result["files"]]) == (
             verdict,
             ["sound"] * 3 + ["unreadable"],
         )
-    assert main(["check", str(rig)]) == 2
+    assert hooks.run_command(["check", str(rig)]) == 2
     assert [line.split(": ")[1] for line in capsys.readouterr().out.splitlines()[1:]] == [
         "10 frames, no damage found"
     ] * 3 + ["unreadable"]
     with warnings.catch_warnings(action="default"):
-        assert main(["info", str(rig), "--recover"]) == 1
+        assert hooks.run_command(["info", str(rig), "--recover"]) == 1
     for command in ("index", "check"):
-        assert main([command, str(rig / "none*.avi"), str(rig / "0.avi")]) == 2
+        assert hooks.run_command([command, str(rig / "none*.avi"), str(rig / "0.avi")]) == 2
         assert "0.avi" in capsys.readouterr().out
 
 
@@ -272,7 +271,7 @@ def test_a_second_camera_lined_up_is_lazy(clip, long_gops, truth, counts):
     lined_up = second.to_dask()[
         second.frame_at(first.times, method="nearest", tolerance=0.03, missing="mask")
     ]
-    IDLE.clear(), counts.packets.clear()
+    hooks.forget_decoders(), counts.packets.clear()
     assert_array_equal(lined_up[168].compute(), truth[12])
     assert len(counts.packets) < 8 and lined_up[0].compute().mask.all()
 

@@ -4,13 +4,13 @@ import threading
 
 import clips
 import fsspec
+import hooks
 import numpy as np
 import probes
 import psutil
 import pytest
 
 import videoarray as va
-from videoarray._scanning import reuse
 
 LENGTHS = [7, 15, 1, 7, 7, 7, 7, 7, 7, 7, 4, 3]
 STARTS = np.cumsum([0, *LENGTHS]).tolist()
@@ -141,7 +141,7 @@ def test_a_thousand_segments_open_in_parallel_and_hold_few_handles(tmp_path, mon
     pair = [clips.write(tmp_path / f"{n}.avi", 2, "mpeg4", first=2 * n).read_bytes() for n in range(2)]
     for n in range(2, 1000):
         (tmp_path / f"{n}.avi").write_bytes(pair[n % 2])
-    process, real, together = psutil.Process(), reuse.scan, threading.Barrier(2, timeout=60)
+    process, together = psutil.Process(), threading.Barrier(2, timeout=60)
     handles = getattr(process, "num_fds", None) or process.num_handles
     before, seen = handles(), []
 
@@ -149,9 +149,8 @@ def test_a_thousand_segments_open_in_parallel_and_hold_few_handles(tmp_path, mon
         if source.place.basename in ("1.avi", "2.avi"):
             together.wait()
         seen.append(handles())
-        return real(source, stream)
 
-    monkeypatch.setattr(reuse, "scan", scan)
+    hooks.watch(monkeypatch, "scan", scan)
     video = va.VideoArray(tmp_path, index=False)
     for frame, pixels in enumerate(video):
         assert clips.number_of(pixels) == frame % 4

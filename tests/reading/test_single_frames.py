@@ -4,18 +4,18 @@ import threading
 
 import clips
 import dask.config
+import hooks
 import numpy as np
 import probes
 import pytest
+from hooks import AHEAD_BATCHES
 
 import videoarray as va
-from videoarray._reading import single_frames
-from videoarray._reading.single_frames import AHEAD_BATCHES
 
 
 @pytest.fixture(autouse=True)
 def two_threads_and_batches_of_one(monkeypatch):
-    monkeypatch.setattr(single_frames, "MOST_BATCH_FRAMES", 1)
+    hooks.set_batches_ahead_of_a_viewer(monkeypatch, 1)
     with dask.config.set({"videoarray.threads": 2}):
         yield
 
@@ -28,14 +28,13 @@ def open_video(request):
 @pytest.fixture
 def read_ahead(monkeypatch):
     """The frames that were decoded before they were asked for."""
-    frames, real = [], single_frames.RunReader
+    frames = []
 
-    def noting(reader, numbers, *args, **kwargs):
+    def note(reader, numbers, threads):
         if threading.current_thread().name == "videoarray":
             frames.extend(numbers)
-        return real(reader, numbers, *args, **kwargs)
 
-    monkeypatch.setattr(single_frames, "RunReader", noting)
+    hooks.watch(monkeypatch, "single frames", note)
     return frames
 
 
@@ -43,9 +42,7 @@ def show(data, frame):
     """The number in a frame, read as napari reads it, once any reading ahead is over."""
     with dask.config.set({"optimization.fuse.active": False}):
         number = clips.number_of(np.asarray(data[frame, :, :]))
-    for thread in threading.enumerate():
-        if thread.name == "videoarray":
-            thread.join()
+    hooks.wait_for_reading_ahead()
     return number
 
 
@@ -121,8 +118,7 @@ def test_a_frame_read_ahead_is_not_served_from_a_changed_file(tmp_path):
 
 
 def test_small_frames_are_read_ahead_in_batches_and_each_is_the_users_own(clip, truth, monkeypatch, counts):
-    monkeypatch.setattr(single_frames, "MOST_BATCH_FRAMES", 8)
-    monkeypatch.setattr(single_frames, "GROWTH_FRAMES", 1)
+    hooks.set_batches_ahead_of_a_viewer(monkeypatch, 8)
     video = va.VideoArray(clip)
     for number in (*range(20), 19, 21, 20, *range(21, 120)):
         probes.wait_for(lambda: not any(thread.name == "videoarray" for thread in threading.enumerate()))

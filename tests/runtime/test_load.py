@@ -16,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import clips
 import dask
+import hooks
 import numpy as np
 import psutil
 import pytest
@@ -23,8 +24,6 @@ from fsspec.implementations.http import HTTPFileSystem
 from servers import serve
 
 import videoarray as va
-from videoarray._decoding.decoder import Decoder
-from videoarray._scanning import reuse
 
 needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="fork is safe on Linux only")
 
@@ -199,15 +198,14 @@ def test_ctrl_c_ends_a_long_read_and_leaves_the_array_usable(
     clip, truth, tmp_path, monkeypatch, threads, read
 ):
     video = va.VideoArray(clips.remux(clip, tmp_path / "long.mp4", repeats=100))
-    decoded, decode = [], Decoder.decode
+    decoded = []
 
     def interrupting(*args):
         decoded.append(None)
         if len(decoded) == 100:
             signal.raise_signal(signal.SIGINT)
-        return decode(*args)
 
-    monkeypatch.setattr(Decoder, "decode", interrupting)
+    hooks.watch(monkeypatch, "packet", interrupting)
     with dask.config.set({"videoarray.threads": threads}), pytest.raises(KeyboardInterrupt):
         read(video)
     for thread in threading.enumerate():
@@ -229,15 +227,14 @@ def test_a_long_video_costs_its_index_and_no_more(tmp_path, counts):
 
 
 def test_opening_one_video_does_not_hold_up_another(clip, long_gops, monkeypatch):
-    scanning, go_on, scan = threading.Event(), threading.Event(), reuse.scan
+    scanning, go_on = threading.Event(), threading.Event()
 
     def slow_scan(source, stream):
         if source.place.url == str(long_gops):
             scanning.set()
             assert go_on.wait(30)
-        return scan(source, stream)
 
-    monkeypatch.setattr(reuse, "scan", slow_scan)
+    hooks.watch(monkeypatch, "scan", slow_scan)
     with ThreadPoolExecutor(1) as threads:
         slow = threads.submit(va.VideoArray, long_gops)
         scanning.wait()

@@ -5,13 +5,11 @@ import tracemalloc
 
 import clips
 import dask
+import hooks
 import psutil
 import pytest
 
 import videoarray as va
-from videoarray._decoding import pool
-from videoarray._decoding.decoder import Decoder
-from videoarray._runtime import limits
 
 CORES, FRAMES, LOOK_AHEAD = 64, 960, 2**24
 
@@ -44,18 +42,16 @@ def path(tmp_path_factory):
 
 @pytest.mark.parametrize("way", WAYS)
 def test_threads_memory_and_packets_stay_bounded(path, tmp_path, monkeypatch, counts, way):
-    for module in (limits, pool):
-        monkeypatch.setattr(module, "all_cores", lambda: CORES)
+    hooks.set_cores(monkeypatch, CORES)
     (work, most_frames), video, process = WAYS[way], va.VideoArray(path), psutil.Process()
     va.map_frames(corner, video, frames=[0], progress=False)  # for the imports
-    threads, decode, lock = [process.num_threads()], Decoder.decode, threading.Lock()
+    threads, lock = [process.num_threads()], threading.Lock()
 
     def watched(decoder, packet):
         with lock:
             threads.append(process.num_threads() if len(threads) % 16 == 0 else 0)
-        return decode(decoder, packet)
 
-    monkeypatch.setattr(Decoder, "decode", watched)
+    hooks.watch(monkeypatch, "packet", watched)
     counts.packets.clear(), tracemalloc.start()
     try:
         with dask.config.set({"videoarray.look-ahead": LOOK_AHEAD, "videoarray.shuffle-buffer": LOOK_AHEAD}):

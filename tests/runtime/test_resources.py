@@ -6,12 +6,13 @@ import sys
 
 import clips
 import dask
+import hooks
 import probes
 import pytest
 from distributed import Client
 
 import videoarray as va
-from videoarray._runtime import idle_pool, memory
+from videoarray._runtime import memory
 
 GIB = 2**30
 MANY_CORES = """
@@ -54,13 +55,11 @@ def test_only_the_latest_decoders_stay_warm(long_gops, tmp_path, counts, limits,
 
 
 def test_idle_decoders_expire(long_gops, monkeypatch, counts):
-    from videoarray._decoding.pool import IDLE
-
-    monkeypatch.setattr(idle_pool, "SWEEP_SECONDS", 0.01)
+    hooks.expire_promptly(monkeypatch)
     video = va.VideoArray(long_gops)
     with dask.config.set({"videoarray.idle-seconds": 0}):
         video[50]
-    probes.wait_for(lambda: not IDLE.items())
+    probes.wait_for(lambda: not hooks.idle_decoders())
     assert clips.number_of(video[51]) == 51 and len(counts.seeks) == 2
 
 

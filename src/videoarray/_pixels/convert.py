@@ -1,7 +1,8 @@
 """From a decoded picture to the array that the options ask for."""
 
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -14,7 +15,6 @@ from numpy.typing import NDArray
 from videoarray._model.errors import VideoError
 from videoarray._model.index import Header
 from videoarray._model.options import Pixels
-from videoarray._model.orientation import transpose_and_steps
 from videoarray._pixels import swscale, workarounds
 from videoarray._pixels.planes import first_plane
 from videoarray._runtime.forking import leak_in_children
@@ -238,3 +238,21 @@ def _to_full_range(luma: Array, out: Array | None) -> Array:
     gray += extra
     gray -= 2
     return gray
+
+
+def rotation_degrees(matrix: Sequence[int]) -> int:
+    """A display matrix's rotation, counterclockwise as FFmpeg reports it."""
+    if not matrix:
+        return 0
+    a, b, c, d = matrix
+    return -round(math.degrees(math.atan2(b / (math.hypot(b, d) or 1), a / (math.hypot(a, c) or 1))))
+
+
+def transpose_and_steps(matrix: Sequence[int]) -> tuple[bool, tuple[int, int]]:
+    """Quarter turns and mirrors as a transpose and steps. The matrix maps (x, y) to (ax + cy, bx + dy)."""
+    if not matrix or abs((rotation_degrees(matrix) + 45) % 90 - 45) > 1:
+        return False, (1, 1)
+    a, b, c, d = matrix
+    transpose = abs(b) > abs(a)
+    down, across = (b, c) if transpose else (d, a)
+    return transpose, (-1 if down < 0 else 1, -1 if across < 0 else 1)

@@ -19,7 +19,7 @@ from videoarray._model.identity import Identity, digest_of, token_of, version_of
 from videoarray._model.index import Ints
 from videoarray._model.lazy import cached_property
 from videoarray._model.options import Options
-from videoarray._model.orientation import rotation_degrees
+from videoarray._pixels.convert import rotation_degrees
 from videoarray._planning.chunks import Chunks, chunk_boundaries
 from videoarray._reading import packet_checksums, recovery
 from videoarray._reading.caching import open_cache

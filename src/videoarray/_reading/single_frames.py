@@ -24,12 +24,12 @@ MOST_VIDEOS = 4  # the cameras of one rig are played together
 
 def one_frame(reader: Reader, number: int, crop: Crop = ()) -> NDArray[Any]:
     """A frame as an array of the user's own, under the error policy."""
-    player = PLAYERS.take(lambda idle: next((p for p in idle if p.token == reader.token), None))
-    player = player or _Player(reader.token)
-    batch = player.batch_with(reader, number)
+    ahead = READ_AHEADS.take(lambda idle: next((one for one in idle if one.token == reader.token), None))
+    ahead = ahead or _ReadAhead(reader.token)
+    batch = ahead.batch_with(reader, number)
     row = number - int(batch.frames[0])
     pixels, batch.pixels[row] = batch.pixels[row], None
-    PLAYERS.put(player, lambda idle: idle[:-MOST_VIDEOS])
+    READ_AHEADS.put(ahead, lambda idle: idle[:-MOST_VIDEOS])
     if number in batch.damage:
         policy.apply(reader, {number: batch.damage[number]}, range(number, number + 1))
     return np.array(pixels[crop]) if crop else pixels
@@ -37,11 +37,13 @@ def one_frame(reader: Reader, number: int, crop: Crop = ()) -> NDArray[Any]:
 
 def release(reader: Reader) -> None:
     """Stop reading ahead, and wait until the decoder is back in the pool."""
-    while player := PLAYERS.take(lambda idle: next((p for p in idle if p.token == reader.token), None)):
-        player.stop()
+    while ahead := READ_AHEADS.take(
+        lambda idle: next((one for one in idle if one.token == reader.token), None)
+    ):
+        ahead.stop()
 
 
-class _Player:
+class _ReadAhead:
     """Follows one viewer's way through one video, and holds the frames that were read ahead for it."""
 
     def __init__(self, token: str) -> None:
@@ -86,4 +88,4 @@ def _following(reader: Reader, first: int, size: int, threads: int) -> Iterator[
         start += count
 
 
-PLAYERS: IdlePool[_Player] = IdlePool()
+READ_AHEADS: IdlePool[_ReadAhead] = IdlePool()

@@ -1,0 +1,123 @@
+"""The few private places that tests need: counters, the process's pools, and the number of cores.
+
+Tests use these and the public API, so that moving code changes this file and no test.
+"""
+
+import threading
+from types import SimpleNamespace
+
+from videoarray._apps.cli import main as run_command
+from videoarray._decoding import pool
+from videoarray._decoding.cursor import Cursor
+from videoarray._decoding.decoder import Decoder
+from videoarray._decoding.demuxer import Demuxer
+from videoarray._io import source
+from videoarray._io.place import Place
+from videoarray._io.remote.byte_cache import BYTE_CACHE
+from videoarray._pixels.convert import IDLE_SCALERS, Converter
+from videoarray._reading import policy, single_frames
+from videoarray._runtime import idle_pool, limits
+from videoarray._scanning import checksums, reuse
+from videoarray._scanning.playback import Playback
+from videoarray._stores import copies, user_cache
+
+__all__ = ["run_command"]
+
+AHEAD_BATCHES = single_frames.AHEAD_BATCHES  # that are read ahead of a viewer
+AHEAD_FRAMES = AHEAD_BATCHES * single_frames.MOST_BATCH_FRAMES
+EVENTS = {
+    "packet": (Decoder, "decode"),  # a read gives a decoder a packet, or None to drain it
+    "seek": (Cursor, "_start"),
+    "scan": (reuse, "scan"),
+    "scanned packet": (Playback, "feed"),  # a scan decodes a packet
+    "open": (Demuxer, "__init__"),  # FFmpeg opens a container
+    "read": (source.Source, "read"),
+    "conversion": (Converter, "__call__"),
+    "single frames": (single_frames, "RunReader"),  # frames are read for a viewer, or ahead of one
+}
+
+
+def watch(monkeypatch, event, before=None, after=None):
+    """At each of an event, call `before` with its arguments and `after` with its result."""
+    owner, name = EVENTS[event]
+    real = getattr(owner, name)
+
+    def watched(*args, **kwargs):
+        if before:
+            before(*args)
+        result = real(*args, **kwargs)
+        if after:
+            after(result)
+        return result
+
+    monkeypatch.setattr(owner, name, watched)
+
+
+def count(monkeypatch):
+    """Lists that grow by an item for each event in this process.
+
+    An item of `packets` is the number of threads of its decoder, and one of `bytes` is the size of a read.
+    """
+    seen = SimpleNamespace(packets=[], bytes=[])
+    watch(
+        monkeypatch, "packet", lambda decoder, packet: packet is None or seen.packets.append(decoder.threads)
+    )
+    watch(monkeypatch, "read", after=lambda data: seen.bytes.append(len(data)))
+    for event in ("seek", "scan", "scanned packet", "open", "conversion"):
+        setattr(seen, event.replace(" ", "_") + "s", log := [])
+        watch(monkeypatch, event, lambda *_, log=log: log.append(None))
+    return seen
+
+
+def reset_process(monkeypatch, cache_folder):
+    """Leave nothing warm, and use another folder as the user's cache."""
+    monkeypatch.setattr(user_cache, "folder", lambda: Place(str(cache_folder), True))
+    for ahead in single_frames.READ_AHEADS.items():
+        ahead.stop()
+    for kept in (single_frames.READ_AHEADS, pool.IDLE, IDLE_SCALERS, BYTE_CACHE):
+        kept.clear()
+    policy._said.cache_clear()
+
+
+def forget_decoders():
+    pool.IDLE.clear()
+
+
+def forget_bytes():
+    """Drop what was fetched from remote files."""
+    BYTE_CACHE.clear()
+
+
+def idle_decoders():
+    return len(pool.IDLE.items())
+
+
+def wait_for_reading_ahead():
+    for thread in threading.enumerate():
+        if thread.name == "videoarray":
+            thread.join(30)
+            assert not thread.is_alive()
+
+
+def set_cores(monkeypatch, cores):
+    for module in (limits, pool):
+        monkeypatch.setattr(module, "all_cores", lambda: cores)
+
+
+def set_batches_ahead_of_a_viewer(monkeypatch, frames):
+    """Make each batch that is read ahead this long, as soon as it may be."""
+    monkeypatch.setattr(single_frames, "MOST_BATCH_FRAMES", frames)
+    monkeypatch.setattr(single_frames, "GROWTH_FRAMES", 1)
+
+
+def expire_promptly(monkeypatch):
+    monkeypatch.setattr(idle_pool, "SWEEP_SECONDS", 0.01)
+
+
+def save_every_index(monkeypatch):
+    monkeypatch.setattr(reuse, "FEW_PACKETS", 0)
+
+
+def treat_files_as_large(monkeypatch):
+    for module in (source, reuse, checksums, copies):
+        monkeypatch.setattr(module, "SMALL_BYTES", 2 * source.SAMPLE_BYTES)
