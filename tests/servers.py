@@ -83,7 +83,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         server, name = self.server, unquote(urlsplit(self.path).path).lstrip("/")
-        path = server.folder / name
+        path = server.folder / name / ("index.html" if name.endswith("/") else "")
         found = ".." not in name.split("/") and path.is_file()
         size = path.stat().st_size if found else 0
         asked = server.ranges and re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))

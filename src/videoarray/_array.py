@@ -46,7 +46,7 @@ class VideoArray:
     ----------
     source : str, Path or list of them
         A path or an fsspec URL. A list, a glob or a folder gives segments joined along time, globs and
-        folders in natural order.
+        folders in the order of the counter or date in their names; ValueError if the names show none.
     format : {None, "rgb24", "bgr24", "rgba", "rgb48", "gray", "gray16", "luma"}
         None gives a gray file's values unchanged, and ``"rgb24"`` for all else. ``"luma"`` is the stored Y
         plane at its own depth, with no conversion.

@@ -88,20 +88,20 @@ def test_a_replaced_grown_or_new_file_is_seen_as_it_is(tmp_path, kind):
         os.utime(clips.write(tmp_path / name, frames, "rawvideo", first=first), (10**9 + first,) * 2)
 
     with HOSTS[kind](tmp_path) as host:
-        write("a.y4m", 9, 0)
-        video = va.VideoArray(f"{host.root}/a.y4m", storage_options=host.options)
-        write("a.y4m", 9, 500)
+        write("0.y4m", 9, 0)
+        video = va.VideoArray(f"{host.root}/0.y4m", storage_options=host.options)
+        write("0.y4m", 9, 500)
         go_cold()
         with pytest.raises(va.VideoError, match="changed after it was opened"):
             video[5]
         assert video._video.contents[0].version
-        write("a.y4m", 12, 100), write("b.y4m", 3, 112)
-        assert clips.numbers_of(va.VideoArray(f"{host.root}/a.y4m", storage_options=host.options)) == list(
+        write("0.y4m", 12, 100), write("1.y4m", 3, 112)
+        assert clips.numbers_of(va.VideoArray(f"{host.root}/0.y4m", storage_options=host.options)) == list(
             range(100, 112)
         )
         both = va.VideoArray(f"{host.root}/*.y4m", storage_options=host.options)
         assert clips.numbers_of(both) == list(range(100, 115))
-        assert both.segments[1].source == f"{host.root.replace('me:secret@', '')}/b.y4m"
+        assert both.segments[1].source == f"{host.root.replace('me:secret@', '')}/1.y4m"
 
 
 @pytest.mark.parametrize("kind", ["ftp", "sftp"])

@@ -505,7 +505,7 @@ def test_video_index_and_cache_on_s3(s3, truth, counts):
 
 
 def test_folders_globs_and_chains_on_s3(s3, tmp_path):
-    for number, first in ((2, 0), (10, 6)):
+    for number, first in ((9, 0), (10, 6)):
         s3.filesystem.pipe_file(
             f"{s3.root}/rig/{number}.mkv", clips.write(tmp_path / "a.mkv", 6, first=first).read_bytes()
         )

@@ -3,7 +3,6 @@
 import datetime
 import json
 import pickle
-import shutil
 import warnings
 
 import clips
@@ -88,6 +87,7 @@ def test_a_missing_or_short_segment_is_not_taken_for_a_surplus_at_the_end(rig):
     with pytest.raises(ValueError, match=r"1\.avi has 6 frames where others have 10"):
         va.VideoArray(rig, timestamps=range(30), recover=True)
     (rig / "1.avi").unlink()
+    rig = [rig / "0.avi", rig / "2.avi"]
     with pytest.raises(ValueError, match=r"missing after .*0\.avi"):
         va.VideoArray(rig, timestamps=range(30), recover=True)
     with pytest.warns(va.DecodeWarning, match="last 1 of 21"):
@@ -122,41 +122,6 @@ def test_the_commands_report_every_file_and_go_on(rig, capsys):
     for command in ("index", "check"):
         assert hooks.run_command([command, str(rig / "none*.avi"), str(rig / "0.avi")]) == 2
         assert "0.avi" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize(
-    ("names", "glob"),
-    [
-        ("GH011552.MP4 GH011553.MP4 GH021552.MP4", "GH??1552.MP4"),
-        ("GOPR0007.MP4 GP010007.MP4 GOPR0008.MP4", "G???0007.MP4"),
-        ("cam1_0.mp4 cam1_1.mp4 cam2_0.mp4 cam2_1.mp4", "cam1_*.mp4"),
-        ("0_left.mp4 0_right.mp4 1_left.mp4", "*_left.mp4"),
-        ("cam1_10_00.mp4 cam1_11_00.mp4 cam2_10_01.mp4 cam2_11_01.mp4", "cam1_*_*.mp4"),
-        ("cam1.mp4 cam2.mp4", "cam1.mp4"),
-        ("GH011552.MP4 GH021552.MP4", None),
-        ("msCam1.mp4 msCam2.mp4 msCam10.mp4", None),
-        ("cam1_0.mp4 cam1_1.mp4", None),
-        ("2024-01-31_23-00.mp4 2024-02-01_00-00.mp4", None),
-        ("start.mp4 rest.mp4", None),
-    ],
-)
-def test_names_that_show_several_recordings(clip, tmp_path, names, glob):
-    for name in names.split():
-        shutil.copy(clip, tmp_path / name)
-    with warnings.catch_warnings(record=True, action="always") as said:
-        va.VideoArray(tmp_path)
-        va.VideoArray(tmp_path / (glob or "*"))
-    assert [str(warning.message).endswith(f"glob {tmp_path / glob}") for warning in said] == [True] * bool(
-        glob
-    )
-
-
-def test_a_list_in_alphabetical_order_is_kept_with_a_warning(rig):
-    (rig / "0.avi").rename(rig / "10.avi")
-    with pytest.warns(UserWarning, match=r"10\.avi before .*2\.avi"):
-        assert clips.number_of(va.VideoArray(sorted(rig.iterdir()))[10]) == 0
-    with warnings.catch_warnings(action="error"):
-        va.VideoArray([rig / "2.avi", rig / "1.avi"])
 
 
 def test_rarer_kinds_are_found_only_where_no_usual_one_is(rig):

@@ -1,19 +1,21 @@
 """Turn what the user passed as a source into a list of files."""
 
+import contextlib
 import errno
 import glob
 import io
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any
+from urllib.parse import unquote
 
-from videoarray._io import orders
+from videoarray._io import listing, series
+from videoarray._io.listing import Entry
 from videoarray._io.place import Place
-from videoarray._io.remote import ranges
 from videoarray._model.identity import digest_of
 from videoarray._model.options import PathLike
-from videoarray._runtime.log import warn_at_caller
+from videoarray._model.wording import printable
 
 OneSource = PathLike | bytes | bytearray | memoryview | IO[bytes]
 Sources = OneSource | Iterable[OneSource]
@@ -31,28 +33,28 @@ RARE_EXTENSIONS = tuple(
     ".smk .swf .tod .trp .vc1 .vvc .wtv .xvid".split()
 )
 ANIMATION_EXTENSIONS = (".apng", ".gif")
+MOST_NAMED = 8  # files in a message
 
 
 def find_segments(source: Sources, storage_options: Mapping[str, Any]) -> list[Place]:
-    """The files of one video, with a warning if their order is doubtful."""
-    found = _find(source, storage_options)
-    for doubt in filter(None, [orders.alphabetical(found), *map(orders.interleaved, found)]):
-        warn_at_caller(doubt, UserWarning)
-    return [place for places in found for place in places]
+    """The files of one recording, in order. Raises ValueError where their names leave that in doubt."""
+    items = _items(source, storage_options)
+    _refuse_text_order(items)
+    return [place for item in items for place in _segments(item)]
 
 
 def find_files(source: Sources, storage_options: Mapping[str, Any]) -> list[Place]:
-    """The files of one video, whatever their order."""
-    return [place for places in _find(source, storage_options) for place in places]
+    """The files that a source names, whether or not they are one recording."""
+    return [entry.place for item in _items(source, storage_options) for entry in _expand(item)[1]]
 
 
 def find_videos(source: Sources, storage_options: Mapping[str, Any]) -> list[Place]:
     """Videos of every kind that stand alone. A broken link or a missing item of a list is one too."""
-    return [place for places in _find(source, storage_options, apart=True) for place in places]
+    items = _items(source, storage_options)
+    return [entry.place for item in items for entry in _expand(item, True, len(items) > 1)[1]]
 
 
-def _find(source: Sources, storage_options: Mapping[str, Any], apart: bool = False) -> list[list[Place]]:
-    """What each item of the source stands for."""
+def _items(source: Sources, storage_options: Mapping[str, Any]) -> list[Place]:
     one = isinstance(source, str | os.PathLike) or _is_content(source) or not isinstance(source, Iterable)
     items: list[Any] = [source] if one else list(source)  # type: ignore[arg-type]
     if not items:
@@ -65,12 +67,7 @@ def _find(source: Sources, storage_options: Mapping[str, Any], apart: bool = Fal
             )
         if isinstance(item, str | os.PathLike) and not os.fspath(item):
             raise FileNotFoundError("the path of the video is empty")
-    return [
-        [_in_memory(item)]
-        if _is_content(item)
-        else _expand(Place.parse(item, storage_options), apart, len(items) > 1)
-        for item in items
-    ]
+    return [_in_memory(item) if _is_content(item) else Place.parse(item, storage_options) for item in items]
 
 
 def _is_content(source: object) -> bool:
@@ -97,98 +94,109 @@ def _in_memory(source: Any) -> Place:
     return Place(f"bytes://{digest[:12]}/{basename}".rstrip("/"), False, origin, digest, data)
 
 
-def _expand(place: Place, apart: bool, is_one_of_many: bool) -> list[Place]:
-    found = _expand_local(place, apart) if place.local else _expand_remote(place, apart)
-    if not found and apart and is_one_of_many:
-        return [place]
-    if not found:
+def _expand(place: Place, apart: bool = False, may_be_absent: bool = False) -> tuple[Place, list[Entry]]:
+    """The folder that was searched, and the files that one item of a source stands for, in natural order."""
+    itself = place, [Entry("", place, "file")]
+    if place.holder is not None:
+        return itself
+    if pattern := listing.split_glob(place):
+        root, found = pattern[0], listing.matches(*pattern)
+        found = _videos_among(found, apart) or found  # ``rig/*`` also matches a CSV of times
+    elif listing.is_folder(place, bool(_videos_among(itself[1], apart))):
+        root, found = place, _videos_among(listing.matches(place, ["*"]), apart)
+    else:
+        return itself
+    if not found and not may_be_absent:
         problem = "No video file in this folder or matching this pattern"
         raise FileNotFoundError(errno.ENOENT, problem, place.name)
-    return sorted(found, key=orders.natural_key)
+    return (root, series.natural_order(found, lambda entry: entry.name)) if found else itself
 
 
-def _expand_local(place: Place, apart: bool) -> list[Place]:
-    def is_file(path: str) -> bool:
-        return os.path.isfile(path) or (apart and not os.path.exists(path))
-
-    if os.path.isdir(place.url):
-        paths = [(place / name).url for name in os.listdir(place.url)]
-        return [Place(path, True) for path in _videos_among(paths, apart, is_file)]
-    if os.path.lexists(place.url) or not glob.has_magic(place.url):
-        return [place]
-    root = os.path.dirname(place.url)
-    while not os.path.isdir(root):  # brackets in the name of an existing folder are no pattern
-        root = os.path.dirname(root)
-    matches = glob.glob(os.path.relpath(place.url, root), root_dir=root, recursive=True)
-    paths = [path for match in matches if is_file(path := os.path.join(root, match))]
-    return [Place(path, True) for path in _prefer_videos(paths, apart)]
-
-
-def _expand_remote(place: Place, apart: bool) -> list[Place]:
-    path = place.connect()[1]
-    web = re.search(r"https?://", place.url.split("::")[-1]) and path.startswith("http")
-    pattern = "*" in path.split("?")[0] if web else glob.has_magic(path)
-
-    def ask(method: str, **how: Any) -> Any:
-        def afresh(filesystem: Any, path: str) -> Any:
-            filesystem.invalidate_cache()
-            return getattr(filesystem, method)(path, **how)
-
-        return place.call(afresh)
-
-    if pattern and not ask("isfile"):
-        paths = _prefer_videos(
-            [name for name, info in ask("glob", detail=True).items() if info["type"] == "file"], apart
-        )
-    elif (
-        _is_web_folder(place)
-        if web
-        else place.name.endswith("/") or (not _videos_among([path], apart) and ask("isdir"))
-    ):
-        paths = _videos_among([info["name"] for info in ask("ls", detail=True)], apart)
-    else:
-        return [place]
-    return [_sibling(place, found) for found in paths]
-
-
-def _is_web_folder(place: Place) -> bool:
-    """A URL that ends in a slash may also lead to a file, as an archive's download links do."""
-    if not place.name.endswith("/"):
-        return False
-    return (
-        ranges.begin(Place.parse(place.url.split("::")[-1], _by_protocol(place)), 64)
-        .data.lstrip(b"\xef\xbb\xbf \t\r\n")
-        .startswith(b"<")
-    )
-
-
-def _by_protocol(place: Place) -> Mapping[str, Any]:
-    return {
-        key: value
-        for key, value in place.options.items()
-        if "::" not in place.url or key in ("http", "https")
-    }
-
-
-def _sibling(place: Place, path: str) -> Place:
-    protocol = place.url.split("://")[0].rsplit("::")[-1]
-    if protocol in ("ftp", "sftp", "ssh", "smb", "hdfs", "webhdfs"):  # their paths leave out the host
-        return place.edited(lambda old: old.split("/")[0] + path)
-    if protocol in ("abfs", "abfss", "az") and "@" in place.name:  # its paths leave out the account
-        return place.edited(lambda old: f"{old.split('/')[0]}/{path.partition('/')[2]}")
-    return place.edited(lambda _: path.split("://")[-1])
-
-
-def _prefer_videos(paths: list[str], apart: bool) -> list[str]:
-    """The videos among the paths, if there are any: a pattern like ``rig/*`` also matches a CSV of times."""
-    return _videos_among(paths, apart) or paths
-
-
-def _videos_among(paths: list[str], apart: bool, is_file: Callable[[str], bool] = bool) -> list[str]:
+def _videos_among(entries: list[Entry], apart: bool) -> list[Entry]:
     """Those of the commonest kinds that are there, or of all kinds if the videos stand `apart`."""
-    shown = [path for path in paths if not os.path.basename(path).startswith(".")]
     kinds = [VIDEO_EXTENSIONS, RARE_EXTENSIONS, ANIMATION_EXTENSIONS]
     for extensions in [sum(kinds, ())] if apart else kinds:
-        if found := [path for path in shown if path.lower().endswith(extensions) and is_file(path)]:
+        if found := [entry for entry in entries if entry.place.basename.lower().endswith(extensions)]:
             return found
     return []
+
+
+def _segments(item: Place) -> list[Place]:
+    root, entries = _expand(item)
+    places = {entry.name: entry.place for entry in entries}
+    if links := [entry.name for entry in entries if entry.kind == "dangling link"]:
+        problem = f"{item}: these are links to nothing: {_some(links)}. Mend or remove them"
+        if others := [place for name, place in places.items() if name not in links]:
+            problem += f". To join the others all the same, pass {_as_list(others)}"
+        raise ValueError(printable(problem))
+    try:
+        return [places[name] for name in series.in_order(list(places))]
+    except series.NotOneRecording as refusal:
+        kept = {name: places[name] for name in refusal.kept}
+        part = "them" if len(kept) == len(places) else f"{len(kept)} of the {len(places)} files"
+        raise ValueError(
+            printable(
+                f"{item} is not one recording by its names: {refusal.reason}: {_some(refusal.odd)}. A list "
+                f"is joined as given, and map_videos takes separate videos. To open {part}, pass "
+                + (_as_glob(root, kept) or _as_list(list(kept.values())))
+            )
+        ) from None
+
+
+def _refuse_text_order(items: list[Place]) -> None:
+    # An open file is known by its path.
+    places = [Place(item.options["path"], True) if item.holder and item.options else item for item in items]
+    if len(places) < 2 or any(place.holder is not None for place in places):
+        return
+    names = [place.name.replace(os.sep, "/") if place.local else unquote(place.name) for place in places]
+    if (mended := series.mended_order(names)) != names:
+        by_name = dict(zip(names, places, strict=True))
+        early, late = next((by_name[a], by_name[b]) for a, b in zip(names, mended, strict=True) if a != b)
+        raise ValueError(
+            printable(
+                f"The list is sorted as text, with {early} before {late}. For the order of the numbers, pass "
+                + _as_list([by_name[name] for name in mended])
+            )
+        )
+
+
+def _some(names: Sequence[str]) -> str:
+    more = len(names) - MOST_NAMED
+    return ", ".join(names[:MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
+
+
+def _as_glob(root: Place, kept: dict[str, Place]) -> str | None:
+    """A glob, in Python's syntax, that has been tried and gives just these files."""
+    if len(kept) == 1:
+        return repr(next(iter(kept.values())).name)
+    for pattern in _globs(list(kept)):
+        found = _expand(root / pattern, may_be_absent=True)[1]
+        if {entry.place.name for entry in found} == {place.name for place in kept.values()}:
+            with contextlib.suppress(series.NotOneRecording):
+                series.in_order([entry.name for entry in found])
+                return repr((root / pattern).name)
+    return None
+
+
+def _globs(names: list[str]) -> Iterator[str]:
+    """Globs that match all the names, the plainest first."""
+    pieces = [re.split(r"(\d+)", name) for name in names]
+    if len(set(map(len, pieces))) == 1:
+        for wildcard in ("*", "[0-9]*", "*[0-9]"):
+            columns = zip(*pieces, strict=True)
+            yield "".join(glob.escape(own[0]) if len(set(own)) == 1 else wildcard for own in columns)
+    if len(set(map(len, names))) == 1:
+        letters = ["".join(sorted(set(own))) for own in zip(*names, strict=True)]
+        yield "".join(glob.escape(own) if len(own) == 1 else "?" for own in letters)
+        yield "".join(glob.escape(own) if len(own) == 1 else f"[{own}]" for own in letters)
+
+
+def _as_list(places: list[Place]) -> str:
+    """Python's expression for a list of the places, kept short where they count by one."""
+    names = [place.name for place in places]
+    start = os.path.commonprefix(names).rstrip("0123456789")  # noqa: RUF071
+    if len(names) > MOST_NAMED and (parts := re.fullmatch(r"(\d+)(.*)", names[0][len(start) :])):
+        numbers = range(int(parts[1]), int(parts[1]) + len(names))
+        if names == [start + str(n).zfill(len(parts[1])) + parts[2] for n in numbers]:
+            return f"[{start!r} + str(n).zfill({len(parts[1])}) + {parts[2]!r} for n in {numbers}]"
+    return repr(names)

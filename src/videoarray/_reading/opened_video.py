@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
 
+import av
 import numpy as np
+from av.video.reformatter import ColorRange
 from numpy.typing import NDArray
 
 from videoarray._decoding import alpha
@@ -16,7 +18,7 @@ from videoarray._model import timeline
 from videoarray._model.errors import VideoError
 from videoarray._model.facts import Info
 from videoarray._model.identity import Identity, digest_of, token_of, version_of
-from videoarray._model.index import Ints
+from videoarray._model.index import Header, Ints
 from videoarray._model.lazy import cached_property
 from videoarray._model.options import Options
 from videoarray._pixels.convert import rotation_degrees
@@ -201,6 +203,23 @@ class Video:
                     f"{first.shape} {first.dtype}. Leave it out, or pass height=, width= and format= to make "
                     "them alike."
                 )
+        levels = [_levels(index.header) for index in self.indexes] if first.plane_only else []
+        for place, own_levels in zip(self.places, levels, strict=False):
+            if own_levels != levels[0]:
+                raise VideoError(
+                    f"{place}: its levels are {own_levels}, but those of {self.places[0]} are {levels[0]}. "
+                    "Leave it out, or pass format='gray16' to put them on one scale."
+                )
+
+
+def _levels(header: Header) -> str:
+    """The scale of the values in a stream's first plane, in words."""
+    stored = av.VideoFormat(header.pixel_format)
+    is_full = header.decoder_settings.get("color_range") == ColorRange.JPEG
+    is_limited = (
+        stored.name.startswith(("yuv", "yuy", "uyv", "nv")) and "yuvj" not in stored.name and not is_full
+    )
+    return f"{stored.components[0].bits} bits of {'limited' if is_limited else 'full'} range"
 
 
 def _open_all(places: Sequence[Place], options: Options, in_bulk: bool) -> list[Stream | VideoError]:

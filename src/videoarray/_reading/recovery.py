@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from videoarray._decoding.stream import Stream
-from videoarray._io import orders
+from videoarray._io import series
 from videoarray._model.errors import VideoError
 from videoarray._model.index import Floats
 from videoarray._model.wording import frame_ranges
@@ -70,7 +70,8 @@ def _hole(streams: Sequence[Stream], surplus: int) -> str | None:
             return f"{stream.source.place} is cut short"
         if is_full_length_known and 0 < full - length <= surplus:
             return f"{stream.source.place} has {length} frames where others have {full}"
-    if inner and surplus >= min(lengths[:-1]) and (last := orders.skipped([s.source.place for s in streams])):
+    names = [str(stream.source.place) for stream in streams]
+    if inner and surplus >= min(lengths[:-1]) and (last := series.missing_after(names)):
         return f"a file seems to be missing after {last}"
     return None
 
