@@ -155,3 +155,9 @@ def test_an_unknown_codec_is_named_by_its_tag(suffix, tmp_path):
     path.write_bytes(path.read_bytes().replace(b"cvid", b"Y16 "))
     with pytest.raises(va.VideoError, match="its tag is 'Y16 '"):
         va.VideoArray(path)
+
+
+def test_a_tag_that_is_not_utf_8_is_still_text(tmp_path):
+    data = clips.write(tmp_path / "a.avi", 2, "mpeg4").read_bytes()
+    tags = va.VideoArray(data.replace(b"Lavf", b"caf\xe9")).info.tags
+    assert [tag[:4] for tag in tags.values()] == ["caf\ufffd"]

@@ -45,7 +45,7 @@ def settings_of(context: Any) -> Settings:
     try:
         tag = context.codec_tag
     except UnicodeDecodeError as error:
-        tag = error.object.decode("latin-1")
+        tag = error.object.decode(errors="replace")
     return {**settings, "codec_tag": tag}
 
 

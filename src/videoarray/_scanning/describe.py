@@ -77,4 +77,5 @@ def _fraction(value: Any) -> Fraction:
 
 
 def _text(tag: str) -> str:
-    return tag[:LONGEST_TAG].encode(errors="replace").decode()
+    """PyAV 19 hands over the bytes that are not UTF-8 as surrogates."""
+    return tag[:LONGEST_TAG].encode(errors="surrogateescape").decode(errors="replace")

@@ -11,6 +11,7 @@ from videoarray._decoding.demuxer import Demuxer, SourceFile
 from videoarray._io.source import Source
 from videoarray._model.errors import VideoError
 from videoarray._runtime.limits import limit
+from videoarray._scanning import tiff
 
 # FFmpeg would draw the first kind as pictures of text, and follow the second to other files.
 TEXT_FORMATS = ("tty", "bin", "xbin", "adf", "idf")
@@ -25,6 +26,7 @@ def open_demuxer(file: SourceFile, **options: str) -> Demuxer:
         raise VideoError(f"{source.place}: the file is empty. Check that the recording or the copy finished.")
     if any(mark in source.read(0, 256) for mark in LIST_MARKS[:3]) or source.read(0, 4) in LIST_MARKS:
         raise _not_a_video(source, "a playlist or a script that names other files")
+    tiff.refuse_if_misread(source)
     try:
         demuxer = Demuxer(file, max_pixels=str(PROBE_PIXELS), **options)
     except (av.FFmpegError, UnicodeDecodeError) as error:
@@ -82,7 +84,7 @@ def _tag(demuxer: Demuxer, stream: Any) -> str:
     else:
         formats = source.read(0, 2**16).split(b"strf")[1:] if container == "avi" else []
         tag = b"".join(bitmap[20:24] for bitmap in formats[stream.index : stream.index + 1])
-    return f" (its tag is {tag.decode('latin-1')!a})" if tag else ""
+    return f" (its tag is {tag.decode(errors='replace')!a})" if tag else ""
 
 
 def _claimed_size(demuxer: Demuxer, stream: Any) -> tuple[int, int]:

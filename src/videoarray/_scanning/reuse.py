@@ -14,7 +14,7 @@ from videoarray._model.index import Index
 from videoarray._model.options import Options
 from videoarray._planning.chunks import chunk_boundaries
 from videoarray._runtime.log import LOG
-from videoarray._scanning import checksums
+from videoarray._scanning import checksums, tiff
 from videoarray._scanning.prefetch import fetch_mp4_start
 from videoarray._scanning.scan import scan
 from videoarray._scanning.upgrade import upgraded
@@ -54,6 +54,8 @@ class _Search:
             else source.place.beside(options.index, options.storage_options)
         )
         for place, saved in self._found(given):
+            if saved.index.header.codec == "tiff":  # version 0.2.0 saved an index for any TIFF
+                tiff.refuse_if_misread(source)
             index: Index | None = saved.index
             is_current = saved.scanner_version == saved_index.SCANNER_VERSION
             if not (index := index if is_current else upgraded(source, saved.index, saved.scanner_version)):
