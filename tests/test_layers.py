@@ -6,7 +6,17 @@ import videoarray
 PACKAGE = Path(videoarray.__file__).parent
 LAYERS = (
     *("_model", "_legacy", "_runtime", "_bitstream", "_io", "_stores", "_planning", "_pixels", "_decoding"),
-    *("_scanning", "_reading", "_views", "_array", "_sample", "_footage", "_jobs", "_writing"),
+    *(
+        "_scanning",
+        "_reading",
+        "_expressions",
+        "_views",
+        "_array",
+        "_sample",
+        "_frame_source",
+        "_jobs",
+        "_writing",
+    ),
     *("_player", "__init__", "_apps"),
     "__main__",
 )

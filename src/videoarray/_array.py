@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from videoarray import _legacy
 from videoarray._decoding import pool
+from videoarray._expressions.nodes import Read
 from videoarray._io.finding import Sources, find_segments
 from videoarray._io.place import Place
 from videoarray._io.zarr_stores import travels
@@ -307,9 +308,10 @@ class VideoArray:
 
     def to_dask(self, chunks: int | str = "auto") -> "dask.array.Array":
         """The frames as a dask array. See `imread` for `chunks`."""
-        from videoarray._views import selections  # dask.array takes long to import
+        from videoarray._views.frame_array import array_of  # dask.array takes long to import
 
-        return selections.to_dask(self, self._video.reader, self._video.chunk_boundaries(chunks))
+        array: dask.array.Array = array_of(Read.of(self._video, self._video.chunk_boundaries(chunks), self))
+        return array
 
     def to_xarray(self, chunks: int | str = "auto") -> "xarray.DataArray":
         """A lazy DataArray on ``time``, ``y``, ``x`` and ``channel``, with a ``frame`` coordinate too."""

@@ -4,7 +4,6 @@ import pickle
 import subprocess
 import sys
 import time
-import weakref
 
 import clips
 import dask
@@ -16,7 +15,7 @@ from paper_pool import PaperPool
 
 import videoarray as va
 from videoarray._reading import arrays
-from videoarray._views import read_layer
+from videoarray._views import layers
 
 
 def test_it_is_a_dask_array_with_keyframe_chunks(clip, truth):
@@ -64,9 +63,11 @@ def test_a_list_decodes_each_gop_once_though_it_is_split(long_gops, counts):
 def test_one_frame_is_one_task_however_many_chunks(clip, tmp_path, monkeypatch):
     array = va.imread(clips.remux(clip, tmp_path / "long.mp4", repeats=100), chunks=1)
     assert array.numblocks[0] == 12000
-    monkeypatch.setattr(read_layer, "plan", None)
+    planned, plan = [], layers.plan
+    monkeypatch.setattr(layers, "plan", lambda blocks: (planned.append(len(blocks)), plan(blocks))[1])
     frame = array[7000:][205]
     assert len(frame.dask) == 1 and clips.number_of(frame.compute()) == 5
+    assert set(planned) == {1}
 
 
 def test_a_block_is_read_without_those_before_it(long_gops, monkeypatch):
@@ -80,28 +81,12 @@ def test_a_block_is_read_without_those_before_it(long_gops, monkeypatch):
     assert reads == [range(160, 180), range(170, 180), range(180, 190)]
 
 
-@pytest.fixture
-def chunks_alive(monkeypatch):
-    """How many chunks were in memory after each read."""
-    alive, most, read = [], [], arrays.read
-
-    def tracked(*args):
-        chunk = read(*args)
-        alive.append(None)
-        weakref.finalize(chunk, alive.pop)
-        most.append(len(alive))
-        return chunk
-
-    monkeypatch.setattr(arrays, "read", tracked)
-    return most
-
-
 @pytest.mark.parametrize(
     "reduce", [lambda x: x.mean(), lambda x: x.max(axis=0), lambda x: x.std(axis=(1, 2, 3))]
 )
-def test_a_reduction_over_split_gops_holds_few_chunks(long_gops, counts, chunks_alive, reduce):
+def test_a_reduction_over_split_gops_holds_few_chunks(long_gops, counts, frames_alive, reduce):
     reduce(va.imread(long_gops, chunks=5)).compute(scheduler="sync")
-    assert max(chunks_alive) <= 2  # of 40 in a GOP
+    assert max(frames_alive) <= 10  # of 200 in a GOP
     assert len(counts.packets) == 600
 
 
@@ -111,24 +96,24 @@ def slow_copy(block):
 
 
 @pytest.mark.parametrize("gop", [1000, 150])
-def test_slow_consumers_of_split_gops_hold_few_chunks(tmp_path, counts, chunks_alive, gop):
+def test_slow_consumers_of_split_gops_hold_few_chunks(tmp_path, counts, frames_alive, gop):
     array = va.imread(clips.write(tmp_path / "a.mp4", 300, gop=gop), chunks=5)
     array.map_blocks(slow_copy, meta=array._meta).compute(scheduler="threads", num_workers=4)
-    assert len(chunks_alive) == 60 and max(chunks_alive) <= 12
+    assert len(frames_alive) == 60 and max(frames_alive) <= 12 * 5
     assert len(counts.packets) == 300
 
 
 @pytest.mark.parametrize("gop", [1000, 150])
-def test_two_consumers_of_split_gops_share_each_read(tmp_path, counts, chunks_alive, gop):
+def test_two_consumers_of_split_gops_share_each_read(tmp_path, counts, frames_alive, gop):
     array = va.imread(clips.write(tmp_path / "a.mp4", 300, gop=gop), chunks=5)
     slow = array.map_blocks(slow_copy, meta=array._meta)
     dask.compute(slow.sum(), array.max(axis=0), scheduler="threads", num_workers=4)
-    assert len(chunks_alive) == 60 and len(counts.packets) == 300
+    assert len(frames_alive) == 60 and len(counts.packets) == 300
 
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("gop", [1000, 150])
-def test_two_consumers_of_split_gops_hold_few_chunks(tmp_path, monkeypatch, counts, chunks_alive, gop, seed):
+def test_two_consumers_of_split_gops_hold_few_chunks(tmp_path, monkeypatch, counts, frames_alive, gop, seed):
     """The bound rests on reads that outlast empty tasks (Note [Chains]), which a tiny clip's need not."""
     pool, read = PaperPool(4, seed), arrays.read
     monkeypatch.setattr(arrays, "read", lambda *args: (pool.spend(10), read(*args))[1])
@@ -139,7 +124,7 @@ def test_two_consumers_of_split_gops_hold_few_chunks(tmp_path, monkeypatch, coun
 
     array = va.imread(clips.write(tmp_path / "a.mp4", 300, gop=gop), chunks=5)
     dask.compute(array.map_blocks(slow, meta=array._meta).sum(), array.max(axis=0), scheduler=pool)
-    assert len(chunks_alive) == 60 and max(chunks_alive) <= 12
+    assert len(frames_alive) == 60 and max(frames_alive) <= 12 * 5
     assert len(counts.packets) == 300
 
 

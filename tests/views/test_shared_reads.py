@@ -1,7 +1,5 @@
 """However many selections of a video one computation holds, each frame is decoded about once."""
 
-import weakref
-
 import clips
 import dask
 import dask.array as da
@@ -11,29 +9,12 @@ import xarray as xr
 from computations import JOBS
 
 import videoarray as va
-from videoarray._reading import arrays
 
 
 @pytest.fixture(scope="module", params=[100, 400])
 def video(request, tmp_path_factory):
     path = clips.write(tmp_path_factory.mktemp("clip") / "a.mp4", 400, gop=request.param)
     return path, clips.play(path)
-
-
-@pytest.fixture
-def frames_alive(monkeypatch):
-    """How many decoded frames were in memory after each read."""
-    alive, most, read = {}, [], arrays.read
-
-    def tracked(*args):
-        chunk = read(*args)
-        alive[key := object()] = len(chunk)
-        weakref.finalize(chunk, alive.pop, key)
-        most.append(sum(alive.copy().values()))
-        return chunk
-
-    monkeypatch.setattr(arrays, "read", tracked)
-    return most
 
 
 @pytest.mark.parametrize("fuse", [True, False])

@@ -20,7 +20,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import videoarray as va
 from videoarray._apps.cli import main
 from videoarray._decoding.pool import IDLE
-from videoarray._writing import slabs
+from videoarray._expressions import stream
 
 FRAMES = np.stack([clips.draw(number) for number in range(30)])
 PRECISION = {"mp4": 6e-6, "mov": 6e-6, "mkv": 5.01e-4, "webm": 5.01e-4, "avi": 1e-6, "gif": 5.01e-3}
@@ -176,7 +176,7 @@ def test_any_array_and_masked_frames(clip, tmp_path):
 
 
 def test_memory_does_not_grow_and_each_frame_is_decoded_once(long_gops, tmp_path, monkeypatch, counts):
-    monkeypatch.setattr(slabs, "SLAB_BYTES", 2**21)
+    monkeypatch.setattr(stream, "BATCH_BYTES", 2**21)
     array, peaks = va.imread(long_gops, height=192) // 2, []
     for length in (20, 60, 600):
         IDLE.clear(), counts.packets.clear(), tracemalloc.start()

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from videoarray._footage import footage_of
+from videoarray._frame_source import frame_source
 from videoarray._writing.imwrite import imwrite
 
 FPS = 30
@@ -20,7 +20,7 @@ def write_image(path: str, data: Any, settings: dict[str, Any]) -> list[str]:
             f"a video is saved from a layer with three axes: time, y and x. This one has the shape "
             f"{frames.shape}."
         )
-    times = footage_of(frames).times
+    times = frame_source(frames).times
     times = known.get("times") if times is None or "times" in known else times
     is_timed = times is not None and len(times) == len(frames) and bool((np.diff(times) > 0).all())
     if not is_timed and "fps" not in known:

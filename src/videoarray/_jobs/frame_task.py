@@ -7,17 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from videoarray._expressions.batching import Labels
+from videoarray._expressions.parts import Part
+from videoarray._expressions.stream import stream
 from videoarray._jobs import outputs
-from videoarray._jobs.batching import Labels
 from videoarray._jobs.calls import Code, presence_of
-from videoarray._jobs.feeds import Feed
 from videoarray._jobs.task import Job, Worker
 from videoarray._model.pieces import Piece
-from videoarray._model.status import GOOD
 from videoarray._model.wording import frame_ranges
 from videoarray._planning.selecting import Frames, as_array
 from videoarray._reading.packet_checksums import checksums_of
-from videoarray._reading.policy import Damage
 from videoarray._runtime.limits import current_worker
 from videoarray._runtime.threads import share
 
@@ -30,7 +29,7 @@ class Run:
 
     start: int
     rows: Frames
-    feed: Feed
+    part: Part
     labels: Labels  # of the rows and their neighbours
     keeps_evidence: bool
 
@@ -41,7 +40,7 @@ def run_frames(job: Job, code: Code, run: Run) -> list[Piece]:
 
     def describe(piece: Piece) -> list[Any]:
         frames = np.unique(run.labels["frames"][needed.searchsorted(how.needed(piece.arrays["frame"]))])
-        return checksums_of(run.feed.excerpt.reader, frames) if run.keeps_evidence else []
+        return checksums_of(run.part.expression.origin.reader, frames) if run.keeps_evidence else []
 
     with presence.working():
         worker = Worker(job, presence, run.start, run.start, describe)
@@ -50,8 +49,12 @@ def run_frames(job: Job, code: Code, run: Run) -> list[Piece]:
         if worker.done == len(run.rows) or not (model := presence.model(code)):
             return worker.pieces
         left = as_array(run.rows[worker.done :])
-        damage: Damage = {}
-        batches = run.feed.batches(how, left, share(job.task_count)[1], damage)
+        batches = stream(
+            run.part.expression,
+            [padded for _, padded in how.spans(left)],
+            threads=share(job.task_count)[1],
+            warn=False,
+        )
         try:
             for own, padded in how.spans(left):
                 if presence.stopped.is_set():
@@ -59,8 +62,8 @@ def run_frames(job: Job, code: Code, run: Run) -> list[Piece]:
                 labels = {name: values[needed.searchsorted(padded)] for name, values in run.labels.items()}
                 numbers = run.labels["frames"][needed.searchsorted(own)]
                 batch = next(batches)
-                status = [damage.get(number, [GOOD])[0] for number in numbers.tolist()]
-                worker.run(model, batch, labels, own, status, partial(frame_ranges, numbers))
+                status = how.worst(batch.status).tolist()
+                worker.run(model, batch.pixels, labels, own, status, partial(frame_ranges, numbers))
                 del batch  # so that its memory can serve the next
         finally:
             worker.flush()

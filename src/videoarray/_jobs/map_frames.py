@@ -10,14 +10,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from videoarray._jobs.batching import Batching, keywords_of, labels
+from videoarray._expressions.batching import Batching, keywords_of
+from videoarray._expressions.nodes import Expression, Read, at, labels, resolved, times_of
+from videoarray._expressions.parts import Part, task_edges
+from videoarray._frame_source import expression_of
 from videoarray._jobs.calls import Code
 from videoarray._jobs.columns import Rows, frame_coordinates, frame_variables, latest
 from videoarray._jobs.frame_task import Run, run_frames
 from videoarray._jobs.jobs import Done, check_arguments
 from videoarray._jobs.outputs import merged
 from videoarray._jobs.schedule import Call, run_tasks
-from videoarray._jobs.subjects import Subject, frames_of, subject_of
 from videoarray._jobs.tally import tally
 from videoarray._jobs.task import Job
 from videoarray._model import identity
@@ -26,7 +28,6 @@ from videoarray._model.index import Ints
 from videoarray._model.options import StoreLike
 from videoarray._model.pieces import Column, Piece, Schema
 from videoarray._model.wording import frame_ranges, printable
-from videoarray._planning.runs import split
 from videoarray._planning.selecting import Frames, as_array, chosen_frames
 from videoarray._reading import packet_checksums, policy
 from videoarray._reading.frame_reader import task_name
@@ -104,11 +105,11 @@ def map_frames(
 
     how = Batching.checked(batch_size, overlap)
     check_arguments(func, setup, store, version, resume, overwrite)
-    subject = subject_of(video, how)
-    opened, how = subject.video, how._replace(length=len(subject.frames))
-    wanted, order = _chosen_rows(frames, subject.chosen)
-    numbers, results, root = frames_of(subject, as_array(wanted)), None, None
-    known = frame_coordinates(numbers[order], opened.times[numbers[order]], opened.options.first_date)
+    subject = resolved(expression_of(video))
+    opened, how = subject.origin.video, how.fitted(len(subject), subject.row_bytes)
+    wanted, order = _chosen_rows(frames, range(len(subject)))
+    numbers, results, root = as_array(at(subject.frames, wanted)), None, None
+    known = frame_coordinates(numbers[order], times_of(subject, wanted)[order], opened.options.first_date)
     in_hand = {name: column.rows(0, len(order)) for name, column in known.items()}
     if store is not None:
         terms = partial(_terms, subject, as_array(wanted)[order], how, version)
@@ -180,9 +181,9 @@ def _chosen_rows(frames: Any, chosen: Frames) -> tuple[Frames, Ints]:
     return wanted, order if reorder is None else order[reorder]
 
 
-def _terms(subject: Subject, rows: Ints, how: Batching, version: str | None, format: int) -> Node:
+def _terms(subject: Expression, rows: Ints, how: Batching, version: str | None, format: int) -> Node:
     """What must be the same to resume a store of this format. A refusal names the first that is not."""
-    video = subject.video
+    video = subject.origin.video
     id = video.identity.version if format == 1 else video.content_hash
     return {
         "function": "map_frames",
@@ -192,18 +193,22 @@ def _terms(subject: Subject, rows: Ints, how: Batching, version: str | None, for
         "numbering of frames": identity.frames_id(id, video.indexes, video.options.pixels),
         "set of timestamps": digest_of(video.times.astype("<f8").tobytes()),
         "first date": video.options.first_date and list(video.options.first_date),
-        "selection of frames": digest_of(rows.astype("<i8").tobytes(), *filter(None, [subject.signature])),
+        "selection of frames": digest_of(
+            rows.astype("<i8").tobytes(), *filter(None, [not isinstance(subject, Read) and subject.token])
+        ),
         "overlap": list(how.overlap),
         "version": version,
     }
 
 
-def _plan(subject: Subject, rows: Frames, done: Done, how: Batching, keywords: tuple[str, ...]) -> list[Run]:
+def _plan(
+    subject: Expression, rows: Frames, done: Done, how: Batching, keywords: tuple[str, ...]
+) -> list[Run]:
     """Runs of whole GOPs, less what is done. Pieces end where batches do, so the batches stay the same."""
     missing = latest(done.pieces, len(rows))[0] < 0
     target = max(how.size, min(MOST_TASK_FRAMES, len(rows) // TASKS_OF_A_SHORT_VIDEO))
-    edges = split(rows, subject.gop_starts(), target)
-    frames = frames_of(subject, as_array(rows))
+    edges = task_edges(subject, rows, target)
+    frames = as_array(at(subject.frames, rows))
     if len(rows) and np.ptp(frames) >= len(rows) and not any(how.overlap):
         # The GOPs of a sparse selection hold few frames each, so runs are cut where batches end.
         edges = np.minimum(-(-edges // how.size) * how.size, len(rows))
@@ -211,10 +216,8 @@ def _plan(subject: Subject, rows: Frames, done: Done, how: Batching, keywords: t
     for start, stop in pairwise(np.union1d(edges, np.flatnonzero(np.diff(missing)) + 1).tolist()):
         if missing[start]:
             needed = how.needed(as_array(rows[start:stop]))
-            known = labels(subject.video, frames_of(subject, needed), (*keywords, "times"))
-            runs.append(
-                Run(start, rows[start:stop], subject.feed(needed, how), known, done.store is not None)
-            )
+            known = labels(subject, needed)
+            runs.append(Run(start, rows[start:stop], Part(subject, needed), known, done.store is not None))
     return runs
 
 

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from videoarray._array import VideoArray
+from videoarray._expressions.batching import Batching, keywords_of
 from videoarray._io.finding import Sources, find_videos
 from videoarray._io.zarr_stores import travels
-from videoarray._jobs.batching import Batching, keywords_of
 from videoarray._jobs.catalogue import TAKEN, Catalogue, key_of, read_manifest, write_manifest
 from videoarray._jobs.jobs import Done, check_arguments
 from videoarray._jobs.schedule import Call, run_tasks

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from videoarray._jobs import batching, outputs
-from videoarray._jobs.batching import Batching, Labels
+from videoarray._expressions import batching
+from videoarray._expressions.batching import Batching, Labels
+from videoarray._jobs import outputs
 from videoarray._jobs.calls import Model, Presence
 from videoarray._model.index import Ints
 from videoarray._model.pieces import Arrays, Piece, Schema

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from videoarray._footage import Footage
+from videoarray._expressions.nodes import resolved
+from videoarray._expressions.stream import stream
+from videoarray._frame_source import FrameSource
 from videoarray._model.errors import DecodeWarning
 from videoarray._model.wording import printable
 
@@ -17,12 +19,10 @@ MOST_DENSITY = 3  # of a screen's own pixels to each of those
 
 
 class Screen:
-    """Draws the frames of some footage."""
+    """Draws the frames of one source."""
 
-    def __init__(self, footage: Footage) -> None:
-        frames: Any = (
-            np.asarray(footage.frames) if isinstance(footage.frames, list | tuple) else footage.frames
-        )
+    def __init__(self, source: FrameSource) -> None:
+        frames: Any = np.asarray(source.frames) if isinstance(source.frames, list | tuple) else source.frames
         shape = tuple(getattr(frames, "shape", ()))
         if (
             len(shape) not in (3, 4)
@@ -33,13 +33,13 @@ class Screen:
                 f"video must have the shape (frames, height, width) or (frames, height, width, 3 or 4), not "
                 f"{shape}"
             )
-        self._footage, self._frames, self.length = footage, frames, shape[0]
-        self._constants: dict[str, Any] = {}  # such as a lazy background, which is computed once
+        self._source, self._frames, self.length = source, frames, shape[0]
+        self._expression = source.expression
         self._limits: tuple[float, float] | None = None
         scale = min(WIDTH / shape[2], HEIGHT / shape[1])
         scale = min(scale, max(1, scale // 2))  # a small frame is enlarged, by whole steps
         self.size = max(1, round(shape[2] * scale)), max(1, round(shape[1] * scale))
-        steps = np.abs(np.diff(footage.times)) if footage.times is not None else np.zeros(self.length - 1)
+        steps = np.abs(np.diff(source.times)) if source.times is not None else np.zeros(self.length - 1)
         usual = np.median(steps[steps > 0]) if steps.any() else 1 / FPS
         self._clock = np.cumsum(
             [0, *np.where(steps > 0, steps, usual), usual]
@@ -50,7 +50,7 @@ class Screen:
 
     def draw(self, row: int, density: float = 1, *, may_raise: bool = False) -> dict[str, Any]:
         """One message holds the picture and its label, so that they cannot be shown apart."""
-        _, _, numbers, times = self._footage
+        _, _, numbers, times = self._source
         label = f"frame {row if numbers is None else numbers[row]}" + (
             "" if times is None else f", {times[row]:.3f} s"
         )
@@ -77,15 +77,12 @@ class Screen:
         }
 
     def _frame(self, row: int) -> NDArray[Any]:
-        if self._footage.owner is None or self._frames is self._footage.owner:
+        if self._expression is None:
             frame = self._frames[row]
-            whole: NDArray[Any] = np.asanyarray(frame.compute() if hasattr(frame, "compute") else frame)
-            return whole
-        from videoarray._views.recipes import Replay
-
-        pixels: NDArray[Any] = (
-            Replay(slice(row, row + 1), None, self._constants).of(self._frames, 0).compute()[0]
-        )
+            return np.asanyarray(frame.compute() if hasattr(frame, "compute") else frame)
+        self._expression = resolved(self._expression, 0)  # so that a lazy background is computed once
+        (batch,) = stream(self._expression, [range(row, row + 1)])
+        pixels: NDArray[Any] = batch.pixels[0]
         return pixels
 
     def _levels(self, frame: NDArray[Any], density: float) -> NDArray[np.uint8]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from videoarray._footage import check_not_one_frame, footage_of
+from videoarray._frame_source import check_not_one_frame, frame_source
 from videoarray._player.screen import Screen
 
 
@@ -15,9 +15,9 @@ def show(video: Any) -> Any:
         Any array of gray, RGB or RGBA frames, lazy or not. Other dtypes than uint8 and bool are scaled to the
         range of the frames shown so far. An array with no times of its own plays at 30 frames a second.
     """
-    footage = footage_of(video)
-    check_not_one_frame(footage)
-    screen = Screen(footage)
+    source = frame_source(video)
+    check_not_one_frame(source)
+    screen = Screen(source)
     try:
         from videoarray._player.widget import Player
     except ModuleNotFoundError as error:

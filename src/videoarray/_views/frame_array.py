@@ -1,33 +1,38 @@
-"""A dask array that knows how it was made from a video, so that a selection can be made from fewer frames.
+"""A dask array that knows the expression that it stands for.
 
-Dask narrows only one basic slice of a source, and only with fusion on, which napari turns off. Here an array
-keeps a recipe: the frames that it reads, or the operation that gave it, if that works frame by frame. To
-select from the result is to select from the operands and do the operation again.
+Dask narrows only one basic slice of a source, and only with fusion on, which napari turns off. It also makes
+a temporary of every chunk at every step. Here an operation that works frame by frame, or a selection, only
+gives a longer expression, and the array's graph has one layer that evaluates it. All else is left to dask.
 """
 
 import contextlib
+import inspect
+import operator
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import wraps
 from typing import Any
 
 import dask.array as da
 import numpy as np
 from dask.base import is_dask_collection
-from dask.utils import IndexCallable
+from dask.tokenize import tokenize
+from dask.utils import IndexCallable, has_keyword
 
-from videoarray._model.identity import digest_of
-from videoarray._model.index import Ints
+from videoarray._expressions import operations, rules
+from videoarray._expressions.nodes import Expression, distinct, is_lazy, walk
+from videoarray._expressions.overlap import overlapped
+from videoarray._expressions.parts import chunk_edges
+from videoarray._expressions.reductions import Fold
+from videoarray._expressions.rules import Call
 from videoarray._planning import absent
-from videoarray._planning.selecting import Frames, normalise
+from videoarray._planning.selecting import normalise
+from videoarray._reading.frame_reader import task_name
 from videoarray._runtime.memory import check_fits
-from videoarray._views import time_axes
-from videoarray._views.dask_keys import in_two_steps, is_for_dask, tidy
-from videoarray._views.masks import masked_blocks
-from videoarray._views.recipes import ALL, Recipe, Replay, Signer, recipe_of
-from videoarray._views.time_axes import Operands, Rule
+from videoarray._views import keys
+from videoarray._views.layers import ExpressionLayer, graph_of
+from videoarray._views.operands import DaskOperand, plain
 
-MOST_STEPS = 50  # of operations upon operations that are remembered
+MOST_CONSTANT_BYTES = 2**29  # every task holds all of a constant, so a larger lazy one is left to dask
 
 
 class _LikeDask(type):
@@ -41,31 +46,32 @@ class _LikeDask(type):
 
 
 class FrameArray(da.Array, metaclass=_LikeDask):
-    """Behaves as any dask array. After a change in place (``x[0] = 0``) it forgets its recipe."""
+    """Behaves as any dask array. After a change in place (``x[0] = 0``) it forgets its expression."""
 
-    _made: tuple[str, Recipe | None]  # its name at the time, and its recipe
+    # Its name at the time, its expression, and whether it is that expression's only row.
+    _made: tuple[str, Expression | None, bool]
 
     def __getitem__(self, key: Any) -> Any:
-        recipe, items = recipe_of(self), key if isinstance(key, tuple) else (key,)
+        items = key if isinstance(key, tuple) else (key,)
         masked = absent.taken_apart(key)
-        if any(map(is_for_dask, items)):
-            return with_recipe(super().__getitem__(key), None)
+        if any(map(keys.is_for_dask, items)):
+            return guarded(super().__getitem__(key))
         if masked:
             return _with_absent(self, *masked)
-        if [np.ndim(i) > 1 for i in items if np.ndim(i)] == [True]:
-            return _by_table(self, key)
-        if recipe:
+        expression, is_single = _made_of(self)
+        if [np.ndim(item) > 1 for item in items if np.ndim(item)] == [True] and not np.isnan(self.size):
+            return guarded(keys.by_table(self, key))
+        if expression is not None:
             if sum(np.ndim(item) > 0 for item in items) > 1:  # xarray relies on this refusal of dask's
                 raise NotImplementedError("dask indexes with one list at a time; use .vindex or a VideoArray")
-            if (narrowed := recipe.narrowed(key)) is not None:
-                return narrowed
-            if recipe.axis is not None:
-                return _indexed(self, recipe.axis, key)
+            return array_of(*keys.indexed(expression, is_single, normalise(key, self.shape)))
         has_new_axis_and_list = any(item is None for item in items) and any(map(np.ndim, items))
         if has_new_axis_and_list and not np.isnan(self.size):
-            basic, lists = in_two_steps([item for item in normalise(key, self.shape) if item is not Ellipsis])
-            return with_recipe(_plain(self[basic])[lists], None)  # older releases of dask get this wrong
-        return with_recipe(super().__getitem__(key), None)
+            basic, lists = keys.in_two_steps(
+                [item for item in normalise(key, self.shape) if item is not Ellipsis]
+            )
+            return guarded(plain(self[basic])[lists])  # older releases of dask get this wrong
+        return guarded(super().__getitem__(key))
 
     @property
     def vindex(self) -> Any:
@@ -73,50 +79,65 @@ class FrameArray(da.Array, metaclass=_LikeDask):
 
         def index(key: Any) -> Any:
             first, *rest = key if isinstance(key, tuple) else (key,)
-            is_time = (recipe := recipe_of(self)) and recipe.axis == 0 and isinstance(first, np.ndarray)
+            is_time = (own := expression_of(self)) and own.axis == 0 and isinstance(first, np.ndarray)
             if is_time and first.dtype.kind in "iu" and all(isinstance(item, slice) for item in rest):
                 return self[key]
-            return _plain(self).vindex[key]
+            return plain(self).vindex[key]
 
         return IndexCallable(index)
 
     @property
     def _elemwise(self) -> Any:
         """Dask's own ufuncs, such as `dask.array.sqrt`, call this."""
-
-        def call(function: Any, *args: Any, **kwargs: Any) -> Any:
-            if isinstance(function, np.ufunc) and function.nout == 1:
-                return operate(function, time_axes.elementwise, args, kwargs)
-            return da.core.elemwise(function, *args, **kwargs)
-
-        return call
+        return lambda function, *args, **kwargs: _either(
+            _remembered(function, args, kwargs), lambda: da.core.elemwise(function, *args, **kwargs)
+        )
 
     def __array_ufunc__(self, numpy_ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        ufunc = numpy_ufunc
-        rule = time_axes.FUNCTIONS.get(ufunc.__name__) if ufunc.signature else time_axes.elementwise
-        is_call = method == "__call__" and ufunc.nout == 1 and "out" not in kwargs
-        if is_call and rule and _are_plain_data(*inputs, *kwargs.values()):
-            return operate(ufunc, rule, inputs, kwargs)
-        return super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
+        found = _remembered(numpy_ufunc, inputs, kwargs) if method == "__call__" else None
+        return _either(found, lambda: da.Array.__array_ufunc__(self, numpy_ufunc, method, *inputs, **kwargs))
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        rule = time_axes.FUNCTIONS.get(function.__name__) if function.__module__ in _MODULES else None
+        if all(issubclass(kind, da.Array | np.ndarray) for kind in types):
+            if (found := _remembered(function, args, kwargs)) is not None:
+                return found
+            if function in rules.REDUCTIONS and args:  # dask has their parameters in another order
+                args, kwargs = args[:1], rules.by_name(function, args[1:], kwargs)
+        return guarded(super().__array_function__(function, types, args, kwargs))
+
+    def reshape(self, *shape: Any, **kwargs: Any) -> Any:
+        found = _remembered(np.reshape, (self, shape[0] if len(shape) == 1 else shape), {})
+        return _either(found, lambda: plain(self).reshape(*shape, **kwargs))
+
+    def transpose(self, *axes: Any) -> Any:
+        found = _remembered(np.transpose, (self, axes[0] if len(axes) == 1 else axes or None), {})
+        return _either(found, lambda: plain(self).transpose(*axes))
+
+    def map_overlap(
+        self, func: Any, depth: Any, boundary: Any = None, trim: bool = True, **kwargs: Any
+    ) -> Any:
+        """The function runs on a batch of frames with the neighbours that `depth` declares."""
+        by_dask = plain(self).map_overlap(func, depth, boundary, trim, **kwargs)
+        keywords = {name: value for name, value in kwargs.items() if name not in _OVERLAP_SETTINGS}
         if (
-            rule
-            and kwargs.get("out") is None
-            and not _has_array_settings(function, args, kwargs)
-            and all(issubclass(kind, da.Array) or kind is np.ndarray for kind in types)
+            (expression := expression_of(self))
+            and trim
+            and type(by_dask._meta) is np.ndarray
+            and not keywords.keys() & {"chunks", "drop_axis", "new_axis"}
+            and not any(has_keyword(func, name) for name in ("block_id", "block_info"))
+            and not any(map(is_dask_collection, keywords.values()))
         ):
-            if function in _JOINING and args:
-                args, kwargs = tuple(args[0]), {**dict(zip(["axis"], args[1:], strict=False)), **kwargs}
-            return operate(function, rule, args, kwargs)
-        return super().__array_function__(function, types, args, kwargs)
-
-    def __matmul__(self, other: Any) -> Any:
-        return np.matmul(self, other) if _are_plain_data(other) else NotImplemented
-
-    def __rmatmul__(self, other: Any) -> Any:
-        return np.matmul(other, self) if _are_plain_data(other) else NotImplemented
+            depths = da.overlap.coerce_depth(self.ndim, depth[0] if isinstance(depth, list) else depth)
+            kinds = da.overlap.coerce_boundary(
+                self.ndim, boundary[0] if isinstance(boundary, list) else boundary
+            )
+            pairs = [
+                own if isinstance(own := depths[axis], tuple) else (own, own) for axis in range(self.ndim)
+            ]
+            kinds = [kinds.get(axis, "none") for axis in range(self.ndim)]
+            if found := overlapped(expression, func, pairs, kinds, keywords, by_dask.dtype):
+                return array_of(found)
+        return guarded(by_dask)
 
     def compute(self, **kwargs: Any) -> Any:
         if not np.isnan(self.size):
@@ -128,193 +149,175 @@ class FrameArray(da.Array, metaclass=_LikeDask):
         return super().to_delayed(optimize_graph=False)
 
     def copy(self) -> Any:
-        return with_recipe(self, recipe_of(self))
+        return _as_frame_array(self, *_made_of(self))
 
     def __reduce__(self) -> Any:
-        return (recipe_of(self) or super()).__reduce__()
+        expression, is_single = _made_of(self)
+        # Each node comes after its operands, so that pickle need not recurse.
+        return (_unpickled, (walk(expression), is_single)) if expression else super().__reduce__()
 
 
-def _remembering(name: str, rule: Rule) -> Any:
-    @wraps(inherited := getattr(da.Array, name))
-    def method(*args: Any, **kwargs: Any) -> Any:
-        if _are_plain_data(*args, *kwargs.values()):
-            return operate(name, rule, args, kwargs)
-        return inherited(*args, **kwargs)
-
-    return method
+_OVERLAP_SETTINGS = ("dtype", "meta", "name", "token", "align_arrays", "allow_rechunk", "enforce_ndim")
 
 
-for _name, _rule in time_axes.METHODS.items():
-    if hasattr(da.Array, _name):  # under query planning it lacks some
-        setattr(FrameArray, _name, _remembering(_name, _rule))
-_MODULES, _JOINING = ("numpy", "numpy.linalg"), (np.stack, np.concatenate)
+def _unpickled(nodes: list[Expression], is_single: bool) -> Any:
+    return array_of(nodes[-1], is_single)
 
 
-def with_recipe(array: Any, recipe: Recipe | None) -> Any:
-    """The same dask array as a `FrameArray`. Without a recipe it gains only the guard on memory."""
+def _method(name: str, function: Any, *, is_reflected: bool = False) -> None:
+    """Give `FrameArray` the method that does the same as a function. Its arguments are those of dask's."""
+    if not (inherited := getattr(da.Array, name, None)):  # under query planning it lacks some
+        return
+
+    @wraps(inherited)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        found = None
+        if function in rules.REDUCTIONS or function in (np.cumsum, np.cumprod):
+            named = inspect.signature(inherited).bind(self, *args, **kwargs).arguments
+            found = _remembered(function, (self,), {k: v for k, v in named.items() if k not in _DASKS_OWN})
+        else:
+            found = _remembered(function, (*args, self) if is_reflected else (self, *args), kwargs)
+        return _either(found, lambda: inherited(self, *args, **kwargs))
+
+    setattr(FrameArray, name, method)
+
+
+_DASKS_OWN = ("self", "split_every", "method")
+_BINARY = {
+    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.true_divide, "mod": np.remainder},
+    **{"floordiv": np.floor_divide, "pow": operator.pow, "matmul": np.matmul, "xor": np.bitwise_xor},
+    **{"and": np.bitwise_and, "or": np.bitwise_or, "lshift": np.left_shift, "rshift": np.right_shift},
+}
+_OTHERS = {
+    **{"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal, "eq": np.equal},
+    **{"ne": np.not_equal, "neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert},
+}
+_NAMED = "astype clip round sum prod mean std var min max argmin argmax any all cumsum cumprod"
+for _name, _function in (_BINARY | _OTHERS).items():
+    _method(f"__{_name}__", _function)
+for _name, _function in _BINARY.items():
+    _method(f"__r{_name}__", _function, is_reflected=True)
+for _name in (*_NAMED.split(), "swapaxes", "squeeze", "repeat", "dot"):
+    _method(_name, getattr(np, _name))
+
+
+def expression_of(array: Any) -> Expression | None:
+    """None for any array but a `FrameArray` that has an axis of time and was not changed in place."""
+    expression, is_single = _made_of(array)
+    return None if is_single else expression
+
+
+def _made_of(array: Any) -> tuple[Expression | None, bool]:
+    made = getattr(array, "_made", None) if isinstance(array, FrameArray) else None
+    return made[1:] if made and made[0] == array.name else (None, False)
+
+
+def guarded(array: Any) -> Any:
+    """A dask array as a `FrameArray`, which gives it the guard on memory."""
+    return array if isinstance(array, FrameArray) else _as_frame_array(array, None, False)
+
+
+def _as_frame_array(array: Any, expression: Expression | None, is_single: bool) -> Any:
     if not isinstance(array, da.Array) or da.array_expr_enabled():
         return array
     made = FrameArray(array.dask, array.name, array.chunks, meta=array._meta)
     if isinstance(made, FrameArray):  # an entry in `array_plugins` may have replaced it
-        made._made = array.name, recipe
+        made._made = array.name, expression, is_single
     return made
 
 
-@dataclass(frozen=True, eq=False)
-class _Operation:
-    """The recipe of an array that a function or a method made of others, frame by frame."""
+def array_of(target: Expression | Fold, is_single: bool = False) -> Any:
+    """The dask array of an expression, of its only row, or of a fold."""
+    node = target.operand if isinstance(target, Fold) else target
+    expression = None if isinstance(target, Fold) else target
+    shape = node.row_shape if is_single else target.shape
+    meta = np.empty((0,) * len(shape), target.dtype)
+    meta = np.ma.masked_array(meta) if node.masked else meta
+    if 0 in shape:
+        return _as_frame_array(da.from_array(np.empty(shape, target.dtype), chunks=-1), expression, is_single)
+    edges, chunks = np.array([0, len(node)]), [(size,) for size in shape]
+    if expression and not is_single:
+        edges = chunk_edges(node, range(len(node)))
+        chunks[node.axis] = tuple(np.diff(edges).tolist())
+    name = task_name(operations.name_of(target), node.origin.reader, target.token, edges.tobytes(), is_single)
+    operands: dict[str, Any] = {own.token: own.values for own in distinct(node) if is_lazy(own)}  # type: ignore[attr-defined]
+    layer = ExpressionLayer(
+        name, target, edges, is_single, {token: own.input for token, own in operands.items()}
+    )
+    graph = graph_of(layer, [own.array for own in operands.values()])
+    if not da.array_expr_enabled():
+        return _as_frame_array(da.Array(graph, name, chunks, meta=meta), expression, is_single)
+    from dask.array._array_expr._collection import from_graph  # query planning has no public way to do this
 
-    function: str | Callable[..., Any]
-    operands: Operands
-    axis: int
-    axes: dict[int | str, int]  # of time, in the operands that have a row for each frame
-    steps: int
-    origin: tuple[Any, Frames]
+    return from_graph(dict(graph), meta, tuple(chunks), sorted(layer.get_output_keys()), name)
 
-    def signature(self, signer: Signer) -> str:
-        name = getattr(self.function, "__name__", self.function)
-        signatures = [
-            (at, signer.of(item) if at in self.axes else signer.constant(item))
-            for at, item in self.operands.items()
-        ]
-        return digest_of(name, signatures)
 
-    def select(self, replay: Replay) -> Any:
-        operands = {
-            at: replay.of(item, self.axes[at]) if at in self.axes else replay.constant(item)
-            for at, item in self.operands.items()
-        }
-        return operation(self.function, operands, self.axis, self.axes)
+def _either(found: Any, by_dask: Callable[[], Any]) -> Any:
+    return guarded(by_dask()) if found is None else found
 
-    def narrowed(self, key: Any) -> None:
+
+def _remembered(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The result of a NumPy function as a longer expression, or None if it is none."""
+    if not all(map(_is_plain_data, (*args, *kwargs.values()))):
         return None
-
-    def __reduce__(self) -> Any:
-        return operation, (self.function, self.operands, self.axis, self.axes)
-
-
-def operate(
-    function: str | Callable[..., Any], rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    """Call a function or a method as on plain dask arrays, and remember it if it works frame by frame."""
-    operands: Operands = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
-    if kwargs.get("out") is not None:  # it is changed in place, so it must not be a stand-in
-        return _call(function, {at: item if at == "out" else _plain(item) for at, item in operands.items()})
-    is_a_formula = function is np.einsum and isinstance(args[0], str) and "optimize" not in kwargs
-    if rule in time_axes.OF_ARRAYS_ALONE or is_a_formula:
-        operands = {
-            at: np.asarray(item) if isinstance(item, list | tuple) else item for at, item in operands.items()
-        }
-    # Operands are kept as they are now, whatever becomes of them. Dask would copy them just so.
-    operands = {at: _snapshot(item) for at, item in operands.items()}
-    result = _call(function, {at: _plain(item) for at, item in operands.items()})
-    for own, item in operands.items():
-        if (recipe := recipe_of(item)) and recipe.axis is not None and isinstance(result, da.Array):
-            with contextlib.suppress(ValueError, TypeError, IndexError):  # an argument that no rule expects
-                found = rule(operands, own, recipe.axis)
-                if found and result.shape[found[0]] == item.shape[recipe.axis]:
-                    return _remembered(result, function, operands, *found)
-    return with_recipe(result, None)
+    # Where NumPy or a rule objects to the arguments, dask will say why.
+    with contextlib.suppress(ValueError, TypeError, IndexError, OverflowError, AttributeError):
+        if function in keys.SHIFTS:
+            return keys.SHIFTS[function](*args, **kwargs) if expression_of(args[0]) else None
+        if (rule := rules.rule_for(function)) and (call := rule(*args, **kwargs)):
+            return _result_of(call)
+    return None
 
 
-def operation(
-    function: str | Callable[..., Any], operands: Operands, axis: int, axes: dict[int | str, int]
-) -> Any:
-    result = _call(function, {at: _plain(item) for at, item in operands.items()})
-    return _remembered(result, function, operands, axis, axes)
+def _result_of(call: Call) -> Any:
+    arrays = {at: call.arguments[at] for at in call.axes}
+    timed = {at: own for at, array in arrays.items() if (own := expression_of(array))}
+    if not timed or any(np.isnan(array.size) for array in arrays.values()):
+        return None
+    # The longest leads, since an array of one frame is broadcast.
+    first = max(timed, key=lambda at: (call.axes[at][timed[at].axis] is not None, len(timed[at])))
+    axis, length = call.axes[first][timed[first].axis], len(timed[first])
+    if axis is None:
+        fold = operations.fold(call, timed[first])
+        return fold and array_of(fold)
+    operands = {}
+    for at, array in arrays.items():
+        own = call.axes[at].index(axis) if axis in call.axes[at] else None
+        if own is not None and array.shape[own] not in (1, length):
+            return None
+        own = own if own is not None and array.shape[own] == length else None
+        if at in timed and timed[at].axis == own:
+            operands[at] = timed[at]
+        elif not isinstance(array, da.Array):  # it is kept as it is now, whatever becomes of it
+            values = array.copy() if own is None else np.moveaxis(array, own, 0).copy()
+            operands[at] = operations.operand(values, array, tokenize(values), own)
+        elif own is None and array.nbytes > MOST_CONSTANT_BYTES:
+            return None
+        else:
+            operands[at] = operations.operand(DaskOperand.of(array, own), array, array.name, own)
+    return array_of(operations.operation(call, axis, operands))
 
 
-def _remembered(result: Any, function: Any, operands: Operands, axis: int, axes: dict[int | str, int]) -> Any:
-    recipes = {at: recipe for at, item in operands.items() if (recipe := recipe_of(item))}
-    origins = [recipe.origin for at, recipe in recipes.items() if recipe.axis == axes.get(at, -1)]
-    steps = 1 + max((recipe.steps for recipe in recipes.values()), default=0)
-    if not origins or steps > MOST_STEPS:
-        return with_recipe(result, None)
-    return with_recipe(result, _Operation(function, operands, axis, axes, steps, origins[0]))
+def _is_plain_data(item: Any) -> bool:
+    """False for an array of another library, such as xarray, which must have its own say."""
+    if isinstance(item, list | tuple):
+        return not any(isinstance(own, da.Array) for own in item) or all(map(_is_plain_data, item))
+    if isinstance(item, da.Array):
+        return isinstance(item._meta, np.ndarray | np.generic)
+    if isinstance(item, np.ndarray):
+        return type(item) in (np.ndarray, np.memmap, np.ma.MaskedArray)
+    return isinstance(item, type) or not (hasattr(item, "__array_ufunc__") or is_dask_collection(item))
 
 
-def _call(function: str | Callable[..., Any], operands: Operands) -> Any:
-    args = [item for at, item in operands.items() if isinstance(at, int)]
-    kwargs = {at: item for at, item in operands.items() if isinstance(at, str)}
-    if isinstance(function, str):
-        return getattr(args[0], function)(*args[1:], **kwargs)
-    return function(args, **kwargs) if function in _JOINING else function(*args, **kwargs)
-
-
-def _plain(operand: Any) -> Any:
-    if not isinstance(operand, FrameArray):
-        return operand
-    return da.Array(operand.dask, operand.name, operand.chunks, meta=operand._meta)
-
-
-def _snapshot(operand: Any) -> Any:
-    if isinstance(operand, np.ndarray):
-        return da.asanyarray(operand) if operand.ndim else operand.copy()
-    return operand.copy() if isinstance(operand, da.Array) else operand
-
-
-def _has_array_settings(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """True for arrays such as tolerances, which dask hands whole to each block."""
-    first = {np.isclose: 2, np.nan_to_num: 1}.get(function)
-    return first is not None and any(map(np.ndim, (*args[first:], *kwargs.values())))
-
-
-def _are_plain_data(*operands: Any) -> bool:
-    """False if one of them is an array of another library, such as xarray, which must have its own say."""
-    return all(
-        isinstance(item, da.Array | np.ndarray | type)
-        or not (hasattr(item, "__array_ufunc__") or is_dask_collection(item))
-        for item in operands
-    )
-
-
-def _indexed(array: Any, axis: int, key: Any) -> Any:
-    """Time first, then the other axes. A list keeps its place among them, as in dask and unlike in NumPy."""
-    items = [item for item in normalise(key, array.shape) if item is not Ellipsis]
-    places = [at for at, item in enumerate(items) if item is not None]
-    time, items[places[axis]] = items[places[axis]], ALL
-    for at, size in zip(places, array.shape, strict=True):
-        if isinstance(items[at], slice):
-            items[at] = tidy(items[at], size)
-    rows = tidy(time, array.shape[axis]) if isinstance(time, slice) else np.ravel(time)
-    if rows is not ALL:
-        array = Replay(rows).of(array, axis)
-    basic, lists = in_two_steps(items)
-    final = sum(not isinstance(item, int) for item in items[: places[axis]])
-    array = _cropped(_cropped(array, basic, axis, final), lists, final, final)
-    return with_recipe(_plain(array)[(*[ALL] * final, 0)], None) if isinstance(time, int) else array
-
-
-def _by_table(array: Any, key: Any) -> Any:
-    """Index with an array of several dimensions, such as trials by lags, which dask cannot."""
-    full = normalise(key, array.shape)
-    items = [item for item in full if item is not Ellipsis]
-    at, table = next((at, item) for at, item in enumerate(items) if np.ndim(item))
-    axis = sum(not isinstance(item, int) for item in items[:at])
-    flat = _plain(array[(*items[:at], table.ravel(), *items[at + 1 :])])
-    advanced = [at for at, item in enumerate(full) if isinstance(item, int | np.ndarray)]
-    if advanced[-1] - advanced[0] >= len(advanced):  # NumPy then puts the table's axes first
-        flat, axis = np.moveaxis(flat, axis, 0), 0
-    shape = *flat.shape[:axis], *table.shape, *flat.shape[axis + 1 :]
-    return with_recipe(flat.reshape(shape) if flat.size else da.empty(shape, dtype=flat.dtype), None)
-
-
-def _with_absent(array: Any, numbers: Ints, mask: Any, rest: tuple[Any, ...]) -> Any:
+def _with_absent(array: Any, numbers: Any, mask: Any, rest: tuple[Any, ...]) -> Any:
     frames = array[(numbers.ravel(), *rest)]
-    rows = da.from_array(
-        mask.reshape(-1, *[1] * (frames.ndim - 1)), (frames.chunks[0], *[1] * (frames.ndim - 1))
+    rows = mask.reshape(-1, *[1] * (frames.ndim - 1))
+    call = rules.elementwise(absent.blanked, frames, rows)
+    meta = np.ma.masked_array(frames._meta)
+    frames = _either(
+        call and _result_of(call),
+        lambda: da.map_blocks(
+            absent.blanked, frames, da.from_array(rows, (frames.chunks[0], *rows.shape[1:])), meta=meta
+        ),
     )
-    frames = operate(masked_blocks, time_axes.elementwise, (frames, rows), {})
-    if mask.ndim == 1:
-        return frames
-    return with_recipe(_plain(frames).reshape((*mask.shape, *frames.shape[1:])), None)
-
-
-def _cropped(array: Any, key: tuple[Any, ...], axis: int, axis_after: int) -> Any:
-    """Index the axes other than time."""
-    if all(item is ALL for item in key):
-        return array
-    narrowed = recipe.narrowed(key) if (recipe := recipe_of(array)) else None
-    return (
-        operation("__getitem__", {0: array, 1: key}, axis_after, {0: axis}) if narrowed is None else narrowed
-    )
+    return frames if mask.ndim == 1 else guarded(plain(frames).reshape((*mask.shape, *frames.shape[1:])))

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from xarray.backends import BackendArray
 from xarray.core import indexing  # not public, but the way that xarray's guide to backends prescribes
 
+from videoarray._expressions.nodes import Read
 from videoarray._model.index import Ints
 from videoarray._planning.selecting import Selection
 from videoarray._reading import arrays
@@ -97,7 +98,7 @@ class Variable(xarray.Variable):  # type: ignore[type-arg]
 
     def as_dask(self, lengths: tuple[int, ...] = ()) -> Any:
         """The same selection of `imread`'s array, or None. All of a video gets chunks of these `lengths`."""
-        from videoarray._views.selections import to_dask  # dask.array takes long to import
+        from videoarray._views.frame_array import array_of  # dask.array takes long to import
 
         lazy: Any = self._data
         while isinstance(lazy, indexing.MemoryCachedArray | indexing.CopyOnWriteArray):
@@ -106,7 +107,7 @@ class Variable(xarray.Variable):  # type: ignore[type-arg]
             return None
         key = lazy.key.tuple
         if lengths and isinstance(key[0], slice) and range(len(owner))[key[0]] == range(len(owner)):
-            return _outer(to_dask(owner, lazy.array.whole.reader, np.cumsum([0, *lengths])), key)
+            return _outer(array_of(Read.of(owner._video, np.cumsum([0, *lengths]), owner)), key)
         return _outer(owner.to_dask(), key)
 
     def __reduce__(self) -> tuple[Any, ...]:

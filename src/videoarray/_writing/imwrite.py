@@ -12,19 +12,22 @@ from dask.base import is_dask_collection
 from numpy.typing import ArrayLike
 
 from videoarray._array import VideoArray
-from videoarray._footage import Footage, check_not_one_frame, footage_of
+from videoarray._expressions.nodes import Array, Read, is_lazy, walk
+from videoarray._expressions.stream import each_frame
+from videoarray._frame_source import FrameSource, check_not_one_frame, frame_source
 from videoarray._io.files import check_spared
 from videoarray._io.place import Place
 from videoarray._model.errors import VideoError
 from videoarray._model.options import PathLike
 from videoarray._model.wording import printable
 from videoarray._reading import inputs
+from videoarray._reading.opened_video import Video
 from videoarray._runtime.cluster import scheduler
 from videoarray._runtime.limits import cores, current_worker, limit
 from videoarray._runtime.log import warn_at_caller
 from videoarray._runtime.progress import progress_bar
 from videoarray._writing import target as targets
-from videoarray._writing.encoder import Encoder, warn_of_lost_alpha
+from videoarray._writing.encoder import Encoder, encode_chunk, warn_of_lost_alpha
 from videoarray._writing.muxer import Muxer, muxing
 from videoarray._writing.settings import Settings, checked_request, settings_for
 from videoarray._writing.timestamps import Timestamps
@@ -78,20 +81,19 @@ def imwrite(
     """
     place = Place.parse(target, storage_options or {})
     request = checked_request(printable(place.basename), codec, crf, lossless, gop)
-    footage = footage_of(frames)
-    check_not_one_frame(footage)
-    length, owner = _length_of(footage.frames), footage.owner
-    _spare_inputs(footage, place)
-    timestamps = Timestamps(
-        request.container, fps, times, footage.times, None if owner is None else owner.fps
-    )
+    given = frame_source(frames)
+    check_not_one_frame(given)
+    length, video = _length_of(given.frames), given.video
+    _spare_inputs(given, place)
+    timestamps = Timestamps(request.container, fps, times, given.times, None if video is None else video.fps)
     _check_count(length, timestamps)
     targets.check_free(place, overwrite)
     spare = cache(lambda reader: check_spared((stream.source.place for stream in reader.streams), place))
     with targets.staged(place, overwrite) as path, inputs.watched(spare):
-        source, shape, dtype = _described(footage.frames)
-        settings = settings_for(request, shape, dtype, timestamps.rate, _aspect_ratio(owner))
+        source, shape, dtype = _described(given.frames)
+        settings = settings_for(request, shape, dtype, timestamps.rate, _aspect_ratio(video))
         source, client = _with_client(source, settings)
+        source = source if client else _in_turn(given, source)
         settings = replace(settings, threads=_threads(alone=not (client or current_worker())))
         if settings.size != shape[:2]:
             warn_at_caller(
@@ -130,12 +132,13 @@ def _check_count(count: int | None, timestamps: Timestamps) -> None:
         raise ValueError(f"there are {timestamps.count} times for {count} frames")
 
 
-def _spare_inputs(footage: Footage, place: Place) -> None:
-    check_spared([] if footage.owner is None else footage.owner._places, place)
-    if is_dask_collection(footage.frames):
-        from videoarray._writing import slabs  # dask.array takes long to import
+def _spare_inputs(given: FrameSource, place: Place) -> None:
+    for node in walk(given.expression) if given.expression else ():
+        check_spared(node.video.places if isinstance(node, Read) else [], place)
+    if is_dask_collection(given.frames):
+        from videoarray._views import in_order  # dask.array takes long to import
 
-        check_spared(slabs.places_of(footage.frames), place)
+        check_spared(in_order.places_of(given.frames), place)
 
 
 def _described(frames: Any) -> tuple[Any, tuple[int, ...], np.dtype[Any]]:
@@ -148,12 +151,12 @@ def _described(frames: Any) -> tuple[Any, tuple[int, ...], np.dtype[Any]]:
     return chain([first], rest), first.shape, first.dtype
 
 
-def _aspect_ratio(owner: VideoArray | None) -> Fraction:
+def _aspect_ratio(video: Video | None) -> Fraction:
     """The shape of the video's pixels, unless they were scaled."""
-    if owner is None or None not in (owner._options.pixels.height, owner._options.pixels.width):
+    if video is None or None not in (video.options.pixels.height, video.options.pixels.width):
         return Fraction(1)
-    ratio = owner.info.sample_aspect_ratio or Fraction(1)
-    return 1 / ratio if owner._video.reader.converters[0].transpose else ratio
+    ratio = video.info.sample_aspect_ratio or Fraction(1)
+    return 1 / ratio if video.reader.converters[0].transpose else ratio
 
 
 def _is_lazy(frames: Any) -> bool:
@@ -167,6 +170,18 @@ def _with_client(frames: Any, settings: Settings) -> tuple[Any, Any]:
     return frames, client if _is_lazy(frames) else None
 
 
+def _in_turn(given: FrameSource, frames: Any) -> Any:
+    """The frames as an iterable. Lazy operands with a row a frame may share work, which only dask can see."""
+    expression = given.expression
+    if expression and not any(isinstance(node, Array) and is_lazy(node) for node in walk(expression)):
+        return each_frame(expression, range(len(expression)))
+    if not _is_lazy(frames):
+        return frames
+    from videoarray._views import in_order  # dask.array takes long to import
+
+    return in_order.frames_of(frames)
+
+
 def _threads(alone: bool) -> int:
     """An encoder that has the machine to itself gets as many threads as x264 would take."""
     return limit("threads", min(MOST_THREADS, cores() * 3 // 2) if alone else 1)
@@ -177,19 +192,17 @@ def _encode(
 ) -> int:
     """Gives the number of frames."""
     lost_alpha = False
-    if is_lazy := _is_lazy(frames):
-        from videoarray._writing import slabs  # dask.array takes long to import
     if client:
-        for chunk in slabs.encoded(frames, client, settings, muxer.context.flags):
+        from videoarray._views import in_order  # dask.array takes long to import
+
+        for chunk in in_order.on_cluster(frames, client, encode_chunk, settings, muxer.context.flags):
             muxer.write_chunk(chunk)
             bar.update(len(chunk.packets))
             lost_alpha |= chunk.lost_alpha
         count = len(frames)
     else:
         encoder = Encoder(muxer.context, settings)
-        for packet in encoder.encode(
-            _counted(slabs.computed(frames) if is_lazy else frames, timestamps, bar)
-        ):
+        for packet in encoder.encode(_counted(frames, timestamps, bar)):
             muxer.write(packet)
         count, lost_alpha = encoder.count, encoder.lost_alpha
     if muxer.count != count:

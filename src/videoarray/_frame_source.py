@@ -8,59 +8,67 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from videoarray._array import VideoArray
+from videoarray._expressions.nodes import Expression, Read, take, times_of
+from videoarray._expressions.operations import moved
 from videoarray._model.index import Floats, Ints
 from videoarray._planning.selecting import as_array
+from videoarray._reading.opened_video import Video
 
 LEAST_FRAME_SIDE = 32  # a smaller array with three axes is taken for gray frames
 
 
-class Footage(NamedTuple):
+class FrameSource(NamedTuple):
     """Frames with time as their first axis, and what is known of where they came from."""
 
     frames: Any  # a `VideoArray`, an array or an iterable
-    owner: VideoArray | None = None
-    numbers: Ints | None = None  # in the owner
+    expression: Expression | None = None  # if they are made from a video frame by frame
+    numbers: Ints | None = None  # in that video
     times: Floats | None = None
 
+    @property
+    def video(self) -> Video | None:
+        return None if self.expression is None else self.expression.origin.video
 
-def footage_of(video: Any) -> Footage:
+
+def frame_source(video: Any) -> FrameSource:
     if _is_source(video):
         video = VideoArray(video)
     if isinstance(video, VideoArray):
-        return Footage(video, video, np.arange(len(video)), video.times)
+        return FrameSource(video, Read.of(video._video, None, video), np.arange(len(video)), video.times)
     times = None
     if "xarray" in sys.modules and isinstance(video, sys.modules["xarray"].DataArray):
         times, video = _taken_from_xarray(video)
     if "dask.array" not in sys.modules or not isinstance(video, sys.modules["dask.array"].Array):
-        return Footage(video, times=times)
-    from videoarray._views.recipes import recipe_of
+        return FrameSource(video, times=times)
+    from videoarray._views import frame_array
 
-    recipe = recipe_of(video)
-    if recipe is None or recipe.axis is None or recipe.origin[0] is None:
-        return Footage(video, times=times)
-    owner, numbers = recipe.origin[0], as_array(recipe.origin[1])
-    frames = np.moveaxis(video, recipe.axis, 0) if recipe.axis else video
-    if isinstance(video._meta, np.ma.MaskedArray):  # a masked frame has no number
-        return Footage(frames, owner, None, times)
-    return Footage(frames, owner, numbers, owner.times[numbers] if times is None else times)
+    if not (expression := frame_array.expression_of(video)):
+        return FrameSource(video, times=times)
+    frames = np.moveaxis(video, expression.axis, 0) if expression.axis else video
+    expression, rows = moved(expression, 0), range(len(expression))
+    if expression.masked:  # a masked frame has no number
+        return FrameSource(frames, expression, None, times)
+    if times is not None and not np.array_equal(times, times_of(expression, rows)):
+        expression = take(expression, rows, times)
+    return FrameSource(frames, expression, as_array(expression.frames), times_of(expression, rows))
 
 
-def opened(video: Any) -> tuple[VideoArray, Any]:
-    """The video, and its dask array with time first; None for a source or a `VideoArray`."""
+def expression_of(video: Any) -> Expression:
+    """The expression, with time first, of a source, a `VideoArray` or an array that knows its frames."""
     is_array = isinstance(video, VideoArray) or getattr(getattr(video, "dtype", None), "kind", "O") in "biufc"
-    frames, owner, numbers, _ = footage_of(video if is_array else VideoArray(video))
-    if owner is None:
+    _, expression, numbers, _ = frame_source(video if is_array else VideoArray(video))
+    if expression is None:
         raise TypeError(
             "video must be a source, a VideoArray, the array from imread or to_xarray, or a selection or "
             "frame-by-frame result of one. This array does not know its frames: it is a single frame, or "
-            "came from an operation across frames, rechunk, map_blocks or a pickle of version 0.1.0. For a "
-            "function of your own, use apply."
+            "came from an operation across frames, rechunk or map_blocks. For a function of your own, use "
+            "apply."
         )
     if numbers is None:
         raise TypeError(
             "this array has masked frames, which have no number. Index with numbers.compressed()."
         )
-    return owner, None if frames is owner else frames
+    return expression
 
 
 def _is_source(video: Any) -> bool:
@@ -93,10 +101,10 @@ def _taken_from_xarray(labelled: Any) -> tuple[Floats | None, Any]:
     return times, labelled.data if labelled.chunks else labelled.variable if lazy is None else lazy
 
 
-def check_not_one_frame(footage: Footage) -> None:
+def check_not_one_frame(source: FrameSource) -> None:
     """One colour frame has the shape of many gray frames that are 3 or 4 pixels wide."""
-    shape = tuple(getattr(footage.frames, "shape", ()))
-    if footage.times is None and shape[2:] in ((3,), (4,)) and min(shape[:2]) >= LEAST_FRAME_SIDE:
+    shape = tuple(getattr(source.frames, "shape", ()))
+    if source.times is None and shape[2:] in ((3,), (4,)) and min(shape[:2]) >= LEAST_FRAME_SIDE:
         raise ValueError(
             f"an array of shape {shape} looks like one colour frame. Pass frame[None] for a video of that "
             "frame, or frames[..., None] if these are narrow gray frames."

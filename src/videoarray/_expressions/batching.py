@@ -10,31 +10,39 @@ from numpy.typing import NDArray
 
 from videoarray._model.index import Ints
 from videoarray._model.options import whole_number
-from videoarray._reading.opened_video import Video
-from videoarray._runtime.buffers import BUFFERS
 
 KEYWORDS = ("frames", "times", "source")
 Labels = dict[str, NDArray[Any]]  # by keyword, a value for each row
+
+USUAL_BATCH = 32
+ROWS_A_NEIGHBOUR = 8  # in a batch that has grown, so that its neighbours add an eighth to the work
+GROWN_BATCH_BYTES = 2**28
 
 
 class Batching(NamedTuple):
     """How the rows of an array with `length` of them are put into batches."""
 
-    size: int
+    size: int  # 0 until `fitted` has chosen the default
     overlap: tuple[int, int]
     length: int
 
     @classmethod
     def checked(cls, size: object, overlap: object) -> "Batching":
-        """With no length as yet."""
+        """The user's ``batch_size`` and ``overlap``, before anything is known of the frames."""
         if not isinstance(overlap, Sequence) or len(overlap) != 2:
             raise ValueError(f"overlap must be a pair (before, after), not {overlap!r}")
         before, after = (whole_number("overlap", count, 0) for count in overlap)
-        return cls(whole_number("batch_size", size, 1), (before, after), 0)
+        return cls(0 if size is None else whole_number("batch_size", size, 1), (before, after), 0)
+
+    def fitted(self, length: int, row_bytes: int, least: int = USUAL_BATCH) -> "Batching":
+        """The same for an array of such rows. The default size grows with the overlap, within memory."""
+        neighbours = sum(self.overlap)
+        grown = min(ROWS_A_NEIGHBOUR * neighbours, GROWN_BATCH_BYTES // row_bytes - neighbours)
+        return Batching(self.size or max(least, grown), self.overlap, length)
 
     def spans(self, rows: Ints) -> Iterator[tuple[Ints, Ints]]:
         """Each batch's own rows, and those with its neighbours. With an overlap, a gap begins a new batch."""
-        breaks = (np.flatnonzero(np.diff(rows) > 1) + 1).tolist() if any(self.overlap) else []
+        breaks = (np.flatnonzero(np.diff(rows) != 1) + 1).tolist() if any(self.overlap) else []
         for start, stop in pairwise([0, *breaks, len(rows)]):
             for at in range(start, stop, self.size):
                 own = padded = rows[at : min(stop, at + self.size)]
@@ -48,19 +56,12 @@ class Batching(NamedTuple):
             return rows
         return np.unique(np.concatenate([padded for _, padded in self.spans(rows)]))
 
-    def assembled(self, rows: Ints, frames: Iterator[NDArray[Any]]) -> Iterator[NDArray[Any]]:
-        """A fresh array for each span, from the `frames` of the rows that are needed."""
-        recent: dict[int, NDArray[Any]] = {}
-        for _, padded in self.spans(rows):
-            batch = None
-            for at, row in enumerate(padded.tolist()):
-                frame = recent[row] = recent[row] if row in recent else next(frames)
-                batch = BUFFERS.empty((len(padded), *frame.shape), frame.dtype) if batch is None else batch
-                batch[at] = frame
-                if len(recent) > sum(self.overlap):
-                    del recent[next(iter(recent))]
-            assert batch is not None
-            yield batch
+    def worst(self, status: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        """For each of a batch's own rows, the worst `status` among it and its neighbours."""
+        worst: NDArray[np.uint8] = status[: len(status) - sum(self.overlap)]
+        if status.any():
+            worst = np.lib.stride_tricks.sliding_window_view(status, sum(self.overlap) + 1).max(axis=1)
+        return worst
 
 
 def keywords_of(func: Callable[..., Any]) -> tuple[str, ...]:
@@ -71,17 +72,6 @@ def keywords_of(func: Callable[..., Any]) -> tuple[str, ...]:
         return ()
     required = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY and p.default is p.empty]
     return tuple(name for name in KEYWORDS if name in required)
-
-
-def labels(video: Video, frames: Ints, keywords: tuple[str, ...]) -> Labels:
-    """The frames' numbers, and whatever else `keywords` asks of them."""
-    found: Labels = {"frames": frames}
-    if "times" in keywords:
-        found["times"] = video.times[frames]
-    if "source" in keywords:
-        names = np.array([place.name for place in video.places], object)
-        found["source"] = names[np.searchsorted(video.starts, frames, "right") - 1]
-    return found
 
 
 def call(

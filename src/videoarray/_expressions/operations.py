@@ -1,0 +1,101 @@
+"""From a call of a NumPy function to its node. NumPy itself says what the shape and the dtype are."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from dask.tokenize import tokenize
+from dask.utils import funcname
+
+from videoarray._expressions.nodes import Array, Constant, Expression, Operation, Take, Window, joint_labels
+from videoarray._expressions.reductions import Fold, reduction_for
+from videoarray._expressions.rules import RULES, VIEWS, Call
+from videoarray._model.identity import token_of
+
+
+def operation(call: Call, axis: int, operands: Mapping[int, Expression]) -> Operation:
+    """The call with time on the result's `axis`, and these nodes for its arrays."""
+    length = next(len(node) for node in operands.values() if not isinstance(node, Constant))
+    try:
+        result = trial(call, operands, 0)
+    except (ValueError, IndexError):  # some functions cannot take an empty array
+        result = trial(call, operands, min(2, length))
+    arguments = tuple(None if at in operands else item for at, item in enumerate(call.arguments))
+    name = getattr(call.function, "__name__", "")
+    own = name if getattr(np, name, None) is call.function else call.function  # by name is quicker
+    return Operation(
+        shape=(*result.shape[:axis], length, *result.shape[axis + 1 :]),
+        dtype=result.dtype,
+        token=token_of(
+            tokenize(own, arguments, call.keywords), [(at, x.token) for at, x in operands.items()]
+        ),
+        operands=tuple(operands.values()),
+        axis=axis,
+        masked=isinstance(result, np.ma.MaskedArray),
+        function=call.function,
+        arguments=arguments,
+        keywords=call.keywords,
+        places=tuple(operands),
+        axes=tuple(call.axes[at] for at in operands),
+        **joint_labels(operands.values()),
+    )
+
+
+def trial(call: Call, operands: Mapping[int, Expression], rows: int) -> Any:
+    """The function's result for so many rows of zeros."""
+    arguments = list(call.arguments)
+    for at, node in operands.items():
+        shape = node.shape
+        if not isinstance(node, Constant):
+            shape = (*shape[: node.axis], rows, *shape[node.axis + 1 :])
+        zeros = np.broadcast_to(np.zeros((), node.dtype), shape)
+        arguments[at] = np.ma.masked_array(zeros) if node.masked else zeros
+    with np.errstate(all="ignore"):
+        return call.function(*arguments, **call.keywords)
+
+
+def operand(values: Any, like: Any, token: str, axis: int | None) -> Array | Constant:
+    """The node for an array that is no video. `like` has its shape and dtype, and any time on `axis`."""
+    masked = isinstance(getattr(like, "_meta", like), np.ma.MaskedArray)
+    fields = {"shape": like.shape, "dtype": like.dtype, "masked": masked, "values": values}
+    if axis is None:
+        return Constant(token=token_of("constant", token), **fields)
+    return Array(token=token_of("array", token, axis), axis=axis, **fields)
+
+
+def fold(call: Call, operand: Expression) -> Fold | None:
+    """The call as a reduction over time that goes frame by frame, if it is one."""
+    if len(call.arguments) > 1 or not (
+        found := reduction_for(call.function, operand, call.axes[0], call.keywords)
+    ):
+        return None
+    keywords = {name: value for name, value in call.keywords.items() if name != "ddof"}
+    dtype = call.function(np.zeros([1] * len(operand.shape), operand.dtype), **keywords).dtype
+    sizes = zip(operand.shape, call.axes[0], strict=True)
+    shape = tuple(
+        1 if axis is None else size for size, axis in sizes if axis is not None or keywords.get("keepdims")
+    )
+    name = call.function.__name__
+    return Fold(
+        found[1], found[0], shape, dtype, name, token_of(operand.token, name, tokenize(call.keywords))
+    )
+
+
+def name_of(target: Expression | Fold) -> str:
+    """A word for the last thing that is done, for dask's dashboard."""
+    while isinstance(target, Take) or (isinstance(target, Operation) and target.function in VIEWS):
+        target = target.operands[0]
+    if isinstance(target, Window):
+        return f"apply_{funcname(target.func).strip('<>')}"
+    if isinstance(target, Operation):
+        return str(target.function.__name__)
+    return target.name if isinstance(target, Fold) else "read"
+
+
+def moved(expression: Expression, axis: int) -> Expression:
+    """The same with time on another axis."""
+    if expression.axis == axis:
+        return expression
+    call = RULES[np.moveaxis](np.broadcast_to(False, expression.shape), expression.axis, axis)
+    assert call is not None
+    return operation(call, axis, {0: expression})
