@@ -9,6 +9,7 @@ import dask
 import mp4_boxes
 import numpy as np
 import pytest
+from PIL import ExifTags, Image
 
 import videoarray as va
 
@@ -161,3 +162,10 @@ def test_a_tag_that_is_not_utf_8_is_still_text(tmp_path):
     data = clips.write(tmp_path / "a.avi", 2, "mpeg4").read_bytes()
     tags = va.VideoArray(data.replace(b"Lavf", b"caf\xe9")).info.tags
     assert [tag[:4] for tag in tags.values()] == ["caf\ufffd"]
+
+
+def test_pictures_with_exif_open_and_are_turned(tmp_path):
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
+    Image.new("RGB", (64, 48)).save(path := tmp_path / "camera.mjpeg", "JPEG", exif=exif)
+    path.write_bytes(path.read_bytes() * 3)
+    assert va.VideoArray(path).shape == (3, 64, 48, 3)

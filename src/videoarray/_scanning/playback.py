@@ -4,6 +4,7 @@ import sys
 import zlib
 from collections import defaultdict
 from dataclasses import replace
+from fractions import Fraction
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
@@ -85,7 +86,11 @@ class Playback:
 
     def display_matrix(self) -> list[int]:
         assert self.first is not None
-        found = SideDataContainer(self.first).get(Type.DISPLAYMATRIX)  # type: ignore[call-arg]
+        try:
+            side_data = SideDataContainer(self.first)  # type: ignore[call-arg]
+        except ValueError:
+            side_data = SideDataContainer(_with_known_side_data(self.first))  # type: ignore[call-arg]
+        found = side_data.get(Type.DISPLAYMATRIX)
         matrix = memoryview(bytes(found)).cast("i") if found is not None else []
         return [matrix[i] for i in (0, 1, 3, 4)] if matrix else []
 
@@ -133,3 +138,18 @@ def with_proven_keys(source: Source, index: Index, played: Playback) -> Index:
                 safe[key], stop = 1, first
             bar.update()
     return replace(index, key_safe=safe)
+
+
+def _with_known_side_data(picture: av.VideoFrame) -> Any:
+    """The picture without the kinds of side data that are newer than PyAV, which cannot list the others then.
+
+    EXIF is one for PyAV 18 (test_sound_oddities.py::test_pictures_with_exif_open_and_are_turned).
+    """
+    graph, unknown = av.filter.Graph(), max(kind.value for kind in Type) + 1
+    source = graph.add_buffer(
+        width=picture.width, height=picture.height, format=picture.format, time_base=Fraction(1)
+    )
+    deletions = [graph.add("sidedata", f"mode=delete:type={kind}") for kind in range(unknown, unknown + 16)]
+    graph.link_nodes(source, *deletions, graph.add("buffersink")).configure()
+    graph.push(picture)
+    return graph.pull()
