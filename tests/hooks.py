@@ -10,15 +10,16 @@ from videoarray._apps.cli import main as run_command
 from videoarray._decoding import pool
 from videoarray._decoding.cursor import Cursor
 from videoarray._decoding.decoder import Decoder
-from videoarray._decoding.demuxer import Demuxer
+from videoarray._decoding.demuxer import Demuxer, SourceFile
 from videoarray._io import source
 from videoarray._io.place import Place
 from videoarray._io.remote.byte_cache import BYTE_CACHE
 from videoarray._pixels.convert import IDLE_SCALERS, Converter
-from videoarray._reading import policy, single_frames
-from videoarray._runtime import idle_pool, limits
-from videoarray._scanning import checksums, reuse
+from videoarray._reading import batches, policy, single_frames
+from videoarray._runtime import idle_pool, limits, progress
+from videoarray._scanning import checksums, reuse, tiff
 from videoarray._scanning.playback import Playback
+from videoarray._scanning.table import TableBuilder
 from videoarray._stores import copies, user_cache
 
 __all__ = ["run_command"]
@@ -29,6 +30,8 @@ EVENTS = {
     "packet": (Decoder, "decode"),  # a read gives a decoder a packet, or None to drain it
     "seek": (Cursor, "_start"),
     "scan": (reuse, "scan"),
+    "second scan": (batches, "scan"),  # a task's part of the index has no safe keyframe
+    "indexed packet": (TableBuilder, "add"),  # a scan demuxes a packet
     "scanned packet": (Playback, "feed"),  # a scan decodes a packet
     "open": (Demuxer, "__init__"),  # FFmpeg opens a container
     "read": (source.Source, "read"),
@@ -121,3 +124,17 @@ def save_every_index(monkeypatch):
 def treat_files_as_large(monkeypatch):
     for module in (source, reuse, checksums, copies):
         monkeypatch.setattr(module, "SMALL_BYTES", 2 * source.SAMPLE_BYTES)
+
+
+def show_progress_after(monkeypatch, seconds):
+    monkeypatch.setattr(progress, "QUIET_SECONDS", seconds)
+
+
+def accept_every_tiff(monkeypatch):
+    """As version 0.2.0 did."""
+    monkeypatch.setattr(tiff, "refuse_if_misread", lambda source: None)
+
+
+def open_with_ffmpeg_unchecked(path):
+    """Give a file to FFmpeg as a scan does, but without first looking at what kind of file it is."""
+    return Demuxer(SourceFile(source.Source.open(Place(str(path), True))))

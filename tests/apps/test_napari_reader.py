@@ -69,6 +69,13 @@ def test_a_folder_or_a_stack_is_one_layer(tmp_path):
         assert [show(data, frame) for frame in range(9)] == list(range(9))
 
 
+def test_a_recording_that_crashed_opens_with_a_warning(tmp_path):
+    clips.write(tmp_path / "0.avi", 3, "mpeg4")
+    (tmp_path / "1.avi").touch()
+    with pytest.warns(va.DecodeWarning, match=r"1\.avi"):
+        assert len(layer_of(str(tmp_path))[0]) == 3
+
+
 def test_other_data_is_left_to_other_readers(clip, tmp_path):
     (image := tmp_path / "cells.tif").touch()
     for source in (str(image), str(tmp_path), [str(clip), str(image)]):

@@ -15,7 +15,6 @@ import xarray as xr
 from numpy.testing import assert_array_equal
 
 import videoarray as va
-from videoarray._apps.napari_reader import read_layers
 
 
 @pytest.fixture
@@ -43,11 +42,7 @@ def test_a_miniscope_folder_that_crashed(rig, tmp_path):
     assert np.allclose(video.times, np.arange(30) * 0.033) and video.info.times_repaired and not report.ok
     assert clips.numbers_of(pickle.loads(pickle.dumps(video))) == list(range(30))
     with pytest.warns(va.DecodeWarning):
-        assert (
-            len(xr.open_dataarray(rig, engine="videoarray", recover=True))
-            == len(read_layers(str(rig))[0][0])
-            == 30
-        )
+        assert len(xr.open_dataarray(rig, engine="videoarray", recover=True)) == 30
 
 
 @pytest.mark.parametrize("count", [25, 20, 1])

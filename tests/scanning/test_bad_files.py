@@ -12,13 +12,10 @@ import av
 import clips
 import crafted
 import dask
+import hooks
 import pytest
 
 import videoarray as va
-from videoarray._decoding.demuxer import Demuxer, SourceFile
-from videoarray._io.place import Place
-from videoarray._io.source import Source
-from videoarray._scanning.playback import Playback
 
 PLAYLISTS = {
     "concat": "ffconcat version 1.0\nfile '{target}'\n",
@@ -41,7 +38,7 @@ def test_mutated_and_truncated_files():
 
 @pytest.fixture
 def no_decoding(monkeypatch):
-    monkeypatch.setattr(Playback, "feed", lambda *args: pytest.fail("a packet was decoded"))
+    hooks.watch(monkeypatch, "scanned packet", lambda *args: pytest.fail("a packet was decoded"))
 
 
 def test_a_header_that_claims_too_many_frames_is_refused_at_once(tmp_path, no_decoding):
@@ -131,7 +128,7 @@ def test_a_playlist_opens_nothing_else(kind, bait, tmp_path):
             va.VideoArray(path)
         # The demuxer must hold by itself, for a playlist that is not recognised as one.
         with pytest.raises(av.FFmpegError):
-            Demuxer(SourceFile(Source.open(Place(str(path), True))))
+            hooks.open_with_ffmpeg_unchecked(path)
     assert not opened
 
 

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import videoarray as va
-from videoarray._scanning.playback import Playback
 
 FRAMES, GOP = 14, 5
 HARDWARE = ("_amf", "_nvenc", "_qsv", "_v4l2m2m", "_vaapi", "_videotoolbox", "_mf", "_vulkan", "_d3d12va")
@@ -115,11 +114,8 @@ def test_random_reads_give_the_frames_of_a_sequential_decode(encoder, tmp_path):
     "libx264 libx265 libvpx libvpx-vp9 libsvtav1 mpeg2video mpeg4 msmpeg4 wmv2 flv h263 h263p ffv1 mjpeg "  # noqa: SIM905
     "prores dnxhd png huffyuv utvideo rawvideo".split(),
 )
-def test_common_codecs_open_without_a_full_decode_and_keep_their_keyframes(
-    encoder, tmp_path, monkeypatch, counts
-):
-    fed, feed = [], Playback.feed
-    monkeypatch.setattr(Playback, "feed", lambda self, row: (fed.append(row), feed(self, row)))
+def test_common_codecs_open_without_a_full_decode_and_keep_their_keyframes(encoder, tmp_path, counts):
+    fed = counts.scanned_packets
     tried = list(files_of(encoder, tmp_path))
     assert tried
     for path, _ in tried:

@@ -10,16 +10,13 @@ import av
 import clips
 import crafted
 import dask
+import hooks
 import numpy as np
 import pytest
 from clips import write
 from store_files import saved_index_of
 
 import videoarray as va
-from videoarray._reading import batches
-from videoarray._runtime import progress
-from videoarray._scanning.playback import Playback
-from videoarray._scanning.table import TableBuilder
 
 PTS, HEADERS, PLAIN, DECODING = "timestamps", "picture headers", "packet order", "decoding"
 DROPPED = [*range(20), *range(27, 67)]
@@ -270,8 +267,8 @@ def test_a_task_that_holds_only_false_keyframes_scans_to_start_earlier(tmp_path,
         return packet
 
     plain = clips.write(tmp_path / "plain.mp4", 60, "libvpx-vp9", gop=600, options={"cpu-used": "8"})
-    path, scans, scan = clips.remux(plain, tmp_path / "false.mp4", flag), [], batches.scan
-    monkeypatch.setattr(batches, "scan", lambda *args: (scans.append(None), scan(*args))[1])
+    path, scans = clips.remux(plain, tmp_path / "false.mp4", flag), []
+    hooks.watch(monkeypatch, "second scan", after=scans.append)
     video = va.VideoArray(path)
     assert video.keyframes.tolist() == [0, 10, 20, 30, 40, 50]
     assert np.array_equal(as_on_a_worker(video.to_dask()[42:48]), clips.play(plain)[42:48])
@@ -289,10 +286,9 @@ def test_times_are_true_and_the_file_is_sound(case):
         assert report.gaps.tolist() == (np.flatnonzero(np.diff(ticks) > 1) + 1).tolist()
 
 
-def test_the_cheapest_exact_method_is_used(case, monkeypatch):
+def test_the_cheapest_exact_method_is_used(case, counts):
     kind, path, truth = case
-    fed, feed = [], Playback.feed
-    monkeypatch.setattr(Playback, "feed", lambda self, row: (fed.append(row), feed(self, row)))
+    fed = counts.scanned_packets
     assert saved_index_of(path).attrs["videoarray"]["header"]["method"] == kind.method
     assert len(fed) > len(truth) if kind.method == DECODING else len(fed) <= 16
 
@@ -308,8 +304,7 @@ def test_crafted_streams_show_their_frames_in_order(name, tmp_path):
 
 
 def test_an_ordinary_mp4_is_indexed_from_its_header(long_gops, monkeypatch):
-    rows, add = [], TableBuilder.add
-    monkeypatch.setattr(TableBuilder, "add", lambda self, row: (rows.append(row), add(self, row)))
+    hooks.watch(monkeypatch, "indexed packet", after=(rows := []).append)
     assert len(va.VideoArray(long_gops)) == 600
     assert 0 < len(rows) < 10
 
@@ -363,9 +358,9 @@ def test_a_picture_that_never_comes_is_damage_and_not_another_frame(tmp_path):
 
 def test_only_a_slow_scan_shows_progress(tmp_path, monkeypatch, capsys):
     path = write(tmp_path / "slow.avi")
-    monkeypatch.setattr(progress, "QUIET_SECONDS", 1000)
+    hooks.show_progress_after(monkeypatch, 1000)
     va.VideoArray(path, index=False)
     assert not capsys.readouterr().err
-    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    hooks.show_progress_after(monkeypatch, 0)
     va.VideoArray(path, index=False)
     assert "Indexing slow.avi" in capsys.readouterr().err

@@ -1,5 +1,6 @@
 """A TIFF gives its own values, or is refused for what it is."""
 
+import hooks
 import numpy as np
 import pytest
 import tifffile
@@ -65,7 +66,7 @@ def test_a_tiff_that_is_cut_short_is_refused(tmp_path, length):
 def test_an_index_saved_before_does_not_bring_the_misreading_back(tmp_path, monkeypatch, counts):
     tifffile.imwrite(path := tmp_path / "a.tif", STACK)
     with monkeypatch.context() as as_released:
-        as_released.setattr("videoarray._scanning.tiff.refuse_if_misread", lambda source: None)
+        hooks.accept_every_tiff(as_released)
         assert len(va.VideoArray(path, index=tmp_path / "index.zarr")) == 1
     with pytest.raises(va.VideoError, match="TIFF stack"):
         va.VideoArray(path, index=tmp_path / "index.zarr")

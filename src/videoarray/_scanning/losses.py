@@ -3,7 +3,7 @@
 import numpy as np
 
 from videoarray._bitstream import framing, mp4
-from videoarray._bitstream.picture_types import PictureType
+from videoarray._bitstream.codecs import PictureType
 from videoarray._bitstream.syntax import Ordering
 from videoarray._io.source import Source
 from videoarray._model.index import FOLLOWS_HOLE, INCOMPLETE, Ints

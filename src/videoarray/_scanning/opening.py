@@ -1,13 +1,14 @@
 """Open a file, pick its video stream, and say plainly why when that fails."""
 
 import contextlib
+from itertools import islice
 from typing import Any
 
 import av
 from av.stream import Disposition
 
 from videoarray._bitstream import mp4
-from videoarray._decoding.demuxer import Demuxer, SourceFile
+from videoarray._decoding.demuxer import BLOCK_BYTES, Demuxer, SourceFile
 from videoarray._io.source import Source
 from videoarray._model.errors import VideoError
 from videoarray._runtime.limits import limit
@@ -18,6 +19,28 @@ TEXT_FORMATS = ("tty", "bin", "xbin", "adf", "idf")
 LIST_FORMATS = ("concat", "hls", "dash", "imf", "sdp")
 LIST_MARKS = (b"#EXTM3U", b"ffconcat", b"<MPD", b"v=0\n", b"v=0\r")
 PROBE_PIXELS = 2**27  # a larger picture is not decoded just to learn its size
+MOST_PREFETCH_BYTES = 2**25
+
+
+def fetch_mp4_start(source: Source) -> None:
+    """Fetch what opening a remote MP4 will read, in two round trips: the header, then the first packets."""
+    if source.place.local or source.place.holder is not None or source.read(4, 8) not in mp4.TOP_LEVEL:
+        return
+    for box in islice(mp4.boxes(source.read, 0, source.size), 8):
+        if box.kind == b"moov":
+            break
+        if box.kind == b"mdat" and source.size - box.stop <= MOST_PREFETCH_BYTES:
+            source.read(box.stop, source.size)  # the header is there, and its size would take a request
+    if not (moov := mp4.find_moov(source.read, source.size)) or moov.stop - moov.body > mp4.MOST_MOOV_BYTES:
+        return
+    header = source.read(moov.body, moov.stop, moov.stop + 64)
+    merged: list[tuple[int, int]] = []
+    for start, stop in sorted(mp4.first_reads(header, limit("max-frames"))):
+        start, stop = max(0, start - 64), min(source.size, stop + BLOCK_BYTES, start + MOST_PREFETCH_BYTES)
+        if merged and start <= merged[-1][1]:
+            start, stop = merged[-1][0], max(stop, merged.pop()[1])
+        merged.append((start, stop))
+    list(source.read_each(merged[:16]))
 
 
 def open_demuxer(file: SourceFile, **options: str) -> Demuxer:

@@ -11,6 +11,7 @@ from typing import Any
 
 import av
 import numpy as np
+from av.filter import Graph
 from av.sidedata.sidedata import SideDataContainer, Type
 from av.video.reformatter import VideoReformatter
 
@@ -145,7 +146,7 @@ def _with_known_side_data(picture: av.VideoFrame) -> Any:
 
     EXIF is one for PyAV 18 (test_sound_oddities.py::test_pictures_with_exif_open_and_are_turned).
     """
-    graph, unknown = av.filter.Graph(), max(kind.value for kind in Type) + 1
+    graph, unknown = Graph(), max(kind.value for kind in Type) + 1
     source = graph.add_buffer(
         width=picture.width, height=picture.height, format=picture.format, time_base=Fraction(1)
     )

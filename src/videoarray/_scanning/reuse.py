@@ -15,7 +15,7 @@ from videoarray._model.options import Options
 from videoarray._planning.chunks import chunk_boundaries
 from videoarray._runtime.log import LOG
 from videoarray._scanning import checksums, tiff
-from videoarray._scanning.prefetch import fetch_mp4_start
+from videoarray._scanning.opening import fetch_mp4_start
 from videoarray._scanning.scan import scan
 from videoarray._scanning.upgrade import upgraded
 from videoarray._stores import copies, frame_cache, saved_index, user_cache, zarr_files

@@ -6,8 +6,7 @@ import av
 import numpy as np
 
 from videoarray._bitstream import framing, mp4, stamps
-from videoarray._bitstream.codecs import needs_proof, syntax_for
-from videoarray._bitstream.picture_types import IS_INTRA
+from videoarray._bitstream.codecs import IS_INTRA, needs_proof, syntax_for
 from videoarray._decoding import alpha
 from videoarray._io.source import Source
 from videoarray._model.index import STARTS_EDIT, Header, Index
