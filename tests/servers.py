@@ -205,9 +205,13 @@ def sftp(folder):
         def validate_password(self, user, password):
             return password == "secret"
 
+    class Files(asyncssh.SFTPServer):
+        def map_path(self, path):  # older fsspec sends "//name", which asyncssh maps outside the folder
+            return super().map_path(b"/" + path.lstrip(b"/"))
+
     async def listen():
         key = asyncssh.generate_private_key("ssh-ed25519")
-        files = lambda channel: asyncssh.SFTPServer(channel, os.fsencode(folder))  # noqa: E731
+        files = lambda channel: Files(channel, os.fsencode(folder))  # noqa: E731
         return await asyncssh.listen(
             "127.0.0.1", 0, server_factory=Server, server_host_keys=[key], sftp_factory=files
         )

@@ -110,8 +110,13 @@ async def _listed(keys: Callable[[str], AsyncIterator[str]], prefix: str) -> lis
 
 
 def _run(place: Place, request: Coroutine[Any, Any, T]) -> T:
+    async def opened() -> T:
+        with contextlib.closing(request):
+            await _zarr("storage").StorePath.open(place.store, "")  # not every Store opens itself
+            return await request
+
     try:
-        result: T = _zarr("core.sync").sync(request)
+        result: T = _zarr("core.sync").sync(opened())
         return result
     except (OSError, MemoryError):
         raise
