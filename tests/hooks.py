@@ -11,8 +11,9 @@ from videoarray._decoding import pool
 from videoarray._decoding.cursor import Cursor
 from videoarray._decoding.decoder import Decoder
 from videoarray._decoding.demuxer import Demuxer, SourceFile
-from videoarray._io import source
+from videoarray._io import place, source
 from videoarray._io.place import Place
+from videoarray._io.remote import ranges
 from videoarray._io.remote.byte_cache import BYTE_CACHE
 from videoarray._pixels.convert import IDLE_SCALERS, Converter
 from videoarray._reading import batches, policy, single_frames
@@ -138,3 +139,15 @@ def accept_every_tiff(monkeypatch):
 def open_with_ffmpeg_unchecked(path):
     """Give a file to FFmpeg as a scan does, but without first looking at what kind of file it is."""
     return Demuxer(SourceFile(source.Source.open(Place(str(path), True))))
+
+
+def go_cold():
+    """Forget idle decoders and fetched bytes, so that the next read asks the server."""
+    forget_decoders()
+    forget_bytes()
+
+
+def forget_connections():
+    """Leave no filesystem or remote file open, as in a new process."""
+    place._connect_once.cache_clear()
+    ranges._kept_file.cache_clear()

@@ -21,9 +21,6 @@ from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import quote, unquote, urlsplit
 
-from videoarray._decoding.pool import IDLE
-from videoarray._io.remote.byte_cache import BYTE_CACHE
-
 
 class Server(ThreadingHTTPServer):
     """Serves the files of a folder, as they are at each request.
@@ -235,9 +232,3 @@ def sftp(folder):
         drop()
         loop.call_soon_threadsafe(server.close)
         loop.call_soon_threadsafe(loop.stop)
-
-
-def go_cold():
-    """Forget idle decoders and fetched bytes, so that the next read asks the server."""
-    IDLE.clear()
-    BYTE_CACHE.clear()

@@ -15,11 +15,11 @@ import fsspec
 import pytest
 from fsspec.registry import _registry
 from fsspec.spec import AbstractBufferedFile
+from hooks import forget_connections, go_cold
 from numpy.testing import assert_array_equal
-from servers import ftp, go_cold, sftp
+from servers import ftp, sftp
 
 import videoarray as va
-from videoarray._io import place
 from videoarray._io.remote import ranges
 
 
@@ -68,7 +68,7 @@ def mock(folder, key="etag"):
         patch.setitem(
             _registry, "abfs", type("Mock", (Listed,), {"folder": folder, "key": key, "seen": seen})
         )
-        place._connect_once.cache_clear(), ranges._kept_file.cache_clear()
+        forget_connections()
         yield seen
 
 

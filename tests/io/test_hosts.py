@@ -15,8 +15,9 @@ import fsspec
 import numpy as np
 import pytest
 import xarray as xr
+from hooks import go_cold
 from numpy.testing import assert_array_equal
-from servers import go_cold, serve
+from servers import serve
 from store_files import cache_folder
 
 import videoarray as va

@@ -7,10 +7,10 @@ import clips
 import dask
 import numpy as np
 import pytest
+from hooks import run_command
 from store_files import cache_folder
 
 import videoarray as va
-from videoarray._apps.cli import main
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def folder(tmp_path, monkeypatch):
     ],
 )
 def test_the_demo_refuses_to_replace_its_video(folder, capsys, video, output):
-    assert main(["demo", video.format(folder.as_posix()), "-o", output]) == 2
+    assert run_command(["demo", video.format(folder.as_posix()), "-o", output]) == 2
     assert "would destroy the video" in capsys.readouterr().err
 
 
@@ -48,12 +48,12 @@ def test_the_demo_refuses_to_replace_its_video(folder, capsys, video, output):
 @pytest.mark.parametrize("names", [("a.mp4", "link.mp4"), ("link.mp4", "a.mp4")])
 def test_the_demo_sees_through_links(folder, capsys, link, names):
     link("a.mp4", "link.mp4")
-    assert main(["demo", names[0], "-o", names[1]]) == 2
+    assert run_command(["demo", names[0], "-o", names[1]]) == 2
     assert "would destroy the video" in capsys.readouterr().err
 
 
 def test_the_video_is_refused_as_any_store(folder):
-    assert main(["index", "a.mp4", "-o", "a.mp4"]) == main(["cache", "a.mp4", "a.mp4"]) == 2
+    assert run_command(["index", "a.mp4", "-o", "a.mp4"]) == run_command(["cache", "a.mp4", "a.mp4"]) == 2
     with pytest.warns(RuntimeWarning, match="cannot save the index"):
         va.VideoArray("a.mp4", index="a.mp4")
     for video, store in (("a.mp4", "a.mp4"), ("rig", "rig"), ("zip://a.mp4::a.zip", "a.zip")):
@@ -78,5 +78,5 @@ def test_a_video_in_the_cache_folder_outlives_the_limit_and_clear():
     video = clips.write(frames / "a.mp4", 12)
     with dask.config.set({"videoarray.disk-cache": 30_000}):
         assert clips.numbers_of(va.VideoArray(video, frame_cache=True)[:]) == list(range(12))
-    assert main(["cache", "--clear"]) == 0
+    assert run_command(["cache", "--clear"]) == 0
     assert list(frames.iterdir()) == [video]

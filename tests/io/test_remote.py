@@ -20,13 +20,12 @@ import numpy as np
 import pytest
 import xarray as xr
 from buckets import SECRET
-from servers import go_cold, serve
+from hooks import forget_connections, go_cold, run_command
+from servers import serve
 from store_files import cache_folder
 
 import videoarray as va
-from videoarray._apps.cli import main
 from videoarray._decoding.demuxer import SourceFile
-from videoarray._io.remote import ranges
 from videoarray._runtime import progress
 
 pytestmark = pytest.mark.usefixtures("pauses")
@@ -270,7 +269,7 @@ def test_a_server_without_ranges_gets_one_download(clip, truth, lengths):
         assert np.array_equal(video[:], truth)
         assert server.bytes == clip.stat().st_size
         go_cold()
-        ranges._kept_file.cache_clear()  # as on a worker, whose threads all start at once
+        forget_connections()  # as on a worker, whose threads all start at once
         with ThreadPoolExecutor(8) as threads:
             assert np.array_equal(list(threads.map(video.__getitem__, range(0, 120, 12))), truth[::12])
         assert server.bytes == 2 * clip.stat().st_size
@@ -395,9 +394,9 @@ def test_a_new_signature_finds_the_index_again(server, counts):
 
 def test_a_published_sidecar_and_cache_are_read_over_http(server, truth, counts):
     url = server.url("clip.mp4")
-    assert main(["index", url, "-o", str(server.folder / "clip.mp4.index.zarr")]) == 0
-    assert main(["cache", url, str(server.folder / "frames.zarr")]) == 0
-    assert main(["cache", "--clear"]) == 0
+    assert run_command(["index", url, "-o", str(server.folder / "clip.mp4.index.zarr")]) == 0
+    assert run_command(["cache", url, str(server.folder / "frames.zarr")]) == 0
+    assert run_command(["cache", "--clear"]) == 0
     counts.scans.clear(), counts.packets.clear()
     va.VideoArray(url)
     assert np.array_equal(va.VideoArray(url, frame_cache=server.url("frames.zarr"))[60:65], truth[60:65])
@@ -562,7 +561,7 @@ def test_secrets_are_in_no_repr_task_name_or_store(server, clip, tmp_path, way, 
     video = va.VideoArray(url, storage_options=options, frame_cache=tmp_path / "frames.zarr")
     array, labelled = video.to_dask("gop"), video.to_xarray()
     results = va.map_frames(lambda b: b[:, 0, 0], video, tmp_path / "results.zarr", frames=slice(3))
-    main(["cache", "--list"])
+    run_command(["cache", "--list"])
     shown = [video, video._repr_html_(), video.locate(3), video.info, video.check(), array, results]
     shown += [array._repr_html_(), dict(array.dask), labelled, labelled.attrs, capsys.readouterr()]
     assert SECRET not in repr(shown)

@@ -10,11 +10,11 @@ import traceback
 import clips
 import fsspec
 import pytest
+from hooks import run_command
 from servers import serve
 from store_files import cache_folder, contents
 
 import videoarray as va
-from videoarray._apps.cli import main
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def test_a_password_that_cuts_the_url_short_is_refused_unshown(server, clip, sta
         shown_by(lambda: va.map_frames(clips.numbers_of, clip, url)),
         shown_by(lambda: va.imwrite(url, va.VideoArray(clip))),
     ]
-    assert main(["check", "--json", url, str(clip)]) == 2
+    assert run_command(["check", "--json", url, str(clip)]) == 2
     printed = capsys.readouterr()
     assert [result["status"] for result in json.loads(printed.out)] == ["unreadable", "sound"]
     for text in (*texts, *printed):
@@ -98,7 +98,7 @@ def test_outside_http_a_hash_is_part_of_the_name_unless_it_brings_a_token(clip):
 def test_a_misused_command_does_not_echo_secrets(capsys, login, line):
     url = f"https://{login}127.0.0.1/a.mp4?signature=SESAME#token=SESAME"
     with pytest.raises(SystemExit):
-        main([word.format(url) for word in line.split()])
+        run_command([word.format(url) for word in line.split()])
     printed = capsys.readouterr().err
     assert "https://127.0.0.1/a.mp4" in printed and "SESAME" not in printed and "OPEN" not in printed
 

@@ -17,11 +17,10 @@ import numpy as np
 import pytest
 import xarray as xr
 import zarr
-from servers import go_cold
+from hooks import go_cold, run_command
 from store_files import SEEDS, cache_folder, cached_bytes, contents, mutate
 
 import videoarray as va
-from videoarray._apps.cli import main
 
 FRAME_BYTES = 48 * 64 * 3
 
@@ -62,14 +61,14 @@ def test_a_crop_caches_the_whole_frame_and_results_are_the_users_own(clip, truth
 
 def test_the_store_holds_the_index(clip, store, counts):
     va.VideoArray(clip, frame_cache=store)
-    assert main(["cache", "--clear"]) == 0
+    assert run_command(["cache", "--clear"]) == 0
     va.VideoArray(clip, frame_cache=store)
     assert len(counts.scans) == 1
 
 
 @pytest.mark.parametrize("options", [[], ["--format", "gray16", "--height", "24"]])
 def test_a_full_store_opens_with_plain_zarr_and_xarray(clip, store, options):
-    assert main(["cache", str(clip), str(store), *options]) == 0
+    assert run_command(["cache", str(clip), str(store), *options]) == 0
     video = va.VideoArray(clip, **({"format": "gray16", "height": 24} if options else {}))
     with warnings.catch_warnings(action="error"):
         group, dataset = zarr.open(store, mode="r"), xr.open_zarr(store)
@@ -99,7 +98,7 @@ def test_the_command_shows_progress_and_carries_on(clip, store, counts, capsys):
     va.VideoArray(clip, frame_cache=store)[:96]
     go_cold()
     counts.packets.clear()
-    assert main(["cache", str(clip), str(store)]) == 0
+    assert run_command(["cache", str(clip), str(store)]) == 0
     assert 24 <= len(counts.packets) < 30
     shown = capsys.readouterr()
     assert "96/120" in shown.err and "120 of 120 frames cached" in shown.out
@@ -128,7 +127,7 @@ def test_a_damaged_frame_is_never_cached(clip, tmp_path, store, truth, capsys):
     assert np.array_equal(strict[good], truth[good])
     with pytest.raises(va.DecodeError):
         strict[damaged[0]]
-    assert main(["cache", str(path), str(store)]) == 1
+    assert run_command(["cache", str(path), str(store)]) == 1
     assert "left out" in capsys.readouterr().out and cached(store) == good
 
 
@@ -172,7 +171,7 @@ def test_a_store_that_holds_something_else_is_refused_untouched(clip, tmp_path, 
     before = contents(tmp_path)
     with pytest.raises(va.VideoError, match="left untouched"):
         va.VideoArray(clip, frame_cache=store)
-    assert main(["cache", str(clip), str(store)]) == 2
+    assert run_command(["cache", str(clip), str(store)]) == 2
     assert contents(tmp_path) == before
 
 
@@ -278,9 +277,9 @@ def test_a_full_disk_warns_and_reading_goes_on(clip, truth, store, monkeypatch, 
         with pytest.warns(RuntimeWarning, match="cannot write the frame cache .No space"):
             assert np.array_equal(va.VideoArray(clip, frame_cache=store)[:], truth)
         with warnings.catch_warnings(action="ignore"):
-            assert main(["cache", str(clip), str(store)]) == 2
+            assert run_command(["cache", str(clip), str(store)]) == 2
     assert len(cached(store)) < 12 and not any(store.rglob("*.partial"))
-    assert main(["cache", str(clip), str(store)]) == 0
+    assert run_command(["cache", str(clip), str(store)]) == 0
     assert np.array_equal(xr.open_zarr(store).frames, truth)
 
 
@@ -298,7 +297,7 @@ def test_the_users_folder_keeps_to_its_limit_by_dropping_the_least_used(clip, tr
         assert np.array_equal(va.VideoArray(clip, frame_cache=True, format="bgr24")[:], truth[..., ::-1])
         assert np.array_equal(video[:], truth)
         assert most / 2 < cached_bytes("frames") <= most
-        assert main(["cache", str(clip)]) == 2
+        assert run_command(["cache", str(clip)]) == 2
 
 
 def test_a_limit_below_one_frame_caches_nothing(clip, truth):
@@ -309,10 +308,10 @@ def test_a_limit_below_one_frame_caches_nothing(clip, truth):
 
 def test_the_command_lists_and_clears_the_users_folder(clip, truth, capsys):
     video = va.VideoArray(clip, frame_cache=True)
-    assert main(["cache", str(clip)]) == 0
+    assert run_command(["cache", str(clip)]) == 0
     capsys.readouterr()
-    assert main(["cache", "--list"]) == 0
+    assert run_command(["cache", "--list"]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert [line.split()[0] for line in lines if str(clip) in line] == ["frames", "indexes"]
-    assert main(["cache", "--clear"]) == 0 and not any(cache_folder().glob("*/*.zarr"))
+    assert run_command(["cache", "--clear"]) == 0 and not any(cache_folder().glob("*/*.zarr"))
     assert np.array_equal(video[9], truth[9]) and cached(*user_stores()) == [9]

@@ -15,6 +15,7 @@ import fsspec
 import numpy as np
 import pytest
 import zarr
+from hooks import run_command
 from store_files import (
     SEEDS,
     cache_folder,
@@ -27,7 +28,6 @@ from store_files import (
 )
 
 import videoarray as va
-from videoarray._apps.cli import main
 
 
 @pytest.fixture
@@ -76,8 +76,8 @@ def test_plain_zarr_reads_it(path, tmp_path):
 
 def test_the_command_writes_sidecars_that_move_with_the_video(path, tmp_path, counts):
     other = clips.write(tmp_path / "other.mkv", 5)
-    assert main(["index", str(path), str(other)]) == 0
-    assert main(["cache", "--clear"]) == 0
+    assert run_command(["index", str(path), str(other)]) == 0
+    assert run_command(["cache", "--clear"]) == 0
     (moved := tmp_path / "moved").mkdir()
     for name in ("clip.mp4", "clip.mp4.index.zarr", "other.mkv", "other.mkv.index.zarr"):
         os.rename(tmp_path / name, moved / name)
@@ -87,9 +87,9 @@ def test_the_command_writes_sidecars_that_move_with_the_video(path, tmp_path, co
 
 def test_the_command_writes_one_index_or_a_folder_of_them(path, tmp_path, counts):
     other = clips.write(tmp_path / "other.mkv", 5)
-    assert main(["index", str(path), "-o", str(tmp_path / "one.zarr")]) == 0
-    assert main(["index", str(path), str(other), "-o", str(tmp_path / "all")]) == 0
-    assert main(["cache", "--clear"]) == 0
+    assert run_command(["index", str(path), "-o", str(tmp_path / "one.zarr")]) == 0
+    assert run_command(["index", str(path), str(other), "-o", str(tmp_path / "all")]) == 0
+    assert run_command(["cache", "--clear"]) == 0
     va.VideoArray(path, index=tmp_path / "one.zarr")
     va.VideoArray(other, index=tmp_path / "all")
     va.VideoArray([path, other], index=tmp_path / "all")
@@ -97,10 +97,10 @@ def test_the_command_writes_one_index_or_a_folder_of_them(path, tmp_path, counts
 
 
 def test_a_stale_sidecar_is_replaced(path, counts):
-    assert main(["index", str(path)]) == 0
+    assert run_command(["index", str(path)]) == 0
     clips.write(path, 9, first=300)
     va.VideoArray(path)
-    assert main(["cache", "--clear"]) == 0
+    assert run_command(["cache", "--clear"]) == 0
     assert clips.numbers_of(va.VideoArray(path)) == list(range(300, 309))
     assert len(counts.scans) == 2
 
@@ -179,7 +179,7 @@ def test_another_store_is_left_untouched(path, tmp_path):
     before = contents(store)
     with pytest.warns(RuntimeWarning, match="something other than an index"):
         assert len(va.VideoArray(path, index=store)) == 120
-    assert main(["index", str(path), "-o", str(store)]) == 2
+    assert run_command(["index", str(path), "-o", str(store)]) == 2
     assert contents(store) == before
 
 

@@ -9,8 +9,8 @@ import obstore.store
 import pytest
 import xarray as xr
 import zarr
+from hooks import go_cold
 from numpy.testing import assert_array_equal
-from servers import go_cold
 
 import videoarray as va
 from videoarray._stores import joining, saved_pieces, zarr_files
