@@ -81,7 +81,7 @@ def test_the_command_writes_sidecars_that_move_with_the_video(path, tmp_path, co
     (moved := tmp_path / "moved").mkdir()
     for name in ("clip.mp4", "clip.mp4.index.zarr", "other.mkv", "other.mkv.index.zarr"):
         os.rename(tmp_path / name, moved / name)
-    assert len(va.VideoArray(moved)) == 125
+    assert len(va.VideoArray([moved / "clip.mp4", moved / "other.mkv"])) == 125
     assert len(counts.scans) == 2
 
 
