@@ -129,6 +129,19 @@ def test_the_seed_deals_the_gops_among_shards_whatever_is_cached(clip, tmp_path)
     assert shares[0] != shares[1] == share(warm, 1)
 
 
+@pytest.mark.parametrize("options", [{}, {"shuffle": True}, {"clip": (3, 1)}], ids=str)
+def test_damage_follows_the_error_policy(tmp_path, options):
+    path = clips.write(tmp_path / "garbled.mp4")
+    clips.overwrite(path, *clips.packet_spans(path)[24])
+    with pytest.warns(va.DecodeWarning, match="24"):
+        list(va.VideoArray(path).batches(4, **options))
+    seen = []
+    with pytest.raises(va.DecodeError, match="24"):
+        for frames, _ in va.VideoArray(path, errors="raise").batches(4, **options):
+            seen += frames.ravel().tolist()
+    assert 24 not in seen and ("shuffle" in options or seen == list(range(24)))
+
+
 @pytest.mark.parametrize(
     "options", [{"size": 0}, {"clip": 3}, {"clip": (0, 1)}, {"shard": (2, 2)}, {"frames": 3}], ids=str
 )

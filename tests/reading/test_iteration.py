@@ -4,6 +4,7 @@ import itertools
 import os
 import subprocess
 import sys
+import threading
 
 import clips
 import dask
@@ -126,3 +127,11 @@ def test_runs_in_any_order_come_as_whole_batches(clip, truth, ahead, threads):
         assert np.array_equal(pixels, truth[list(frames)]) and not damage
         assert pixels.flags.c_contiguous and pixels.flags.writeable and len(pixels) <= 5
     assert ahead or [len(batch.frames) for batch in found] == [5] * 12 + [3, 5, 5, 4]
+
+
+def test_gops_are_decoded_side_by_side_although_a_batch_is_larger_than_the_room(clip, monkeypatch):
+    video, together, met = va.VideoArray(clip), threading.Barrier(2, timeout=30), []
+    hooks.watch(monkeypatch, "seek", lambda *_: met or met.append(together.wait()))
+    with dask.config.set({"videoarray.look-ahead": 20 * FRAME_BYTES}):
+        assert clips.numbers_of(next(video.batches(64))[1]) == list(range(64))
+    assert len(met) == 2

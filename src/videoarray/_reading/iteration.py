@@ -101,7 +101,8 @@ def _decoded_ahead(
     workers, threads, room = _workers_and_room(reader, parts, cores)
     if workers > 1:
         streams = (_batches(reader, [part], size, threads, stacked) for part in parts)
-        return iter(LookAhead(streams, workers, room // size))
+        # Each worker needs room for one batch, however large the batches are.
+        return iter(LookAhead(streams, workers, max(workers, room // min(size, max(map(len, parts))))))
     threads = reader.threads_for_long_pass(threads)
     batches = _batches(reader, runs, size, threads, stacked)
     # One thread decodes while the caller works.
