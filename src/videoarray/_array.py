@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from videoarray import _legacy
 from videoarray._decoding import pool
+from videoarray._expressions import epochs
 from videoarray._expressions.nodes import Read
 from videoarray._io.finding import Sources, find_segments
 from videoarray._io.place import Place
@@ -26,7 +27,7 @@ from videoarray._planning import absent
 from videoarray._planning.chunks import check_chunks
 from videoarray._planning.epochs import EpochOptions
 from videoarray._planning.selecting import Selection, normalise
-from videoarray._reading import arrays, epochs, inputs, passes, single_frames
+from videoarray._reading import arrays, inputs, passes, single_frames
 from videoarray._reading.findings import warn_of_losses
 from videoarray._reading.iteration import iterate
 from videoarray._reading.opened_video import Video
@@ -205,7 +206,7 @@ class VideoArray:
 
     def __iter__(self) -> Iterator[NDArray[Any]]:
         """Every frame in turn, in bounded memory."""
-        return iterate(self._video.reader, [self._video.reader.frames])
+        return iterate(self._video.reader)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
@@ -302,9 +303,8 @@ class VideoArray:
             number of batches. With `shuffle` the seed deals the GOPs among them, so all shares need the same
             seed.
         """
-        return epochs.epoch(
-            self._video.reader, EpochOptions.checked(size, frames, clip, shuffle, seed, shard)
-        )
+        options = EpochOptions.checked(size, frames, clip, shuffle, seed, shard)
+        return epochs.batches(Read.of(self._video), options)
 
     def to_dask(self, chunks: int | str = "auto") -> "dask.array.Array":
         """The frames as a dask array. See `imread` for `chunks`."""

@@ -148,3 +148,57 @@ def test_damage_follows_the_error_policy(tmp_path, options):
 def test_bad_arguments_are_refused_at_the_call(clip, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         va.VideoArray(clip).batches(**options)
+
+
+RESULTS = {
+    "the array": lambda x: x,
+    "a selection": lambda x: x[100:10:-3, 4:20],
+    "arithmetic": lambda x: (x / 255 - 0.5)[..., 0],
+    "a number a frame": lambda x: x.max(axis=(1, 2, 3)),
+    "differences": lambda x: x[1:] - x[:-1],
+    "a gain a frame": lambda x: x * np.arange(120)[:, None, None, None],
+    "a lazy background": lambda x: x - x[:10].max(axis=0),
+    "masked frames": lambda x: (
+        x[np.ma.masked_greater(np.arange(0, 150, 3), 119)]
+        if hasattr(x, "dask")
+        else np.ma.concatenate([x[::3], np.ma.masked_all_like(x[:10])])
+    ),
+}
+
+
+@pytest.mark.parametrize("name", RESULTS)
+@pytest.mark.parametrize(
+    "options", [{}, {"shuffle": True, "seed": 1}, {"shuffle": True, "clip": (3, 1)}], ids=str
+)
+def test_a_frame_by_frame_result_has_batches_too(clip, truth, counts, name, options):
+    expected, rows = RESULTS[name](truth), []
+    with dask.config.set({"videoarray.shuffle-buffer": "200kB"}):
+        for frames, batch in RESULTS[name](va.imread(clip)).batches(7, **options):
+            assert_array_equal(np.ma.filled(batch, 9), np.ma.filled(expected[frames], 9), strict=True)
+            rows += frames.ravel().tolist()
+            batch[...] = 0
+    assert sorted(rows) == list(range(len(expected) - ("clip" in options) * (len(expected) % 3)))
+    assert len(counts.packets) < 1.6 * 120
+
+
+@pytest.mark.parametrize("make", [lambda x: x[3], lambda x: x.sum(axis=0), lambda x: x.swapaxes(0, 1)])
+def test_an_array_without_time_first_is_refused(clip, make):
+    with pytest.raises(ValueError, match="time as its first axis"):
+        make(va.imread(clip)).batches()
+
+
+@pytest.mark.parametrize("room", [0, "256MiB"])
+@pytest.mark.parametrize(
+    ("options", "most"),
+    [
+        ({"shuffle": True}, 600),
+        ({"clip": (16, 4), "frames": slice(None)}, 600),
+        ({"clip": (16, 4), "frames": slice(None), "shuffle": True}, 600 + 2 * 64),
+        ({"clip": (8, 1), "frames": slice(0, None, 3), "shuffle": True}, 600 + 2 * 12),
+    ],
+    ids=str,
+)
+def test_an_epoch_decodes_each_gop_once_however_small_the_look_ahead(long_gops, counts, room, options, most):
+    with dask.config.set({"videoarray.look-ahead": room, "videoarray.shuffle-buffer": "1MB"}):
+        assert numbers(va.VideoArray(long_gops), 8, seed=0, **options)
+    assert len(counts.packets) <= most

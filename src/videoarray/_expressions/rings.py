@@ -12,7 +12,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +26,16 @@ from videoarray._runtime.limits import limit
 Status = NDArray[np.uint8]
 Times = NDArray[Any]  # when rows are needed, on a scale that all uses share
 Made = tuple[NDArray[Any], Status]  # some rows, with time first, and the status of each
+
+
+class Visits(NamedTuple):
+    """A caller's word that it asks for rows in stretches that each take one pass of a decoder.
+
+    `starts` says when each stretch begins. Within one, the caller goes back by at most `span` rows.
+    """
+
+    starts: Ints
+    span: int
 
 
 @dataclass(eq=False)
@@ -120,11 +130,16 @@ def empty_rows(node: Expression, count: int) -> NDArray[Any]:
     return np.ma.masked_array(out, True, fill_value=0) if node.masked else out
 
 
-def rings_for(node: Expression, uses: Sequence[Use]) -> list[Ring]:
+def rings_for(node: Expression, uses: Sequence[Use], visits: Visits | None = None) -> list[Ring]:
     """As few rings as serve all the uses within memory."""
     if len(uses) == 1 and (np.diff(rows := uses[0].rows) > 0).all():
         return [Ring(node, uses, rows, uses[0].when, np.arange(len(rows)))]
     room = limit("look-ahead") // node.row_bytes
+    if visits:
+        rows, when, _ = _merged(uses)
+        order, made, places, held = _ordered(visits.starts.searchsorted(when, "right"), rows, when)
+        if held <= room + visits.span + sum(use.longest for use in uses):
+            return [Ring(node, uses, order, made, places)]
     if found := _single_pass(node, uses, room):
         return [Ring(node, uses, *found)]
     groups: list[list[Use]] = []

@@ -33,7 +33,7 @@ from videoarray._expressions.nodes import (
 )
 from videoarray._expressions.parts import earliest_frames
 from videoarray._expressions.reductions import Fold, Partial
-from videoarray._expressions.rings import Made, Ring, Status, Use, empty_rows, rings_for
+from videoarray._expressions.rings import Made, Ring, Status, Use, Visits, empty_rows, rings_for
 from videoarray._expressions.rules import is_cheap
 from videoarray._expressions.tiles import Program, Value, operands_of
 from videoarray._model.index import Floats, Ints
@@ -69,11 +69,13 @@ def stream(
     threads: int = 0,
     warn: bool = True,
     given: Given | None = None,
+    visits: Visits | None = None,
 ) -> Iterator[Batch]:
     """A batch for each group of rows, which may come in any order and with repeats.
 
     With one of `threads`, all is done in the caller's; 0 stands for all cores. Damage raises if that is its
     video's policy, and otherwise shows in the status, and with `warn` in a warning.
+    The starts of `visits` count the rows of all the groups, and each is the start of a group.
     """
     edges = np.cumsum([0, *map(len, groups)])
     if not edges[-1]:
@@ -81,7 +83,7 @@ def stream(
     expression = expression if given is not None else resolved(expression, 0)
     rows = np.concatenate([as_array(group) for group in groups])
     use = Use(rows, np.repeat(edges[:-1], np.diff(edges)), edges)
-    plan = _Plan(threads, warn, given or {}, is_single=len(rows) == 1)
+    plan = _Plan(threads, warn, given or {}, is_single=len(rows) == 1, visits=visits)
     plan.ask(expression, use)
     plan.build([expression])
     frames, times = as_array(at(expression.frames, rows)), times_of(expression, rows)
@@ -91,7 +93,7 @@ def stream(
 
 def each_frame(expression: Expression, rows: Frames, threads: int = 0) -> Iterator[NDArray[Any]]:
     """The pixels of each row in turn."""
-    size = _batch_rows(expression)
+    size = batch_rows(expression)
     groups = [rows[start : start + size] for start in range(0, len(rows), size)]
     for batch in stream(expression, groups, threads=threads):
         yield from batch.pixels
@@ -136,6 +138,7 @@ class _Plan:
     warn: bool
     given: Given
     is_single: bool  # one row is asked for, as by a viewer
+    visits: Visits | None = None
     _uses: dict[str, list[Use]] = field(default_factory=lambda: defaultdict(list))
     _values: dict[str, dict[Any, tuple[Program, Value]]] = field(default_factory=lambda: defaultdict(dict))
 
@@ -167,7 +170,7 @@ class _Plan:
                 for program, value in values:
                     uses.append(use := Use(as_array(value.rows), program.when))
                     program.load(value, use)
-            for ring in rings_for(node, uses) if uses else ():
+            for ring in rings_for(node, uses, self.visits) if uses else ():
                 ring.source = self._source(ring)
 
     def _compute(self, program: Program, value: Value, node: Expression) -> None:
@@ -181,7 +184,9 @@ class _Plan:
         if node.token in self.given:
             return _from_pieces(self.given[node.token], order)
         if isinstance(node, Read):
-            return self._read(node, order, edges)
+            # A visit is a run of its own even if it follows on, so that it can have a core of its own.
+            cuts = ring.when.searchsorted(self.visits.starts) if self.visits else ()
+            return self._read(node, order, _runs(order, cuts), edges)
         if isinstance(node, Array):
             return _from_array(node, order)
         if isinstance(node, Window):
@@ -195,11 +200,11 @@ class _Plan:
         program, value = Program(ring.when, self.threads), Value(node, compact(order))
         self._compute(program, value, node)
         if edges is None:
-            edges = np.append(np.arange(0, len(order), _batch_rows(node)), len(order))
+            edges = np.append(np.arange(0, len(order), batch_rows(node)), len(order))
         return program.batches(value, edges.tolist())
 
-    def _read(self, node: Read, order: Ints, edges: Ints | None) -> Iterator[Made]:
-        reader, runs = node.reader, _runs(order)
+    def _read(self, node: Read, order: Ints, runs: list[Frames], edges: Ints | None) -> Iterator[Made]:
+        reader = node.reader
         is_stepped = self.is_single and len(order) <= MOST_STEPPED
         if is_stepped or (len(runs) == 1 and edges is not None and len(edges) == 2):
             for run in [range(frame, frame + 1) for frame in order.tolist()] if is_stepped else runs:
@@ -212,7 +217,7 @@ class _Plan:
                     )
                 yield pixels, self._status(node, run, damage, order)
             return
-        size = _batch_rows(node) if node.boundaries is None else min(_batch_rows(node), node.longest_chunk)
+        size = batch_rows(node) if node.boundaries is None else min(batch_rows(node), node.longest_chunk)
         size = size if edges is None else int(np.diff(edges).max())
         for batch in read_runs(reader, runs, size, threads=self.threads, ahead=self.threads != 1):
             yield batch.pixels, self._status(node, batch.frames, batch.damage, order)
@@ -228,13 +233,14 @@ class _Plan:
         return np.array([damage.get(frame, [GOOD])[0] for frame in as_array(frames).tolist()], np.uint8)
 
 
-def _batch_rows(node: Expression) -> int:
+def batch_rows(node: Expression) -> int:
     return max(1, min(MOST_BATCH_ROWS, BATCH_BYTES // node.row_bytes))
 
 
-def _runs(order: Ints) -> list[Frames]:
-    """The stretches in which the rows rise."""
-    return [compact(run) for run in np.split(order, np.flatnonzero(np.diff(order) <= 0) + 1)]
+def _runs(order: Ints, cuts: Any = ()) -> list[Frames]:
+    """The stretches in which the rows rise, also cut at some places."""
+    edges = np.unique([0, *(np.flatnonzero(np.diff(order) <= 0) + 1), *cuts, len(order)]).tolist()
+    return [compact(order[start:stop]) for start, stop in pairwise(edges)]
 
 
 def _from_window(node: Window, spans: list[tuple[Ints, Ints]], use: Use) -> Iterator[Made]:
@@ -247,7 +253,7 @@ def _from_window(node: Window, spans: list[tuple[Ints, Ints]], use: Use) -> Iter
 
 
 def _from_array(node: Array, order: Ints) -> Iterator[Made]:
-    blocks = node.values.edges if is_lazy(node) else np.arange(0, len(node), _batch_rows(node))
+    blocks = node.values.edges if is_lazy(node) else np.arange(0, len(node), batch_rows(node))
     for run in _runs(order):
         for start, stop in pairwise(split(run, blocks).tolist()):
             values, status = node.read(run[start:stop])

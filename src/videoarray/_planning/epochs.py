@@ -93,8 +93,18 @@ def _check_shard(shard: object) -> tuple[int, int]:
     return number, count
 
 
-def plan(options: EpochOptions, frames: Frames, segment_starts: Ints, keyframes: Ints, room: int) -> Epoch:
-    """The epoch of an array whose rows show these `frames`, with a shuffle buffer of `room` items."""
+def plan(
+    options: EpochOptions,
+    frames: Frames,
+    segment_starts: Ints,
+    keyframes: Ints,
+    room: int,
+    reach: tuple[int, int] = (0, 0),
+) -> Epoch:
+    """The epoch of an array whose rows show these `frames`, with a shuffle buffer of `room` items.
+
+    `reach` is how many frames before and after its own go into a row.
+    """
     items = _items(options, _segment_edges(frames, segment_starts))
     number, count = options.shard
     share = slice(number * len(items) // count, (number + 1) * len(items) // count)
@@ -103,8 +113,9 @@ def plan(options: EpochOptions, frames: Frames, segment_starts: Ints, keyframes:
         own = items[share]
         return Epoch(own, np.array([0, len(own)]) if (np.diff(own) >= 0).all() else None, edges)
     random = np.random.default_rng(options.seed)
-    # GOPs that are short beside a clip are visited together, since a clip reaches into those that follow.
-    keyframes = keyframes[np.unique(keyframes // max(1, 2 * options.offsets[-1]), return_index=True)[1]]
+    # An item belongs to the GOP of its earliest frame. GOPs that are short beside it are visited together.
+    span = int(options.offsets[-1]) + sum(reach)
+    keyframes = keyframes[np.unique(keyframes // max(1, 2 * span), return_index=True)[1]] + reach[0]
     if count > 1:  # all shards must deal alike, also without a seed
         dealer = np.random.default_rng(0) if options.seed is None else random
         items = _by_random_gops(items, frames, keyframes, dealer)[0][share]
@@ -115,7 +126,7 @@ def plan(options: EpochOptions, frames: Frames, segment_starts: Ints, keyframes:
 def fully_shuffled(epoch: Epoch, seed: Any) -> Epoch:
     """The same items in any order, for frames that cost no more at random."""
     items = np.random.default_rng(seed).permutation(np.sort(epoch.items))
-    return replace(epoch, items=items, visits=None, order=None, slots=None)
+    return replace(epoch, items=items, visits=epoch.edges, order=None, slots=None)
 
 
 def _segment_edges(frames: Frames, starts: Ints) -> Ints:

@@ -30,18 +30,16 @@ LEAST_ROOM_FRAMES = 32
 MOST_WORKERS = 16  # more would only queue for the GIL
 
 
-def iterate(reader: Reader, runs: Sequence[Frames]) -> Iterator[NDArray[Any]]:
-    """The frames of each run, each as an array of its own, under the error policy."""
-    size = max(1, min(MOST_BATCH_FRAMES, BATCH_BYTES // reader.frame_bytes))
-    left, said = deque(filter(len, runs)), range(0)
-    for batch in read_runs(reader, runs, size, stacked=False):
+def iterate(reader: Reader) -> Iterator[NDArray[Any]]:
+    """Every frame as an array of its own, under the error policy."""
+    size, said = max(1, min(MOST_BATCH_FRAMES, BATCH_BYTES // reader.frame_bytes)), range(0)
+    for batch in read_runs(reader, [reader.frames], size, stacked=False):
         for number, pixels in zip(batch.frames, batch.pixels, strict=True):
             if number in batch.damage and batch.damage[number][1] != said:
                 said = batch.damage[number][1]
-                policy.apply(reader, {number: batch.damage[number]}, left[0])
+                policy.apply(reader, {number: batch.damage[number]}, reader.frames[number:])
             inputs.note(reader)
             yield pixels
-        _advance(left, len(batch.frames))
 
 
 def read_runs(
@@ -69,16 +67,12 @@ def read_runs(
         else:
             batches = _batches(reader, list(left), size, share(1, threads)[1], stacked)
         for batch in batches:
-            _advance(left, len(batch.frames))
+            if len(rest := left.popleft()[len(batch.frames) :]):
+                left.appendleft(rest)
             yield batch
             del batch  # so that its memory can serve the next
             if os.getpid() != process:  # a forked child has none of the threads, and starts its own
                 break
-
-
-def _advance(runs: deque[Frames], count: int) -> None:
-    if len(rest := runs.popleft()[count:]):
-        runs.appendleft(rest)
 
 
 def _batches(

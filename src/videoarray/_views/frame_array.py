@@ -8,7 +8,7 @@ gives a longer expression, and the array's graph has one layer that evaluates it
 import contextlib
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import wraps
 from typing import Any
 
@@ -18,13 +18,14 @@ from dask.base import is_dask_collection
 from dask.tokenize import tokenize
 from dask.utils import IndexCallable, has_keyword
 
-from videoarray._expressions import operations, rules
+from videoarray._expressions import epochs, operations, rules
 from videoarray._expressions.nodes import Expression, distinct, is_lazy, walk
 from videoarray._expressions.overlap import overlapped
 from videoarray._expressions.parts import chunk_edges
 from videoarray._expressions.reductions import Fold
 from videoarray._expressions.rules import Call
 from videoarray._planning import absent
+from videoarray._planning.epochs import EpochOptions
 from videoarray._planning.selecting import normalise
 from videoarray._reading.frame_reader import task_name
 from videoarray._runtime.memory import check_fits
@@ -138,6 +139,25 @@ class FrameArray(da.Array, metaclass=_LikeDask):
             if found := overlapped(expression, func, pairs, kinds, keywords, by_dask.dtype):
                 return array_of(found)
         return guarded(by_dask)
+
+    def batches(
+        self,
+        size: int = 32,
+        *,
+        frames: Any = None,
+        clip: tuple[int, int] | None = None,
+        shuffle: bool = False,
+        seed: int | None = None,
+        shard: tuple[int, int] = (0, 1),
+    ) -> Iterator[tuple[Any, Any]]:
+        """Yield ``(frames, batch)``, where ``batch`` is ``self[frames]``, as in `VideoArray.batches`."""
+        options = EpochOptions.checked(size, frames, clip, shuffle, seed, shard)
+        if not (expression := expression_of(self)) or expression.axis != 0:
+            raise ValueError(
+                "batches needs an array that is made frame by frame and has time as its first axis. Use "
+                "videoarray.apply for a function of your own, or do that step on each batch."
+            )
+        return epochs.batches(expression, options)
 
     def compute(self, **kwargs: Any) -> Any:
         if not np.isnan(self.size):
