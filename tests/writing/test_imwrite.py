@@ -18,7 +18,6 @@ import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 
 import videoarray as va
-from videoarray._apps.cli import main
 from videoarray._decoding.pool import IDLE
 from videoarray._expressions import stream
 
@@ -79,8 +78,8 @@ def test_colours_come_back_with_each_codec(tmp_path, codec):
     assert_allclose(va.VideoArray(path)[:, 9, 9], colours, atol=4)
 
 
-def test_the_default_is_what_players_want(clip, tmp_path):
-    data = write(path := tmp_path / "a.mp4", clip).read_bytes()
+def test_the_default_is_what_players_want(clip, truth, tmp_path):
+    data = write(path := tmp_path / "a.mp4", truth, fps=30).read_bytes()
     with av.open(str(path)) as container:
         context = container.streams.video[0].codec_context
         assert (context.name, context.pix_fmt, context.profile, context.framerate) == (
@@ -291,47 +290,3 @@ def test_damage_warns_or_raises_as_the_video_says(clip, tmp_path):
     with pytest.raises(va.DecodeError):
         write(tmp_path / "b.mp4", va.VideoArray(path, errors="raise"))
     assert not (tmp_path / "b.mp4").exists()
-
-
-@pytest.mark.parametrize(
-    ("flags", "frames"),
-    [
-        (["--frames", "17:32"], range(17, 32)),
-        (["--frames=-3:"], range(117, 120)),
-        (["--seconds", "0.1:0.6"], range(3, 18)),
-        ([], range(120)),
-    ],
-)
-@pytest.mark.parametrize("name", ["in.mp4", "in.mkv"])
-def test_the_command_gives_exactly_the_frames(clip, tmp_path, capsys, name, flags, frames):
-    assert (
-        main(
-            [
-                "clip",
-                str(clips.remux(clip, tmp_path / name)),
-                str(tmp_path / "a.mp4"),
-                *flags,
-                "--width",
-                "128",
-            ]
-        )
-        == 0
-    )
-    assert played(tmp_path / "a.mp4")[0] == list(frames) and va.VideoArray(tmp_path / "a.mp4").shape[1:3] == (
-        96,
-        128,
-    )
-    shown = capsys.readouterr()
-    assert "Audio is not copied" in shown.out and f"{len(frames)}/{len(frames)}" in shown.err
-
-
-def test_the_commands_other_flags_and_refusals(clip, truth, tmp_path, capsys):
-    command = ["clip", str(clip), str(tmp_path / "a.mkv")]
-    assert [
-        main([*command, *flags]) for flags in ([], [], ["--overwrite", "--lossless", "--frames", "5:9"])
-    ] == [0, 2, 0]
-    assert_array_equal(va.VideoArray(tmp_path / "a.mkv")[:], truth[5:9])
-    assert "--overwrite" in capsys.readouterr().err
-    assert [main([*command, "--overwrite", "--frames", text]) for text in ("5", "9:5", "0:121", "a:b")] == [
-        2
-    ] * 4

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from videoarray._apps.clip import to_8_bits
 from videoarray._frame_source import frame_source
 from videoarray._writing.imwrite import imwrite
 
@@ -20,8 +21,7 @@ def write_image(path: str, data: Any, settings: dict[str, Any]) -> list[str]:
             f"a video is saved from a layer with three axes: time, y and x. This one has the shape "
             f"{frames.shape}."
         )
-    times = frame_source(frames).times
-    times = known.get("times") if times is None or "times" in known else times
+    times = known.get("times", frame_source(frames).times)
     is_timed = times is not None and len(times) == len(frames) and bool((np.diff(times) > 0).all())
     if not is_timed and "fps" not in known:
         warnings.warn(
@@ -31,9 +31,7 @@ def write_image(path: str, data: Any, settings: dict[str, Any]) -> list[str]:
     if frames.dtype not in (np.uint8, bool):
         import dask.array
 
-        low, high = settings["contrast_limits"]
-        scaled = (dask.array.asanyarray(frames).astype(np.float32) - low) * (255 / (high - low))
-        frames = np.nan_to_num(scaled).clip(0, 255).round().astype(np.uint8)
+        frames = to_8_bits(dask.array.asanyarray(frames), *settings["contrast_limits"])
     timing = {"times": times} if is_timed else {"fps": known.get("fps", FPS)}
     imwrite(path, frames, overwrite=True, **timing)  # napari's dialog has asked
     return [path]

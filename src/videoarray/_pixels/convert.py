@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from videoarray._model.errors import VideoError
 from videoarray._model.index import Header
 from videoarray._model.options import Pixels
-from videoarray._pixels import swscale, workarounds
+from videoarray._pixels import swscale, workarounds, ycbcr
 from videoarray._pixels.planes import first_plane
 from videoarray._runtime.forking import leak_in_children
 from videoarray._runtime.idle_pool import IdlePool
@@ -26,6 +26,7 @@ _TARGETS = {
     "bgr24": ("bgr24", (3,), "uint8"),
     "rgba": ("rgba", (4,), "uint8"),
     "rgb48": ("rgb48le", (3,), "uint16"),
+    "rgba64": ("rgba64le", (4,), "uint16"),  # only for ``videoarray clip --lossless``
     "gray": ("gray", (), "uint8"),
     "gray16": ("gray16le", (), "uint16"),
 }
@@ -74,13 +75,18 @@ class Converter:
     steps: tuple[int, int]
     shape: tuple[int, ...]
     dtype: str
+    coding: ycbcr.Coding | None = None  # of frames that keep the pictures' Y, Cb and Cr
 
     @classmethod
     def plan(cls, header: Header, pixels: Pixels, name: str) -> "Converter":
         stored = av.VideoFormat(header.pixel_format)
         is_gray = bool(re.match("gray(?!f)", stored.name)) and stored.components[0].bits <= 16  # not float
         format = pixels.format or ("luma" if is_gray else "rgb24")
-        target, channels, dtype = _luma_target(header, name) if format == "luma" else _TARGETS[format]
+        coding = ycbcr.Coding.from_format(format) if format.startswith(ycbcr.PREFIX) else None
+        own = coding and ("yuv444p", (3,), coding.dtype)
+        target, channels, dtype = own or (
+            _luma_target(header, name) if format == "luma" else _TARGETS[format]
+        )
         transpose, steps = transpose_and_steps(header.display_matrix if pixels.rotate else [])
         height, width = (header.width, header.height) if transpose else (header.height, header.width)
         size = scaled = (
@@ -91,7 +97,7 @@ class Converter:
             scale = (max if pixels.fit == "crop" else min)(size[0] / height, size[1] / width)
             scaled = max(1, round(height * scale)), max(1, round(width * scale))
         unturned = (scaled[1], scaled[0]) if transpose else scaled
-        return cls(target, format == "luma", *unturned, transpose, steps, (*size, *channels), dtype)
+        return cls(target, format == "luma", *unturned, transpose, steps, (*size, *channels), dtype, coding)
 
     @property
     def _scaled(self) -> tuple[int, int]:
@@ -144,6 +150,8 @@ class Converter:
             picture, self.target, self.height, self.width
         ):
             return self._by_fields(picture)
+        if self.coding:
+            return ycbcr.to_array(picture, self.coding, self.height, self.width)
         if self.plane_only and stored == "pal8" and workarounds.palette_levels(picture) is None:
             raise ValueError(_PALETTE_HAS_COLOURS)
         scalers = IDLE_SCALERS.take(lambda idle: next((s for s in idle[::-1] if s.converter == self), None))

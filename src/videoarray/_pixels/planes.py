@@ -18,6 +18,12 @@ def first_plane(picture: av.VideoFrame, dtype: str, channels: tuple[int, ...] = 
     return _view(VideoPlane(picture, 0), (picture.height, picture.width, *channels), kind)
 
 
+def plane_of(picture: av.VideoFrame, number: int, dtype: str) -> NDArray[Any]:
+    """The samples of any plane of a planar, little-endian picture."""
+    plane = VideoPlane(picture, number)
+    return _view(plane, (plane.height, plane.width), np.dtype(dtype).newbyteorder("<"))
+
+
 def byte_rows(plane: VideoPlane) -> NDArray[Any]:
     """Each row with its padding."""
     return _view(plane, (plane.height, abs(plane.line_size)), _BYTES)

@@ -26,6 +26,8 @@ def prepared(
     stored = picture.format.name
     if target == RGB48 and width % 2 and _garbles_odd_rgb48(picture, height, width):
         return reformatter.reformat(picture, width, height, "yuv444p16le", threads=1)
+    if target == "rgba64le" and width % 2 and _garbles_odd_rgb48(picture, height, width):
+        return reformatter.reformat(picture, width, height, "yuva444p16le", threads=1)
     if not stored.startswith(_KINDS):
         return picture
     same_size = (picture.height, picture.width) == (height, width)

@@ -6,6 +6,7 @@ A frame comes from the frame cache or else from a decoder of the pool, and is co
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
@@ -88,6 +89,16 @@ class RunReader:
         self.left = self.left[count:]
         self._damage.clear()
         return batch
+
+
+def key_picture(reader: Reader, frame: int) -> Any:
+    """The decoded picture of the keyframe before a frame, or else of the first after it that has one."""
+    keys = reader.safe_keyframes
+    for key in keys[max(0, keys.searchsorted(frame, "right") - 1) :].tolist():
+        ((_, picture),) = _frames(replace(reader, cache=None), range(key, key + 1), 1, False, {})
+        if picture is not None:
+            return picture
+    return None
 
 
 def _frames(reader: Reader, frames: Frames, threads: int, stepping: bool, damage: Damage) -> Iterator[_Frame]:

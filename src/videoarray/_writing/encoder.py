@@ -5,23 +5,25 @@ from typing import Any, NamedTuple
 
 import av
 import numpy as np
-from av.video.reformatter import VideoReformatter
+from av.video.reformatter import Interpolation, VideoReformatter
 from numpy.typing import NDArray
 
+from videoarray._pixels import ycbcr
+from videoarray._pixels.ycbcr import BT709, UNSPECIFIED
 from videoarray._runtime.forking import leak_in_children
 from videoarray._runtime.log import warn_at_caller
 from videoarray._writing.settings import Settings
 
-BT709, BT601, LIMITED, FULL = 1, 5, 1, 2  # FFmpeg's numbers for colour tags
+LIMITED, FULL = 1, 2  # FFmpeg's numbers for the ranges
+# Without these, swscale tints gray in full range (test_gray_and_white_stay_neutral).
+EXACT = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.BITEXACT
 
 
 class Chunk(NamedTuple):
     """Closed GOPs that a worker has encoded."""
 
     extradata: bytes
-    packets: list[
-        tuple[bytes, int, bool]
-    ]  # its bytes, its frame within the chunk, and whether it is a keyframe
+    packets: list[tuple[bytes, int, bool]]  # the bytes, the frame within the chunk, and if it is a keyframe
     lost_alpha: bool
 
 
@@ -30,36 +32,37 @@ def configure(context: Any, settings: Settings) -> None:
     context.pix_fmt, context.gop_size = settings.pixel_format, settings.gop
     context.time_base, context.framerate = 1 / settings.rate, settings.rate
     context.options, context.bit_rate = dict(settings.options), 0
-    if settings.aspect_ratio != 1:
-        context.sample_aspect_ratio = settings.aspect_ratio
-    if tags := _tags(settings):
-        context.colorspace, context.color_range = tags
-        context.color_primaries = context.color_trc = BT709
+    if (looks := settings.appearance).aspect_ratio != 1:
+        context.sample_aspect_ratio = looks.aspect_ratio
+    for name, value in _tags(settings).items():
+        setattr(context, name, value)
     context.thread_type = "AUTO"
     context.thread_count = settings.threads
 
 
-def _tags(settings: Settings) -> tuple[int, int] | None:
-    """The matrix and range. Players take those of a JPEG, and of the older codecs, to be BT.601's."""
-    if not settings.pixel_format.startswith("yuv"):
-        return None
-    is_tagged = "crf" in settings.options and settings.codec != "libvpx"
-    return BT709 if is_tagged or settings.codec.startswith(
-        "prores"
-    ) else BT601, FULL if "yuvj" in settings.pixel_format else LIMITED
+def _tags(settings: Settings) -> dict[str, int]:
+    """The colour tags, by their names on a picture and on a context."""
+    looks, coding = settings.appearance, settings.coding
+    tags = {"color_primaries": looks.primaries, "color_trc": looks.transfer}
+    if coding:
+        return tags | {"colorspace": coding.matrix, "color_range": FULL if coding.is_full_range else LIMITED}
+    return {} if set(tags.values()) <= {BT709, UNSPECIFIED} else tags
 
 
 class Encoder:
     """Checks frames, converts them and encodes them with an FFmpeg context that `configure` has set up."""
 
     def __init__(self, context: Any, settings: Settings) -> None:
-        self._context, self._settings, self._scaler = context, settings, VideoReformatter()
+        self._context, self._settings = context, settings
+        self._scaler, self._to_rgb = VideoReformatter(), VideoReformatter()
         self._tags, self.count, self.lost_alpha = _tags(settings), 0, False
         leak_in_children(self)
 
     def encode(self, frames: Iterable[Any]) -> Iterator[Any]:
         for frame in frames:
             picture = self._picture(self._checked(frame))
+            for name, value in self._tags.items():
+                setattr(picture, name, value)
             picture.pts, picture.time_base, self.count = self.count, self._context.time_base, self.count + 1
             yield from self._context.encode(picture)
         yield from self._context.encode(None)
@@ -74,7 +77,9 @@ class Encoder:
             )
         pixels = pixels * np.uint8(255) if pixels.dtype == bool else pixels.astype(settings.dtype, copy=False)
         pixels = pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
-        if settings.given_format == "rgba" and settings.pixel_format not in ("rgba", "bgra"):
+        if settings.appearance.is_bgr and settings.given_format != "ycbcr":
+            pixels = pixels[..., [2, 1, 0, 3][: pixels.shape[2]]]
+        if settings.given_format == "rgba" and settings.pixel_format not in ("rgba", "bgra", "argb"):
             self.lost_alpha = self.lost_alpha or bool(pixels[..., 3].min() < 255)
         if pixels.shape[:2] != settings.size:
             extra = [(0, stored - own) for stored, own in zip(settings.size, pixels.shape, strict=False)]
@@ -82,25 +87,28 @@ class Encoder:
         return np.ascontiguousarray(pixels)
 
     def _picture(self, pixels: NDArray[Any]) -> Any:
-        settings = self._settings
-        if settings.pixel_format == "pal8":
-            return _with_palette(pixels)
-        if settings.pixel_format == "gbrp16le":  # it is RGB, which PyAV deals out to the planes
-            return av.VideoFrame.from_ndarray(pixels, "gbrp16le").reformat()
-        if (
-            settings.pixel_format == settings.given_format
-        ):  # an encoder's threads keep it, and the user may reuse it
-            pixels = pixels.copy()
-        picture = av.VideoFrame.from_numpy_buffer(pixels, settings.given_format)
-        if not self._tags:
-            return self._scaler.reformat(picture, format=settings.pixel_format, threads=1)
-        matrix = "ITU709" if self._tags[0] == BT709 else "ITU601"
-        ranges = {"src_color_range": FULL, "dst_color_range": self._tags[1]}
-        picture = self._scaler.reformat(
-            picture, None, None, settings.pixel_format, matrix, matrix, **ranges, threads=1
+        given, stored, coding = (
+            self._settings.given_format,
+            self._settings.pixel_format,
+            self._settings.coding,
         )
-        picture.colorspace, picture.color_range = self._tags
-        return picture
+        if coding and given == "ycbcr":
+            return ycbcr.to_picture(pixels, coding, stored)
+        if stored == "pal8":
+            return _with_palette(pixels)
+        if stored in ("gbrp16le", "gbrap16le") and pixels.itemsize > 1:  # PyAV deals RGB out to the planes
+            return av.VideoFrame.from_ndarray(pixels, stored).reformat()
+        if stored == given:  # an encoder's threads keep it, and the user may reuse it
+            pixels = pixels.copy()
+        picture = av.VideoFrame.from_numpy_buffer(pixels, given)
+        if not coding:
+            return self._scaler.reformat(picture, format=stored, threads=1)
+        if given == "gray":  # straight from gray, swscale gives chroma a tint
+            picture = self._to_rgb.reformat(picture, format="rgb24", threads=1)
+        matrix = "ITU709" if coding.matrix == BT709 else "ITU601"
+        ranges = {"src_color_range": FULL, "dst_color_range": self._tags["color_range"]}
+        flags = EXACT if coding.is_full_range else None
+        return self._scaler.reformat(picture, None, None, stored, matrix, matrix, flags, **ranges, threads=1)
 
 
 def _with_palette(pixels: NDArray[Any]) -> Any:

@@ -1,5 +1,6 @@
 """`imwrite`: check the arguments, choose the settings, and encode here or on the cluster."""
 
+import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import replace
 from fractions import Fraction
@@ -20,17 +21,19 @@ from videoarray._io.place import Place
 from videoarray._model.errors import VideoError
 from videoarray._model.options import PathLike
 from videoarray._model.wording import printable
+from videoarray._pixels.ycbcr import PictureChanged
 from videoarray._reading import inputs
-from videoarray._reading.opened_video import Video
 from videoarray._runtime.cluster import scheduler
 from videoarray._runtime.limits import cores, current_worker, limit
 from videoarray._runtime.log import warn_at_caller
 from videoarray._runtime.progress import progress_bar
 from videoarray._writing import target as targets
+from videoarray._writing.appearance import appearance_of, in_ycbcr
 from videoarray._writing.encoder import Encoder, encode_chunk, warn_of_lost_alpha
 from videoarray._writing.muxer import Muxer, muxing
-from videoarray._writing.settings import Settings, checked_request, settings_for
-from videoarray._writing.timestamps import Timestamps
+from videoarray._writing.settings import Settings, candidates, checked_request
+from videoarray._writing.timestamps import Timestamps, own_times
+from videoarray._writing.trial import those_that_hold
 
 MOST_THREADS = 16
 
@@ -58,8 +61,9 @@ def imwrite(
     target : str or Path
         A path or an fsspec URL. Its extension picks the container: .mp4, .mov, .mkv, .webm, .avi or .gif.
     frames : source, VideoArray, array or iterable of frames
-        Gray, RGB or RGBA, as uint8 or bool, or with `lossless` uint16. For lossy video, an odd height or
-        width gains a copy of its last row or column.
+        Gray, RGB or RGBA, as uint8 or bool, or with `lossless` uint16. A video, and a lazy array made from
+        one, keep its order of channels and its shape of pixels, and a selection its colours and HDR. For
+        lossy video, an odd height or width gains a copy of its last row or column.
     fps : float, optional
         An even rate, in place of the video's own times.
     times : array-like, optional
@@ -85,29 +89,39 @@ def imwrite(
     check_not_one_frame(given)
     length, video = _length_of(given.frames), given.video
     _spare_inputs(given, place)
-    timestamps = Timestamps(request.container, fps, times, given.times, None if video is None else video.fps)
+    own = (
+        None if given.times is None else own_times(given.times, given.numbers, video.clock if video else None)
+    )
+    timestamps = Timestamps(request.container, fps, times, own)
     _check_count(length, timestamps)
     targets.check_free(place, overwrite)
     spare = cache(lambda reader: check_spared((stream.source.place for stream in reader.streams), place))
     with targets.staged(place, overwrite) as path, inputs.watched(spare):
         source, shape, dtype = _described(given.frames)
-        settings = settings_for(request, shape, dtype, timestamps.rate, _aspect_ratio(video))
-        source, client = _with_client(source, settings)
-        source = source if client else _in_turn(given, source)
-        settings = replace(settings, threads=_threads(alone=not (client or current_worker())))
-        if settings.size != shape[:2]:
-            warn_at_caller(
-                f"{settings.pixel_format} needs even sizes, so the last row or column is repeated: frames "
-                f"of {shape[0]} x {shape[1]} are written as {settings.size[0]} x {settings.size[1]}. "
-                "lossless=True keeps any size.",
-                UserWarning,
-            )
-        label = f"Writing {printable(place.basename)}"
-        with (
-            muxing(path, settings, timestamps) as muxer,
-            progress_bar(label, length, disable=not progress) as bar,
-        ):
-            _check_count(_encode(source, client, muxer, settings, timestamps, bar), timestamps)
+        looks, label = appearance_of(given.expression), f"Writing {printable(place.basename)}"
+        for settings in those_that_hold(candidates(request, shape, dtype, timestamps, looks), request, path):
+            # An exact copy of the planes is given up for RGB if the pictures change part-way.
+            with (
+                contextlib.suppress(PictureChanged),
+                progress_bar(label, length, disable=not progress) as bar,
+            ):
+                return _write(path, given._replace(frames=source), settings, timestamps, bar)
+
+
+def _write(path: str, given: FrameSource, settings: Settings, timestamps: Timestamps, bar: Any) -> None:
+    if settings.size != (shape := settings.shape)[:2]:
+        warn_at_caller(
+            f"{settings.pixel_format} needs even sizes, so the last row or column is repeated: frames "
+            f"of {shape[0]} x {shape[1]} are written as {settings.size[0]} x {settings.size[1]}. "
+            "lossless=True keeps any size.",
+            UserWarning,
+        )
+    if given.expression and settings.coding and settings.given_format == "ycbcr":
+        given = given._replace(expression=in_ycbcr(given.expression, settings.coding))
+    frames, client = _for_the_cluster(given, settings) or (_in_turn(given), None)
+    settings = replace(settings, threads=_threads(alone=not (client or current_worker())))
+    with muxing(path, settings, timestamps) as muxer:
+        _check_count(_encode(frames, client, muxer, settings, timestamps, bar), timestamps)
 
 
 def _length_of(frames: Any) -> int | None:
@@ -151,28 +165,24 @@ def _described(frames: Any) -> tuple[Any, tuple[int, ...], np.dtype[Any]]:
     return chain([first], rest), first.shape, first.dtype
 
 
-def _aspect_ratio(video: Video | None) -> Fraction:
-    """The shape of the video's pixels, unless they were scaled."""
-    if video is None or None not in (video.options.pixels.height, video.options.pixels.width):
-        return Fraction(1)
-    ratio = video.info.sample_aspect_ratio or Fraction(1)
-    return 1 / ratio if video.reader.converters[0].transpose else ratio
-
-
 def _is_lazy(frames: Any) -> bool:
     return hasattr(frames, "chunksize") and is_dask_collection(frames)
 
 
-def _with_client(frames: Any, settings: Settings) -> tuple[Any, Any]:
-    """The frames, and the active client if its workers can encode them. A GIF's packets cannot be joined."""
-    client = scheduler()[0] if settings.codec != "gif" else None
-    frames = frames.to_dask() if client and isinstance(frames, VideoArray) else frames
-    return frames, client if _is_lazy(frames) else None
+def _for_the_cluster(given: FrameSource, settings: Settings) -> tuple[Any, Any] | None:
+    """A dask array and the active client, if its workers can encode. A GIF's packets cannot be joined."""
+    if settings.codec == "gif" or not (client := scheduler()[0]):
+        return None
+    if given.expression and (isinstance(given.frames, VideoArray) or settings.given_format == "ycbcr"):
+        from videoarray._views.frame_array import array_of  # dask.array takes long to import
+
+        return array_of(given.expression), client
+    return (given.frames, client) if _is_lazy(given.frames) else None
 
 
-def _in_turn(given: FrameSource, frames: Any) -> Any:
+def _in_turn(given: FrameSource) -> Any:
     """The frames as an iterable. Lazy operands with a row a frame may share work, which only dask can see."""
-    expression = given.expression
+    frames, expression = given.frames, given.expression
     if expression and not any(isinstance(node, Array) and is_lazy(node) for node in walk(expression)):
         return each_frame(expression, range(len(expression)))
     if not _is_lazy(frames):

@@ -7,6 +7,7 @@ from typing import Any
 import av
 
 from videoarray._model.errors import VideoError
+from videoarray._writing import headers
 from videoarray._writing.encoder import Chunk, configure
 from videoarray._writing.settings import Settings
 from videoarray._writing.timestamps import Timestamps
@@ -19,19 +20,32 @@ class Muxer:
     """One video stream in an open container."""
 
     def __init__(self, container: Any, settings: Settings, timestamps: Timestamps) -> None:
-        self._container, self._timing, self.count = container, timestamps, 0
+        self._container, self._timestamps, self.count = container, timestamps, 0
         if settings.container == "avi" and settings.codec.startswith(READ_LATE) and timestamps.has_gaps:
             raise ValueError(
                 f"FFmpeg would shift the gaps in time of {settings.codec} in .avi. Leave codec out, or write "
                 f".mp4."
             )
-        self._stream = container.add_stream(settings.codec, settings.rate)
-        self.context = self._stream.codec_context
+        self._is_avi = settings.container == "avi"
+        self.context: Any
+        if stands_in := headers.needs_stand_in(settings):
+            height, width = settings.size
+            self._stream = container.add_mux_stream(
+                headers.STAND_IN, settings.rate, height=height, width=width
+            )
+            self.context = av.CodecContext.create(settings.codec, "w")
+        else:
+            self._stream = container.add_stream(settings.codec, settings.rate)
+            self.context = self._stream.codec_context
         configure(self.context, settings)
         self._stream.time_base = timestamps.tick
+        if room := headers.room(settings):
+            self._stream.metadata["title"] = " " * room
         if settings.codec == "libx265" and settings.container in ("mp4", "mov"):
             self.context.codec_tag = "hvc1"  # the only tag that QuickTime plays
         try:
+            if stands_in:
+                self.context.open()
             container.start_encoding()
         except (
             av.error.ArgumentError,
@@ -44,17 +58,26 @@ class Muxer:
                 f"{float(settings.rate):g} fps into {settings.container} ({error.strerror}). Try another "
                 "size, rate or codec."
             ) from None
-        reorders = settings.codec.startswith(("libx26", "mpeg", "libvvenc")) and settings.container != "avi"
+        reorders = settings.codec.startswith(("libx26", "mpeg", "libvvenc")) and "bf" not in settings.options
         self._delay = REORDERING * reorders
 
     def write(self, packet: Any, first: int = 0) -> None:
         """`first` is the frame from which the packet's pts counts."""
-        ticks, frame = self._timing.ticks, first + packet.pts
-        packet.stream, packet.time_base = self._stream, self._timing.tick
+        ticks, frame = self._timestamps.ticks, first + packet.pts
+        packet.stream, packet.time_base = self._stream, self._timestamps.tick
         packet.pts, packet.dts = ticks(frame), ticks(self.count - self._delay)
         packet.duration = ticks(frame + 1) - ticks(frame)
         self._container.mux_one(packet)
         self.count += 1
+
+    def hold_last_frame(self) -> None:
+        """An AVI has no durations, so an empty chunk marks the last slot that the last frame fills."""
+        ticks = self._timestamps.ticks
+        if self._is_avi and ticks(self.count) - ticks(self.count - 1) > 1:
+            packet = av.Packet(0)
+            packet.stream, packet.time_base = self._stream, self._timestamps.tick
+            packet.pts = packet.dts = ticks(self.count) - 1
+            self._container.mux_one(packet)
 
     def write_chunk(self, chunk: Chunk) -> None:
         if chunk.extradata != (self.context.extradata or b""):
@@ -74,11 +97,15 @@ def muxing(path: str, settings: Settings, timestamps: Timestamps) -> Iterator[Mu
     options = {"movflags": "+faststart"} if settings.container in ("mp4", "mov") else {}
     if options:  # the edit list counts in the movie's clock, and a coarse one can cut off a frame
         options["movie_timescale"] = options["video_track_timescale"] = str(timestamps.tick.denominator)
+    if headers.room(settings):
+        options["write_crc32"] = "0"  # the header will change
     container = av.open(path, "w", settings.container, container_options=options)
     try:
-        yield Muxer(container, settings, timestamps)
+        yield (muxer := Muxer(container, settings, timestamps))
+        muxer.hold_last_frame()
     except BaseException:
         with contextlib.suppress(Exception):
             container.close()
         raise
     container.close()
+    headers.complete(path, settings)

@@ -3,12 +3,13 @@
 import math
 from fractions import Fraction
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from videoarray._model.index import Floats, Ints
 from videoarray._model.options import rising_times
+from videoarray._model.timeline import Timeline
 
 FINE_CLOCKS = (Fraction(1, 90_000), Fraction(1, 1_000_000))
 CLOCKS = {"matroska": Fraction(1, 1000), "webm": Fraction(1, 1000), "gif": Fraction(1, 100)}
@@ -18,14 +19,35 @@ MOST_AVI_GAP, MOST_TICKS = 60_000, 2**31 // 4  # FFmpeg's limits for one step
 MOST_AVI_RATE = 1000
 
 
-class Timestamps:
-    """When each frame is shown: at an even `rate`, or at `times`."""
+class OwnTimes(NamedTuple):
+    """The times that frames bring with them."""
 
-    def __init__(
-        self, container: str, fps: Any, times: Any, own_times: Floats | None, own_rate: float | None
-    ) -> None:
+    times: Floats
+    rate: float | None = None  # of their video
+    last_seconds: float | None = None  # how long the last of them lasts
+
+
+def own_times(times: Floats, numbers: Ints | None, timeline: Timeline | None) -> OwnTimes:
+    """For frames with these numbers in a video. Unless they skip, the last lasts as long as it did there."""
+    if timeline is None:
+        return OwnTimes(times)
+    edges = np.append(timeline.times, timeline.times[0] + timeline.duration)
+    rate = len(timeline.times) / timeline.duration
+    if numbers is None or not len(numbers):
+        return OwnTimes(times, rate)
+    steps, last = np.diff(times), float(edges[numbers[-1] + 1] - edges[numbers[-1]])
+    if not np.allclose(steps, np.diff(edges[numbers]), 0, EXACT_SECONDS):  # the user has set other times
+        return OwnTimes(times, rate)
+    skips = len(numbers) > 1 and bool((np.diff(numbers) != 1).mean() > 0.5)
+    return OwnTimes(times, rate, max(last, float(np.median(steps))) if skips else last)
+
+
+class Timestamps:
+    """When each frame is shown, in ticks: at an even `rate`, at `times`, or at the frames' `own`."""
+
+    def __init__(self, container: str, fps: Any, times: Any, own: OwnTimes | None = None) -> None:
         self._container = container
-        self._ticks: Ints | None = None
+        self._ticks: Ints | None = None  # of each frame, and of the end
         if fps is not None and times is not None:
             raise ValueError("fps and times exclude each other")
         if fps is not None:
@@ -35,49 +57,59 @@ class Timestamps:
             self.tick = CLOCKS.get(container, 1 / self.rate)
             self._check(np.array([0, math.floor(1 / (self.rate * self.tick))]))
         elif times is not None:
-            self._follow(rising_times(times, False, "times")[0], own_rate)
-        elif own_times is None:
+            times = rising_times(times, False, "times")[0]
+            is_own = own and np.array_equal(times, own.times)
+            self._follow(own if own and is_own else OwnTimes(times, own.rate if own else None))
+        elif own is None:
             raise ValueError(
                 "these frames have no times of their own: pass fps=, or times= with seconds for each"
             )
-        elif not (np.diff(own_times) > 0).all():
+        elif not (np.diff(own.times) > 0).all():
             raise ValueError("this selection repeats frames or goes back in time: pass fps= or times=")
         else:
-            self._follow(own_times, own_rate)
+            self._follow(own)
 
     @property
     def count(self) -> int | None:
-        return None if self._ticks is None else len(self._ticks)
+        return None if self._ticks is None else len(self._ticks) - 1
 
     @property
     def has_gaps(self) -> bool:
         return self._ticks is not None and len(np.unique(np.diff(self._ticks))) > 1
 
+    @property
+    def ends_evenly(self) -> bool:
+        """True if each of the last three frames lasts for the usual step, but for rounding."""
+        steps = np.diff([] if self._ticks is None else self._ticks[-4:]) * float(self.tick)
+        return bool((np.abs(steps - float(1 / self.rate)) <= min(ROUNDED_SECONDS, 0.1 / self.rate)).all())
+
     def ticks(self, frame: int) -> int:
-        """A frame's time. Before the first and after the last, the usual step goes on."""
+        """A frame's time, or for the one after the last the end. Before the first, the usual step goes on."""
         step = 1 / (self.rate * self.tick)
         if self._ticks is None:
             return round(frame * step)
-        nearest = min(max(frame, 0), len(self._ticks) - 1)
-        return int(self._ticks[nearest]) + (frame - nearest) * max(
-            LEAST_TICKS.get(self._container, 1), round(step)
-        )
+        return int(self._ticks[frame]) if frame >= 0 else frame * max(1, round(step))
 
-    def _follow(self, times: Floats, own_rate: float | None) -> None:
+    def _follow(self, own: OwnTimes) -> None:
+        times, own_rate, last = own
         if not len(times):
             raise ValueError("there are no frames to write, or no times for them")
         precision, times = 2 * np.spacing(np.abs(times).max()), times - times[0]
-        self.rate, error = (
-            _grid(times, precision, own_rate) if len(times) > 1 else (_as_rate(own_rate or 1), 0.0)
-        )
-        if self._container == "avi" and error > min(ROUNDED_SECONDS, 0.1 / self.rate):
+        lone_rate = 1 / last if last else own_rate or 1
+        self.rate, error = _grid(times, precision, own_rate) if len(times) > 1 else (_as_rate(lone_rate), 0.0)
+        rounding = min(ROUNDED_SECONDS, 0.1 / self.rate)
+        if self._container == "avi" and error > rounding:
             raise ValueError(
                 ".avi holds only an even rate with gaps, and these times have none. Write .mp4, or pass fps=."
             )
-        is_even = self._container == "avi" or error <= EXACT_SECONDS + precision
+        steps = last * self.rate if last else 1.0  # that the last frame lasts
+        is_whole = round(steps) > 0 and abs(steps - round(steps)) / self.rate <= rounding
+        is_even = self._container == "avi" or (is_whole and error <= EXACT_SECONDS + precision)
         fine = FINE_CLOCKS[bool(np.diff(times).min(initial=1) < 100 * FINE_CLOCKS[0])]
         self.tick = CLOCKS.get(self._container, 1 / self.rate if is_even else fine)
-        self._ticks = np.round(times / float(self.tick)).astype(np.int64)
+        ticks = np.round(times / float(self.tick)).astype(np.int64)
+        held = round((round(steps) if is_whole else steps) / (self.rate * self.tick))
+        self._ticks = np.append(ticks, ticks[-1] + max(held, LEAST_TICKS.get(self._container, 1)))
         self._check(self._ticks)
 
     def _check(self, ticks: Ints) -> None:
