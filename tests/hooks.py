@@ -131,6 +131,16 @@ def show_progress_after(monkeypatch, seconds):
     monkeypatch.setattr(progress, "QUIET_SECONDS", seconds)
 
 
+def set_stream_batch_bytes(monkeypatch, size):
+    monkeypatch.setattr("videoarray._expressions.stream.BATCH_BYTES", size)
+
+
+def give_last_frames_the_usual_step(monkeypatch):
+    """As the scanner of version 0.2.0 did."""
+    monkeypatch.setattr("videoarray._scanning.duration.with_last_frame", lambda source, index, _: index)
+    monkeypatch.setattr("videoarray._stores.saved_index.SCANNER_VERSION", 3)
+
+
 def accept_every_tiff(monkeypatch):
     """As version 0.2.0 did."""
     monkeypatch.setattr(tiff, "refuse_if_misread", lambda source: None)

@@ -7,6 +7,7 @@ from struct import pack
 import av
 import clips
 import crafted
+import hooks
 import numpy as np
 import pandas as pd
 import pytest
@@ -216,8 +217,7 @@ def test_an_index_without_the_last_frames_duration_is_brought_up_to_date(
 ):
     path, store = held(tmp_path / name, ticks=ticks, **HELD[name]), tmp_path / "index.zarr"
     with pytest.MonkeyPatch.context() as as_released:
-        as_released.setattr("videoarray._scanning.duration.with_last_frame", lambda source, index, _: index)
-        as_released.setattr("videoarray._stores.saved_index.SCANNER_VERSION", 3)
+        hooks.give_last_frames_the_usual_step(as_released)
         assert va.VideoArray(path, index=store).info.duration_seconds == pytest.approx(0.8)
     counts.scans.clear()
     assert va.VideoArray(path, index=store).info.duration_seconds == pytest.approx(0.7 + ticks / 10)

@@ -12,14 +12,13 @@ import clips
 import dask
 import dask.array as da
 import fsspec
+import hooks
 import numpy as np
 import pytest
 import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 
 import videoarray as va
-from videoarray._decoding.pool import IDLE
-from videoarray._expressions import stream
 
 FRAMES = np.stack([clips.draw(number) for number in range(30)])
 PRECISION = {"mp4": 6e-6, "mov": 6e-6, "mkv": 5.01e-4, "webm": 5.01e-4, "avi": 1e-6, "gif": 5.01e-3}
@@ -175,10 +174,10 @@ def test_any_array_and_masked_frames(clip, tmp_path):
 
 
 def test_memory_does_not_grow_and_each_frame_is_decoded_once(long_gops, tmp_path, monkeypatch, counts):
-    monkeypatch.setattr(stream, "BATCH_BYTES", 2**21)
+    hooks.set_stream_batch_bytes(monkeypatch, 2**21)
     array, peaks = va.imread(long_gops, height=192) // 2, []
     for length in (20, 60, 600):
-        IDLE.clear(), counts.packets.clear(), tracemalloc.start()
+        hooks.forget_decoders(), counts.packets.clear(), tracemalloc.start()
         try:
             write(tmp_path / f"{length}.mp4", array[:length], crf=51)
             peaks.append(tracemalloc.get_traced_memory()[1])
