@@ -1,5 +1,6 @@
 """`VideoArray.batches`."""
 
+import itertools
 import tracemalloc
 
 import clips
@@ -96,6 +97,22 @@ def test_at_224_a_batch_draws_on_at_least_8_gops_in_bounded_memory(tmp_path):
         finally:
             tracemalloc.stop()
     assert np.percentile(gops, 5) >= 8
+
+
+def test_a_long_shuffled_epoch_is_planned_a_part_at_a_time(tmp_path):
+    gops = clips.write(tmp_path / "gops.mp4", 60, gop=30, size=(16, 32))
+    video, seen = va.VideoArray(clips.remux(gops, tmp_path / "hour.mp4", repeats=1800), format="gray"), []
+    with dask.config.set({"videoarray.shuffle-buffer": "1MB", "videoarray.look-ahead": "1MB"}):
+        epoch = video.batches(64, frames=slice(None), clip=(64, 1), shuffle=True, seed=0)
+        tracemalloc.start()
+        try:
+            for frames, batch in itertools.islice(epoch, 40):
+                assert clips.numbers_of(batch[:, -1]) == (frames[:, -1] % 60).tolist()
+                seen += frames[:, 0].tolist()
+            assert tracemalloc.get_traced_memory()[1] < 50 * 2**20
+        finally:
+            tracemalloc.stop()
+    assert len(set(seen)) == 40 * 64
 
 
 def test_a_warm_cache_is_shuffled_fully(long_gops, tmp_path, counts):

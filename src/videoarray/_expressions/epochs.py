@@ -12,12 +12,15 @@ from videoarray._expressions.rings import Visits, empty_rows
 from videoarray._expressions.stream import batch_rows, stream
 from videoarray._model.index import Ints
 from videoarray._planning.epochs import Epoch, EpochOptions, fully_shuffled, plan
+from videoarray._planning.runs import split
 from videoarray._planning.selecting import as_array
 from videoarray._reading import inputs
 from videoarray._runtime.limits import limit
 from videoarray._runtime.log import LOG
 from videoarray._runtime.look_ahead import LookAhead
 from videoarray._runtime.memory import check_fits
+
+PLANNED_ROWS = 2**16  # a stream plans all its rows at once, in about 100 bytes each, so it gets few visits
 
 
 def batches(expression: Expression, options: EpochOptions) -> Iterator[tuple[Ints, NDArray[Any]]]:
@@ -30,19 +33,20 @@ def batches(expression: Expression, options: EpochOptions) -> Iterator[tuple[Int
     check_fits((min(options.size, len(epoch.items)), len(offsets), *expression.row_shape), expression.dtype)
     if not len(epoch.items):
         return iter(())
-    if options.shuffle and _is_cached(expression, (epoch.items[:, None] + offsets).ravel()):
+    if options.shuffle and _is_cached(expression, epoch.items, offsets):
         epoch = fully_shuffled(epoch, options.seed)
     return _handed_over(expression, epoch, options)
 
 
-def _is_cached(expression: Expression, rows: Ints) -> bool:
-    """True if the rows cost no more at random, since they need only cached frames, and no neighbours."""
+def _is_cached(expression: Expression, items: Ints, offsets: Ints) -> bool:
+    """True if the items cost no more at random, since they need only cached frames, and no neighbours."""
 
     def holds_all(read: Read) -> bool:
+        if not read.reader.cache:
+            return False
+        rows = np.unique(items[:, None] + offsets)
         needed = at(expression.frames, rows) if read.name == expression.origin.name else read.frames
-        return bool(
-            read.reader.cache and read.reader.cache.cached_frames().issuperset(as_array(needed).tolist())
-        )
+        return read.reader.cache.cached_frames().issuperset(as_array(needed).tolist())
 
     nodes = walk(expression)
     is_apart = not any(expression.reach) and not any(
@@ -76,11 +80,17 @@ def _handed_over(
 
 def _read(expression: Expression, epoch: Epoch, offsets: Ints, edges: Ints) -> Iterator[NDArray[Any]]:
     """The items between each two `edges`, in the order of reading, as ``(items, rows of a clip, ...)``."""
-    groups = np.split((epoch.items[:, None] + offsets).ravel(), edges[1:-1] * len(offsets))
-    visits = None if epoch.visits is None else Visits(epoch.visits[:-1] * len(offsets), int(offsets[-1]))
-    for batch in stream(expression, groups, visits=visits):
-        yield batch.pixels.reshape(len(batch.rows) // len(offsets), len(offsets), *expression.row_shape)
-        del batch  # so that its memory can serve the next
+    length = len(offsets)
+    visits = np.array([0, len(epoch.items)]) if epoch.visits is None else epoch.visits
+    for start, stop in pairwise(split(range(len(epoch.items)), visits, PLANNED_ROWS // length).tolist()):
+        own_edges, own_visits = (
+            (cuts[(cuts >= start) & (cuts < stop)] - start) * length for cuts in (edges, visits)
+        )
+        groups = np.split((epoch.items[start:stop, None] + offsets).ravel(), own_edges[1:])
+        known = None if epoch.visits is None else Visits(own_visits, int(offsets[-1]))
+        for batch in stream(expression, groups, visits=known):
+            yield batch.pixels.reshape(len(batch.rows) // length, length, *expression.row_shape)
+            del batch  # so that its memory can serve the next
 
 
 def _mixed(expression: Expression, epoch: Epoch, offsets: Ints) -> Iterator[NDArray[Any]]:
