@@ -7,6 +7,7 @@ import threading
 from types import SimpleNamespace
 
 from videoarray._apps.cli import main as run_command
+from videoarray._apps.napari_writer import write_image as save_napari_layer
 from videoarray._decoding import pool
 from videoarray._decoding.cursor import Cursor
 from videoarray._decoding.decoder import Decoder
@@ -23,7 +24,7 @@ from videoarray._scanning.playback import Playback
 from videoarray._scanning.table import TableBuilder
 from videoarray._stores import copies, user_cache
 
-__all__ = ["run_command"]
+__all__ = ["run_command", "save_napari_layer"]
 
 AHEAD_BATCHES = single_frames.AHEAD_BATCHES  # that are read ahead of a viewer
 AHEAD_FRAMES = AHEAD_BATCHES * single_frames.MOST_BATCH_FRAMES

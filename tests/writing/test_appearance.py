@@ -5,6 +5,7 @@ from fractions import Fraction
 
 import av
 import clips
+import hooks
 import numpy as np
 import pytest
 from distributed import Client
@@ -332,6 +333,19 @@ def test_the_last_frame_lasts_as_long_as_it_did(tmp_path, extension):
         video = va.VideoArray(write(tmp_path / f"a.{extension}", frames, overwrite=True))
         assert (len(video), video.info.duration_seconds) == (len(frames), pytest.approx(seconds))
         assert video.check(progress=False).ok
+
+
+def test_napari_saves_the_same(hdr, wide, tmp_path):
+    first, second = (Image.fromarray(clips.draw(number)) for number in range(2))
+    first.save(held := tmp_path / "held.gif", save_all=True, append_images=[second], duration=[100, 900])
+    for path in (hdr, wide, held):
+        video = va.VideoArray(path)
+        layer = {"rgb": True, "metadata": {"times": video.times, "fps": video.fps}}
+        hooks.save_napari_layer(str(saved := tmp_path / "saved.mkv"), video.to_dask(), layer)
+        info = va.VideoArray(saved).info
+        assert info.duration_seconds == pytest.approx(video.info.duration_seconds)
+        assert info.sample_aspect_ratio == video.info.sample_aspect_ratio
+        assert (pictures(saved)[0].color_trc == 16) == (info.pixel_format == "yuv420p10le") == (path == hdr)
 
 
 def test_a_cluster_writes_the_same(ramp, hdr, wide, tmp_path):

@@ -204,6 +204,7 @@ def test_memory_does_not_grow_and_each_frame_is_decoded_once(long_gops, tmp_path
         ("a.mp4", FRAMES, {"codec": "nosuch"}, "no video encoder"),
         ("a.mp4", FRAMES, {"crf": 99}, "crf must"),
         ("a.mp4", FRAMES, {"codec": "h264", "lossless": True}, "cannot keep every bit"),
+        ("a.mov", FRAMES, {"codec": "smc"}, "so that they read back"),
         ("a.webm", FRAMES, {"codec": "h264"}, "cannot hold"),
         ("a.mkv", FRAMES, {"fps": 2000}, "less than 0.001 s apart"),
         ("a.avi", FRAMES, {"fps": 1001}, "at most 1000 fps"),

@@ -183,6 +183,8 @@ def _for_the_cluster(given: FrameSource, settings: Settings) -> tuple[Any, Any] 
 def _in_turn(given: FrameSource) -> Any:
     """The frames as an iterable. Lazy operands with a row a frame may share work, which only dask can see."""
     frames, expression = given.frames, given.expression
+    if _is_lazy(frames) and scheduler()[0]:  # the workers compute, and the client encodes
+        expression = None
     if expression and not any(isinstance(node, Array) and is_lazy(node) for node in walk(expression)):
         return each_frame(expression, range(len(expression)))
     if not _is_lazy(frames):

@@ -1,4 +1,4 @@
-"""Find out what a codec and a container hold, by writing one frame and reading it back.
+"""Find out what a codec and a container hold, by writing two frames and reading them back.
 
 FFmpeg writes much that it cannot read again, such as raw YUV in a MOV, and drops in silence what a format has
 no place for.
@@ -38,15 +38,16 @@ def _problem(settings: Settings, path: str) -> str | None:
     frame = np.repeat(HALVES[np.arange(height) * 2 // height, None], width, axis=1)
     given: dict[str, Any] = {"shape": frame.shape, "dtype": "uint8", "given_format": "rgb24"}
     trial = replace(settings, appearance=looks._replace(is_bgr=False), **given)
+    frames = [frame, 255 - frame]  # a container may keep only the first frame's palette
     try:
         with muxing(path, trial, Timestamps(settings.container, 10, None)) as muxer:
-            for packet in Encoder(muxer.context, trial).encode([frame]):
+            for packet in Encoder(muxer.context, trial).encode(frames):
                 muxer.write(packet)
         with av.open(path) as file:
             stream = file.streams.video[0]
             stream.codec_context.thread_count = 1
-            (picture,), ratio = file.decode(stream), float(stream.sample_aspect_ratio or 1)
-            error = np.abs(picture.to_ndarray(format="rgb24", threads=1) - frame.astype(np.int16)).mean()
+            (_, picture), ratio = file.decode(stream), float(stream.sample_aspect_ratio or 1)
+            error = np.abs(picture.to_ndarray(format="rgb24", threads=1) - frames[1].astype(np.int16)).mean()
     except MemoryError:
         raise
     except (av.FFmpegError, ValueError, IndexError, AttributeError):  # the last two: no stream, or no decoder
