@@ -151,7 +151,7 @@ class Converter:
         ):
             return self._by_fields(picture)
         if self.coding:
-            return ycbcr.to_array(picture, self.coding, self.height, self.width)
+            return ycbcr.to_array(picture, self.coding, self.height, self.width, out)
         if self.plane_only and stored == "pal8" and workarounds.palette_levels(picture) is None:
             raise ValueError(_PALETTE_HAS_COLOURS)
         scalers = IDLE_SCALERS.take(lambda idle: next((s for s in idle[::-1] if s.converter == self), None))

@@ -89,18 +89,20 @@ def kind_of(picture: av.VideoFrame) -> str:
     return ",".join(map(str, (*facts, *Coding.of(picture))))
 
 
-def to_array(picture: av.VideoFrame, coding: Coding, height: int, width: int) -> NDArray[Any]:
-    """The picture as a frame of this coding and size."""
+def to_array(
+    picture: av.VideoFrame, coding: Coding, height: int, width: int, out: NDArray[Any] | None
+) -> NDArray[Any]:
+    """The picture as a frame of this coding and size: `out` if it could be made there."""
     if coding.only and kind_of(picture) != coding.only:
         raise PictureChanged
     picture = _planar(picture, height, width)
     own, (down, across) = Coding.of(picture), _subsampling(picture.format)
-    frame = np.empty((height, width, 3), own.dtype)
+    frame = out if out is not None and out.dtype == own.dtype else np.empty((height, width, 3), own.dtype)
     for channel, black in enumerate(own.black):
-        samples = plane_of(picture, channel, own.dtype) - black
+        samples = plane_of(picture, channel, own.dtype)
         for row, column in np.ndindex((down, across) if channel else (1, 1)):
             part = frame[row::down, column::across, channel] if channel else frame[..., 0]
-            part[:] = samples[: part.shape[0], : part.shape[1]]
+            np.subtract(samples[: part.shape[0], : part.shape[1]], black, out=part)
     if own[1:3] == coding[1:3] and WEIGHTS.get(own.matrix) == WEIGHTS[coding.matrix]:
         return frame
     matrix = (coding.from_rgb() @ np.linalg.inv(own.from_rgb())).astype(np.float32)
