@@ -280,8 +280,8 @@ def take(expression: Expression, rows: Frames, times: Any = None) -> Expression:
         return expression
     if times is None and expression.times is not None and not isinstance(expression, Read):
         times = at(expression.times, rows)
-    if isinstance(expression, Take):
-        expression, rows = expression.operands[0], compact(at(expression.rows, rows))
+    expression, rows = untaken(expression, rows)
+    rows = compact(rows)
     axis, shape = expression.axis, expression.shape
     return Take(
         shape=(*shape[:axis], len(rows), *shape[axis + 1 :]),
@@ -296,6 +296,11 @@ def take(expression: Expression, rows: Frames, times: Any = None) -> Expression:
         reach=expression.reach,
         rows=rows,
     )
+
+
+def untaken(node: Expression, rows: Frames) -> tuple[Expression, Frames]:
+    """The node under any selection, and which of its rows these are."""
+    return (node.operands[0], at(node.rows, rows)) if isinstance(node, Take) else (node, rows)
 
 
 def joint_labels(operands: Iterable[Expression]) -> dict[str, Any]:

@@ -142,7 +142,7 @@ class IntegerVariance(Reduction):
     def starts(self, count: int, is_small: bool) -> list[tuple[Any, Any]]:
         return [(0, _sum_dtype(self.given, count)), (0, _sum_dtype(self._squares, count))]
 
-    merge = Sum.merge  # type: ignore[assignment]
+    merge = Sum.merge
 
     def finish(self, total: Partial) -> Values:
         """Both sums are first taken about the integer nearest to the mean, so that nothing cancels."""

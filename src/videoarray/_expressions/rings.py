@@ -181,7 +181,10 @@ def _spread(when: Times) -> Times:
     firsts = np.flatnonzero(np.diff(when, prepend=when[0] - 1))
     if len(firsts) == len(when):
         return when
-    return np.interp(np.arange(len(when)), [*firsts, len(when)], [*when[firsts], when[-1] + 1])
+    spread: Times = np.interp(
+        range(len(when)), np.append(firsts, len(when)), np.append(when[firsts], when[-1] + 1)
+    )
+    return spread
 
 
 def _merged(uses: Sequence[Use]) -> tuple[Ints, Times, Ints]:

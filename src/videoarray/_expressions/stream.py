@@ -21,7 +21,6 @@ from videoarray._expressions.nodes import (
     Expression,
     Operation,
     Read,
-    Take,
     Window,
     at,
     compact,
@@ -30,6 +29,7 @@ from videoarray._expressions.nodes import (
     resolved,
     times_of,
     token_of_rows,
+    untaken,
 )
 from videoarray._expressions.parts import earliest_frames
 from videoarray._expressions.reductions import Fold, Partial
@@ -45,7 +45,7 @@ from videoarray._reading.iteration import read_runs
 from videoarray._reading.single_frames import one_frame
 from videoarray._runtime.threads import check_wanted
 
-# By a node's token, its values: a constant, or pieces that each have some rising rows and their array.
+# By a node's token, its values: a constant, or chunks that each have some rising rows and their array.
 Given = Mapping[str, Any]
 
 BATCH_BYTES, MOST_BATCH_ROWS = 2**24, 32  # of the batches that a ring holds
@@ -144,14 +144,13 @@ class _Plan:
 
     def ask(self, node: Expression, use: Use) -> None:
         """Have `use` served with batches of a node."""
-        while isinstance(node, Take):
-            node, use.rows = node.operands[0], as_array(at(node.rows, use.rows))
+        node, rows = untaken(node, use.rows)
+        use.rows = as_array(rows)
         self._uses[node.token].append(use)
 
     def value(self, program: Program, node: Expression, rows: Frames) -> Value:
         """The value in `program` that stands for these rows of a node."""
-        while isinstance(node, Take):
-            node, rows = node.operands[0], at(node.rows, rows)
+        node, rows = untaken(node, rows)
         rows = range(0) if isinstance(node, Constant) else compact(rows)
         key = id(program), token_of_rows(rows)
         return self._values[node.token].setdefault(key, (program, Value(node, rows)))[1]
@@ -182,7 +181,7 @@ class _Plan:
         """What makes a ring's rows. It holds no reference to the ring, so both are freed at once."""
         node, order, edges = ring.node, ring.order, ring.edges
         if node.token in self.given:
-            return _from_pieces(self.given[node.token], order)
+            return _from_chunks(self.given[node.token], order)
         if isinstance(node, Read):
             # A visit is a run of its own even if it follows on, so that it can have a core of its own.
             cuts = ring.when.searchsorted(self.visits.starts) if self.visits else ()
@@ -260,12 +259,12 @@ def _from_array(node: Array, order: Ints) -> Iterator[Made]:
             yield _read_only(values), np.full(len(values), status, np.uint8)
 
 
-def _from_pieces(pieces: Sequence[tuple[Frames, NDArray[Any]]], order: Ints) -> Iterator[Made]:
-    firsts = np.array([rows[0] for rows, _ in pieces])
+def _from_chunks(chunks: Sequence[tuple[Frames, NDArray[Any]]], order: Ints) -> Iterator[Made]:
+    firsts = np.array([rows[0] for rows, _ in chunks])
     owners = firsts.searchsorted(order, "right") - 1
     breaks = np.flatnonzero(np.diff(owners)) + 1
     for start, stop in pairwise([0, *breaks.tolist(), len(order)]):
-        rows, values = pieces[owners[start]]
+        rows, values = chunks[owners[start]]
         places = compact(as_array(rows).searchsorted(order[start:stop]))
         yield _read_only(at(values, places)), np.zeros(stop - start, np.uint8)
 

@@ -255,7 +255,8 @@ def array_of(target: Expression | Fold, is_single: bool = False) -> Any:
     meta = np.ma.masked_array(meta) if node.masked else meta
     if 0 in shape:
         return _as_frame_array(da.from_array(np.empty(shape, target.dtype), chunks=-1), expression, is_single)
-    edges, chunks = np.array([0, len(node)]), [(size,) for size in shape]
+    edges = np.array([0, len(node)])
+    chunks: list[tuple[int, ...]] = [(size,) for size in shape]
     if expression and not is_single:
         edges = chunk_edges(node, range(len(node)))
         chunks[node.axis] = tuple(np.diff(edges).tolist())
@@ -283,7 +284,7 @@ def _remembered(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     # Where NumPy or a rule objects to the arguments, dask will say why.
     with contextlib.suppress(ValueError, TypeError, IndexError, OverflowError, AttributeError):
         if function in keys.SHIFTS:
-            return keys.SHIFTS[function](*args, **kwargs) if expression_of(args[0]) else None
+            return keys.SHIFTS[function](*args, **kwargs) if isinstance(args[0], FrameArray) else None
         if (rule := rules.rule_for(function)) and (call := rule(*args, **kwargs)):
             return _result_of(call)
     return None
@@ -291,7 +292,7 @@ def _remembered(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 def _result_of(call: Call) -> Any:
     arrays = {at: call.arguments[at] for at in call.axes}
-    timed = {at: own for at, array in arrays.items() if (own := expression_of(array))}
+    timed = {at: node for at, array in arrays.items() if (node := expression_of(array))}
     if not timed or any(np.isnan(array.size) for array in arrays.values()):
         return None
     # The longest leads, since an array of one frame is broadcast.

@@ -33,7 +33,7 @@ class _Tasks(Layer):
     has_legacy_tasks = False
     tasks: Tasks
 
-    def __getitem__(self, key: Any) -> Task:
+    def __getitem__(self, key: Any) -> Any:
         return self.tasks[key]
 
     def __iter__(self) -> Iterator[Any]:
@@ -159,7 +159,7 @@ def graph_of(layer: ExpressionLayer, operands: Iterable[Any]) -> HighLevelGraph:
 def status_layer(key: tuple[str], graph: HighLevelGraph) -> tuple[Layer, set[str]]:
     """A layer whose `key` gives the worst status of what is read for `graph`, and the layers under it."""
     tasks: Tasks = {}
-    keys = [(*STATUS, *key)] if SHARED in graph.layers else []
+    keys: list[Any] = [(*STATUS, *key)] if SHARED in graph.layers else []
     for layer in graph.layers.values():
         if isinstance(layer, ExpressionLayer) and not layer.is_shared:
             keys.append((*STATUS, *key, layer.name))

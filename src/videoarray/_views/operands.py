@@ -4,9 +4,9 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-import dask
 import dask.array as da
 import numpy as np
+from dask.base import compute
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode
 from numpy.typing import NDArray
@@ -46,7 +46,7 @@ class DaskOperand:
         # Inside a task, waiting for more tasks could take the cluster's last thread.
         scheduler = "sync" if current_worker() else None
         if self.status is None:
-            values, status = dask.compute(array, _status_of(array), scheduler=scheduler)
+            values, status = compute(array, _status_of(array), scheduler=scheduler)
             return np.asanyarray(values), int(status)
         return array.compute(scheduler=scheduler), self.status
 

@@ -26,7 +26,7 @@ Note [Chains]
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -35,12 +35,12 @@ from typing import Any
 import numpy as np
 from dask.task_spec import Task, TaskRef
 
+from videoarray._expressions import nodes
 from videoarray._expressions.nodes import (
     Constant,
     Expression,
     Read,
     Window,
-    at,
     compact,
     distinct,
     token_of_rows,
@@ -97,8 +97,9 @@ class _Step:
     wanted: list[tuple[Expression | Fold, Frames]]
     inputs: dict[str, Input]
     block: tuple[Any, Picks] | None = None  # the key that its only result is for
-    pieces: dict[Any, tuple[str, Frames]] = field(default_factory=dict)  # by key: frames that it is given
+    chunks: dict[Any, tuple[str, Frames]] = field(default_factory=dict)  # that it is given: token and rows
     reads: bool = True  # a video itself
+    calls: bool = False  # a function of the user's
     before: "_Step | None" = None  # see Note [Chains]
     is_followed: bool = False
 
@@ -146,7 +147,7 @@ def _groups(blocks: Iterable[Block]) -> list[list[list[Block]]]:
     arrays: dict[str, list[Block]] = defaultdict(list)
     for block in sorted(blocks, key=lambda block: (block.key[0], block.rows.start)):
         arrays[block.key[0]].append(block)
-    frames = {name: union([at(own[0].node.frames, _rows_of(own))]) for name, own in arrays.items()}
+    frames = {name: union([nodes.at(own[0].node.frames, _rows_of(own))]) for name, own in arrays.items()}
     by_video: dict[str, list[Frames]] = defaultdict(list)
     for name, own in arrays.items():
         by_video[own[0].node.origin.token].append(frames[name])
@@ -251,72 +252,71 @@ def _merges(key: tuple[Any, ...], fold: Fold, parts: Sequence[tuple[Any, int | N
 
 
 def _share_sources(steps: list[_Step]) -> list[_Step]:
-    """Add steps for the chunks of videos, and of the user's functions, that not just one step needs."""
-    users: dict[str, list[tuple[_Step, Frames]]] = defaultdict(list)
+    """Cut the sources into chunks, and add a step for each chunk that is not just one step's own.
 
-    def is_source(node: Expression) -> bool:
-        return isinstance(node, Read | Window)
+    The sources are the videos and the user's functions. A function's chunks in turn need those of its input.
+    """
+    needs: dict[str, list[tuple[_Step, Frames]]] = defaultdict(list)
 
     def note(step: _Step, wanted: list[Wanted]) -> None:
-        for token, (node, rows) in needed_rows(wanted, is_source).items():
-            if is_source(node):
-                users[token].append((step, rows))
+        for token, (node, rows) in needed_rows(wanted, _is_source).items():
+            if _is_source(node):
+                needs[token].append((step, rows))
 
-    has_window: set[_Step] = set()
     for step in steps:
         step.reads = False
         note(step, step.nodes)
     for node in reversed(distinct(*{node: None for step in steps for node, _ in step.nodes})):
-        if not (own := users.pop(node.token, None)):
+        if not (users := needs.pop(node.token, None)):
             continue
-        rows = union([some for _, some in own])
-        pieces = [compact(rows[start:stop]) for start, stop in pairwise(chunk_edges(node, rows).tolist())]
-        firsts, needing = np.array([piece[0] for piece in pieces]), defaultdict(list)
-        for step, some in own:
-            for piece in np.unique(firsts.searchsorted(as_array(some), "right") - 1).tolist():
-                needing[piece].append((step, some))
-        gops = node.origin.reader.safe_keyframes.searchsorted([(p[0], p[-1]) for p in pieces], "right")
-        is_chained = [False, *(gops[1:, 0] == gops[:-1, 1]).tolist(), False]
-        before = None
-        for number, piece in enumerate(pieces):
-            (step, some), *others = needing[number]
+        chunks, needing = _chunks(node, users)
+        gops = node.origin.reader.safe_keyframes.searchsorted([(own[0], own[-1]) for own in chunks], "right")
+        is_chained = [False, *((gops[1:, 0] == gops[:-1, 1]) & isinstance(node, Read)).tolist(), False]
+        needs_of_step, before = Counter(step for step, _ in users), None
+        for at, rows in enumerate(chunks):
+            (step, own), *others = needing[at]
+            is_own = not others and needs_of_step[step] == 1 and (own[0], own[-1]) == (rows[0], rows[-1])
             # Along a chain, a function of the user's would run on one chunk at a time.
-            is_held_up = (
-                isinstance(node, Read) and step in has_window and any(is_chained[number : number + 2])
-            )
-            is_used_twice = sum(user is step for user, _ in own) > 1 if step in has_window else False
-            if (
-                others
-                or len(some) != len(piece)
-                or some[0] != piece[0]
-                or some[-1] != piece[-1]
-                or step.reads
-                or is_held_up
-                or is_used_twice
-            ):
-                inputs = {token: value for user, _ in needing[number] for token, value in user.inputs.items()}
-                name = task_name("read", node.origin.reader, node.token, token_of_rows(piece))
-                steps.append(step := _Step([(node, piece)], inputs, (name, Picks(0)), reads=False))
-                for user, _ in needing[number]:
-                    user.pieces[name] = node.token, piece
+            if not is_own or step.reads or (step.calls and any(is_chained[at : at + 2])):
+                key = task_name("read", node.origin.reader, node.token, token_of_rows(rows))
+                steps.append(step := _Step([(node, rows)], {}, (key, Picks(0)), reads=False))
+                for user, _ in needing[at]:
+                    user.chunks[key] = node.token, rows
+                    step.inputs |= user.inputs
             if isinstance(node, Window):
-                has_window.add(step)
-                note(step, [(node.operands[0], node.batching.needed(as_array(piece)))])
+                step.calls = True
+                note(step, [(node.operands[0], node.batching.needed(as_array(rows)))])
                 continue
-            step.reads = True
-            if before and is_chained[number]:
+            if before and is_chained[at]:
                 step.before, before.is_followed = before, True
-            before = step
+            step.reads, before = True, step
     return steps
 
 
+def _is_source(node: Expression) -> bool:
+    return isinstance(node, Read | Window)
+
+
+def _chunks(
+    node: Expression, users: list[tuple[_Step, Frames]]
+) -> tuple[list[Frames], dict[int, list[tuple[_Step, Frames]]]]:
+    """The rows that are needed of a source, in chunks, and the users of each."""
+    rows = union([own for _, own in users])
+    chunks = [compact(rows[start:stop]) for start, stop in pairwise(chunk_edges(node, rows).tolist())]
+    firsts, needing = np.array([own[0] for own in chunks]), defaultdict(list)
+    for step, own in users:
+        for at in np.unique(firsts.searchsorted(as_array(own), "right") - 1).tolist():
+            needing[at].append((step, own))
+    return chunks, needing
+
+
 def _add_tasks(tasks: Tasks, step: _Step, rivals: int, *, keeps_status: bool) -> None:
-    nodes, key = step.nodes, step.key
+    wanted, key = step.nodes, step.key
     given: dict[Any, tuple[str, Frames | None]] = dict(
-        sorted(step.pieces.items(), key=lambda item: item[1][1][0])
+        sorted(step.chunks.items(), key=lambda item: item[1][1][0])
     )
     tokens = {token for token, _ in given.values()}
-    needed = needed_rows(nodes, lambda node: node.token in tokens)
+    needed = needed_rows(wanted, lambda node: node.token in tokens)
     given |= {own: (token, rows) for token, rows, own in do.input_keys(needed, step.inputs)}
     for node, _ in needed.values():
         if (
@@ -339,7 +339,7 @@ def _add_tasks(tasks: Tasks, step: _Step, rivals: int, *, keeps_status: bool) ->
                 TaskRef(waits[-1].key),
             )
         )
-    part = Part(*nodes[0], *nodes[1:], given={token for token, _ in given.values()})
+    part = Part(*wanted[0], *wanted[1:], given={token for token, _ in given.values()})
     folds = tuple(replace(own, operand=None) if isinstance(own, Fold) else None for own, _ in step.wanted)  # type: ignore[arg-type]
     work, refs = (
         Work(folds, tuple(given.values()), rivals),

@@ -68,7 +68,8 @@ class Picks:
 
     axis: int | None  # of time; None for a single frame
     # For each task: which of its results, and then which rows of that go to which rows of the block.
-    parts: tuple[tuple[int, Ints | None, Ints | None], ...] = ((0, None, None),)
+    # By default the block is one task's only result.
+    parts: tuple[tuple[int, Any, Any], ...] = ((0, None, None),)
 
 
 def run(part: Part, work: Work, *inputs: Any) -> Evaluated:

@@ -1,0 +1,186 @@
+"""Random chains of operations give what NumPy gives, however the frames are cut into tiles and tasks."""
+
+import operator
+import warnings
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+
+import videoarray as va
+from videoarray._expressions import reductions, tiles
+
+FRAMES, HEIGHT, WIDTH = 23, 11, 13
+DTYPES = ["?", "u1", "i1", "u2", "i2", "i4", "u4", "i8", "f2", "f4", "f8"]
+EXACT = "min max any all count_nonzero argmin argmax nanmin nanmax nanargmax ptp".split()  # noqa: SIM905
+ROUNDED = "sum mean var std nansum nanmean nanvar nanstd".split()  # noqa: SIM905
+
+
+@pytest.fixture(scope="module")
+def videos(tmp_path_factory):
+    """Two videos of noise, with a keyframe every five frames, and their pixels."""
+    folder, random = tmp_path_factory.mktemp("noise"), np.random.default_rng(0)
+    pixels = random.integers(256, size=(2, FRAMES, HEIGHT, WIDTH, 3), dtype="u1")
+    pixels[:, :, :2] = [[[[0]], [[255]]]]  # ties, and sums that need every bit
+    for name, frames in zip("ab", pixels, strict=True):
+        va.imwrite(folder / f"{name}.mkv", frames, fps=10, lossless=True, gop=5, progress=False)
+    return [va.VideoArray(folder / f"{name}.mkv") for name in "ab"], pixels
+
+
+@pytest.fixture
+def tile_of(monkeypatch):
+    """Makes these small frames count as large ones."""
+
+    def patch(elements):
+        monkeypatch.setattr(tiles, "TILE_ELEMENTS", elements)
+        monkeypatch.setattr(reductions, "SLAB_ELEMENTS", elements)
+        monkeypatch.setattr(reductions, "FEW_ELEMENTS", min(16, elements))
+
+    return patch
+
+
+def choice(random, options):
+    return options[random.integers(len(options))]
+
+
+def some_axes(random, ndim):
+    axes = tuple(int(axis) for axis in np.flatnonzero(random.random(ndim) < 0.4))
+    return choice(random, [axes or None, axes or -1, int(random.integers(-ndim, ndim)), 0])
+
+
+def draw_step(random, value):
+    """A function of an array like `value` and of a second video, and whether it may round differently."""
+    shape, ndim = value.shape, value.ndim
+    axis, other_axis = (int(own) for own in random.integers(ndim, size=2))
+    lead, size, dtype = (slice(None),) * axis, shape[axis], choice(random, DTYPES)
+    operand_shape = [choice(random, [1, n]) for n in shape[random.integers(ndim + 1) :]]
+    operand = random.integers(1, 9, operand_shape).astype(choice(random, ["u1", "i2", "f4", "f8"]))
+    scalar = choice(random, [2, 100, 0.5, np.float32(3), True])
+    binary = choice(
+        random, [operator.add, operator.sub, operator.mul, operator.truediv, operator.gt, np.maximum]
+    )
+    start, stride = int(random.integers(size)), choice(random, [1, 1, 2, -1, -3])
+    rows, mask = random.integers(-size, size, 4), random.random(shape[axis : axis + 2]) < 0.6
+    weights, order = random.integers(-2, 3, (shape[-1], 2)), tuple(map(int, random.permutation(ndim)))
+    name, axes, keeps = choice(random, EXACT + ROUNDED), some_axes(random, ndim), bool(random.integers(2))
+    axes = axis if "arg" in name else axes
+    keywords = {} if name in ("count_nonzero", "ptp") else {"keepdims": keeps}
+    keywords |= {"ddof": 1} if name in ("var", "nanstd") and keeps and 1 not in shape else {}
+    lazily = choice(random, [lambda x, y: y, lambda x, y: da.from_array(y, 4) if hasattr(x, "dask") else y])
+    steps = {
+        "cast": lambda x, _: (np.nan_to_num(x).clip(0, 100) if x.dtype.kind == "f" else x).astype(dtype),
+        "scalar": lambda x, _: binary(x, scalar),
+        "scalar first": lambda x, _: binary(scalar, x),
+        "operand": lambda x, _: binary(x, lazily(x, operand)),
+        "second video": lambda x, y: binary(y, x),
+        "itself": lambda x, _: binary(x, abs(x)) + x,
+        "shift": lambda x, _: binary(x[(*lead, slice(2, None))], x[(*lead, slice(-2))]),
+        "mirror": lambda x, _: binary(x, np.flip(x, axis)),
+        "first row": lambda x, _: binary(x, x[:1]),
+        "own extreme": lambda x, _: binary(
+            x, x.max(axis=(axis, -1) if axis < ndim - 1 else axis, keepdims=True)
+        ),
+        "nan": lambda x, _: np.where(x % 7 == 3, np.nan, x),
+        "square": lambda x, _: x**2,
+        "diff": lambda x, _: np.diff(x, 1 + keeps, axis),
+        "slice": lambda x, _: x[(*lead, slice(start, None, stride))],
+        "item": lambda x, _: x[(*lead, start)],
+        "list": lambda x, _: x[(*lead, rows)],
+        "mask": lambda x, _: x[(*lead, mask)],
+        "new axis": lambda x, _: x[(*lead, None)],
+        "transpose": lambda x, _: x.transpose(order),
+        "flatten": lambda x, _: x.reshape(*shape[:axis], -1),
+        "stack": lambda x, _: np.stack([x, x], other_axis),
+        "concatenate": lambda x, _: np.concatenate([x, x], other_axis),
+    }
+    rounded = {
+        "reduce": lambda x, _: getattr(np, name)(x, axis=axes, **keywords),
+        "matmul": lambda x, _: x @ weights,
+        "vector": lambda x, _: x @ weights[:, 0],
+        "tensordot": lambda x, _: np.tensordot(x, weights, 1),
+        "einsum": lambda x, _: np.einsum("...c,cd->...d", x, weights),
+    }
+    kind = choice(random, [*steps, *rounded, *["reduce"] * 7, "cast", "second video"])
+    return f"{kind} {name} {axis} {axes}", (steps | rounded)[kind], kind in rounded
+
+
+def assert_like(found, expected, before, may_round):
+    """Sums of floats may round otherwise than NumPy's, by what their terms' size allows."""
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+    if not may_round or expected.dtype.kind != "f":
+        return np.testing.assert_array_equal(found, expected)
+    finite = np.isfinite(expected)  # NumPy overflows in the narrow floats, where we need not
+    largest = np.abs(before[np.isfinite(before)].astype(float)).max(initial=1)
+    slack = float(np.finfo(expected.dtype).eps) * 64
+    np.testing.assert_allclose(found[finite], expected[finite], rtol=slack * 8, atol=slack * largest * 8)
+    if expected.dtype == float:
+        np.testing.assert_array_equal(found[~finite], expected[~finite])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_chains(videos, tile_of, seed):
+    (first, second), pixels = videos
+    for case in range(25 * seed, 25 * seed + 25):
+        random, done = np.random.default_rng(case), []
+        tile_of(choice(random, [50, 100, 170, 1000, 2**17]))
+        chunks = choice(random, [2, "gop", 10, "auto"])
+        lazy, other, value = first.to_dask(chunks), second.to_dask(chunks), pixels[0]
+        while len(done) < 6 and value.ndim and 0 < value.size < 10**5 and value.ndim < 6:
+            name, step, may_round = draw_step(random, value)
+            done.append(name)
+            with warnings.catch_warnings(action="ignore"):
+                try:
+                    expected = np.asarray(step(value, pixels[1]))
+                except (TypeError, ValueError, OverflowError):  # such as subtracting truth values
+                    continue
+                try:
+                    if not expected.size:
+                        break
+                    lazy = step(lazy, other)
+                    if may_round or len(done) == 6:
+                        found = np.asarray(lazy.compute(scheduler="sync"))
+                        assert_like(found, expected, value, may_round)
+                        expected = found  # so that later steps must be equal again
+                except Exception as error:
+                    error.add_note(f"case {case}: {done}")
+                    raise
+            value = expected
+
+
+@pytest.mark.parametrize("tile", [100, 2**17])
+@pytest.mark.parametrize("axis", [0, (1, 2), (0, 2), None])
+@pytest.mark.parametrize("name", ["sum", "mean", "var", "std", "nanvar"])
+@pytest.mark.parametrize(
+    "floats", [lambda x: x, lambda x: x / np.float32(7) + 1000, lambda x: x / 7, lambda x: x / 7 + 1e9]
+)
+def test_floats_are_as_close_to_the_exact_value_as_numpys(videos, tile_of, floats, name, axis, tile):
+    tile_of(tile)
+    function, values = getattr(np, name), floats(videos[1][0][:, 2:])
+    found = function(floats(videos[0][0].to_dask("gop")[:, 2:]), axis=axis).compute(scheduler="sync")
+    numpys, offset = function(values, axis=axis), values.flat[0] * (name in ("var", "std", "nanvar"))
+    exact = function(values.astype(np.longdouble) - offset, axis=axis)
+    ours, theirs = (np.abs((own - exact) / exact).max() for own in (found, numpys))
+    # Where long doubles are doubles, the exact value is itself a rounding or two off.
+    assert found.dtype == numpys.dtype and ours <= max(theirs, 2 * np.finfo(np.result_type(found, 1.0)).eps)
+
+
+def test_results_do_not_depend_on_the_threads(videos, tile_of):
+    tile_of(100)
+    x = videos[0][0].to_dask("gop") / 7
+    results = []
+    for threads in (1, 2, 5):
+        with dask.config.set({"videoarray.threads": threads, "num_workers": threads}):
+            results.append(
+                dask.compute(x.std(axis=0), x.mean(), x.var(axis=(1, 2)), (x @ [0.1, 0.2, 0.7]).sum(0))
+            )
+    for other in results[1:]:
+        assert [own.tobytes() for own in other] == [own.tobytes() for own in results[0]]
+
+
+@pytest.mark.parametrize(("dtype", "frames"), [("?", 255), ("?", 256), ("u1", 257), ("u1", 258), ("i1", 257)])
+def test_sums_do_not_overflow_where_a_small_type_would(videos, dtype, frames):
+    rows, make = np.arange(frames) // 20, lambda x: (x[:, 1] ^ (127 * (dtype == "i1"))).astype(dtype)
+    x, values = make(videos[0][0].to_dask()[rows]), make(videos[1][0][rows])
+    for function in (np.sum, np.mean, np.var):
+        np.testing.assert_array_equal(function(x, axis=0).compute(), function(values, axis=0), strict=True)
