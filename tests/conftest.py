@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import buckets
 import clips
+import dask
 import hooks
 import pytest
 
@@ -49,6 +50,13 @@ def as_large(monkeypatch):
 def counts(monkeypatch):
     """The packets, seeks, scans, scanned_packets, opens, bytes and conversions: see `hooks.count`."""
     return hooks.count(monkeypatch)
+
+
+@pytest.fixture
+def frames_alive(monkeypatch):
+    """How many decoded frames were in memory after each read by an expression, with no decoding ahead."""
+    with dask.config.set({"videoarray.look-ahead": 0}):
+        yield hooks.count_frames_alive(monkeypatch)
 
 
 @pytest.fixture(scope="session")

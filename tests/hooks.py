@@ -4,6 +4,7 @@ Tests use these and the public API, so that moving code changes this file and no
 """
 
 import threading
+import weakref
 from types import SimpleNamespace
 
 from videoarray._apps.cli import main as run_command
@@ -12,6 +13,7 @@ from videoarray._decoding import pool
 from videoarray._decoding.cursor import Cursor
 from videoarray._decoding.decoder import Decoder
 from videoarray._decoding.demuxer import Demuxer, SourceFile
+from videoarray._expressions import reductions, stream, tiles
 from videoarray._io import place, source
 from videoarray._io.place import Place
 from videoarray._io.remote import ranges
@@ -133,7 +135,34 @@ def show_progress_after(monkeypatch, seconds):
 
 
 def set_stream_batch_bytes(monkeypatch, size):
-    monkeypatch.setattr("videoarray._expressions.stream.BATCH_BYTES", size)
+    monkeypatch.setattr(stream, "BATCH_BYTES", size)
+
+
+def set_tile_elements(monkeypatch, elements):
+    """Make small frames count as large ones, which are cut into tiles."""
+    monkeypatch.setattr(tiles, "TILE_ELEMENTS", elements)
+    monkeypatch.setattr(reductions, "SLAB_ELEMENTS", elements)
+    monkeypatch.setattr(reductions, "FEW_ELEMENTS", min(16, elements))
+
+
+def count_frames_alive(monkeypatch):
+    """A list that gets, after each read by an expression, how many decoded frames are in memory."""
+    alive, most, read, read_runs = {}, [], stream.arrays.read, stream.read_runs
+
+    def tracked(pixels):
+        alive[key := object()] = len(pixels)
+        weakref.finalize(pixels, alive.pop, key)
+        most.append(sum(alive.copy().values()))
+        return pixels
+
+    def tracked_batch(batch):
+        return batch._replace(pixels=tracked(batch.pixels))
+
+    monkeypatch.setattr(stream.arrays, "read", lambda *args: tracked(read(*args)))
+    monkeypatch.setattr(
+        stream, "read_runs", lambda *args, **kwargs: map(tracked_batch, read_runs(*args, **kwargs))
+    )
+    return most
 
 
 def give_last_frames_the_usual_step(monkeypatch):

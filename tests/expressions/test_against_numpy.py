@@ -2,14 +2,15 @@
 
 import operator
 import warnings
+from functools import partial
 
 import dask
 import dask.array as da
+import hooks
 import numpy as np
 import pytest
 
 import videoarray as va
-from videoarray._expressions import reductions, tiles
 
 FRAMES, HEIGHT, WIDTH = 23, 11, 13
 DTYPES = ["?", "u1", "i1", "u2", "i2", "i4", "u4", "i8", "f2", "f4", "f8"]
@@ -30,14 +31,7 @@ def videos(tmp_path_factory):
 
 @pytest.fixture
 def tile_of(monkeypatch):
-    """Makes these small frames count as large ones."""
-
-    def patch(elements):
-        monkeypatch.setattr(tiles, "TILE_ELEMENTS", elements)
-        monkeypatch.setattr(reductions, "SLAB_ELEMENTS", elements)
-        monkeypatch.setattr(reductions, "FEW_ELEMENTS", min(16, elements))
-
-    return patch
+    return partial(hooks.set_tile_elements, monkeypatch)
 
 
 def choice(random, options):

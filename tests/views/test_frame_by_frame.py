@@ -2,6 +2,7 @@
 
 import operator
 import pickle
+from functools import reduce
 
 import clips
 import dask
@@ -13,7 +14,6 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import videoarray as va
-from videoarray._pixels.convert import Converter
 
 BACKGROUND = np.random.default_rng(0).random((48, 64, 3)) * 255
 WEIGHTS = np.array([0.3, 0.6, 0.1])
@@ -21,11 +21,9 @@ GAINS = np.linspace(1, 2, 120)
 
 
 @pytest.fixture
-def converted(monkeypatch):
+def converted(counts):
     """A list that grows by one for each frame that is turned into an array."""
-    seen, real = [], Converter.__call__
-    monkeypatch.setattr(Converter, "__call__", lambda *args: (seen.append(None), real(*args))[1])
-    return seen
+    return counts.conversions
 
 
 OPERATIONS = {
@@ -44,6 +42,13 @@ OPERATIONS = {
     "a dask row for each frame": lambda x: x * da.from_array(GAINS, 7)[:, None, None, None],
     "own mean": lambda x: x - x.mean(axis=(1, 2), keepdims=True),
     "channels first": lambda x: np.moveaxis(x, -1, 1),
+    "differences across": lambda x: np.diff(np.diff(x.astype("i2"), axis=1), 2),
+    "reshape": lambda x: (x / 2).reshape(len(x), -1, 3).max(axis=1),
+    "blocks of pixels": lambda x: np.reshape(x, (-1, 24, 2, 32, 2, 3)).mean(axis=(2, 4)),
+    "tensordot": lambda x: np.tensordot(x, BACKGROUND[..., 0], axes=([1, 2], [0, 1])),
+    "einsum": lambda x: np.einsum("thwc,hw,c->tc", x, BACKGROUND[..., 0], WEIGHTS),
+    "mask of pixels": lambda x: x[:, BACKGROUND[..., 0] > 100],
+    "a thousand operations": lambda x: reduce(lambda y, step: y + step % 2, range(1000), x),
     "side by side": lambda x: np.concatenate([x, 255 - x], axis=2),
 }
 

@@ -175,6 +175,7 @@ def test_any_array_and_masked_frames(clip, tmp_path):
 
 def test_memory_does_not_grow_and_each_frame_is_decoded_once(long_gops, tmp_path, monkeypatch, counts):
     hooks.set_stream_batch_bytes(monkeypatch, 2**21)
+    monkeypatch.setitem(dask.config.config, "videoarray", {"look-ahead": 2**21})
     array, peaks = va.imread(long_gops, height=192) // 2, []
     for length in (20, 60, 600):
         hooks.forget_decoders(), counts.packets.clear(), tracemalloc.start()
