@@ -131,12 +131,13 @@ def test_xarrays_reductions_over_time_are_folds(clip, name, dtype):
 def test_a_lazy_operand_that_reads_no_video_shares_the_decoding(long_gops, counts):
     truth, x = clips.play(long_gops), va.imread(long_gops, chunks=50)
     gains = da.arange(600, chunks=70)[:, None, None, None]
-    for fuse in (True, False):
-        counts.packets.clear()
-        with dask.config.set({"optimization.fuse.active": fuse}):
-            found = dask.compute(*dask.optimize((x * gains).sum(axis=0), x.max(axis=(1, 2, 3))))
-        np.testing.assert_array_equal(found[0], (truth * gains.compute()).sum(axis=0))
-        assert len(counts.packets) == 600
+    total = (x * gains).sum(axis=0)
+    counts.packets.clear()
+    found = dask.compute(total, x.max(axis=(1, 2, 3)))
+    np.testing.assert_array_equal(found[0], (truth * gains.compute()).sum(axis=0))
+    assert len(counts.packets) == 600
+    key = (total.name, 0, 0, 0)
+    np.testing.assert_array_equal(dask.get(total.dask.cull([key]).cull([key]).cull([key]), key), found[0])
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,9 @@ class Partial:
     def __getitem__(self, key: Any) -> "Partial":
         return Partial(self.count, [array[key] for array in self.arrays])
 
+    def copy(self) -> "Partial":
+        return Partial(self.count, [array.copy() for array in self.arrays])
+
     def __sizeof__(self) -> int:
         return sum(array.nbytes for array in self.arrays)
 
@@ -70,12 +73,17 @@ class Reduction:
         )
 
     def merged(self, parts: list[Partial]) -> Partial:
+        if len(parts) == 1:
+            return parts[0]
         total = self.empty(parts[0].arrays[0].shape, sum(part.count for part in parts))
         for part in parts:
-            for slab in _slabs(total.arrays[0].shape):
-                self.merge(total[slab], part[slab])
-            total.count += part.count
+            self.add(total, part)
         return total
+
+    def add(self, total: Partial, part: Partial) -> None:
+        for slab in _slabs(total.arrays[0].shape):
+            self.merge(total[slab], part[slab])
+        total.count += part.count
 
     def result(self, total: Partial, dtype: np.dtype[Any]) -> Values:
         out = np.empty(total.arrays[0].shape, dtype)
@@ -377,7 +385,8 @@ def _sum_dtype(given: np.dtype[Any], count: int) -> np.dtype[Any]:
 def _sum(values: Values, axes: Axes) -> Values:
     given = values.dtype
     values = values.view(np.uint8) if given.kind == "b" else values
-    return _reduced(np.add, values, axes, lambda count: _sum_dtype(given, count))
+    total: Values = _reduced(np.add, values, axes, lambda count: _sum_dtype(given, count))
+    return total
 
 
 def _reduced(

@@ -32,10 +32,11 @@ from videoarray._expressions.nodes import (
     untaken,
 )
 from videoarray._expressions.parts import earliest_frames
-from videoarray._expressions.reductions import Fold, Partial
+from videoarray._expressions.program import Program
+from videoarray._expressions.reductions import Fold, Partial, reduction_for
 from videoarray._expressions.rings import Made, Ring, Status, Use, Visits, empty_rows, rings_for
 from videoarray._expressions.rules import is_cheap
-from videoarray._expressions.tiles import Program, Value, operands_of
+from videoarray._expressions.tiles import Value
 from videoarray._model.index import Floats, Ints
 from videoarray._model.status import GOOD
 from videoarray._planning.runs import split
@@ -174,8 +175,13 @@ class _Plan:
 
     def _compute(self, program: Program, value: Value, node: Expression) -> None:
         assert isinstance(node, Operation)
-        operands, reduction = operands_of(node)
-        program.compute(value, [self.value(program, operand, value.rows) for operand in operands], reduction)
+        operands = node.operands
+        if len(operands) == 1 and (
+            found := reduction_for(node.function, operands[0], node.axes[0], node.keywords)
+        ):
+            value.reduction, operands = found[0], found[1:]
+        value.inputs = [self.value(program, operand, value.rows) for operand in operands]
+        program.compute(value)
 
     def _source(self, ring: Ring) -> Iterator[Made]:
         """What makes a ring's rows. It holds no reference to the ring, so both are freed at once."""

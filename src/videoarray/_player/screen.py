@@ -79,7 +79,8 @@ class Screen:
     def _frame(self, row: int) -> NDArray[Any]:
         if self._expression is None:
             frame = self._frames[row]
-            return np.asanyarray(frame.compute() if hasattr(frame, "compute") else frame)
+            whole: NDArray[Any] = np.asanyarray(frame.compute() if hasattr(frame, "compute") else frame)
+            return whole
         self._expression = resolved(self._expression, 0)  # so that a lazy background is computed once
         (batch,) = stream(self._expression, [range(row, row + 1)])
         pixels: NDArray[Any] = batch.pixels[0]
@@ -94,7 +95,8 @@ class Screen:
         step = max(1, int(frame.shape[1] / (self.size[0] * density)))
         values = frame[::step, ::step].astype(np.float32)
         if (finite := values[np.isfinite(values)]).size:
-            low, high = np.percentile(finite[:: max(1, finite.size // 2**16)], [0.1, 99.9])  # past hot pixels
+            sample = finite[:: max(1, finite.size // 2**16)]
+            low, high = np.percentile(sample, [0.1, 99.9]).tolist()  # past hot pixels
             low, high = (low, high) if low < high else (finite.min(initial=0), finite.max())
             known = self._limits or (np.inf, -np.inf)
             self._limits = float(np.minimum(low, known[0])), float(np.maximum(high, known[1]))

@@ -85,4 +85,5 @@ def _spread(times: Floats) -> Floats:
         raise ValueError("all timestamps are equal, so there is no rate to spread them by")
     steps = np.diff(values, append=np.inf) / counts
     steps = np.minimum(steps, np.median(steps[:-1]))
-    return times + (np.arange(len(times)) - np.repeat(firsts, counts)) * np.repeat(steps, counts)
+    spread: Floats = times + (np.arange(len(times)) - np.repeat(firsts, counts)) * np.repeat(steps, counts)
+    return spread

@@ -36,7 +36,7 @@ def shown_stretches(track: Index, edits: list[Edit]) -> Iterator[Stretch]:
                 end = start + edit.seconds * edit.speed
                 # A length that was rounded up must not show the next frame for an instant.
                 sliver = max(0, min(edit.precision_seconds, half_frame) - 2 * ROUNDING_SECONDS)
-                first, stop = times.searchsorted(np.array([start, end - sliver]) - ROUNDING_SECONDS)
+                first, stop = times.searchsorted(np.array([start, end - sliver]) - ROUNDING_SECONDS).tolist()
                 own = (times[first:stop] - start).clip(0) / edit.speed
                 length = min(edit.seconds, (end_of_track - start) / edit.speed)
             else:  # one frame is held

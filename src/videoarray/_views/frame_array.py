@@ -310,6 +310,7 @@ def _result_of(call: Call) -> Any:
         if at in timed and timed[at].axis == own:
             operands[at] = timed[at]
         elif not isinstance(array, da.Array):  # it is kept as it is now, whatever becomes of it
+            array = array if np.ma.is_masked(array) else np.asarray(array)
             values = array.copy() if own is None else np.moveaxis(array, own, 0).copy()
             operands[at] = operations.operand(values, array, tokenize(values), own)
         elif own is None and array.nbytes > MOST_CONSTANT_BYTES:

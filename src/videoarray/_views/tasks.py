@@ -103,7 +103,7 @@ def run_for_block(part: Part, work: Work, picks: Picks, *inputs: Any) -> NDArray
 def merge(reduction: Reduction, results: Sequence[int | None], *inputs: Any) -> Partial:
     """One partial result of several, each of which is given as it is or as one of a task's `results`."""
     parts = [own if at is None else own.results[at] for at, own in zip(results, inputs, strict=True)]
-    return parts[0] if len(parts) == 1 else reduction.merged(parts)
+    return reduction.merged(parts)
 
 
 def finish(fold: Fold, results: Sequence[int | None], *inputs: Any) -> Any:
