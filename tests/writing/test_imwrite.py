@@ -291,3 +291,15 @@ def test_damage_warns_or_raises_as_the_video_says(clip, tmp_path):
     with pytest.raises(va.DecodeError):
         write(tmp_path / "b.mp4", va.VideoArray(path, errors="raise"))
     assert not (tmp_path / "b.mp4").exists()
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no modes, and a temporary folder for each user")
+def test_a_remote_target_is_staged_where_only_the_user_can_read_it(tmp_path, monkeypatch):
+    def frames():
+        yield from FRAMES[:2]
+        modes.extend(path.stat().st_mode & 0o777 for path in tmp_path.iterdir())
+
+    modes = []
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    va.imwrite(f"memory://{tmp_path.name}/a.mp4", frames(), fps=10, progress=False)
+    assert modes == [0o600]

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from videoarray._io.files import PARTIAL, upload
@@ -37,8 +38,8 @@ def staged(place: Place, overwrite: bool) -> Iterator[str]:
     final = os.path.realpath(place.url) if place.local else ""
     os.makedirs(folder := os.path.dirname(final) or tempfile.gettempdir(), exist_ok=True)
     name = f".{uuid.uuid4().hex}{PARTIAL}"
-    with open(path := os.path.join(folder, name), "xb"):  # so that a folder that takes no file fails at once
-        pass
+    # Made now, so that a folder that takes no file fails at once. Others may not read it in a shared one.
+    Path(path := os.path.join(folder, name)).touch(0o666 if place.local else 0o600, exist_ok=False)
     try:
         yield path
         check_free(place, overwrite)

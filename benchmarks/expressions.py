@@ -1,0 +1,160 @@
+"""Time NumPy on a video beside the loop that a user would write on torchcodec or OpenCV, and print a table.
+
+    python benchmarks/expressions.py 1080p.mp4 --frames 750
+
+Every run is a new process with default settings, and its result is held against the loop's. Imports are not
+timed, but opening the video is. Needs Linux.
+"""
+
+import argparse
+import importlib
+import pickle
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import islice, pairwise
+from pathlib import Path
+
+import job_code
+import numpy as np
+
+LUMA = np.array([0.299, 0.587, 0.114])
+PEERS = ("torchcodec", "opencv")
+
+
+def changed(frames, first):
+    return (abs(frames.astype("f4") - first) > 20).any(axis=-1)
+
+
+def running(ufunc, frames, dtype):
+    """The frames reduced by a ufunc in place, and their number."""
+    total, count = next(frames).astype(dtype), 1
+    for frame in frames:
+        ufunc(total, frame, out=total)
+        count += 1
+    return total, count
+
+
+def deviation(frames, _):
+    sums = squares = count = 0
+    for frame in frames:
+        values = frame.astype(float)
+        sums += values
+        values *= values
+        squares += values
+        count += 1
+    return np.sqrt((squares / count - (sums / count) ** 2).clip(0))
+
+
+def differences(frames, _):
+    return [abs(now - before).mean() for before, now in pairwise(frame.astype("i2") for frame in frames)]
+
+
+# By name: what the manual calls it, the expression, and the loop. Each gets frames and the first as floats.
+JOBS = {
+    "max": (
+        "The maximum over time",
+        lambda x, _: x.max(axis=0),
+        lambda x, _: running(np.maximum, x, "u1")[0],
+    ),
+    "mean": (
+        "The mean over time",
+        lambda x, _: x.mean(axis=0),
+        lambda x, _: np.divide(*running(np.add, x, float)),
+    ),
+    "std": ("The standard deviation over time", lambda x, _: x.std(axis=0), deviation),
+    "motion": (
+        "The mean difference of neighbours",
+        lambda x, _: abs(np.diff(x.astype("i2"), axis=0)).mean(axis=(1, 2, 3)),
+        differences,
+    ),
+    "gray": (
+        "Each frame's brightness, by `x @ weights`",
+        lambda x, _: (x @ LUMA).mean(axis=(1, 2)),
+        lambda x, _: [(frame @ LUMA).mean() for frame in x],
+    ),
+    "colour": (
+        "Each frame's mean colour, from `x / 255`",
+        lambda x, _: (x / 255).mean(axis=(1, 2)),
+        lambda x, _: [(frame / 255).mean(axis=(0, 1)) for frame in x],
+    ),
+    "area": (
+        "Each frame's pixels that differ from a background",
+        lambda x, first: changed(x, first).sum(axis=(1, 2)),
+        lambda x, first: [changed(frame, first).sum() for frame in x],
+    ),
+    "heat": (
+        "A heat map of those pixels",
+        lambda x, first: changed(x, first).sum(axis=0),
+        lambda x, first: running(np.add, (changed(frame, first) for frame in x), int)[0],
+    ),
+}
+
+
+def inside(job, library, path, count, answer):
+    for module in job_code.MODULES[library]:
+        importlib.import_module(module)
+    start = time.perf_counter()
+    first = job_code.opened(library, path)[0].astype("f4")
+    video = job_code.opened(library, path)
+    if library == "own pass":
+        result = sum(1 for _ in islice(video, int(count)))
+    elif library == "videoarray":
+        result = JOBS[job][1](video.to_dask()[: int(count)], first).compute()
+    else:
+        result = JOBS[job][2](islice(video, int(count)), first)
+    seconds = time.perf_counter() - start
+    peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+    Path(answer).write_bytes(pickle.dumps((seconds, peak, np.asarray(result))))
+
+
+def run(job, library, arguments):
+    """The seconds, the peak memory in MiB, and the result."""
+    with tempfile.TemporaryDirectory() as folder:
+        given = [job, library, arguments.video, arguments.frames, answer := Path(folder, "answer")]
+        subprocess.run([sys.executable, __file__, "--inside", *map(str, given)], check=True)
+        return pickle.loads(answer.read_bytes())
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("video", type=Path)
+    parser.add_argument("--frames", type=int, default=750)
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
+    parser.add_argument("--repeats", type=int, default=3, help="of videoarray's runs; the loops take long")
+    arguments = parser.parse_args()
+
+    def median(job, library):
+        runs = [run(job, library, arguments) for _ in range(arguments.repeats)]
+        return statistics.median(own[0] for own in runs), max(own[1] for own in runs), runs[0][2]
+
+    one_pass = median("", "own pass")[0]
+    print(f"Decoding {arguments.frames} frames takes {one_pass:.1f} s.\n")
+    print(
+        "| Job | s | Passes | torchcodec: s | OpenCV: s | Ratio | MiB: ours / torchcodec / OpenCV |\n"
+        + "|---" * 7
+        + "|"
+    )
+    for job in arguments.jobs:
+        ours, *loops = runs = [median(job, "videoarray"), *(run(job, peer, arguments) for peer in PEERS)]
+        for _, _, result in loops:  # libraries convert to RGB a little differently
+            assert np.abs(result - ours[2].astype(float)).mean() <= 0.02 * np.abs(result).mean(), job
+        cells = [
+            JOBS[job][0],
+            f"{ours[0]:.1f}",
+            f"{ours[0] / one_pass:.1f}",
+            *(f"{own[0]:.1f}" for own in loops),
+        ]
+        cells += [
+            f"{min(own[0] for own in loops) / ours[0]:.1f}",
+            " / ".join(f"{own[1]:.0f}" for own in runs),
+        ]
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    inside(*sys.argv[2:]) if sys.argv[1:2] == ["--inside"] else main()
