@@ -43,6 +43,8 @@ OPERATIONS = {
     "own mean": lambda x: x - x.mean(axis=(1, 2), keepdims=True),
     "channels first": lambda x: np.moveaxis(x, -1, 1),
     "differences across": lambda x: np.diff(np.diff(x.astype("i2"), axis=1), 2),
+    "differences with an edge": lambda x: np.diff(x, axis=2, prepend=0),
+    "bouts": lambda x: np.concatenate([x[100:], x[:100]]),
     "reshape": lambda x: (x / 2).reshape(len(x), -1, 3).max(axis=1),
     "blocks of pixels": lambda x: np.reshape(x, (-1, 24, 2, 32, 2, 3)).mean(axis=(2, 4)),
     "tensordot": lambda x: np.tensordot(x, BACKGROUND[..., 0], axes=([1, 2], [0, 1])),

@@ -7,10 +7,21 @@ import numpy as np
 from dask.tokenize import tokenize
 from dask.utils import funcname
 
-from videoarray._expressions.nodes import Array, Constant, Expression, Operation, Take, Window, joint_labels
+from videoarray._expressions.nodes import (
+    Array,
+    Constant,
+    Expression,
+    Operation,
+    Take,
+    Window,
+    joint_labels,
+    take,
+    untaken,
+)
 from videoarray._expressions.reductions import Fold, reduction_for
 from videoarray._expressions.rules import RULES, VIEWS, Call
 from videoarray._model.identity import token_of
+from videoarray._planning.selecting import as_array
 
 
 def operation(call: Call, axis: int, operands: Mapping[int, Expression]) -> Operation:
@@ -49,7 +60,7 @@ def trial(call: Call, operands: Mapping[int, Expression], rows: int) -> Any:
         if not isinstance(node, Constant):
             shape = (*shape[: node.axis], rows, *shape[node.axis + 1 :])
         zeros = np.broadcast_to(np.zeros((), node.dtype), shape)
-        arguments[at] = np.ma.masked_array(zeros) if node.masked else zeros
+        arguments[at] = np.ma.masked_array(zeros, np.zeros(shape, bool)) if node.masked else zeros
     with np.errstate(all="ignore"):
         return call.function(*arguments, **call.keywords)
 
@@ -79,6 +90,15 @@ def fold(call: Call, operand: Expression) -> Fold | None:
     return Fold(
         found[1], found[0], shape, dtype, name, token_of(operand.token, name, tokenize(call.keywords))
     )
+
+
+def concatenated(parts: list[Expression], keywords: Mapping[str, Any]) -> Expression | None:
+    """Selections of one expression, joined along time, are one selection. None for any others."""
+    nodes, rows = zip(*(untaken(part, range(len(part))) for part in parts), strict=True)
+    has_own_times = any(isinstance(part, Take) and part.times is not None for part in parts)
+    if has_own_times or keywords != {"axis": nodes[0].axis} or len({node.token for node in nodes}) > 1:
+        return None
+    return take(nodes[0], np.concatenate([as_array(own) for own in rows]))
 
 
 def name_of(target: Expression | Fold) -> str:

@@ -298,6 +298,8 @@ def _result_of(call: Call) -> Any:
     # The longest leads, since an array of one frame is broadcast.
     first = max(timed, key=lambda at: (call.axes[at][timed[at].axis] is not None, len(timed[at])))
     axis, length = call.axes[first][timed[first].axis], len(timed[first])
+    if axis is None and call.function is rules.joined and len(timed) == len(arrays):
+        return (joined := operations.concatenated(list(timed.values()), call.keywords)) and array_of(joined)
     if axis is None:
         fold = operations.fold(call, timed[first])
         return fold and array_of(fold)

@@ -83,12 +83,17 @@ def by_table(array: Any, key: Any) -> Any:
     return flat if shape == flat.shape else flat.reshape(shape)
 
 
-def _diff(a: Any, n: int = 1, axis: int = -1) -> Any:
+def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
     before = (ALL,) * normalize_axis_index(axis, a.ndim)
-    for _ in range(n):
-        a = (np.not_equal if a.dtype == bool else np.subtract)(
-            a[(*before, slice(1, None))], a[(*before, slice(-1))]
+    if n and (prepend is not None or append is not None):
+        edge, parts = a[(*before, slice(1))], (part for part in (prepend, a, append) if part is not None)
+        a = np.concatenate(
+            [part if np.ndim(part) else np.full_like(edge, part, np.asarray(part).dtype) for part in parts],
+            axis,
         )
+    for _ in range(n):
+        later, earlier = a[(*before, slice(1, None))], a[(*before, slice(-1))]
+        a = later != earlier if a.dtype == bool else later - earlier
     return a if n >= 0 else None
 
 
