@@ -93,11 +93,15 @@ def stream(
 
 
 def each_frame(expression: Expression, rows: Frames, threads: int = 0) -> Iterator[NDArray[Any]]:
-    """The pixels of each row in turn."""
-    size = batch_rows(expression)
-    groups = [rows[start : start + size] for start in range(0, len(rows), size)]
-    for batch in stream(expression, groups, threads=threads):
-        yield from batch.pixels
+    """The pixels of each row in turn. They must not be changed."""
+    if not len(rows):
+        return
+    expression, use = resolved(expression, 0), Use(as_array(rows), np.arange(len(rows)))
+    plan = _Plan(threads, True, {}, is_single=False)
+    plan.ask(expression, use)
+    plan.build([expression])
+    for row in range(len(rows)):
+        yield use.take(row, row + 1)[0][0]
 
 
 def evaluate(
