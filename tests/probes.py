@@ -13,7 +13,7 @@ import numpy as np
 from videoarray._decoding.decoder import Decoder
 from videoarray._decoding.pool import IDLE
 from videoarray._io.place import Place
-from videoarray._jobs import frame_task, task
+from videoarray._jobs import task
 from videoarray._reading import batches
 from videoarray._scanning import reuse
 from videoarray._stores import user_cache
@@ -48,7 +48,7 @@ def reset():
 
 
 def treat_every_task_as_long():
-    task.SAVE_SECONDS, frame_task.LONG_TASK_FRAMES = -1, 0
+    task.SAVE_SECONDS, task.LONG_TASK_ROWS = -1, 0
 
 
 async def add_gpu(dask_worker):

@@ -99,7 +99,7 @@ def test_a_new_signature_finds_every_store(server, tmp_path, counts, query, sign
             counts.packets.clear()
             video = va.VideoArray(f"{server.url('get')}?{query}{signature.format(word)}", frame_cache=cache)
             assert middle(video) == 50
-            va.map_frames(func, video, tmp_path / "out", resume=True, progress=False)
+            va.map_frames(func, video, tmp_path / "out", resume="force", progress=False)
         assert not counts.packets
     assert len(counts.scans) == 1
 

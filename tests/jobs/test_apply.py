@@ -102,7 +102,9 @@ def test_a_background_is_computed_once_for_all_tasks(clip, truth, counts):
 def test_a_job_on_another_array_is_not_resumed(clip, tmp_path):
     x, store = va.imread(clip), tmp_path / "out.zarr"
     va.map_frames(numbers, x + 1, store, progress=False)
-    assert len(va.map_frames(pytest.fail, va.imread(clip, chunks=5) + 1, store, resume=True)["result"]) == 120
+    assert (
+        len(va.map_frames(pytest.fail, va.imread(clip, chunks=5) + 1, store, resume="force")["result"]) == 120
+    )
     for other in (x + 2, x, x[:, :8] + 1, x + np.ones(3, "u1")):
         with pytest.raises(ValueError, match="cannot resume"):
             va.map_frames(numbers, other, store, resume=True)

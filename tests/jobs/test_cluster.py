@@ -32,7 +32,7 @@ from probes import Traced, wait_for
 from servers import serve
 
 import videoarray as va
-from videoarray._jobs.calls import clients_of_calls
+from videoarray._jobs.schedule import clients_of_calls
 from videoarray._jobs.task import REPORT_SECONDS
 
 QUIET = {"batch_size": 5, "progress": False}
@@ -167,7 +167,7 @@ def test_map_videos_on_a_bucket_with_a_long_video_and_bytes(client, s3, clip, lo
     s3.filesystem.pipe(f"{s3.root}/bad.mp4", b"no video")
     model, settings = (
         Traced(tmp_path / "trace"),
-        {"storage_options": s3.options, "resume": True, "progress": False},
+        {"storage_options": s3.options, "resume": "force", "progress": False},
     )
     for func in (model, pytest.fail):
         with pytest.warns(va.DecodeWarning, match=r"bad\.mp4"):
@@ -319,7 +319,7 @@ def test_resume_after_an_exception(client, url, expected, tmp_path, place):
         va.map_frames(first, url, store, **QUIET)
     assert "func raised this for frames 65-69" in caught.value.__notes__
     assert not xr.open_zarr(store).variables
-    xr.testing.assert_equal(va.map_frames(second, url, store, resume=True, **QUIET), expected)
+    xr.testing.assert_equal(va.map_frames(second, url, store, resume="force", **QUIET), expected)
     assert set(first.done() + second.done()) == set(range(120))
     if "://" not in place:  # else the batches of tasks that were cut short never left their workers
         assert len(first.done() + second.done()) == 120
@@ -347,7 +347,7 @@ def test_resume_after_the_client_ends(client, url, expected, tmp_path, end):
         shutil.rmtree(next(store.glob("_unfinished/*-60-*")))
         assert any(on_workers(client, "states"))
     missing = sorted(set(range(120)).difference(saved_frames(store)))
-    xr.testing.assert_equal(va.map_frames(second, url, store, resume=True, **QUIET), expected)
+    xr.testing.assert_equal(va.map_frames(second, url, store, resume="force", **QUIET), expected)
     assert second.done() == missing
     assert on_workers(client, "states") == [0, 0]
 
@@ -387,7 +387,7 @@ def test_resume_with_the_video_and_the_store_on_s3(client, clip, expected, tmp_p
         first, second = Traced(tmp_path / "1", fails_at=66), Traced(tmp_path / "2")
         with pytest.raises(ZeroDivisionError):
             va.map_frames(first, video, store, **settings)
-        result = va.map_frames(second, video, store, resume=True, **settings)
+        result = va.map_frames(second, video, store, resume="force", **settings)
         assert 60 not in second.done()  # the worker itself saved the batch before the failure
         xr.testing.assert_equal(result["batch_start"], expected["batch_start"][48:72])
         xr.testing.assert_equal(xr.open_zarr(store, storage_options=options, chunks=None), result)

@@ -57,6 +57,13 @@ class Spy:
         return output
 
 
+def forced(func, video, store, **options):
+    """Resume with other code. The result says so, and is given without that."""
+    result = run(func, video, store, resume="force", **options)
+    assert result.attrs.pop("forced")
+    return result
+
+
 def interrupted(video, store, error=RuntimeError, **options):
     with pytest.raises(error, match="the model failed"):
         run(spy := Spy(66, error), video, store, **options)
@@ -272,15 +279,15 @@ def test_a_change_between_tasks_is_refused_and_the_rest_is_kept(clip, tmp_path, 
         pytest.raises(ValueError, match=r"frames 84-95 .*int8.*int64"),
     ):
         run(changing, clip, tmp_path / "out")
-    xr.testing.assert_identical(run(spy := Spy(), clip, tmp_path / "out", resume=True), expected)
+    xr.testing.assert_identical(forced(spy := Spy(), clip, tmp_path / "out"), expected)
     assert sorted(spy.done) == list(range(84, 120))
 
 
 def test_a_resume_with_the_wrong_func_does_not_spoil_the_store(clip, tmp_path, expected):
     interrupted(clip, tmp_path / "out")
     with pytest.raises(ValueError, match="the outputs"):
-        run(numbers, clip, tmp_path / "out", resume=True)
-    xr.testing.assert_identical(run(model, clip, tmp_path / "out", resume=True), expected)
+        forced(numbers, clip, tmp_path / "out")
+    xr.testing.assert_identical(forced(model, clip, tmp_path / "out"), expected)
 
 
 @pytest.mark.parametrize(
@@ -306,6 +313,7 @@ def test_an_exception_in_func_names_the_frames(clip):
         ({"frames": 3}, ValueError, "frames"),
         ({"frames": [[1, 2]]}, ValueError, "frames"),
         ({"frames": [120]}, IndexError, "120"),
+        ({"resume": "yes"}, ValueError, "force"),
         ({"setup": 3}, TypeError, "setup"),
         ({"resume": True, "overwrite": True}, ValueError, "exclude"),
     ],
@@ -323,7 +331,7 @@ def test_xarray_reads_the_store(clip, tmp_path, expected, place):
     interrupted(clip, place)
     unfinished = xr.open_zarr(place)
     assert not unfinished.variables and not unfinished.attrs["complete"]
-    xr.testing.assert_identical(run(model, clip, place, resume=True), expected)
+    xr.testing.assert_identical(forced(model, clip, place), expected)
     xr.testing.assert_equal(xr.open_zarr(place), expected)
     xr.testing.assert_equal(xr.open_zarr(place, consolidated=False), expected)
 
@@ -342,7 +350,7 @@ def test_resume_does_only_what_is_missing(clip, tmp_path, expected, error, worke
     with dask.config.set(num_workers=workers[0]):
         before = interrupted(clip, tmp_path / "out", error)
     with dask.config.set(num_workers=workers[1]):
-        result = run(spy := Spy(), clip, tmp_path / "out", resume=True)
+        result = forced(spy := Spy(), clip, tmp_path / "out")
     assert 60 in before and sorted(before + spy.done) == list(range(120))
     xr.testing.assert_identical(result, expected)
     assert not (tmp_path / "out" / "_unfinished").exists()
@@ -360,7 +368,7 @@ def test_ctrl_c_in_a_finalizer_ends_the_call_after_its_batch(clip, tmp_path, exp
         run(pressing, clip, tmp_path / "out")
     assert first.done == list(range(10))
     assert signal.getsignal(signal.SIGINT) is handler
-    xr.testing.assert_identical(run(second := Spy(), clip, tmp_path / "out", resume=True), expected)
+    xr.testing.assert_identical(forced(second := Spy(), clip, tmp_path / "out"), expected)
     assert sorted(second.done) == list(range(10, 120))
 
 
@@ -380,12 +388,17 @@ def test_a_handler_of_ctrl_c_that_raises_nothing_lets_the_call_finish(clip):
     assert len(heard) == 2
 
 
-def test_resuming_a_finished_store_does_nothing(clip, tmp_path):
-    run(lambda batch: np.zeros(len(batch)), clip, tmp_path / "out", resume=True)
+def test_resuming_a_finished_store_does_nothing(clip, tmp_path, counts, capsys):
+    def call():
+        return run(lambda batch, _: np.zeros(len(batch)), clip, tmp_path / "out", resume=True, setup=setup)
+
+    def setup():
+        print("set up")
+
+    call(), capsys.readouterr(), counts.packets.clear()
     before = files(tmp_path)
-    result = run(pytest.fail, clip, tmp_path / "out", resume=True, setup=pytest.fail)
-    assert_array_equal(result["result"], np.zeros(120))
-    assert files(tmp_path) == before
+    assert_array_equal(call()["result"], np.zeros(120))
+    assert files(tmp_path) == before and not counts.packets and not capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", ["zarr.json", "number/c.0"])
@@ -394,7 +407,7 @@ def test_a_piece_that_was_written_in_part_is_done_again(clip, tmp_path, expected
     before = interrupted(clip, tmp_path / "out")
     (path,) = (tmp_path / "out" / "_unfinished").glob(f"*-60-65/{name}")
     path.write_bytes(path.read_bytes()[:-3])
-    xr.testing.assert_identical(run(spy := Spy(), clip, tmp_path / "out", resume=True), expected)
+    xr.testing.assert_identical(forced(spy := Spy(), clip, tmp_path / "out"), expected)
     assert set(before) & set(spy.done) == set(range(60, 65))
 
 
@@ -410,7 +423,7 @@ def test_a_failure_while_the_arrays_are_written_loses_nothing(clip, tmp_path, ex
         patch.setattr(joining, "_write", write)
         run(model, clip, tmp_path / "out")
     assert not xr.open_zarr(tmp_path / "out").variables
-    xr.testing.assert_identical(run(pytest.fail, clip, tmp_path / "out", resume=True), expected)
+    xr.testing.assert_identical(forced(pytest.fail, clip, tmp_path / "out"), expected)
 
 
 def test_a_long_task_saves_as_it_goes(long_gops, tmp_path, monkeypatch):
@@ -436,7 +449,7 @@ def test_resuming_another_job_is_refused(clip, long_gops, tmp_path):
         (clip, {"version": "2"}, "version"),
     ]:
         with pytest.raises(ValueError, match=f"started with another {words}"):
-            run(model, video, tmp_path / "out", resume=True, **options)
+            run(model, video, tmp_path / "out", resume="force", **options)
     with pytest.raises(FileExistsError, match="resume=True"):
         run(model, clip, tmp_path / "out")
     assert files(tmp_path) == before
@@ -461,7 +474,7 @@ def test_overwrite_deletes_only_its_own(clip, tmp_path):
     with pytest.raises(FileExistsError, match="'result'"):
         run(numbers, clip, out, overwrite=True, frames=[7])
     (out / "result").rename(out / "moved")
-    assert run(pytest.fail, clip, out, resume=True, frames=[7])["result"].values.tolist() == [7]
+    assert forced(pytest.fail, clip, out, frames=[7])["result"].values.tolist() == [7]
     kept = {path.name for path in out.iterdir()}
     assert kept == {"zarr.json", "time", "frame", "status", "result", "_videoarray", "notes.txt", "moved"}
 
@@ -483,7 +496,7 @@ def test_a_call_whose_store_is_overwritten_leaves_the_new_one_alone(clip, tmp_pa
 def test_a_store_of_a_newer_format_is_left_alone(clip, tmp_path):
     interrupted(clip, tmp_path / "out")
     root = json.loads((path := tmp_path / "out" / "zarr.json").read_text())
-    root["attributes"]["videoarray"] = json.dumps({"kind": "results", "format_version": 3})
+    root["attributes"]["videoarray"] = json.dumps({"kind": "results", "format_version": 4})
     path.write_text(json.dumps(root))
     for option in ("resume", "overwrite"):
         with pytest.raises(va.VideoError, match="newer"):
@@ -493,7 +506,7 @@ def test_a_store_of_a_newer_format_is_left_alone(clip, tmp_path):
 def test_progress_shows_frames_rate_and_time_left(clip, tmp_path, capsys):
     before = interrupted(clip, tmp_path / "out")
     assert capsys.readouterr() == ("", "")
-    run(model, clip, tmp_path / "out", resume=True, progress=True)
+    forced(model, clip, tmp_path / "out", progress=True)
     shown = capsys.readouterr().err
     assert f"{len(before)}/120" in shown
     assert re.search(r"clip\.mp4.*120/120 \[[\d:]+<[\d:]+, *[\d.]+ frames/s", shown)
@@ -543,7 +556,7 @@ def test_a_stopped_job_shows_its_rows_and_resumes_with_another_batch_size(clip, 
     xr.testing.assert_equal(
         partial, expected.isel(time=done, boxes_row=np.isin(expected["boxes_frame"], done))
     )
-    result = run(spy := Spy(), clip, tmp_path / "out", resume=True, batch_size=2)
+    result = forced(spy := Spy(), clip, tmp_path / "out", batch_size=2)
     xr.testing.assert_identical(result.drop_vars("batch_start"), expected.drop_vars("batch_start"))
     assert sorted(done + spy.done) == list(range(120))
     with pytest.raises(FileNotFoundError):

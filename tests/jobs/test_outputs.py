@@ -132,3 +132,17 @@ def test_dimensions_and_columns_keep_their_names(clip, store):
 def test_what_cannot_be_stored_gets_its_remedy(clip, output, words):
     with pytest.raises((TypeError, ValueError), match=words):
         run(output, clip)
+
+
+LARGE = 1_700_000_000_000_000_001 + np.arange(3)
+TABLE = pd.DataFrame({"ns": LARGE, "x": [0.5, 1, 2]})
+
+
+@pytest.mark.parametrize(
+    "output",
+    [TABLE, [TABLE] * 3, [[int(n), 0.5] for n in LARGE], pd.DataFrame({"a": LARGE, "b": LARGE.astype("u8")})],
+)
+def test_integers_are_never_rounded_among_floats(clip, output):
+    with pytest.raises(ValueError, match=r"would round.*dict\(table\)"):
+        run(output, clip)
+    assert_array_equal(run(dict(TABLE), clip)["ns"], LARGE, strict=True)

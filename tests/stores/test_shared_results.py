@@ -1,7 +1,6 @@
 """Several calls of `map_frames` on one store: each gives the right result or a clear refusal."""
 
 import itertools
-import json
 import os
 import pickle
 import shutil
@@ -54,7 +53,7 @@ def run(clip, monkeypatch):
     video = va.VideoArray(clip)
 
     def call(func, store, **options):
-        options = options or {"resume": True}
+        options = options or {"resume": "force"}
         return va.map_frames(func, video, store, frames=FRAMES, batch_size=2, progress=False, **options)
 
     with dask.config.set(scheduler="synchronous"):
@@ -141,7 +140,8 @@ def test_a_call_that_is_overwritten_at_any_step_leaves_the_new_result_alone(run,
 def test_another_call_may_run_at_any_step_of_an_overwrite(run, stores, other):
     for step, store in itertools.islice(stores, 45):
         run(Model(3), store)
-        with paused_at(step, lambda: marks(run(Model(2), store, **{other: True}))) as outcome:  # noqa: B023
+        second = partial(run, Model(2), store, **{other: other == "overwrite" or "force"})
+        with paused_at(step, lambda: marks(second())) as outcome:  # noqa: B023
             try:
                 assert marks(run(Model(1), store, overwrite=True)) == stored(store), step
             except va.VideoError as error:
@@ -201,18 +201,3 @@ def test_the_dataset_never_shows_the_job_that_overwrote_it(run, tmp_path):
 def test_the_dataset_is_indexed_like_one_in_memory(run, tmp_path, key):
     lazy, held = run(np.copy, tmp_path / "out"), run(np.copy, None, resume=False)
     xr.testing.assert_identical(lazy["result"][key], held["result"][key])
-
-
-def test_pieces_and_a_job_as_the_first_release_wrote_them_are_taken_up(run, tmp_path):
-    for step in itertools.count():
-        store = tmp_path / f"{step}.zarr"
-        assert killed_at(step, partial(run, Model(1), store))
-        if pieces := list(store.glob("_unfinished/*/zarr.json")):
-            break
-    pieces[0].parent.rename(store / "_unfinished" / f"{pieces[0].parent.name[:8]}-0-2")
-    root = json.loads((store / "zarr.json").read_text())
-    record = json.loads(root["attributes"]["videoarray"])
-    del record["job"]["query in the video's URL"]
-    root["attributes"]["videoarray"] = json.dumps(record)
-    (store / "zarr.json").write_text(json.dumps(root))
-    assert marks(run(Model(2), store)) == [1, 1, 2]

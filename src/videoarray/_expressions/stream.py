@@ -68,6 +68,7 @@ def stream(
     groups: Sequence[Frames],
     *,
     threads: int = 0,
+    ahead: bool = True,
     warn: bool = True,
     given: Given | None = None,
     visits: Visits | None = None,
@@ -76,6 +77,7 @@ def stream(
 
     With one of `threads`, all is done in the caller's; 0 stands for all cores. Damage raises if that is its
     video's policy, and otherwise shows in the status, and with `warn` in a warning.
+    Without `ahead`, nothing is decoded before it is asked for, so that memory follows one batch.
     The starts of `visits` count the rows of all the groups, and each is the start of a group.
     """
     edges = np.cumsum([0, *map(len, groups)])
@@ -84,7 +86,7 @@ def stream(
     expression = expression if given is not None else resolved(expression, 0)
     rows = np.concatenate([as_array(group) for group in groups])
     use = Use(rows, np.repeat(edges[:-1], np.diff(edges)), edges)
-    plan = _Plan(threads, warn, given or {}, is_single=len(rows) == 1, visits=visits)
+    plan = _Plan(threads, warn, given or {}, is_single=len(rows) == 1, ahead=ahead, visits=visits)
     plan.ask(expression, use)
     plan.build([expression])
     frames, times = as_array(at(expression.frames, rows)), times_of(expression, rows)
@@ -143,6 +145,7 @@ class _Plan:
     warn: bool
     given: Given
     is_single: bool  # one row is asked for, as by a viewer
+    ahead: bool = True
     visits: Visits | None = None
     _uses: dict[str, list[Use]] = field(default_factory=lambda: defaultdict(list))
     _values: dict[str, dict[Any, tuple[Program, Value]]] = field(default_factory=lambda: defaultdict(dict))
@@ -228,7 +231,9 @@ class _Plan:
             return
         size = batch_rows(node) if node.boundaries is None else min(batch_rows(node), node.longest_chunk)
         size = size if edges is None else int(np.diff(edges).max())
-        for batch in read_runs(reader, runs, size, threads=self.threads, ahead=self.threads != 1):
+        for batch in read_runs(
+            reader, runs, size, threads=self.threads, ahead=self.ahead and self.threads != 1
+        ):
             yield batch.pixels, self._status(node, batch.frames, batch.damage, order)
             del batch  # so that its memory can serve the next
 

@@ -1,48 +1,29 @@
-"""`map_frames`: check the arguments, plan the tasks, run what is missing, and label the result."""
+"""`map_frames`: a job of one video, whose result lies along time."""
 
-import uuid
-import warnings
 from collections.abc import Callable
-from functools import partial
-from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from videoarray._expressions.batching import Batching, keywords_of
-from videoarray._expressions.nodes import Expression, Read, at, labels, resolved, times_of
-from videoarray._expressions.parts import Part, task_edges
+from videoarray._expressions.nodes import Expression, Read, Take, labels, resolved, walk
 from videoarray._frame_source import expression_of
-from videoarray._jobs.calls import Code
-from videoarray._jobs.columns import Rows, frame_coordinates, frame_variables, latest
-from videoarray._jobs.frame_task import Run, run_frames
-from videoarray._jobs.jobs import Done, check_arguments
-from videoarray._jobs.outputs import merged
-from videoarray._jobs.schedule import Call, run_tasks
-from videoarray._jobs.tally import tally
-from videoarray._jobs.task import Job
-from videoarray._model import identity
-from videoarray._model.identity import digest_of
+from videoarray._jobs import assembly, plan, terms
+from videoarray._jobs.task import Shared
+from videoarray._model.errors import DecodeError
+from videoarray._model.identity import Identity, digest_of
 from videoarray._model.index import Ints
 from videoarray._model.options import StoreLike
-from videoarray._model.pieces import Column, Piece, Schema
 from videoarray._model.wording import frame_ranges, printable
 from videoarray._planning.selecting import Frames, as_array, chosen_frames
-from videoarray._reading import packet_checksums, policy
+from videoarray._reading import policy
 from videoarray._reading.frame_reader import task_name
-from videoarray._reading.opened_video import Video
-from videoarray._scanning.upgrade import was_misread
-from videoarray._stores import joining, zarr_files
-from videoarray._stores.results import FORMAT_VERSION, RECORD, ResultStore
+from videoarray._stores.results import ResultStore
 from videoarray._stores.zarr_files import Node
 
 if TYPE_CHECKING:
     import xarray
-
-# Tasks must not depend on the number of workers: batches would differ, and a model's rounding with them.
-TASKS_OF_A_SHORT_VIDEO = 64
-MOST_TASK_FRAMES = 1024
 
 
 def map_frames(
@@ -50,13 +31,13 @@ def map_frames(
     video: Any,
     store: StoreLike | None = None,
     *,
-    batch_size: int = 32,
+    batch_size: int | None = None,
     setup: Callable[[], Any] | None = None,
     frames: slice | ArrayLike | None = None,
     overlap: tuple[int, int] = (0, 0),
     pad: bool = False,
     version: str | None = None,
-    resume: bool = False,
+    resume: bool | Literal["force"] = False,
     overwrite: bool = False,
     progress: bool = True,
 ) -> "xarray.Dataset":
@@ -77,9 +58,10 @@ def map_frames(
         The array from `imread` or `to_xarray`, or a selection or frame-by-frame result of one.
     store : str, Path or zarr Store, optional
         Where finished work is saved as it goes, as Zarr.
-    batch_size : int
+    batch_size : int, optional
+        The most frames in a batch, besides neighbours. By default 32, or more with a large `overlap`.
     setup : callable, optional
-        Makes the state, once a worker process.
+        Makes the state, once a worker process. All its threads share that.
     frames : slice or list of int, optional
         Which rows of `video` to do, in the order that the result should have.
     overlap : (int, int)
@@ -88,153 +70,119 @@ def map_frames(
     pad : bool
         Make every batch full by repeating its last frame, and drop the extra rows.
     version : str, optional
-        Names the model. Resuming under another is refused.
-    resume : bool
-        Do only what `store` lacks.
+        Names what the code does not show, such as weights on disk. Resuming under another is refused.
+    resume : bool or "force"
+        Do only what `store` lacks. It is refused if the code, or a value that it refers to, has changed.
+        With "force" the saved rows are kept all the same, as after mending a crash.
     overwrite : bool
-        Delete what an earlier call wrote in `store`, and start again.
+        Delete what an earlier call wrote in `store`, and start again, once `func` has worked.
     progress : bool
         Show frames done, rate and time left.
 
     Returns
     -------
     xarray.Dataset
-        With coordinates ``time`` and ``frame``, and ``status``: 0 good, 1 concealed, 2 missing.
+        With coordinates ``time`` and ``frame``, and ``status``: 0 good, 1 concealed, 2 missing. It is the
+        worst among all the frames that a row was computed from.
     """
-    from videoarray._stores import stored_dataset  # it imports xarray, which is slow
+    from videoarray._jobs.job import Job, new_call_id  # it imports xarray, which is slow
 
-    how = Batching.checked(batch_size, overlap)
-    check_arguments(func, setup, store, version, resume, overwrite)
-    subject = resolved(expression_of(video))
-    opened, how = subject.origin.video, how.fitted(len(subject), subject.row_bytes)
-    wanted, order = _chosen_rows(frames, range(len(subject)))
-    numbers, results, root = as_array(at(subject.frames, wanted)), None, None
-    known = frame_coordinates(numbers[order], times_of(subject, wanted)[order], opened.options.first_date)
-    in_hand = {name: column.rows(0, len(order)) for name, column in known.items()}
-    if store is not None:
-        terms = partial(_terms, subject, as_array(wanted)[order], how, version)
-        results, root = _open_store(store, opened, terms, resume, overwrite)
-    if results and results.record["complete"]:
-        _check_evidence(
-            results, opened, lambda: zarr_files.read_record(results.place / RECORD).get("notes", [])
-        )
-    else:
-        done = Done(results, lambda piece: numbers[piece.start : piece.stop], verify=True)
-        if results:
-            _check_evidence(results, opened, lambda: [note for piece in done.pieces for note in piece.notes])
-        keywords = keywords_of(func)
-        call_id = task_name("map_frames", opened.reader, uuid.uuid4())
-        runs = _plan(subject, wanted, done, how, keywords)
-        job = Job(call_id, how, keywords, bool(pad), tuple(known), results, done.schema, len(runs))
-        _run(job, (func, setup), runs, done, len(numbers), printable(opened.short_name), progress)
-
-        def gather(pieces: list[Piece]) -> dict[str, Column]:
-            schema: Schema | None = None
-            for piece in pieces:
-                schema = merged(schema, piece.schema, numbers[piece.start : piece.stop])
-            owners, places = latest(pieces, len(numbers))
-            rows = Rows(pieces, owners[order], places[order], done.load, "time")
-            in_hand["status"] = rows.values("status", "uint8")
-            return frame_variables(rows, schema or {}, known)
-
-        if results is None:
-            attributes = {"source": opened.name, "complete": 1}
-            return _warned(
-                stored_dataset.of_columns(gather(done.pieces), attributes, may_be_lazy=False), opened
-            )
-        if not (root := joining.finish(results, done.pieces, gather, {"source": opened.name})):
-            in_hand.pop("status", None)  # another call's pieces were joined
-    return _warned(stored_dataset.open_stored(results, root, in_hand, tidy=True), opened)
-
-
-def _open_store(
-    store: StoreLike, video: Video, terms: Callable[[int], Node], resume: bool, overwrite: bool
-) -> tuple[ResultStore, Node | None]:
-    place = video.places[0].beside(store, video.options.storage_options)
-    results, root = ResultStore.open(
-        place, terms(FORMAT_VERSION), video.places, resume=resume, overwrite=overwrite
+    how, job = Batching.checked(batch_size, overlap), Job(func, setup, resume, overwrite)
+    job.check_arguments(store, version)
+    expression, rows, order = _chosen(resolved(expression_of(video)), frames, how)
+    opened, how = expression.origin.video, how.fitted(len(expression), expression.row_bytes)
+    own = labels(expression, rows)
+    first_date = (
+        opened.options.first_date if np.array_equal(own["times"], opened.times[own["frames"]]) else None
     )
-    results.check_job(terms(results.record["format_version"]))
-    if "reader_version" not in results.record and any(
-        was_misread(i, video.options.pixels) for i in video.indexes
-    ):
-        warnings.warn(
-            f"{place} was computed by a videoarray that may have misread {video.name}. "
-            "Pass overwrite=True to compute it again.",
-            RuntimeWarning,
-            stacklevel=3,
+    known = assembly.frame_coordinates(own["frames"][order], own["times"][order], first_date)
+    job.expression, job.outcomes[""] = expression, (entry := assembly.ONLY_VIDEO | {"rows": len(rows)})
+    if store is not None:
+        started: Node = {"function": "map_frames", "version": version}
+        started |= terms.of_frames(
+            func, expression, as_array(rows)[order], how.needed(as_array(rows)), how.overlap
         )
-    return results, root
+        started["first date"] = first_date and list(first_date)
 
+        def check(found: ResultStore, recorded: Node) -> Node:
+            terms.check_video(found, opened, job.catalogue.checksums(entry))
+            more = {name: started[name] for name in started.keys() - recorded.keys()}
+            if _has_earlier_signature(found, recorded, expression, own["frames"], order, job.catalogue):
+                more[terms.SELECTION] = started[terms.SELECTION]
+            numbering = terms.of_video(opened, Identity(**found.record["identity"]))
+            terms.check_terms(found, recorded | more, started | numbering)
+            for piece in job.catalogue.pieces if opened.options.errors == "raise" else ():
+                _check_status(expression, piece.load("_number"), piece.load("status"))
+            return more
 
-def _check_evidence(results: ResultStore, video: Video, notes: Callable[[], list[Any]]) -> None:
-    if any(map(packet_checksums.are_needed, video.streams)) and not packet_checksums.match(
-        video.reader, notes()
-    ):
-        raise results.refusal("video")
-
-
-def _chosen_rows(frames: Any, chosen: Frames) -> tuple[Frames, Ints]:
-    """The distinct rows in rising order, and the index that puts them as they were asked for."""
-    wanted, reorder = chosen_frames(slice(None) if frames is None else frames, chosen).in_file_order()
-    order = np.arange(len(wanted))
-    return wanted, order if reorder is None else order[reorder]
-
-
-def _terms(subject: Expression, rows: Ints, how: Batching, version: str | None, format: int) -> Node:
-    """What must be the same to resume a store of this format. A refusal names the first that is not."""
-    video = subject.origin.video
-    id = video.identity.version if format == 1 else video.content_hash
-    return {
-        "function": "map_frames",
-        "video": id,
-        "query in the video's URL": identity.query_id(video.contents) if format == 1 else None,
-        "set of options": {**video.options.pixels.terms, "stream": video.indexes[0].header.stream_position},
-        "numbering of frames": identity.frames_id(id, video.indexes, video.options.pixels),
-        "set of timestamps": digest_of(video.times.astype("<f8").tobytes()),
-        "first date": video.options.first_date and list(video.options.first_date),
-        "selection of frames": digest_of(
-            rows.astype("<i8").tobytes(), *filter(None, [not isinstance(subject, Read) and subject.token])
-        ),
-        "overlap": list(how.overlap),
-        "version": version,
-    }
-
-
-def _plan(
-    subject: Expression, rows: Frames, done: Done, how: Batching, keywords: tuple[str, ...]
-) -> list[Run]:
-    """Runs of whole GOPs, less what is done. Pieces end where batches do, so the batches stay the same."""
-    missing = latest(done.pieces, len(rows))[0] < 0
-    target = max(how.size, min(MOST_TASK_FRAMES, len(rows) // TASKS_OF_A_SHORT_VIDEO))
-    edges = task_edges(subject, rows, target)
-    frames = as_array(at(subject.frames, rows))
-    if len(rows) and np.ptp(frames) >= len(rows) and not any(how.overlap):
-        # The GOPs of a sparse selection hold few frames each, so runs are cut where batches end.
-        edges = np.minimum(-(-edges // how.size) * how.size, len(rows))
-    runs = []
-    for start, stop in pairwise(np.union1d(edges, np.flatnonzero(np.diff(missing)) + 1).tolist()):
-        if missing[start]:
-            needed = how.needed(as_array(rows[start:stop]))
-            known = labels(subject, needed)
-            runs.append(Run(start, rows[start:stop], Part(subject, needed), known, done.store is not None))
-    return runs
-
-
-def _run(job: Job, code: Code, runs: list[Run], done: Done, total: int, label: str, progress: bool) -> None:
-    with tally(label, total, total - sum(len(run.rows) for run in runs), progress) as report:
-
-        def receive(pieces: list[Piece]) -> list[Run]:
-            done.add(pieces)
-            if pieces:
-                report(pieces[0].start, pieces[-1].stop - pieces[0].start)
-            return []
-
-        if runs:
-            run_tasks(Call(job, code, run_frames, runs, report, receive))
-
-
-def _warned(result: "xarray.Dataset", video: Video) -> "xarray.Dataset":
-    if len(damaged := result["frame"].values[result["status"].values != 0]):
-        policy.warn(f"{video.name}: damage in {frame_ranges(damaged)}; the result's status marks them.")
+        identity = {"content_hash": opened.content_hash}
+        record = {"job": started | terms.of_video(opened, Identity(**identity)), "identity": identity}
+        inputs = [place for node in walk(expression) if isinstance(node, Read) for place in node.video.places]
+        job.open(opened.places[0].beside(store, opened.options.storage_options), inputs, record, check)
+    if not (job.store and job.store.joins):
+        call_id = new_call_id(task_name("map_frames", opened.reader).partition("-")[0])
+        shared = Shared(call_id, how, keywords_of(func), bool(pad), tuple(known), None, job.saves)
+        tasks = plan.tasks_of_frames(entry, expression, rows, job.catalogue.done(entry), how)
+        job.run(shared, tasks, printable(opened.short_name), len(rows), progress)
+    in_memory = {name: column.rows(0, len(order)) for name, column in known.items()}
+    result, _ = job.result(
+        lambda catalogue, *_: assembly.of_frames(catalogue, entry, order, known),
+        {"source": opened.name},
+        in_memory,
+    )
+    if len(damaged := _check_status(expression, result["frame"].values, result["status"].values)):
+        policy.warn(f"{opened.name}: damage in {frame_ranges(damaged)}; the result's status marks them.")
     return result
+
+
+def _chosen(expression: Expression, frames: Any, how: Batching) -> tuple[Expression, Frames, Ints]:
+    """The expression to run, its distinct rows in rising order, and the index that puts them as asked for."""
+    among: Frames = range(len(expression))
+    # A plain selection is the same job as its video with ``frames=``, unless neighbours are asked for.
+    is_plain = expression.times is None and not any(how.overlap)
+    if is_plain and isinstance(expression, Take) and isinstance(expression.operands[0], Read):
+        among, expression = expression.rows, expression.operands[0]
+    rows, reorder = chosen_frames(slice(None) if frames is None else frames, among).in_file_order()
+    order = np.arange(len(rows))
+    return expression, rows, order if reorder is None else order[reorder]
+
+
+def _has_earlier_signature(
+    store: ResultStore,
+    recorded: Node,
+    expression: Expression,
+    frames: Ints,
+    order: Ints,
+    saved: assembly.Catalogue,
+) -> bool:
+    """True if format 2 recorded a processed array with these frames.
+
+    It did so by dask's names, which cannot be made again. So, as for its code, the first resume is believed.
+    """
+    from videoarray._stores import stored_dataset
+
+    if store.record.get("started_in") != 2 or isinstance(expression, Read) or store.code_changes():
+        return False
+    if recorded[terms.SELECTION] == digest_of(frames[order].astype("<i8").tobytes()):  # it was not processed
+        return False
+    if store.joins:
+        return np.array_equal(stored_dataset.of_store(store, {}, {})["frame"], frames[order])
+    return all(
+        np.array_equal(piece.load("_number"), frames[piece.start : piece.stop]) for piece in saved.pieces
+    )
+
+
+def _check_status(expression: Expression, frames: Ints, status: Any) -> Ints:
+    """The frames whose rows are damaged. With ``errors="raise"`` not even a saved one may be."""
+    damaged: Ints = frames[status != 0]
+    policies = {node.reader.errors for node in walk(expression) if isinstance(node, Read)}
+    has_damaged_operand = any(getattr(node, "status", 0) for node in walk(expression))
+    if len(damaged) and policies == {"raise"} and not has_damaged_operand:
+        place = expression.origin.reader.locate(int(damaged[0]))[0]
+        raise DecodeError(
+            f"{place}: damage in {frame_ranges(damaged)}, of which rows are saved. Pass errors='warn' to "
+            "have them, marked in the result's status.",
+            place.name,
+            damaged.tolist(),
+        )
+    return damaged

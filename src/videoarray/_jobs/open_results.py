@@ -7,14 +7,10 @@ import numpy as np
 
 from videoarray._io import files
 from videoarray._io.place import Place
-from videoarray._jobs.catalogue import Catalogue, read_manifest
-from videoarray._jobs.columns import Rows, frame_coordinates, frame_variables, held, latest
-from videoarray._jobs.jobs import Done
+from videoarray._jobs import assembly
 from videoarray._model.errors import VideoError
 from videoarray._model.options import StoreLike
-from videoarray._model.pieces import Column
-from videoarray._stores import zarr_files
-from videoarray._stores.results import ResultStore, record_at
+from videoarray._stores.results import ResultStore, forced_attribute
 
 if TYPE_CHECKING:
     import xarray
@@ -23,60 +19,50 @@ PARTIAL = {"complete": 0, "note": "partial: the job is still running, or was sto
 
 
 def open_results(store: StoreLike, *, storage_options: Mapping[str, Any] | None = None) -> "xarray.Dataset":
-    """What `map_frames` or `map_videos` has saved in a store so far, without the video.
+    """What `map_frames` or `map_videos` has saved in a store so far. It needs no video.
+
+    A result of `map_videos` has every video that was ever finished in the store, whatever became of its file.
 
     The attribute ``complete`` is 0 while rows are missing. Such a result of `map_frames` has its rows in
     rising order, each once, and one of `map_videos` says in ``finished`` which videos have all theirs.
     """
-    from videoarray._stores import stored_dataset  # it imports xarray, which is slow
+    if found := ResultStore.at(place := Place.parse(store, storage_options or {})):
+        return found.read_whole(_dataset_of)
+    if files.is_empty(place):
+        raise FileNotFoundError(f"{place}: there is no such store")
+    raise VideoError(f"{place} holds no results of map_frames or map_videos")
 
-    record, root = record_at(place := Place.parse(store, storage_options or {}))
-    if record.get("kind") != "results":
-        if root is None and files.is_empty(place):
-            raise FileNotFoundError(f"{place}: there is no such store")
-        raise VideoError(f"{place} holds no results of map_frames or map_videos")
-    results = ResultStore.found(place, record)
-    if results.function == "map_videos":
-        variables, complete = _of_videos(results)
-        return stored_dataset.of_columns(
-            variables, {"complete": 1} if complete else PARTIAL, may_be_lazy=True
+
+def _dataset_of(store: ResultStore) -> "xarray.Dataset":
+    from videoarray._jobs.job import catalogue_of  # they import xarray, which is slow
+    from videoarray._stores import stored_dataset
+
+    is_idle = not store.can_grow or store.place.protocol in ("http", "https") or not store.listings()
+    if store.record["complete"] and is_idle:
+        dataset = stored_dataset.of_store(store, {}, forced_attribute(store.code_changes()))
+        return stored_dataset.loaded_if_small(dataset) if store.can_grow else dataset
+    catalogue, listings = catalogue_of(store, verify=False)
+    if not store.can_grow:
+        entry = assembly.ONLY_VIDEO | {"rows": max((piece.stop for piece in catalogue.pieces), default=0)}
+        columns = assembly.of_frames(
+            catalogue, entry, slice(None), None, store.record["job"].get("first date")
         )
-    if not record["complete"]:
-        try:
-            partial = stored_dataset.of_columns(_of_frames(results), PARTIAL, may_be_lazy=True)
-        except zarr_files.GarbledError:
-            if not results.is_complete():  # or else the job has just finished, and cleared its pieces away
-                raise
-        if not results.is_complete():
-            return partial
-        root = None
-    return stored_dataset.open_stored(results, root, {}, tidy=False)
-
-
-def _of_frames(results: ResultStore) -> dict[str, Column]:
-    done = Done(results, lambda piece: np.arange(piece.start, piece.stop), verify=False)
-    owners, places = latest(done.pieces, max((piece.stop for piece in done.pieces), default=0))
-    rows = Rows(done.pieces, owners[owners >= 0], places[owners >= 0], done.load, "time")
-    if all("_time" in piece.lengths for piece in done.pieces):
-        frames, times = rows.values("_number", "int64"), rows.values("_time", "float64")
-    else:  # version 0.1.0 saved no times before the end
-        times = np.full(len(frames := rows.values("frame", "int64")), np.nan)
-    return frame_variables(
-        rows, done.schema or {}, frame_coordinates(frames, times, results.record["job"].get("first date"))
+        return stored_dataset.of_columns(columns, PARTIAL, may_be_lazy=True)
+    for piece in stored_dataset.stored_pieces(store, list(catalogue.table)):
+        catalogue.add(piece)
+    listed = {video["key"]: video for listing in listings.values() for video in listing.get("videos", ())}
+    entries = []
+    for key, video in listed.items():
+        entry = catalogue.latest.get(key, {})
+        is_hidden = not entry or (video.get("error") and not catalogue.is_finished(entry))
+        entries.append(
+            {"key": key, "name": video["name"], "error": video.get("error", "")} if is_hidden else entry
+        )
+    table = catalogue.videos(entries)
+    columns = assembly.of_videos(catalogue, table, range(len(table)))
+    finished = np.array([bool(entry.get("error")) or catalogue.is_finished(entry) for entry in table], bool)
+    if listings and all(listing.get("is_finished") for listing in listings.values()) and finished.all():
+        return stored_dataset.of_columns(columns, {"complete": 1}, may_be_lazy=True)
+    return stored_dataset.of_columns(
+        columns | {"finished": assembly.in_memory("video", finished)}, PARTIAL, may_be_lazy=True
     )
-
-
-def _of_videos(results: ResultStore) -> tuple[dict[str, Column], bool]:
-    manifest = read_manifest(results)  # first, so that a finished one has all its pieces listed
-    done = Done(results, lambda piece: piece.arrays["_number"], verify=False)
-    catalogue = Catalogue(done.pieces, manifest)
-    videos = [
-        (name, None if error else catalogue.entry_for(key), error)
-        for name, key, _, _, error in manifest.get("videos", ())
-    ]
-    variables = catalogue.variables(done.pieces, done.schema or {}, done.load, videos)
-    finished = np.array(
-        [bool(error or (entry and catalogue.is_finished(entry))) for _, entry, error in videos], bool
-    )
-    complete = bool(manifest.get("is_finished") and finished.all())
-    return variables | ({} if complete else {"finished": held("video", finished)}), complete

@@ -2,17 +2,20 @@
 
 import contextlib
 import re
+import unicodedata
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from videoarray._jobs.names import check_axes, check_names
 from videoarray._model.index import Ints
 from videoarray._model.pieces import TEXT, Arrays, Kind, Piece, Schema, numpy_dtype
 from videoarray._model.wording import frame_ranges
+
+RESERVED = ("time", "frame", "status", "zarr.json")
 
 
 def merged(known: Schema | None, new: Schema, frames: Ints) -> Schema:
@@ -79,7 +82,7 @@ def checked(
     """
     outputs, groups = _flattened(output, frames)
     lists = {groups.get(name, name) for name, value in outputs.items() if isinstance(value, list)}
-    check_names(outputs, lists, taken)
+    _check_names(outputs, lists, taken)
     schema, arrays, expected = {}, {}, len(frames) + padding
     for name, value in outputs.items():
         if value is None or isinstance(value, tuple):
@@ -106,7 +109,7 @@ def checked(
                     name, frames, "has other numbers of rows than the keys beside it in a frame's dict"
                 )
             )
-    check_axes(schema, lists, taken)
+    _check_axes(schema, lists, taken)
     return schema, arrays
 
 
@@ -208,6 +211,9 @@ def _numbers(value: Any, name: str, frames: Ints) -> NDArray[Any]:
                 name, frames, "has dtype longdouble, which Zarr lacks: convert it with .astype('float64')"
             )
         )
+    if array.dtype.kind in "fc" and not isinstance(value, np.ndarray) and _rounds_integers(value, array):
+        remedy = "return dict(table) or a dict of arrays, so that each keeps its own dtype"
+        raise ValueError(_complaint(name, frames, f"has integers that {array.dtype} would round: {remedy}"))
     if array.dtype.kind in "OUT":  # NumPy would make strings of any numbers among them
         array = np.asarray(value, object)
     if array.dtype.kind not in "biufc" and not all(isinstance(item, str) for item in array.flat):
@@ -218,6 +224,14 @@ def _numbers(value: Any, name: str, frames: Ints) -> NDArray[Any]:
         )
         raise TypeError(_complaint(name, frames, f"has dtype {array.dtype}: {remedy}"))
     return array
+
+
+def _rounds_integers(value: Any, array: NDArray[Any]) -> bool:
+    """True if integers lost digits in `array`, the form that NumPy gave them among floats."""
+    if not (large := abs(array) >= 2**53).any():
+        return False
+    given = np.asarray(value.astype(object) if hasattr(value, "iloc") else value, object)[large]
+    return any(isinstance(item, Integral) and int(float(item)) != int(item) for item in given)
 
 
 def _unmasked(value: Any, name: str, frames: Ints) -> Any:
@@ -242,3 +256,48 @@ def _unmasked(value: Any, name: str, frames: Ints) -> Any:
 
 def _complaint(name: str, frames: Ints, fault: str) -> str:
     return f"func's output {name!r} for {frame_ranges(frames)} {fault}"
+
+
+def _check_names(names: Collection[Any], lists: Collection[str], taken: tuple[str, ...]) -> None:
+    """Each name becomes a folder, so it must be distinct on every filesystem."""
+    keys: dict[str, str] = {}
+    for name in (*lists, *names):
+        if not isinstance(name, str) or not re.fullmatch(r"[^\W_][\w .+-]*", name):
+            raise ValueError(
+                f"func's keys must be plain names that begin with a letter or a digit, not {name!r}"
+            )
+    for name in names:
+        if (other := keys.setdefault(_folded(name), name)) != name:
+            raise ValueError(
+                f"func must not use both the keys {other!r} and {name!r}: they are one name on macOS or "
+                "Windows. Rename one."
+            )
+    ends = ("frame", "video") if "video" in taken else ("frame",)
+    folders = {*RESERVED, *taken, *(_folded(f"{name}_{end}") for name in lists for end in ends)}
+    for folded, name in keys.items():
+        dimension = re.fullmatch(r"(.*)_(row|dim_\d+)", name)  # it has no folder, so its case counts
+        if folded in folders or (dimension and dimension[1] in (lists if dimension[2] == "row" else names)):
+            raise ValueError(
+                f"func must not use the key {name!r}: the result has that name already, in upper or lower "
+                "case. Rename it."
+            )
+
+
+def _check_axes(schema: Schema, lists: Collection[str], taken: tuple[str, ...]) -> None:
+    """Outputs that name a dimension alike must agree about it, or they could not be one Dataset."""
+    known: dict[str, tuple[int, tuple[Any, ...]]] = {}
+    for name, kind in schema.items():
+        for (dimension, labels), size in zip(kind.axes, kind.shape, strict=False):
+            other = known.setdefault(dimension, (size, labels)) if dimension else (size, labels)
+            if dimension in schema or other[0] != size or (labels and other[1] and labels != other[1]):
+                raise ValueError(
+                    f"func's output {name!r} has the dimension {dimension!r}, which is the name of an "
+                    "output or has another size or other labels in one. Rename it."
+                )
+    if known:
+        _check_names([*schema, *known], lists, taken)
+
+
+def _folded(name: str) -> str:
+    """macOS and Windows ignore case, macOS the Unicode form, and Windows dots and spaces at the end."""
+    return unicodedata.normalize("NFD", unicodedata.normalize("NFD", name).upper().casefold()).rstrip(". ")

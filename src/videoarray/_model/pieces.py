@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 Arrays = dict[str, NDArray[Any]]
 
+Entry = dict[str, Any]  # what a store records of one version of one video: see docs/formats.md
+
 TEXT = "string"  # Zarr's name for the dtype of strings
 # What every piece has for each row: a rising key, and the frame's status, number and time.
 OWN_ARRAYS = {"frame": "int64", "status": "uint8", "_number": "int64", "_time": "float64"}
@@ -46,9 +48,13 @@ class Kind(NamedTuple):
 Schema = dict[str, Kind]
 
 
+def schema_from_plain(plain: dict[str, Any]) -> Schema:
+    return {name: Kind.from_plain(kind) for name, kind in plain.items()}
+
+
 @dataclass(frozen=True, eq=False)
 class Piece:
-    """The results for part of a job: positions `start` to `stop` in its list of frames."""
+    """Some rows that one task has done. They are its rows `start` to `stop`."""
 
     start: int
     stop: int
@@ -56,8 +62,13 @@ class Piece:
     lengths: dict[str, int]
     arrays: Arrays = field(default_factory=dict, repr=False)  # only the `OWN_ARRAYS`, once it is in a store
     name: str = ""  # in the store
-    notes: list[Any] = field(default_factory=list, repr=False)  # what its rows came from, as JSON
+    notes: list[Entry] = field(default_factory=list, repr=False)  # one for each stretch of a video in it
     inline: dict[str, str] = field(default_factory=dict, repr=False)  # small saved chunks, in Base64
+    reader: Callable[["Piece", str], NDArray[Any]] | None = field(default=None, repr=False)
+
+    def load(self, name: str) -> NDArray[Any]:
+        """One of its arrays, from memory or from its store."""
+        return self.reader(self, name) if self.reader and name not in self.arrays else self.arrays[name]
 
     def kind_of(self, name: str) -> Kind:
         return self.schema.get(name) or Kind(False, (), OWN_ARRAYS.get(name, "int64"))

@@ -5,6 +5,7 @@ import contextlib
 import json
 import re
 import uuid
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,9 +15,9 @@ from numpy.typing import NDArray
 
 from videoarray._io import files
 from videoarray._io.place import Place
-from videoarray._model.pieces import OWN_ARRAYS, Kind, Piece
+from videoarray._model.pieces import OWN_ARRAYS, Piece, schema_from_plain
 from videoarray._runtime.look_ahead import map_in_order
-from videoarray._stores import zarr_files
+from videoarray._stores import earlier_results, zarr_files
 
 INLINE_BYTES = 2**14  # an array of no more lies in the group's metadata, which saves two objects
 REMOTE_THREADS = 8
@@ -46,13 +47,13 @@ class SavedPieces:
                     values.shape, dtype, dimensions, zarr_files.separator_for(place)
                 )
                 zarr_files.write_array(place / key, members[key], [values])
-        record = {"schema": piece.schema, "lengths": piece.lengths, "notes": piece.notes, "inline": inline}
+        record = {"schema": piece.schema, "lengths": piece.lengths, "videos": piece.notes, "inline": inline}
         record |= {"rows": {key: values.tolist() for key, values in own.items()}}
         text = json.dumps(record)
         zarr_files.write_node(
             place, zarr_files.group_node({"videoarray": text, "checksum": _checksum(text)}, members)
         )
-        return replace(piece, arrays=own, name=name, inline=inline)
+        return replace(piece, arrays=own, name=name, inline=inline, reader=self._load)
 
     def names(self) -> list[tuple[int, int, str]]:
         """The start, stop and name of each piece."""
@@ -60,9 +61,11 @@ class SavedPieces:
         matches = (re.fullmatch(pattern, name) for name in files.children(self.folder))
         return sorted((int(found[1]), int(found[2]), found[0]) for found in matches if found)
 
-    def all(self, *, verify: bool) -> list[Piece]:
-        threads = 1 if self.folder.local else REMOTE_THREADS
-        found = map_in_order(lambda named: self.piece(named[2], verify=verify), self.names(), threads)
+    def all(self, known: Iterable[Piece] = (), *, verify: bool = True) -> list[Piece]:
+        """The pieces that are there now. Those that are `known` are not read again."""
+        threads, own = 1 if self.folder.local else REMOTE_THREADS, {piece.name: piece for piece in known}
+        names = [name for *_, name in self.names()]
+        found = map_in_order(lambda name: own.get(name) or self.piece(name, verify=verify), names, threads)
         return [piece for piece in found if piece]
 
     def piece(self, name: str, *, verify: bool = True) -> Piece | None:
@@ -73,27 +76,18 @@ class SavedPieces:
             checksum = _checksum(attributes["videoarray"])
             if attributes.get("checksum", checksum) != checksum:
                 return None
-            schema = {key: Kind.from_plain(kind) for key, kind in record["schema"].items()}
             own = {key: np.array(values, OWN_ARRAYS[key]) for key, values in record.get("rows", {}).items()}
             start, stop = map(int, name.split("-")[1:])
-            piece = Piece(
-                start,
-                stop,
-                schema,
-                record["lengths"],
-                own,
-                name,
-                record.get("notes", []),
-                record.get("inline", {}),
-            )
+            schema, inline = schema_from_plain(record["schema"]), record.get("inline", {})
+            piece = Piece(start, stop, schema, record["lengths"], own, name, [], inline, self._load)
             for array in piece.lengths.keys() - piece.inline.keys() if verify else ():
-                self.load(piece, array)
-            return piece
+                piece.load(array)
+            if "videos" not in record:
+                return earlier_results.piece(piece, record.get("notes", []))
+            return replace(piece, notes=record["videos"])
         return None
 
-    def load(self, piece: Piece, name: str) -> NDArray[Any]:
-        if name in piece.arrays:
-            return piece.arrays[name]
+    def _load(self, piece: Piece, name: str) -> NDArray[Any]:
         kind, place = piece.kind_of(name), self.folder / piece.name / name
         shape = (piece.lengths[name], *kind.shape)
         if name in piece.inline:

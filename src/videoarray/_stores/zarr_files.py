@@ -70,13 +70,6 @@ def read_group(place: Place) -> "zarr.Group | None":
     return None
 
 
-def node_of(group: "zarr.Group") -> Node:
-    node: Node = json.loads(
-        group.metadata.to_buffer_dict(_zarr().buffer.default_buffer_prototype())[METADATA].to_bytes()
-    )
-    return node
-
-
 def own_attributes(node: Node | None) -> Node:
     """What this library wrote in a group's metadata."""
     found = (node or {}).get("attributes", {}).get("videoarray")
