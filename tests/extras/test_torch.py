@@ -101,3 +101,20 @@ def test_batches_in_an_iterable_dataset_with_workers_and_two_ranks(clip, tmp_pat
 def test_the_manuals_recipe(tmp_path, monkeypatch):
     monkeypatch.chdir(manual.make_files(tmp_path))
     assert manual.run(manual.ROOT / "docs" / "recipes.md", "torch")["seen"] == 2 * 600
+
+
+@pytest.mark.parametrize("prepare", [lambda model: model, lambda model: model.bfloat16(), torch.jit.script])
+def test_a_models_weights_are_part_of_its_job(clip, tmp_path, prepare):
+    def run(seed):
+        torch.manual_seed(seed)
+        model = prepare(torch.nn.Linear(3, 2))
+
+        @torch.no_grad()
+        def func(batch):
+            return model(torch.from_numpy(batch[:, 0, 0]).to(model.weight.dtype)).float()
+
+        return va.map_frames(func, clip, tmp_path / "out", frames=[0, 1], resume=True, progress=False)
+
+    assert run(0).identical(run(0))
+    with pytest.raises(ValueError, match="has changed"):
+        run(1)
