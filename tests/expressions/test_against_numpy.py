@@ -76,6 +76,7 @@ def draw_step(random, value):
             x, x.max(axis=(axis, -1) if axis < ndim - 1 else axis, keepdims=True)
         ),
         "nan": lambda x, _: np.where(x % 7 == 3, np.nan, x),
+        "distance": lambda x, y: abs(x.astype(dtype if x.dtype.kind == "u" else x.dtype)[::-1] - y[..., :1]),
         "square": lambda x, _: x**2,
         "diff": lambda x, _: np.diff(x, 1 + keeps, axis),
         "slice": lambda x, _: x[(*lead, slice(start, None, stride))],
@@ -159,6 +160,29 @@ def test_floats_are_as_close_to_the_exact_value_as_numpys(videos, tile_of, float
     assert found.dtype == numpys.dtype and ours <= max(theirs, 2 * np.finfo(np.result_type(found, 1.0)).eps)
 
 
+@pytest.mark.parametrize("keepdims", [False, True])
+@pytest.mark.parametrize("axis", [0, -1, (1, 2), None])
+@pytest.mark.parametrize(
+    "scaled",
+    [
+        lambda x: x.astype("f4") / 255,
+        lambda x: [0.3, 0.6, 0.1] * x,
+        lambda x: x @ [0.3, 0.6, 0.1],
+        lambda x: x @ np.full((3, 2), 0.3, "f4"),
+        lambda x: x[..., 0, 0] * np.full((2, 1, 1, 1), 0.1),
+        lambda x: 7 / (x | 1),
+        lambda x: x * np.linspace(1, 2, FRAMES)[:, None, None, None],
+    ],
+)
+def test_sums_of_scaled_integers(videos, scaled, axis, keepdims):
+    lazy, values = scaled(videos[0][0].to_dask("gop")), scaled(videos[1][0])
+    for function in (np.sum, np.mean):
+        found = function(lazy, axis=axis, keepdims=keepdims).compute(scheduler="sync")
+        exact = function(values.astype(np.longdouble), axis=axis, keepdims=keepdims).astype(values.dtype)
+        numpys = np.abs(function(values, axis=axis, keepdims=keepdims) / exact - 1).max()
+        np.testing.assert_allclose(found, exact, max(numpys, 4 * np.finfo(values.dtype).eps), strict=True)
+
+
 def test_results_do_not_depend_on_the_threads(videos, tile_of):
     tile_of(100)
     x = videos[0][0].to_dask("gop") / 7
@@ -178,3 +202,16 @@ def test_sums_do_not_overflow_where_a_small_type_would(videos, dtype, frames):
     x, values = make(videos[0][0].to_dask()[rows]), make(videos[1][0][rows])
     for function in (np.sum, np.mean, np.var):
         np.testing.assert_array_equal(function(x, axis=0).compute(), function(values, axis=0), strict=True)
+
+
+@pytest.mark.parametrize("wide", ["u2", "i2", "i4", "f2", "f8"])
+@pytest.mark.parametrize("narrow", ["u1", "i1", "u2"])
+def test_absolute_differences_of_widened_integers(videos, narrow, wide):
+    def distances(x, y):
+        x = (x.astype("u2") * 257).astype(narrow).astype(wide)
+        return abs(np.diff(x, axis=0)), abs(y[..., :1] - x), abs(x - x[:1]).max(axis=1)
+
+    with np.errstate(all="ignore"):
+        found = dask.compute(*distances(*(video.to_dask() for video in videos[0])), scheduler="sync")
+        for own, expected in zip(found, distances(*videos[1]), strict=True):
+            np.testing.assert_array_equal(own, expected, strict=True)

@@ -19,6 +19,7 @@ from videoarray._expressions.nodes import (
     untaken,
 )
 from videoarray._expressions.reductions import Fold, reduction_for
+from videoarray._expressions.rewrites import unwidened
 from videoarray._expressions.rules import RULES, VIEWS, Call
 from videoarray._model.identity import token_of
 from videoarray._planning.selecting import as_array
@@ -31,6 +32,8 @@ def operation(call: Call, axis: int, operands: Mapping[int, Expression]) -> Oper
         result = trial(call, operands, 0)
     except (ValueError, IndexError):  # some functions cannot take an empty array
         result = trial(call, operands, min(2, length))
+    if 0 in operands and reduction_for(call.function, operands[0], call.axes[0], call.keywords):
+        operands = {0: unwidened(operands[0])}
     arguments = tuple(None if at in operands else item for at, item in enumerate(call.arguments))
     name = getattr(call.function, "__name__", "")
     own = name if getattr(np, name, None) is call.function else call.function  # by name is quicker
@@ -38,7 +41,9 @@ def operation(call: Call, axis: int, operands: Mapping[int, Expression]) -> Oper
         shape=(*result.shape[:axis], length, *result.shape[axis + 1 :]),
         dtype=result.dtype,
         token=token_of(
-            tokenize(own, arguments, call.keywords), [(at, x.token) for at, x in operands.items()]
+            tokenize(own, arguments, call.keywords),
+            result.dtype,
+            [(at, x.token) for at, x in operands.items()],
         ),
         operands=tuple(operands.values()),
         axis=axis,
@@ -76,9 +81,7 @@ def operand(values: Any, like: Any, token: str, axis: int | None) -> Array | Con
 
 def fold(call: Call, operand: Expression) -> Fold | None:
     """The call as a reduction over time that goes frame by frame, if it is one."""
-    if len(call.arguments) > 1 or not (
-        found := reduction_for(call.function, operand, call.axes[0], call.keywords)
-    ):
+    if 0 not in call.axes or not reduction_for(call.function, operand, call.axes[0], call.keywords):
         return None
     keywords = {name: value for name, value in call.keywords.items() if name != "ddof"}
     dtype = call.function(np.zeros([1] * len(operand.shape), operand.dtype), **keywords).dtype
@@ -87,9 +90,9 @@ def fold(call: Call, operand: Expression) -> Fold | None:
         1 if axis is None else size for size, axis in sizes if axis is not None or keywords.get("keepdims")
     )
     name = call.function.__name__
-    return Fold(
-        found[1], found[0], shape, dtype, name, token_of(operand.token, name, tokenize(call.keywords))
-    )
+    token, operand = token_of(operand.token, name, tokenize(call.keywords)), unwidened(operand)
+    reduction = reduction_for(call.function, operand, call.axes[0], call.keywords)
+    return reduction and Fold(operand, reduction, shape, dtype, name, token)
 
 
 def concatenated(parts: list[Expression], keywords: Mapping[str, Any]) -> Expression | None:

@@ -136,6 +136,15 @@ class Part:
         return [(new[node], rows) for node, rows in self.wanted]
 
 
+def for_scheduler(expression: Expression, given: Collection[str]) -> list[Expression]:
+    """The nodes, to be pickled for whoever plans tasks. They keep all their rows, since plans mix nodes."""
+
+    def changes(node: Expression) -> dict[str, Any]:
+        return {"owner": None} if isinstance(node, Read) else {"values": None} if node.token in given else {}
+
+    return list(rebuilt([expression], changes).values())
+
+
 def _cut(node: Expression, rows: Frames, is_given: bool) -> dict[str, Any]:
     """The fields of a node that change when only these rows are kept."""
     if isinstance(node, Constant):

@@ -96,6 +96,9 @@ class Program:
         return status
 
     def _arrange(self) -> None:
+        # Once it has freed a block this large, glibc keeps smaller ones for reuse. Otherwise it gives the
+        # temporaries of each tile back to the kernel, which can cost three times the arithmetic.
+        np.empty(tiles.TILE_ELEMENTS * 2, float)
         loaded, computed = list(self._loads), self._computed[::-1]
         for value in computed:
             value.inputs = [self._widened(own, value) for own in value.inputs]

@@ -9,20 +9,19 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from videoarray._expressions.nodes import AxisMap, Expression, Operation
-from videoarray._expressions.rules import astype
+from videoarray._expressions.nodes import AxisMap, Expression
 
 Values = NDArray[Any]
 Axes = tuple[int, ...]
 
 SHORT_AXIS = 8  # NumPy's inner loop is slow along an axis this short
 FEW_ELEMENTS = 2**12  # below this, no way is slow
-SLAB_ELEMENTS = 2**17  # of a large partial result that are worked on at once
+SLAB_ELEMENTS = 2**16  # of a large partial result that are worked on at once
 
 
 @dataclass
@@ -49,6 +48,7 @@ class Reduction:
     axes: Axes
     given: np.dtype[Any]
     skips_nan: bool
+    has_temporaries: ClassVar[bool] = False
 
     def of(self, values: Values, rows: Any = None) -> Partial:
         """The partial result of some values, which it may be a view of. `rows` number them along time."""
@@ -81,7 +81,8 @@ class Reduction:
         return total
 
     def add(self, total: Partial, part: Partial) -> None:
-        for slab in _slabs(total.arrays[0].shape):
+        """Merge `part` into `total`, a slab at a time if that needs temporaries."""
+        for slab in _slabs(total.arrays[0].shape) if self.has_temporaries else [...]:
             self.merge(total[slab], part[slab])
         total.count += part.count
 
@@ -173,13 +174,19 @@ class Variance(Reduction):
 
     ddof: float = 0
     is_root: bool = False
+    has_temporaries = True
 
     @property
     def _has_offset(self) -> bool:
         return self.given.itemsize == 8
 
     def of(self, values: Values, rows: Any = None) -> Partial:
-        count, values = self._count(values), values.astype(float, copy=not self._has_offset)
+        if (count := self._count(values)) == 1 and not self.skips_nan:  # one frame, which needs no arithmetic
+            zeros = np.broadcast_to(0.0, values.shape)
+            return Partial(
+                1, [zeros, zeros, values.astype(float, copy=False)] if self._has_offset else [values, zeros]
+            )
+        values = values.astype(float, copy=not self._has_offset)
         known, offsets = values == values if self.skips_nan else None, []
         if self._has_offset:
             first = values[tuple(slice(1 if axis in self.axes else None) for axis in range(values.ndim))]
@@ -202,11 +209,17 @@ class Variance(Reduction):
     def merge(self, total: Partial, part: Partial) -> None:
         (mean, squares, *own), (other_mean, other_squares, *others) = total.arrays, part.arrays
         before, more = (own[0], others[0]) if self.skips_nan else (total.count, part.count)
-        step = other_mean - mean
         if self._has_offset:
             if self.skips_nan or not before:
                 np.copyto(own[-1], others[-1], where=np.equal(before, 0))
-            step += np.where(more, others[-1] - own[-1], 0) if self.skips_nan else others[-1] - own[-1]
+            step = np.subtract(others[-1], own[-1], dtype=mean.dtype)
+            if self.skips_nan:
+                step[more == 0] = 0
+            step -= mean
+            if part.count > 1 or self.skips_nan:
+                step += other_mean
+        else:
+            step = other_mean - mean
         share = more / np.maximum(np.add(before, more, dtype=mean.dtype), 1)
         moved = step * share
         mean += moved
@@ -260,6 +273,7 @@ class ExtremeRow(Reduction):
 
     is_max: bool = True
     length: int = 0
+    has_temporaries = True
 
     def of(self, values: Values, rows: Any = None) -> Partial:
         (axis,), count, others = self.axes, self._count(values), []
@@ -311,8 +325,8 @@ class Fold:
 
 def reduction_for(
     function: Callable[..., Any], operand: Expression, axes: AxisMap, keywords: Mapping[str, Any]
-) -> tuple[Reduction, Expression] | None:
-    """The way to do a NumPy reduction piece by piece, and what to do it on. None if there is no such way."""
+) -> Reduction | None:
+    """The way to do a NumPy reduction piece by piece. None if there is no such way."""
     name, dtype = getattr(function, "__name__", ""), keywords.get("dtype")
     kind = name.removeprefix("nan").replace("amin", "min").replace("amax", "max")
     along = tuple(axis for axis, after in enumerate(axes) if after is None)
@@ -321,7 +335,7 @@ def reduction_for(
         or keywords.keys() - {"axis", "keepdims", "dtype", "ddof"}
         or operand.masked
         or not math.prod(operand.shape)
-        or not all(_is_plain(own) for own in (operand.dtype, np.dtype(dtype)))
+        or not all(is_plain(own) for own in (operand.dtype, np.dtype(dtype)))
         # NumPy would first round floats to such a dtype, or divide in it.
         or (
             np.dtype(dtype).kind != "f"
@@ -329,41 +343,25 @@ def reduction_for(
         )
     ):
         return None
-    while _only_widens(operand):
-        operand = operand.operands[0]
     given, count = operand.dtype, math.prod(operand.shape[axis] for axis in along)
     common = along, given, name.startswith("nan") and given.kind == "f"
     if kind in ("sum", "mean", "count_nonzero"):
         could_overflow = given.kind != "f" and given.itemsize > 2 and count >= 2 ** (63 - 8 * given.itemsize)
         if could_overflow and (given.itemsize < 8 or (kind == "sum" and np.dtype(dtype or int).kind == "f")):
             return None
-        return Sum(*common, kind == "mean", kind == "count_nonzero"), operand
+        return Sum(*common, kind == "mean", kind == "count_nonzero")
     if kind in ("var", "std"):
         is_exact = given.kind != "f" and given.itemsize <= 2 and count < 2 ** (62 - 16 * given.itemsize)
-        return (IntegerVariance if is_exact else Variance)(
-            *common, keywords.get("ddof", 0), kind == "std"
-        ), operand
+        return (IntegerVariance if is_exact else Variance)(*common, keywords.get("ddof", 0), kind == "std")
     if kind in ("min", "max", "any", "all"):
-        return Extreme(*common, kind in ("max", "any"), kind in ("any", "all")), operand
+        return Extreme(*common, kind in ("max", "any"), kind in ("any", "all"))
     if kind in ("argmin", "argmax") and along == (operand.axis,):
-        return ExtremeRow(*common, kind == "argmax", len(operand)), operand
+        return ExtremeRow(*common, kind == "argmax", len(operand))
     return None
 
 
-def _is_plain(dtype: np.dtype[Any]) -> bool:
+def is_plain(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biuf" and dtype.itemsize <= 8 and dtype.isnative
-
-
-def _only_widens(node: Expression) -> bool:
-    """True for a cast that changes no value, such as uint8 to float32. A reduction is quicker without it."""
-    if not isinstance(node, Operation) or node.function is not astype:
-        return False
-    before = node.operands[0].dtype
-    return (
-        _is_plain(before)
-        and before.itemsize < node.dtype.itemsize < 8 + (before.itemsize < 4)
-        and (np.can_cast(before, node.dtype))
-    )
 
 
 def _wide_float(is_small: bool) -> Any:
@@ -397,15 +395,27 @@ def _reduced(
     while axes:
         axis, size = axes[0], values.shape[axes[0]]
         inner, together = math.prod(values.shape[axis + 1 :]), math.prod(values.shape[a] for a in axes)
-        is_one_run = together == size * inner > SHORT_AXIS and (values.dtype.kind == "f" or not dtype(1))
+        is_one_run = together == size * inner > SHORT_AXIS and (
+            count > 1 or values.dtype.kind == "f" or not dtype(1)
+        )
         if values.size <= FEW_ELEMENTS or is_one_run:
             return ufunc.reduce(values, axes, dtype(count * together), keepdims=True)
         count, axes = count * size, axes[1:]
         if inner > SHORT_AXIS or (inner == 1 and size > SHORT_AXIS):
             values = ufunc.reduce(values, axis, dtype(count), keepdims=True)
         elif size > SHORT_AXIS:  # a long axis before a short one, such as the width before the channels
-            last = np.ascontiguousarray(np.moveaxis(values, axis, -1))
-            values = np.expand_dims(ufunc.reduce(last, -1, dtype(count)), axis)
+            last = np.ascontiguousarray(values[..., None].swapaxes(axis, -1))
+            values = ufunc.reduce(last, -1, dtype(count))
+        elif (
+            inner == 1 and values.flags.c_contiguous and np.dtype(dtype(count) or values.dtype).itemsize <= 2
+        ):
+            # Combining every element with its next ones runs in vector registers, which strided slices don't.
+            flat = values.reshape(-1).astype(dtype(count) or values.dtype, copy=False)
+            end = len(flat) - size + 1
+            runs = ufunc(flat[:end], flat[1 : end + 1])
+            for at in range(2, size):
+                ufunc(runs, flat[at : end + at], out=runs)
+            values = runs[::size].copy().reshape(*values.shape[:axis], *[1] * (values.ndim - axis))
         else:
             first, second, *others = (
                 values[(*[slice(None)] * axis, slice(at, at + 1))] for at in range(size)

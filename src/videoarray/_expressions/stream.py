@@ -182,12 +182,8 @@ class _Plan:
 
     def _compute(self, program: Program, value: Value, node: Expression) -> None:
         assert isinstance(node, Operation)
-        operands = node.operands
-        if len(operands) == 1 and (
-            found := reduction_for(node.function, operands[0], node.axes[0], node.keywords)
-        ):
-            value.reduction, operands = found[0], found[1:]
-        value.inputs = [self.value(program, operand, value.rows) for operand in operands]
+        value.reduction = reduction_for(node.function, node.operands[0], node.axes[0], node.keywords)
+        value.inputs = [self.value(program, operand, value.rows) for operand in node.operands]
         program.compute(value)
 
     def _source(self, ring: Ring) -> Iterator[Made]:

@@ -28,7 +28,7 @@ from videoarray._planning.selecting import Frames
 from videoarray._runtime.buffers import BUFFERS
 from videoarray._runtime.look_ahead import map_in_order
 
-TILE_ELEMENTS = 2**19  # smaller ones cost more in Python than they gain in the cache
+TILE_ELEMENTS = 2**19  # of doubles. Smaller tiles cost more in Python than they gain in the cache.
 MOST_STEP_ROWS = 64  # of tiny frames
 Arrays = dict["Value", Any]
 
@@ -111,7 +111,12 @@ class Stage:
         """Choose the width of the tiles, and let each value take the buffer of one that is done with."""
         tiled = [*(value for value in self.values if value.stage), *self._sliced.values()]
         largest = max(1, *(math.prod(value.shape(rows)) for value in tiled))
-        self._width = max(1, min(self.length, TILE_ELEMENTS * self.length // largest))
+        arrays = [
+            *(value.node for value in tiled),
+            *(own for fold in self.folds for own in fold.total.arrays),
+        ]
+        elements = TILE_ELEMENTS * (1 if any(own.dtype.itemsize > 4 for own in arrays) else 2)
+        self._width = max(1, min(self.length, elements * self.length // largest))
         last = {own: at for at, value in enumerate(self.values) for own in value.inputs}
         last |= {folding.value: len(self.values) for folding in self.folds}
         in_use: dict[Value, set[int]] = {}  # the buffers that each value may be a view of
@@ -196,7 +201,7 @@ class Stage:
             if split in folding.reduction.axes:
                 partials[folding] = part.copy() if has_others else part
             else:
-                folding.reduction.merge(folding.total[_key(split, start, stop)], part)
+                folding.reduction.add(folding.total[_key(split, start, stop)], part)
                 partials[folding] = Partial(part.count, [])
         return partials
 

@@ -97,7 +97,7 @@ def _decoded_ahead(
         streams = (_batches(reader, [part], size, threads, stacked) for part in parts)
         # Each worker needs room for one batch, however large the batches are.
         return iter(LookAhead(streams, workers, max(workers, room // min(size, max(map(len, parts))))))
-    threads = reader.threads_for_long_pass(threads)
+    threads = threads if cores else reader.threads_for_long_pass(threads)
     batches = _batches(reader, runs, size, threads, stacked)
     # One thread decodes while the caller works.
     return iter(LookAhead([batches], 1, 0)) if threads > 1 and room >= size else batches

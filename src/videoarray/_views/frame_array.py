@@ -18,7 +18,7 @@ from dask.base import is_dask_collection
 from dask.tokenize import tokenize
 from dask.utils import IndexCallable, has_keyword
 
-from videoarray._expressions import epochs, operations, rules
+from videoarray._expressions import epochs, operations, rewrites, rules
 from videoarray._expressions.nodes import Expression, distinct, is_lazy, walk
 from videoarray._expressions.overlap import overlapped
 from videoarray._expressions.parts import chunk_edges
@@ -298,6 +298,11 @@ def _result_of(call: Call) -> Any:
     # The longest leads, since an array of one frame is broadcast.
     first = max(timed, key=lambda at: (call.axes[at][timed[at].axis] is not None, len(timed[at])))
     axis, length = call.axes[first][timed[first].axis], len(timed[first])
+    if pair := rewrites.absolute_difference(call, timed[first]):
+        a, b = map(array_of, pair)
+        return (np.maximum(a, b) - np.minimum(a, b)).astype(timed[first].dtype)
+    if scaled := rewrites.scaled_integers(call, timed[first]):
+        return scaled[1](array_of(scaled[0]))
     if axis is None and call.function is rules.joined and len(timed) == len(arrays):
         return (joined := operations.concatenated(list(timed.values()), call.keywords)) and array_of(joined)
     if axis is None:

@@ -14,7 +14,7 @@ from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.task_spec import Task, TaskRef
 
 from videoarray._expressions.nodes import Expression, Read, distinct
-from videoarray._expressions.parts import Part, needed_rows
+from videoarray._expressions.parts import Part, for_scheduler, needed_rows
 from videoarray._expressions.reductions import Fold
 from videoarray._model.index import Ints
 from videoarray._model.lazy import cached_property
@@ -78,7 +78,9 @@ class ExpressionLayer(_Tasks):
         self._axis = None if is_single or isinstance(target, Fold) else target.axis
 
     def __reduce__(self) -> tuple[Any, ...]:
-        part = Part(self.expression, range(len(self.expression)), given=self._inputs)
+        part: Any = for_scheduler(self.expression, self._inputs)
+        if not self.is_shared:
+            part = Part(self.expression, range(1), given=self._inputs)
         fold = replace(self.target, operand=None) if isinstance(self.target, Fold) else None  # type: ignore[arg-type]
         state = {"annotations": self.annotations, "collection_annotations": self.collection_annotations}
         return _unpickled, (self.name, part, fold, self._edges, self._is_single, self._inputs), state
@@ -116,8 +118,9 @@ class ExpressionLayer(_Tasks):
         return self.name, *(at if axis == self._axis else 0 for axis in range(self._ndim))
 
 
-def _unpickled(name: str, part: Part, fold: Fold | None, *fields: Any) -> ExpressionLayer:
-    return ExpressionLayer(name, replace(fold, operand=part.expression) if fold else part.expression, *fields)
+def _unpickled(name: str, part: Part | list[Expression], fold: Fold | None, *fields: Any) -> ExpressionLayer:
+    expression = part.expression if isinstance(part, Part) else part[-1]
+    return ExpressionLayer(name, replace(fold, operand=expression) if fold else expression, *fields)
 
 
 class _Needs(_Tasks):

@@ -99,6 +99,7 @@ class _Step:
     block: tuple[Any, Picks] | None = None  # the key that its only result is for
     chunks: dict[Any, tuple[str, Frames]] = field(default_factory=dict)  # that it is given: token and rows
     reads: bool = True  # a video itself
+    streams: bool = False  # through whole GOPs
     calls: bool = False  # a function of the user's
     before: "_Step | None" = None  # see Note [Chains]
     is_followed: bool = False
@@ -197,7 +198,9 @@ def _by_gop(arrays: list[list[Block]], tasks: Tasks, *, whole_gops: bool) -> lis
             order = np.argsort(frames, kind="stable")
             edges, parts = split(frames[order], cuts), []
             for start, stop in pairwise(edges.tolist()):
-                step = steps.setdefault(int(cuts.searchsorted(frames[order[start]], "right")), _Step([], {}))
+                step = steps.setdefault(
+                    int(cuts.searchsorted(frames[order[start]], "right")), _Step([], {}, streams=whole_gops)
+                )
                 parts.append((step, len(step.wanted)))
                 step.wanted.append((blocks[0].target, compact(rows[order[start:stop]])))
                 step.inputs |= blocks[0].inputs
@@ -342,7 +345,7 @@ def _add_tasks(tasks: Tasks, step: _Step, rivals: int, *, keeps_status: bool) ->
     part = Part(*wanted[0], *wanted[1:], given={token for token, _ in given.values()})
     folds = tuple(replace(own, operand=None) if isinstance(own, Fold) else None for own, _ in step.wanted)  # type: ignore[arg-type]
     work, refs = (
-        Work(folds, tuple(given.values()), rivals),
+        Work(folds, tuple(given.values()), rivals, step.streams),
         [*map(TaskRef, given), *(TaskRef(t.key) for t in waits)],
     )
     tasks |= {task.key: task for task in waits}

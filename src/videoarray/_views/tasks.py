@@ -15,6 +15,7 @@ from videoarray._expressions.reductions import Fold, Partial, Reduction
 from videoarray._expressions.stream import evaluate
 from videoarray._model.index import Ints
 from videoarray._planning.selecting import Frames, as_array
+from videoarray._runtime.limits import cores, limit
 from videoarray._runtime.threads import share
 
 Tasks = dict[Any, Any]
@@ -49,6 +50,7 @@ class Work:
     folds: tuple[Fold | None, ...]  # for each expression, without its operand
     given: tuple[tuple[str, Frames | None], ...]  # for each input, its node's token and its rows
     rivals: int  # the tasks that can read at the same time
+    streams: bool  # it goes through whole GOPs
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,10 @@ def run(part: Part, work: Work, *inputs: Any) -> Evaluated:
         (replace(fold, operand=node) if fold else node, rows)
         for (node, rows), fold in zip(part.wanted, work.folds, strict=True)
     ]
-    return Evaluated(*evaluate(wanted, share(work.rivals)[1], dict(given)))
+    threads = share(work.rivals)[1]
+    if work.streams:  # such a task is long, so it has a second thread for when the others have ended
+        threads = 0 if work.rivals == 1 else max(threads, min(2, limit("threads", cores())))
+    return Evaluated(*evaluate(wanted, threads, dict(given)))
 
 
 def block(picks: Picks, *evaluated: Evaluated) -> NDArray[Any]:
