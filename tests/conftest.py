@@ -55,6 +55,7 @@ def counts(monkeypatch):
 @pytest.fixture
 def frames_alive(monkeypatch):
     """How many decoded frames were in memory after each read by an expression, with no decoding ahead."""
+    hooks.set_tile_elements(monkeypatch, 2**14)  # or else a tile would hold dozens of the tiny frames
     with dask.config.set({"videoarray.look-ahead": 0}):
         yield hooks.count_frames_alive(monkeypatch)
 

@@ -179,7 +179,8 @@ def test_sums_of_scaled_integers(videos, scaled, axis, keepdims):
     for function in (np.sum, np.mean):
         found = function(lazy, axis=axis, keepdims=keepdims).compute(scheduler="sync")
         exact = function(values.astype(np.longdouble), axis=axis, keepdims=keepdims).astype(values.dtype)
-        numpys = np.abs(function(values, axis=axis, keepdims=keepdims) / exact - 1).max()
+        numpys = np.abs(function(values, axis=axis, keepdims=keepdims) - exact)
+        numpys = (numpys / np.maximum(exact, np.finfo(exact.dtype).tiny)).max()
         np.testing.assert_allclose(found, exact, max(numpys, 4 * np.finfo(values.dtype).eps), strict=True)
 
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from videoarray._expressions.batching import Batching, Labels
 from videoarray._model.identity import token_of
-from videoarray._model.index import Ints
+from videoarray._model.index import Ints, pack_numbers, unpack_numbers
 from videoarray._model.lazy import cached_property
 from videoarray._planning.selecting import Frames, as_array, picked
 from videoarray._reading.frame_reader import Reader
@@ -44,6 +44,21 @@ class Table(NamedTuple):
 
     rows: Ints
     values: NDArray[Any]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Frame numbers and times pickle in a fraction of their bytes."""
+        is_column = type(self.values) is np.ndarray and self.values.ndim == 1
+        if not is_column or self.values.dtype not in (np.int64, np.float64):
+            return Table, tuple(self)
+        return _unpacked, (
+            pack_numbers(self.rows),
+            pack_numbers(self.values.view(np.int64)),
+            self.values.dtype.str,
+        )
+
+
+def _unpacked(rows: bytes, values: bytes, dtype: str) -> Table:
+    return Table(unpack_numbers(rows), unpack_numbers(values, dtype))
 
 
 def at(column: Any, rows: Frames) -> Any:

@@ -19,6 +19,7 @@ from videoarray._expressions.nodes import (
     distinct,
     is_lazy,
     rebuilt,
+    times_of,
     walk,
 )
 from videoarray._model.index import Ints
@@ -140,7 +141,9 @@ def for_scheduler(expression: Expression, given: Collection[str]) -> list[Expres
     """The nodes, to be pickled for whoever plans tasks. They keep all their rows, since plans mix nodes."""
 
     def changes(node: Expression) -> dict[str, Any]:
-        return {"owner": None} if isinstance(node, Read) else {"values": None} if node.token in given else {}
+        if isinstance(node, Read):
+            return {"owner": None, "times": Table(np.arange(len(node)), times_of(node, range(len(node))))}
+        return {"values": None} if node.token in given else {}
 
     return list(rebuilt([expression], changes).values())
 

@@ -107,7 +107,7 @@ def each_frame(expression: Expression, rows: Frames, threads: int = 0) -> Iterat
 
 
 def evaluate(
-    wanted: Sequence[tuple[Expression | Fold, Frames]], threads: int, given: Given
+    wanted: Sequence[tuple[Expression | Fold, Frames]], threads: int, given: Given, *, ahead: bool = True
 ) -> tuple[list[NDArray[Any] | Partial], int]:
     """Several results from one reading, and the worst status of any frame.
 
@@ -115,9 +115,9 @@ def evaluate(
     must follow the order of their frames, unless it is the only one.
     """
     if len(wanted) == 1 and isinstance(node := wanted[0][0], Expression):
-        (batch,) = stream(node, [wanted[0][1]], threads=threads, given=given)
+        (batch,) = stream(node, [wanted[0][1]], threads=threads, given=given, ahead=ahead)
         return [batch.pixels], int(batch.status.max())
-    plan, roots = _Plan(threads, True, given, is_single=False), []
+    plan, roots = _Plan(threads, True, given, is_single=False, ahead=ahead), []
     programs: dict[Any, Program] = {}
     results: list[Any] = []
     for target, rows in wanted:

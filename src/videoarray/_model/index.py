@@ -162,13 +162,23 @@ _PACKED_NAMES = tuple(name for name in ARRAY_NAMES if name != "times")
 def pack(index: Index) -> bytes:
     """The arrays that decoding needs, at about four bytes a packet, for sending to a worker."""
     arrays = [getattr(index, name) for name in _PACKED_NAMES]
-    steps = np.diff(np.concatenate([[0], [len(array) for array in arrays], *arrays])).astype("<i8")
+    return pack_numbers(np.concatenate([[len(array) for array in arrays], *arrays]))
+
+
+def pack_numbers(values: Ints) -> bytes:
+    """Numbers that differ little from one to the next, in few bytes."""
+    steps = np.diff(values, prepend=0).astype("<i8")
     unsigned = (steps << 1) ^ (steps >> 63)  # small steps either way get zeros in their high bytes
     return zlib.compress(unsigned.view(np.uint8).reshape(-1, 8).T.tobytes(), 1)
 
 
-def unpack(header: Header, packed: bytes) -> Index:
+def unpack_numbers(packed: bytes, dtype: str = "i8") -> NDArray[Any]:
+    """The numbers, or their bits as another `dtype`."""
     unsigned = np.frombuffer(zlib.decompress(packed), np.uint8).reshape(8, -1).T.copy().view("<u8")[:, 0]
-    values = np.cumsum((unsigned >> 1).astype(np.int64) ^ -(unsigned & 1).astype(np.int64))
+    return np.cumsum((unsigned >> 1).astype(np.int64) ^ -(unsigned & 1).astype(np.int64)).view(dtype)
+
+
+def unpack(header: Header, packed: bytes) -> Index:
+    values = unpack_numbers(packed)
     arrays = np.split(values[len(_PACKED_NAMES) :], np.cumsum(values[: len(_PACKED_NAMES) - 1]))
     return Index(header, times=np.zeros(0), **dict(zip(_PACKED_NAMES, arrays, strict=True)))

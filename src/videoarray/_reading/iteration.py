@@ -34,12 +34,12 @@ def iterate(reader: Reader) -> Iterator[NDArray[Any]]:
     """Every frame as an array of its own, under the error policy."""
     size, said = max(1, min(MOST_BATCH_FRAMES, BATCH_BYTES // reader.frame_bytes)), range(0)
     for batch in read_runs(reader, [reader.frames], size, stacked=False):
-        for number, pixels in zip(batch.frames, batch.pixels, strict=True):
+        for number in batch.frames:
             if number in batch.damage and batch.damage[number][1] != said:
                 said = batch.damage[number][1]
                 policy.apply(reader, {number: batch.damage[number]}, reader.frames[number:])
             inputs.note(reader)
-            yield pixels
+            yield batch.pixels.pop(0)  # so that its memory can serve a later frame
 
 
 def read_runs(
