@@ -92,7 +92,7 @@ def fold(call: Call, operand: Expression) -> Fold | None:
     name = call.function.__name__
     token, operand = token_of(operand.token, name, tokenize(call.keywords)), unwidened(operand)
     reduction = reduction_for(call.function, operand, call.axes[0], call.keywords)
-    return reduction and Fold(operand, reduction, shape, dtype, name, token)
+    return Fold(operand, reduction, shape, dtype, name, token) if reduction else None
 
 
 def concatenated(parts: list[Expression], keywords: Mapping[str, Any]) -> Expression | None:

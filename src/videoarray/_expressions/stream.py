@@ -69,6 +69,7 @@ def stream(
     *,
     threads: int = 0,
     ahead: bool = True,
+    cut: bool = True,
     warn: bool = True,
     given: Given | None = None,
     visits: Visits | None = None,
@@ -78,6 +79,7 @@ def stream(
     With one of `threads`, all is done in the caller's; 0 stands for all cores. Damage raises if that is its
     video's policy, and otherwise shows in the status, and with `warn` in a warning.
     Without `ahead`, nothing is decoded before it is asked for, so that memory follows one batch.
+    Without `cut`, rising frames take one decoder, and so one seek.
     The starts of `visits` count the rows of all the groups, and each is the start of a group.
     """
     edges = np.cumsum([0, *map(len, groups)])
@@ -86,7 +88,7 @@ def stream(
     expression = expression if given is not None else resolved(expression, 0)
     rows = np.concatenate([as_array(group) for group in groups])
     use = Use(rows, np.repeat(edges[:-1], np.diff(edges)), edges)
-    plan = _Plan(threads, warn, given or {}, is_single=len(rows) == 1, ahead=ahead, visits=visits)
+    plan = _Plan(threads, warn, given or {}, is_single=len(rows) == 1, ahead=ahead, cut=cut, visits=visits)
     plan.ask(expression, use)
     plan.build([expression])
     frames, times = as_array(at(expression.frames, rows)), times_of(expression, rows)
@@ -107,7 +109,7 @@ def each_frame(expression: Expression, rows: Frames, threads: int = 0) -> Iterat
 
 
 def evaluate(
-    wanted: Sequence[tuple[Expression | Fold, Frames]], threads: int, given: Given, *, ahead: bool = True
+    wanted: Sequence[tuple[Expression | Fold, Frames]], threads: int, given: Given, *, cut: bool = True
 ) -> tuple[list[NDArray[Any] | Partial], int]:
     """Several results from one reading, and the worst status of any frame.
 
@@ -115,9 +117,9 @@ def evaluate(
     must follow the order of their frames, unless it is the only one.
     """
     if len(wanted) == 1 and isinstance(node := wanted[0][0], Expression):
-        (batch,) = stream(node, [wanted[0][1]], threads=threads, given=given, ahead=ahead)
+        (batch,) = stream(node, [wanted[0][1]], threads=threads, given=given, cut=cut)
         return [batch.pixels], int(batch.status.max())
-    plan, roots = _Plan(threads, True, given, is_single=False, ahead=ahead), []
+    plan, roots = _Plan(threads, True, given, is_single=False, cut=cut), []
     programs: dict[Any, Program] = {}
     results: list[Any] = []
     for target, rows in wanted:
@@ -146,6 +148,7 @@ class _Plan:
     given: Given
     is_single: bool  # one row is asked for, as by a viewer
     ahead: bool = True
+    cut: bool = True
     visits: Visits | None = None
     _uses: dict[str, list[Use]] = field(default_factory=lambda: defaultdict(list))
     _values: dict[str, dict[Any, tuple[Program, Value]]] = field(default_factory=lambda: defaultdict(dict))
@@ -228,7 +231,7 @@ class _Plan:
         size = batch_rows(node) if node.boundaries is None else min(batch_rows(node), node.longest_chunk)
         size = size if edges is None else int(np.diff(edges).max())
         for batch in read_runs(
-            reader, runs, size, threads=self.threads, ahead=self.ahead and self.threads != 1
+            reader, runs, size, threads=self.threads, ahead=self.ahead and self.threads != 1, cut=self.cut
         ):
             yield batch.pixels, self._status(node, batch.frames, batch.damage, order)
             del batch  # so that its memory can serve the next

@@ -111,7 +111,7 @@ class Stage:
         """Choose the width of the tiles, and let each value take the buffer of one that is done with."""
         tiled = [*(value for value in self.values if value.stage), *self._sliced.values()]
         largest = max(1, *(math.prod(value.shape(rows)) for value in tiled))
-        arrays = [
+        arrays: list[Any] = [
             *(value.node for value in tiled),
             *(own for fold in self.folds for own in fold.total.arrays),
         ]

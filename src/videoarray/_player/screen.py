@@ -97,7 +97,7 @@ class Screen:
         if (finite := values[np.isfinite(values)]).size:
             sample = finite[:: max(1, finite.size // 2**16)]
             low, high = np.percentile(sample, [0.1, 99.9]).tolist()  # past hot pixels
-            low, high = (low, high) if low < high else (finite.min(initial=0), finite.max())
+            low, high = (low, high) if low < high else (float(finite.min(initial=0)), float(finite.max()))
             known = self._limits or (np.inf, -np.inf)
             self._limits = float(np.minimum(low, known[0])), float(np.maximum(high, known[1]))
         low, high = self._limits or (0, 1)

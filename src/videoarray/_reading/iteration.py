@@ -49,6 +49,7 @@ def read_runs(
     *,
     threads: int = 0,
     ahead: bool = True,
+    cut: bool = True,
     stacked: bool = True,
 ) -> Iterator[Batch]:
     """The frames of each run in turn, in batches of `size`. No error policy is applied.
@@ -58,12 +59,14 @@ def read_runs(
 
     With `ahead`, other threads decode on `threads` cores, within ``videoarray.look-ahead``. Without it, the
     calling thread uses one decoder of `threads` threads. For both, 0 means this read's share of the cores.
+    With `cut`, the GOPs of one run may be decoded side by side.
     """
     left = deque(filter(len, runs))
     while left:
         process = os.getpid()
         if ahead:
-            batches = _decoded_ahead(reader, list(left), size, threads, stacked)
+            parts = _cut_at_keyframes(reader, list(left), threads) if cut else list(left)
+            batches = _decoded_ahead(reader, list(left), parts, size, threads, stacked)
         else:
             batches = _batches(reader, list(left), size, share(1, threads)[1], stacked)
         for batch in batches:
@@ -89,9 +92,8 @@ def _batches(
 
 
 def _decoded_ahead(
-    reader: Reader, runs: list[Frames], size: int, cores: int, stacked: bool
+    reader: Reader, runs: list[Frames], parts: list[Frames], size: int, cores: int, stacked: bool
 ) -> Iterator[Batch]:
-    parts = _cut_at_keyframes(reader, runs, cores)
     workers, threads, room = _workers_and_room(reader, parts, cores)
     if workers > 1:
         streams = (_batches(reader, [part], size, threads, stacked) for part in parts)

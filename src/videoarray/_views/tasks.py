@@ -83,10 +83,10 @@ def run(part: Part, work: Work, *inputs: Any) -> Evaluated:
         (replace(fold, operand=node) if fold else node, rows)
         for (node, rows), fold in zip(part.wanted, work.folds, strict=True)
     ]
-    ahead = (threads := share(work.rivals)[1]) > 1
-    if work.streams:  # such a task is long, so its decoder has a second thread for when the others have ended
+    cut = (threads := share(work.rivals)[1]) > 1
+    if work.streams:  # such a task is long, so it has a second thread for when the others have ended
         threads = 0 if work.rivals == 1 else max(threads, min(2, limit("threads", cores())))
-    return Evaluated(*evaluate(wanted, threads, dict(given), ahead=ahead))
+    return Evaluated(*evaluate(wanted, threads, dict(given), cut=cut))
 
 
 def block(picks: Picks, *evaluated: Evaluated) -> NDArray[Any]:
