@@ -5,8 +5,11 @@ it did, and some of its pictures by frame number, or its "result".
 """
 
 import importlib
+import tempfile
 import time
 import urllib.request
+import zlib
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,7 +17,7 @@ import numpy as np
 
 SIDE, PASS_FRAMES, WORK_SECONDS = 224, 750, 0.005
 MODULES = {
-    "videoarray": ["videoarray", "dask.array", "xarray"],
+    "videoarray": ["videoarray", "dask.array", "xarray", "zarr"],
     "own pass": ["videoarray"],
     "torchcodec": ["torchcodec.decoders", "torchcodec.transforms"],
     "decord2": ["decord"],
@@ -117,27 +120,74 @@ def shuffled_clips(name, threads, path):
     return _shuffled(name, threads, path, (16, 4), 8)
 
 
-def many_clips(name, threads, sources):
-    def embed(batch):
-        return batch[:, ::8, ::8].mean(axis=(1, 2, 3))
+def _embed(batch):
+    return batch[:, ::8, ::8].mean(axis=(1, 2, 3))
 
+
+def many_clips(name, threads, sources):
     def work(source):
         if name == "torchcodec" and source.startswith("http"):  # given the URL, it fails after its scan
             with urllib.request.urlopen(source) as reply:
                 source = reply.read()
         video = Peer(name, source, 1, scaled=True)
-        return embed(video.many(list(range(0, len(video), round(video.fps)))))
+        return _embed(video.many(list(range(0, len(video), round(video.fps)))))
 
     if name == "videoarray":
         rows = (
             library(name)
-            .map_videos(embed, sources, fps=1, height=SIDE, width=SIDE, progress=False)["result"]
+            .map_videos(_embed, sources, fps=1, height=SIDE, width=SIDE, progress=False)["result"]
             .values
         )
     else:
         with ThreadPoolExecutor(threads) as pool:
             rows = np.concatenate(list(pool.map(work, sources)))
     return len(sources), {"result": rows}
+
+
+def sampled_on_a_cluster(name, threads, sources):
+    """Workers have imported the library before the clock starts."""
+    from distributed import Client
+
+    def work(source):
+        video = Peer(name, source, threads, scaled=True)
+        return _embed(video.many(((2 * np.arange(8) + 1) * len(video) // 16).tolist()))
+
+    with Client(host="127.0.0.1", threads_per_worker=1, dashboard_address=None) as client:
+        client.run(lambda: [importlib.import_module(module).__name__ for module in MODULES[name]])
+        start, sources = time.perf_counter(), sources[:200]
+        if name == "videoarray":
+            options = {"height": SIDE, "width": SIDE, "progress": False}
+            rows = library(name).map_videos(_embed, sources, count=8, **options)["result"].values
+        else:
+            rows = np.concatenate(client.gather(client.map(work, sources)))
+        return len(sources), {"result": rows}, time.perf_counter() - start
+
+
+def tracker(name, threads, path, rounds=0, **options):
+    """Each frame's distance from the mean of the last 25, after some `rounds` of work that frees the GIL."""
+
+    def follow(batch, *, carry):
+        rows = []
+        for frame in batch:
+            carry.append(frame[::8, ::8].astype("f4"))
+            for _ in range(rounds):
+                zlib.compress(frame[:128])
+            rows.append(abs(carry[-1] - sum(carry) / len(carry)).mean())
+        return rows
+
+    video, make = opened(name, path), lambda: deque(maxlen=25)
+    if name == "videoarray":
+        with tempfile.TemporaryDirectory() as folder:
+            found = library(name).map_frames(follow, video, folder, carry=make, progress=False, **options)
+            rows = found["result"].values
+    else:
+        carry = make()
+        rows = np.concatenate([follow(batch, carry=carry) for _, batch in video.batches()])
+    return len(video), {"result": rows}
+
+
+def slow_tracker(name, threads, path):
+    return tracker(name, threads, path, 1, warmup=25)
 
 
 def _spread(name, threads, path):

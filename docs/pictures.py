@@ -1,5 +1,8 @@
 """Make the manual's pictures from the sample video: python docs/pictures.py"""
 
+import contextlib
+import re
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -60,9 +63,17 @@ def chunks() -> Image.Image:
     return sheet
 
 
+def tracking() -> Image.Image:
+    """Frames of the tracking how-to's overlay. It needs motpy."""
+    page, names = (Path(__file__).parent / "tracking.md").read_text(), {}
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        exec("".join(re.findall(r"^```python.*?\n(.*?)^```", page, re.DOTALL | re.MULTILINE)), names)
+        return Image.fromarray(np.hstack(names["overlay"][[75, 215, 355]].compute())).resize((864, 216))
+
+
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
-    for picture in (job, chunks):
+    for picture in (job, chunks, tracking):
         picture().quantize(128, Image.Quantize.FASTOCTREE).save(
             FOLDER / f"{picture.__name__}.png", optimize=True
         )

@@ -18,6 +18,7 @@ from videoarray._io import place, source
 from videoarray._io.place import Place
 from videoarray._io.remote import ranges
 from videoarray._io.remote.byte_cache import BYTE_CACHE
+from videoarray._jobs import hashing, task
 from videoarray._pixels.convert import IDLE_SCALERS, Converter
 from videoarray._reading import batches, policy, single_frames
 from videoarray._runtime import idle_pool, limits, progress
@@ -30,6 +31,7 @@ __all__ = ["run_command", "save_napari_layer"]
 
 AHEAD_BATCHES = single_frames.AHEAD_BATCHES  # that are read ahead of a viewer
 AHEAD_FRAMES = AHEAD_BATCHES * single_frames.MOST_BATCH_FRAMES
+SAVE_SECONDS = task, "SAVE_SECONDS"
 EVENTS = {
     "packet": (Decoder, "decode"),  # a read gives a decoder a packet, or None to drain it
     "seek": (Cursor, "_start"),
@@ -123,6 +125,16 @@ def expire_promptly(monkeypatch):
 
 def save_every_index(monkeypatch):
     monkeypatch.setattr(reuse, "FEW_PACKETS", 0)
+
+
+def save_every_batch(monkeypatch):
+    monkeypatch.setattr(*SAVE_SECONDS, -1)
+
+
+def treat_as_installed(monkeypatch, path):
+    """A module's code then counts in a job by its name alone."""
+    real = hashing._is_installed_file
+    monkeypatch.setattr(hashing, "_is_installed_file", lambda own: own == path or real(own))
 
 
 def treat_files_as_large(monkeypatch):

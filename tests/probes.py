@@ -117,3 +117,36 @@ class Traced:
     def done(self):
         batches = (map(int, path.name.split("-")[1:3]) for path in self.folder.glob("done-*"))
         return sorted(number for first, count in batches for number in range(first, first + count))
+
+
+class Chain:
+    """A state that depends on every frame so far, and on their order."""
+
+    def __init__(self):
+        self.value = 0
+
+    def update(self, number):
+        self.value = (31 * self.value + int(number) + 1) % 1_000_003
+        return self.value
+
+
+def chained(numbers):
+    return np.array(list(map(Chain().update, numbers)))
+
+
+def fails_at():
+    return None
+
+
+def note(number):
+    pass
+
+
+def visit(number):
+    if number == fails_at():
+        raise ZeroDivisionError("the tracker failed")
+    note(number)
+
+
+def follow(batch, *, carry):
+    return [visit(number) or carry.update(number) for number in clips.numbers_of(batch)]

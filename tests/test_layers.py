@@ -59,6 +59,7 @@ def test_nothing_is_public_by_accident():
         "imread",
         "imwrite",
         "show",
+        "to_table",
         "Info",
         "Report",
         "VideoArray",

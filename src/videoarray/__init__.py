@@ -5,6 +5,7 @@ from videoarray._jobs.apply import apply
 from videoarray._jobs.map_frames import map_frames
 from videoarray._jobs.map_videos import map_videos
 from videoarray._jobs.open_results import open_results
+from videoarray._jobs.table import to_table
 from videoarray._model.errors import DecodeError, DecodeWarning, VideoError
 from videoarray._model.facts import Info, Report
 from videoarray._player.show import show
@@ -29,4 +30,5 @@ __all__ = [
     "open_results",
     "sample_video",
     "show",
+    "to_table",
 ]

@@ -18,6 +18,7 @@ import cloudpickle
 import dask
 import dask.array as da
 import fsspec
+import hooks
 import icechunk
 import numpy as np
 import probes
@@ -25,7 +26,7 @@ import psutil
 import pytest
 import xarray as xr
 from computations import JOBS
-from distributed import Client, Future, LocalCluster, SchedulerPlugin
+from distributed import Client, Future, LocalCluster, SchedulerPlugin, WorkerPlugin
 from moto.server import ThreadedMotoServer
 from numpy.testing import assert_array_equal
 from probes import Traced, wait_for
@@ -424,3 +425,62 @@ def test_a_worker_is_killed_part_way(url, expected, tmp_path):
     xr.testing.assert_equal(result, expected)
     assert model.set_up_in() == sorted(workers)
     assert model.done() == list(range(120))  # the other worker took up the batches that were saved
+
+
+class SaveEveryBatch(WorkerPlugin):
+    def setup(self, worker):
+        hooks.save_every_batch(patch := pytest.MonkeyPatch())
+        self.undo = patch.undo
+
+    def teardown(self, worker):
+        self.undo()
+
+
+@pytest.mark.parametrize("shares_the_store", [True, False])
+def test_a_carry_outlasts_a_killed_worker_and_a_failure(client, url, tmp_path, monkeypatch, shares_the_store):
+    class Local:  # it travels by value, as a notebook's class does
+        def __init__(self):
+            self.chain = probes.Chain()
+
+    def follow(batch, *, carry):
+        numbers = clips.numbers_of(batch)
+        with open(tmp_path / "seen", "a") as file:
+            print(numbers[0], file=file)
+        if numbers[0] in (40, 80) and not (mark := tmp_path / f"stopped at {numbers[0]}").exists():
+            mark.touch()
+            os.kill(os.getpid(), signal.SIGKILL) if numbers[0] == 40 else 1 / 0
+        return probes.follow(batch, carry=carry.chain)
+
+    def run():
+        return va.map_frames(follow, url, store, carry=Local, resume=True, **QUIET)
+
+    store = tmp_path / "out.zarr" if shares_the_store else f"memory://{tmp_path.name}/out.zarr"
+    client.register_plugin(SaveEveryBatch(), name="saving")
+    try:
+        with pytest.raises(ZeroDivisionError):
+            run()
+        assert_array_equal(run()["result"], probes.chained(range(120)))
+    finally:
+        client.unregister_worker_plugin("saving")
+        client.wait_for_workers(2)
+    assert list(map(int, (tmp_path / "seen").read_text().split())) == sorted([*range(0, 120, 5), 40, 80])
+
+
+def test_sessions_clips_and_warmup(client, url, clip):
+    sessions = {
+        "open": va.VideoArray(url, timestamps=np.arange(120) + 5),
+        "lazy": va.imread(url)[::-1],
+        "url": url,
+    }
+    ds = va.map_videos(probes.follow, sessions, carry=probes.Chain, **QUIET)
+    orders = range(120), range(119, -1, -1), range(120)
+    assert_array_equal(ds["result"], np.concatenate(list(map(probes.chained, orders))))
+    ds = va.map_videos(lambda batch: clips.numbers_of(batch[:, -1]), sessions, clip=(4, 2), count=2, **QUIET)
+    assert ds["result"].values.tolist() == [6, 119, 113, 0, 6, 119]
+
+    def previous(batch, *, carry):
+        carry += clips.numbers_of(batch)
+        return carry[-len(batch) - 1 : -1]
+
+    ds = va.map_frames(previous, url, carry=lambda: [0], warmup=1, **QUIET)
+    assert ds["result"].values.tolist() == [0, *range(119)]

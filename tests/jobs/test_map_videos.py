@@ -20,7 +20,7 @@ from store_files import contents
 
 import videoarray as va
 from videoarray._io import retries
-from videoarray._jobs import plan, task
+from videoarray._jobs import opening, task
 from videoarray._stores import stored_dataset
 
 STRIDE = int(os.environ.get("STEP_STRIDE", "11"))  # 1 tries every step of a call
@@ -131,7 +131,7 @@ def test_a_long_video_is_split_and_each_packet_decoded_once(long_gops, counts):
 
 
 def test_videos_that_a_task_has_no_time_for_become_new_tasks(paths, monkeypatch):
-    monkeypatch.setattr(plan, "TASK_FRAMES", 10)
+    monkeypatch.setattr(opening, "TASK_FRAMES", 10)
     check(run(Model(), paths))
 
 

@@ -38,39 +38,43 @@ MOST_NAMED = 8  # files in a message
 
 def find_segments(source: Sources, storage_options: Mapping[str, Any]) -> list[Place]:
     """The files of one recording, in order. Raises ValueError where their names leave that in doubt."""
-    items = _items(source, storage_options)
+    return segments_of(given_places(source, storage_options))
+
+
+def segments_of(items: list[Place]) -> list[Place]:
     _refuse_text_order(items)
     return [place for item in items for place in _segments(item)]
 
 
 def find_files(source: Sources, storage_options: Mapping[str, Any]) -> list[Place]:
     """The files that a source names, whether or not they are one recording."""
-    return [entry.place for item in _items(source, storage_options) for entry in _expand(item)[1]]
+    return [entry.place for item in given_places(source, storage_options) for entry in _expand(item)[1]]
 
 
-def find_videos(source: Sources, storage_options: Mapping[str, Any]) -> list[Place]:
-    """Videos of every kind that stand alone. A broken link or a missing item of a list is one too."""
-    items = _items(source, storage_options)
-    return [entry.place for item in items for entry in _expand(item, True, len(items) > 1)[1]]
+def find_videos(item: OneSource, storage_options: Mapping[str, Any], *, may_be_absent: bool) -> list[Place]:
+    """Videos of every kind that stand alone. A broken link is one too, and so is what `may_be_absent`."""
+    (place,) = given_places([item], storage_options)
+    return [entry.place for entry in _expand(place, True, may_be_absent)[1]]
 
 
-def _items(source: Sources, storage_options: Mapping[str, Any]) -> list[Place]:
-    one = isinstance(source, str | os.PathLike) or _is_content(source) or not isinstance(source, Iterable)
+def given_places(source: Sources, storage_options: Mapping[str, Any]) -> list[Place]:
+    """The items of a source, which may still be folders and globs."""
+    one = isinstance(source, str | os.PathLike) or is_content(source) or not isinstance(source, Iterable)
     items: list[Any] = [source] if one else list(source)  # type: ignore[arg-type]
     if not items:
         raise FileNotFoundError("the list of videos is empty")
     for item in items:
-        if not (isinstance(item, str | os.PathLike) or _is_content(item)):
+        if not (isinstance(item, str | os.PathLike) or is_content(item)):
             raise TypeError(
                 f"source must be a path, a URL, bytes, an open file or a list of them, not "
                 f"{type(item).__name__}"
             )
         if isinstance(item, str | os.PathLike) and not os.fspath(item):
             raise FileNotFoundError("the path of the video is empty")
-    return [_in_memory(item) if _is_content(item) else Place.parse(item, storage_options) for item in items]
+    return [_in_memory(item) if is_content(item) else Place.parse(item, storage_options) for item in items]
 
 
-def _is_content(source: object) -> bool:
+def is_content(source: object) -> bool:
     return isinstance(source, bytes | bytearray | memoryview) or (
         hasattr(source, "read") and not isinstance(source, os.PathLike)
     )
@@ -108,8 +112,24 @@ def _expand(place: Place, apart: bool = False, may_be_absent: bool = False) -> t
         return itself
     if not found and not may_be_absent:
         problem = "No video file in this folder or matching this pattern"
+        if deeper := _glob_below(root, pattern[1] if pattern else []):
+            problem += (
+                f", but the folders in it have some. The glob {deeper!r} gives each of those files. To take "
+                "each folder as one recording, pass map_videos a mapping of names to folders"
+            )
         raise FileNotFoundError(errno.ENOENT, problem, place.name)
     return (root, series.natural_order(found, lambda entry: entry.name)) if found else itself
+
+
+def _glob_below(root: Place, parts: list[str]) -> str | None:
+    """A glob for the nearest videos in the folders below those that `parts` match."""
+    with contextlib.suppress(OSError, ValueError):
+        for depth, entries in enumerate(listing.levels(root, parts), 1):
+            if found := _videos_among(entries, True):
+                endings = {os.path.splitext(entry.name)[1] for entry in found}
+                last = f"*{endings.pop()}" if len(endings) == 1 else "*"
+                return (root / "/".join([*parts, *"*" * (depth - 1), last])).name
+    return None
 
 
 def _videos_among(entries: list[Entry], apart: bool) -> list[Entry]:

@@ -17,6 +17,7 @@ from videoarray._io.remote import ranges
 from videoarray._runtime.look_ahead import map_in_order
 
 LISTING_THREADS = 16
+MOST_LEVELS, MOST_FOLDERS_A_LEVEL = 6, 32
 
 
 class Entry(NamedTuple):
@@ -76,6 +77,17 @@ def matches(root: Place, parts: list[str]) -> list[Entry]:
             if rest and entry.kind == "dangling link" and "." not in entry.place.basename:
                 raise ValueError(f"{entry.place} is a link to nothing. Mend or remove it.")
     return list(found.values())
+
+
+def levels(root: Place, parts: list[str]) -> Iterator[list[Entry]]:
+    """A sample of the files at each depth below the folders that a glob's `parts` match."""
+    folders = [Entry("", root, "folder")]
+    for at, part in enumerate([*parts, *"*" * MOST_LEVELS]):
+        listed = [entry for folder in folders[:MOST_FOLDERS_A_LEVEL] for entry in _children(folder)]
+        entries = [entry for entry, _ in _match(listed, [part.replace("**", "*")])]
+        if at >= len(parts):
+            yield [entry for entry in entries if entry.kind == "file"]
+        folders = [entry for entry in entries if entry.kind == "folder"]
 
 
 def _match(entries: list[Entry], parts: list[str]) -> Iterator[tuple[Entry, list[str]]]:

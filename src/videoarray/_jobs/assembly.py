@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from videoarray._jobs.outputs import merged
-from videoarray._jobs.plan import Done, covers
+from videoarray._jobs.plan import Done, saved_prefix
 from videoarray._model.dates import date_attributes, dates_of
 from videoarray._model.index import Floats, Ints
-from videoarray._model.pieces import TEXT, Arrays, Column, Entry, Kind, Piece, Schema, numpy_dtype
+from videoarray._model.pieces import HOW_READ, TEXT, Arrays, Column, Entry, Kind, Piece, Schema, numpy_dtype
 from videoarray._model.wording import frame_ranges
 
 STATUS = {"flag_values": [0, 1, 2], "flag_meanings": "good concealed missing"}
-FIELDS = ("key", "name", "id", "content", "rows", "cut_short", "stamp", "generation")  # of an entry
+FIELDS = ("key", "name", "id", "content", "rows", "cut_short", "stamp", "generation", "read")  # of an entry
 ONLY_VIDEO = {"key": "", "id": "", "generation": 0}  # the entry of `map_frames`, less its rows
 
 
@@ -71,7 +71,7 @@ class Catalogue:
         return list(found.values())
 
     def is_finished(self, entry: Entry) -> bool:
-        return "id" in entry and covers(self.done(entry), entry["rows"])
+        return "id" in entry and saved_prefix(self.done(entry)) == entry["rows"]
 
     def pieces_of(self, entries: Iterable[Entry]) -> list[Piece]:
         numbers = {number for entry in entries for number, _ in self._notes.get(entry["id"], ())}
@@ -154,7 +154,11 @@ def of_videos(catalogue: Catalogue, table: Sequence[Entry], chosen: Sequence[int
     frames, errors = rows.values("_number", "int64"), [entry.get("error", "") for entry in table]
     return {
         "source": in_memory("video", np.array([entry["name"] for entry in table], object)),
-        "error": in_memory("video", np.array(errors, object), coordinates="source"),
+        "error": in_memory("video", np.array(errors, object), coordinates=" ".join(["source", *HOW_READ])),
+        **{
+            name: in_memory("video", np.array([e.get("read", HOW_READ)[name] for e in table], type(absent)))
+            for name, absent in HOW_READ.items()
+        },
         "row_video": in_memory("row", videos),
         "frame": in_memory("row", frames),
         "time": in_memory("row", rows.values("_time", "float64"), units="s"),

@@ -186,6 +186,17 @@ class Hasher:
         return [self.of(list(part) if isinstance(part, Iterator) else part) for part in reduced]
 
 
+def definitions(*code: Any) -> dict[str, Any]:
+    """The user's classes and functions that the code reaches, by name, unless they share one."""
+    hasher = Hasher(lambda _, value: "an array" if hasattr(type(value), "shape") else None)
+    hasher.of(code)
+    found: dict[str, list[Any]] = defaultdict(list)
+    for value, _ in hasher._seen.values():
+        if isinstance(value, type | FunctionType) and not _is_installed(sys.modules.get(value.__module__)):
+            found[value.__name__].append(value)  # cloudpickle loses the rest of a class's name
+    return {name: values[0] for name, values in found.items() if len(values) == 1}
+
+
 def array_hash(array: Any, hash_of: Callable[[Any], str]) -> str:
     """A hash of an array's values, whatever its layout or chunks. A lazy one is read a block at a time."""
     digest, shape = hashlib.sha1(usedforsecurity=False), tuple(array.shape)

@@ -1,6 +1,7 @@
 """The one engine behind `map_frames` and `map_videos`: open the store, run what is missing, and join it."""
 
 import contextlib
+import inspect
 import itertools
 import os
 import uuid
@@ -8,16 +9,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from videoarray._expressions.batching import Batching
 from videoarray._expressions.nodes import Expression
 from videoarray._io.place import Place
 from videoarray._io.zarr_stores import shares_writes
 from videoarray._jobs import plan, terms
 from videoarray._jobs.assembly import Catalogue
-from videoarray._jobs.outputs import agreeing
+from videoarray._jobs.carry import Signer, State, say_replay
+from videoarray._jobs.finishing import catalogue_of, next_join, spent_pieces
 from videoarray._jobs.plan import Task
 from videoarray._jobs.schedule import Call, run_tasks, shown_progress
 from videoarray._jobs.task import Result, Shared, run_task
-from videoarray._model.options import check_choice, is_store
+from videoarray._model.options import check_choice, is_store, whole_number
 from videoarray._model.pieces import Arrays, Column, Entry, Piece, Schema, schema_from_plain
 from videoarray._stores import joining, stored_dataset
 from videoarray._stores.joining import Join
@@ -36,10 +39,12 @@ class Job:
 
     func: Callable[..., Any]
     setup: Callable[[], Any] | None
+    carry: Callable[[], Any] | None
     resume: bool | str
     overwrite: bool
-    expression: Expression | None = None  # whose functions are part of the code
+    expressions: dict[str, Expression] = field(default_factory=dict)  # whose functions are part of the code
 
+    signer: Signer | None = None
     store: ResultStore | None = None
     catalogue: Catalogue = field(default_factory=Catalogue)
     outcomes: dict[str, Entry] = field(default_factory=dict)  # by key, what each video has turned out to be
@@ -61,6 +66,37 @@ class Job:
         if self.resume and store is None:
             raise ValueError(f"resume={self.resume!r} needs a store")
 
+    def batching(self, size: object, overlap: object, clip: object, warmup: object, pad: bool) -> Batching:
+        """The arguments that shape batches, checked."""
+        how = Batching.checked(size, overlap, clip)._replace(carries=self.carry is not None)
+        if warmup is not None:
+            how = how._replace(warmup=whole_number("warmup", warmup, 0))
+        if how.warmup is not None and not how.carries:
+            raise ValueError("warmup needs carry, which makes the object that it warms up")
+        if how.carries and not callable(self.carry):
+            raise TypeError("carry must be a function or a class that makes the object, as in carry=Tracker")
+        if how.carries and pad and (how.warmup is not None or any(how.overlap)):
+            raise ValueError("with warmup or overlap, pad would show the carry frames that are not there")
+        with contextlib.suppress(ValueError):  # some built-in functions have no signature
+            kinds = {name: own.kind for name, own in inspect.signature(self.func).parameters.items()}
+            if how.carries and "carry" not in kinds and inspect.Parameter.VAR_KEYWORD not in kinds.values():
+                raise TypeError("with carry, func must take it by that name: def func(batch, *, carry)")
+        return how
+
+    def saved_state(self, entry: Entry, how: Batching) -> State | None:
+        """The carry with which an unfinished video goes on, if this user has saved one."""
+        done = plan.saved_prefix(self.catalogue.done(entry))
+        if not (how.is_serial and self.store and 0 < done < entry["rows"]):
+            return None
+        pieces = self.catalogue.pieces_of([entry])
+        state = self.signer and self.signer.latest(self.store, pieces, entry, done)
+        if not state:
+            was_saved = any("carry" in note for note in self.catalogue.notes(entry))
+            say_replay(
+                entry, "is not signed with this user's key, or is damaged" if was_saved else "is absent"
+            )
+        return state
+
     def open(
         self, place: Place, inputs: Sequence[Place], record: Node, check: Callable[[ResultStore, Node], Node]
     ) -> None:
@@ -68,8 +104,19 @@ class Job:
 
         `check` gets a store and its terms, and raises unless they are this job's. It gives any to record.
         """
-        record = record | {"code": (code := terms.code_of(self.func, self.setup, self.expression))}
-        self._recorded_code = code
+        self._recorded_code = code = terms.code_of(self._code, self.expressions)
+        self._open(place, inputs, record := record | {"code": code}, check)
+        if self.carry and record["job"]["warmup"] is None:
+            own = {name: value for name, value in self._recorded_code.items() if terms.IN_VIDEO not in name}
+            self.signer = Signer.of((self.store.record if self.store else record)["job"], own)
+
+    @property
+    def _code(self) -> tuple[Any, Any, Any]:
+        return self.func, self.setup, self.carry
+
+    def _open(
+        self, place: Place, inputs: Sequence[Place], record: Node, check: Callable[[ResultStore, Node], Node]
+    ) -> None:
         store, is_new = ResultStore.open(place, record)
         if is_new:
             self.store = store
@@ -82,10 +129,10 @@ class Job:
         if self.resume:
             terms.check_terms(store, store.record["job"], {"function": record["job"]["function"]})
             store, self.catalogue, listings = store.read_whole(lambda now: (now, *catalogue_of(now)))
-            if self._takes_up(store, code, check):
+            if self._takes_up(store, record["code"], check):
                 self.store, self.listings = store, list(listings)
                 return
-        self.catalogue, self._code_changes = Catalogue(), []
+        self.catalogue, self._code_changes, self._recorded_code = Catalogue(), [], record["code"]
         self._to_overwrite = lambda: store.overwritten(record)
 
     def _takes_up(
@@ -96,10 +143,12 @@ class Job:
             started, before = terms.recorded(store, changes := store.code_changes())
             self._code_changes = changes
             more = check(store, started)
-            changed = [] if before is None else terms.changed_code(store, before, code)
-            if before is not None and not changed:
+            known, code = terms.with_other_videos(before or {}, code)
+            changed = [] if before is None else terms.changed_code(store, before, known, code)
+            if before is not None and not changed and known == before:
                 self._recorded_code = before
                 return True
+            self._recorded_code = code = code if changed or before is None else known
             if changed and self.resume != "force":
                 if not (self.catalogue.pieces or self.catalogue.latest):
                     return False
@@ -127,14 +176,16 @@ class Job:
         """Run the tasks, and those that they give. `total` counts videos if they open any, and else rows."""
         self._list_videos()
         numbers, held = itertools.count(), list[Task]()
-        shared = replace(shared, task_count=max(len(tasks), plan.FIRST_TASKS if shared.opening else 1))
-        ended: set[str] = set()
+        may_be_cut = shared.opening and not shared.batching.is_serial
+        count = max(len(tasks), plan.FIRST_TASKS if may_be_cut else 1)
+        shared = replace(shared, task_count=count, signer=self.signer)
+        ended = {key for key, e in self.outcomes.items() if e.get("error") or self.catalogue.is_finished(e)}
         initial = total - sum(len(stretch.rows) for task in tasks for stretch in task.stretches)
 
         def numbered(tasks: list[Task]) -> list[Task]:
             """The tasks that may begin. While a store waits to be overwritten, they go one at a time."""
             held[:0] = tasks
-            if self._to_overwrite and held and not shared.opening:
+            if self._to_overwrite and held:
                 held[:1] = plan.with_first_batch_apart(held[0], shared.batching)
             tasks = held[: 1 if self._to_overwrite else None]
             del held[: len(tasks)]
@@ -167,7 +218,7 @@ class Job:
         with shown_progress(label, total, 0 if videos else initial, progress, videos) as report:
             try:
                 if tasks:
-                    code, first = (self.func, self.setup), numbered(tasks)
+                    code, first = self._code, numbered(tasks)
                     run_tasks(
                         Call(shared.call_id, code, run_task, for_tasks, first, report, receive, bool(videos))
                     )
@@ -175,7 +226,7 @@ class Job:
                     self._take_over()
             finally:
                 if self.store and tasks:
-                    left = terms.code_of(self.func, self.setup, self.expression)
+                    left = terms.code_of(self._code, self.expressions)
                     terms.remember_code(self.store, self._recorded_code, left)
 
     def _list_videos(self) -> None:
@@ -190,7 +241,12 @@ class Job:
     def _keep(self, piece: Piece) -> None:
         self.catalogue.check(piece)
         self._take_over()
-        self.catalogue.add(self.store.save(piece) if self.store and not piece.name else piece)
+        if self.store and not piece.name:
+            has_state, piece = bool(piece.carry), self.store.save(piece)
+            earlier = self.catalogue.pieces_of(piece.notes[-1:]) if has_state else []
+            for other in [other for other in earlier if "carry" in other.notes[-1]][-1:]:
+                self.store.pieces.drop_carry(other.name)
+        self.catalogue.add(piece)
 
     def result(
         self, assemble: Assemble, attributes: Node, in_memory: Arrays
@@ -218,107 +274,14 @@ class Job:
             in_memory = in_memory | {"status": added["status"].rows(0, added["status"].shape[0])}
         dataset = stored_dataset.of_store(store, in_memory, forced)
         with contextlib.suppress(OSError):  # a worker of an interrupted call may be writing a piece
-            joining.tidy(store, [*self.listings, *_spent_pieces(store, self.catalogue)])
+            joining.tidy(store, [*self.listings, *spent_pieces(store, self.catalogue)])
         return dataset, list(self.catalogue.table)
 
     def _next_join(self, store: ResultStore) -> Join | None:
-        """What brings the store nearer to having all that is finished."""
-        if not store.can_grow:
-            (entry,) = self.outcomes.values()
-            table = [entry | {"first": 0, "checksums": self.catalogue.checksums(entry)}]
-            return None if store.joins else Join(self.catalogue.pieces, table, {})
-        self.catalogue = catalogue = catalogue_of(store, self.catalogue.pieces)[0]
-        store.check_unchanged()
-        table = [
-            entry if entry.get("error") or catalogue.is_finished(entry) else _lost(entry)
-            for entry in catalogue.videos(list(self.outcomes.values()))
-        ]
-        kept = {
-            name: size
-            for name, size in store.record.get("sizes", {}).items()
-            if name in _growing(catalogue.schema)
-        }
-        stale = [
-            old["first"]
-            for old, new in zip(catalogue.table, table, strict=False)
-            if old["first"] != new["first"]
-        ]
-        if stale:
-            return _cut_back(store, catalogue, table, kept, min(stale))
-        added, first = [], kept.get("row", 0)
-        for at, entry in enumerate(table):
-            if entry["first"] is None and "id" in entry:
-                table[at] = entry | {"first": first, "checksums": catalogue.checksums(entry)}
-                added.append(entry)
-                first += entry["rows"]
-        return (
-            None
-            if store.joins and table == catalogue.table
-            else Join(catalogue.pieces_of(added), table, kept)
-        )
+        if store.can_grow:
+            self.catalogue = catalogue_of(store, self.catalogue.pieces)[0]
+        return next_join(store, self.catalogue, list(self.outcomes.values()))
 
 
 def new_call_id(name: str) -> str:
     return f"{name}-{uuid.uuid4().hex}"
-
-
-def catalogue_of(
-    store: ResultStore, known: Sequence[Piece] = (), *, verify: bool = True
-) -> tuple[Catalogue, dict[str, Node]]:
-    """What a store has, and the listings of the calls that are running or were stopped."""
-    listings = (
-        store.listings() if store.can_grow else {}
-    )  # first, so that a finished call's pieces are all seen
-    catalogue = Catalogue(store.videos(), schema_from_plain(store.record.get("schema", {})))
-    for piece in (
-        agreeing(store.saved_pieces(known, verify=verify)) if store.can_grow or not store.joins else ()
-    ):
-        with contextlib.suppress(ValueError):  # it ended an earlier call with an error
-            catalogue.check(piece)
-            catalogue.add(piece)
-    for listing in listings.values():
-        for listed in listing.get("videos", ()):
-            catalogue.add_listed(listed)
-    return catalogue, listings
-
-
-def _growing(schema: Schema | None) -> set[str]:
-    return {"row", *(f"{kind.group or name}_row" for name, kind in (schema or {}).items() if kind.ragged)}
-
-
-def _lost(entry: Entry) -> Entry:
-    error = "its saved rows went missing. Call again with resume=True."
-    return {"key": entry["key"], "name": entry["name"], "error": error, "first": None}
-
-
-def _cut_back(
-    store: ResultStore, catalogue: Catalogue, table: list[Entry], kept: dict[str, int], start: int
-) -> Join:
-    """End the arrays where a changed video begins, once the rows after it are saved as pieces again."""
-    ids = {entry.get("id") for entry in table}
-    for piece in stored_dataset.stored_pieces(store, list(catalogue.table), start):
-        for dimension in _growing(catalogue.schema) - {"row"}:
-            kept[dimension] -= piece.lengths[f"{dimension.removesuffix('_row')}_frame"]
-        if notes := [note | {"copied_at": store.joins} for note in piece.notes if note["id"] in ids]:
-            store.save(replace(piece, arrays={name: piece.load(name) for name in piece.lengths}, notes=notes))
-    table = [entry if (entry["first"] or 0) < start else entry | {"first": None} for entry in table]
-    return Join([], table, kept | {"row": start})
-
-
-def _spent_pieces(store: ResultStore, catalogue: Catalogue) -> list[str]:
-    """The names of the pieces whose videos are all in the arrays, in that version or in a later one."""
-    stored = [entry for entry in catalogue.table if entry["first"] is not None]
-    ids, by_key = {entry["id"] for entry in stored}, {entry["key"]: entry for entry in stored}
-
-    def is_spent(note: Entry) -> bool:
-        own = by_key.get(note["key"])
-        is_outdated = own is not None and (
-            own["generation"] >= note["generation"] or own["stamp"] == note["stamp"]
-        )
-        return (note["id"] in ids or is_outdated) and note.get("copied_at", -1) < store.joins
-
-    return (
-        [piece.name for piece in catalogue.pieces if all(map(is_spent, piece.notes))]
-        if store.can_grow
-        else []
-    )

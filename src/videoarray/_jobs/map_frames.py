@@ -16,6 +16,7 @@ from videoarray._model.identity import Identity, digest_of
 from videoarray._model.index import Ints
 from videoarray._model.options import StoreLike
 from videoarray._model.wording import frame_ranges, printable
+from videoarray._planning.sampling import clip_starts, file_edges, room_for
 from videoarray._planning.selecting import Frames, as_array, chosen_frames
 from videoarray._reading import policy
 from videoarray._reading.frame_reader import task_name
@@ -33,7 +34,10 @@ def map_frames(
     *,
     batch_size: int | None = None,
     setup: Callable[[], Any] | None = None,
+    carry: Callable[[], Any] | None = None,
+    warmup: int | None = None,
     frames: slice | ArrayLike | None = None,
+    clip: tuple[int, int] | None = None,
     overlap: tuple[int, int] = (0, 0),
     pad: bool = False,
     version: str | None = None,
@@ -51,19 +55,30 @@ def map_frames(
         ``func(batch)``, or ``func(batch, state)`` with `setup`. It returns one output (the variable
         ``result``) or a dict of them. An array has one row a frame. A list with one array a frame is ragged:
         it is stored on the dimension ``<name>_row``, with the coordinate ``<name>_frame``. The keys of a list
-        of dicts share one such dimension. Batches may be short, and come in any order and from several
-        threads. If it has a required keyword-only parameter ``frames``, ``times`` or ``source``, it gets the
-        number, the time or the file of each frame.
+        of dicts share one such dimension. Batches may be short, and without `carry` come in any order
+        and from several threads. If it has a required keyword-only parameter ``frames``, ``times`` or
+        ``source``, it gets the number, the time or the file of each frame, and one file for a clip.
     video : source, VideoArray or array
         The array from `imread` or `to_xarray`, or a selection or frame-by-frame result of one.
     store : str, Path or zarr Store, optional
         Where finished work is saved as it goes, as Zarr.
     batch_size : int, optional
-        The most frames in a batch, besides neighbours. By default 32, or more with a large `overlap`.
+        The most frames or clips in a batch, besides neighbours. By default 32 frames, or more with a large
+        `overlap`, or up to 8 clips.
     setup : callable, optional
-        Makes the state, once a worker process. All its threads share that.
+        Makes the state, such as a model, once a worker process. All its threads share that, in no order. For
+        what must pass from one frame to the next, use `carry`.
+    carry : callable, optional
+        Makes an object that `func` gets as the keyword ``carry``, and may change. Batches then come one at a
+        time and in order, and a resume goes on from the object's saved state.
+    warmup : int, optional
+        Your word that the last so many rows are enough to rebuild `carry`. Tasks then run side by side, each
+        with a new one, and begin that many rows early.
     frames : slice or list of int, optional
         Which rows of `video` to do, in the order that the result should have.
+    clip : (int, int), optional
+        Give `func` clips of this length and step, as ``(clips, length, ...)``. A row is then a clip, labelled
+        by its first frame, which `frames` chooses. By default clips lie end to end, each within one file.
     overlap : (int, int)
         How many neighbouring frames to put before and after each batch, repeated at the ends of `video`. They
         get no rows in the result: `func` may leave theirs out, or they are dropped.
@@ -87,8 +102,8 @@ def map_frames(
     """
     from videoarray._jobs.job import Job, new_call_id  # it imports xarray, which is slow
 
-    how, job = Batching.checked(batch_size, overlap), Job(func, setup, resume, overwrite)
-    job.check_arguments(store, version)
+    (job := Job(func, setup, carry, resume, overwrite)).check_arguments(store, version)
+    how = job.batching(batch_size, overlap, clip, warmup, pad)
     expression, rows, order = _chosen(resolved(expression_of(video)), frames, how)
     opened, how = expression.origin.video, how.fitted(len(expression), expression.row_bytes)
     own = labels(expression, rows)
@@ -96,12 +111,11 @@ def map_frames(
         opened.options.first_date if np.array_equal(own["times"], opened.times[own["frames"]]) else None
     )
     known = assembly.frame_coordinates(own["frames"][order], own["times"][order], first_date)
-    job.expression, job.outcomes[""] = expression, (entry := assembly.ONLY_VIDEO | {"rows": len(rows)})
+    job.expressions[""], job.outcomes[""] = expression, (entry := assembly.ONLY_VIDEO | {"rows": len(rows)})
+    attributes = {"source": opened.name} | opened.how_read
     if store is not None:
-        started: Node = {"function": "map_frames", "version": version}
-        started |= terms.of_frames(
-            func, expression, as_array(rows)[order], how.needed(as_array(rows)), how.overlap
-        )
+        started: Node = {"function": "map_frames", "version": version} | terms.of_batches(how)
+        started |= terms.of_frames(func, expression, as_array(rows)[order], how.needed(as_array(rows)))
         started["first date"] = first_date and list(first_date)
 
         def check(found: ResultStore, recorded: Node) -> Node:
@@ -117,17 +131,19 @@ def map_frames(
 
         identity = {"content_hash": opened.content_hash}
         record = {"job": started | terms.of_video(opened, Identity(**identity)), "identity": identity}
+        record["attributes"] = attributes
         inputs = [place for node in walk(expression) if isinstance(node, Read) for place in node.video.places]
         job.open(opened.places[0].beside(store, opened.options.storage_options), inputs, record, check)
     if not (job.store and job.store.joins):
         call_id = new_call_id(task_name("map_frames", opened.reader).partition("-")[0])
         shared = Shared(call_id, how, keywords_of(func), bool(pad), tuple(known), None, job.saves)
-        tasks = plan.tasks_of_frames(entry, expression, rows, job.catalogue.done(entry), how)
+        state = job.saved_state(entry, how)
+        tasks = plan.tasks_of_frames(entry, expression, rows, job.catalogue.done(entry), how, state)
         job.run(shared, tasks, printable(opened.short_name), len(rows), progress)
     in_memory = {name: column.rows(0, len(order)) for name, column in known.items()}
     result, _ = job.result(
         lambda catalogue, *_: assembly.of_frames(catalogue, entry, order, known),
-        {"source": opened.name},
+        attributes,
         in_memory,
     )
     if len(damaged := _check_status(expression, result["frame"].values, result["status"].values)):
@@ -136,13 +152,22 @@ def map_frames(
 
 
 def _chosen(expression: Expression, frames: Any, how: Batching) -> tuple[Expression, Frames, Ints]:
-    """The expression to run, its distinct rows in rising order, and the index that puts them as asked for."""
+    """The expression to run, the rows to do, and the index that puts them as asked for.
+
+    The rows are distinct and rise, unless a carry must see them as they were given.
+    """
     among: Frames = range(len(expression))
+    if how.clip and among:
+        edges = room_for(how.clip, file_edges(expression.frames, expression.origin.reader.starts))
+        frames = clip_starts(frames, how.clip, edges, len(among))
     # A plain selection is the same job as its video with ``frames=``, unless neighbours are asked for.
-    is_plain = expression.times is None and not any(how.overlap)
+    is_plain = expression.times is None and not any(how.overlap) and not how.clip
     if is_plain and isinstance(expression, Take) and isinstance(expression.operands[0], Read):
         among, expression = expression.rows, expression.operands[0]
-    rows, reorder = chosen_frames(slice(None) if frames is None else frames, among).in_file_order()
+    chosen = chosen_frames(slice(None) if frames is None else frames, among)
+    rows, reorder = chosen.in_file_order()
+    if how.carries and reorder is not None:
+        rows, reorder = as_array(rows)[reorder].reshape(-1), None
     order = np.arange(len(rows))
     return expression, rows, order if reorder is None else order[reorder]
 

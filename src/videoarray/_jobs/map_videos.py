@@ -1,47 +1,49 @@
 """`map_videos`: a job of many independent videos, whose result has their rows end to end."""
 
-import inspect
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from videoarray._array import VideoArray
 from videoarray._expressions.batching import Batching, keywords_of
-from videoarray._io import urls
-from videoarray._io.finding import Sources, find_videos
-from videoarray._io.place import Place
-from videoarray._io.zarr_stores import travels
-from videoarray._jobs import assembly, plan, terms
-from videoarray._jobs.assembly import Catalogue
-from videoarray._jobs.plan import Opening, Unopened
+from videoarray._expressions.nodes import Expression
+from videoarray._jobs import assembly, terms
+from videoarray._jobs.opening import Opening, first_tasks
+from videoarray._jobs.plan import Unopened
+from videoarray._jobs.sources import Listed, check_names, checked_options, listed_videos
 from videoarray._jobs.task import Shared
-from videoarray._model.identity import digest_of
-from videoarray._model.options import Options, StoreLike, check_options
+from videoarray._model.options import StoreLike, whole_number
+from videoarray._model.pieces import HOW_READ
 from videoarray._model.wording import frame_ranges, printable
 from videoarray._reading import policy
-from videoarray._runtime.limits import limit
 from videoarray._stores.results import ResultStore
 from videoarray._stores.zarr_files import Node
 
 if TYPE_CHECKING:
     import xarray
 
-TAKEN = ("source", "error", "finished", "video", "row", "row_video")
+    from videoarray._jobs.job import Job
+
+TAKEN = ("source", "error", "finished", "video", "row", "row_video", *HOW_READ)
 MOST_NAMED = 10
 
 
 def map_videos(
     func: Callable[..., Any],
-    sources: Sources,
+    sources: Any,
     store: StoreLike | None = None,
     *,
     fps: float | None = None,
+    count: int | None = None,
+    clip: tuple[int, int] | None = None,
+    overlap: tuple[int, int] = (0, 0),
     batch_size: int | None = None,
     setup: Callable[[], Any] | None = None,
+    carry: Callable[[], Any] | None = None,
+    warmup: int | None = None,
     pad: bool = False,
     version: str | None = None,
     resume: bool | Literal["force"] = False,
@@ -57,10 +59,19 @@ def map_videos(
     ----------
     func, store, batch_size, setup, pad, version, overwrite, progress
         As for `map_frames`.
-    sources : str, Path or list of them
-        A list, a glob or a folder.
+    overlap, carry, warmup
+        As for `map_frames`, within each video. Each has its own `carry`.
+    sources : str, Path, list or mapping
+        A folder or a glob, each of whose files is a video, or a list. An item of the list may also be any
+        ``video`` of `map_frames`, such as a `VideoArray` of segments, which is one recording. A mapping gives
+        each video a name, which becomes its ``source``; there a folder or a glob is one recording.
     fps : float, optional
         Take the frames on screen at 0, 1 / fps, ... seconds. By default, all.
+    count : int, optional
+        Instead of `fps`: take the middle frames of so many equal parts of each video.
+    clip : (int, int), optional
+        As for `map_frames`. `fps` chooses the clips' first frames, and `count` spreads so many clips from the
+        start to the end. A video that is shorter than one clip repeats its last frame.
     resume : bool or "force"
         Do only the videos that are new, changed, unfinished or were unreadable. The store keeps the others.
     **options
@@ -75,41 +86,43 @@ def map_videos(
     from videoarray._jobs.job import Job, new_call_id  # they import xarray, which is slow
     from videoarray._stores import stored_dataset
 
-    how, checked = Batching.checked(batch_size, (0, 0)), _checked(options, fps)
-    (job := Job(func, setup, resume, overwrite)).check_arguments(store, version)
-    places, fps, keywords = (
-        find_videos(sources, checked.storage_options),
-        fps and float(fps),
-        keywords_of(func),
-    )
-    keys = [_key_of(place) for place in places]
+    (job := Job(func, setup, carry, resume, overwrite)).check_arguments(store, version)
+    how, (fps, count) = job.batching(batch_size, overlap, clip, warmup, pad), _checked(fps, count)
+    checked, keywords = checked_options("map_videos", options), keywords_of(func)
+    check_names(listed := listed_videos(sources, checked, options))
+    keys, first = [video.key for video in listed], listed[0].places[0]
     for other in (checked.index, checked.frame_cache):  # a fault of its own would be blamed on each file
         if isinstance(other, str):
-            places[0].beside(other, checked.storage_options).connect()
+            first.beside(other, checked.storage_options).connect()
     if store is not None:
-        started: Node = {"function": "map_videos", "fps": fps, "version": version}
-        started["set of options"] = checked.pixels.terms | {"stream": checked.stream}
+        started: Node = {"function": "map_videos", "fps": fps, "count": count, "version": version}
+        started |= terms.of_batches(how) | {
+            "set of options": checked.pixels.terms | {"stream": checked.stream}
+        }
 
         def check(found: ResultStore, recorded: Node) -> Node:
             terms.check_terms(found, recorded, started)
             return {}
 
-        job.open(places[0].beside(store, checked.storage_options), places, {"job": started}, check)
-    videos = list(
-        _with_saved_work(dict(zip(keys, places, strict=True)), job.catalogue, "source" not in keywords)
-    )
-    job.outcomes = {video.key: {"key": video.key, "name": video.place.name} for video in videos}
+        job.expressions = {v.name: v.opened for v in listed if isinstance(v.opened, Expression)}
+        inputs = [place for video in listed for place in video.places]
+        job.open(first.beside(store, checked.storage_options), inputs, {"job": started}, check)
+    videos = list(_with_saved_work(dict(zip(keys, listed, strict=True)), job, how, "source" not in keywords))
     generation = 1 + int(max((entry["generation"] for entry in job.catalogue.latest.values()), default=0))
-    opening = Opening(checked, fps, generation, len(videos))
+    tasks, outcomes = first_tasks(
+        videos, opening := Opening(checked, fps, count, generation, len(videos)), how
+    )
+    job.outcomes = {video.key: {"key": video.key, "name": video.name} for video in listed}
+    job.outcomes |= {entry["key"]: entry for entry in outcomes}
     shared = Shared(new_call_id("map_videos"), how, keywords, bool(pad), TAKEN, opening, job.saves)
-    job.run(shared, plan.tasks_of_videos(videos), "Videos", len(videos), progress)
+    job.run(replace(shared, is_named=isinstance(sources, Mapping)), tasks, "Videos", len(videos), progress)
     whole, table = job.result(assembly.of_videos, {}, {})
     numbers = {entry["key"]: at for at, entry in enumerate(table)}
     errors = {key: job.outcomes[key].get("error") or table[numbers[key]].get("error", "") for key in keys}
     is_damaged = whole["status"].values != 0
     owners, frames = whole["row_video"].values[is_damaged], whole["frame"].values[is_damaged]
     damaged = {table[at]["key"] for at in np.unique(owners).tolist()}
-    for key in damaged.intersection(keys) if checked.errors == "raise" else ():
+    for key in damaged.intersection(v.key for v in listed if (v.options or checked).errors == "raise"):
         where = frame_ranges(frames[owners == numbers[key]])
         errors[key] = (
             errors[key] or f"{table[numbers[key]]['name']}: damage in {where}, of which rows are saved."
@@ -122,58 +135,44 @@ def map_videos(
             lambda key: key in damaged and not errors[key],
         ),
     ):
-        if names := [place.name for place, key in zip(places, keys, strict=True) if is_named(key)]:
+        if names := [video.name for video in listed if is_named(video.key)]:
             more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
             policy.warn(message.format(printable(", ".join(names[:MOST_NAMED])) + more))
     result = _selected(whole, [numbers[key] for key in keys], [errors[key] for key in keys])
     return stored_dataset.loaded_if_small(result)
 
 
-def _checked(options: dict[str, Any], fps: object) -> Options:
+def _checked(fps: Any, count: object) -> tuple[float | None, int | None]:
     if fps is not None and (
         isinstance(fps, bool) or not isinstance(fps, Real) or not 0 < float(fps) < math.inf
     ):
         raise ValueError(f"fps must be a number above 0, or None, not {fps!r}")
-    defaults = {name: own.default for name, own in inspect.signature(VideoArray).parameters.items()}
-    del defaults["source"]
-    if unknown := options.keys() - (defaults.keys() - {"timestamps"}):
-        raise TypeError(
-            f"map_videos takes no option {unknown.pop()!r}. It takes those of VideoArray, but for timestamps."
-        )
-    checked = check_options(**defaults | options)
-    if not isinstance(checked.frame_cache, bool | None):
-        raise ValueError("a frame cache holds one video: pass frame_cache=True, which gives each its own")
-    if (checked.pixels.height or 1) * (checked.pixels.width or 1) > limit("max-pixels"):
-        raise ValueError("frames of that height and width are over the limit videoarray.max-pixels")
-    return checked if travels(checked.index) else replace(checked, index=None)
+    if fps is not None and count is not None:
+        raise ValueError("fps and count exclude each other: take frames at a rate, or so many of each video")
+    return None if fps is None else float(fps), None if count is None else whole_number("count", count, 1)
 
 
-def _key_of(place: Place) -> str:
-    """A video's name, and what its URL's query adds to that."""
-    selectors = (
-        [] if place.local else [pair for link in place.url.split("::") for pair in urls.selectors(link)]
-    )
-    return place.name + (f"?{digest_of(selectors)[:16]}" if selectors else "")
-
-
-def _with_saved_work(places: dict[str, Place], saved: Catalogue, may_move: bool) -> Iterator[Unopened]:
+def _with_saved_work(
+    videos: dict[str, Listed], job: "Job", how: Batching, may_move: bool
+) -> Iterator[Unopened]:
     """Each video with what is saved of it. A new name may be a moved video's, if the two paths end alike."""
+    saved = job.catalogue
     known = saved.latest.keys() | {entry["key"] for entry in saved.table}
-    in_use = {saved.latest[key]["id"] for key in places if key in saved.latest}
+    in_use = {saved.latest[key]["id"] for key in videos if key in saved.latest}
     gone = [key for key, entry in saved.latest.items() if may_move and entry["id"] not in in_use]
     by_ending = {ending: key for key in gone for ending in _endings(key)}
-    pairs = [(end, key) for key in places if key not in known for end in _endings(key) if end in by_ending]
-    entries = {key: saved.latest.get(key) for key in places}
+    pairs = [(end, key) for key in videos if key not in known for end in _endings(key) if end in by_ending]
+    entries = {key: saved.latest.get(key) for key in videos}
     for ending, key in sorted(pairs, key=lambda pair: -len(pair[0])):
         if not entries[key] and (former := saved.latest[by_ending[ending]])["id"] not in in_use:
             entries[key] = former | {"stamp": [-1, "", ""]}  # so that its content is compared
             in_use.add(former["id"])
-    for key, place in places.items():
+    for key, video in videos.items():
         if entry := entries[key]:
-            own = {name: entry[name] for name in assembly.FIELDS}
-            yield Unopened(key, place, own, saved.done(entry), saved.checksums(entry))
+            own = {name: entry[name] for name in assembly.FIELDS if name in entry}
+            yield Unopened(video, own, saved.done(entry), saved.checksums(entry), job.saved_state(entry, how))
         else:
-            yield Unopened(key, place)
+            yield Unopened(video)
 
 
 def _endings(key: str) -> list[str]:

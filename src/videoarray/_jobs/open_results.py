@@ -34,7 +34,7 @@ def open_results(store: StoreLike, *, storage_options: Mapping[str, Any] | None 
 
 
 def _dataset_of(store: ResultStore) -> "xarray.Dataset":
-    from videoarray._jobs.job import catalogue_of  # they import xarray, which is slow
+    from videoarray._jobs.finishing import catalogue_of  # they import xarray, which is slow
     from videoarray._stores import stored_dataset
 
     is_idle = not store.can_grow or store.place.protocol in ("http", "https") or not store.listings()
@@ -47,7 +47,9 @@ def _dataset_of(store: ResultStore) -> "xarray.Dataset":
         columns = assembly.of_frames(
             catalogue, entry, slice(None), None, store.record["job"].get("first date")
         )
-        return stored_dataset.of_columns(columns, PARTIAL, may_be_lazy=True)
+        return stored_dataset.of_columns(
+            columns, store.record.get("attributes", {}) | PARTIAL, may_be_lazy=True
+        )
     for piece in stored_dataset.stored_pieces(store, list(catalogue.table)):
         catalogue.add(piece)
     listed = {video["key"]: video for listing in listings.values() for video in listing.get("videos", ())}

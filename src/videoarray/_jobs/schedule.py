@@ -19,20 +19,39 @@ import dask.threaded
 from dask.callbacks import Callback
 from dask.task_spec import Task
 
+from videoarray._jobs import hashing
+from videoarray._model.lazy import cached_property
 from videoarray._runtime import ctrl_c
 from videoarray._runtime.cluster import scheduler
 from videoarray._runtime.forking import after_fork
 from videoarray._runtime.limits import cores
 from videoarray._runtime.progress import progress_bar
 
-Code = tuple[Callable[..., Any], Callable[[], Any] | None] | bytes  # func and setup, perhaps pickled
-Model = Callable[..., Any]
+Code = tuple[Any, Any, Any] | bytes  # func, setup and carry, perhaps pickled
 Report = Callable[[int, int], None]  # a task's number, and how many of its rows are done
 
 POLL_SECONDS, DRAW_SECONDS, STOP_SECONDS = 0.02, 0.2, 10
 REMEMBERED_CALLS = 64  # a task may start just after its call was stopped, and must find that out
 INLINE_CODE_BYTES = 2**16
 ROUND_TASKS_A_CORE = 32
+
+
+class Model:
+    """The user's code in one process, with what `setup` has made there."""
+
+    def __init__(self, code: Code) -> None:
+        self._code = self._func, setup, self.make_carry = (
+            cloudpickle.loads(code) if isinstance(code, bytes) else code
+        )
+        self._made = [setup()] if setup else []
+
+    def __call__(self, batch: Any, **keywords: Any) -> Any:
+        return self._func(batch, *self._made, **keywords)
+
+    @cached_property
+    def definitions(self) -> dict[str, Any]:
+        """What a saved carry refers to by name."""
+        return hashing.definitions(*self._code) | dict(zip(["what setup makes"], self._made, strict=False))
 
 
 class Call(NamedTuple):
@@ -167,9 +186,7 @@ class CallState:
         """`func` with its state, made on first use. None once the call is stopped."""
         with self._setting_up:
             if self._model is None and not self.stopped.is_set():
-                func, setup = cloudpickle.loads(code) if isinstance(code, bytes) else code
-                made = [setup()] if setup else []
-                self._model = lambda batch, **labels: func(batch, *made, **labels)
+                self._model = Model(code)
             if self.stopped.is_set():
                 self._model = None
             return self._model

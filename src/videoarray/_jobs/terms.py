@@ -4,13 +4,13 @@ import contextlib
 import hashlib
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from videoarray._array import VideoArray
-from videoarray._expressions.batching import keywords_of
+from videoarray._expressions.batching import Batching, keywords_of
 from videoarray._expressions.nodes import Array, Constant, Expression, Operation, Read, Take, Window, walk
 from videoarray._expressions.parts import needed_rows
 from videoarray._frame_source import expression_of
@@ -26,6 +26,7 @@ from videoarray._stores.zarr_files import Node
 
 Hashes = dict[str, str]
 SELECTION = "selection of frames"
+IN_VIDEO = " in the video "
 MOST_NAMED = 8
 
 # By a store's claim and recorded code, the hashes at the end of this process's last call. What `func` itself
@@ -33,13 +34,23 @@ MOST_NAMED = 8
 _left_by_func: dict[str, Hashes] = {}
 
 
-def code_of(func: object, setup: object, expression: Expression | None) -> Hashes:
-    hasher = Hasher(_of_video)
-    hasher.add("func", func)
-    hasher.add("setup", setup)
-    if expression:
-        _add_functions(hasher, expression)
-    return hasher.hashes()
+def code_of(code: Sequence[object], expressions: Mapping[str, Expression]) -> Hashes:
+    """The hashes of func, setup and carry, and of the functions in the videos, which are given by name."""
+    hasher, of_videos = Hasher(_of_video), {}
+    for name, value in zip(("func", "setup", "carry"), code, strict=True):
+        hasher.add(name, value)
+    for name, expression in expressions.items():
+        _add_functions(own := Hasher(_of_video) if name else hasher, expression)
+        of_videos |= {f"{key}{IN_VIDEO}{name}": value for key, value in own.hashes().items() if name}
+    return hasher.hashes() | of_videos
+
+
+def with_other_videos(before: Hashes, now: Hashes) -> tuple[Hashes, Hashes]:
+    """Each with the hashes of the videos that only the other has, since videos may come and go."""
+    return tuple(  # type: ignore[return-value]
+        {name: value for name, value in other.items() if IN_VIDEO in name} | own
+        for own, other in ((before, now), (now, before))
+    )
 
 
 def _add_functions(hasher: Hasher, expression: Expression) -> None:
@@ -116,12 +127,20 @@ def _rows_hash(node: Array, rows: Frames) -> str:
     return digest_of(values.hexdigest(), masks.hexdigest())
 
 
-def of_frames(
-    func: Callable[..., Any], expression: Expression, rows: Ints, needed: Frames, overlap: tuple[int, int]
-) -> Node:
+def of_batches(how: Batching) -> Node:
+    clip = how.clip and list(how.clip)
+    return {"overlap": list(how.overlap), "clip": clip, "use of carry": how.carries, "warmup": how.warmup}
+
+
+def of_expression(expression: Expression, rows: Frames | None = None) -> str:
+    """A hash of how some rising rows, or all, are made from their videos."""
+    return _by_value(expression, range(len(expression)) if rows is None else rows, reads_packets=True)
+
+
+def of_frames(func: Callable[..., Any], expression: Expression, rows: Ints, needed: Frames) -> Node:
     """The terms of `map_frames` that say which rows are done. The `needed` ones include the neighbours."""
     video = expression.origin.video
-    made = [] if isinstance(expression, Read) else [_by_value(expression, needed, reads_packets=True)]
+    made = [] if isinstance(expression, Read) else [of_expression(expression, needed)]
     functions = [func, *(node.func for node in walk(expression) if isinstance(node, Window))]
     is_told = any("source" in keywords_of(function) for function in functions)
     reads = (node for node in walk(expression) if isinstance(node, Read))
@@ -129,7 +148,6 @@ def of_frames(
         "set of options": {**video.options.pixels.terms, "stream": video.indexes[0].header.stream_position},
         "set of timestamps": digest_of(video.times.astype("<f8").tobytes()),
         SELECTION: digest_of(rows.astype("<i8").tobytes(), *made),
-        "overlap": list(overlap),
         **(
             {"path": digest_of(sorted({p.name for read in reads for p in read.video.places}))}
             if is_told
@@ -176,9 +194,9 @@ def check_terms(store: ResultStore, started: Node, terms: Node) -> None:
         raise refusal(store, differing[0])
 
 
-def changed_code(store: ResultStore, before: Hashes, now: Hashes) -> list[str]:
+def changed_code(store: ResultStore, recorded: Hashes, before: Hashes, now: Hashes) -> list[str]:
     """The names of what differs. Those that only one side has are left out if others explain them."""
-    left = _left_by_func.get(digest_of(store.claim, before), before)
+    left = before | _left_by_func.get(digest_of(store.claim, recorded), {})
     names = [name for name in now | before if now.get(name) not in (before.get(name), left.get(name))]
     return [name for name in names if name in before and name in now] or names
 
@@ -209,7 +227,7 @@ def refusal(store: ResultStore, term: str) -> ValueError:
         remedy = f"A processed array must also have the same operations and operands. {remedy}"
     elif term == "path":
         remedy = f"It counts because the function takes source. {remedy}"
-    elif term in ("version", "fps", "function"):
+    elif term in ("version", "fps", "function", "count", "clip", "warmup", "overlap"):
         remedy = f"That was {store.record['job'][term]!r}. {remedy}"
     return ValueError(
         f"cannot resume {store.place}: it was started with another {term}. {remedy} The saved work is "

@@ -15,6 +15,17 @@ Entry = dict[str, Any]  # what a store records of one version of one video: see 
 TEXT = "string"  # Zarr's name for the dtype of strings
 # What every piece has for each row: a rising key, and the frame's status, number and time.
 OWN_ARRAYS = {"frame": "int64", "status": "uint8", "_number": "int64", "_time": "float64"}
+CARRY = "_carry"  # the array of a piece that holds a saved state
+# What a result records of how a video's pixels were read, each with its value for a video that was not.
+HOW_READ = {
+    "read_format": "",
+    "read_height": 0,
+    "read_width": 0,
+    "read_fit": "",
+    "read_rotate": 0,
+    "source_height": 0,
+    "source_width": 0,
+}
 
 
 def numpy_dtype(dtype: str) -> np.dtype[Any]:
@@ -65,13 +76,16 @@ class Piece:
     notes: list[Entry] = field(default_factory=list, repr=False)  # one for each stretch of a video in it
     inline: dict[str, str] = field(default_factory=dict, repr=False)  # small saved chunks, in Base64
     reader: Callable[["Piece", str], NDArray[Any]] | None = field(default=None, repr=False)
+    carry: bytes = field(default=b"", repr=False)  # the signed state after its last row, until it is saved
 
     def load(self, name: str) -> NDArray[Any]:
         """One of its arrays, from memory or from its store."""
         return self.reader(self, name) if self.reader and name not in self.arrays else self.arrays[name]
 
     def kind_of(self, name: str) -> Kind:
-        return self.schema.get(name) or Kind(False, (), OWN_ARRAYS.get(name, "int64"))
+        return self.schema.get(name) or Kind(
+            False, (), OWN_ARRAYS.get(name, "uint8" if name == CARRY else "int64")
+        )
 
 
 class Column(NamedTuple):

@@ -15,7 +15,8 @@ import numpy as np
 from videoarray._model.index import Ints
 from videoarray._model.options import whole_number
 from videoarray._planning.runs import split
-from videoarray._planning.selecting import Frames, as_array, chosen_frames, picked
+from videoarray._planning.sampling import check_clip, clip_offsets, clip_starts, file_edges
+from videoarray._planning.selecting import Frames, as_array, picked
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,7 @@ class EpochOptions:
     @property
     def offsets(self) -> Ints:
         """The rows of an item, counted from its first."""
-        length, step = self.clip or (1, 1)
-        return np.arange(length) * step
+        return clip_offsets(self.clip)
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,14 +75,6 @@ class Epoch:
         return [items[start:stop] for start, stop in pairwise(self.edges.tolist())]
 
 
-def check_clip(clip: object) -> tuple[int, int] | None:
-    if clip is None:
-        return None
-    if not isinstance(clip, Sequence) or len(clip) != 2:
-        raise ValueError(f"clip must be a pair (length, step) or None, not {clip!r}")
-    return whole_number("a clip's length", clip[0], 1), whole_number("a clip's step", clip[1], 1)
-
-
 def _check_shard(shard: object) -> tuple[int, int]:
     if not isinstance(shard, Sequence) or len(shard) != 2:
         raise ValueError(f"shard must be a pair (i, n), not {shard!r}")
@@ -105,7 +97,7 @@ def plan(
 
     `reach` is how many frames before and after its own go into a row.
     """
-    items = _items(options, _segment_edges(frames, segment_starts))
+    items = clip_starts(options.frames, options.clip, file_edges(frames, segment_starts))
     number, count = options.shard
     share = slice(number * len(items) // count, (number + 1) * len(items) // count)
     edges = _batch_edges(share.stop - share.start, -(-len(items) // count), options.size)
@@ -127,37 +119,6 @@ def fully_shuffled(epoch: Epoch, seed: Any) -> Epoch:
     """The same items in any order, for frames that cost no more at random."""
     items = np.random.default_rng(seed).permutation(np.sort(epoch.items))
     return replace(epoch, items=items, visits=epoch.edges, order=None, slots=None)
-
-
-def _segment_edges(frames: Frames, starts: Ints) -> Ints:
-    """Where the rows pass from one file to another: 0, the cuts, and the length."""
-    if len(starts) == 1:
-        return np.array([0, len(frames)])
-    cuts = np.flatnonzero(np.diff(starts.searchsorted(as_array(frames), "right"))) + 1
-    return np.array([0, *cuts, len(frames)])
-
-
-def _items(options: EpochOptions, segment_edges: Ints) -> Ints:
-    """The first row of each item. A clip stays within one file, and none that was named is left out."""
-    given, (length, step) = options.frames, options.clip or (1, 1)
-    if given is None:
-        items = np.concatenate([np.arange(a, b, length * step) for a, b in pairwise(segment_edges)])
-    else:
-        items = as_array(chosen_frames(given, range(segment_edges[-1])).frames)  # type: ignore[arg-type]
-    ends = segment_edges[segment_edges.searchsorted(items, "right")]
-    fits = items + options.offsets[-1] < ends
-    named = ~fits
-    if fits.any() and (given is None or (isinstance(given, slice) and given.stop is None)):
-        named = named[: 0 if given is None or given.start is None else 1]  # such a slice names only its start
-    if named.any():
-        first, end = items[named.argmax()], ends[named.argmax()]
-        raise ValueError(
-            f"the clip at frame {first} needs frames up to {first + options.offsets[-1]}, but its file "
-            f"ends at {end - 1}. Choose earlier frames or a shorter clip. With a slice that has no stop, "
-            "such as frames=slice(0, None, 8), the clips that don't fit are left out."
-        )
-    fitting: Ints = items[fits]
-    return fitting
 
 
 def _batch_edges(count: int, most: int, size: int) -> Ints:

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
+from typing import Any
 
 import av
 import numpy as np
@@ -21,7 +22,8 @@ from videoarray._model.identity import Identity, digest_of, token_of, version_of
 from videoarray._model.index import Header, Ints
 from videoarray._model.lazy import cached_property
 from videoarray._model.options import Options
-from videoarray._pixels.convert import rotation_degrees
+from videoarray._model.pieces import HOW_READ
+from videoarray._pixels.convert import Converter, rotation_degrees
 from videoarray._planning.chunks import Chunks, chunk_boundaries
 from videoarray._reading import packet_checksums, recovery
 from videoarray._reading.caching import open_cache
@@ -120,7 +122,16 @@ class Video:
 
     @property
     def name(self) -> str:
-        return str(self.places[0]) + (f" and {len(self.places) - 1} more" if len(self.places) > 1 else "")
+        return name_of(list(map(str, self.places)))
+
+    @property
+    def how_read(self) -> dict[str, Any]:
+        """The pixel options and the size before scaling, as results record them."""
+        pixels, header = self.options.pixels, self.indexes[0].header
+        whole = Converter.plan(header, replace(pixels, height=None, width=None, fit="stretch"), self.name)
+        format = pixels.format or ("luma" if whole.plane_only else "rgb24")
+        values = format, *self.shape[1:3], pixels.fit, int(pixels.rotate), *whole.shape[:2]
+        return dict(zip(HOW_READ, values, strict=True))
 
     @property
     def short_name(self) -> str:
@@ -210,6 +221,10 @@ class Video:
                     f"{place}: its levels are {own_levels}, but those of {self.places[0]} are {levels[0]}. "
                     "Leave it out, or pass format='gray16' to put them on one scale."
                 )
+
+
+def name_of(files: Sequence[str]) -> str:
+    return files[0] + (f" and {len(files) - 1} more" if len(files) > 1 else "")
 
 
 def _levels(header: Header) -> str:

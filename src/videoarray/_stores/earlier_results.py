@@ -13,11 +13,18 @@ from videoarray._model.pieces import Entry, Piece
 from videoarray._stores.zarr_files import Node
 
 PIECES = "_pieces"  # the folder in which `map_videos` kept its pieces for good
+LATER_TERMS = {
+    "function": "map_frames",
+    "overlap": [0, 0],
+    "clip": None,
+    "count": None,
+    "use of carry": False,
+}
 
 
 def record(found: Node) -> Node:
     """The root's record. `started_in` remembers the format."""
-    format, job = found["format_version"], {"function": "map_frames"} | found["job"]
+    format, job = found["format_version"], LATER_TERMS | found["job"]
     job.pop("batch_size", None)
     identity = {"version" if format == 1 else "content_hash": job.pop("video")} if "video" in job else {}
     counts = {"joins": int(found["complete"]), "rewrites": 0}

@@ -1,4 +1,4 @@
-"""The pieces of a job in its store. Each is a group with a name of its own, and never changes."""
+"""The pieces of a job in its store. Each is a group with a name of its own, whose rows never change."""
 
 import base64
 import contextlib
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from videoarray._io import files
 from videoarray._io.place import Place
-from videoarray._model.pieces import OWN_ARRAYS, Piece, schema_from_plain
+from videoarray._model.pieces import CARRY, OWN_ARRAYS, Piece, schema_from_plain
 from videoarray._runtime.look_ahead import map_in_order
 from videoarray._stores import earlier_results, zarr_files
 
@@ -47,13 +47,29 @@ class SavedPieces:
                     values.shape, dtype, dimensions, zarr_files.separator_for(place)
                 )
                 zarr_files.write_array(place / key, members[key], [values])
+        if piece.carry:
+            node = zarr_files.array_node(
+                [len(piece.carry)], "uint8", [CARRY], zarr_files.separator_for(place)
+            )
+            zarr_files.write_array(place / CARRY, node, [np.frombuffer(piece.carry, np.uint8)])
         record = {"schema": piece.schema, "lengths": piece.lengths, "videos": piece.notes, "inline": inline}
         record |= {"rows": {key: values.tolist() for key, values in own.items()}}
         text = json.dumps(record)
         zarr_files.write_node(
             place, zarr_files.group_node({"videoarray": text, "checksum": _checksum(text)}, members)
         )
-        return replace(piece, arrays=own, name=name, inline=inline, reader=self._load)
+        return replace(piece, arrays=own, name=name, inline=inline, reader=self._load, carry=b"")
+
+    def carry(self, piece: Piece) -> bytes:
+        """The signed state that was saved with a piece, or nothing if it is gone."""
+        with contextlib.suppress(zarr_files.GarbledError):
+            return self._load(replace(piece, lengths={CARRY: piece.notes[-1]["carry"]}), CARRY).tobytes()
+        return b""
+
+    def drop_carry(self, name: str) -> None:
+        """Delete a piece's state, once a later piece has one."""
+        with contextlib.suppress(OSError, ValueError, NotImplementedError):  # it only takes room
+            files.remove(self.folder / name / CARRY)
 
     def names(self) -> list[tuple[int, int, str]]:
         """The start, stop and name of each piece."""

@@ -111,13 +111,13 @@ def stored_pieces(store: ResultStore, videos: list[Entry], start: int = 0) -> It
     firsts = np.array([entry["first"] or 0 for entry in videos])
 
     def order(video: str, frame: str) -> Ints:
-        """A number that rises from row to row. The rows of a repeated frame have the same."""
+        """A number for each row's video and frame."""
         numbers: Ints = firsts[arrays[video].rows(0, None)] * 2**32 + arrays[frame].rows(0, None)
         return numbers
 
     groups = {name: kind.group or name for name, kind in schema.items() if kind.ragged}
     rows = order("row_video", "frame")
-    keys = {group: rows.searchsorted(order(f"{group}_video", f"{group}_frame")) for group in groups.values()}
+    keys = {group: _owners(rows, order(f"{group}_video", f"{group}_frame")) for group in groups.values()}
     all_bytes = sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays.values())
     size, edges = max(1, BLOCK_BYTES * length // all_bytes), [entry["first"] for entry in stored]
     for first in range(start, length, size):
@@ -143,6 +143,16 @@ def stored_pieces(store: ResultStore, videos: list[Entry], start: int = 0) -> It
             name: len(a) for name, a in own.items()
         }
         yield Piece(first, stop, schema, lengths, own, notes=notes, reader=read)
+
+
+def _owners(rows: Ints, items: Ints) -> Ints:
+    """For each item of a ragged output, the next of the `rows` that has its number."""
+    if (np.diff(rows) >= 0).all():
+        return rows.searchsorted(items)
+    owners, numbers, at = np.empty(len(items), np.int64), rows.tolist(), 0
+    for place, number in enumerate(items.tolist()):
+        owners[place] = at = numbers.index(number, at)
+    return owners
 
 
 def _dataset(variables: Variables, attributes: Node) -> xarray.Dataset:

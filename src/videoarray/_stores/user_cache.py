@@ -1,8 +1,9 @@
-"""The user's cache folder: saved indexes, frame caches, and the limit on their size."""
+"""The user's cache folder: saved indexes, frame caches, the limit on their size, and a key."""
 
 import contextlib
 import os
 import re
+import secrets
 import threading
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from videoarray._stores import zarr_files
 
 KINDS = ("frames", "indexes")
 FREE_SPACE = "room"  # the limit, and how much of it no process has taken yet
+KEY_BYTES = 32
 SHARE_BYTES = 2**26  # the most that a process takes at a time
 _FRAME = re.compile(r"\.zarr[/\\]frames[/\\](c[.\d]+|\.\w+\.partial)$")
 
@@ -42,6 +44,18 @@ def folder() -> Place:
 def check_private() -> None:
     """Raise OSError if the folder is open to others and cannot be closed, as when it is another user's."""
     _make_private(folder().url)
+
+
+def secret() -> bytes:
+    """This user's key for signing, made on first use. Raises OSError if it cannot be kept from others."""
+    check_private()
+    if (key := files.get(place := folder() / "key")) is None:
+        files.create(place, secrets.token_bytes(KEY_BYTES))
+        os.chmod(place.url, 0o600)
+        key = files.get(place)
+    if not key or len(key) != KEY_BYTES or (os.name == "posix" and os.lstat(place.url).st_uid != os.getuid()):
+        raise PermissionError(f"{place} is not a key of this user's. Delete it.")
+    return key
 
 
 def _make_private(path: str) -> None:

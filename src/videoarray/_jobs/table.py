@@ -1,0 +1,93 @@
+"""`to_table`: a job's result as one tidy table."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from videoarray._jobs.open_results import open_results
+from videoarray._model.options import StoreLike
+
+if TYPE_CHECKING:
+    import pandas
+    import xarray
+
+MOST_COLUMNS = 32  # of one output
+LABELS = ("frame", "time", "datetime", "status")
+
+
+def to_table(results: "xarray.Dataset | StoreLike", rows: str | None = None) -> "pandas.DataFrame":
+    """The result of `map_frames` or `map_videos` as a tidy table, for pandas, trackpy or Parquet.
+
+    Parameters
+    ----------
+    results : xarray.Dataset, or the store of one
+    rows : str, optional
+        The name of an output that is a list, such as detections, to get a row for each of its items. By
+        default there is a row for each frame or clip.
+
+    Returns
+    -------
+    pandas.DataFrame
+        With ``source``, ``frame``, ``time`` and ``status``, and the outputs. One with up to 32 values a row
+        gets a column for each, ``<name>_0``, ``<name>_1``, ..., or ``<name>_<label>`` where it has labels.
+        Larger ones, such as images, are left out. The keys and labels of `rows`, and the labels of a lone
+        ``result``, are the names of their columns as they are.
+    """
+    import pandas
+    import xarray
+
+    dataset = results if isinstance(results, xarray.Dataset) else open_results(results)
+    if not {"frame", "time", "status"} <= dataset.variables.keys() or dataset["frame"].ndim != 1:
+        raise ValueError("results must be what map_frames or map_videos gives, with frame, time and status")
+    dimension, frames = dataset["frame"].dims[0], dataset["frame"].values
+    if "row_video" in dataset.variables:
+        videos, names = dataset["row_video"].values, dataset["source"].values
+        if names.ndim != 1 or videos.max(initial=-1) >= len(names):
+            raise ValueError("row_video counts videos that were left out. Select from the table instead.")
+    else:
+        videos, names = np.zeros(len(frames), np.int64), np.array([dataset.attrs.get("source", "")], object)
+    columns = {"source": names[videos]} | {name: dataset[name].values for name in LABELS if name in dataset}
+    columns |= _outputs(dataset, dimension, "result", columns)
+    if rows is not None:
+        places, kept = _frames_of(dataset, rows, videos * 2**32 + frames)
+        columns = {name: values[places] for name, values in columns.items()}
+        own = _outputs(dataset, f"{rows}_row", rows, columns)
+        columns |= {name: values[kept] for name, values in own.items()}
+    return pandas.DataFrame(columns)
+
+
+def _frames_of(dataset: "xarray.Dataset", rows: str, keys: Any) -> tuple[Any, Any]:
+    """Of a list's items whose frames are in the dataset: the row of each one's frame, and which they are."""
+    lists = [name.removesuffix("_row") for name in map(str, dataset.dims) if name.endswith("_row")]
+    if rows not in lists:
+        allowed = (
+            f"one of {', '.join(map(repr, lists))}, or None" if lists else "None, since no output is a list"
+        )
+        raise ValueError(f"rows must be {allowed}, not {rows!r}")
+    own = dataset[f"{rows}_frame"].values + np.asarray(dataset.get(f"{rows}_video", 0), np.int64) * 2**32
+    known, firsts = np.unique(keys, return_index=True)
+    kept = np.isin(own, known)
+    return firsts[known.searchsorted(own[kept])], kept
+
+
+def _outputs(dataset: "xarray.Dataset", dimension: Any, bare: str, taken: dict[str, Any]) -> dict[str, Any]:
+    """The columns of the outputs along one dimension. The name `bare` is left out where labels follow it."""
+    found: dict[str, Any] = {}
+    outputs = {str(name): own for name, own in dataset.data_vars.items() if own.dims[:1] == (dimension,)}
+    for name, output in outputs.items():
+        if name in LABELS or math.prod(output.shape[1:]) > MOST_COLUMNS:
+            continue
+        axes = [output[axis].values for axis in output.dims[1:]]
+        has_words = any(labels.dtype.kind in "OUT" for labels in axes[:1])
+        is_key = dimension == f"{bare}_row" and name.startswith(f"{bare}_")
+        values = output.values
+        for at in np.ndindex(*output.shape[1:]):
+            column = "_".join([name, *(str(labels[place]) for labels, place in zip(axes, at, strict=True))])
+            short = column.removeprefix(f"{bare}_") if is_key or (name == bare and has_words) else column
+            others = {*taken, *found, *(outputs.keys() - {name})}
+            column = short if short not in others else column if column != short else f"{bare}_{column}"
+            while column in others:
+                column += "_"
+            found[column] = values[(slice(None), *at)]
+    return found
