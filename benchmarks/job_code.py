@@ -5,6 +5,8 @@ it did, and some of its pictures by frame number, or its "result".
 """
 
 import importlib
+import multiprocessing
+import os
 import tempfile
 import time
 import urllib.request
@@ -142,6 +144,66 @@ def many_clips(name, threads, sources):
         with ThreadPoolExecutor(threads) as pool:
             rows = np.concatenate(list(pool.map(work, sources)))
     return len(sources), {"result": rows}
+
+
+class PeerClips:
+    """The dataset that a peer's user writes. It has the starts of videoarray's, so that results compare."""
+
+    def __init__(self, name, threads, sources):
+        self.name, self.threads, self.sources, self.epoch = (
+            name,
+            threads,
+            sources,
+            multiprocessing.RawValue("i"),
+        )
+
+    def set_epoch(self, epoch):
+        self.epoch.value = epoch
+
+    def __len__(self):
+        return len(self.sources)
+
+    def __getitem__(self, at):
+        video = Peer(self.name, self.sources[at], self.threads, scaled=True)
+        start = np.random.default_rng([0, self.epoch.value, at]).integers(max(1, len(video) - 60))
+        return {"pixels": video.many(np.minimum(start + 4 * np.arange(16), len(video) - 1).tolist())}
+
+
+def first_epoch(name, threads, sources, epochs=1):
+    """A DataLoader with a persistent worker a core. The last epoch is timed."""
+    from torch.utils.data import DataLoader
+
+    start, sources = time.perf_counter(), sources[:200]
+    if name == "videoarray":
+        dataset = library(name).Clips(sources, (16, 4), height=SIDE, width=SIDE)
+    else:
+        dataset = PeerClips(name, threads, sources)
+    loader = DataLoader(dataset, 4, num_workers=os.cpu_count(), persistent_workers=True)
+    for epoch in range(epochs):
+        start = time.perf_counter() if epoch else start
+        dataset.set_epoch(epoch)
+        rows = np.concatenate([_embed(batch["pixels"].numpy()[:, -1]) for batch in loader])
+    return len(sources), {"result": rows}, time.perf_counter() - start
+
+
+def later_epoch(name, threads, sources):
+    return first_epoch(name, threads, sources, 2)
+
+
+def random_frames(name, threads, path, count=1):
+    video = opened(name, path, threads)
+    start = time.perf_counter()
+    for first in (firsts := np.random.default_rng(0).integers(len(video) - count, size=400).tolist()):
+        numbers = list(range(first, first + count))
+        if count == 1:
+            picture = video[first]
+        else:
+            picture = (video[numbers] if name == "videoarray" else video.many(numbers))[-1]
+    return len(firsts), {numbers[-1]: picture}, time.perf_counter() - start
+
+
+def random_windows(name, threads, path):
+    return random_frames(name, threads, path, 3)
 
 
 def sampled_on_a_cluster(name, threads, sources):

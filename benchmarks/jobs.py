@@ -47,7 +47,11 @@ ROWS = {
     "clips": Row(
         "Shuffled clips of 16 at step 4, a clip", "shuffled_clips", "ten minutes", 2.5, peers(CORES)
     ),
-    "local": Row("500 clips at 1 fps, local, a clip", "many_clips", "clips", 1, peers(CORES)),
+    "epoch": Row("A clip of 16 at step 4 from each of 200 files", "first_epoch", "clips", 1.5, peers(1)),
+    "later-epoch": Row("The same in a later epoch", "later_epoch", "clips", 1.5, peers(1)),
+    "robot": Row("A random frame of AV1 with GOPs of 2", "random_frames", "robot", 1.1, peers(0, 1)[:2]),
+    "robot-window": Row("A random window of three", "random_windows", "robot", 1.1, peers(0, 1)[:2]),
+    "local": Row("500 clips at 1 fps, local, a clip", "many_clips", "clips", 1.2, peers(CORES)),
     "http": Row("The same over HTTP with 30 ms of latency", "many_clips", "urls", 1.5, peers(CORES)[::2]),
     "http-threads": Row(
         "The same, with four threads a core for peers", "many_clips", "urls", None, peers(4 * CORES)[::2]
@@ -104,7 +108,6 @@ def inside():
     if job != "first_frame":
         for module in job_code.MODULES[name]:
             importlib.import_module(module)
-        np.empty(2**25 - 2**16, np.uint8)  # see stopwatch.py
         start = time.perf_counter()
     count, pictures, *own = getattr(job_code, job)(name, threads, given)
     seconds = own[0] if own else time.perf_counter() - start
@@ -144,6 +147,7 @@ def input_for(row, video):
                 ],
             )
     else:
+        video = videos.made("robot") if row.input == "robot" else video
         video = videos.resized(video, lengths[row.input]) if row.input in lengths else video
         yield video, str(video.path)
 

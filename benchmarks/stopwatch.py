@@ -43,8 +43,6 @@ class Timing:
 def measure(job: Job) -> Timing:
     if job.work.workers and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: job.work.workers])
-    # Until glibc has seen a large block freed it may map each frame afresh, which slows a peer by chance.
-    np.empty(2**25 - 2**16, np.uint8)
     spans, frames, pictures = {"cold": _cold, "open": _opening}.get(job.work.method, _reading)(job)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return Timing(spans, frames, peak, {number: fingerprint(found) for number, found in pictures.items()})

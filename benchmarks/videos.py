@@ -37,6 +37,7 @@ KINDS = {
     "10bit": Recipe("mp4", "libx265", 1920, 1080, 240, 120, _X265, "yuv420p10le"),
     "vp9": Recipe("webm", "libvpx-vp9", 1280, 720, 480, 120, {"deadline": "realtime", "cpu-used": "8"}),
     "av1": Recipe("mp4", "libsvtav1", 1280, 720, 480, 120, {"preset": "10"}),
+    "robot": Recipe("mp4", "libsvtav1", 640, 480, 600, 2, {"preset": "10", "crf": "30"}),
     "mjpeg": Recipe("avi", "mjpeg", 1280, 720, 240, 1, {"b": "40M"}, "yuvj420p"),
     "ffv1": Recipe("mkv", "ffv1", 640, 480, 240, 1, {"level": "3"}),
     "camera": Recipe("mp4", "libx264", 1920, 1080, 180, 15, {**_X264, "b": "24M", "bf": "0"}),

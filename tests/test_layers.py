@@ -56,6 +56,7 @@ def test_imports_run_one_way():
 def test_nothing_is_public_by_accident():
     names = {
         "apply",
+        "Clips",
         "imread",
         "imwrite",
         "show",

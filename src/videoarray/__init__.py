@@ -2,6 +2,7 @@
 
 from videoarray._array import VideoArray, imread
 from videoarray._jobs.apply import apply
+from videoarray._jobs.clips import Clips
 from videoarray._jobs.map_frames import map_frames
 from videoarray._jobs.map_videos import map_videos
 from videoarray._jobs.open_results import open_results
@@ -15,6 +16,7 @@ from videoarray._writing.imwrite import imwrite
 __version__ = "0.2.0"
 
 __all__ = [
+    "Clips",
     "DecodeError",
     "DecodeWarning",
     "Info",

@@ -281,7 +281,8 @@ class VideoArray:
         shuffle: bool = False,
         seed: int | None = None,
         shard: tuple[int, int] = (0, 1),
-    ) -> Iterator[tuple[NDArray[np.int64], NDArray[Any]]]:
+        start: int = 0,
+    ) -> epochs.Batches:
         """Yield ``(frames, batch)``, where ``batch`` is ``self[frames]``, decoded ahead on all cores.
 
         Parameters
@@ -295,15 +296,17 @@ class VideoArray:
             that doesn't fit is a ValueError. A slice with no stop gives those that fit.
         shuffle : bool
             Visit GOPs in random order and mix their items in ``videoarray.shuffle-buffer``. With a warm frame
-            cache, shuffle fully.
+            cache, or where GOPs are so short that it costs about the same, shuffle fully.
         seed : int, optional
             The same seed gives the same order, whatever the threads.
         shard : (int, int)
             ``(i, n)`` gives the i-th of n shares, which together hold every item once and have the same
             number of batches. With `shuffle` the seed deals the GOPs among them, so all shares need the same
             seed.
+        start : int
+            Leave out so many batches of the same order, to resume an epoch. ``len()`` counts the others.
         """
-        options = EpochOptions.checked(size, frames, clip, shuffle, seed, shard)
+        options = EpochOptions.checked(size, frames, clip, shuffle, seed, shard, start)
         return epochs.batches(Read.of(self._video), options)
 
     def to_dask(self, chunks: int | str = "auto") -> "dask.array.Array":

@@ -10,7 +10,8 @@ import pytest
 import torch
 from numpy.testing import assert_array_equal
 from servers import serve
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import videoarray as va
 
@@ -98,9 +99,54 @@ def test_batches_in_an_iterable_dataset_with_workers_and_two_ranks(clip, tmp_pat
     )  # or it raises a rank's failure
 
 
+@pytest.fixture(scope="module")
+def dataset(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("classes")
+    for at in range(12):
+        clips.write(folder / f"{at}.mp4", 3 + 4 * at, first=100 * at)
+    return va.Clips(folder, (4, 2), per_video=2)
+
+
+def items(batches):
+    """Each item's video and first frame, once its pixels are checked."""
+    found = []
+    for batch in batches:
+        for pixels, video, frames in zip(batch["pixels"], batch["video"], batch["frames"], strict=True):
+            assert clips.numbers_of(pixels.numpy()) == (100 * video + frames).tolist()
+            found.append((int(video), int(frames[0])))
+    return found
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("persistent", [False, True])
+def test_clips_in_workers_follow_the_epoch(dataset, method, persistent):
+    options = {"num_workers": 2, "multiprocessing_context": method, "persistent_workers": persistent}
+    loader, seen = DataLoader(dataset, batch_size=5, timeout=120, **options), []
+    for epoch in range(2):
+        dataset.set_epoch(epoch)
+        seen.append(items(loader))
+        assert seen[-1] == items(DataLoader(dataset))
+    assert seen[0] != seen[1]
+
+
+def test_clips_are_shared_out_among_ranks(dataset):
+    shares = [items(DataLoader(dataset, 4, sampler=DistributedSampler(dataset, 2, rank))) for rank in (0, 1)]
+    assert sorted(shares[0] + shares[1]) == sorted(items(DataLoader(dataset)))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_epoch_of_clips_resumes(dataset, workers):
+    dataset.set_epoch(3)
+    first, second = (StatefulDataLoader(dataset, 4, shuffle=True, num_workers=workers) for _ in range(2))
+    batches = iter(first)
+    next(batches), next(batches)
+    second.load_state_dict(first.state_dict())
+    assert len(rest := items(batches)) == 16 and items(second) == rest
+
+
 def test_the_manuals_recipe(tmp_path, monkeypatch):
     monkeypatch.chdir(manual.make_files(tmp_path))
-    assert manual.run(manual.ROOT / "docs" / "recipes.md", "torch")["seen"] == 2 * 600
+    assert manual.run(manual.ROOT / "docs" / "training.md", "torch")["seen"] == 2 * 600
 
 
 @pytest.mark.parametrize("prepare", [lambda model: model, lambda model: model.bfloat16(), torch.jit.script])

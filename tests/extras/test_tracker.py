@@ -14,7 +14,10 @@ PAGE = manual.ROOT / "docs" / "tracking.md"
 KILLED = """
 import os, videoarray._stores.results as results, videoarray._jobs.task as task
 task.SAVE_SECONDS, saved, save = -1, [], results.ResultStore.save
-results.ResultStore.save = lambda *args: os.kill(os.getpid(), 9) if len(saved) == 6 else saved.append(0) or save(*args)
+def counted(*args):
+    saved.append(os.kill(os.getpid(), 9) if len(saved) == 6 else None)
+    return save(*args)
+results.ResultStore.save = counted
 """
 
 

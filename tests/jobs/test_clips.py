@@ -85,7 +85,7 @@ def test_the_rows_of_many_videos(folder, tmp_path, options, expected):
         frames, videos = np.minimum(frames[:, None] + [0, 3, 6, 9], lasts), videos[:, None]
     assert_array_equal(ds["result"], frames + 100 * videos)
     assert set(sizes[:-1]) <= {4}
-    with pytest.raises(ValueError, match="started with another (count|fps)"):
+    with pytest.raises(ValueError, match=r"started with another (count|fps)"):
         va.map_videos(func, folder, tmp_path / "out", resume=True, clip=options.get("clip"), count=2)
 
 

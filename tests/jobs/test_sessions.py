@@ -67,7 +67,7 @@ def test_an_item_may_be_any_video(folders, clip):
         60,
         90,
     ]
-    with pytest.raises(ValueError, match="given twice. Pass a mapping"):
+    with pytest.raises(ValueError, match=r"given twice\. Pass a mapping"):
         va.map_videos(numbers, [va.imread(clip)[:5], va.imread(clip)[5:]])
 
 
@@ -134,7 +134,15 @@ def test_the_calls_options_hold_for_open_videos_and_are_recorded(folders, clip, 
         va.map_videos(numbers, [va.imread(clip)], height=24)
     va.map_frames(numbers, va.imread(clip, height=12, width=12, fit="pad"), tmp_path / "b", **QUIET)
     attributes = xr.open_zarr(tmp_path / "b").attrs
-    names = "read_format read_height read_width read_fit read_rotate source_height source_width".split()
+    names = [
+        "read_format",
+        "read_height",
+        "read_width",
+        "read_fit",
+        "read_rotate",
+        "source_height",
+        "source_width",
+    ]
     assert [attributes[name] for name in names] == ["rgb24", 12, 12, "pad", 1, 48, 64]
 
 

@@ -59,7 +59,7 @@ def test_a_row_a_detection(videos):
     assert_array_equal(joined["time_x"], joined["time_y"])
     assert_array_equal(joined["spots_number"], joined["number_y"])
     assert list(va.to_table(ds, rows="boxes"))[-4:] == [f"boxes_{at}" for at in range(4)]
-    with pytest.raises(ValueError, match="rows must be one of .*'spots'.*not 'number'"):
+    with pytest.raises(ValueError, match=r"rows must be one of .*'spots'.*not 'number'"):
         va.to_table(ds, rows="number")
     with pytest.raises(ValueError, match="videos that were left out"):
         va.to_table(ds.isel(video=[2]))

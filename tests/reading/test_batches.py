@@ -219,3 +219,46 @@ def test_an_epoch_decodes_each_gop_once_however_small_the_look_ahead(long_gops, 
     with dask.config.set({"videoarray.look-ahead": room, "videoarray.shuffle-buffer": "1MB"}):
         assert numbers(va.VideoArray(long_gops), 8, seed=0, **options)
     assert len(counts.packets) <= most
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"shuffle": True}, {"shuffle": True, "clip": (3, 2), "shard": (1, 3)}, {"frames": [9, 2, 50] * 9}],
+    ids=str,
+)
+@pytest.mark.parametrize("room", [0, "200kB", "1GB"])
+def test_an_epoch_resumes_at_any_batch(clip, truth, options, room):
+    with dask.config.set({"videoarray.shuffle-buffer": room}):
+        whole = [frames.tolist() for frames, _ in va.VideoArray(clip).batches(4, seed=1, **options)]
+        for start in (0, 1, len(whole) - 1, len(whole), len(whole) + 1):
+            rest = va.imread(clip).batches(4, seed=1, start=start, **options)
+            assert len(rest) == len(whole[start:])
+            for expected, (frames, batch) in zip(whole[start:], rest, strict=True):
+                assert frames.tolist() == expected
+                assert_array_equal(batch, truth[frames])
+
+
+def test_a_resumed_epoch_decodes_only_the_gops_that_it_needs(clip, counts):
+    with dask.config.set({"videoarray.shuffle-buffer": "100kB"}):
+        frames = np.concatenate(
+            [own for own, _ in va.VideoArray(clip).batches(4, shuffle=True, seed=0, start=25)]
+        )
+    assert len(counts.conversions) == 20 and len(counts.packets) <= 12 * len(set(frames // 12)) < 100
+    with pytest.raises(ValueError, match="start needs a seed"):
+        va.VideoArray(clip).batches(shuffle=True, start=1)
+
+
+def test_a_resumed_epoch_keeps_its_order_although_the_cache_has_filled(long_gops, tmp_path):
+    video = va.VideoArray(long_gops, frame_cache=tmp_path / "frames.zarr", height=8)
+    for _ in ("cold", "warm"):
+        whole = [frames.tolist() for frames, _ in video.batches(shuffle=True, seed=0)]
+        assert [frames.tolist() for frames, _ in video.batches(shuffle=True, seed=0, start=3)] == whole[3:]
+
+
+@pytest.mark.parametrize(("gop", "is_full"), [(1, True), (2, True), (12, False)])
+def test_short_gops_are_shuffled_fully(tmp_path, counts, gop, is_full):
+    video = va.VideoArray(clips.write(tmp_path / "a.mp4", 240, gop=gop))
+    with dask.config.set({"videoarray.shuffle-buffer": 0}):
+        order = np.concatenate(numbers(video, shuffle=True, seed=0))
+    assert sorted(order) == list(range(240)) and len(counts.packets) <= min(gop, 2) * 240
+    assert (np.mean(np.diff(order) == 1) < 0.05) == is_full

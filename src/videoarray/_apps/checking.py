@@ -1,12 +1,11 @@
 """``videoarray check``: a verdict on a video, and on each of its files."""
 
-import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from videoarray._array import VideoArray
 from videoarray._io import urls
-from videoarray._io.finding import find_files
+from videoarray._io.finding import find_files, find_segments
 from videoarray._io.place import Place
 from videoarray._model.facts import VERDICTS, Report
 from videoarray._model.wording import printable
@@ -20,8 +19,14 @@ STATUSES = ("sound", "damaged", "unreadable")  # by exit status
 def checked(source: str, recover: bool, complain: Callable[[Exception], object]) -> Result:
     """For several files it has `files`, with a result for each, whether or not they open as one video."""
     name, files = urls.redacted(source) if "://" in source else source, []
-    with contextlib.suppress(Exception):  # opening says why
+    try:
         files = find_files(source, {})
+        find_segments(source, {})
+    except ValueError as doubt:
+        if len(files) > 1:
+            return _apart(name, str(doubt), [_alone(file) for file in files])
+    except Exception:  # opening says why
+        pass
     try:
         array = VideoArray(source, recover=recover)
         report = array.check()
@@ -37,7 +42,9 @@ def checked(source: str, recover: bool, complain: Callable[[Exception], object])
 
 def lines(result: Result, indent: str = "") -> Iterator[str]:
     name = indent + printable(result["source"])
-    if result["status"] != "unreadable":
+    if "apart" in result:
+        yield f"{name}: {len(result['files'])} videos, checked apart, since {result['apart']}"
+    elif result["status"] != "unreadable":
         yield f"{name}: {result['frames']} frames, {VERDICTS[result['ok']]}"
         yield from (f"{indent}  {finding}" for finding in result.get("findings", ()))
     elif indent or "files" in result:
@@ -57,6 +64,12 @@ def _by_file(array: VideoArray, report: Report) -> list[Result]:
             _verdict(name, len(frames), Report(not (faults or len(own["damaged"])), **own, findings=()))
         )
     return results
+
+
+def _apart(name: str, reason: str, files: list[Result]) -> Result:
+    """Files that are no one recording, such as a training set, have the status of the worst."""
+    status = max((file["status"] for file in files), key=STATUSES.index)
+    return {"source": name, "status": status, "ok": status == STATUSES[0], "apart": reason, "files": files}
 
 
 def _alone(file: Place) -> Result:

@@ -89,7 +89,7 @@ class Job:
         if not (how.is_serial and self.store and 0 < done < entry["rows"]):
             return None
         pieces = self.catalogue.pieces_of([entry])
-        state = self.signer and self.signer.latest(self.store, pieces, entry, done)
+        state = self.signer.latest(self.store, pieces, entry, done) if self.signer else None
         if not state:
             was_saved = any("carry" in note for note in self.catalogue.notes(entry))
             say_replay(

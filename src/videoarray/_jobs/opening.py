@@ -43,7 +43,7 @@ class Opening(NamedTuple):
 
     options: Options
     fps: float | None
-    count: int | None
+    row_count: int | None  # the option ``count``
     generation: int  # counts the calls on one store
     video_count: int
 
@@ -153,15 +153,15 @@ def _rows(expression: Expression, opening: Opening, clip: Clip | None) -> Frames
     if not len(expression):
         raise ValueError(f"{expression.origin.video.name}: the selection has no frames")
     edges = sampling.room_for(clip, sampling.file_edges(expression.frames, expression.origin.reader.starts))
-    if opening.count:
-        return sampling.spread(opening.count, clip, edges)
+    if opening.row_count:
+        return sampling.spread(opening.row_count, clip, edges)
     if opening.fps is None:
         return sampling.clip_starts(None, clip, edges) if clip else range(len(expression))
     clock = _timeline(expression)
     times = np.arange(math.ceil(clock.duration * opening.fps)) / opening.fps + clock.times[0]
     rows, found = timeline.frames_at(clock, times)
     kept: Frames = rows[found][sampling.fits(rows[found], clip, edges)]
-    return kept if len(kept) else sampling.all_starts(clip, edges)[:1]
+    return kept if len(kept) else np.array([sampling.nth_start(0, clip, edges)])
 
 
 def _timeline(expression: Expression) -> timeline.Timeline:

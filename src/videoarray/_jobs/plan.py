@@ -87,7 +87,9 @@ def stretches(
         return []
     if how.is_serial:
         missing[missing.argmax() :] = True
-    edges = _edges(expression, rows, how, target) if target < len(rows) and not how.is_serial else []
+    edges = (
+        _edges(expression, rows, how, target) if target < len(rows) and not how.is_serial else np.array([0])
+    )
     cuts = np.union1d([0, *edges, len(rows)], np.flatnonzero(np.diff(missing)) + 1).tolist()
     found = []
     for start, stop in pairwise(cuts):
@@ -105,9 +107,10 @@ def _edges(expression: Expression, rows: Frames, how: Batching, target: int) -> 
         gops = np.count_nonzero(
             np.diff(expression.origin.reader.safe_keyframes.searchsorted(frames, "right"))
         )
-        count = max(2, min(gops + 1, len(rows) // max(target, WARMUPS_A_TASK[1] * how.warmup)))
+        count = max(2, min(int(gops) + 1, len(rows) // max(target, WARMUPS_A_TASK[1] * how.warmup)))
         count = 2 ** int(math.log2(count)) if len(rows) >= WARMUPS_A_TASK[0] * how.warmup else 1
-        return np.arange(count) * len(rows) // count // how.size * how.size
+        even: Ints = np.arange(count) * len(rows) // count // how.size * how.size
+        return even
     span, stride = int(clip_offsets(how.clip)[-1]), (np.ptp(frames) + 1) / len(rows)
     if how.clip and stride <= math.prod(how.clip):  # frames at the end of a task are decoded by two
         return task_edges(expression, rows, max(target, math.ceil(ROWS_A_NEIGHBOUR * span / stride)))

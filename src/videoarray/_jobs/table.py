@@ -54,7 +54,9 @@ def to_table(results: "xarray.Dataset | StoreLike", rows: str | None = None) -> 
         columns = {name: values[places] for name, values in columns.items()}
         own = _outputs(dataset, f"{rows}_row", rows, columns)
         columns |= {name: values[kept] for name, values in own.items()}
-    return pandas.DataFrame(columns)
+    return pandas.DataFrame(
+        {name: v.astype(object) if v.dtype.kind == "T" else v for name, v in columns.items()}
+    )
 
 
 def _frames_of(dataset: "xarray.Dataset", rows: str, keys: Any) -> tuple[Any, Any]:

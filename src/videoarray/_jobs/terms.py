@@ -36,7 +36,7 @@ _left_by_func: dict[str, Hashes] = {}
 
 def code_of(code: Sequence[object], expressions: Mapping[str, Expression]) -> Hashes:
     """The hashes of func, setup and carry, and of the functions in the videos, which are given by name."""
-    hasher, of_videos = Hasher(_of_video), {}
+    hasher, of_videos = Hasher(_of_video), Hashes()
     for name, value in zip(("func", "setup", "carry"), code, strict=True):
         hasher.add(name, value)
     for name, expression in expressions.items():

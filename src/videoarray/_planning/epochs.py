@@ -18,6 +18,8 @@ from videoarray._planning.runs import split
 from videoarray._planning.sampling import check_clip, clip_offsets, clip_starts, file_edges
 from videoarray._planning.selecting import Frames, as_array, picked
 
+MOST_COST_AT_RANDOM = 1.5  # which is that of every frame of GOPs of 2
+
 
 @dataclass(frozen=True)
 class EpochOptions:
@@ -29,14 +31,16 @@ class EpochOptions:
     shuffle: bool
     seed: Any
     shard: tuple[int, int]
+    start: int = 0
 
     @classmethod
     def checked(
-        cls, size: Any, frames: Any, clip: Any, shuffle: bool, seed: Any, shard: Any
+        cls, size: Any, frames: Any, clip: Any, shuffle: bool, seed: Any, shard: Any, start: Any = 0
     ) -> "EpochOptions":
-        return cls(
-            whole_number("size", size, 1), frames, check_clip(clip), shuffle, seed, _check_shard(shard)
-        )
+        size, start = whole_number("size", size, 1), whole_number("start", start, 0)
+        if start and shuffle and seed is None:
+            raise ValueError("start needs a seed when shuffling, or else the order would be another")
+        return cls(size, frames, check_clip(clip), shuffle, seed, _check_shard(shard), start)
 
     @property
     def offsets(self) -> Ints:
@@ -73,6 +77,18 @@ class Epoch:
         """The first rows of the items of each batch."""
         items = self.items if self.order is None else self.items[self.order]
         return [items[start:stop] for start, stop in pairwise(self.edges.tolist())]
+
+    def after(self, batches: int) -> "Epoch":
+        """The same without its first batches. What only they need is not read."""
+        edges = self.edges[min(batches, len(self.edges) - 1) :]
+        kept = np.arange(edges[0], edges[-1]) if self.order is None else np.sort(self.order[edges[0] :])
+        return Epoch(
+            self.items[kept],
+            None if self.visits is None else np.unique(kept.searchsorted(self.visits)),
+            edges - edges[0],
+            None if self.order is None else kept.searchsorted(self.order[edges[0] :]),
+            None if self.slots is None else self.slots[kept],
+        )
 
 
 def _check_shard(shard: object) -> tuple[int, int]:
@@ -113,6 +129,18 @@ def plan(
         items = _by_random_gops(items, frames, keyframes, dealer)[0][share]
     items, visits = _by_random_gops(items, frames, keyframes, random)
     return Epoch(items, visits, edges, *_mixed(len(items), room, random))
+
+
+def is_cheap_at_random(epoch: Epoch, frames: Frames, keyframes: Ints, reach: tuple[int, int]) -> bool:
+    """True if decoding each item apart takes hardly more frames than visiting each GOP once.
+
+    An item needs the frames from `reach[0]` before its first to `reach[1]` after it.
+    """
+    firsts = np.sort(as_array(picked(frames, epoch.items)))
+    starts = keyframes[np.maximum(keyframes.searchsorted(firsts - reach[0], "right") - 1, 0)]
+    stops = firsts + reach[1] + 1
+    together = stops - np.maximum(starts, np.append(0, stops[:-1]))
+    return bool((stops - starts).sum() <= MOST_COST_AT_RANDOM * together.sum())
 
 
 def fully_shuffled(epoch: Epoch, seed: Any) -> Epoch:

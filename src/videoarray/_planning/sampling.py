@@ -1,4 +1,4 @@
-"""Which rows of a video are taken: at a rate, a number spread evenly, or as the first rows of clips.
+"""Which rows of a video are taken: a number of them spread evenly, or the first rows of clips.
 
 A clip is `length` rows, `step` apart. It stays within one file, since the next may show another scene.
 """
@@ -53,11 +53,16 @@ def fits(starts: Ints, clip: Clip | None, edges: Ints) -> Any:
     return starts + clip_offsets(clip)[-1] < edges[edges.searchsorted(starts, "right")]
 
 
-def all_starts(clip: Clip | None, edges: Ints) -> Ints:
-    """Every row at which a clip fits."""
-    rows = np.arange(edges[-1])
-    starts: Ints = rows[fits(rows, clip, edges)]
-    return starts
+def start_count(clip: Clip | None, edges: Ints) -> int:
+    """At how many rows a clip fits."""
+    return int((np.diff(edges) - clip_offsets(clip)[-1]).clip(0).sum())
+
+
+def nth_start(numbers: Any, clip: Clip | None, edges: Ints) -> Any:
+    """Some of the rows at which a clip fits, by their numbers among those."""
+    before = np.append(0, (np.diff(edges) - clip_offsets(clip)[-1]).clip(0).cumsum())
+    file = before.searchsorted(numbers, "right") - 1
+    return edges[file] + numbers - before[file]
 
 
 def clip_starts(given: Any, clip: Clip | None, edges: Ints, length: int | None = None) -> Ints:
@@ -90,5 +95,7 @@ def spread(count: int, clip: Clip | None, edges: Ints) -> Ints:
     if clip is None:
         middles: Ints = (2 * np.arange(count) + 1) * edges[-1] // (2 * count)
         return middles
-    last = len(starts := all_starts(clip, edges)) - 1
-    return starts[np.linspace(0, last, count).round().astype(np.int64) if count > 1 else [last // 2]]
+    last = start_count(clip, edges) - 1
+    numbers = np.linspace(0, last, count).round() if count > 1 else np.array([last // 2])
+    starts: Ints = nth_start(numbers.astype(np.int64), clip, edges)
+    return starts

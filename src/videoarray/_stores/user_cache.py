@@ -58,6 +58,16 @@ def secret() -> bytes:
     return key
 
 
+def remembered(name: str, answer: bool, *, is_new: bool) -> bool:
+    """Note an `answer` that `is_new`. Otherwise give the one that was noted, as long as the note lasts."""
+    with contextlib.suppress(OSError):
+        if not is_new:
+            return {b"0": False, b"1": True}.get(files.get(folder() / "proofs" / name) or b"", answer)
+        if QUOTA.admit(1):
+            files.put(folder() / "proofs" / name, b"%d" % answer)
+    return answer
+
+
 def _make_private(path: str) -> None:
     if not os.path.isdir(path):
         os.makedirs(path, 0o700, exist_ok=True)

@@ -8,7 +8,7 @@ gives a longer expression, and the array's graph has one layer that evaluates it
 import contextlib
 import inspect
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
@@ -149,9 +149,10 @@ class FrameArray(da.Array, metaclass=_LikeDask):
         shuffle: bool = False,
         seed: int | None = None,
         shard: tuple[int, int] = (0, 1),
-    ) -> Iterator[tuple[Any, Any]]:
+        start: int = 0,
+    ) -> epochs.Batches:
         """Yield ``(frames, batch)``, where ``batch`` is ``self[frames]``, as in `VideoArray.batches`."""
-        options = EpochOptions.checked(size, frames, clip, shuffle, seed, shard)
+        options = EpochOptions.checked(size, frames, clip, shuffle, seed, shard, start)
         if not (expression := expression_of(self)) or expression.axis != 0:
             raise ValueError(
                 "batches needs an array that is made frame by frame and has time as its first axis. Use "
