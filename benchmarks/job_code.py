@@ -298,10 +298,10 @@ def arenas(name, threads, path):
     return len(video), {"result": rows}
 
 
-def differences(name, threads, path, chunks="auto"):
+def differences(name, threads, path):
     video = opened(name, path)
     if name == "videoarray":
-        x = video.to_dask(chunks).astype("i2")
+        x = video.to_dask().astype("i2")
         return len(video), {"result": abs(x[1:] - x[:-1]).mean(axis=(1, 2, 3)).compute()}
     frames, rows = (frame.astype("i2") for frame in video), []
     before = next(frames)
@@ -309,10 +309,6 @@ def differences(name, threads, path, chunks="auto"):
         rows.append(abs(frame - before).mean())
         before = frame
     return len(video), {"result": np.array(rows)}
-
-
-def differences_in_small_chunks(name, threads, path):
-    return differences(name, threads, path, "16MiB")
 
 
 def _passing(frames, seconds):

@@ -9,6 +9,7 @@ from videoarray._runtime.idle_pool import IdlePool
 from videoarray._runtime.limits import all_cores, limit
 
 PLACES_IN_A_VIDEO = 3  # so many readers can take turns at different places before one loses its decoder
+RETURN_FRAMES = 10  # a request so near after a place that a decoder has left goes on from there
 IDLE: IdlePool[Stepper] = IdlePool()
 
 
@@ -38,7 +39,13 @@ def _best(idle: list[Stepper], stream: Stream, frame: int) -> Stepper | None:
     free = [stepper for stepper in own if not stepper.awaited]
     near = [stepper for stepper in reversed(free) if abs(stepper.last_frame - frame) <= STEP_FRAMES]
     done = [stepper for stepper in free if stepper.is_between_gops]
-    return next(iter(near + done + (free if len(free) >= PLACES_IN_A_VIDEO else [])), None)
+    # Large decoders multiply only for readers that come back to where they were, not for random frames.
+    is_dear = (
+        sum(stepper.cursor.decoder_bytes for stepper in own) > limit("decoder-memory") // PLACES_IN_A_VIDEO
+    )
+    is_return = any(0 < frame - left <= RETURN_FRAMES for stepper in own for left in stepper.left_at)
+    spare = [stepper for stepper in free if is_dear and not is_return and stepper.has_jumped]
+    return next(iter(near + done + spare + (free if len(free) >= PLACES_IN_A_VIDEO else [])), None)
 
 
 def _surplus(idle: list[Stepper]) -> list[Stepper]:

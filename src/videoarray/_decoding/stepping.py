@@ -1,5 +1,6 @@
 """Remember the pictures that a viewer has just passed, so that a step back decodes nothing."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 
 from videoarray._decoding.cursor import Cursor
@@ -18,6 +19,8 @@ class Stepper:
     def __init__(self, stream: Stream) -> None:
         self.stream, self.cursor = stream, Cursor(stream)
         self.last_frame = -NEVER
+        self.has_jumped = False  # its last request did not follow on from the one before
+        self.left_at: deque[int] = deque(maxlen=3)  # where it was before its latest jumps
         self.room_bytes = 0  # its share of the picture cache
         self.awaited = False  # a long read stopped part-way through a GOP, and its next part should come
         self._kept: dict[int, Picture] = {}  # in rising order
@@ -44,6 +47,9 @@ class Stepper:
     def pictures(self, frames: Sequence[int], threads: int, *, stepping: bool) -> Iterator[Picture]:
         """The pictures of rising, distinct `frames`. With `stepping`, neighbours are kept for later calls."""
         step, kept = frames[0] - self.last_frame, self._kept
+        self.has_jumped = abs(step) > STEP_FRAMES
+        if self.has_jumped:
+            self.left_at.append(self.last_frame)
         capacity = (
             self.room_bytes // self.stream.picture_bytes if stepping and abs(step) <= STEP_FRAMES else 0
         )

@@ -23,6 +23,7 @@ from videoarray._planning.selecting import Crop, Frames, shifted
 from videoarray._reading import packet_checksums
 from videoarray._reading.frame_reader import Reader
 from videoarray._reading.policy import Damage
+from videoarray._runtime.buffers import BUFFERS
 from videoarray._runtime.threads import busy, check_wanted
 from videoarray._scanning.scan import scan
 from videoarray._stores.frame_cache import FrameCache
@@ -64,14 +65,9 @@ class RunReader:
 
     def read(self, count: int) -> Batch:
         """The next `count` frames as a list of arrays that the user may keep and write to."""
-        arrays, dtype = [], self._reader.dtype
-        with busy():
-            for frame in self._next(count):
-                array = _converted(self._reader, frame, self._threads)
-                is_own = array.flags.writeable and array.flags.c_contiguous and array.dtype == dtype
-                arrays.append(array if is_own else np.array(array, dtype, order="C"))
-                check_wanted()
-        return self._batch(count, arrays)
+        return self.read_into(
+            [BUFFERS.empty(self._reader.frame_shape, self._reader.dtype) for _ in range(count)]
+        )
 
     def skip(self, count: int) -> Batch:
         """Decode the next `count` frames only to find their damage, or to fill the frame cache."""

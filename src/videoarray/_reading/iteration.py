@@ -85,10 +85,7 @@ def _batches(
     for frames in runs:
         run = RunReader(reader, frames, threads)
         while count := min(size, len(run.left)):
-            if stacked:
-                yield run.read_into(BUFFERS.empty((count, *shape), dtype))
-            else:
-                yield run.read_into([BUFFERS.empty(shape, dtype) for _ in range(count)])
+            yield run.read_into(BUFFERS.empty((count, *shape), dtype)) if stacked else run.read(count)
 
 
 def _decoded_ahead(

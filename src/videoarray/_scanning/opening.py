@@ -51,7 +51,7 @@ def open_demuxer(file: SourceFile, **options: str) -> Demuxer:
         raise _not_a_video(source, "a playlist or a script that names other files")
     tiff.refuse_if_misread(source)
     try:
-        demuxer = Demuxer(file, max_pixels=str(PROBE_PIXELS), **options)
+        demuxer = Demuxer(file, max_pixels=str(PROBE_PIXELS), skip_loop_filter="all", **options)
     except (av.FFmpegError, UnicodeDecodeError) as error:
         if source.read(4, 8) in (b"styp", b"sidx", b"moof"):
             raise part_of_a_stream(source, "one media segment") from None

@@ -40,7 +40,8 @@ class Playback:
         self.settings = settings_of(context)
         self.extradata: bytes = context.extradata or b""
         context.thread_count = 1
-        context.options = limiting_options()
+        needs_pixels = with_checksums or context.name not in ("h264", "hevc")
+        context.options = limiting_options() | ({} if needs_pixels else {"skip_loop_filter": "all"})
         self.shown: list[int] = []  # packet numbers, one for each picture
         self.failed: list[int] = []
         self._tags: list[str] = []  # one for each picture
