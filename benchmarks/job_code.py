@@ -249,7 +249,7 @@ def tracker(name, threads, path, rounds=0, **options):
 
 
 def slow_tracker(name, threads, path):
-    return tracker(name, threads, path, 1, warmup=25)
+    return tracker(name, threads, path, 4, warmup=25)
 
 
 def _spread(name, threads, path):
@@ -355,7 +355,11 @@ def read_draw_write(name, threads, path, lazy=True):
         ):
             old = source.streams.video[0]
             new = out.add_stream("libx264", old.guessed_rate, {"crf": "18", "x264-params": "scenecut=0"})
-            new.height, new.width, new.codec_context.gop_size = old.height, old.width, round(old.guessed_rate)
+            new.height, new.width, new.codec_context.gop_size = (
+                old.height,
+                old.width,
+                round(float(old.guessed_rate)),
+            )
             old.thread_type = new.codec_context.thread_type = "AUTO"
             for frame in source.decode(old):
                 out.mux(

@@ -72,7 +72,7 @@ ROWS = {
     ),
     "write-lazy": Row("The same through `apply`", "read_draw_write", "250 frames", 1, PYAV),
     "carry": Row("A running background as `carry`, with a store, a frame", "tracker", "video", 1, OWN),
-    "warmup": Row("A slow function with `warmup=25`, a frame", "slow_tracker", "video", 1.6, OWN),
+    "warmup": Row("A slow function with `warmup=25`, a frame", "slow_tracker", "1000 frames", 1.6, OWN),
     "count": Row(
         "`count=8` of 200 clips on a cluster, a clip", "sampled_on_a_cluster", "clips", 1, peers(1)[:1]
     ),

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 from videoarray._apps.cli import main as run_command
 from videoarray._apps.napari_writer import write_image as save_napari_layer
-from videoarray._decoding import pool
+from videoarray._decoding import images, pool
 from videoarray._decoding.cursor import Cursor
 from videoarray._decoding.decoder import Decoder
 from videoarray._decoding.demuxer import Demuxer, SourceFile
@@ -22,7 +22,7 @@ from videoarray._jobs import hashing, task
 from videoarray._pixels.convert import IDLE_SCALERS, Converter
 from videoarray._reading import batches, policy, single_frames
 from videoarray._runtime import idle_pool, limits, progress
-from videoarray._scanning import checksums, reuse, tiff
+from videoarray._scanning import checksums, reuse
 from videoarray._scanning.playback import Playback
 from videoarray._scanning.table import TableBuilder
 from videoarray._stores import copies, user_cache
@@ -83,7 +83,7 @@ def reset_process(monkeypatch, cache_folder):
     monkeypatch.setattr(user_cache, "folder", lambda: Place(str(cache_folder), True))
     for ahead in single_frames.READ_AHEADS.items():
         ahead.stop()
-    for kept in (single_frames.READ_AHEADS, pool.IDLE, IDLE_SCALERS, BYTE_CACHE):
+    for kept in (single_frames.READ_AHEADS, pool.IDLE, IDLE_SCALERS, images.IDLE_TIFFS, BYTE_CACHE):
         kept.clear()
     policy._said.cache_clear()
 
@@ -183,9 +183,9 @@ def give_last_frames_the_usual_step(monkeypatch):
     monkeypatch.setattr("videoarray._stores.saved_index.SCANNER_VERSION", 3)
 
 
-def accept_every_tiff(monkeypatch):
+def leave_tiff_to_ffmpeg(monkeypatch):
     """As version 0.2.0 did."""
-    monkeypatch.setattr(tiff, "refuse_if_misread", lambda source: None)
+    monkeypatch.setattr("videoarray._scanning.scan.is_tiff", lambda source: False)
 
 
 def open_with_ffmpeg_unchecked(path):

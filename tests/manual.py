@@ -5,6 +5,9 @@ import shutil
 from pathlib import Path
 
 import clips
+import numpy as np
+import tifffile
+from PIL import Image
 
 import videoarray as va
 
@@ -39,4 +42,11 @@ def make_files(folder):
     (folder / "miniscope" / "timeStamps.csv").write_text(
         "Frame Number,Time Stamp (ms),Buffer Index\n" + stamps
     )
+    stack = np.stack([clips.draw(number)[..., 0] for number in range(20)])
+    tifffile.imwrite(
+        folder / "calcium.tif", stack.astype("i2"), imagej=True, metadata={"axes": "TYX", "finterval": 0.1}
+    )
+    (folder / "images").mkdir()
+    for number, frame in enumerate(stack):
+        Image.fromarray(frame).save(folder / "images" / f"frame_{number}.png")
     return folder

@@ -17,7 +17,7 @@ LAYERS = (
         "_jobs",
         "_writing",
     ),
-    *("_player", "__init__", "_apps"),
+    *("_player", "__init__", "_apps", "pims", "sleap"),
     "__main__",
 )
 
@@ -36,7 +36,7 @@ def imports():
                 named |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
             elif isinstance(node, ast.Import):
                 named |= {alias.name for alias in node.names}
-        graph[module] = {name.removeprefix("videoarray.") for name in named} & modules.keys()
+        graph[module] = {name.removeprefix("videoarray.") for name in named if "." in name} & modules.keys()
     return graph
 
 
@@ -75,7 +75,7 @@ def test_nothing_is_public_by_accident():
     assert (
         set(videoarray.__all__) - {"__version__"}
         == names
-        == {name for name in vars(videoarray) if name[0] != "_"}
+        == {name for name in vars(videoarray) if name[0] != "_"} - {"pims", "sleap"}
     )
     members = "shape dtype ndim size times frame_at locate keyframes fps info check close"
     members += " to_dask to_xarray to_virtual_zarr batches segments"

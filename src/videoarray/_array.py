@@ -48,10 +48,11 @@ class VideoArray:
     ----------
     source : str, Path or list of them
         A path or an fsspec URL. A list, a glob or a folder gives segments joined along time, globs and
-        folders in the order of the counter or date in their names; ValueError if the names show none.
+        folders in the order of the counter or date in their names; ValueError if the names show none. A page
+        of a TIFF stack is a frame, and so is each of a series of PNG, JPEG, BMP or TIFF files.
     format : {None, "rgb24", "bgr24", "rgba", "rgb48", "gray", "gray16", "luma"}
-        None gives a gray file's values unchanged, and ``"rgb24"`` for all else. ``"luma"`` is the stored Y
-        plane at its own depth, with no conversion.
+        None gives the values of gray video and of images in their own dtype, without alpha, and ``"rgb24"``
+        for all else. ``"luma"`` is the stored Y plane at its own depth, with no conversion.
     height, width : int, optional
         The size of the result, scaled bilinearly. One alone keeps the proportions.
     fit : {"stretch", "crop", "pad"}
@@ -156,7 +157,7 @@ class VideoArray:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """uint8 or uint16."""
+        """uint8 or uint16, or for a TIFF the dtype of its pages."""
         return self._video.dtype
 
     @property
@@ -250,7 +251,7 @@ class VideoArray:
     @property
     def segments(self) -> tuple[Segment, ...]:
         """For each file, its `source` (without credentials) and its `frames`, a range."""
-        edges = pairwise([*self._video.starts, len(self)])
+        edges = pairwise([*self._video.reader.file_starts.tolist(), len(self)])
         return tuple(
             Segment(place.name, range(*edge)) for place, edge in zip(self._video.places, edges, strict=True)
         )
@@ -267,9 +268,7 @@ class VideoArray:
         numbers = normalise(
             np.asarray(given).tolist() if np.ndim(given) else operator.index(given), self.shape[:1]
         )[0]
-        at = np.searchsorted(self._video.starts, numbers, "right") - 1
-        sources = np.array([place.name for place in self._video.places], object)[at]
-        own = numbers - np.take(self._video.starts, at)
+        sources, own = self._video.reader.locate_each(np.asarray(numbers, np.int64))
         return (sources, own) if np.ndim(own) else (sources, int(own))
 
     def batches(

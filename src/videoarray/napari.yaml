@@ -20,5 +20,6 @@ contributions:
         "*.264", "*.265", "*.3gp", "*.asf", "*.avi", "*.dv", "*.flv", "*.h264", "*.h265", "*.hevc",
         "*.ivf", "*.m2ts", "*.m2v", "*.m4v", "*.mj2", "*.mjpeg", "*.mjpg", "*.mkv", "*.mov",
         "*.mp4", "*.mpeg", "*.mpg", "*.mts", "*.mxf", "*.nut", "*.ogv", "*.rm", "*.ts", "*.vob",
-        "*.webm", "*.wmv", "*.y4m", "*.cine", "*.dav", "*.ser"
+        "*.webm", "*.wmv", "*.y4m", "*.cine", "*.dav", "*.ser",
+        "*.tif", "*.tiff", "*.btf", "*.tf8"
       ]

@@ -8,6 +8,7 @@ import clips
 import dask.config
 import numpy as np
 import pytest
+import tifffile
 
 import videoarray as va
 from videoarray._apps.napari_reader import get_reader
@@ -35,7 +36,16 @@ def test_the_manifest_is_installed_and_claims_every_video_extension():
     package, name = entry.value.split(":")
     manifest = resources.files(package).joinpath(name).read_text()
     assert f"{get_reader.__module__}:get_reader" in manifest
-    assert tuple(re.findall(r'"\*(\.\w+)"', manifest)) == (*VIDEO_EXTENSIONS, ".cine", ".dav", ".ser")
+    assert tuple(re.findall(r'"\*(\.\w+)"', manifest)) == (
+        *VIDEO_EXTENSIONS,
+        ".cine",
+        ".dav",
+        ".ser",
+        ".tif",
+        ".tiff",
+        ".btf",
+        ".tf8",
+    )
 
 
 @pytest.mark.parametrize(
@@ -74,6 +84,19 @@ def test_a_recording_that_crashed_opens_with_a_warning(tmp_path):
     (tmp_path / "1.avi").touch()
     with pytest.warns(va.DecodeWarning, match=r"1\.avi"):
         assert len(layer_of(str(tmp_path))[0]) == 3
+
+
+def test_a_tiff_stack_and_a_folder_of_images_are_layers_that_can_be_seen(tmp_path):
+    stack = np.arange(5 * 8 * 8, dtype="u2").reshape(5, 8, 8)
+    tifffile.imwrite(tmp_path / "stack.tif", stack)
+    (folder := tmp_path / "images").mkdir()
+    for number, frame in enumerate(stack):
+        tifffile.imwrite(folder / f"{number}.tif", frame)
+    for source in (tmp_path / "stack.tif", folder):
+        data, settings = layer_of(str(source))
+        np.testing.assert_array_equal(data, stack)
+        assert settings["contrast_limits"] == (0, 319) and settings["name"] == source.stem
+    assert get_reader(str(folder / "0.tif")) is None
 
 
 def test_other_data_is_left_to_other_readers(clip, tmp_path):

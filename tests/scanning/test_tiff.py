@@ -1,73 +1,345 @@
-"""A TIFF gives its own values, or is refused for what it is."""
+"""A TIFF stack gives the values that tifffile gives, or is refused for what it is."""
+
+import pickle
+import shutil
+import struct
+import sys
 
 import hooks
 import numpy as np
 import pytest
+import servers
 import tifffile
-from numpy.testing import assert_array_equal
+import zarr
+from numpy.testing import assert_allclose, assert_array_equal
+from PIL import Image
 
 import videoarray as va
 
-PAGE = np.arange(32 * 48, dtype="u2").reshape(32, 48)
-STACK, RGB = np.stack([PAGE] * 5), np.dstack([PAGE, PAGE // 2, PAGE // 3]).astype("u1")
+STACK = np.random.default_rng(0).integers(0, 4096, (12, 32, 48)).astype("u2")
+RGB = np.stack([STACK, STACK // 2, STACK // 3], axis=-1)
+COLOUR = {"photometric": "rgb"}
+
+
+def page_by_page(path, frames, **options):
+    """With a directory after each page, as cameras write them."""
+    with tifffile.TiffWriter(path, bigtiff=options.pop("bigtiff", False)) as file:
+        for frame in frames:
+            file.write(frame, **{"metadata": None} | options)
+    return path
+
+
+def scanimage(path, frames, settings):
+    """A BigTIFF with ScanImage's header, and a time in the description of each page."""
+    static, file = f"SI.VERSION_MAJOR = 2020\n{settings}\n\0".encode(), path.open("w+b")
+    with file, tifffile.TiffWriter(file, bigtiff=True) as writer:
+        writer.filehandle.write(struct.pack("<4I", 117637889, 3, len(static), 0) + static)
+        for number, frame in enumerate(frames):
+            said = f"frameNumbers = {number + 1}\nframeTimestamps_sec = {5 + number * 0.033:.6f}\n"
+            writer.write(frame, description=said, software=static[:-1].decode(), metadata=None)
+    return path
+
+
+def assert_reads(source, expected):
+    video = va.VideoArray(source)
+    assert_array_equal(video[:], expected, strict=True)
+    assert_array_equal(video[len(video) // 2], expected[len(video) // 2], strict=True)
+    assert_array_equal(list(video), expected)
+    assert_array_equal(video.to_dask(5)[::-2, 3:].compute(), expected[::-2, 3:], strict=True)
+    assert video.check(progress=False).ok
+    return video
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i1", "u2", "i2", "u4", "i4", "i8", "f2", "f4", "f8", "?"])
+@pytest.mark.parametrize("options", [{}, {"byteorder": ">"}, {"compression": "zlib", "byteorder": ">"}])
+def test_values_keep_their_dtype(tmp_path, dtype, options):
+    stack = STACK > 2000 if dtype == "?" else (STACK.astype("i2") - 2000).astype(dtype)
+    tifffile.imwrite(tmp_path / "a.tif", stack, **options)
+    assert_reads(tmp_path / "a.tif", stack)
 
 
 @pytest.mark.parametrize(
     ("pixels", "options"),
     [
-        (PAGE, {}),
-        (PAGE, {"byteorder": ">", "rowsperstrip": 5}),
-        (PAGE, {"compression": "zlib", "predictor": 2}),
-        (PAGE, {"imagej": True}),
-        (PAGE.astype("u1"), {}),
-        (RGB, {}),
+        (STACK, {"bigtiff": True}),
+        (STACK, {"tile": (16, 32)}),
+        (STACK, {"rowsperstrip": 5}),
+        (STACK, {"compression": "lzw", "predictor": 2}),
+        (STACK, {"compression": "zstd"}),
+        (STACK, {"bitspersample": 12}),
+        (STACK, {"metadata": None}),
+        (STACK, {"truncate": True}),
+        (STACK, {"imagej": True}),
+        (STACK, {"imagej": True, "compression": "zlib"}),
+        (STACK, {"imagej": True, "truncate": True, "byteorder": ">"}),  # as ImageJ writes past 4 GB
+        (STACK, {"ome": True, "metadata": {"axes": "TYX"}}),
+        (STACK, {"ome": True, "metadata": {"axes": "ZYX"}, "compression": "zlib"}),
+        (STACK, {"photometric": "miniswhite"}),
+        (STACK[:, None], {}),
+        (STACK[:1], {}),
+        (STACK.astype("u1"), {"colormap": np.zeros((3, 256), "u2")}),
+        (RGB, COLOUR),
+        (RGB.astype("f4"), COLOUR),
+        (RGB.astype("u1"), {"imagej": True}),
+        (RGB.astype("u1"), {"ome": True, "metadata": {"axes": "TYXS"}}),
     ],
 )
-def test_one_plain_page_has_its_values(tmp_path, pixels, options):
-    tifffile.imwrite(tmp_path / "a.tif", pixels, **options)
-    assert_array_equal(va.VideoArray(tmp_path / "a.tif")[:], pixels[None], strict=True)
+def test_layouts(tmp_path, pixels, options):
+    tifffile.imwrite(path := tmp_path / "a.tif", pixels, **options)
+    assert_reads(path, pixels[:, 0] if pixels.shape[1] == 1 else pixels)
+    assert_array_equal(va.VideoArray(path.read_bytes())[-1], pixels[-1].squeeze())
+
+
+@pytest.mark.parametrize("options", [{}, {"compression": "zlib"}, {"truncate": True}])
+def test_colours_in_planes(tmp_path, options):
+    tifffile.imwrite(tmp_path / "a.tif", np.moveaxis(RGB, 3, 1), planarconfig="separate", **COLOUR, **options)
+    assert_reads(tmp_path / "a.tif", RGB)
+
+
+def test_jpeg_pages_are_rgb(tmp_path):
+    tifffile.imwrite(path := tmp_path / "a.tif", (RGB >> 4).astype("u1"), compression="jpeg")
+    assert_reads(path, tifffile.imread(path))
+
+
+@pytest.mark.parametrize("options", [{}, {"metadata": {}}, {"bigtiff": True, "compression": "zlib"}])
+def test_pages_that_were_written_one_by_one(tmp_path, options):
+    assert_reads(page_by_page(tmp_path / "a.tif", STACK, **options), STACK)
+
+
+@pytest.mark.parametrize("options", [{}, {"truncate": True}])
+def test_stacks_that_were_appended(tmp_path, options):
+    for part in (STACK[:7], STACK[7:]):
+        tifffile.imwrite(tmp_path / "a.tif", part, append=True, **options)
+    assert_reads(tmp_path / "a.tif", STACK)
+
+
+def test_pillows_stack_and_a_preview_page(tmp_path):
+    first, *rest = map(Image.fromarray, STACK)
+    first.save(path := tmp_path / "a.tif", save_all=True, append_images=rest, compression="tiff_lzw")
+    assert_reads(path, STACK)
+    with tifffile.TiffWriter(path := tmp_path / "b.tif") as file:
+        file.write(STACK)
+        file.write(STACK[0, ::4, ::4], subfiletype=1)
+    assert_reads(path, STACK)
+
+
+def test_imagej_past_4_gb(tmp_path, counts):
+    shape = (2100, 1024, 1024)  # of a sparse file
+    pixels = tifffile.memmap(path := tmp_path / "a.tif", shape=shape, dtype=">u2", imagej=True, truncate=True)
+    pixels[-1, :32, :48] = STACK[0]
+    pixels.flush()
+    del pixels
+    video = va.VideoArray(path)
+    assert video.shape == shape and sum(counts.bytes) < 3 * 2**20
+    assert_array_equal(video[-1, :32, :48], STACK[0])
+    path.unlink()
+
+
+@pytest.mark.parametrize(
+    ("options", "step", "is_repaired"),
+    [
+        ({"imagej": True, "metadata": {"axes": "TYX", "finterval": 0.2}}, 0.2, False),
+        ({"imagej": True, "metadata": {"axes": "TYX", "finterval": 50, "tunit": "ms"}}, 0.05, False),
+        ({"imagej": True, "metadata": {"axes": "TYX", "fps": 10}}, 0.1, True),
+        ({"imagej": True, "metadata": {"axes": "TYX", "finterval": 2, "tunit": "frame"}}, 0.04, True),
+        (
+            {"ome": True, "metadata": {"axes": "TYX", "TimeIncrement": 2, "TimeIncrementUnit": "min"}},
+            120,
+            False,
+        ),
+        (
+            {"ome": True, "metadata": {"axes": "TYX", "Plane": {"DeltaT": [3 + t / 2 for t in range(12)]}}},
+            0.5,
+            False,
+        ),
+        ({}, 0.04, True),
+    ],
+)
+def test_times_are_the_files_or_are_called_made_up(tmp_path, options, step, is_repaired):
+    tifffile.imwrite(path := tmp_path / "a.tif", STACK, **options)
+    video = va.VideoArray(path)
+    assert_allclose(video.times, np.arange(12) * step)
+    assert video.info.times_repaired == is_repaired and video.fps == pytest.approx(1 / step)
+    assert va.map_frames(len_of, video, progress=False).attrs["times_repaired"] == is_repaired
+    assert va.map_videos(len_of, [path], progress=False)["times_repaired"].values.tolist() == [is_repaired]
+    assert not va.VideoArray(path, timestamps=np.arange(12.0)).info.times_repaired
+
+
+def len_of(batch):
+    return np.ones(len(batch))
+
+
+def test_scanimage(tmp_path):
+    stack, settings = (
+        STACK.astype("i2") - 100,
+        "SI.hStackManager.framesPerSlice = Inf\nSI.hChannels.channelSave = ",
+    )
+    video = assert_reads(scanimage(tmp_path / "a.tif", stack, settings + "1"), stack)
+    assert_allclose(video.times, np.arange(12) * 0.033, atol=1e-9)
+    assert not video.info.times_repaired
+    with pytest.raises(va.VideoError, match=r"T \(time, 6\) and C \(channel, 2\)"):
+        va.VideoArray(scanimage(tmp_path / "b.tif", stack, settings + "[1;2]"))
 
 
 @pytest.mark.parametrize(
     ("pixels", "options", "words"),
     [
-        (STACK, {}, "TIFF stack"),
-        (STACK, {"byteorder": ">"}, "TIFF stack"),
-        (STACK, {"imagej": True, "truncate": True}, "TIFF stack"),
-        (STACK, {"truncate": True}, "TIFF stack"),
-        (STACK, {"volumetric": True}, "TIFF stack"),
-        (PAGE, {"bigtiff": True}, "BigTIFF"),
-        (PAGE, {"tile": (16, 16)}, "tiles"),
-        (PAGE.astype("i2"), {}, "signed"),
-        (PAGE.astype("i1"), {}, "signed"),
-        (PAGE.astype("f4"), {}, "floating"),
-        (PAGE.astype("f2"), {}, "floating"),
-        (PAGE.astype("u4"), {}, "32-bit"),
-        (PAGE > 5, {}, "1-bit"),
-        (PAGE, {"photometric": "miniswhite"}, "not plain gray"),
-        (PAGE.astype("u1"), {"colormap": np.zeros((3, 256), "u2")}, "not plain gray"),
-        (RGB, {"photometric": "minisblack", "planarconfig": "contig"}, "not plain gray"),
+        (STACK.reshape(6, 2, 32, 48), {"imagej": True, "metadata": {"axes": "TCYX"}}, r"T \(time, 6\) and C"),
+        (STACK.reshape(4, 3, 32, 48), {"imagej": True, "metadata": {"axes": "TZYX"}}, r"Z \(depth, 3\)"),
+        (STACK.reshape(6, 2, 32, 48), {"ome": True, "metadata": {"axes": "TZYX"}}, r"T \(time, 6\) and Z"),
+        (STACK.reshape(6, 2, 32, 48), {"metadata": {"axes": "TCYX"}}, r"C \(channel, 2\)"),
+        (STACK.reshape(6, 2, 32, 48), {"compression": "zlib"}, r"Q \(unnamed, 6\) and Q"),
+        (STACK, {"volumetric": True}, "ZYX"),
+        (RGB[..., :2], {"photometric": "minisblack", "planarconfig": "contig"}, "YXS"),
+        (STACK.astype("c8"), {}, "complex64"),
     ],
 )
-def test_what_ffmpeg_would_misread_is_refused_under_any_name(tmp_path, pixels, options, words):
-    tifffile.imwrite(path := tmp_path / "a.tif", pixels, **options)
-    for source in (path, path.read_bytes()):
-        with pytest.raises(va.VideoError, match=f"{words}.*tifffile"):
-            va.VideoArray(source)
+def test_what_is_no_row_of_frames_is_refused_with_its_axes(tmp_path, pixels, options, words):
+    tifffile.imwrite(tmp_path / "a.tif", pixels, **options)
+    with pytest.raises(va.VideoError, match=f"a.tif.*{words}.*tifffile"):
+        va.VideoArray(tmp_path / "a.tif")
 
 
-@pytest.mark.parametrize("length", [4, 8, 20])
-def test_a_tiff_that_is_cut_short_is_refused(tmp_path, length):
-    tifffile.imwrite(path := tmp_path / "a.tif", PAGE)
-    with pytest.raises(va.VideoError):
+def test_the_positions_of_an_ome_file_are_not_joined(tmp_path):
+    with tifffile.TiffWriter(tmp_path / "a.ome.tif") as file:
+        for part in (STACK[:6], STACK[6:]):
+            file.write(part, metadata={"axes": "TYX"})
+    with pytest.raises(va.VideoError, match=r"P \(position, 2\)"):
+        va.VideoArray(tmp_path / "a.ome.tif")
+
+
+@pytest.mark.parametrize("channels", [1, 2])
+def test_an_ome_set_of_several_files_is_read_a_file_at_a_time(tmp_path, channels):
+    each = 6 // channels
+    data = "".join(
+        f'<TiffData FirstT="{file * each + page // channels}" FirstC="{page % channels}" IFD="{page}" '
+        f'PlaneCount="1"><UUID FileName="a_{file}.ome.tif">urn:uuid:{file}</UUID></TiffData>'
+        for file in range(2)
+        for page in range(6)
+    )
+    for file in range(2):
+        xml = (
+            f'<?xml version="1.0"?><OME xmlns="http://www.openmicroscopy.org/Schemas/OME/2016-06" '
+            f'UUID="urn:uuid:{file}"><Image ID="Image:0"><Pixels DimensionOrder="XYCZT" Type="uint16" '
+            f'SizeX="48" SizeY="32" SizeZ="1" SizeC="{channels}" SizeT="{2 * each}" TimeIncrement="0.5">'
+            f"{data}</Pixels></Image></OME>"
+        )
+        tifffile.imwrite(
+            tmp_path / f"a_{file}.ome.tif", STACK[6 * file :][:6], description=xml, metadata=None
+        )
+    if channels == 1:
+        assert_allclose(assert_reads(tmp_path, STACK).times, np.arange(12) / 2)
+    else:
+        with pytest.raises(va.VideoError, match=r"C \(channel, 2\)"):
+            va.VideoArray(tmp_path)
+
+
+@pytest.mark.parametrize("odd", [STACK[0, :16], STACK[0].astype("i2")])
+def test_a_page_that_differs_from_the_others_is_refused(tmp_path, odd):
+    with pytest.raises(va.VideoError, match=r"a\.tif: it has a page of"):
+        va.VideoArray(page_by_page(tmp_path / "a.tif", [*STACK[:9], odd, *STACK[9:]]))
+
+
+def test_a_compression_that_needs_imagecodecs_names_the_extra(tmp_path, monkeypatch):
+    tifffile.imwrite(tmp_path / "lzw.tif", STACK, compression="lzw")
+    tifffile.imwrite(tmp_path / "deflate.tif", STACK, compression="zlib")
+    monkeypatch.setitem(sys.modules, "imagecodecs", None)
+    with pytest.raises(va.VideoError, match=r"lzw.*videoarray\[tiff\]"):
+        va.VideoArray(tmp_path / "lzw.tif")
+    assert len(va.VideoArray(tmp_path / "deflate.tif")) == 12
+
+
+@pytest.mark.parametrize("options", [{}, {"imagej": True}, {"compression": "zlib"}, None])
+def test_a_stack_that_is_cut_short_gives_its_whole_pages(tmp_path, options):
+    path = tmp_path / "a.tif"
+    page_by_page(path, STACK) if options is None else tifffile.imwrite(path, STACK, **options)
+    with tifffile.TiffFile(path) as file:
+        cut = file.pages[8].dataoffsets[0] + 10
+    path.write_bytes(path.read_bytes()[:cut])
+    with pytest.warns(va.DecodeWarning, match="cut short"):
+        video = va.VideoArray(path)
+    assert_array_equal(video[:], STACK[:8])
+    assert not video.check(progress=False).ok
+
+
+@pytest.mark.parametrize("length", [4, 8, 20, 300])
+def test_a_tiff_with_no_whole_page_is_refused(tmp_path, length):
+    tifffile.imwrite(path := tmp_path / "a.tif", STACK[0])
+    with pytest.raises(va.VideoError, match="cut short"):
         va.VideoArray(path.read_bytes()[:length])
 
 
-def test_an_index_saved_before_does_not_bring_the_misreading_back(tmp_path, monkeypatch, counts):
+def test_a_damaged_page_follows_errors(tmp_path):
+    tifffile.imwrite(path := tmp_path / "a.tif", STACK, compression="zlib")
+    with tifffile.TiffFile(path) as file, path.open("r+b") as raw:
+        raw.seek(file.pages[5].dataoffsets[0] + 100)
+        raw.write(bytes(50))
+    with pytest.warns(va.DecodeWarning, match="frame 5"):
+        frames = va.VideoArray(path)[:]
+    assert_array_equal(frames, STACK * (np.arange(12) != 5)[:, None, None])
+    with pytest.raises(va.DecodeError):
+        va.VideoArray(path, errors="raise")[3:]
+    assert va.VideoArray(path).check(progress=False).missing.tolist() == [5]
+
+
+@pytest.mark.parametrize("options", [{}, {"compression": "zlib"}])
+def test_a_remote_frame_costs_its_page_and_a_failure_is_no_damage(tmp_path, as_large, pauses, options):
+    stack = np.random.default_rng(0).integers(0, 4096, (24, 512, 384), "u2")
+    tifffile.imwrite(tmp_path / "a.tif", stack, **options)
+    with servers.serve(tmp_path) as server:
+        video = va.VideoArray(server.url("a.tif"))
+        hooks.go_cold()
+        server.reset()
+        assert_array_equal(video[17], stack[17])
+        assert server.bytes < stack[0].nbytes + 2**18
+        server.always = 503
+        with pytest.raises(OSError, match="503"):
+            video[3]
+
+
+def test_stacks_are_segments_with_an_index_a_cache_and_a_virtual_store(tmp_path, counts):
+    (folder := tmp_path / "rig").mkdir()
+    for number, part in enumerate((STACK[:1], STACK[1:7], STACK[7:])):
+        tifffile.imwrite(folder / f"Run {9 + number}.TIF", part, photometric="minisblack")
+    video = assert_reads(folder, STACK)
+    assert video.locate(8) == (str(folder / "Run 11.TIF"), 1)
+    assert_array_equal(pickle.loads(pickle.dumps(video))[8], STACK[8])
+    assert_array_equal(va.VideoArray(folder, frame_cache=tmp_path / "cache.zarr")[:], STACK)
+    assert_array_equal(zarr.open(tmp_path / "cache.zarr")["frames"][:], STACK)
+    video.to_virtual_zarr(tmp_path / "virtual.zarr")
+    assert_array_equal(zarr.open(tmp_path / "virtual.zarr")["frames"][3:9], STACK[3:9])
+    assert len(counts.scans) == 3
+
+
+def test_a_job_on_a_large_stack_knows_a_copy_from_another_stack(tmp_path, as_large):
+    def job(name):
+        return va.map_frames(sums, tmp_path / name, tmp_path / "a.zarr", resume=True, progress=False)
+
+    tifffile.imwrite(tmp_path / "a.tif", STACK)
+    shutil.copy(tmp_path / "a.tif", tmp_path / "copy.tif")
+    (other := STACK.copy())[6, 5, 5] += 1
+    tifffile.imwrite(tmp_path / "other.tif", other)
+    assert job("a.tif").equals(job("copy.tif"))
+    with pytest.raises(ValueError, match="another video"):
+        job("other.tif")
+
+
+def sums(batch):
+    return batch.sum(axis=(1, 2))
+
+
+@pytest.mark.small_files
+def test_only_a_stack_of_many_directories_gets_a_saved_index(tmp_path, counts):
+    tifffile.imwrite(tmp_path / "short.tif", STACK, compression="zlib")
+    page_by_page(tmp_path / "long.tif", np.zeros((2500, 2, 2), "u1"))
+    for name, scans in (("short.tif", 2), ("long.tif", 3)):
+        assert len(va.VideoArray(tmp_path / name)) == len(va.VideoArray(tmp_path / name))
+        assert len(counts.scans) == scans
+
+
+def test_an_index_that_ffmpeg_made_is_not_used(tmp_path, monkeypatch):
     tifffile.imwrite(path := tmp_path / "a.tif", STACK)
     with monkeypatch.context() as as_released:
-        hooks.accept_every_tiff(as_released)
+        hooks.leave_tiff_to_ffmpeg(as_released)
         assert len(va.VideoArray(path, index=tmp_path / "index.zarr")) == 1
-    with pytest.raises(va.VideoError, match="TIFF stack"):
-        va.VideoArray(path, index=tmp_path / "index.zarr")
-    assert len(counts.scans) == 1
+    assert_array_equal(va.VideoArray(path, index=tmp_path / "index.zarr")[:], STACK)

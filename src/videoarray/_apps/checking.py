@@ -35,6 +35,8 @@ def checked(source: str, recover: bool, complain: Callable[[Exception], object])
         result, known = _unreadable(name, error), []
     else:
         result, known = _verdict(name, len(array), report), _by_file(array, report)
+        if array._video.is_series:  # a line for each sound image would hide the others
+            return result | {"files": [file for file in known if not file["ok"]]}
     if len(files) > 1:
         result["files"] = known + [_alone(file) for file in files[len(known) :]]
     return result
@@ -56,10 +58,12 @@ def lines(result: Result, indent: str = "") -> Iterator[str]:
 
 def _by_file(array: VideoArray, report: Report) -> list[Result]:
     """From one check of the whole, whose findings name the files."""
-    results = []
+    results, listed = [], {key: getattr(report, key) for key in ("damaged", "missing", "gaps")}
     for (name, frames), faults in zip(array.segments, file_faults(array._video), strict=True):
-        own = {key: getattr(report, key) - frames.start for key in ("damaged", "missing", "gaps")}
-        own = {key: numbers[(numbers >= 0) & (numbers < len(frames))] for key, numbers in own.items()}
+        own = {
+            key: numbers[slice(*numbers.searchsorted([frames.start, frames.stop]))] - frames.start
+            for key, numbers in listed.items()
+        }
         results.append(
             _verdict(name, len(frames), Report(not (faults or len(own["damaged"])), **own, findings=()))
         )

@@ -29,11 +29,12 @@ from videoarray._reading.opened_video import Video
 from videoarray._runtime.limits import limit
 from videoarray._sample import sample_video
 from videoarray._scanning import reuse
+from videoarray._scanning.images import are_single_images
 from videoarray._stores import saved_index, user_cache
 from videoarray._views.card import facts
 
 SOUND, DAMAGED, UNREADABLE, INTERRUPTED = 0, 1, 2, 130
-VIDEO_HELP = "a file, a URL, a glob or a folder of segments"
+VIDEO_HELP = "a file, a URL, a glob, or a folder of segments or of images"
 FAILURES = (VideoError, OSError, ValueError, ImportError, MemoryError)
 
 
@@ -193,7 +194,11 @@ def _index(arguments: argparse.Namespace) -> int:
     places, status = [], SOUND
     for source in arguments.video:
         try:
-            places += find_files(source, {})
+            files = find_files(source, {})
+            if are_single_images(files):
+                print(f"{urls.scrubbed(printable(source))}: single images need no index")
+            else:
+                places += files
         except FAILURES as error:
             status = _failed(error)
     for place in places:

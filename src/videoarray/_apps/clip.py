@@ -1,7 +1,6 @@
 """``videoarray clip``: exactly some frames of a video, as a new file."""
 
 import argparse
-import math
 import warnings
 from dataclasses import replace
 from typing import Any
@@ -14,14 +13,16 @@ from videoarray._decoding import alpha
 from videoarray._expressions.nodes import Read
 from videoarray._io.place import Place
 from videoarray._model.errors import DecodeWarning
+from videoarray._model.index import Header
 from videoarray._model.timeline import ARITHMETIC_SECONDS
 from videoarray._model.wording import frame_ranges
+from videoarray._pixels.images import layout_of
+from videoarray._pixels.levels import to_8_bits
 from videoarray._reading.opened_video import Video
+from videoarray._reading.previews import camera_format, shown_levels
 from videoarray._writing.imwrite import imwrite
 
 SAMPLED_FRAMES = 32  # from which the levels of deep footage are taken
-LEVEL_PERCENTILES = (0.1, 99.9)  # of a frame, so that dead and hot pixels don't count
-DIM = 1 / 4  # footage that stays below this share of its range is scaled by its levels
 
 
 def clip(arguments: argparse.Namespace) -> bool:
@@ -48,18 +49,19 @@ def clip(arguments: argparse.Namespace) -> bool:
         shown(message, category, "", 0)
 
     warnings.showwarning = note  # type: ignore[assignment]
-    stored = av.VideoFormat(video.info.pixel_format)
-    bits, is_gray = stored.components[0].bits, video.ndim == 3
     if arguments.lossless:
         frames = _with_every_bit(video)
     else:
-        frames = opened("gray" if is_gray and bits > 8 else None).to_dask()
-        # Cameras put 10 to 14 bits in 16. Deep YCbCr is mastered for its range, and may be dark on purpose.
-        if 8 < bits <= 16 and (is_gray or (stored.is_rgb and bits == 16)):
-            low, high = _levels(deep := opened(None if is_gray else "rgb48"), chosen)
-            if 0 < high < DIM * 2**bits:
+        frames = video.to_dask()
+        if (deep := opened(camera_format(video._video))).dtype.name not in ("bool", "uint8"):
+            sampled = np.unique(np.linspace(chosen[0], chosen[-1], SAMPLED_FRAMES).astype(int)).tolist()
+            (low, high), is_scaled = shown_levels(video._video, [deep[frame] for frame in sampled])
+            if is_scaled:
                 frames = to_8_bits(deep.to_dask(), low, high)
-                said = f" Levels {low} to {high} are scaled to black and white; --lossless keeps them."
+                said = f" Levels {low:g} to {high:g} are scaled to black and white"
+                said += "; --lossless keeps them." if deep.dtype == np.uint16 else "."
+            else:
+                frames = opened("gray" if video.ndim == 3 else "rgb24").to_dask()
     settings = {name: getattr(arguments, name) for name in ("fps", "lossless", "overwrite")}
     try:
         imwrite(arguments.output, frames[chosen.start : chosen.stop], **settings)
@@ -70,23 +72,15 @@ def clip(arguments: argparse.Namespace) -> bool:
     return DecodeWarning not in kinds
 
 
-def to_8_bits(frames: Any, low: float, high: float) -> Any:
-    """A dask array as uint8, with `low` as black and `high` as white."""
-    scaled = (frames.astype(np.float32) - low) * (255 / (high - low))
-    return np.nan_to_num(scaled).clip(0, 255).round().astype(np.uint8)
-
-
 def _with_every_bit(video: VideoArray) -> Any:
     """The frames as a dask array that has the depth and the alpha of every segment."""
     from videoarray._views.frame_array import array_of  # dask.array takes long to import
 
     headers = [index.header for index in video._video.indexes]
-    formats = [av.VideoFormat(header.pixel_format) for header in headers]
-    parts = [part for format in formats for part in format.components]
-    if (bits := max(part.bits for part in parts)) > 16 or any("f16" in format.name for format in formats):
-        raise ValueError("--lossless keeps integers of up to 16 bits, but this video has more, or floats.")
-    has_alpha = any(part.is_alpha for part in parts) or any(format.has_palette for format in formats)
-    if has_alpha or any(map(alpha.is_hidden_in, headers)):
+    layouts = [_depth_and_alpha(header) for header in headers]
+    if not (bits := max(depth or 99 for depth, _ in layouts)) <= 16:
+        raise ValueError("--lossless keeps unsigned integers of up to 16 bits, but this video has others.")
+    if any(has_alpha for _, has_alpha in layouts):
         format: str | None = "rgba64" if bits > 8 else "rgba"
     else:
         format = "rgb48" if bits > 8 and video.ndim == 4 else None
@@ -95,13 +89,15 @@ def _with_every_bit(video: VideoArray) -> Any:
     return array_of(Read.of(Video(video._video.places, options))) if format else video.to_dask()
 
 
-def _levels(video: VideoArray, chosen: range) -> tuple[int, int]:
-    """The darkest and the brightest level in frames from all over the clip."""
-    numbers = np.unique(np.linspace(chosen[0], chosen[-1], SAMPLED_FRAMES).astype(int)).tolist()
-    ends = np.array([np.percentile(video[number], [*LEVEL_PERCENTILES, 100]) for number in numbers])
-    low, high, brightest = math.floor(ends[:, 0].min()), math.ceil(ends[:, 1].max()), int(ends[:, 2].max())
-    high = high if high > low else brightest  # a few bright spots are all there is to see
-    return low if low < high else 0, high
+def _depth_and_alpha(header: Header) -> tuple[int | None, bool]:
+    """The bits of a stream's values if they are unsigned integers, and whether it has alpha."""
+    if header.is_of_images:
+        shape, dtype = layout_of(header)
+        return 8 * dtype.itemsize if dtype.kind in "bu" else None, shape[2:] == (4,)
+    stored = av.VideoFormat(header.pixel_format)
+    has_alpha = any(part.is_alpha for part in stored.components) or stored.has_palette
+    bits = None if "f16" in stored.name else max(part.bits for part in stored.components)
+    return bits, has_alpha or alpha.is_hidden_in(header)
 
 
 def _ends(text: str, kind: type) -> list[Any]:

@@ -11,6 +11,7 @@ from videoarray._io.files import check_spared
 from videoarray._io.place import Place
 from videoarray._jobs.map_frames import map_frames
 from videoarray._model.wording import printable
+from videoarray._reading.previews import previews
 
 MOST_CHUNKS, MOTION_WIDTH = 24, 160
 COLUMNS, ROWS, CELL_WIDTH, MARGIN, PLOT_HEIGHT = 4, 2, 280, 12, 220
@@ -28,34 +29,35 @@ def demo(source: str | Path, output: Path, recover: bool = False) -> bool:
     print(video)
     print(f"Frames in each of its {len(sizes)} chunk(s): {listed}", flush=True)
 
-    small = VideoArray(source, recover=recover, format="gray", width=min(MOTION_WIDTH, video.shape[2]))
+    is_plain = video.dtype.name in ("bool", "uint8", "uint16")  # other dtypes have no format="gray"
+    size: Any = {"format": "gray" if is_plain else None, "width": min(MOTION_WIDTH, video.shape[2])}
+    small = VideoArray(source, recover=recover, **size)
     result = map_frames(_motion, small, overlap=(1, 0))
     motion = result["result"].values
     print(f"Most motion at frame {motion.argmax()}, {video.times[motion.argmax()]:.2f} s")
 
     shown = np.unique(np.linspace(0, len(video) - 1, COLUMNS * ROWS).round().astype(int))
     height, width = (None, CELL_WIDTH) if video.shape[2] >= video.shape[1] else (CELL_WIDTH, None)
-    thumbnails = VideoArray(source, recover=recover, format="rgb24", height=height, width=width)[shown]
-    _sheet(thumbnails, shown, video.times, motion).save(output, "PNG")
+    _sheet(previews(video._video, shown.tolist(), height, width), video.times, motion).save(output, "PNG")
     print(f"Saved {printable(output)}")
     return not (video._video.cut_short or result["status"].values.any())
 
 
 def _motion(batch: NDArray[Any]) -> Any:
-    return np.abs(np.diff(batch.astype(np.int16), axis=0)).mean(axis=(1, 2))
+    return np.abs(np.diff(batch.astype(np.float32), axis=0)).mean(axis=tuple(range(1, batch.ndim)))
 
 
-def _sheet(thumbnails: NDArray[Any], shown: NDArray[Any], times: NDArray[Any], motion: NDArray[Any]) -> Any:
+def _sheet(thumbnails: dict[int, NDArray[Any]], times: NDArray[Any], motion: NDArray[Any]) -> Any:
     from PIL import Image, ImageDraw
 
-    cell_width, cell_height = CELL_WIDTH + MARGIN, thumbnails.shape[1] + 30
-    top = MARGIN + cell_height * -(-len(shown) // COLUMNS) + 26
+    cell_width, cell_height = CELL_WIDTH + MARGIN, max(map(len, thumbnails.values()), default=0) + 30
+    top = MARGIN + cell_height * -(-len(thumbnails) // COLUMNS) + 26
     sheet = Image.new("RGB", (MARGIN + COLUMNS * cell_width, top + PLOT_HEIGHT + 34), "white")
     draw = ImageDraw.Draw(sheet)
     left, right, bottom = 56, sheet.width - 2 * MARGIN, top + PLOT_HEIGHT
     span, peak = max(times[-1] - times[0], 1e-9), max(motion.max(), 1e-9)
     xs = left + (times - times[0]) / span * (right - left)
-    for at, (frame, pixels) in enumerate(zip(shown, thumbnails, strict=True)):
+    for at, (frame, pixels) in enumerate(thumbnails.items()):
         x, y = MARGIN + at % COLUMNS * cell_width, MARGIN + at // COLUMNS * cell_height
         sheet.paste(Image.fromarray(pixels), (x, y))
         draw.text((x, y + len(pixels) + 3), f"frame {frame}, {times[frame]:.2f} s", INK, font_size=14)

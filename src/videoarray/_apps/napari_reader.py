@@ -6,10 +6,12 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import av
+import numpy as np
 
 from videoarray._array import VideoArray
-from videoarray._io.finding import RARE_EXTENSIONS, VIDEO_EXTENSIONS, find_files
+from videoarray._io.finding import IMAGE_EXTENSIONS, RARE_EXTENSIONS, VIDEO_EXTENSIONS, find_files, is_image
+from videoarray._reading.previews import shown_levels
+from videoarray._scanning.images import is_a_stack
 
 EXTENSIONS = VIDEO_EXTENSIONS + RARE_EXTENSIONS
 Layer = tuple[Any, dict[str, Any], str]
@@ -18,24 +20,23 @@ _labelled: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary
 
 
 def get_reader(path: str | list[str]) -> Callable[[str | list[str]], list[Layer]] | None:
-    for item in [path] if isinstance(path, str | os.PathLike) else path:
-        try:
-            if not all(place.name.lower().endswith(EXTENSIONS) for place in find_files(item, {})):
-                return None
-        except FileNotFoundError:  # a folder of something else
-            return None
-    return read_layers
+    """Videos, TIFF stacks and series of images are taken. A single image is left to other readers."""
+    try:
+        files = find_files(path, {})
+    except FileNotFoundError:  # a folder of something else
+        return None
+    is_of_images = all(map(is_image, files)) and (len(files) > 1 or is_a_stack(files[0]))
+    return read_layers if is_of_images or all(f.name.lower().endswith(EXTENSIONS) for f in files) else None
 
 
 def read_layers(path: str | list[str]) -> list[Layer]:
-    """One image layer. Its contrast limits come from the bit depth, so that napari scans no pixels."""
+    """One image layer, with contrast limits, so that napari scans no pixels."""
     array = VideoArray(path, recover=True)  # napari shows its warnings as notices
     name = array._video.short_name
-    bits = av.VideoFormat(array.info.pixel_format).components[0].bits if array.dtype.itemsize > 1 else 8
     settings = {
-        "name": os.path.splitext(name)[0] if name.lower().endswith(EXTENSIONS) else name,
+        "name": os.path.splitext(name)[0] if name.lower().endswith(EXTENSIONS + IMAGE_EXTENSIONS) else name,
         "rgb": array.ndim == 4,
-        "contrast_limits": (0, 2**bits - 1),
+        "contrast_limits": _contrast_limits(array),
         "axis_labels": ("frame", "y", "x"),
         "multiscale": False,
         "cache": False,  # stepping has a cache of its own, at half the size a frame
@@ -44,6 +45,14 @@ def read_layers(path: str | list[str]) -> list[Layer]:
     if "napari" in sys.modules and (viewer := sys.modules["napari"].current_viewer()):
         _show_times(viewer)
     return [(array.to_dask(), settings, "image")]
+
+
+def _contrast_limits(array: VideoArray) -> tuple[float, float]:
+    """Those of a video come from its bit depth. Images seldom fill their dtype, so three are looked at."""
+    video = array._video
+    if video.indexes[0].header.is_of_images:
+        return shown_levels(video, list(array[np.unique([0, len(array) // 2, len(array) - 1])]))[0]
+    return 0, 2 ** (video.bits if array.dtype.itemsize > 1 else 8) - 1
 
 
 def _show_times(viewer: Any) -> None:

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from videoarray._apps.clip import to_8_bits
 from videoarray._frame_source import frame_source
+from videoarray._pixels.levels import to_8_bits
 from videoarray._writing.imwrite import imwrite
 
 FPS = 30

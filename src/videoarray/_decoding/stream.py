@@ -1,5 +1,6 @@
 """A video stream ready to be decoded: its bytes, its index, and where decoding can start."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import av
@@ -8,6 +9,8 @@ import numpy as np
 from videoarray._bitstream.codecs import needs_proof, syntax_for
 from videoarray._bitstream.syntax import Syntax
 from videoarray._decoding.decoder import H264_MOST_DELAY
+from videoarray._io.image_files import ImageFiles
+from videoarray._io.place import Place
 from videoarray._io.source import Source
 from videoarray._model.identity import token_of
 from videoarray._model.index import STARTS_EDIT, Index, Ints
@@ -28,6 +31,13 @@ class Stream:
     @cached_property
     def token(self) -> str:
         return token_of(self.source.token, self.index.digest, self.first_frame)
+
+    @property
+    def files(self) -> tuple[Sequence[Place], Ints]:
+        """The stream's files, and its number for the first frame of each."""
+        if isinstance(self.source, ImageFiles):
+            return self.source.files, np.arange(len(self.source.files))
+        return [self.source.place], np.array([-self.first_frame])
 
     @cached_property
     def picture_bytes(self) -> int:
@@ -120,4 +130,4 @@ class Stream:
         index, following = self.index, packet + 1
         if following == len(index.packet_sizes) or index.packet_flags[following] & STARTS_EDIT:
             return following
-        return following + int(index.packet_frames[following] < 0)
+        return following + int(index.packet_frames[following] < 0 and not index.header.is_of_images)

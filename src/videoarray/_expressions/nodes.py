@@ -274,11 +274,10 @@ def resolved(expression: Expression, array_bytes: int = 2**26) -> Expression:
 def labels(expression: Expression, rows: Frames) -> Labels:
     """For each of the rows, the number, the time and the file of its frame."""
     origin, frames = expression.origin, as_array(at(expression.frames, rows))
-    names = np.array([stream.source.place.name for stream in origin.reader.streams], object)
     return {
         "frames": frames,
         "times": times_of(expression, rows),
-        "source": names[np.searchsorted(origin.reader.starts, frames, "right") - 1],
+        "source": origin.reader.locate_each(frames)[0],
     }
 
 

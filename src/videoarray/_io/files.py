@@ -10,6 +10,7 @@ import shutil
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -303,8 +304,17 @@ def _is_s3(filesystem: Any) -> bool:
 
 def check_spared(inputs: Iterable[Place], output: Place) -> None:
     """Raise if `output` is one of the `inputs`, or a folder that holds one, under any name."""
+    if output.local and not os.path.exists(output.url):
+        return
+    is_in = cache(lambda folder: _is_in(output, folder))  # a series of images has few folders
     for place in inputs:
-        if _contains(output, _outermost(place)):
+        if output.local and (file := _outermost(place)).local:
+            is_link = os.path.islink(file.url)
+            paths = [file.url, os.path.realpath(file.url)] if is_link else [file.url]
+            is_lost = _is_same(output, file.url) or any(is_in(os.path.dirname(path)) for path in paths)
+        else:
+            is_lost = f"{_outermost(place).name}/".startswith(f"{_outermost(output).name.rstrip('/')}/")
+        if is_lost:
             raise ValueError(
                 f"writing {output} would destroy the video {place}. Give another place, or move the video."
             )
@@ -317,12 +327,12 @@ def _outermost(place: Place) -> Place:
     return place if place.local else Place.parse(place.url.split("::")[-1], {})
 
 
-def _contains(output: Place, file: Place) -> bool:
-    if not (output.local and file.local):
-        return f"{file.name}/".startswith(f"{_outermost(output).name.rstrip('/')}/")
-    given, real = Path(file.url), Path(os.path.realpath(file.url))
-    for path in (real, *real.parents, *given.parents):
-        with contextlib.suppress(OSError):
-            if path.samefile(output.url):
-                return True
+def _is_in(output: Place, folder: str) -> bool:
+    ways = Path(folder), Path(os.path.realpath(folder))
+    return any(_is_same(output, path) for way in ways for path in (way, *way.parents))
+
+
+def _is_same(output: Place, path: str | Path) -> bool:
+    with contextlib.suppress(OSError):
+        return os.path.samefile(path, output.url)
     return False

@@ -33,6 +33,8 @@ RARE_EXTENSIONS = tuple(
     ".smk .swf .tod .trp .vc1 .vvc .wtv .xvid".split()
 )
 ANIMATION_EXTENSIONS = (".apng", ".gif")
+TIFF_EXTENSIONS = (".btf", ".tf8", ".tif", ".tiff")
+IMAGE_EXTENSIONS = (".bmp", ".jpe", ".jpeg", ".jpg", ".png", *TIFF_EXTENSIONS)
 MOST_NAMED = 8  # files in a message
 
 
@@ -51,9 +53,8 @@ def find_files(source: Sources, storage_options: Mapping[str, Any]) -> list[Plac
     return [entry.place for item in given_places(source, storage_options) for entry in _expand(item)[1]]
 
 
-def find_videos(item: OneSource, storage_options: Mapping[str, Any], *, may_be_absent: bool) -> list[Place]:
+def find_videos(place: Place, *, may_be_absent: bool) -> list[Place]:
     """Videos of every kind that stand alone. A broken link is one too, and so is what `may_be_absent`."""
-    (place,) = given_places([item], storage_options)
     return [entry.place for entry in _expand(place, True, may_be_absent)[1]]
 
 
@@ -72,6 +73,14 @@ def given_places(source: Sources, storage_options: Mapping[str, Any]) -> list[Pl
         if isinstance(item, str | os.PathLike) and not os.fspath(item):
             raise FileNotFoundError("the path of the video is empty")
     return [_in_memory(item) if is_content(item) else Place.parse(item, storage_options) for item in items]
+
+
+def is_image(place: Place) -> bool:
+    return place.basename.lower().endswith(IMAGE_EXTENSIONS)
+
+
+def is_tiff_name(place: Place) -> bool:
+    return place.basename.lower().endswith(TIFF_EXTENSIONS)
 
 
 def is_content(source: object) -> bool:
@@ -133,12 +142,15 @@ def _glob_below(root: Place, parts: list[str]) -> str | None:
 
 
 def _videos_among(entries: list[Entry], apart: bool) -> list[Entry]:
-    """Those of the commonest kinds that are there, or of all kinds if the videos stand `apart`."""
-    kinds = [VIDEO_EXTENSIONS, RARE_EXTENSIONS, ANIMATION_EXTENSIONS]
-    for extensions in [sum(kinds, ())] if apart else kinds:
-        if found := [entry for entry in entries if entry.place.basename.lower().endswith(extensions)]:
-            return found
-    return []
+    """Those of the commonest kinds that are there, or all videos if they stand `apart`."""
+    names = [(entry.name or entry.place.basename).lower() for entry in entries]
+    videos, rare, animations, images = (
+        [entry for entry, name in zip(entries, names, strict=True) if name.endswith(extensions)]
+        for extensions in (VIDEO_EXTENSIONS, RARE_EXTENSIONS, ANIMATION_EXTENSIONS, IMAGE_EXTENSIONS)
+    )
+    if apart and (videos or rare):
+        return videos + rare + animations
+    return videos or rare or max(animations, images, key=len)
 
 
 def _segments(item: Place) -> list[Place]:
@@ -150,7 +162,7 @@ def _segments(item: Place) -> list[Place]:
             problem += f". To join the others all the same, pass {_as_list(others)}"
         raise ValueError(printable(problem))
     try:
-        return [places[name] for name in series.in_order(list(places))]
+        return [places[name] for name in series.in_order(list(places), allow_gaps=is_image(entries[0].place))]
     except series.NotOneRecording as refusal:
         kept = {name: places[name] for name in refusal.kept}
         part = "them" if len(kept) == len(places) else f"{len(kept)} of the {len(places)} files"
@@ -193,7 +205,7 @@ def _as_glob(root: Place, kept: dict[str, Place]) -> str | None:
         found = _expand(root / pattern, may_be_absent=True)[1]
         if {entry.place.name for entry in found} == {place.name for place in kept.values()}:
             with contextlib.suppress(series.NotOneRecording):
-                series.in_order([entry.name for entry in found])
+                series.in_order([entry.name for entry in found], allow_gaps=is_image(found[0].place))
                 return repr((root / pattern).name)
     return None
 

@@ -90,6 +90,13 @@ def levels(root: Place, parts: list[str]) -> Iterator[list[Entry]]:
         folders = [entry for entry in entries if entry.kind == "folder"]
 
 
+def versions(folder: Place) -> Iterator[tuple[Place, int, str]]:
+    """The files in a remote folder, each with its size and version, from one listing."""
+    for info in _ask(folder, "ls", detail=True):
+        if info["type"] == "file":
+            yield folder / info["name"].rpartition("/")[2], int(info["size"]), ranges.version_in(info)
+
+
 def _match(entries: list[Entry], parts: list[str]) -> Iterator[tuple[Entry, list[str]]]:
     """The entries of one folder that a glob's first part matches, each with the parts that are left."""
     part, *rest = parts

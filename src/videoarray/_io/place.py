@@ -77,8 +77,14 @@ class Place:
 
     @property
     def basename(self) -> str:
+        if self.local:
+            return os.path.basename(self.url)
         inner = next((link for link in self.name.split("::") if "://" in link), self.name)
-        return os.path.basename(self.url) if self.local else inner.rstrip("/").rsplit("/", 1)[-1]
+        return inner.rstrip("/").rsplit("/", 1)[-1]
+
+    @property
+    def folder(self) -> "Place":
+        return self.edited(os.path.dirname if self.local else lambda path: path.rpartition("/")[0])
 
     @property
     def has_query(self) -> bool:

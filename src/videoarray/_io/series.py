@@ -141,7 +141,7 @@ def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 def _series(names: Sequence[str]) -> list[list[_Name]]:
     shared = os.path.commonprefix(list(names))  # noqa: RUF071
     folder = re.sub(rf"\b{_YEAR}/(\d\d/)?$", "", shared[: shared.rfind("/") + 1])  # but a date stays whole
-    stems = {name: posixpath.splitext(name[len(folder) :].casefold())[0] for name in natural_order(names)}
+    stems = {name: posixpath.splitext(name[len(folder) :].casefold())[0] for name in names}
     stems = {name: _TWELVE_HOURS.sub(_marked, stem.removesuffix(".ome")) for name, stem in stems.items()}
     parsed = {name: _parse(name, stem) for name, stem in stems.items()}
     if len(counts := Counter(one.texts for one in parsed.values())) > 1:

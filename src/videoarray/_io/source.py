@@ -27,6 +27,7 @@ SAMPLE_BYTES = 4096
 SAMPLES = 16
 SMALL_BYTES = 2**23  # such a file is fetched and checksummed whole. Content hashes depend on it
 REQUESTS, BATCH_RANGES = 16, 256
+READ_AHEAD_BYTES = 2**24
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,13 @@ class Source:
             self.tap(start, data)
         return data
 
+    def read_into(self, start: int, out: memoryview, reach: int = 0) -> None:
+        """Fill `out` with bytes that lie inside the file. From a local one they come without a copy."""
+        if self.place.local and not self.held:
+            self._read_local([(start, start + len(out))], out)
+        else:
+            out[:] = self.read(start, start + len(out), reach)
+
     def read_each(self, ranges: Iterable[tuple[int, int]]) -> Iterator[bytes]:
         """Many small ranges inside the file: with one open for each batch, or with concurrent requests."""
         wanted, untapped = list(ranges), replace(self, tap=None)
@@ -147,28 +155,32 @@ class Source:
 
     def passes(self, spans: Iterable[Span]) -> bool:
         """True if the file's bytes have these checksums."""
-        return all(span == span_of(self.read, *span[:2]) for span in spans)
+        return all(span == self.span(*span[:2]) for span in spans)
 
-    def _read_local(self, ranges: list[tuple[int, int]]) -> list[bytes]:
+    def span(self, start: int, stop: int, reach: int = 0) -> Span:
+        """Some bytes' range and checksum. Remote requests go on towards `reach`."""
+        return span_of(lambda a, b: self.read(a, b, min(reach, a + READ_AHEAD_BYTES)), start, stop)
+
+    def _read_local(self, ranges: list[tuple[int, int]], out: memoryview | None = None) -> list[Any]:
         """Read with retries, since network mounts fail in passing too. An error keeps its errno."""
         for _ in attempts():
             try:
-                return self._read_local_once(ranges)
+                return self._read_local_once(ranges, out)
             except PERMANENT:
                 raise
             except OSError as error:
                 failure = error
         raise failure
 
-    def _read_local_once(self, ranges: list[tuple[int, int]]) -> list[bytes]:
+    def _read_local_once(self, ranges: list[tuple[int, int]], out: memoryview | None) -> list[Any]:
         with open(self.place.url, "rb", buffering=SAMPLE_BYTES) as file:
             blocks = []
             for start, stop in ranges:
                 file.seek(start)
-                blocks.append(file.read(stop - start))
+                blocks.append(file.read(stop - start) if out is None else out[: file.readinto(out)])
             status = os.fstat(file.fileno())
         if not self._check_local(status):
-            return self._read_local_once(ranges)
+            return self._read_local_once(ranges, out)
         if sum(map(len, blocks)) != sum(stop - start for start, stop in ranges):
             raise OSError(f"{self.place}: a read gave fewer bytes than the file has")
         return blocks

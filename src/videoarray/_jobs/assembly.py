@@ -156,7 +156,9 @@ def of_videos(catalogue: Catalogue, table: Sequence[Entry], chosen: Sequence[int
         "source": in_memory("video", np.array([entry["name"] for entry in table], object)),
         "error": in_memory("video", np.array(errors, object), coordinates=" ".join(["source", *HOW_READ])),
         **{
-            name: in_memory("video", np.array([e.get("read", HOW_READ)[name] for e in table], type(absent)))
+            name: in_memory(
+                "video", np.array([e.get("read", {}).get(name, absent) for e in table], type(absent))
+            )
             for name, absent in HOW_READ.items()
         },
         "row_video": in_memory("row", videos),

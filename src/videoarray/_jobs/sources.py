@@ -16,6 +16,7 @@ from videoarray._model.identity import digest_of
 from videoarray._model.options import Options, check_options
 from videoarray._reading.opened_video import Video, name_of
 from videoarray._runtime.limits import limit
+from videoarray._scanning.images import are_single_images
 
 
 class Listed(NamedTuple):
@@ -72,11 +73,23 @@ def listed_videos(sources: Any, options: Options, given: Collection[str]) -> lis
             if _is_array(item) or isinstance(item, list | tuple):
                 videos.append(_recording(item, options, given))
             else:
-                places = finding.find_videos(item, options.storage_options, may_be_absent=len(items) > 1)
-                videos += [Listed(_key_of(place), place.name, [place], is_file=True) for place in places]
+                videos += _found(item, options, may_be_absent=len(items) > 1)
     if not videos:
         raise FileNotFoundError("the list of videos is empty")
     return videos
+
+
+def _found(item: Any, options: Options, may_be_absent: bool) -> list[Listed]:
+    """Each file that a path, a folder or a glob gives is a video, but single images are one a folder."""
+    (given,) = finding.given_places([item], options.storage_options)
+    places = finding.find_videos(given, may_be_absent=may_be_absent)
+    if not are_single_images(places):
+        return [Listed(_key_of(place), place.name, [place], is_file=True) for place in places]
+    folders = dict.fromkeys(place.folder for place in places)
+    found = (
+        [given] if len(folders) == 1 else [folder / given.basename.replace("**", "*") for folder in folders]
+    )
+    return [Listed(_key_of(place), place.name, [place], is_found=False) for place in found]
 
 
 def check_names(videos: Iterable[Listed]) -> None:

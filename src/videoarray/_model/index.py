@@ -29,6 +29,7 @@ EDITED_OUT = 8  # it decodes to a picture that an edit list hides
 STARTS_EDIT = 16  # decoding starts afresh here: see Note [Edits]
 
 NO_CROP = (0, 0, 0, 0)
+IMAGE_DECODER = "images"  # the decoder of TIFF stacks and series of images: tifffile or Pillow
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,10 @@ class Header:
     tags: dict[str, str]
     crop: Sequence[int] = NO_CROP  # what the container says to trim from the top, bottom, left and right
 
+    @property
+    def is_of_images(self) -> bool:
+        return self.decoder == IMAGE_DECODER
+
 
 @dataclass(frozen=True, eq=False)
 class Index:
@@ -72,7 +77,7 @@ class Index:
     packet_positions: Ints
     packet_sizes: Ints
     packet_flags: Ints
-    packet_checksums: Ints  # these two are empty where packets are read by position
+    packet_checksums: Ints  # these two are empty where packets are read by position, but see `_scanning.tiff`
     packet_ticks: Ints
     frame_packets: Ints
     times: Floats

@@ -16,7 +16,7 @@ TEXT = "string"  # Zarr's name for the dtype of strings
 # What every piece has for each row: a rising key, and the frame's status, number and time.
 OWN_ARRAYS = {"frame": "int64", "status": "uint8", "_number": "int64", "_time": "float64"}
 CARRY = "_carry"  # the array of a piece that holds a saved state
-# What a result records of how a video's pixels were read, each with its value for a video that was not.
+# What a result records of how a video was read, each with its value for a video that was not.
 HOW_READ = {
     "read_format": "",
     "read_height": 0,
@@ -25,6 +25,7 @@ HOW_READ = {
     "read_rotate": 0,
     "source_height": 0,
     "source_width": 0,
+    "times_repaired": 0,
 }
 
 

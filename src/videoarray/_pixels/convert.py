@@ -21,7 +21,7 @@ from videoarray._runtime.forking import leak_in_children
 from videoarray._runtime.idle_pool import IdlePool
 
 # FFmpeg's name, the channels, and the type.
-_TARGETS = {
+TARGETS = {
     "rgb24": ("rgb24", (3,), "uint8"),
     "bgr24": ("bgr24", (3,), "uint8"),
     "rgba": ("rgba", (4,), "uint8"),
@@ -63,6 +63,18 @@ def threads_to_convert(picture: av.VideoFrame, threads: int) -> int:
     return max(1, min(threads, MOST_THREADS, picture.height * picture.width // PIXELS_A_THREAD))
 
 
+def fitted(height: int, width: int, pixels: Pixels) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The size of the frames, and that to which a picture is scaled before it is cut or padded."""
+    size = (
+        pixels.height or max(1, round(height * (pixels.width or width) / width)),
+        pixels.width or max(1, round(width * (pixels.height or height) / height)),
+    )
+    if pixels.fit == "stretch":
+        return size, size
+    scale = (max if pixels.fit == "crop" else min)(size[0] / height, size[1] / width)
+    return size, (max(1, round(height * scale)), max(1, round(width * scale)))
+
+
 @dataclass(frozen=True)
 class Converter:
     """A function from one stream's pictures to frames of a given format, size and orientation."""
@@ -84,20 +96,17 @@ class Converter:
         format = pixels.format or ("luma" if is_gray else "rgb24")
         coding = ycbcr.Coding.from_format(format) if format.startswith(ycbcr.PREFIX) else None
         own = coding and ("yuv444p", (3,), coding.dtype)
-        target, channels, dtype = own or (
-            _luma_target(header, name) if format == "luma" else _TARGETS[format]
-        )
+        target, channels, dtype = own or (_luma_target(header, name) if format == "luma" else TARGETS[format])
         transpose, steps = transpose_and_steps(header.display_matrix if pixels.rotate else [])
         height, width = (header.width, header.height) if transpose else (header.height, header.width)
-        size = scaled = (
-            pixels.height or max(1, round(height * (pixels.width or width) / width)),
-            pixels.width or max(1, round(width * (pixels.height or height) / height)),
-        )
-        if pixels.fit != "stretch":
-            scale = (max if pixels.fit == "crop" else min)(size[0] / height, size[1] / width)
-            scaled = max(1, round(height * scale)), max(1, round(width * scale))
+        size, scaled = fitted(height, width, pixels)
         unturned = (scaled[1], scaled[0]) if transpose else scaled
         return cls(target, format == "luma", *unturned, transpose, steps, (*size, *channels), dtype, coding)
+
+    @property
+    def format(self) -> str:
+        """The format that the frames have when none is asked for."""
+        return "luma" if self.plane_only else "rgb24"
 
     @property
     def _scaled(self) -> tuple[int, int]:

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from videoarray._decoding import alpha, pool
+from videoarray._decoding import alpha, images, pool
 from videoarray._decoding.stream import NeedsEarlierPackets, Stream
 from videoarray._io.source import Source
 from videoarray._model.errors import VideoError
-from videoarray._model.status import GOOD
+from videoarray._model.status import GOOD, MISSING
 from videoarray._planning.selecting import Crop, Frames, shifted
 from videoarray._reading import packet_checksums
 from videoarray._reading.frame_reader import Reader
@@ -88,8 +88,11 @@ class RunReader:
 
 
 def key_picture(reader: Reader, frame: int) -> Any:
-    """The decoded picture of the keyframe before a frame, or else of the first after it that has one."""
-    keys = reader.safe_keyframes
+    """The decoded picture of the keyframe before a frame, or else of the first after it that has one.
+
+    Images have none.
+    """
+    keys = reader.safe_keyframes[:0] if reader.streams[0].index.header.is_of_images else reader.safe_keyframes
     for key in keys[max(0, keys.searchsorted(frame, "right") - 1) :].tolist():
         ((_, picture),) = _frames(replace(reader, cache=None), range(key, key + 1), 1, False, {})
         if picture is not None:
@@ -141,9 +144,15 @@ def _cached(
 def _decoded(
     reader: Reader, stream: Stream, start: int, frames: Frames, threads: int, stepping: bool, damage: Damage
 ) -> Iterator[_Frame]:
-    """From a decoder of the pool. `start` is the video's number for the stream's first frame."""
+    """From images or a decoder of the pool. `start` is the video's number for the stream's first frame."""
     own, done = shifted(frames, -start), 0
     wanted: Sequence[int] = own if isinstance(own, range) else own.tolist()
+    if stream.index.header.is_of_images:
+        for at, image in enumerate(images.pictures(stream, wanted, threads, reader.pixels.rotate)):
+            if image is None:
+                damage[wanted[at] + start] = MISSING, range(wanted[at] + start, wanted[at] + start + 1)
+            yield wanted[at] + start, image
+        return
     try:
         with pool.borrowed(stream, wanted[0]) as stepper:
             for picture in stepper.pictures(wanted, threads, stepping=stepping):
@@ -174,4 +183,5 @@ def _converted(reader: Reader, frame: _Frame, threads: int, out: NDArray[Any] | 
     try:
         return reader.converters[reader.segment_of(number)](pixels, out, threads)
     except VideoError as error:
-        raise VideoError(f"{reader.locate(number)[0]}: {error}") from None
+        name = f"{reader.locate(number)[0]}: "
+        raise VideoError(name + str(error).removeprefix(name)) from None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from videoarray._decoding.stream import Stream
+from videoarray._io.image_files import ImageFiles
 from videoarray._io.place import Place
 from videoarray._model import identity
 from videoarray._model.index import Floats
@@ -52,11 +53,12 @@ def open_cache(
             version=FORMAT_VERSION,
         )
     folder = cache.place / INDEXES
+    indexed = [stream for stream in streams if not isinstance(stream.source, ImageFiles)]
     is_whole = cache.version == 1 or all(s.source.checksums.is_whole for s in streams)
 
     def listed() -> Node:
         members = {} if is_whole else {CHECKSUMS.removeprefix(f"{INDEXES}/"): cache.checksums_node()}
-        for stream in streams:
+        for stream in indexed:
             name = saved_index.in_folder(folder, stream.source, number)[0].basename
             members[name], members[f"{name}/{saved_index.TABLES}"] = reuse.nodes_of(folder, stream, number)
         return members
@@ -71,7 +73,7 @@ def open_cache(
         with contextlib.suppress(OSError):  # frames will meet the same failure, and warn
             if not is_whole and not saved_index.node_at(cache.place / CHECKSUMS):
                 zarr_files.write_node(cache.place / CHECKSUMS, cache.checksums_node())
-            for stream in streams:
+            for stream in indexed:
                 if not _saved(folder, stream, number):
                     reuse.save(reuse.member_of(folder, stream.source, number), stream, number)
     return cache

@@ -28,13 +28,13 @@ def report_of(video: Video, status: Ints) -> Report:
 
 
 def file_faults(video: Video) -> list[list[str]]:
-    return [list(_faults(index, 0)) for index in video.indexes]
+    return [[]] * len(video) if video.is_series else [list(_faults(index, 0)) for index in video.indexes]
 
 
 def warn_of_losses(video: Video) -> None:
     for note in (*video.losses, *video.mendings):
         policy.warn(f"{video.name}: {note}")
-    for place, index in zip(video.places, video.indexes, strict=True):
+    for place, index in zip(video.places, video.indexes, strict=False):
         if index.header.cut_short:
             policy.warn(f"{place}: {_cut_short_note(index)}")
 
@@ -68,7 +68,12 @@ def _notes(stream: Stream, start: int, own_times: bool) -> Iterator[str]:
         why = " (an edit list hides some)" if (index.packet_flags & EDITED_OUT).any() else ""
         yield f"The header counts {header.frames_from_header} frames, but {len(index)} play{why}."
     if header.times_repaired and own_times:
-        yield "Timestamps are missing, repeat or restart, and were repaired."
+        made_up = "The images have no times, so a rate was made up. Pass timestamps= for the real ones."
+        yield (
+            made_up
+            if header.is_of_images
+            else "Timestamps are missing, repeat or restart, and were repaired."
+        )
     if unsafe := sorted({*np.flatnonzero(index.key_safe == 0).tolist(), *stream.distrusted}):
         named = frame_ranges(index.keyframes[unsafe] + start)
         yield f"Unsafe keyframes at {named}: reads start earlier, so jumps are slower."

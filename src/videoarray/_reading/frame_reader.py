@@ -10,6 +10,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from videoarray._decoding.decoder import overlaps_pictures
 from videoarray._decoding.stream import Stream
@@ -19,6 +20,7 @@ from videoarray._model.index import Ints
 from videoarray._model.lazy import cached_property
 from videoarray._model.options import Pixels
 from videoarray._pixels.convert import Converter
+from videoarray._pixels.images import converter_for
 from videoarray._planning.runs import split
 from videoarray._planning.selecting import Frames
 from videoarray._runtime.limits import limit
@@ -41,7 +43,7 @@ class Reader:
 
     @cached_property
     def converters(self) -> list[Converter]:
-        return [Converter.plan(s.index.header, self.pixels, str(s.source.place)) for s in self.streams]
+        return [converter_for(s.index.header, self.pixels, str(s.source.place)) for s in self.streams]
 
     @cached_property
     def frames(self) -> range:
@@ -87,10 +89,32 @@ class Reader:
         edges = split(frames, np.array(self.starts)).tolist()
         return [(self.segment_of(frames[start]), frames[start:stop]) for start, stop in pairwise(edges)]
 
+    @cached_property
+    def places(self) -> list[Place]:
+        """The files: one for each stream, or for each frame of a series of images."""
+        return [place for stream in self.streams for place in stream.files[0]][: len(self.file_starts)]
+
+    @cached_property
+    def file_starts(self) -> Ints:
+        """The video's number for the first frame of each file."""
+        found = np.concatenate(
+            [s.files[1] + start for s, start in zip(self.streams, self.starts, strict=True)]
+        )
+        return found[found < self.frames.stop]
+
+    @cached_property
+    def _names(self) -> NDArray[Any]:
+        return np.array([place.name for place in self.places], object)
+
     def locate(self, frame: int) -> tuple[Place, int]:
         """The file that holds a frame, and its number there."""
-        stream, start = self.streams[at := self.segment_of(frame)], self.starts[at]
-        return stream.source.place, frame - start + stream.first_frame
+        at = int(self.file_starts.searchsorted(frame, "right")) - 1
+        return self.places[at], frame - self.file_starts.item(at)
+
+    def locate_each(self, frames: Any) -> tuple[Any, Any]:
+        """As `locate`, for an array of frames, and with the files' names."""
+        at = self.file_starts.searchsorted(frames, "right") - 1
+        return self._names[at], frames - self.file_starts[at]
 
 
 def task_name(action: str, reader: Reader, *parts: object) -> str:

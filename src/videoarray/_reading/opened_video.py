@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from videoarray._decoding import alpha
 from videoarray._decoding.stream import Stream
+from videoarray._io.image_files import ImageFiles
 from videoarray._io.place import Place
 from videoarray._io.source import SAMPLE_BYTES
 from videoarray._model import timeline
@@ -23,7 +24,8 @@ from videoarray._model.index import Header, Ints
 from videoarray._model.lazy import cached_property
 from videoarray._model.options import Options
 from videoarray._model.pieces import HOW_READ
-from videoarray._pixels.convert import Converter, rotation_degrees
+from videoarray._pixels.convert import rotation_degrees
+from videoarray._pixels.images import converter_for, layout_of
 from videoarray._planning.chunks import Chunks, chunk_boundaries
 from videoarray._reading import packet_checksums, recovery
 from videoarray._reading.caching import open_cache
@@ -32,6 +34,7 @@ from videoarray._runtime.limits import cores, limit
 from videoarray._runtime.look_ahead import map_in_order
 from videoarray._runtime.progress import scan_bar
 from videoarray._scanning import reuse
+from videoarray._scanning.images import open_series
 
 OPENING_THREADS = 16
 BULK_BYTES = 2**21  # so that a short remote clip takes one request
@@ -45,30 +48,22 @@ class Video:
         self.options, self._given_times, self._are_times_spread = options, options.timestamps, False
         opened, self.losses = recovery.readable(_open_all(places, options, in_bulk), options.recover)
         self.mendings: list[str] = []  # like `losses`, what ``recover=True`` did, in words
-        self.places = [stream.source.place for stream in opened]
         *self.starts, length = np.cumsum([0, *(len(stream.index) for stream in opened)]).tolist()
         if options.timestamps is not None:
             self._given_times, self.mendings, self._are_times_spread = recovery.matched(
-                options.timestamps, opened, self.name, options.recover
+                options.timestamps, opened, name_of(places), options.recover
             )
             count = bisect_left(self.starts, length := len(self._given_times))
-            opened, self.places, self.starts = opened[:count], self.places[:count], self.starts[:count]
+            opened, self.starts = opened[:count], self.starts[:count]
         self._opened = opened
         self.contents, self.indexes = [s.source.content for s in opened], [s.index for s in opened]
         streams = [Stream(s.source, alpha.index_for(s.index, options.pixels.format)) for s in opened]
         self.streams = streams
         tokens = [stream.token for stream in streams], options.pixels, options.errors
         reader = Reader(
-            streams,
-            self.starts,
-            options.stream,
-            options.pixels,
-            options.errors,
-            None,
-            "",
-            self.short_name,
-            length,
+            streams, self.starts, options.stream, options.pixels, options.errors, None, "", "", length
         )
+        self.places = reader.places
         self.shape = (length, *reader.frame_shape)
         self.dtype = reader.dtype
         self.frame_bytes = reader.frame_bytes
@@ -79,7 +74,7 @@ class Video:
                 opened, lambda: self.checksummed, options, self.shape, self.dtype.name, self.times
             )
         token = token_of(*tokens, self.cache and self.cache.token)
-        self.reader = replace(reader, cache=self.cache, token=token)
+        self.reader = replace(reader, cache=self.cache, token=token, name=self.short_name)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -122,16 +117,28 @@ class Video:
 
     @property
     def name(self) -> str:
-        return name_of(list(map(str, self.places)))
+        return name_of(self.places)
 
     @property
     def how_read(self) -> dict[str, Any]:
-        """The pixel options and the size before scaling, as results record them."""
+        """The pixel options, the size before scaling and whether times were made up, for results."""
         pixels, header = self.options.pixels, self.indexes[0].header
-        whole = Converter.plan(header, replace(pixels, height=None, width=None, fit="stretch"), self.name)
-        format = pixels.format or ("luma" if whole.plane_only else "rgb24")
-        values = format, *self.shape[1:3], pixels.fit, int(pixels.rotate), *whole.shape[:2]
-        return dict(zip(HOW_READ, values, strict=True))
+        whole = converter_for(header, replace(pixels, height=None, width=None, fit="stretch"), self.name)
+        values = pixels.format or whole.format, *self.shape[1:3], pixels.fit, int(pixels.rotate)
+        return dict(zip(HOW_READ, (*values, *whole.shape[:2], int(self.info.times_repaired)), strict=True))
+
+    @property
+    def is_series(self) -> bool:
+        """True if each frame is an image file."""
+        return isinstance(self.streams[0].source, ImageFiles)
+
+    @property
+    def bits(self) -> int:
+        """The bits of a value as the first file stores it."""
+        header = self.indexes[0].header
+        if header.is_of_images:
+            return 8 * layout_of(header)[1].itemsize
+        return int(av.VideoFormat(header.pixel_format).components[0].bits)
 
     @property
     def short_name(self) -> str:
@@ -207,14 +214,14 @@ class Video:
         if first.height * first.width > limit("max-pixels"):
             size = " x ".join(map(str, first.shape[:2]))
             raise ValueError(f"{self.places[0]}: frames of {size} are over the limit videoarray.max-pixels")
-        for place, own in zip(self.places[1:], others, strict=True):
+        for place, own in zip(self.places[1:], others, strict=False):
             if (own.shape, own.dtype) != (first.shape, first.dtype):
                 raise VideoError(
                     f"{place}: its frames are {own.shape} {own.dtype}, but those of {self.places[0]} are "
                     f"{first.shape} {first.dtype}. Leave it out, or pass height=, width= and format= to make "
                     "them alike."
                 )
-        levels = [_levels(index.header) for index in self.indexes] if first.plane_only else []
+        levels = [_levels(index.header) for index in self.indexes] if first.plane_only and others else []
         for place, own_levels in zip(self.places, levels, strict=False):
             if own_levels != levels[0]:
                 raise VideoError(
@@ -223,12 +230,14 @@ class Video:
                 )
 
 
-def name_of(files: Sequence[str]) -> str:
-    return files[0] + (f" and {len(files) - 1} more" if len(files) > 1 else "")
+def name_of(files: Sequence[object]) -> str:
+    return str(files[0]) + (f" and {len(files) - 1} more" if len(files) > 1 else "")
 
 
 def _levels(header: Header) -> str:
     """The scale of the values in a stream's first plane, in words."""
+    if header.is_of_images:
+        return f"{8 * layout_of(header)[1].itemsize} bits of full range"
     stored = av.VideoFormat(header.pixel_format)
     is_full = header.decoder_settings.get("color_range") == ColorRange.JPEG
     is_limited = (
@@ -246,6 +255,8 @@ def _open_all(places: Sequence[Place], options: Options, in_bulk: bool) -> list[
         except VideoError as error:
             return error
 
+    if series := open_series(places, options):
+        return [series]
     opened = [open_one(places[0])]
     if len(places) > 1:
         threads = min(OPENING_THREADS, 2 * cores()) if places[0].local else OPENING_THREADS

@@ -6,14 +6,11 @@ from itertools import pairwise
 from typing import Any
 
 from videoarray._decoding.stream import Stream
-from videoarray._io.checksums import span_of
 from videoarray._planning.runs import split
 from videoarray._planning.selecting import Frames, shifted
 from videoarray._reading.frame_reader import Reader
 from videoarray._stores import copies
 from videoarray._stores.frame_cache import FrameCache
-
-READ_AHEAD_BYTES = 2**24
 
 
 def are_needed(stream: Stream) -> bool:
@@ -36,7 +33,7 @@ def checksums_of(reader: Reader, frames: Frames) -> list[Any]:
                 if packets and run.start <= packets[-1].stop:
                     run = range(packets.pop().start, run.stop)
                 packets.append(run)
-            spans = [span_of(stream.source.read, *_bytes_of(stream, run)) for run in packets]
+            spans = [stream.source.span(*_bytes_of(stream, run)) for run in packets]
             found.append([int(numbers[0]), stream.source.content.origin, spans])
     return found
 
@@ -59,10 +56,7 @@ def may_cache(cache: FrameCache, stream: Stream, start: int, frames: Frames) -> 
         begin, end = _bytes_of(stream, _packets(stream, first, stream.stop_frame(first) - 1))
         is_a_pass = frames[-1] - frames[0] + 1 == len(frames)
         reach = _bytes_of(stream, _packets(stream, *[int(frames[-1]) - start] * 2))[1] if is_a_pass else 0
-        return [
-            origin,
-            *span_of(lambda a, b: source.read(a, b, min(reach, a + READ_AHEAD_BYTES)), begin, end),
-        ]
+        return [origin, *source.span(begin, end, reach)]
 
     if not (record := cache.gop_record(start + _keyframe(stream, first)[0], own)):
         return False

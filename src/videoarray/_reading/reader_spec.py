@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from videoarray._decoding.stream import Stream
+from videoarray._io.image_files import ImageFiles
 from videoarray._io.place import Place
 from videoarray._io.source import Source
 from videoarray._io.zarr_stores import travels
@@ -74,29 +75,30 @@ def _packed(stream: Stream, start: int, key: int, stop: int) -> Plain:
             spans = tuple(
                 sorted({*first, *stream.source.checksums.within(int(positions.min()), end + SLACK_BYTES)})
             )
+    source, first_frame = stream.source, stream.first_frame + skipped
     return {
-        "place": stream.source.place.plain(),
-        "content": tuple(stream.source.content),
+        "place": source.place.plain(),
+        "content": tuple(source.content),
         "checksums": (spans, is_whole),
+        "files": isinstance(source, ImageFiles) and source.plain(first_frame, first_frame + len(index)),
         "header": vars(index.header),
         "index": pack(index),
-        "first_frame": stream.first_frame + skipped,
+        "first_frame": first_frame,
         "start": start + skipped,
     }
 
 
+def _source(stream: Plain) -> Source:
+    fields = Place(*stream["place"]), Content(*stream["content"]), Checksums(*stream["checksums"]), True
+    if not stream["files"]:
+        return Source(*fields)
+    files, stamps, first = stream["files"]
+    return ImageFiles(*fields, files=[Place(*file) for file in files], stamps=stamps, first=first)
+
+
 def _from_plain(plain: Plain) -> Reader:
     streams = [
-        Stream(
-            Source(
-                Place(*stream["place"]),
-                Content(*stream["content"]),
-                Checksums(*stream["checksums"]),
-                True,
-            ),
-            unpack(Header(**stream["header"]), stream["index"]),
-            stream["first_frame"],
-        )
+        Stream(_source(stream), unpack(Header(**stream["header"]), stream["index"]), stream["first_frame"])
         for stream in plain["streams"]
     ]
     starts, pixels = [stream["start"] for stream in plain["streams"]], Pixels(*plain["pixels"])

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from videoarray._bitstream import mp4
+from videoarray._decoding.tiff import is_tiff
 from videoarray._io.checksums import WholeFile, span_of
 from videoarray._io.source import SAMPLE_BYTES, SMALL_BYTES, Source
 from videoarray._model.identity import Checksums
@@ -14,15 +15,17 @@ def watched(source: Source) -> tuple[Source, WholeFile]:
     if source.size <= SMALL_BYTES:  # a scan makes dozens of small reads
         source = replace(source, held=source.read(0, source.size))
     whole = WholeFile(source.read, source.size)
-    return source if _header_of(source) else replace(source, tap=whole.see), whole
+    return source if is_tiff(source) or _header_of(source) else replace(source, tap=whole.see), whole
 
 
 def checksums_of(source: Source, index: Index, whole: WholeFile | None = None) -> Checksums:
-    """Of the whole file, or of a large MP4's ends, header and first packet."""
-    if not (index.header.by_position and (header := _header_of(source))):
-        return (whole or WholeFile(source.read, source.size)).finish()
+    """Of the whole file, or of a large TIFF's or MP4's ends and first packet, and the MP4's header."""
     (start, size), end = index.header.primer, source.size
-    parts = [(0, SAMPLE_BYTES), (start, start + size), (header.body, header.stop), (end - SAMPLE_BYTES, end)]
+    parts = [(0, SAMPLE_BYTES), (start, start + size), (end - SAMPLE_BYTES, end)]
+    if index.header.by_position and (header := _header_of(source)):
+        parts.insert(2, (header.body, header.stop))
+    elif not (index.header.is_of_images and end > SMALL_BYTES):
+        return (whole or WholeFile(source.read, source.size)).finish()
     return Checksums(tuple(span_of(source.read, *part) for part in parts), False)
 
 

@@ -12,7 +12,6 @@ from videoarray._decoding.demuxer import BLOCK_BYTES, Demuxer, SourceFile
 from videoarray._io.source import Source
 from videoarray._model.errors import VideoError
 from videoarray._runtime.limits import limit
-from videoarray._scanning import tiff
 
 # FFmpeg would draw the first kind as pictures of text, and follow the second to other files.
 TEXT_FORMATS = ("tty", "bin", "xbin", "adf", "idf")
@@ -49,7 +48,6 @@ def open_demuxer(file: SourceFile, **options: str) -> Demuxer:
         raise VideoError(f"{source.place}: the file is empty. Check that the recording or the copy finished.")
     if any(mark in source.read(0, 256) for mark in LIST_MARKS[:3]) or source.read(0, 4) in LIST_MARKS:
         raise _not_a_video(source, "a playlist or a script that names other files")
-    tiff.refuse_if_misread(source)
     try:
         demuxer = Demuxer(file, max_pixels=str(PROBE_PIXELS), skip_loop_filter="all", **options)
     except (av.FFmpegError, UnicodeDecodeError) as error:

@@ -8,13 +8,14 @@ from dataclasses import replace
 from functools import cache
 
 from videoarray._decoding.stream import Stream
+from videoarray._decoding.tiff import is_tiff
 from videoarray._io.place import Place
 from videoarray._io.source import SMALL_BYTES, Source
 from videoarray._model.index import Index
 from videoarray._model.options import Options
 from videoarray._planning.chunks import chunk_boundaries
 from videoarray._runtime.log import LOG
-from videoarray._scanning import checksums, tiff
+from videoarray._scanning import checksums
 from videoarray._scanning.opening import fetch_mp4_start
 from videoarray._scanning.scan import scan
 from videoarray._scanning.upgrade import upgraded
@@ -54,8 +55,8 @@ class _Search:
             else source.place.beside(options.index, options.storage_options)
         )
         for place, saved in self._found(given):
-            if saved.index.header.codec == "tiff":  # version 0.2.0 saved an index for any TIFF
-                tiff.refuse_if_misread(source)
+            if saved.index.header.codec == "tiff" and is_tiff(source):  # 0.2.0 left TIFF to FFmpeg
+                continue
             index: Index | None = saved.index
             is_current = saved.scanner_version == saved_index.SCANNER_VERSION
             if not (index := index if is_current else upgraded(source, saved.index, saved.scanner_version)):
@@ -88,7 +89,10 @@ class _Search:
             if saved := saved_index.load(place, self.node_at(place), self.source, self.options.stream):
                 if saved.is_own:
                     yield place, saved
-                elif saved.checksums.spans:
+                # The checksums of a large TIFF leave out most of its directories.
+                elif saved.checksums.spans and (
+                    saved.checksums.is_whole or not saved.index.header.is_of_images
+                ):
                     doubtful.append((place, saved))
         yield from (
             found for found in doubtful if copies.has_checksums(self.source, found[1].checksums.spans)
@@ -124,7 +128,11 @@ class _Search:
             with contextlib.suppress(OSError):
                 return save(self.sidecar, stream, number)  # it was stale
         is_quick = source.size <= SMALL_BYTES and len(index.packet_sizes) <= FEW_PACKETS
-        if is_quick and index.header.method != "decoding" and not stream.needs_proof:
+        if not index.header.is_of_images:
+            is_quick = is_quick and index.header.method != "decoding" and not stream.needs_proof
+        elif source.place.local and not several:  # the scan of a TIFF skips its pixels
+            is_quick = len(index) <= FEW_PACKETS * (100 if index.header.method == "header" else 4)
+        if is_quick:
             return None
         if user_cache.QUOTA.admit(2**13 + sum(array.nbytes for array in index.arrays().values()) // 2):
             save(saved_index.in_user_cache(source, number), stream, number)

@@ -15,6 +15,7 @@ from videoarray._bitstream.syntax import Ordering
 from videoarray._decoding.cursor import Cursor
 from videoarray._decoding.demuxer import SourceFile
 from videoarray._decoding.stream import Stream
+from videoarray._decoding.tiff import is_tiff
 from videoarray._io.source import Source
 from videoarray._model.errors import VideoError
 from videoarray._model.index import EDITED_OUT, Index, Ints
@@ -27,6 +28,7 @@ from videoarray._scanning.opening import check_limits, open_demuxer, part_of_a_s
 from videoarray._scanning.order import Order
 from videoarray._scanning.playback import Playback, with_proven_keys
 from videoarray._scanning.table import ColourWatch, Row, Table, TableBuilder, rows_of
+from videoarray._scanning.tiff import scan_tiff
 from videoarray._scanning.timing import StreamClock
 
 Holes = list[list[int]]  # the position and size of each
@@ -34,6 +36,8 @@ READ_AHEAD_BYTES = 2**23
 
 
 def scan(source: Source, stream: int | None) -> Index:
+    if is_tiff(source):
+        return scan_tiff(source, stream)
     moov = mp4.read_moov(source.read, source.size)
     with contextlib.closing(_Scan(source, stream, moov, [])) as done:
         index = done.index()

@@ -50,6 +50,8 @@ def _as_of_version_3(source: Source, index: Index, scanner_version: int) -> Inde
 def was_misread(index: Index, pixels: Pixels) -> bool:
     """True if a reader of version 2 or earlier may have given wrong pixels for this stream."""
     header = index.header
+    if header.is_of_images:
+        return False
     if was_converted_wrongly(header, pixels) or (pixels.format == "rgba" and alpha.is_hidden_in(header)):
         return True
     if header.codec in ("png", "apng") or (index.packet_flags & STARTS_EDIT).any():

@@ -1,7 +1,6 @@
 """How a video presents itself: a line of text, and a card for notebooks."""
 
 import base64
-import contextlib
 import io
 from html import escape
 from typing import Any
@@ -10,14 +9,10 @@ import numpy as np
 from dask.utils import format_bytes
 from numpy.typing import NDArray
 
-from videoarray._decoding.cursor import Cursor
-from videoarray._model.errors import VideoError
 from videoarray._model.index import Ints
-from videoarray._model.options import Pixels
 from videoarray._model.wording import clock, printable
-from videoarray._pixels.convert import Converter
 from videoarray._reading.opened_video import Video
-from videoarray._runtime.look_ahead import map_in_order
+from videoarray._reading.previews import previews
 
 THUMBNAILS = 6
 THUMBNAIL_HEIGHT = 96
@@ -37,16 +32,17 @@ def one_line(video: Video) -> str:
 def facts(video: Video) -> dict[str, str]:
     info, longest = video.info, np.diff(video.keyframes, append=video.shape[0]).max()
     size = format_bytes(video.shape[0] * video.frame_bytes)
+    made_up = ", a rate that is made up" if video.indexes[0].header.is_of_images else ", timestamps repaired"
     found = {
         "array": f"{video.shape} {video.dtype}, {size} decoded",
         "time": f"{clock(info.duration_seconds)} at {video.fps:.5g} fps"
         + (f", {len(video.gaps)} gap(s)" if len(video.gaps) else "")
-        + (", timestamps repaired" if info.times_repaired else ""),
+        + (made_up if info.times_repaired else ""),
         "coding": f"{info.codec} {info.pixel_format} in {_container(video)}"
         + (f", turned by {info.rotation} degrees" if info.rotation else ""),
         "keyframes": f"{len(video.keyframes)}, at most {longest} frames apart",
     }
-    return found | ({"segments": str(len(video.places))} if len(video.places) > 1 else {})
+    return found | ({"segments": str(len(video.streams))} if len(video.streams) > 1 else {})
 
 
 def _container(video: Video) -> str:
@@ -105,21 +101,11 @@ def _timeline(video: Video) -> str:
 def _thumbnails(video: Video) -> list[str]:
     starts = video.reader.safe_keyframes
     chosen = np.unique(starts[np.linspace(0, len(starts) - 1, THUMBNAILS).round().astype(int)]).tolist()
-    small = Pixels("rgb24", THUMBNAIL_HEIGHT, None, video.options.pixels.rotate)
-
-    def draw(frame: int) -> str:
-        stream, own = video.streams[at := video.reader.segment_of(frame)], frame - video.starts[at]
-        with contextlib.suppress(VideoError, OSError):  # a repr that fails would hide the facts as well
-            picture = next(Cursor(stream).pictures_from(stream.key_for(own), [own], 1), None)
-            if picture and picture.pixels:
-                jpeg = _jpeg(Converter.plan(stream.index.header, small, "")(picture.pixels))
-                return (
-                    f'<div style="min-width:0;font-size:11px"><img src="data:image/jpeg;base64,{jpeg}" '
-                    f'alt="frame {frame}" style="display:block;max-width:100%;margin:0">{frame}</div>'
-                )
-        return ""
-
-    return list(map_in_order(draw, chosen, THUMBNAILS))
+    return [
+        f'<div style="min-width:0;font-size:11px"><img src="data:image/jpeg;base64,{_jpeg(pixels)}" '
+        f'alt="frame {frame}" style="display:block;max-width:100%;margin:0">{frame}</div>'
+        for frame, pixels in previews(video, chosen, THUMBNAIL_HEIGHT, None).items()
+    ]
 
 
 def _jpeg(pixels: NDArray[Any]) -> str:

@@ -33,7 +33,7 @@ BLOCKS_A_THREAD = 2  # that a cluster may have under way
 
 def places_of(array: Any) -> list[Place]:
     """The videos that an array reads."""
-    places = [stream.source.place for reader in readers_in(array.dask) for stream in reader.streams]
+    places = [place for reader in readers_in(array.dask) for place in reader.places]
     for layer in getattr(array.dask, "layers", {}).values():
         for value in layer.values() if isinstance(layer, MaterializedLayer) else ():
             places += getattr(getattr(value, "value", value), "_places", ())  # a `VideoArray` in `from_array`

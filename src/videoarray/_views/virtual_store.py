@@ -85,6 +85,11 @@ def write(video: Video, store: StoreLike) -> None:
 
 
 def _check(video: Video, place: Place) -> None:
+    if video.is_series:
+        raise ValueError(
+            f"{video.name}: a virtual store cannot stand for a series of image files. Pass frame_cache= "
+            "for a Zarr store of their frames."
+        )
     for file in video.places:
         if file.has_query or file.holder is not None:
             raise ValueError(

@@ -95,7 +95,7 @@ def imwrite(
     timestamps = Timestamps(request.container, fps, times, own)
     _check_count(length, timestamps)
     targets.check_free(place, overwrite)
-    spare = cache(lambda reader: check_spared((stream.source.place for stream in reader.streams), place))
+    spare = cache(lambda reader: check_spared(reader.places, place))
     with targets.staged(place, overwrite) as path, inputs.watched(spare):
         source, shape, dtype = _described(given.frames)
         looks, label = appearance_of(given.expression), f"Writing {printable(place.basename)}"

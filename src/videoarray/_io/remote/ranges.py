@@ -31,6 +31,13 @@ def stat(place: Place) -> Reply:
     return place.retry(_file(place).stat)
 
 
+def version_in(info: dict[str, Any]) -> str:
+    """The version among what fsspec says of a file."""
+    versions = [str(info[key]) for key in _VERSION_KEYS if info.get(key)]
+    versions += [f"{LATER_VERSION}{info[key]}" for key in _LATER_KEYS if info.get(key)]
+    return next(iter(versions), "")
+
+
 def begin(place: Place, stop: int) -> Reply:
     """The start of the file as it is now, whatever was known of it before."""
     return _whole_reply(place, lambda: _file(place).begin(stop), 0, stop)
@@ -68,9 +75,7 @@ class _File:
             info = filesystem.info(path)
         if info["type"] == "directory":
             raise IsADirectoryError("it is a folder")
-        versions = [str(info[key]) for key in _VERSION_KEYS if info.get(key)]
-        versions += [f"{LATER_VERSION}{info[key]}" for key in _LATER_KEYS if info.get(key)]
-        return Reply(b"", int(info["size"]), next(iter(versions), ""))
+        return Reply(b"", int(info["size"]), version_in(info))
 
     def begin(self, stop: int) -> Reply:
         return self.read(0, min(stop, now.size)) if (now := self.stat()).size else now

@@ -1,0 +1,60 @@
+"""The work that sources.py times, as each library's manual has it done. Each gives values to compare."""
+
+import numpy as np
+
+MODULES = {
+    "videoarray": ("videoarray", "videoarray.pims", "tifffile", "PIL.PngImagePlugin"),
+    "tifffile": ("tifffile",),
+    "dask-image": ("dask_image.imread",),
+    "pillow": ("PIL.PngImagePlugin",),
+    "pims": ("pims", "av"),
+}
+
+
+def _images(library, path):
+    """The number of frames, a function that reads one, and the frames in turn."""
+    files = sorted(path.iterdir()) if path.is_dir() and library != "videoarray" else None
+    if library == "videoarray":
+        import videoarray as va
+
+        video = va.VideoArray(path)
+        return len(video), video.__getitem__, video
+    if library == "dask-image":
+        from dask_image.imread import imread
+
+        return len(array := imread(path / "*" if files else path)), lambda at: array[at].compute(), array
+    if library == "pillow":
+        from PIL import Image
+
+        count, read = len(files), lambda at: np.asarray(Image.open(files[at]))
+    elif files:
+        import tifffile
+
+        count, read = len(files), lambda at: tifffile.imread(files[at])
+    else:
+        import tifffile
+
+        pages = tifffile.TiffFile(path).pages
+        count, read = len(pages), lambda at: pages[at].asarray()
+    return count, read, map(read, range(count))
+
+
+def whole_pass(library, path):
+    if library == "dask-image" and not path.is_dir():  # it opens the file for each chunk
+        from dask_image.imread import imread
+
+        return imread(path, nframes=100)[:, 9, 9].compute()
+    frames = _images(library, path)[2]
+    return frames[:, 9, 9].compute() if library == "dask-image" else [frame[9, 9] for frame in frames]
+
+
+def random_frames(library, path):
+    count, read, _ = _images(library, path)
+    return lambda: [read(at)[9, 9] for at in np.random.default_rng(0).integers(count, size=200).tolist()]
+
+
+def through_pims(library, path):
+    import pims
+
+    frames = pims.open(str(path)) if library == "videoarray" else pims.PyAVReaderIndexed(str(path))
+    return [frames[at][9, 9] for at in np.random.default_rng(0).integers(len(frames), size=20).tolist()]
