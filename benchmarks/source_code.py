@@ -1,9 +1,20 @@
 """The work that sources.py times, as each library's manual has it done. Each gives values to compare."""
 
+import tempfile
+
 import numpy as np
 
 MODULES = {
-    "videoarray": ("videoarray", "videoarray.pims", "tifffile", "PIL.PngImagePlugin"),
+    "videoarray": (
+        "videoarray",
+        "videoarray.pims",
+        "tifffile",
+        "PIL.PngImagePlugin",
+        "xarray",
+        "videoarray._apps.cli",
+    ),
+    "encoding": ("videoarray._apps.cli", "dask.array"),
+    "torchcodec": ("torchcodec.decoders",),
     "tifffile": ("tifffile",),
     "dask-image": ("dask_image.imread",),
     "pillow": ("PIL.PngImagePlugin",),
@@ -58,3 +69,38 @@ def through_pims(library, path):
 
     frames = pims.open(str(path)) if library == "videoarray" else pims.PyAVReaderIndexed(str(path))
     return [frames[at][9, 9] for at in np.random.default_rng(0).integers(len(frames), size=20).tolist()]
+
+
+def _sound(library, path):
+    """A function that gives the first channel between two times."""
+    if library == "videoarray":
+        import videoarray as va
+
+        video = va.VideoArray(path)
+        video.audio(0, 0.1)
+        return lambda start, stop: video.audio(start, stop).values[:, 0]
+    from torchcodec.decoders import AudioDecoder
+
+    decoder = AudioDecoder(path)
+    return lambda start, stop: decoder.get_samples_played_in_range(start, stop).data[0].numpy()
+
+
+def whole_sound(library, path):
+    read = _sound(library, path)
+    return lambda: [read(0, 600)[::100].std()]
+
+
+def random_sound(library, path):
+    read = _sound(library, path)
+    return lambda: [
+        read(start, start + 1).std() for start in np.random.default_rng(0).uniform(0, 590, 20).tolist()
+    ]
+
+
+def cut(library, path):
+    """The peer is the same command without ``--copy``."""
+    from videoarray._apps.cli import main
+
+    with tempfile.TemporaryDirectory() as folder:
+        copy = ["--copy"] * (library == "videoarray")
+        return [main(["clip", str(path), f"{folder}/cut.mp4", "--seconds", "104:164", *copy])]

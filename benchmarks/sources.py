@@ -3,7 +3,7 @@
     python benchmarks/sources.py 1080p.mp4 --rows stack-pass png-random
 
 Every run is a new process, with an empty cache folder and its imports done. Opening is timed, but for
-random images. All sides must give the same values. Needs Linux and the ffmpeg command.
+random images and sound. All sides must give the same values. Needs Linux and the ffmpeg command.
 """
 
 import argparse
@@ -37,6 +37,11 @@ ROWS = {
     "png-pass": ("A folder of PNGs, a pass", "whole_pass", "png", PNGS),
     "png-random": ("A folder of PNGs, 200 random frames", "random_frames", "png", PNGS),
     "pims": ("`pims.open` and 20 random frames", "through_pims", "video", ("pims",)),
+    "sound-whole": ("Ten minutes of AAC in MP4", "whole_sound", "sound.mp4", ("torchcodec",)),
+    "sound-opus": ("Ten minutes of Opus in Matroska", "whole_sound", "sound.mkv", ("torchcodec",)),
+    "sound-random": ("20 random seconds of the AAC", "random_sound", "sound.mp4", ("torchcodec",)),
+    "sound-random-opus": ("20 random seconds of the Opus", "random_sound", "sound.mkv", ("torchcodec",)),
+    "copy": ("`clip --copy` of a minute of the video", "cut", "sound.mp4", ("encoding",)),
 }
 
 
@@ -62,7 +67,20 @@ def make_images(video, folder):
         Image.fromarray(frame).save(folder / "png" / f"{number:05}.png", compress_level=1)
 
 
+def make_sound(video, folder):
+    """The video in a loop for ten minutes, with a tone that rises."""
+    folder.mkdir(parents=True)
+    tone = "aevalsrc=0.3*sin(t*(900+t))|0.3*sin(t*(700+t)):s=48000"
+    for name, codec in (("sound.mp4", "aac"), ("sound.mkv", "libopus")):
+        inputs = ["-stream_loop", "-1", "-i", video, "-f", "lavfi", "-i", tone, "-t", "600"]
+        subprocess.run(
+            ["ffmpeg", "-v", "error", *inputs, "-c:v", "copy", "-c:a", codec, folder / name], check=True
+        )
+
+
 def input_for(name, video):
+    if name.startswith("sound"):
+        return videos.derived(video, "sound", lambda to: make_sound(video, to)) / name
     return (
         video
         if name == "video"
@@ -93,7 +111,7 @@ def inside(work, library, path):
 def line(name, video, repeats):
     title, work, given, peers = ROWS[name]
     path = input_for(given, video)
-    run(work, peers[0], path)  # so that the files are in the page cache
+    run(work, "videoarray", path)  # so that the files are in the page cache
     runs = {library: [] for library in ("videoarray", *peers)}
     for _ in range(repeats):
         for library, own in runs.items():

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 from videoarray._apps.cli import main as run_command
 from videoarray._apps.napari_writer import write_image as save_napari_layer
+from videoarray._audio.track import IDLE_TRACKS
 from videoarray._decoding import images, pool
 from videoarray._decoding.cursor import Cursor
 from videoarray._decoding.decoder import Decoder
@@ -25,7 +26,7 @@ from videoarray._runtime import idle_pool, limits, progress
 from videoarray._scanning import checksums, reuse
 from videoarray._scanning.playback import Playback
 from videoarray._scanning.table import TableBuilder
-from videoarray._stores import copies, user_cache
+from videoarray._stores import copies, saved_index, user_cache
 
 __all__ = ["run_command", "save_napari_layer"]
 
@@ -83,7 +84,14 @@ def reset_process(monkeypatch, cache_folder):
     monkeypatch.setattr(user_cache, "folder", lambda: Place(str(cache_folder), True))
     for ahead in single_frames.READ_AHEADS.items():
         ahead.stop()
-    for kept in (single_frames.READ_AHEADS, pool.IDLE, IDLE_SCALERS, images.IDLE_TIFFS, BYTE_CACHE):
+    for kept in (
+        single_frames.READ_AHEADS,
+        pool.IDLE,
+        IDLE_SCALERS,
+        images.IDLE_TIFFS,
+        IDLE_TRACKS,
+        BYTE_CACHE,
+    ):
         kept.clear()
     policy._said.cache_clear()
 
@@ -181,6 +189,18 @@ def give_last_frames_the_usual_step(monkeypatch):
     """As the scanner of version 0.2.0 did."""
     monkeypatch.setattr("videoarray._scanning.duration.with_last_frame", lambda source, index, _: index)
     monkeypatch.setattr("videoarray._stores.saved_index.SCANNER_VERSION", 3)
+
+
+def index_no_sound(monkeypatch):
+    """As version 0.2.0 did, whose headers had no such field."""
+    real = saved_index.nodes
+
+    def nodes(place, source, stream, index, boundaries):
+        del vars(index.header)["audio"]
+        vars(index).pop("digest", None)
+        return real(place, source, stream, index, boundaries)
+
+    monkeypatch.setattr(saved_index, "nodes", nodes)
 
 
 def leave_tiff_to_ffmpeg(monkeypatch):

@@ -55,6 +55,29 @@ def with_edits(source, path, edits, rate=30):
     return path
 
 
+def with_edit_lists(source, path, edits):
+    """Give every track an edit list of (seconds shown, first second or None), where the header comes last."""
+    movie = dict(split(dict(split(data := source.read_bytes()))[b"moov"]))
+    movie_clock = int.from_bytes(movie[b"mvhd"][12:16])
+
+    def track(body):
+        clock = int.from_bytes(body[body.index(b"mdhd") + 16 :][:4])
+
+        def entries(old):
+            delay = int.from_bytes(old[12:16])
+            starts = (-1 if start is None else delay + round(start * clock) for _, start in edits)
+            rows = (
+                pack(">Iii", edit[0] * movie_clock, start, 2**16)
+                for edit, start in zip(edits, starts, strict=True)
+            )
+            return pack(">II", 0, len(edits)) + b"".join(rows)
+
+        return changed(body, [b"edts", b"elst"], entries)
+
+    path.write_bytes(changed(data, [b"moov", b"trak"], track))
+    return path
+
+
 def with_aperture(source, path, width, height, right=0, down=0):
     """Give a clip, whose header must come last, a clean aperture."""
     aperture = box(b"clap", pack(">8i", width, 1, height, 1, right, 1, down, 1))

@@ -9,6 +9,7 @@ LAYERS = (
     *(
         "_scanning",
         "_reading",
+        "_audio",
         "_expressions",
         "_views",
         "_array",
@@ -78,7 +79,7 @@ def test_nothing_is_public_by_accident():
         == {name for name in vars(videoarray) if name[0] != "_"} - {"pims", "sleap"}
     )
     members = "shape dtype ndim size times frame_at locate keyframes fps info check close"
-    members += " to_dask to_xarray to_virtual_zarr batches segments"
+    members += " to_dask to_xarray to_virtual_zarr batches segments audio"
     assert {name for name in dir(videoarray.VideoArray) if name[0] != "_"} == set(members.split())
     assert (PACKAGE / "py.typed").exists()
 

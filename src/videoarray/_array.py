@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from videoarray import _legacy
+from videoarray._audio.sound import Sound
 from videoarray._decoding import pool
 from videoarray._expressions import epochs
 from videoarray._expressions.nodes import Read
@@ -22,7 +23,15 @@ from videoarray._model.errors import VideoError
 from videoarray._model.facts import Info, Report, Segment
 from videoarray._model.identity import Identity
 from videoarray._model.lazy import cached_property
-from videoarray._model.options import Fit, Options, Pixels, StoreLike, check_choice, check_options
+from videoarray._model.options import (
+    Fit,
+    Options,
+    Pixels,
+    StoreLike,
+    check_choice,
+    check_options,
+    whole_number,
+)
 from videoarray._planning import absent
 from videoarray._planning.chunks import check_chunks
 from videoarray._planning.epochs import EpochOptions
@@ -187,7 +196,7 @@ class VideoArray:
 
     @property
     def info(self) -> Info:
-        """Container, codec, pixel format, duration, rotation and tags."""
+        """Container, codec, pixel format, duration, rotation, tags and sound."""
         return self._video.info
 
     def __len__(self) -> int:
@@ -307,6 +316,30 @@ class VideoArray:
         """
         options = EpochOptions.checked(size, frames, clip, shuffle, seed, shard, start)
         return epochs.batches(Read.of(self._video), options)
+
+    def audio(self, start: Any = None, stop: Any = None, *, rate: int | None = None) -> "xarray.DataArray":
+        """The sound between two times, as float32 on the dimensions ``time`` and ``channel``.
+
+        Sample ``k`` is heard at ``k / rate`` seconds on the clock of `times`, and has the same value in every
+        stretch that holds it. Only the part of the file near the stretch is read. Where the file has no
+        sound, as in a gap or outside its ends, there is silence. Damage is silent too, and follows `errors`.
+
+        Parameters
+        ----------
+        start, stop : float, time span or date, optional
+            From `start` on, and before `stop`. By default from the first frame to the end of the last.
+        rate : int, optional
+            Samples a second. By default the file's own.
+
+        Raises
+        ------
+        ValueError
+            The video has no sound, as ``info.audio`` tells, or `timestamps` differ from a file's own times by
+            more than a constant.
+        """
+        sound = Sound(self._video, None if rate is None else whole_number("rate", rate, 1))
+        first, after = timeline.stretch(self._video.clock, start, stop)
+        return labelled.label_sound(sound, sound.sample_at(first), sound.sample_at(after))
 
     def to_dask(self, chunks: int | str = "auto") -> "dask.array.Array":
         """The frames as a dask array. See `imread` for `chunks`."""

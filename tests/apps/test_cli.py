@@ -119,6 +119,7 @@ def test_info_as_json(run, clip):
         "shape": [120, 48, 64, 3],
         "dtype": "uint8",
         "fps": 30,
+        "audio": None,
         "codec": "h264",
         "pixel_format": "yuv420p",
         "duration_seconds": 4,

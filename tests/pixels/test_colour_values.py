@@ -184,7 +184,7 @@ def header_of(path):
 
 def plainly_converted(picture, format, size):
     """What the first release gave: swscale's result in one step, or None if it refused."""
-    target = convert._TARGETS[format][0]
+    target = convert.TARGETS[format][0]
     matrix = "ITU601" if format.startswith("gray") and not picture.format.is_rgb else None
     try:
         return picture.reformat(*size[::-1], target, matrix, matrix, threads=1).to_ndarray()

@@ -220,7 +220,7 @@ def test_large_frames_of_other_kinds(tmp_path, written):
 @pytest.mark.parametrize("target", ["rgb24", "rgba", "rgb48", "gray", "gray16"])
 def test_threads_change_no_pixel(pix_fmt, width, most, target):
     picture = noise(pix_fmt, 1030, width)
-    name, channels, dtype = convert._TARGETS[target]
+    name, channels, dtype = convert.TARGETS[target]
     converter = convert.Converter(name, False, 1030, width, False, (1, 1), (1030, width, *channels), dtype)
     expected = converter(picture)
     for threads in (2, 3, 7, 64):

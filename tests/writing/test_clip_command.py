@@ -37,7 +37,7 @@ def test_it_gives_exactly_the_frames(clip, tmp_path, capsys, name, flags, frames
     assert run(clips.remux(clip, tmp_path / name), path := tmp_path / "a.mp4", *flags, "--width", 128) == 0
     assert clips.numbers_of(clips.play(path)) == list(frames) and va.VideoArray(path).shape[1:3] == (96, 128)
     shown = capsys.readouterr()
-    assert "Audio is not copied" in shown.out and f"{len(frames)}/{len(frames)}" in shown.err
+    assert "It has no sound" in shown.out and f"{len(frames)}/{len(frames)}" in shown.err
 
 
 def test_other_flags_and_refusals(clip, truth, tmp_path, capsys):

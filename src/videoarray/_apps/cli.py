@@ -104,14 +104,16 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--json", action="store_true", help="print one JSON object")
     sub = command("check", _check, "decode everything and report damage", nargs="+")
     sub.add_argument("--json", action="store_true", help="print a JSON list, one object a video")
-    sub = command("clip", _clip, "write exactly some frames as a new video; audio is not copied")
+    sub = command("clip", _clip, "write exactly some frames, with their sound, as a new video")
     sub.add_argument("output", metavar="OUT", help="a path or URL; its extension picks the container")
     which = sub.add_mutually_exclusive_group()
     which.add_argument("--frames", metavar="A:B", help="from frame A up to, but without, frame B")
     which.add_argument("--seconds", metavar="A:B", help="the frames whose times are from A on and before B")
     _add_size(sub)
-    sub.add_argument("--fps", type=float, help="an even rate, in place of the video's times")
+    sub.add_argument("--fps", type=float, help="drop or repeat frames for an even rate; the length stays")
     sub.add_argument("--lossless", action="store_true", help="keep every bit of the decoded frames")
+    sub.add_argument("--copy", action="store_true", help="cut without encoding again, to .mp4 or .mov")
+    sub.add_argument("--no-audio", dest="audio", action="store_false", help="leave out the sound")
     sub.add_argument("--overwrite", action="store_true", help="replace OUT if it exists")
     sub = command("index", _index, "save the index beside each video", nargs="+")
     sub.add_argument(
@@ -168,6 +170,7 @@ def _described(video: Video) -> dict[str, Any]:
         "fps": video.fps,
         **asdict(video.info),
         "sample_aspect_ratio": float(video.info.sample_aspect_ratio),
+        "audio": video.audio and video.audio._asdict(),
         "crop": [[axis.start, axis.stop] for axis in video.info.crop],
         "keyframes": video.keyframes.tolist(),
     }

@@ -38,7 +38,9 @@ def demo(source: str | Path, output: Path, recover: bool = False) -> bool:
 
     shown = np.unique(np.linspace(0, len(video) - 1, COLUMNS * ROWS).round().astype(int))
     height, width = (None, CELL_WIDTH) if video.shape[2] >= video.shape[1] else (CELL_WIDTH, None)
-    _sheet(previews(video._video, shown.tolist(), height, width), video.times, motion).save(output, "PNG")
+    _sheet(previews(video._video, shown.tolist(), height, width, warn=True), video.times, motion).save(
+        output, "PNG"
+    )
     print(f"Saved {printable(output)}")
     return not (video._video.cut_short or result["status"].values.any())
 
@@ -64,7 +66,7 @@ def _sheet(thumbnails: dict[int, NDArray[Any]], times: NDArray[Any], motion: NDA
         draw.line((xs[frame], top, xs[frame], bottom), FAINT)
         draw.text((xs[frame], bottom + 6), f"{times[frame]:.1f} s", INK, anchor="ma", font_size=13)
     for level in (0, peak / 2, peak):
-        y = bottom - level / peak * PLOT_HEIGHT
+        y = round(bottom - level / peak * PLOT_HEIGHT)
         draw.line((left, y, right, y), FAINT)
         draw.text((left - 6, y), f"{level:.2f}", INK, anchor="rm", font_size=13)
     draw.text((left, top - 24), "Motion: mean change in gray level from the frame before", INK, font_size=15)

@@ -4,7 +4,7 @@ import contextlib
 import struct
 from collections.abc import Iterator
 from itertools import islice
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -142,6 +142,36 @@ class Track:
         for box in islice(boxes(self._read, parent.body, parent.stop), MOST_BOXES):
             if box.kind == kind:
                 yield from self._inside(box, *rest) if rest else [box]
+
+
+def shorten(file: BinaryIO, length: int) -> None:
+    """End a finished movie and the edit list of each track after `length` ticks of the movie's clock."""
+
+    def read(start: int, stop: int) -> bytes:
+        file.seek(start)
+        return file.read(stop - start)
+
+    def inside(parent: Box, kind: bytes) -> list[Box]:
+        return [box for box in boxes(read, parent.body, parent.stop) if box.kind == kind]
+
+    def limit(at: int, size: int, most: int) -> int:
+        value = max(0, min(int.from_bytes(read(at, at + size)), most))
+        file.seek(at)
+        file.write(value.to_bytes(size))
+        return value
+
+    def width(box: Box) -> int:
+        return 8 if read(box.body, box.body + 1) == b"\1" else 4
+
+    (movie,) = inside(Box(b"", 0, file.seek(0, 2)), b"moov")
+    (head,) = inside(movie, b"mvhd")
+    limit(head.body + 8 + 2 * width(head), width(head), length)
+    for track in inside(movie, b"trak"):
+        (head,), left = inside(track, b"tkhd"), length
+        limit(head.body + 12 + 2 * width(head), width(head), length)
+        for table in (table for edits in inside(track, b"edts") for table in inside(edits, b"elst")):
+            for entry in range(table.body + 8, table.stop, 2 * width(table) + 4):
+                left -= limit(entry, width(table), left)
 
 
 def first_reads(moov: bytes, most_samples: int) -> Iterator[tuple[int, int]]:

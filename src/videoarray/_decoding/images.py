@@ -101,7 +101,7 @@ def _several_frames(name: Place) -> SeveralFrames:
 
 def _by_pillow(data: bytes, name: Place, rotate: bool) -> tuple[Array, str]:
     from PIL import Image as pillow  # slow to import
-    from PIL import ImageFile, ImageOps
+    from PIL import ImageFile, ImageOps, UnidentifiedImageError
 
     try:
         image: Any = pillow.open(io.BytesIO(data), formats=FORMATS)
@@ -121,9 +121,7 @@ def _by_pillow(data: bytes, name: Place, rotate: bool) -> tuple[Array, str]:
         mode = "RGBA" if image.mode == "P" and image.has_transparency_data else MODES.get(image.mode)
         return np.asarray(image.convert(mode) if mode else image), kind
     except (*BAD_BYTES, pillow.DecompressionBombError) as error:
-        cause = (
-            "it is no PNG, JPEG, BMP or TIFF" if isinstance(error, pillow.UnidentifiedImageError) else error
-        )
+        cause = "it is no PNG, JPEG, BMP or TIFF" if isinstance(error, UnidentifiedImageError) else error
         raise Unreadable(f"{name}: this image cannot be read: {cause}.") from None
 
 

@@ -9,9 +9,39 @@ from videoarray._model.index import Ints
 VERDICTS = {True: "no damage found", False: "damaged"}
 
 
+class Audio(NamedTuple):
+    """Facts about a video's sound."""
+
+    rate: int
+    channels: int
+    codec: str
+
+
 @dataclass(frozen=True)
 class Info:
-    """Facts about a video. For segments, those of the first, but for the duration and `times_repaired`."""
+    """Facts about a video. For segments they are those of the first, unless said otherwise.
+
+    Attributes
+    ----------
+    container, codec, pixel_format : str
+        FFmpeg's names. For images, the pixel format is a name such as ``gray uint16``.
+    duration_seconds : float
+        From the first frame to the end of the last, over all segments.
+    start_seconds : float
+        The first frame's time on the file's own clock, where `VideoArray.times` has 0.
+    rotation : int
+        The turn that the file asks for, in degrees counterclockwise.
+    sample_aspect_ratio : Fraction
+        A pixel's width over its height. Frames are not stretched by it.
+    times_repaired : bool
+        Some times were made up, since the files have none or faulty ones.
+    tags : dict
+        The file's metadata, as text.
+    crop : (slice, slice)
+        The rows and columns that the container says to show. Frames are not cut to it.
+    audio : named tuple or None
+        The `rate`, `channels` and `codec` of the first segment that has sound, or None if none has.
+    """
 
     __module__ = "videoarray"
 
@@ -25,6 +55,7 @@ class Info:
     times_repaired: bool
     tags: dict[str, str]
     crop: tuple[slice, slice] = (slice(None), slice(None))
+    audio: Audio | None = None
 
 
 class Segment(NamedTuple):

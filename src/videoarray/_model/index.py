@@ -63,6 +63,7 @@ class Header:
     patches: list[list[int]]  # [position, size] of holes that the demuxer must be told to step over
     tags: dict[str, str]
     crop: Sequence[int] = NO_CROP  # what the container says to trim from the top, bottom, left and right
+    audio: Sequence[Any] | None = None  # the fields of `Audio`, or none; None in an index of 0.2.0 or earlier
 
     @property
     def is_of_images(self) -> bool:

@@ -62,6 +62,18 @@ def frames_at(
     return frames, np.asarray(found & ~np.ma.getmaskarray(moments) if np.ma.isMaskedArray(moments) else found)
 
 
+def stretch(timeline: Timeline, start: Any, stop: Any) -> tuple[float, float]:
+    """Two moments in seconds. They default to the ends of the video."""
+    usual = float(timeline.times[0]), float(timeline.times[0] + timeline.duration)
+    first, last = (
+        own if given is None else float(in_seconds(given, timeline.first_date)[0])
+        for given, own in zip((start, stop), usual, strict=True)
+    )
+    if not -np.inf < first <= last < np.inf:
+        raise ValueError(f"start and stop must be finite and in order, not {first} s and {last} s")
+    return first, last
+
+
 def refusal(timeline: Timeline, moments: ArrayLike, found: NDArray[np.bool_], tolerance: Any) -> ValueError:
     """Names the first moment that has no frame."""
     moment, start = in_seconds(moments, timeline.first_date)[0][~found][0], timeline.times[0]

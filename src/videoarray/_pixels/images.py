@@ -60,12 +60,13 @@ class ImageConverter(Converter):
 
     @classmethod
     def for_images(cls, shape: tuple[int, ...], dtype: np.dtype[Any], pixels: Pixels) -> "ImageConverter":
+        channels: tuple[int, ...]
         is_gray, format = len(shape) == 2, pixels.format
         if format == "luma" and not is_gray:
             raise VideoError("format='luma' needs a Y plane, but the image is RGB. Use 'gray'.")
         if format in (None, "luma"):
             format = "luma" if is_gray else {"uint8": "rgb24", "uint16": "rgb48"}.get(dtype.name, "rgb")
-            channels, kind = (() if is_gray else (3,)), dtype.name
+            channels, kind = shape[2:] and (3,), dtype.name
         elif dtype.name in ("bool", "uint8", "uint16"):
             _, channels, kind = TARGETS[format]
         else:
@@ -114,7 +115,7 @@ def _with_depth(values: Array, dtype: np.dtype[Any]) -> Array:
     if values.dtype == dtype:
         return values
     if values.dtype == np.uint16:
-        return ((values + np.uint32(128)) // 257).astype(dtype)
+        return np.asarray((values + np.uint32(128)) // 257, dtype)
     deeper: Array = values * dtype.type(np.iinfo(dtype).max // (1 if values.dtype == bool else 255))
     return deeper
 

@@ -1,5 +1,6 @@
 """An opened video: its segments joined along time, and the facts about it."""
 
+import contextlib
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,13 +13,14 @@ from av.video.reformatter import ColorRange
 from numpy.typing import NDArray
 
 from videoarray._decoding import alpha
+from videoarray._decoding.demuxer import Demuxer, SourceFile
 from videoarray._decoding.stream import Stream
 from videoarray._io.image_files import ImageFiles
 from videoarray._io.place import Place
 from videoarray._io.source import SAMPLE_BYTES
 from videoarray._model import timeline
 from videoarray._model.errors import VideoError
-from videoarray._model.facts import Info
+from videoarray._model.facts import Audio, Info
 from videoarray._model.identity import Identity, digest_of, token_of, version_of
 from videoarray._model.index import Header, Ints
 from videoarray._model.lazy import cached_property
@@ -33,7 +35,7 @@ from videoarray._reading.frame_reader import Reader
 from videoarray._runtime.limits import cores, limit
 from videoarray._runtime.look_ahead import map_in_order
 from videoarray._runtime.progress import scan_bar
-from videoarray._scanning import reuse
+from videoarray._scanning import describe, reuse
 from videoarray._scanning.images import open_series
 
 OPENING_THREADS = 16
@@ -125,7 +127,7 @@ class Video:
         pixels, header = self.options.pixels, self.indexes[0].header
         whole = converter_for(header, replace(pixels, height=None, width=None, fit="stretch"), self.name)
         values = pixels.format or whole.format, *self.shape[1:3], pixels.fit, int(pixels.rotate)
-        return dict(zip(HOW_READ, (*values, *whole.shape[:2], int(self.info.times_repaired)), strict=True))
+        return dict(zip(HOW_READ, (*values, *whole.shape[:2], int(self.times_repaired)), strict=True))
 
     @property
     def is_series(self) -> bool:
@@ -175,32 +177,49 @@ class Video:
         rounding = (
             max(timeline.clock_rounding(index.times) for index in self.indexes) if has_own_times else 0.0
         )
-        return timeline.Timeline(self.times, self.info.duration_seconds, rounding, self.options.first_date)
+        return timeline.Timeline(self.times, self.duration, rounding, self.options.first_date)
+
+    @cached_property
+    def duration(self) -> float:
+        if (given := self._given_times) is not None and len(given) > 1:
+            return float(given[-1] - given[0] + np.median(np.diff(given)))
+        return sum(index.header.duration_seconds for index in self.indexes)
+
+    @property
+    def times_repaired(self) -> bool:
+        if self._given_times is not None:
+            return self._are_times_spread
+        return any(index.header.times_repaired for index in self.indexes)
+
+    @cached_property
+    def audios(self) -> list[Audio | None]:
+        """For each segment, the facts about its sound."""
+        return [Audio(*own) if (own := _audio_of(stream)) else None for stream in self.streams]
+
+    @property
+    def audio(self) -> Audio | None:
+        return next(filter(None, self.audios), None)
 
     @cached_property
     def info(self) -> Info:
-        headers, given = [index.header for index in self.indexes], self._given_times
-        duration = sum(header.duration_seconds for header in headers)
-        if given is not None and len(given) > 1:
-            duration = float(given[-1] - given[0] + np.median(np.diff(given)))
+        header = self.indexes[0].header
         return Info(
-            container=headers[0].container,
-            codec=headers[0].codec,
-            pixel_format=headers[0].pixel_format,
-            duration_seconds=duration,
-            start_seconds=headers[0].start_seconds,
-            rotation=rotation_degrees(headers[0].display_matrix),
-            sample_aspect_ratio=Fraction(*headers[0].sample_aspect_ratio),
-            times_repaired=any(header.times_repaired for header in headers)
-            if given is None
-            else self._are_times_spread,
-            tags=dict(headers[0].tags),
-            crop=self.reader.converters[0].shown_part(headers[0]),
+            container=header.container,
+            codec=header.codec,
+            pixel_format=header.pixel_format,
+            duration_seconds=self.duration,
+            start_seconds=header.start_seconds,
+            rotation=rotation_degrees(header.display_matrix),
+            sample_aspect_ratio=Fraction(*header.sample_aspect_ratio),
+            times_repaired=self.times_repaired,
+            tags=dict(header.tags),
+            crop=self.reader.converters[0].shown_part(header),
+            audio=self.audio,
         )
 
     @property
     def fps(self) -> float:
-        return round(len(self) / self.info.duration_seconds, 9)
+        return round(len(self) / self.duration, 9)
 
     @property
     def cut_short(self) -> bool:
@@ -232,6 +251,14 @@ class Video:
 
 def name_of(files: Sequence[object]) -> str:
     return str(files[0]) + (f" and {len(files) - 1} more" if len(files) > 1 else "")
+
+
+def _audio_of(stream: Stream) -> Sequence[Any]:
+    """An index of an earlier release does not tell, so then the file is asked."""
+    if (header := stream.index.header).audio is not None:
+        return header.audio
+    with contextlib.closing(Demuxer(SourceFile(stream.source, header.patches))) as demuxer:
+        return describe.audio_of(demuxer.container)
 
 
 def _levels(header: Header) -> str:

@@ -14,6 +14,7 @@ from videoarray._model.identity import token_of
 from videoarray._model.options import Pixels
 from videoarray._model.status import MISSING
 from videoarray._pixels.levels import Levels, levels_of, to_8_bits
+from videoarray._reading import policy
 from videoarray._reading.batches import RunReader
 from videoarray._reading.opened_video import Video
 from videoarray._runtime.look_ahead import map_in_order
@@ -44,15 +45,16 @@ def shown_levels(video: Video, frames: Sequence[NDArray[Any]]) -> tuple[Levels, 
 
 
 def previews(
-    video: Video, frames: Sequence[int], height: int | None, width: int | None
+    video: Video, frames: Sequence[int], height: int | None, width: int | None, *, warn: bool = False
 ) -> dict[int, NDArray[np.uint8]]:
-    """Gray or RGB pictures of those of the frames that have one."""
+    """Gray or RGB pictures of those of the frames that have one. Damage is told only with `warn`."""
     pixels = Pixels(camera_format(video), height, width, video.options.pixels.rotate)
     reader = replace(video.reader, pixels=pixels, cache=None, token=token_of(video.reader.token, pixels))
 
     def read(frame: int) -> Any:
         with contextlib.suppress(VideoError, OSError):
             batch = RunReader(reader, range(frame, frame + 1), 1).read(1)
+            policy.apply(reader, batch.damage if warn else {}, batch.frames)
             return None if batch.damage.get(frame, [0])[0] == MISSING else batch.pixels[0]
 
     read_all = zip(frames, map_in_order(read, frames, THREADS), strict=True)

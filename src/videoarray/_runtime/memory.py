@@ -13,6 +13,9 @@ from numpy.typing import DTypeLike
 from videoarray._runtime.limits import limit
 
 SURELY_FITS = 2**27
+FEWER_FRAMES = (
+    "Select fewer frames, pass a smaller height= or width=, or work chunk by chunk with dask or map_frames."
+)
 OWN_CGROUPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # By controller, for versions 2 and 1: the files with the limit and the use, and the prefix in memory.stat.
 CGROUP_FILES = {
@@ -21,14 +24,13 @@ CGROUP_FILES = {
 }
 
 
-def check_fits(shape: tuple[int, ...], dtype: DTypeLike, copies: int = 1) -> None:
+def check_fits(shape: tuple[int, ...], dtype: DTypeLike, copies: int = 1, remedy: str = FEWER_FRAMES) -> None:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     allowed = limit("max-read", SURELY_FITS if size <= SURELY_FITS else _available() // copies)
     if size > allowed:
         raise MemoryError(
             f"An array of shape {shape} takes {format_bytes(size)}, and there is room for "
-            f"{format_bytes(allowed)}. Select fewer frames, pass a smaller height= or width=, or work chunk "
-            "by chunk with dask or map_frames. The limit is videoarray.max-read in dask.config."
+            f"{format_bytes(allowed)}. {remedy} The limit is videoarray.max-read in dask.config."
         )
 
 

@@ -50,7 +50,23 @@ def header_of(stream: Any, head: Playback) -> "partial[Header]":
         display_matrix=head.display_matrix(),
         sample_aspect_ratio=[aspect.numerator, aspect.denominator],
         tags={_text(key): _text(value) for key, value in tags.items()},
+        audio=audio_of(container),
     )
+
+
+def audio_stream_of(container: Any) -> Any:
+    """The audio stream that a player would take, or None."""
+    streams = [container.streams.best("audio"), *container.streams.audio] if container.streams.audio else []
+    contexts = ((stream, stream.codec_context) for stream in streams if stream is not None)
+    return next((stream for stream, own in contexts if own and own.sample_rate and own.channels), None)
+
+
+def audio_of(container: Any) -> list[Any]:
+    """The fields of `Audio`, or none."""
+    if (stream := audio_stream_of(container)) is None:
+        return []
+    context = stream.codec_context
+    return [context.sample_rate, context.channels, context.codec.canonical_name]
 
 
 def crop_of(source: Source, header: Header) -> tuple[int, ...]:

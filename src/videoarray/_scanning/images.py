@@ -100,7 +100,7 @@ def index_of(
     known: dict[str, Any] = {
         **dict.fromkeys(("stream_id", "stream_position", "frames_from_header"), 0),
         **dict.fromkeys(("by_position", "keys_inspected", "may_skip"), True),
-        **{name: [] for name in ("side_data", "display_matrix", "patches")},
+        **{name: [] for name in ("side_data", "display_matrix", "patches", "audio")},
         "decoder": IMAGE_DECODER,
         "decoder_settings": {},
         "extradata": "",

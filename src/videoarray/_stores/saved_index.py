@@ -119,7 +119,7 @@ def load(place: Place, node: Node | None, source: Source, stream: int | None) ->
         arrays: dict[str, Any] = dict(zip(ARRAY_NAMES, tables, strict=True))
         index = Index(Header(**saved["header"]), **arrays | {"times": arrays["times"].view(np.float64)})
         checksums = Checksums.from_plain(**saved["checksums"])
-        if digest_of(index.digest, checksums.content_hash) != saved["digest"]:
+        if digest_of(index.digest_with(saved["header"]), checksums.content_hash) != saved["digest"]:
             return None
         return Saved(index, checksums, version, saved["origin"] == content.origin)
     except (OSError, ValueError, KeyError, TypeError, OverflowError):

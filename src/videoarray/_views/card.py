@@ -41,6 +41,9 @@ def facts(video: Video) -> dict[str, str]:
         "coding": f"{info.codec} {info.pixel_format} in {_container(video)}"
         + (f", turned by {info.rotation} degrees" if info.rotation else ""),
         "keyframes": f"{len(video.keyframes)}, at most {longest} frames apart",
+        "sound": f"{audio.codec}, {audio.rate} Hz, {audio.channels} channel(s)"
+        if (audio := info.audio)
+        else "none",
     }
     return found | ({"segments": str(len(video.streams))} if len(video.streams) > 1 else {})
 

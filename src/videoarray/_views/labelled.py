@@ -1,11 +1,14 @@
 """A video as an xarray object."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from videoarray._audio.sound import Sound
 from videoarray._model.dates import dates_of, zone_attributes
 from videoarray._reading.opened_video import Video
+from videoarray._runtime.memory import check_fits
 from videoarray._stores.frame_cache import DIMENSIONS
 
 if TYPE_CHECKING:
@@ -23,6 +26,25 @@ def label(video: Video, data: Any) -> "xarray.DataArray":
         coordinates["datetime"] = "time", dates_of(video.times, first[0]), zone_attributes(first[1])
     variable = xarray.Variable(DIMENSIONS[: len(video.shape)], data)
     return xarray.DataArray(variable, coordinates, name="frames", attrs=attributes_of(video))
+
+
+def label_sound(sound: Sound, start: int, stop: int) -> "xarray.DataArray":
+    import pandas
+    import xarray
+
+    copies = 1 + math.ceil(2 / sound.channels)  # a sample's time takes as much room as two channels
+    check_fits(
+        (stop - start, sound.channels), np.float32, copies, "Take a shorter stretch, or a lower rate=."
+    )
+    samples = sound.read(start, stop).T
+    times = np.arange(start, stop, dtype=np.float64)
+    times /= sound.rate
+    index = xarray.indexes.PandasIndex(pandas.Index(times, copy=False), "time")  # or xarray would copy them
+    attributes = {"source": sound.video.name, "rate": sound.rate}
+    array = xarray.DataArray(samples, None, ("time", "channel"), "audio", attributes)
+    array.coords.update(xarray.Coordinates.from_xindex(index))
+    array["time"].attrs["units"] = "s"
+    return array
 
 
 def attributes_of(video: Video) -> dict[str, Any]:

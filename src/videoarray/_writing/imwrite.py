@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import replace
 from fractions import Fraction
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 from typing import Any
 
@@ -19,7 +19,7 @@ from videoarray._frame_source import FrameSource, check_not_one_frame, frame_sou
 from videoarray._io.files import check_spared
 from videoarray._io.place import Place
 from videoarray._model.errors import VideoError
-from videoarray._model.options import PathLike
+from videoarray._model.options import PathLike, check_choice
 from videoarray._model.wording import printable
 from videoarray._pixels.ycbcr import PictureChanged
 from videoarray._reading import inputs
@@ -27,11 +27,12 @@ from videoarray._runtime.cluster import scheduler
 from videoarray._runtime.limits import cores, current_worker, limit
 from videoarray._runtime.log import warn_at_caller
 from videoarray._runtime.progress import progress_bar
+from videoarray._writing import audio as sounds
 from videoarray._writing import target as targets
 from videoarray._writing.appearance import appearance_of, in_ycbcr
 from videoarray._writing.encoder import Encoder, encode_chunk, warn_of_lost_alpha
-from videoarray._writing.muxer import Muxer, muxing
-from videoarray._writing.settings import Settings, candidates, checked_request
+from videoarray._writing.muxer import Muxer, Soundtrack, muxing
+from videoarray._writing.settings import Request, Settings, candidates, checked_request
 from videoarray._writing.timestamps import Timestamps, own_times
 from videoarray._writing.trial import those_that_hold
 
@@ -48,6 +49,7 @@ def imwrite(
     crf: float | None = None,
     lossless: bool = False,
     gop: int | None = None,
+    audio: bool = False,
     overwrite: bool = False,
     progress: bool = True,
     storage_options: Mapping[str, Any] | None = None,
@@ -76,6 +78,9 @@ def imwrite(
         Keep every bit. Few players show such a file.
     gop : int, optional
         Frames from one keyframe to the next. By default those of a second.
+    audio : bool
+        Carry over the sound. The frames must be an unbroken stretch of a video at its own times, processed or
+        not. It is off by default, since a blurred face should not keep its voice.
     overwrite : bool
         Replace a file that is there, unless it is an input.
     progress : bool
@@ -83,17 +88,38 @@ def imwrite(
     storage_options : dict, optional
         Passed to fsspec, for `target`.
     """
+    check_choice("audio", audio, (True, False))
     place = Place.parse(target, storage_options or {})
     request = checked_request(printable(place.basename), codec, crf, lossless, gop)
-    given = frame_source(frames)
+    write(
+        place, frame_source(frames), request, fps, times, bool(audio), overwrite=overwrite, progress=progress
+    )
+
+
+def write(
+    place: Place,
+    given: FrameSource,
+    request: Request,
+    fps: Any,
+    times: Any,
+    audio: bool | sounds.Stretch,
+    *,
+    overwrite: bool,
+    progress: bool,
+) -> None:
+    """`audio` is whether to take the frames' own sound, or else the sound to take."""
     check_not_one_frame(given)
     length, video = _length_of(given.frames), given.video
     _spare_inputs(given, place)
     own = (
         None if given.times is None else own_times(given.times, given.numbers, video.clock if video else None)
     )
+    if audio is True:
+        sounds.check_frames(given, request.container)
     timestamps = Timestamps(request.container, fps, times, own)
     _check_count(length, timestamps)
+    stretch = sounds.stretch_for(given, timestamps) if audio is True else audio
+    sound = partial(sounds.encoded, stretch=stretch, lossless=request.lossless) if stretch else None
     targets.check_free(place, overwrite)
     spare = cache(lambda reader: check_spared(reader.places, place))
     with targets.staged(place, overwrite) as path, inputs.watched(spare):
@@ -105,10 +131,17 @@ def imwrite(
                 contextlib.suppress(PictureChanged),
                 progress_bar(label, length, disable=not progress) as bar,
             ):
-                return _write(path, given._replace(frames=source), settings, timestamps, bar)
+                return _write(path, given._replace(frames=source), settings, timestamps, sound, bar)
 
 
-def _write(path: str, given: FrameSource, settings: Settings, timestamps: Timestamps, bar: Any) -> None:
+def _write(
+    path: str,
+    given: FrameSource,
+    settings: Settings,
+    timestamps: Timestamps,
+    sound: Soundtrack | None,
+    bar: Any,
+) -> None:
     if settings.size != (shape := settings.shape)[:2]:
         warn_at_caller(
             f"{settings.pixel_format} needs even sizes, so the last row or column is repeated: frames "
@@ -120,7 +153,7 @@ def _write(path: str, given: FrameSource, settings: Settings, timestamps: Timest
         given = given._replace(expression=in_ycbcr(given.expression, settings.coding))
     frames, client = _for_the_cluster(given, settings) or (_in_turn(given), None)
     settings = replace(settings, threads=_threads(alone=not (client or current_worker())))
-    with muxing(path, settings, timestamps) as muxer:
+    with muxing(path, settings, timestamps, sound) as muxer:
         _check_count(_encode(frames, client, muxer, settings, timestamps, bar), timestamps)
 
 

@@ -1,25 +1,30 @@
 """Packets to a local file, with their times."""
 
 import contextlib
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import av
 
 from videoarray._model.errors import VideoError
 from videoarray._writing import headers
+from videoarray._writing.audio import AudioStream
 from videoarray._writing.encoder import Chunk, configure
 from videoarray._writing.settings import Settings
 from videoarray._writing.timestamps import Timestamps
 
+Soundtrack = Callable[[Any], AudioStream]  # adds the sound to a container
 REORDERING = 2  # x264 and x265 show a picture at most so many places after they code it
 READ_LATE = ("libx26", "mpeg1", "mpeg2")  # from an AVI, each picture gets the time of a later one
 
 
 class Muxer:
-    """One video stream in an open container."""
+    """One video stream in an open container, and the sound that keeps up with it."""
 
-    def __init__(self, container: Any, settings: Settings, timestamps: Timestamps) -> None:
+    def __init__(
+        self, container: Any, settings: Settings, timestamps: Timestamps, sound: Soundtrack | None
+    ) -> None:
         self._container, self._timestamps, self.count = container, timestamps, 0
         if settings.container == "avi" and settings.codec.startswith(READ_LATE) and timestamps.has_gaps:
             raise ValueError(
@@ -43,6 +48,7 @@ class Muxer:
             self._stream.metadata["title"] = " " * room
         if settings.codec == "libx265" and settings.container in ("mp4", "mov"):
             self.context.codec_tag = "hvc1"  # the only tag that QuickTime plays
+        self._audio = sound(container) if sound else None
         try:
             if stands_in:
                 self.context.open()
@@ -67,11 +73,15 @@ class Muxer:
         packet.stream, packet.time_base = self._stream, self._timestamps.tick
         packet.pts, packet.dts = ticks(frame), ticks(self.count - self._delay)
         packet.duration = ticks(frame + 1) - ticks(frame)
+        if self._audio:
+            self._audio.write_until(packet.dts * float(self._timestamps.tick))
         self._container.mux_one(packet)
         self.count += 1
 
-    def hold_last_frame(self) -> None:
+    def finish(self) -> None:
         """An AVI has no durations, so an empty chunk marks the last slot that the last frame fills."""
+        if self._audio:
+            self._audio.write_until(math.inf)
         ticks = self._timestamps.ticks
         if self._is_avi and ticks(self.count) - ticks(self.count - 1) > 1:
             packet = av.Packet(0)
@@ -93,7 +103,9 @@ class Muxer:
 
 
 @contextlib.contextmanager
-def muxing(path: str, settings: Settings, timestamps: Timestamps) -> Iterator[Muxer]:
+def muxing(
+    path: str, settings: Settings, timestamps: Timestamps, sound: Soundtrack | None = None
+) -> Iterator[Muxer]:
     options = {"movflags": "+faststart"} if settings.container in ("mp4", "mov") else {}
     if options:  # the edit list counts in the movie's clock, and a coarse one can cut off a frame
         options["movie_timescale"] = options["video_track_timescale"] = str(timestamps.tick.denominator)
@@ -101,8 +113,8 @@ def muxing(path: str, settings: Settings, timestamps: Timestamps) -> Iterator[Mu
         options["write_crc32"] = "0"  # the header will change
     container = av.open(path, "w", settings.container, container_options=options)
     try:
-        yield (muxer := Muxer(container, settings, timestamps))
-        muxer.hold_last_frame()
+        yield (muxer := Muxer(container, settings, timestamps, sound))
+        muxer.finish()
     except BaseException:
         with contextlib.suppress(Exception):
             container.close()

@@ -19,6 +19,21 @@ MOST_AVI_GAP, MOST_TICKS = 60_000, 2**31 // 4  # FFmpeg's limits for one step
 MOST_AVI_RATE = 1000
 
 
+class TooFast(ValueError):
+    """A container cannot hold a rate. Every `step`-th frame would fit, at `fps` or less."""
+
+    def __init__(self, problem: str, rate: float, most: int) -> None:
+        super().__init__(problem, rate, most)
+        self.problem, self.step = problem, max(2, math.ceil(rate / most))
+        self.fps = min(most, max(1, round(rate / self.step)))
+
+    def __str__(self) -> str:
+        return (
+            f"{self.problem}. Write .mp4, or take fewer frames, as with frames[::{self.step}]. To play all "
+            "of them slowly, pass a lower fps=."
+        )
+
+
 class OwnTimes(NamedTuple):
     """The times that frames bring with them."""
 
@@ -90,6 +105,15 @@ class Timestamps:
             return round(frame * step)
         return int(self._ticks[frame]) if frame >= 0 else frame * max(1, round(step))
 
+    def seconds(self, count: int) -> Floats:
+        """The times of so many frames, and their end."""
+        ticks = (
+            np.round(np.arange(count + 1) / float(self.rate * self.tick))
+            if self._ticks is None
+            else self._ticks
+        )
+        return ticks * float(self.tick)
+
     def _follow(self, own: OwnTimes) -> None:
         times, own_rate, last = own
         if not len(times):
@@ -114,13 +138,14 @@ class Timestamps:
 
     def _check(self, ticks: Ints) -> None:
         if self._container == "avi" and self.rate > MOST_AVI_RATE:
-            raise ValueError(f".avi holds at most {MOST_AVI_RATE} fps. Write .mp4, or pass a lower fps=.")
+            raise TooFast(f".avi holds at most {MOST_AVI_RATE} fps", float(self.rate), MOST_AVI_RATE)
         steps, least = np.diff(ticks), LEAST_TICKS.get(self._container, 1)
         if (steps < least).any():
-            raise ValueError(
+            raise TooFast(
                 f"{self._container} cannot hold times that are less than {float(least * self.tick):g} s "
-                f"apart, as those of frames {steps.argmin()} and {steps.argmin() + 1} are. Write .mp4, or "
-                "pass a lower fps=."
+                f"apart, as those of frames {steps.argmin()} and {steps.argmin() + 1} are",
+                float(self.rate),
+                round(1 / (least * self.tick)),
             )
         most = {"avi": MOST_AVI_GAP, "gif": 2**16 - 1}.get(
             self._container, MOST_TICKS if self._container not in CLOCKS else math.inf

@@ -1,0 +1,1 @@
+"""The sound of a video: its packets, their samples, and their places on the frames' clock."""

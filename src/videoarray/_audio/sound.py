@@ -1,0 +1,134 @@
+"""The sound of a whole video, on the clock of its frames. Sample `k` is heard at ``k / rate`` seconds."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import av
+import numpy as np
+
+from videoarray._audio import blocks
+from videoarray._audio.blocks import Samples
+from videoarray._audio.track import NoSound, Track, borrowed
+from videoarray._decoding.stream import Stream
+from videoarray._model.errors import DecodeError
+from videoarray._model.wording import clock
+from videoarray._reading import policy
+from videoarray._reading.opened_video import Video
+from videoarray._runtime.look_ahead import map_in_order
+from videoarray._runtime.threads import check_wanted, share
+
+MOST_DRIFT_SECONDS = 1.5e-3  # by which given timestamps may leave the file's own, but for a constant
+PIECE_SECONDS = 60  # of a long stretch, whose pieces are read side by side
+FILTER_SAMPLES = 64  # the reach of the resampler's filter, at the lower rate
+LAYOUTS = {1: "mono", 2: "stereo", 3: "3.0", 4: "quad", 5: "5.0", 6: "5.1", 7: "6.1", 8: "7.1"}
+
+
+class Part(NamedTuple):
+    """One file's share of the video's clock, in seconds, and what to add to that clock for the file's."""
+
+    stream: Stream
+    start: float
+    stop: float
+    shift: float
+
+
+class Sound:
+    """A video's sound at one rate. Making it raises ValueError if there is none that fits the frames."""
+
+    def __init__(self, video: Video, rate: int | None = None) -> None:
+        if not (audio := video.audio):
+            raise NoSound(f"{video.name} has no sound. info.audio tells whether a video has any.")
+        self.video, self.rate, self.channels = video, rate or audio.rate, audio.channels
+        self.parts = [part for part, has in zip(_parts(video), video.audios, strict=True) if has]
+
+    def sample_at(self, seconds: float) -> int:
+        """The first sample at or after a time."""
+        return first_sample(seconds, self.rate)
+
+    def read(self, start: int, stop: int) -> Samples:
+        out = np.zeros((self.channels, stop - start), np.float32)
+        pieces, step = [], PIECE_SECONDS * self.rate
+        for part in self.parts:
+            begin, end = _within(start, stop, part.start, part.stop, self.rate)
+            pieces += [
+                (part, at, out[:, at - start : min(at + step, end) - start]) for at in range(begin, end, step)
+            ]
+
+        def read_piece(piece: tuple[Part, int, Samples]) -> None:
+            with borrowed(piece[0].stream) as track:
+                self._read_part(piece[0], track, *piece[1:])
+            check_wanted()
+
+        for _ in map_in_order(read_piece, pieces, share(len(pieces))[0]):
+            pass
+        return out
+
+    def _read_part(self, part: Part, track: Track, start: int, out: Samples) -> None:
+        if (track.rate, track.layout.nb_channels) == (self.rate, self.channels):
+            return self._read_own(part, track, start, out)
+        # Resampling starts where a sample of each rate coincides, so that any read gives the same values.
+        common = math.gcd(track.rate, self.rate)
+        own_step, step = track.rate // common, self.rate // common
+        margin = math.ceil(FILTER_SAMPLES / min(own_step, step))
+        first, after = start // step - margin, (start + out.shape[1]) // step + margin + 1
+        own = np.zeros((track.layout.nb_channels, (after - first) * own_step), np.float32)
+        self._read_own(part, track, first * own_step, own)
+        frame = blocks.converted(frame_of(own, track.rate), "flt", layout_of(self.channels), self.rate)
+        out[:] = frame.to_ndarray().reshape(-1, self.channels).T[:, start - first * step :][:, : out.shape[1]]
+
+    def _read_own(self, part: Part, track: Track, start: int, out: Samples) -> None:
+        """At the track's own rate."""
+        for begin, end, shift in stretches(part, track, start, start + out.shape[1]):
+            if damaged := blocks.read_into(track, begin + shift, out[:, begin - start : end - start]):
+                place, when = part.stream.source.place, clock(max(0, damaged[0] - shift) / track.rate)
+                if self.video.options.errors == "raise":
+                    remedy = "Pass errors='warn' to read on."
+                    raise DecodeError(f"{place}: damage in the sound at {when}. {remedy}", place.name)
+                policy.warn(f"{place}: damage in the sound at {when}; it is silent there.")
+
+
+def stretches(part: Part, track: Track, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+    """Which of these samples each edit plays, and what to add to their numbers for the track's."""
+    for edit in track.edits:
+        begin, end = _within(start, stop, edit.start - part.shift, edit.stop - part.shift, track.rate)
+        if begin < end:
+            yield begin, end, round((part.shift + edit.shift) * track.rate)
+
+
+def first_sample(seconds: float, rate: int) -> int:
+    return math.ceil(seconds * rate - max(1e-4, 4 * math.ulp(seconds) * rate))
+
+
+def layout_of(channels: int) -> str:
+    return LAYOUTS.get(channels, f"{channels} channels")
+
+
+def frame_of(samples: Samples, rate: int) -> Any:
+    packed = np.ascontiguousarray(samples.T).reshape(1, -1)
+    frame = av.AudioFrame.from_ndarray(packed, "flt", layout_of(len(samples)))
+    frame.sample_rate = rate
+    return frame
+
+
+def _within(start: int, stop: int, earliest: float, latest: float, rate: int) -> tuple[int, int]:
+    return (
+        start if earliest == -math.inf else max(start, first_sample(earliest, rate)),
+        stop if latest == math.inf else min(stop, first_sample(latest, rate)),
+    )
+
+
+def _parts(video: Video) -> list[Part]:
+    """A segment's sound lasts until the next segment begins."""
+    edges = [-math.inf, *video.times[video.starts[1:]].tolist(), math.inf]
+    parts = []
+    for at, (stream, first) in enumerate(zip(video.streams, video.starts, strict=True)):
+        times = video.times[first : first + len(stream.index)]
+        drift = float(np.abs(times - times[0] - stream.index.times[: len(times)]).max())
+        if drift > MOST_DRIFT_SECONDS:
+            raise NoSound(
+                f"{stream.source.place}: timestamps= move its frames by up to {drift:.3g} s against each "
+                "other, and the sound cannot follow them. Open the video without timestamps= for its sound."
+            )
+        parts.append(Part(stream, edges[at], edges[at + 1], stream.index.header.start_seconds - times[0]))
+    return parts

@@ -1,0 +1,145 @@
+"""The sound of a file that is written: which stretch belongs to the frames, and how it gets into the file."""
+
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import av
+import numpy as np
+
+from videoarray._audio import blocks
+from videoarray._audio.sound import (
+    LAYOUTS,
+    MOST_DRIFT_SECONDS,
+    Part,
+    Sound,
+    first_sample,
+    frame_of,
+    layout_of,
+    stretches,
+)
+from videoarray._audio.track import NoSound, borrowed
+from videoarray._frame_source import FrameSource
+from videoarray._reading.opened_video import Video
+from videoarray._writing.timestamps import Timestamps
+
+# By container: the usual codec, and the lossless one. An AVI cannot hide an encoder's delay.
+CODECS = {
+    "mp4": ("aac", "alac"),
+    "mov": ("aac", "alac"),
+    "matroska": ("aac", "flac"),
+    "webm": ("libopus", "libopus"),
+    "avi": ("pcm_s16le", "pcm_s16le"),
+}
+EVEN_PACKETS = ("aac", "ac3", "eac3", "mp3")  # all their packets have the same number of samples
+COPIED = {"mov": EVEN_PACKETS, "mp4": (*EVEN_PACKETS, "opus")}
+BITS_A_SAMPLE, USUAL_RATE, READ_SECONDS = 2, 48_000, 30
+
+
+class Stretch(NamedTuple):
+    """The sound that goes with some frames: `seconds` of it from `start`, on their video's clock."""
+
+    video: Video
+    start: float
+    seconds: float
+
+    @classmethod
+    def of(cls, video: Video, frames: range) -> "Stretch":
+        end = video.times[frames.stop] if frames.stop < len(video) else video.times[0] + video.duration
+        return cls(video, float(video.times[frames[0]]), float(end - video.times[frames[0]]))
+
+
+def check_frames(given: FrameSource, container: str) -> None:
+    """Raise unless the frames are an unbroken stretch of a video with sound, and the container holds any."""
+    remedy = "Leave out audio=True."
+    if container not in CODECS:
+        raise ValueError("a GIF has no sound. Write .mp4, or leave out audio=True.")
+    if given.video is None or given.numbers is None:
+        raise ValueError(
+            "these frames don't know their video, so they have no sound. Pass a VideoArray, or a selection "
+            f"or frame-by-frame result of imread or apply. {remedy}"
+        )
+    Sound(given.video)
+    if (np.diff(given.numbers) != 1).any():
+        raise ValueError(f"these frames skip, repeat or go back, so no stretch of sound is theirs. {remedy}")
+
+
+def stretch_for(given: FrameSource, timestamps: Timestamps) -> Stretch:
+    """For frames that passed `check_frames`. Raises ValueError unless they keep their video's times."""
+    assert given.video is not None and given.numbers is not None
+    own, written = given.video.times[given.numbers], timestamps.seconds(len(given.numbers))
+    if np.abs(written[:-1] - (own - own[0])).max() > MOST_DRIFT_SECONDS:
+        raise ValueError(
+            "these frames get other times than they have in their video, so its sound would not fit them. "
+            "Leave out fps= and times=, or audio=True."
+        )
+    return Stretch(given.video, float(own[0]), float(written[-1]))
+
+
+class AudioStream:
+    """An audio stream in an open container, which keeps up with the video's."""
+
+    def __init__(self, container: Any, packets: Iterator[Any]) -> None:
+        self._container, self._packets, self._reached = container, packets, -np.inf
+
+    def write_until(self, seconds: float) -> None:
+        while self._reached <= seconds and (packet := next(self._packets, None)) is not None:
+            self._reached = packet.pts * float(packet.time_base)
+            self._container.mux_one(packet)
+
+
+def encoded(container: Any, stretch: Stretch, lossless: bool) -> AudioStream:
+    codec, sound = CODECS[container.format.name][lossless], Sound(stretch.video)
+    if sound.channels not in LAYOUTS:
+        raise NoSound(f"sound with {sound.channels} channels cannot be written. Leave the sound out.")
+    if sound.rate not in (av.Codec(codec, "w").audio_rates or [sound.rate]):
+        sound = Sound(stretch.video, USUAL_RATE)
+    stream = container.add_stream(codec, sound.rate, layout=layout_of(sound.channels))
+    if codec in ("alac", "flac"):
+        stream.format = "s32p" if codec == "alac" else "s32"
+    elif codec != "pcm_s16le":
+        stream.bit_rate = BITS_A_SAMPLE * min(sound.rate, USUAL_RATE) * sound.channels
+    stream.codec_context.time_base = Fraction(1, sound.rate)
+
+    def packets() -> Iterator[Any]:
+        first, count = round(stretch.start * sound.rate), first_sample(stretch.seconds, sound.rate)
+        for start in range(0, count, READ_SECONDS * sound.rate):
+            samples = sound.read(first + start, first + min(count, start + READ_SECONDS * sound.rate))
+            for at in range(0, samples.shape[1], step := sound.rate // 2):
+                frame = frame_of(samples[:, at : at + step], sound.rate)
+                frame.pts, frame.time_base = start + at, Fraction(1, sound.rate)
+                yield from stream.encode(frame)
+        yield from stream.encode(None)
+
+    return AudioStream(container, packets())
+
+
+def copied(container: Any, stretch: Stretch, part: Part) -> AudioStream:
+    """The packets of one file as they are, for an edit list to trim. Where that can't be, a lossless copy."""
+    with borrowed(part.stream) as track:
+        start, count = round(stretch.start * track.rate), first_sample(stretch.seconds, track.rate)
+        played = list(stretches(part, track, start, start + count))
+        if track.codec not in COPIED[container.format.name] or [one[0] for one in played] != [start]:
+            return encoded(container, stretch, lossless=True)
+        stream = container.add_stream_from_template(track.stream, opaque=True)
+        stream.time_base = tick = Fraction(1, track.rate)
+    ((_, stop, shift),) = played
+    first, stop = start + shift, stop + shift
+
+    def packets() -> Iterator[Any]:
+        last = -np.inf
+        with borrowed(part.stream) as track:
+            earliest = first - int(track.preroll) - 2 * track.longest
+            for block in blocks.blocks(track, earliest, stop):
+                counts = np.full(len(block.packets), track.longest)
+                counts = counts if track.codec in EVEN_PACKETS else blocks.decoded(track, block)[1]
+                places = blocks.placed(track, block, counts).tolist()
+                for (_, old), place, length in zip(block.packets, places, counts.tolist(), strict=True):
+                    if max(earliest, last) < place < stop and length:
+                        packet, last = av.Packet(bytes(old)), place
+                        packet.stream, packet.time_base, packet.is_keyframe = stream, tick, True
+                        packet.pts = packet.dts = place - first
+                        packet.duration = min(length, stop - place)
+                        yield packet
+
+    return AudioStream(container, packets())

@@ -1,0 +1,75 @@
+"""Clips with sound, in which a click is heard at the very start of known frames."""
+
+from fractions import Fraction
+
+import av
+import clips
+import numpy as np
+
+FPS = 25
+VIDEO_CODECS = {".webm": "libvpx-vp9", ".avi": "mpeg4"}
+
+
+def signal(seconds, rate=48_000, channels=2, clicks=()):
+    """Quiet noise and a tone, which differ between the channels, and a click at each of these times."""
+    times = np.arange(round(seconds * rate)) / rate
+    random = np.random.default_rng(0)
+    tones = 0.05 * np.sin(2 * np.pi * times[:, None] * (300 + 70 * np.arange(channels)))
+    samples = tones + random.normal(0, 0.01, tones.shape)
+    for time in clicks:
+        samples[round(time * rate) + np.arange(-8, 9)] += 0.8 * np.hanning(17)[:, None]
+    return samples.astype("f4")
+
+
+def click_near(sound, time):
+    """The time of the loudest sample within a tenth of a second."""
+    near = sound.sel(time=slice(time - 0.1, time + 0.1)).isel(channel=0)
+    assert near.max() > 0.4
+    return float(near.idxmax())
+
+
+def write(
+    path,
+    samples,
+    codec="aac",
+    rate=48_000,
+    *,
+    frames=None,
+    fps=FPS,
+    delay=0,
+    gap=None,
+    first=0,
+    size=(48, 64),
+):
+    """The sound begins `delay` s after the picture. Its packets after ``gap[0]`` s are ``gap[1]`` late."""
+    frames = frames or round(len(samples) / rate * fps)
+    layout, tick, lead = f"{samples.shape[1]}c", Fraction(1, rate), max(0, -delay)
+    with av.open(str(path), "w") as out:
+        video = out.add_stream(name := VIDEO_CODECS.get(path.suffix, "libx264"), fps)
+        context = video.codec_context
+        (context.height, context.width), context.gop_size = size, 20
+        context.options = {"libx264": {"preset": "veryfast"}, "libvpx-vp9": {"cpu-used": "8"}}.get(name, {})
+        audio = out.add_stream(codec, rate, layout=layout)
+        audio.codec_context.time_base, packets = tick, []
+        for number in range(frames):
+            frame = av.VideoFrame.from_ndarray(clips.draw(first + number, *size))
+            frame.pts, frame.time_base = number + round(lead * fps), 1 / Fraction(fps)
+            packets += video.encode(frame)
+        packets += video.encode()
+        for start in [*range(0, len(samples), 1000), None]:
+            if (frame := start) is not None:
+                frame = av.AudioFrame.from_ndarray(
+                    samples[start : start + 1000].reshape(1, -1), "flt", layout
+                )
+                frame.sample_rate, frame.pts, frame.time_base = (
+                    rate,
+                    start + round((delay + lead) * rate),
+                    tick,
+                )
+            for packet in audio.encode(frame):
+                if gap and packet.pts * packet.time_base >= gap[0]:
+                    packet.pts = packet.dts = packet.pts + round(gap[1] / packet.time_base)
+                packets.append(packet)
+        for packet in sorted(packets, key=lambda packet: packet.dts * packet.time_base):
+            out.mux_one(packet)
+    return path
