@@ -1,16 +1,24 @@
-"""Make the manual's pictures from the sample video: python docs/pictures.py"""
+"""Make the manual's pictures, most by running its pages: python docs/pictures.py [NAME...]"""
 
 import contextlib
+import importlib
+import io
+import itertools
 import re
+import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+from matplotlib.figure import Figure
 from PIL import Image, ImageDraw
 
 import videoarray as va
 
-FOLDER = Path(__file__).parent / "images"
+FOLDER = Path(__file__).resolve().parent / "images"
+sys.path.append(str(FOLDER.parents[1] / "tests"))
+manual = importlib.import_module("manual")
 INK, BLUE, PALE, ORANGE = (40, 44, 52), (42, 127, 212), (214, 228, 244), (228, 87, 46)
 
 
@@ -63,17 +71,197 @@ def chunks() -> Image.Image:
     return sheet
 
 
-def tracking() -> Image.Image:
-    """Frames of the tracking how-to's overlay. It needs motpy."""
-    page, names = (Path(__file__).parent / "tracking.md").read_text(), {}
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        exec("".join(re.findall(r"^```python.*?\n(.*?)^```", page, re.DOTALL | re.MULTILINE)), names)
-        return Image.fromarray(np.hstack(names["overlay"][[75, 215, 355]].compute())).resize((864, 216))
+def result_of(page: str, *extras: str) -> SimpleNamespace:
+    """The variables that a page's examples leave behind. Its files are in the current folder."""
+    names = None
+    for extra in extras or [""]:
+        names = manual.run(manual.ROOT / "docs" / f"{page}.md", extra, names)
+    return SimpleNamespace(**names)
 
+
+def panels(*items: tuple[str, object], widths: list[float] | None = None) -> Image.Image:
+    """Side by side under their titles: pictures, and plots as functions that take the axes."""
+    figure = Figure((8.6, 2.5), layout="constrained")
+    for axes, (title, item) in zip(
+        figure.subplots(1, len(items), squeeze=False, width_ratios=widths)[0], items, strict=True
+    ):
+        axes.set_title(title, fontsize=10)
+        axes.spines[["top", "right"]].set_visible(False)
+        if callable(item):
+            item(axes)
+        else:
+            axes.imshow(item, cmap="gray")
+            axes.set_axis_off()
+    return image_of(figure)
+
+
+def image_of(figure: Figure) -> Image.Image:
+    figure.savefig(file := io.BytesIO(), bbox_inches="tight")
+    return Image.open(file).convert("RGB")
+
+
+def tutorial() -> Image.Image:
+    result_of("tutorial")
+    return panels(*((f"frame {at} of marked.mp4", va.VideoArray("marked.mp4")[at]) for at in (0, 30, 140)))
+
+
+def numpy() -> Image.Image:
+    page = result_of("numpy")
+    return panels(
+        ("one", page.one),
+        ("heat", np.log1p(page.heat)),
+        ("area, by frame", lambda axes: axes.plot(page.area)),
+    )
+
+
+def recordings() -> Image.Image:
+    result_of("recordings")
+    return panels(*((f"frame {at} of both.mp4", va.VideoArray("both.mp4")[at]) for at in (140, 155)))
+
+
+def images() -> Image.Image:
+    page = result_of("images")
+    named = ((Path(segment.source).name, page.images[segment.frames[0]]) for segment in page.images.segments)
+    return panels(*named, ("darkest", page.darkest))
+
+
+def calcium() -> Image.Image:
+    page = result_of("calcium")
+    traces = "dF/F, by seconds", lambda axes: axes.plot(page.video.times, page.dff + np.arange(3) * 1.5)
+    return panels(("before", page.video[:].mean(axis=0)), ("after", page.mean), traces, widths=[1, 1, 2.2])
+
+
+def trials() -> Image.Image:
+    result_of("trials")
+    return Image.fromarray(va.VideoArray("trials.mp4")[35])
+
+
+def bouts() -> Image.Image:
+    page = result_of("bouts")
+
+    def plot(axes):
+        axes.plot(page.motion)
+        for bout in page.bouts:
+            axes.axvspan(bout.start, bout.stop, alpha=0.2, color="C1")
+
+    firsts = np.hstack(page.x[[bout[0] for bout in page.bouts]].compute())
+    return panels(("motion, by frame", plot), ("the first frame of each bout", firsts), widths=[1, 1.6])
+
+
+def inference() -> Image.Image:
+    page = result_of("inference")
+    path = page.spots.groupby("frame")[["x", "y"]].mean()
+
+    def plot(axes):
+        axes.imshow(va.VideoArray(va.sample_video())[-1])
+        axes.plot(path["x"], path["y"], "k", linewidth=1)
+
+    return panels(("the mean of each frame's spots", plot))
+
+
+def tracking() -> Image.Image:
+    overlay = result_of("tracking", "motpy").overlay
+    return Image.fromarray(np.hstack(overlay[[75, 215, 355]].compute())).resize((864, 216))
+
+
+def many_videos() -> Image.Image:
+    tables = result_of("many-videos").table.groupby("source")
+    return panels(
+        *(
+            (
+                f"{Path(name).name}: x, by seconds",
+                lambda axes, own=own: axes.plot(own["time"], own["x"], "o-"),
+            )
+            for name, own in tables
+        )
+    )
+
+
+def cluster() -> Image.Image:
+    return Image.fromarray(result_of("cluster").darkest)
+
+
+def training() -> Image.Image:
+    item = va.Clips(va.sample_video(), clip=(8, 2), height=104, width=104, fit="crop", seed=3)[0]
+    return Image.fromarray(np.hstack(item["pixels"]))
+
+
+def writing() -> Image.Image:
+    result_of("writing")
+    return panels(*((name, va.VideoArray(name)[0]) for name in ("crop.mp4", "negative.gif", "counts.mkv")))
+
+
+def sound() -> Image.Image:
+    page = result_of("sound")
+    wave = "sound, by seconds", lambda axes: axes.plot(page.sound["time"], page.sound[:, 0], linewidth=0.6)
+    return panels(wave, (f"the frame at {page.loudest:.2f} s", page.frame), widths=[2.5, 1])
+
+
+def storage() -> Image.Image:
+    video = va.VideoArray(va.sample_video(), height=54)
+    sheet = Image.new("RGB", (860, 240), "white")
+    draw, sizes = ImageDraw.Draw(sheet), np.cumsum([150, 300, 60, 90, 50, 110, 80])
+    for top, label in ((25, "the index"), (110, "the video file"), (200, "the frame cache")):
+        draw.text((10, top), label, INK, anchor="lm", font_size=15)
+    for number, (start, stop) in enumerate(itertools.pairwise(sizes.tolist())):
+        left = 150 + 115 * number
+        draw.rectangle((left, 10, left + 110, 40), PALE, BLUE)
+        draw.text((left + 55, 25), f"frame {300 + number}", INK, anchor="mm", font_size=13)
+        draw.line((left + 55, 40, (start + stop) / 2, 95), BLUE, 2)
+        draw.rectangle((start, 95, stop - 3, 125), PALE if number else ORANGE, BLUE)
+        draw.text(
+            ((start + stop) / 2, 110), "change" if number else "keyframe", INK, anchor="mm", font_size=12
+        )
+        sheet.paste(Image.fromarray(video[300 + number]), (left + 19, 173))
+    return sheet
+
+
+def performance() -> Image.Image:
+    """Every ratio in the tables of performance.md."""
+    rows = [line.split("|") for line in (FOLDER.parent / "performance.md").read_text().splitlines()]
+    ratios = {
+        row[1].strip(" ").replace("`", ""): float(row[2].strip(" *"))
+        for row in rows
+        if len(row) > 4 and re.fullmatch(r" \**[\d.]+\** ", row[2])
+    }
+    figure = Figure((8.6, 0.21 * len(ratios) + 0.6), layout="constrained")
+    axes, values = figure.subplots(), np.array(sorted(ratios.values()))
+    bars = axes.barh(
+        sorted(ratios, key=ratios.get), values - 1, left=1, color=np.where(values < 1, "C1", "C0")
+    )
+    axes.bar_label(bars, [f"{value:g}" for value in values], padding=2, fontsize=8)
+    axes.set(
+        xscale="log", xlim=(0.12, 300), ylim=(-1, len(ratios)), xlabel="times as fast as the fastest peer"
+    )
+    axes.set_xticks([0.2, 1, 3, 10, 100], ["0.2", "1", "3", "10", "100"])
+    axes.tick_params(labelsize=8)
+    axes.spines[["top", "right"]].set_visible(False)
+    return image_of(figure)
+
+
+PICTURES = (
+    job,
+    chunks,
+    tutorial,
+    numpy,
+    recordings,
+    images,
+    calcium,
+    trials,
+    bouts,
+    inference,
+    tracking,
+    many_videos,
+    cluster,
+    training,
+    writing,
+    sound,
+    storage,
+    performance,
+)
 
 if __name__ == "__main__":
-    FOLDER.mkdir(exist_ok=True)
-    for picture in (job, chunks, tracking):
-        picture().quantize(128, Image.Quantize.FASTOCTREE).save(
-            FOLDER / f"{picture.__name__}.png", optimize=True
-        )
+    for picture in (one for one in PICTURES if one.__name__ in sys.argv or not sys.argv[1:]):
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(manual.make_files(Path(folder))):
+            small = picture().quantize(128, Image.Quantize.FASTOCTREE)
+        small.save(FOLDER / f"{picture.__name__.replace('_', '-')}.png", optimize=True)

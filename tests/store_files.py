@@ -69,7 +69,7 @@ def edit_metadata(store, **changes):
 
 
 def saved_index_of(path):
-    """A video's index, as docs/formats.md describes it."""
+    """A video's index, as _stores/FORMATS.md describes it."""
     va.VideoArray(path, index=(store := f"{path}.seen.zarr"))
     group = zarr.open(store, mode="r")
     return Tables(tables_of(group), attrs=group.attrs)

@@ -13,7 +13,7 @@ from videoarray._player.show import show
 from videoarray._sample import sample_video
 from videoarray._writing.imwrite import imwrite
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Clips",

@@ -55,7 +55,7 @@ class VideoArray:
 
     Parameters
     ----------
-    source : str, Path or list of them
+    source : str, Path, bytes, binary file, or list of them
         A path or an fsspec URL. A list, a glob or a folder gives segments joined along time, globs and
         folders in the order of the counter or date in their names; ValueError if the names show none. A page
         of a TIFF stack is a frame, and so is each of a series of PNG, JPEG, BMP or TIFF files.
@@ -92,6 +92,24 @@ class VideoArray:
         There is no such file, or nothing matches.
     VideoError
         The file is no readable video. The message names the cause.
+
+    Notes
+    -----
+    **Sources.** An existing file's name is never taken for a glob. Bytes and open files are read whole, and
+    travel in the pickle. A folder gives its videos; rarer kinds such as ``.dav``, ``.ser`` and ``.cine`` only
+    if it has none of the usual ones, and images or GIFs only if it has neither.
+
+    **Indexing** is NumPy's, with slices, lists, masks and crops. A list decodes each GOP at most once. Masked
+    frame numbers give masked frames. A result that would not fit in memory is a MemoryError at once.
+
+    **Colours** are converted by the file's range and matrix, as PyAV converts them, except where PyAV's
+    values don't follow the stored planes. A matrix that FFmpeg lacks, such as YCgCo or ICtCp, is a VideoError
+    for RGB. ``"gray"`` and ``"gray16"`` are the file's own luma over the whole range, or the levels of a gray
+    palette. Monochrome H.264 decodes as YUV, so it gives RGB by default. Images of signed or floating-point
+    values take no `format`.
+
+    **Sizes.** `height` and `width` are those after rotation. Pixels that are not square, and rotations by
+    other angles than quarter turns, are left as stored, and shown in `info`.
     """
 
     __module__ = "videoarray"
@@ -171,16 +189,20 @@ class VideoArray:
 
     @property
     def ndim(self) -> int:
+        """3 for gray frames, and else 4."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of values in all frames."""
         return math.prod(self.shape)
 
     @property
     def times(self) -> NDArray[np.float64]:
-        """Seconds, one a frame, strictly rising from 0. Given `timestamps` are kept; dates count from the
-        first.
+        """Seconds, one a frame, strictly rising from 0.
+
+        Given `timestamps` are kept. Dates count from the first, and xarray and results then get a
+        ``datetime`` coordinate, in UTC if they have a time zone.
         """
         return self._video.times
 
@@ -313,6 +335,12 @@ class VideoArray:
             seed.
         start : int
             Leave out so many batches of the same order, to resume an epoch. ``len()`` counts the others.
+
+        Notes
+        -----
+        The dask array has this method too, and so has any frame-by-frame result of it. There ``frames``
+        counts the array's own rows. Shards can differ by one batch only if `size` is 1, or if there are fewer
+        items than shards. An epoch that is resumed keeps the kind of shuffle that it began with.
         """
         options = EpochOptions.checked(size, frames, clip, shuffle, seed, shard, start)
         return epochs.batches(Read.of(self._video), options)
@@ -349,21 +377,29 @@ class VideoArray:
         return array
 
     def to_xarray(self, chunks: int | str = "auto") -> "xarray.DataArray":
-        """A lazy DataArray on ``time``, ``y``, ``x`` and ``channel``, with a ``frame`` coordinate too."""
+        """A lazy DataArray on ``time``, ``y``, ``x`` and ``channel``, with a ``frame`` coordinate too.
+
+        Its attributes are ``source``, ``fps`` and the plain facts of `info`.
+        """
         return labelled.label(self._video, self.to_dask(chunks))
 
     def to_virtual_zarr(self, store: StoreLike) -> None:
         """Write a small Zarr store in which the video itself, not a copy, is the array ``frames``.
 
         zarr and xarray read it wherever videoarray is installed. It may be moved together with the video.
-        A video outside the store's folder or bucket must be in the reader's ``videoarray.allowed-sources``.
+        A video outside the store's folder or bucket must be in the reader's ``videoarray.allowed-sources``,
+        and so must any video of an Icechunk store. Writing reads the whole video once, for its checksums. A
+        video that is missing or has changed is then a VideoError. A series of image files is refused.
         """
         from videoarray._views import virtual_store  # zarr takes long to import
 
         virtual_store.write(self._video, store)
 
     def check(self, *, progress: bool = True) -> Report:
-        """Decode everything, on all cores, and report damaged frames and gaps. Never raises for damage."""
+        """Decode everything, on all cores, and report damaged frames and gaps. Never raises for damage.
+
+        A gap is a step in time of more than one and a half times the usual one.
+        """
         return passes.check(self._video, progress)
 
     def close(self) -> None:
@@ -404,7 +440,9 @@ def imread(
 ) -> "dask.array.Array":
     """Open a video as a dask array whose chunks follow its keyframes.
 
-    A task seeks once and decodes one contiguous run. Indexing the array reads only the frames selected.
+    A task seeks once and decodes one contiguous run. Indexing the array reads only the frames selected, and
+    NumPy's operations on it run frame by frame. As in dask, an index has one list at most, which keeps its
+    place among the axes. That list may have several dimensions.
 
     Parameters
     ----------

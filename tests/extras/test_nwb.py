@@ -1,13 +1,23 @@
 """The manual's recipe for NWB, with the real package."""
 
-import clips
+from datetime import UTC, datetime
+
 import manual
 import numpy as np
+import pynwb
+
+import videoarray as va
 
 
 def test_the_recipe(tmp_path, monkeypatch):
-    monkeypatch.chdir(manual.make_files(tmp_path))
-    names = manual.run(manual.ROOT / "docs" / "recipes.md", "nwb")
-    video, again = names["video"], names["again"]
-    assert clips.numbers_of(again) == list(range(60)) and again.segments == video.segments
-    assert np.array_equal(again.times, video.times) and names["starts"] == [0, 20, 40]
+    monkeypatch.chdir(tmp_path)
+    page = manual.ROOT / "docs" / "recordings.md"
+    names = manual.run(page, "nwb", manual.run(page))
+    with pynwb.NWBHDF5IO("session.nwb", "w") as file:
+        file.write(pynwb.NWBFile("A session", "session-1", datetime.now(UTC), acquisition=[names["series"]]))
+    with pynwb.NWBHDF5IO("session.nwb") as file:
+        series, video = file.read().acquisition["camera"], names["video"]
+        again = va.VideoArray(series.external_file, timestamps=series.timestamps)
+        assert list(series.starting_frame) == [0, 100, 200]
+    assert np.array_equal(again[:], video[:]) and again.segments == video.segments
+    assert np.array_equal(again.times, video.times)

@@ -2,19 +2,17 @@
 
 import argparse
 import json
-import re
 import sys
 import traceback
 import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
-from importlib.metadata import version
-from pathlib import Path
-from typing import Any, NoReturn, get_args
+from typing import Any
 
 from dask.utils import format_bytes
 
 from videoarray._apps import checking
+from videoarray._apps.arguments import parser
 from videoarray._apps.clip import clip
 from videoarray._apps.demo import demo
 from videoarray._array import VideoArray
@@ -22,7 +20,6 @@ from videoarray._io import urls
 from videoarray._io.finding import find_files
 from videoarray._io.place import Place
 from videoarray._model.errors import DecodeWarning, VideoError
-from videoarray._model.options import FORMATS, Fit
 from videoarray._model.wording import error_text, frame_ranges, printable
 from videoarray._reading import passes
 from videoarray._reading.opened_video import Video
@@ -34,18 +31,25 @@ from videoarray._stores import saved_index, user_cache
 from videoarray._views.card import facts
 
 SOUND, DAMAGED, UNREADABLE, INTERRUPTED = 0, 1, 2, 130
-VIDEO_HELP = "a file, a URL, a glob, or a folder of segments or of images"
 FAILURES = (VideoError, OSError, ValueError, ImportError, MemoryError)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = parser().parse_args(argv)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.showwarning = _warned
         try:
-            return int(arguments.run(arguments))
+            runs = {
+                "demo": _demo,
+                "info": _info,
+                "check": _check,
+                "clip": _clip,
+                "index": _index,
+                "cache": _cache,
+            }
+            return runs[arguments.command](arguments)
         except Exception as error:
             return _failed(error)
         except KeyboardInterrupt:
@@ -63,79 +67,6 @@ def _failed(error: Exception) -> int:
     kind = "" if isinstance(error, FAILURES) else f"{type(error).__name__}: "
     print(f"error: {kind}{urls.scrubbed(error_text(error))}", file=sys.stderr)
     return UNREADABLE
-
-
-class _Parser(argparse.ArgumentParser):
-    """An argument parser whose errors, which may quote arguments, show no secret or control character."""
-
-    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        given = sys.argv[1:] if args is None else args
-        self._urls = [found[0] for text in given if (found := re.search(r"(?s)\w+://.*", text))]
-        return super().parse_known_args(args, namespace)
-
-    def error(self, message: str) -> NoReturn:
-        super().error(printable(urls.scrubbed(message, self._urls)))
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(
-        "videoarray",
-        description="Any video file as a lazy, frame-exact array.",
-        epilog="Exit status: 0 no damage found, 1 damaged, 2 unreadable or misused.",
-    )
-    parser.add_argument("--version", action="version", version=version("videoarray"))
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
-    def command(name: str, run: Any, summary: str, **videos: Any) -> argparse.ArgumentParser:
-        sub = commands.add_parser(name, help=summary, description=summary)
-        sub.set_defaults(run=run)
-        sub.add_argument("video", metavar="VIDEO", help=VIDEO_HELP, **videos)
-        if name != "index":
-            sub.add_argument(
-                "--recover", action="store_true", help="leave out unreadable segments at the end"
-            )
-        return sub
-
-    sub = command("demo", _demo, "compute motion per frame and save a contact sheet", nargs="?")
-    sub.add_argument(
-        "-o", "--output", type=Path, default="videoarray-demo.png", metavar="PNG", help="default: %(default)s"
-    )
-    sub = command("info", _info, "describe a video")
-    sub.add_argument("--json", action="store_true", help="print one JSON object")
-    sub = command("check", _check, "decode everything and report damage", nargs="+")
-    sub.add_argument("--json", action="store_true", help="print a JSON list, one object a video")
-    sub = command("clip", _clip, "write exactly some frames, with their sound, as a new video")
-    sub.add_argument("output", metavar="OUT", help="a path or URL; its extension picks the container")
-    which = sub.add_mutually_exclusive_group()
-    which.add_argument("--frames", metavar="A:B", help="from frame A up to, but without, frame B")
-    which.add_argument("--seconds", metavar="A:B", help="the frames whose times are from A on and before B")
-    _add_size(sub)
-    sub.add_argument("--fps", type=float, help="drop or repeat frames for an even rate; the length stays")
-    sub.add_argument("--lossless", action="store_true", help="keep every bit of the decoded frames")
-    sub.add_argument("--copy", action="store_true", help="cut without encoding again, to .mp4 or .mov")
-    sub.add_argument("--no-audio", dest="audio", action="store_false", help="leave out the sound")
-    sub.add_argument("--overwrite", action="store_true", help="replace OUT if it exists")
-    sub = command("index", _index, "save the index beside each video", nargs="+")
-    sub.add_argument(
-        "-o", "--output", metavar="PLACE", help="save it here instead; a folder for several videos"
-    )
-    sub = command("cache", _cache, "fill a frame cache, or list or clear the user's cache folder", nargs="?")
-    sub.add_argument(
-        "store", metavar="STORE", nargs="?", help="a path or URL; by default the user's cache folder"
-    )
-    sub.add_argument("--format", choices=FORMATS[1:])
-    _add_size(sub)
-    sub.add_argument("--stream", type=int)
-    sub.add_argument("--no-rotate", dest="rotate", action="store_false")
-    sub.add_argument("--list", action="store_true", help="list what the user's cache folder holds")
-    sub.add_argument("--clear", action="store_true", help="delete the frames and indexes in it")
-    return parser
-
-
-def _add_size(sub: argparse.ArgumentParser) -> None:
-    for name in ("--height", "--width"):
-        sub.add_argument(name, type=int, help="of the result; one alone keeps the proportions")
-    sub.add_argument("--fit", choices=get_args(Fit), default="stretch", help="with both sides")
 
 
 def _clip(arguments: argparse.Namespace) -> int:

@@ -216,7 +216,7 @@ class Cursor:
         shown = index.packet_frames.item(number)
         if shown > self._highest_fed:
             self._highest_fed = shown
-        # Only pictures that the index knows to be out of order are skipped: see docs/guarantee.md.
+        # Only pictures that the index knows to be out of order are skipped: see ARCHITECTURE.md.
         elif (
             0 <= shown < skip_before
             and shown not in wanted

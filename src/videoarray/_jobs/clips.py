@@ -38,6 +38,7 @@ class Clips:
         Start each clip at a random frame, which is another in each epoch. Otherwise a video's clips are
         spread evenly from its start to its end, or one lies in the middle.
     seed : int
+        Another seed gives other random starts.
     **options
         Those of `VideoArray`, such as ``height=224, width=224, fit="crop"``.
 

@@ -98,7 +98,30 @@ def map_frames(
     -------
     xarray.Dataset
         With coordinates ``time`` and ``frame``, and ``status``: 0 good, 1 concealed, 2 missing. It is the
-        worst among all the frames that a row was computed from.
+        worst among all the frames that a row was computed from. The attributes ``read_format``,
+        ``read_height``, ``read_width``, ``read_fit``, ``read_rotate``, ``source_height``, ``source_width``
+        and ``times_repaired`` record how the video was read. With a store, the Dataset is lazy, and raises
+        VideoError if a chunk is absent or garbled, where plain Zarr would show zeros.
+
+    Notes
+    -----
+    **Outputs** are numbers, booleans or texts, with the same keys, row shapes and dtypes in every batch.
+    Masked floats become NaN. Other masked values are refused, and so are bfloat16, a DataFrame whose
+    integers floats would round, the keys ``time``, ``frame`` and ``status``, and keys that macOS or Windows
+    could not tell apart.
+
+    **Damage** gives one `DecodeWarning` at the end. With ``errors="raise"`` it stops the run, and a resume
+    raises for damaged rows that are saved already.
+
+    **Carry.** A row's ``status`` is that of its own frames, not of all that the object has seen. After
+    ``resume="force"`` the saved object has the mended code, unless it holds a lambda or a closure of the old
+    code, or lacks an attribute of a new one: then the video is replayed. `pad` is refused beside `carry` with
+    `warmup` or `overlap`, and `overlap` beside `clip`.
+
+    **Tasks** are runs of whole GOPs, of about a 64th of the frames and at most 1,024, so a video with one
+    keyframe is one task. `batch_size` and `pad` may change between resumes. A variable that you add to a
+    finished store is kept. If a remote store cannot create a file only where there is none, as S3 can, run
+    one call on it at a time.
     """
     from videoarray._jobs.job import Job, new_call_id  # it imports xarray, which is slow
 

@@ -82,6 +82,16 @@ def map_videos(
     xarray.Dataset
         ``source`` and ``error`` (empty if none) on the dimension ``video``, in the order given. The outputs,
         with ``row_video``, ``frame``, ``time`` and ``status``, on ``row``.
+
+    Notes
+    -----
+    A file that is missing or unreadable gets an ``error`` and no rows, and so does a damaged one under
+    ``errors="raise"``. An exception in `func`, a bad option, or a failure of the network or a disk ends the
+    job. A folder of single images is one video. The `options` replace those of a `VideoArray` in `sources`.
+
+    The store keeps every video that was ever finished in it, and a finished store is plain Zarr. New videos
+    are appended, and a moved one is known by the end of its path and its checksums. A variable of floats
+    that you have added gets NaN for new videos, and any other must be moved away first.
     """
     from videoarray._jobs.job import Job, new_call_id  # they import xarray, which is slow
     from videoarray._stores import stored_dataset

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 Arrays = dict[str, NDArray[Any]]
 
-Entry = dict[str, Any]  # what a store records of one version of one video: see docs/formats.md
+Entry = dict[str, Any]  # what a store records of one version of one video: see _stores/FORMATS.md
 
 TEXT = "string"  # Zarr's name for the dtype of strings
 # What every piece has for each row: a rising key, and the frame's status, number and time.

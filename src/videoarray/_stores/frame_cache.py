@@ -1,4 +1,4 @@
-"""Decoded frames in a Zarr array, one chunk a frame. docs/formats.md describes it.
+"""Decoded frames in a Zarr array, one chunk a frame. FORMATS.md describes it.
 
 A chunk's file appears whole or not at all, and only for a good frame. Its presence is the only record that
 the frame is cached, so concurrent and killed writers have no bookkeeping to get wrong.

@@ -1,4 +1,4 @@
-"""A store of results, and whose it is. docs/formats.md describes it.
+"""A store of results, and whose it is. FORMATS.md describes it.
 
 Several calls may work on one store, and none takes a lock. The root holds a claim, which only an overwrite
 changes, and counts the joins that have made its arrays. Whatever replaces a file goes through a

@@ -1,4 +1,4 @@
-"""The index as a Zarr group. docs/formats.md describes it.
+"""The index as a Zarr group. FORMATS.md describes it.
 
 Writers take no lock: all of them write the same bytes for the same video, the group's metadata goes last,
 and its digest exposes a mixture.

@@ -1,4 +1,4 @@
-"""A small Zarr store in which the video itself is the array ``frames``. docs/formats.md describes it."""
+"""A small Zarr store in which the video itself is the array ``frames``. _stores/FORMATS.md describes it."""
 
 import json
 import math

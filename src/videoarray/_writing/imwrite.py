@@ -87,6 +87,25 @@ def imwrite(
         Show frames done, rate and time left.
     storage_options : dict, optional
         Passed to fsspec, for `target`.
+
+    Notes
+    -----
+    **A selection** of a video, made by indexing or transposing, goes to the encoder from its own planes, with
+    their tags. HDR keeps 10 bits, its mastering display and its light levels, but not Dolby Vision or HDR10+
+    data; few players show that as H.264, so pass ``codec="hevc"``. All other frames are taken as BT.709 RGB.
+    A function in `apply` must keep the order of channels.
+
+    **Lossless** video keeps the frames as they were read, so open deep colour with ``format="rgb48"``. Lossy
+    video drops alpha, with a warning. Masked values are written as 0.
+
+    **Times.** The file starts at the first frame's time, and the last frame lasts as long as it did in its
+    video. An MP4 whose last frames are uneven gets no B-frames, since it would then list a wrong duration.
+
+    **Codecs.** Any encoder will do that FFmpeg can put in the container and read back, which is tried first
+    with two frames. Times, HDR or a shape of pixels that the file cannot hold are a ValueError.
+
+    **Safety.** The file is written under a hidden name and then moved, so ``kill -9`` can leave a
+    ``.partial`` file. On a cluster each chunk begins with a keyframe, and all workers need the same PyAV.
     """
     check_choice("audio", audio, (True, False))
     place = Place.parse(target, storage_options or {})

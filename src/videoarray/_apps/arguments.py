@@ -1,0 +1,126 @@
+"""The arguments of the ``videoarray`` command, and its help, from which the manual's page is made."""
+
+import argparse
+import re
+import sys
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NoReturn, get_args
+
+from videoarray._io import urls
+from videoarray._model.options import FORMATS, Fit
+from videoarray._model.wording import printable
+
+VIDEO_HELP = "a file, a URL, a quoted glob, or a folder of segments or of images"
+ABOUT = """Any video file as a lazy, frame-exact array. The exit status is 0 if no damage was found, 1 for
+damage, 2 for an unreadable video or a misuse, and 130 after Ctrl-C. With several videos it is the worst.
+Results go to stdout, and all else to stderr."""
+# For each command, its summary and the rest of its description.
+COMMANDS = {
+    "demo": ("compute motion per frame and save a contact sheet", "Without a VIDEO it uses the sample."),
+    "info": (
+        "describe a video",
+        """It decodes next to nothing, so the only damage that it sees is a file that is cut short. The JSON
+        object has source, segments, frames, shape, dtype, fps, keyframes, and the fields of VideoArray.info,
+        with crop as [[top, bottom], [left, right]].""",
+    ),
+    "check": (
+        "decode everything and report damage",
+        """Each VIDEO is checked on its own. A folder's frames are numbered through the whole recording, and
+        files that are no one recording are checked apart. Each JSON object has source, status (sound, damaged
+        or unreadable), ok, frames, the frame numbers damaged, missing and gaps, and findings. In place of
+        frames and what follows it, an unreadable video has error, and files that were checked apart have the
+        reason as apart. For several files, files has such an object for each, or for each damaged image.""",
+    ),
+    "clip": (
+        "write exactly some frames, with their sound, as a new video",
+        """Either end of a range may be left out, and a negative one counts from the end, as in
+        ``--seconds=-2:``. HDR keeps 10 bits and its tags. Other deep footage gets 8 bits, and if dim is
+        scaled by the levels of 32 of its frames. ``--lossless`` keeps alpha and up to 16 bits. A file from
+        ``--copy`` still holds the frames back to the keyframe, hidden, and some readers show them.""",
+    ),
+    "index": (
+        "save the index beside each video",
+        "Whoever opens the video later then needs no scan. Pass a PLACE of your own to VideoArray as index.",
+    ),
+    "cache": (
+        "fill a frame cache, or list or clear the user's cache folder",
+        """A cache serves only reads with the same options. A second run does only the frames that are absent.
+        Damaged frames are left out.""",
+    ),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    """An argument parser whose errors, which may quote arguments, show no secret or control character."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        given = sys.argv[1:] if args is None else args
+        self._urls = [found[0] for text in given if (found := re.search(r"(?s)\w+://.*", text))]
+        return super().parse_known_args(args, namespace)
+
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(urls.scrubbed(message, self._urls)))
+
+
+def parser() -> argparse.ArgumentParser:
+    main = _Parser("videoarray", description=" ".join(ABOUT.split()))
+    main.add_argument("--version", action="version", version=version("videoarray"))
+    commands = main.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, **videos: Any) -> argparse.ArgumentParser:
+        summary, more = COMMANDS[name]
+        described = f"{summary[0].upper()}{summary[1:]}. {' '.join(more.split())}"
+        sub = commands.add_parser(name, help=summary, description=described)
+        sub.add_argument("video", metavar="VIDEO", help=VIDEO_HELP, **videos)
+        if name != "index":
+            sub.add_argument(
+                "--recover", action="store_true", help="leave out unreadable segments at the end"
+            )
+        return sub
+
+    sub = command("demo", nargs="?")
+    sub.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        default="videoarray-demo.png",
+        metavar="PNG",
+        help="by default videoarray-demo.png",
+    )
+    sub = command("info")
+    sub.add_argument("--json", action="store_true", help="print one JSON object")
+    sub = command("check", nargs="+")
+    sub.add_argument("--json", action="store_true", help="print a JSON list, one object a video")
+    sub = command("clip")
+    sub.add_argument("output", metavar="OUT", help="a path or URL; its extension picks the container")
+    which = sub.add_mutually_exclusive_group()
+    which.add_argument("--frames", metavar="A:B", help="from frame A up to, but without, frame B")
+    which.add_argument("--seconds", metavar="A:B", help="the frames whose times are from A on and before B")
+    _add_size(sub)
+    sub.add_argument("--fps", type=float, help="drop or repeat frames for an even rate; the length stays")
+    sub.add_argument("--lossless", action="store_true", help="keep every bit of the decoded frames")
+    sub.add_argument("--copy", action="store_true", help="cut without encoding again, to .mp4 or .mov")
+    sub.add_argument("--no-audio", dest="audio", action="store_false", help="leave out the sound")
+    sub.add_argument("--overwrite", action="store_true", help="replace OUT if it exists")
+    sub = command("index", nargs="+")
+    sub.add_argument(
+        "-o", "--output", metavar="PLACE", help="save it here instead; a folder for several videos"
+    )
+    sub = command("cache", nargs="?")
+    sub.add_argument(
+        "store", metavar="STORE", nargs="?", help="a path or URL; by default the user's cache folder"
+    )
+    sub.add_argument("--format", choices=FORMATS[1:], help="as for VideoArray")
+    _add_size(sub)
+    sub.add_argument("--stream", type=int, help="which video stream, from 0")
+    sub.add_argument("--no-rotate", dest="rotate", action="store_false", help="keep frames as stored")
+    sub.add_argument("--list", action="store_true", help="list what the user's cache folder holds")
+    sub.add_argument("--clear", action="store_true", help="delete the frames and indexes in it")
+    return main
+
+
+def _add_size(sub: argparse.ArgumentParser) -> None:
+    for name in ("--height", "--width"):
+        sub.add_argument(name, type=int, help="of the result; one alone keeps the proportions")
+    sub.add_argument("--fit", choices=get_args(Fit), default="stretch", help="with both sides")
