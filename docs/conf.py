@@ -11,6 +11,7 @@ extensions = [
     "sphinxcontrib.mermaid",
 ]
 html_theme, html_title, html_show_copyright = "furo", f"videoarray {release}", False
+myst_ref_domains = ["py", "std"]
 default_role = "code"
 myst_heading_anchors, myst_fence_as_directive = 3, ["mermaid"]
 autodoc_member_order, autodoc_typehints = "bysource", "none"

@@ -351,6 +351,8 @@ class VideoArray:
         Sample ``k`` is heard at ``k / rate`` seconds on the clock of `times`, and has the same value in every
         stretch that holds it. Only the part of the file near the stretch is read. Where the file has no
         sound, as in a gap or outside its ends, there is silence. Damage is silent too, and follows `errors`.
+        Sound whose clock drifts against the file's is put back in step every two seconds. Of several tracks,
+        the main one is read.
 
         Parameters
         ----------

@@ -126,6 +126,22 @@ def test_segments_with_other_rates_or_no_sound(tmp_path):
     assert whole.sel(time=slice(3.4, 3.6)).max() < 0.2
 
 
+@pytest.mark.parametrize("lag", [-0.064, 0.064])
+def test_sound_that_was_not_cut_where_the_frames_were(tmp_path, lag):
+    samples, cut = np.round(sounds.signal(4) * 2**15) / 2**15, round((2 + lag) * 48_000)
+    paths = [
+        sounds.write(tmp_path / "0.nut", samples[:cut], "pcm_s16le", frames=50),
+        sounds.write(
+            tmp_path / "1.nut",
+            np.vstack([np.zeros((3840 + round(lag * 48_000), 2), "f4"), samples[cut:]]),
+            "pcm_s16le",
+            frames=50,
+            delay=-0.08,
+        ),
+    ]
+    assert_array_equal(assert_stretches_are_of_the_whole(paths, 4).sel(time=slice(0, 3.99999)), samples)
+
+
 @pytest.mark.parametrize("rate", [16_000, 44_100, 22_051, 96_000])
 def test_another_rate(pcm, rate):
     whole = assert_stretches_are_of_the_whole(pcm[0], rate=rate)

@@ -52,6 +52,47 @@ def test_a_processed_stretch_keeps_its_sound(talk, tmp_path, kind, lossless):
     assert not video.audio(5.95, 7).any() and video.audio(5.8, 5.9).any()
 
 
+@pytest.mark.parametrize("channels", [1, 3, 4, 5, 6, 7, 8, 16])
+def test_channels_keep_their_order(tmp_path, clip_command, channels):
+    samples = sounds.signal(2, channels=channels)
+    source = sounds.write(tmp_path / "source.mov", samples, "pcm_s16le")
+    for name, *more in (
+        ["a.mp4"],
+        ["a.mkv"],
+        ["a.avi"],
+        ["a.webm"],
+        ["b.mov", "--copy"],
+        ["b.mp4", "--copy"],
+    ):
+        status, said = clip_command(source, tmp_path / name, *more)
+        if channels in {".webm": (5, 7, 16), ".mp4": (16,)}.get(name[1:], ()):
+            assert status == 2 and "Write .mov" in said and "Writing" not in said
+            continue
+        likeness = va.VideoArray(tmp_path / name).audio().values.T @ samples
+        heard = [
+            row for row in range(channels) if row != 3 or channels < 6
+        ]  # codecs keep only the LFE's bass
+        assert likeness.argmax(axis=1)[heard].tolist() == heard, name
+
+
+@pytest.mark.parametrize("kind", ["mp4", "mov", "mkv", "avi"])
+def test_ultrasound_and_loud_floats_are_kept(tmp_path, clip_command, kind):
+    samples = np.round(sounds.signal(1, 250_000, 1) * 2**15) / 2**15
+    source = sounds.write(tmp_path / "calls.avi", samples, "pcm_s16le", 250_000)
+    assert clip_command(source, tmp_path / f"a.{kind}")[0] == 0
+    assert_array_equal(va.VideoArray(tmp_path / f"a.{kind}").audio(), samples)
+    source = sounds.write(tmp_path / "loud.mov", loud := sounds.signal(1) * 50, "pcm_f32le")
+    assert clip_command(source, tmp_path / f"b.{kind}", "--lossless")[0] == 0
+    assert_array_equal(va.VideoArray(tmp_path / f"b.{kind}").audio(), loud)
+
+
+def test_regular_gaps_keep_their_times(tmp_path):
+    times = np.array([number / 30 for number in range(130) if number % 3 != 2])
+    for name in ("a.mp4", "a.mov", "a.avi"):
+        va.imwrite(tmp_path / name, map(clips.draw, range(len(times))), times=times, progress=False)
+        assert_allclose(va.VideoArray(tmp_path / name).times, times, atol=1e-9)
+
+
 def test_sound_is_left_out_by_default_and_written_from_a_cluster(talk, tmp_path):
     va.imwrite(tmp_path / "quiet.mp4", talk, progress=False)
     assert va.VideoArray(tmp_path / "quiet.mp4").info.audio is None
@@ -208,6 +249,8 @@ def test_what_cannot_be_copied_exactly_is_refused_and_leaves_nothing(clip, tmp_p
     (damaged := rig.with_suffix(".mp4")).write_bytes(clip.read_bytes())
     clips.overwrite(damaged, start, stop)
     (out := tmp_path / "out").mkdir()
+    alpha = clips.write(tmp_path / "alpha.webm", 5, "libvpx-vp9", pix_fmt="yuva420p")
+    assert "its alpha" in clip_command(alpha, out / "a.mp4", "--copy")[1]
     for source, name, frames in (
         (clip, "a.mkv", ":"),
         (rig, "a.mp4", "15:25"),

@@ -88,3 +88,24 @@ def test_ffmpeg_hears_our_clips_in_step(tmp_path, name):
     )
     assert abs(lag_by_ffmpeg(path)) < 2e-3
     assert len(ffmpeg("-i", path, *EVERY_FRAME)) == 148 * 64 * 48
+
+
+@pytest.mark.parametrize("kind", ["mp4", "ts", "mkv"])
+def test_ffmpegs_segments_have_no_hole_in_their_sound(tmp_path, kind):
+    source = made(tmp_path / "source.mov", "aac")
+    keys = "-force_key_frames", "expr:gte(t,n_forced*2)"
+    (tmp_path / "rig").mkdir()
+    ffmpeg(
+        "-i",
+        source,
+        *keys,
+        "-c:a",
+        "copy",
+        "-f",
+        "segment",
+        "-segment_time",
+        2,
+        tmp_path / "rig" / f"%d.{kind}",
+    )
+    video = va.VideoArray(tmp_path / "rig")
+    assert len(video.segments) == 4 and (video.audio(0.1, 7.9)[:, 0] == 0).sum() < 3 * RATE / 1000

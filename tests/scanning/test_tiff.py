@@ -200,6 +200,31 @@ def test_what_is_no_row_of_frames_is_refused_with_its_axes(tmp_path, pixels, opt
         va.VideoArray(tmp_path / "a.tif")
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"ome": True, "metadata": {"axes": "ZYX"}},
+        {"imagej": True, "metadata": {"axes": "CYX", "mode": "composite"}},
+        {"imagej": True, "metadata": {"axes": "ZYX", "spacing": 2.0}},
+        {"metadata": {"axes": "CYX"}},
+    ],
+)
+def test_a_volume_or_a_set_of_channels_in_each_file_is_refused(tmp_path, options):
+    for number in range(3):
+        tifffile.imwrite(tmp_path / f"t{number}.tif", STACK[:2], **options)
+    with pytest.raises(va.VideoError, match=r"T \(time, 3\) and [ZC] \(\w+, 2\)"):
+        va.VideoArray(tmp_path)
+
+
+def test_a_description_of_the_users_own_and_a_time_that_repeats(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", STACK, description='{"roi": {"shape": [20, 30]}}', metadata=None)
+    assert_reads(tmp_path / "a.tif", STACK)
+    said = {"axes": "TYX", "TimeIncrement": 0.1, "Plane": {"DeltaT": [0, 0.1, 0.1, 4, 9, 10]}}
+    tifffile.imwrite(tmp_path / "b.ome.tif", STACK[:6], metadata=said)
+    video = va.VideoArray(tmp_path / "b.ome.tif")
+    assert video.info.times_repaired and video.times[3:] == pytest.approx([4, 9, 10])
+
+
 def test_the_positions_of_an_ome_file_are_not_joined(tmp_path):
     with tifffile.TiffWriter(tmp_path / "a.ome.tif") as file:
         for part in (STACK[:6], STACK[6:]):

@@ -74,7 +74,7 @@ def clip(arguments: argparse.Namespace) -> bool:
         ) from None
     except NoSound as error:
         raise ValueError(f"{error} Pass --no-audio for the frames alone.") from None
-    print(f"{place}: {frame_ranges(chosen)}, {said} It has {'its' if has_sound else 'no'} sound.")
+    print(f"{place}: {frame_ranges(chosen)}, {said}{'' if has_sound else ' It has no sound.'}")
     return DecodeWarning not in kinds
 
 

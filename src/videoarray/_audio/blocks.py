@@ -128,6 +128,9 @@ def converted(frame: Any, format: str, layout: Any, rate: int) -> Any:
 
 
 def _as_floats(frame: Any) -> Samples:
+    # PyAV 18 crashes on eight planes (test_written_audio.py::test_channels_keep_their_order).
+    if frame.layout.nb_channels >= 8:
+        frame = converted(frame, "flt", frame.layout, frame.rate)
     values = frame.to_ndarray()
     values = values if frame.format.is_planar else values.reshape(frame.samples, -1).T
     samples: Samples = values.astype(np.float32, copy=False)
@@ -161,6 +164,6 @@ def _run_start(track: Track, guesses: Floats, unit: int) -> int:
     """
     low, high, rounding = guesses.min(), guesses.max(), ROUNDING_SECONDS * track.rate
     guess = float((low + high) / 2 if high - low <= rounding else np.median(guesses))
-    doubt = 1 if track.has_fine_clock and high - low <= 1 else max(rounding, (high - low) / 2)
+    doubt = 1 if track.has_fine_clock and high - low <= 1 else max(rounding, high - low)
     counted = round(track.origin) + round((guess - track.origin) / unit) * unit
     return counted if abs(counted - guess) <= doubt else round(guess)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import av
@@ -20,6 +21,7 @@ from videoarray._runtime.threads import check_wanted, share
 
 MOST_DRIFT_SECONDS = 1.5e-3  # by which given timestamps may leave the file's own, but for a constant
 PIECE_SECONDS = 60  # of a long stretch, whose pieces are read side by side
+JOIN_SECONDS = 1  # how far one segment's sound may reach into the next one's frames
 FILTER_SAMPLES = 64  # the reach of the resampler's filter, at the lower rate
 LAYOUTS = {1: "mono", 2: "stereo", 3: "3.0", 4: "quad", 5: "5.0", 6: "5.1", 7: "6.1", 8: "7.1"}
 
@@ -62,7 +64,28 @@ class Sound:
 
         for _ in map_in_order(read_piece, pieces, share(len(pieces))[0]):
             pass
+        for before, after in pairwise(self.parts):
+            if before.stop == after.start:
+                self._mend_join(before, after, start, out)
         return out
+
+    def _mend_join(self, before: Part, after: Part, start: int, out: Samples) -> None:
+        """Sound is seldom cut just where the frames are, so each file fills in for the other."""
+        join, reach = self.sample_at(after.start), JOIN_SECONDS * self.rate
+        halves = (before.start + before.stop) / 2, (after.start + after.stop) / 2
+        first, stop = _within(join - reach, join + reach, *halves, self.rate)
+        if (begin := max(first, start)) >= (end := min(stop, start + out.shape[1])):
+            return
+        early, late = np.zeros((2, self.channels, stop - first), np.float32)
+        for part, own in ((before, early), (after, late)):
+            with borrowed(part.stream) as track:
+                self._read_part(part, track, first, own)
+        ends = np.flatnonzero(early.any(axis=0)).max(initial=-1) + 1
+        begins = np.flatnonzero(late.any(axis=0)).min(initial=stop - first)
+        cut = min(ends, max(begins, join - first))
+        out[:, begin - start : end - start] = np.hstack([early[:, :cut], late[:, cut:]])[
+            :, begin - first : end - first
+        ]
 
     def _read_part(self, part: Part, track: Track, start: int, out: Samples) -> None:
         if (track.rate, track.layout.nb_channels) == (self.rate, self.channels):

@@ -35,7 +35,7 @@ from videoarray._reading.frame_reader import Reader
 from videoarray._runtime.limits import cores, limit
 from videoarray._runtime.look_ahead import map_in_order
 from videoarray._runtime.progress import scan_bar
-from videoarray._scanning import describe, reuse
+from videoarray._scanning import describe, reuse, tiff
 from videoarray._scanning.images import open_series
 
 OPENING_THREADS = 16
@@ -49,6 +49,7 @@ class Video:
         """With `in_bulk`, it is one of many that share ``index=``, and will be read from its start."""
         self.options, self._given_times, self._are_times_spread = options, options.timestamps, False
         opened, self.losses = recovery.readable(_open_all(places, options, in_bulk), options.recover)
+        tiff.check_joinable(opened)
         self.mendings: list[str] = []  # like `losses`, what ``recover=True`` did, in words
         *self.starts, length = np.cumsum([0, *(len(stream.index) for stream in opened)]).tolist()
         if options.timestamps is not None:

@@ -89,11 +89,10 @@ def index_of(
 ) -> Index:
     """`packets` has four rows: positions, sizes, flags and the offsets of TIFF pages that need decoding.
 
-    Without `times`, frames are `step` seconds apart. Without either, the times are marked as repaired.
+    Without `times`, frames are `step` seconds apart. Without either, a rate is made up.
     """
     positions, sizes, flags, offsets = packets
     frames = np.arange(count := len(positions))
-    is_timed = times is not None or 0 < step < math.inf
     step = step if 0 < step < math.inf else 1 / FPS
     step = step if times is None or count == 1 else float(np.median(np.diff(times)))
     times = frames * step if times is None else times
@@ -113,7 +112,7 @@ def index_of(
         "sample_aspect_ratio": [1, 1],
         "start_seconds": float(times[0]),
         "duration_seconds": float(times[-1] - times[0] + step),
-        "times_repaired": not is_timed,
+        "times_repaired": True,
         "cut_short": False,
         "tags": {},
     }

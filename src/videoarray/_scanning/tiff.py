@@ -5,11 +5,13 @@ A page of plain values is read straight from its position. Any other is decoded 
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from videoarray._decoding.stream import Stream
 from videoarray._decoding.tiff import TiffReader, Unreadable, compression_of, end_of, is_truncated
 from videoarray._io.source import Source
 from videoarray._model.errors import VideoError
@@ -18,6 +20,7 @@ from videoarray._runtime.progress import scan_bar
 from videoarray._scanning.images import check_stream, index_of
 from videoarray._scanning.opening import check_limits
 from videoarray._scanning.tiff_metadata import Metadata, metadata_of, of_tifffile, time_of
+from videoarray._scanning.timing import frame_times
 
 AXES = {"T": "time", "Z": "depth", "C": "channel", "S": "sample", "P": "position", "R": "position"}
 # The kinds of TIFF whose pages only tifffile's series can put in order and count.
@@ -51,7 +54,10 @@ def scan_tiff(source: Source, stream: int | None) -> Index:
         raise Unreadable(f"{source.place}: this TIFF is cut short, and has no whole page.")
     claimed, pages = max(len(pages), said.page_count), pages[: fitting[-1] + 1]
     listed = [np.array([page.time for page in pages]), np.array(said.times[: len(pages)])]
-    times = next((own for own in listed if len(own) == len(pages) > 1 and (np.diff(own) > 0).all()), None)
+    stamps = next((own for own in listed if len(own) == len(pages) > 1 and np.isfinite(own).sum() > 1), None)
+    timed = None if stamps is None else frame_times([stamps * 1e9], Fraction(1, 10**9), 0)
+    times = None if timed is None else timed.times + timed.start_seconds
+    is_repaired = timed.repaired if timed else said.is_guess or not 0 < said.step < math.inf
     return index_of(
         shape,
         dtype,
@@ -61,18 +67,29 @@ def scan_tiff(source: Source, stream: int | None) -> Index:
         container="tiff",
         method="packets" if listed_pages else "header",
         codec=compression_of(first),
-        decoder_settings={"byteorder": tiff.file.byteorder, "planar": first.shaped[0] > 1},
+        decoder_settings={
+            "byteorder": tiff.file.byteorder,
+            "planar": first.shaped[0] > 1,
+            "axis": said.other_axis,
+        },
         frames_from_header=claimed,
         cut_short=claimed > len(pages) or (is_broken and said.page_count < len(pages)),
-        **{"times_repaired": True} if said.is_guess and times is None else {},
+        times_repaired=is_repaired,
     )
+
+
+def check_joinable(streams: Sequence[Stream]) -> None:
+    """Raise if the files of a recording are each a volume, or a set of channels."""
+    for stream in streams if len(streams) > 1 else ():
+        if (header := stream.index.header).is_of_images and (axis := header.decoder_settings.get("axis")):
+            _check_axes(stream.source, [("T", len(streams)), (axis, len(stream.index))])
 
 
 def _check_axes(source: Source, sizes: Iterable[tuple[str, int]]) -> None:
     if len(long := [(axis, size) for axis, size in sizes if size > 1]) > 1:
         named = " and ".join(f"{axis} ({AXES.get(axis, 'unnamed')}, {size})" for axis, size in long)
         raise VideoError(
-            f"{source.place}: besides Y and X this TIFF has the axes {named}, but a video has one. Read it "
+            f"{source.place}: besides Y and X there are the axes {named}, but a video has one. Read it "
             "with tifffile, and save each plane or channel as a stack of its own."
         )
 

@@ -2,7 +2,9 @@
 
 import json
 import math
+import operator
 import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
@@ -26,6 +28,7 @@ class Metadata(NamedTuple):
     step: float = math.nan  # seconds from page to page
     times: tuple[float, ...] = ()
     is_guess: bool = False  # `step` is a speed for playing, and need not be that of the recording
+    other_axis: str = ""  # "Z" or "C", if the pages are surely depths or channels
 
 
 def metadata_of(file: Any) -> Metadata:
@@ -47,12 +50,15 @@ def of_tifffile(page: Any) -> Metadata:
     """What tifffile says of the array that begins at this page."""
     if not (page.shaped_description or "").startswith("{"):
         return Metadata()
-    said = json.loads(page.shaped_description)
-    count = math.prod(said["shape"]) // max(1, page.size)
+    try:
+        said = json.loads(page.shaped_description)
+        count = math.prod(map(operator.index, said["shape"])) // max(1, page.size)
+    except (ValueError, KeyError, TypeError):  # the description is the user's own
+        return Metadata()
     sizes = list(zip(said.get("axes") or "Q" * len(said["shape"]), said["shape"], strict=False))
     while sizes and math.prod(size for _, size in sizes) > count:  # the last axes lie within a page
         sizes.pop()
-    return Metadata(tuple(sizes), count)
+    return Metadata(tuple(sizes), count, other_axis=_other_axis(sizes))
 
 
 def _of_imagej(said: dict[str, Any], samples: int) -> Metadata:
@@ -60,10 +66,13 @@ def _of_imagej(said: dict[str, Any], samples: int) -> Metadata:
         (axis, said.get(key, 1)) for axis, key in zip("TZC", ("frames", "slices", "channels"), strict=True)
     ]
     sizes = sizes[:2] if samples == sizes[2][1] else sizes  # Bio-Formats calls R, G and B channels
+    # Many programs, and ImageJ itself, call the pages of any plain stack slices or channels.
+    is_meant = {"Z": "spacing" in said, "C": said.get("mode") in ("composite", "color")}
+    meant = [(axis, size) for axis, size in sizes if is_meant.get(axis)]
     step = _number(said.get("finterval")) * SECONDS.get(str(said.get("tunit", "s")).lower(), math.nan)
     is_guess = not step > 0
     step = 1 / (_number(said.get("fps")) or math.nan) if is_guess else step
-    return Metadata(tuple(sizes), int(said.get("images", 1)), step, is_guess=is_guess)
+    return Metadata(tuple(sizes), int(said.get("images", 1)), step, (), is_guess, _other_axis(meant))
 
 
 def _of_ome(text: str) -> Metadata | None:
@@ -89,7 +98,12 @@ def _of_ome(text: str) -> Metadata | None:
         sizes = {axis: len(values) for axis, values in held.items()}
         planes = [plane for plane in planes if all(plane.get(f"The{a}", "0") in held[a] for a in held)]
     times = tuple(_seconds(plane, "DeltaT") for plane in planes)
-    return Metadata((("P", len(own)), *sizes.items()), step=_seconds(pixels, "TimeIncrement"), times=times)
+    step, other = _seconds(pixels, "TimeIncrement"), _other_axis(sizes.items())
+    return Metadata((("P", len(own)), *sizes.items()), step=step, times=times, other_axis=other)
+
+
+def _other_axis(sizes: Iterable[tuple[str, int]]) -> str:
+    return next((axis for axis, size in sizes if axis in "ZC" and size > 1), "")
 
 
 def _seconds(element: ElementTree.Element, name: str) -> float:

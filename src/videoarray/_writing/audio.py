@@ -1,5 +1,6 @@
 """The sound of a file that is written: which stretch belongs to the frames, and how it gets into the file."""
 
+import re
 from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -23,14 +24,13 @@ from videoarray._frame_source import FrameSource
 from videoarray._reading.opened_video import Video
 from videoarray._writing.timestamps import Timestamps
 
-# By container: the usual codec, and the lossless one. An AVI cannot hide an encoder's delay.
+# By container: the usual codec, and the numbers of channels that it keeps in their order.
 CODECS = {
-    "mp4": ("aac", "alac"),
-    "mov": ("aac", "alac"),
-    "matroska": ("aac", "flac"),
-    "webm": ("libopus", "libopus"),
-    "avi": ("pcm_s16le", "pcm_s16le"),
+    **dict.fromkeys(("mp4", "mov", "matroska"), ("aac", (1, 2, 3, 4, 5, 6, 8))),
+    "webm": ("libopus", (1, 2, 3, 4, 6, 8)),
+    "avi": ("pcm_s16le", (1, 2, 3, 4, 5, 6, 7, 8)),  # it cannot hide an encoder's delay
 }
+MOST_LOSSY_RATE = 96_000  # a higher one is for ultrasound, which a lossy codec would remove
 EVEN_PACKETS = ("aac", "ac3", "eac3", "mp3")  # all their packets have the same number of samples
 COPIED = {"mov": EVEN_PACKETS, "mp4": (*EVEN_PACKETS, "opus")}
 BITS_A_SAMPLE, USUAL_RATE, READ_SECONDS = 2, 48_000, 30
@@ -88,18 +88,32 @@ class AudioStream:
             self._container.mux_one(packet)
 
 
+def encoding_for(video: Video, container: str, lossless: bool) -> tuple[str, Sound]:
+    """The codec, and the sound at a rate that it takes. Raises `NoSound` if the container has none for it."""
+    sound, (usual, channel_counts) = Sound(video), CODECS[container]
+    fits = sound.rate <= MOST_LOSSY_RATE and sound.channels in channel_counts
+    if (container == "webm" and not fits) or (container == "mp4" and sound.channels not in LAYOUTS):
+        raise NoSound(f".{container} cannot hold {sound.channels} channel(s) at {sound.rate} Hz. Write .mov.")
+    if container == "webm":
+        return usual, Sound(video, USUAL_RATE)
+    if fits and not lossless:
+        is_taken = sound.rate in (av.Codec(usual, "w").audio_rates or [sound.rate])
+        return usual, sound if is_taken else Sound(video, USUAL_RATE)
+    codecs = {audio.codec for audio in video.audios if audio}
+    if container == "mp4" and sound.channels <= 2 and not any(re.match("pcm_(f|s32)", own) for own in codecs):
+        return "alac", sound  # few players take plain samples in an MP4
+    return "pcm_s16le" if all(re.match("pcm_(s16|u8)", own) for own in codecs) else "pcm_f32le", sound
+
+
 def encoded(container: Any, stretch: Stretch, lossless: bool) -> AudioStream:
-    codec, sound = CODECS[container.format.name][lossless], Sound(stretch.video)
-    if sound.channels not in LAYOUTS:
-        raise NoSound(f"sound with {sound.channels} channels cannot be written. Leave the sound out.")
-    if sound.rate not in (av.Codec(codec, "w").audio_rates or [sound.rate]):
-        sound = Sound(stretch.video, USUAL_RATE)
+    codec, sound = encoding_for(stretch.video, container.format.name, lossless)
     stream = container.add_stream(codec, sound.rate, layout=layout_of(sound.channels))
-    if codec in ("alac", "flac"):
-        stream.format = "s32p" if codec == "alac" else "s32"
-    elif codec != "pcm_s16le":
-        stream.bit_rate = BITS_A_SAMPLE * min(sound.rate, USUAL_RATE) * sound.channels
-    stream.codec_context.time_base = Fraction(1, sound.rate)
+    context = stream.codec_context
+    context.time_base = Fraction(1, sound.rate)
+    if codec == "alac":
+        context.format = "s32p"
+    elif not codec.startswith("pcm"):
+        context.bit_rate = BITS_A_SAMPLE * min(sound.rate, USUAL_RATE) * sound.channels
 
     def packets() -> Iterator[Any]:
         first, count = round(stretch.start * sound.rate), first_sample(stretch.seconds, sound.rate)

@@ -80,7 +80,8 @@ def imwrite(
         Frames from one keyframe to the next. By default those of a second.
     audio : bool
         Carry over the sound. The frames must be an unbroken stretch of a video at its own times, processed or
-        not. It is off by default, since a blurred face should not keep its voice.
+        not. It is off by default, since a blurred face should not keep its voice. Of several
+        tracks, the main one is taken. Ultrasound and unusual numbers of channels are written without loss.
     overwrite : bool
         Replace a file that is there, unless it is an input.
     progress : bool
@@ -138,6 +139,8 @@ def write(
     timestamps = Timestamps(request.container, fps, times, own)
     _check_count(length, timestamps)
     stretch = sounds.stretch_for(given, timestamps) if audio is True else audio
+    if stretch:  # so that a refusal comes before any work
+        sounds.encoding_for(stretch.video, request.container, request.lossless)
     sound = partial(sounds.encoded, stretch=stretch, lossless=request.lossless) if stretch else None
     targets.check_free(place, overwrite)
     spare = cache(lambda reader: check_spared(reader.places, place))

@@ -17,6 +17,7 @@ import numpy as np
 from videoarray._audio.sound import Sound
 from videoarray._audio.track import NoSound
 from videoarray._bitstream import mp4
+from videoarray._decoding import alpha
 from videoarray._decoding.demuxer import Demuxer, SourceFile
 from videoarray._decoding.packets import PacketsByDemuxing, PacketsByPosition
 from videoarray._decoding.stream import Stream
@@ -49,6 +50,8 @@ def copy_frames(place: Place, video: Video, frames: range, *, audio: bool, overw
     stream, start = video.streams[segment], video.starts[segment]
     if stream.index.header.is_of_images:
         raise NoExactCopy("images are no coded video")
+    if alpha.is_hidden_in(stream.index.header):
+        raise NoExactCopy("its alpha lies beside its packets, where only Matroska keeps it")
     if frames[-1] - start >= stream.end_of_edit(frames[0] - start)[0]:
         raise NoExactCopy("the frames lie in several files, or on both sides of a cut in an edit list")
     check_spared(video.places, place)

@@ -17,6 +17,7 @@ LEAST_TICKS = {"gif": 2}  # players show a shorter frame of a GIF for a tenth of
 EXACT_SECONDS, ROUNDED_SECONDS = 1e-6, 1.001e-3  # the second is what a clock of milliseconds does to a rate
 MOST_AVI_GAP, MOST_TICKS = 60_000, 2**31 // 4  # FFmpeg's limits for one step
 MOST_AVI_RATE = 1000
+GAP_SUBDIVISION = 16  # with a tick a frame, regular gaps would read as a lower rate that was rounded
 
 
 class TooFast(ValueError):
@@ -131,6 +132,8 @@ class Timestamps:
         is_even = self._container == "avi" or (is_whole and error <= EXACT_SECONDS + precision)
         fine = FINE_CLOCKS[bool(np.diff(times).min(initial=1) < 100 * FINE_CLOCKS[0])]
         self.tick = CLOCKS.get(self._container, 1 / self.rate if is_even else fine)
+        if is_even and self._container in ("mp4", "mov") and times[-1] * self.rate > len(times) - 0.5:
+            self.tick /= GAP_SUBDIVISION
         ticks = np.round(times / float(self.tick)).astype(np.int64)
         held = round((round(steps) if is_whole else steps) / (self.rate * self.tick))
         self._ticks = np.append(ticks, ticks[-1] + max(held, LEAST_TICKS.get(self._container, 1)))
