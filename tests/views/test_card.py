@@ -8,6 +8,7 @@ import clips
 import dask.array as da
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 import videoarray as va
@@ -71,6 +72,19 @@ def test_each_thumbnail_is_the_keyframe_that_it_names(tmp_path, name, kind):
     assert set(thumbnails) <= set(video.keyframes)
     assert clips.numbers_of(thumbnails.values()) == list(thumbnails)
     assert max(thumbnails) >= 72
+
+
+@pytest.mark.parametrize("name", ["camera.mkv", "camera.tif"])
+@pytest.mark.parametrize("channels", [0, slice(None)], ids=["gray", "rgb"])
+def test_12_bits_in_a_16_bit_file_are_visible(tmp_path, name, channels):
+    frames = np.stack([clips.draw(number) for number in range(6)]).astype(np.uint16)[..., channels] * 16
+    if name.endswith(".tif"):
+        tifffile.imwrite(tmp_path / name, frames, photometric="rgb" if frames.ndim == 4 else "minisblack")
+    else:
+        va.imwrite(tmp_path / name, frames, fps=30, lossless=True, progress=False)
+    thumbnails = Card(va.VideoArray(tmp_path / name)).thumbnails
+    assert thumbnails and clips.numbers_of(thumbnails.values()) == list(thumbnails)
+    assert all(np.percentile(picture, 99) > 200 and picture.min() < 30 for picture in thumbnails.values())
 
 
 def test_an_hour_costs_a_few_keyframes_and_kilobytes(clip, tmp_path, monkeypatch):
