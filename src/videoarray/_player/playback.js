@@ -1,106 +1,191 @@
-// The player's half in the browser. At most one request is under way, and the next is for wherever the
-// slider or the clock is by then. A picture and its label come in one message and are drawn in one step.
+// The state of one player in the browser, which all its views share. At most one request is under way, and
+// the next is for wherever the user or the clock is by then. widget.py answers each in `_shown`.
 
-const PATIENCE_MS = 20000; // a request that a restarted or disconnected kernel lost is made again
+const WAITING_MS = 1000; // after this long without an answer, the player says that it waits
+const PATIENCE_MS = 20000; // a request may be lost with the connection, so it is made again
+const REST_MS = 150; // after this long at one frame, that frame becomes the notebook's still
+const GONE = "The kernel no longer has this player. Run the cell again.";
 
-function render({ model, el }) {
-  const last = model.get("_length") - 1;
-  const [width, height] = model.get("_size");
-  const make = (tag, parent, properties = {}, style = "") => {
-    const element = Object.assign(document.createElement(tag), properties);
-    element.style.cssText = style;
-    return parent.appendChild(element);
-  };
-  const box = make("div", el, { className: "videoarray", tabIndex: 0 }, `width:${Math.max(width, 360)}px;max-width:100%`);
-  const canvas = make("canvas", box, {}, `display:block;width:${width}px;max-width:100%;aspect-ratio:${width}/${height};background:#000`);
-  const bar = make("div", box, {}, "display:flex;gap:4px;align-items:center;margin-top:4px");
-  const button = (text, title) => make("button", bar, { textContent: text, title, ariaLabel: title }, "min-width:32px;cursor:pointer");
-  const [play, back, forward] = [button("Play", "Play"), button("\u2039", "Frame before"), button("\u203a", "Next frame")];
-  play.style.width = "56px";
-  const slider = make("input", bar, { type: "range", min: 0, max: last, value: 0, ariaLabel: "Frame" }, "flex:1;min-width:0");
-  const line = make("div", box, {}, "font:13px monospace;overflow-wrap:anywhere;color:var(--jp-ui-font-color1,inherit)");
-  const label = make("span", line, { className: "videoarray-label" });
-  const note = make("span", line, { className: "videoarray-note" }, "opacity:.7;margin-left:1em");
+class Playback {
+  views = new Set(); // each has update() and isDisconnected()
+  shown = null; // the kernel's message for the frame on screen
+  picture = null; // and its pixels
+  status = "";
+  playing = false;
+  held = false; // the slider is pressed
+  gone = false;
 
-  let shown = null; // what the canvas holds
-  let wanted = null; // the row that the user last chose, until it is asked for
-  let pending = null; // the request under way
-  let origin = null; // while playing, the moment at which the clock was 0
-  let [playing, drawings, animation] = [false, 0, 0];
+  #wanted = null; // what the user last chose, until it is asked for
+  #pending = null; // the request under way
+  #dropped = new Set(); // the ids of requests whose answers are not to be shown
+  #origin = null; // while playing, the moment at which the clock was 0
+  #timers = [];
+  #animation = 0;
+  #arrivals = Promise.resolve();
 
-  function ask(request) {
-    pending = { ...request, id: Math.random(), density: window.devicePixelRatio || 1, sent: performance.now() };
-    model.send(pending);
+  constructor(model) {
+    this.model = model;
+    this.last = model.get("_facts").length - 1;
+    const receive = () => {
+      const reply = model.get("_shown");
+      this.#arrivals = this.#arrivals.then(() => this.#receive(reply)).catch(console.error);
+    };
+    model.on("change:_shown", receive);
+    model.on("comm_live_update", () => setTimeout(() => this.checkConnection())); // after the views heard it
+    receive();
   }
 
-  function advance() {
-    const now = performance.now();
-    if (pending && now - pending.sent > PATIENCE_MS) [wanted, pending] = [wanted ?? pending.row ?? null, null];
-    if (pending || !shown) return;
-    if (wanted !== null) {
-      ask({ row: wanted });
-      wanted = origin = null;
-    } else if (playing && shown.row === last) {
-      setPlaying(false);
-    } else if (playing) {
-      origin ??= now - 1000 * shown.start;
-      if ((now - origin) / 1000 >= shown.stop) ask({ seconds: (now - origin) / 1000 });
+  // The row on screen, or the one that the user has chosen and is waiting for.
+  get row() {
+    return this.#wanted?.row ?? this.#pending?.request.row ?? this.shown?.row ?? 0;
+  }
+
+  go(row) {
+    this.choose({ row: Math.min(Math.max(row, 0), this.last) });
+  }
+
+  step(by) {
+    this.pause();
+    this.go(this.row + by);
+  }
+
+  // A request for a `row`, for a frame's `number`, or to `reset_levels`.
+  choose(request) {
+    this.#wanted = request;
+    this.#advance();
+    this.#tell();
+  }
+
+  play() {
+    [this.playing, this.#origin] = [true, null];
+    if (this.row === this.last) this.go(0);
+    if (!this.#animation) this.#tick();
+    this.#tell();
+  }
+
+  pause() {
+    this.playing = false;
+    this.#stay();
+  }
+
+  hold(isHeld) {
+    [this.held, this.#origin] = [isHeld, null];
+    this.#stay();
+  }
+
+  say(status) {
+    this.status = status;
+    this.#tell();
+  }
+
+  checkConnection() {
+    if ([...this.views].some((view) => view.isDisconnected())) this.#giveUp();
+  }
+
+  #tell() {
+    for (const view of this.views) view.update();
+  }
+
+  // The clock may have asked for a later frame already. The kernel is taken back to the one on screen.
+  #stay() {
+    if (this.#pending && "seconds" in this.#pending.request) {
+      for (const id of this.#pending.ids) this.#dropped.add(id);
+      this.#ask({ row: this.shown.row, moves: this.shown.moves });
+    }
+    this.#advance();
+    this.#tell();
+  }
+
+  #tick() {
+    this.#advance();
+    this.#animation = this.playing ? requestAnimationFrame(() => this.#tick()) : 0;
+  }
+
+  #advance() {
+    if (this.#pending || !this.shown) return;
+    const [now, wanted] = [performance.now(), this.#wanted];
+    if (wanted) {
+      this.#wanted = this.#origin = null;
+      this.#ask(wanted);
+    } else if (!this.playing || this.held) {
+      this.#clearTimers();
+      if (!this.gone) this.#after(REST_MS, () => this.#send({ at_rest: true }));
+    } else if (this.shown.row === this.last) {
+      this.pause();
+    } else {
+      this.#origin ??= now - 1000 * this.shown.start;
+      const seconds = (now - this.#origin) / 1000;
+      if (seconds >= this.shown.stop) this.#ask({ seconds, moves: this.shown.moves });
     }
   }
 
-  function tick() {
-    advance();
-    animation = playing ? requestAnimationFrame(tick) : 0;
+  // `earlier` is the same request, if it is being made again.
+  #ask(request, earlier = null) {
+    const id = Math.random();
+    const pending = earlier ?? { request, ids: [], sent: performance.now(), ignored: 0 };
+    pending.ids.push(id);
+    this.#pending = pending;
+    this.#clearTimers();
+    this.#after(WAITING_MS, () => this.say("Waiting for the kernel."));
+    this.#after(PATIENCE_MS, () => this.#ask(request, pending));
+    // A busy kernel has yet to take the request. One that is done with it and gave no answer was
+    // interrupted, or else it was restarted without this page being told.
+    const status = (message) => {
+      if (message.content.execution_state !== "idle" || this.#pending !== pending) return;
+      this.#after(WAITING_MS, async () => {
+        await this.#arrivals;
+        if (this.#pending !== pending) return;
+        if (pending.ignored++) this.#giveUp();
+        else this.#ask(request, pending);
+      });
+    };
+    this.#send({ ...request, id, density: window.devicePixelRatio || 1 }, { iopub: { status } });
   }
 
-  function setPlaying(on) {
-    [playing, origin] = [on, null];
-    play.textContent = play.title = play.ariaLabel = on ? "Pause" : "Play";
-    if (on && Number(slider.value) === last) go(0);
-    if (on && !animation) tick();
-  }
-
-  function go(row) {
-    slider.value = wanted = Math.min(Math.max(row, 0), last);
-    advance();
-  }
-
-  async function draw() {
-    const [reply, drawing] = [model.get("_shown"), ++drawings];
-    const picture = reply.kind && (await createImageBitmap(new Blob([reply.picture], { type: reply.kind })));
-    if (pending?.id === reply.request) pending = null;
-    if (drawing === drawings) {
-      [canvas.width, canvas.height] = picture ? [picture.width, picture.height] : [width, height];
-      canvas.style.imageRendering = canvas.width < width ? "pixelated" : "auto";
-      if (picture) canvas.getContext("2d").drawImage(picture, 0, 0);
-      [label.textContent, note.textContent, shown] = [reply.label, reply.note, reply];
-      if (wanted === null && !pending && !slider.matches(":active")) slider.value = reply.row;
+  #send(content, callbacks) {
+    try {
+      this.model.send(content, callbacks);
+      this.checkConnection();
+    } catch {
+      this.#giveUp(); // JupyterLab refuses to send to a kernel that has ended
     }
-    if (picture) picture.close();
-    advance();
   }
 
-  const step = (by) => {
-    setPlaying(false);
-    go(Number(slider.value) + by);
-  };
-  play.onclick = () => setPlaying(!playing);
-  back.onclick = () => step(-1);
-  forward.onclick = () => step(1);
-  slider.oninput = () => go(Number(slider.value));
-  box.onkeydown = (event) => {
-    const action = { ArrowLeft: back, ArrowRight: forward, " ": play }[event.key];
-    if (!action) return;
-    event.preventDefault();
-    event.stopPropagation();
-    action.onclick();
-  };
-  model.on("change:_shown", draw);
-  draw();
-  return () => {
-    playing = false;
-    model.off("change:_shown", draw);
-  };
+  #giveUp() {
+    this.#clearTimers();
+    this.#pending = this.#wanted = null;
+    [this.gone, this.playing] = [true, false];
+    this.say(GONE);
+  }
+
+  async #receive(reply) {
+    const blob = reply.kind && new Blob([reply.picture], { type: reply.kind });
+    const picture = blob ? await createImageBitmap(blob) : null;
+    if (this.#dropped.delete(reply.request)) return picture?.close();
+    if (this.#pending?.ids.includes(reply.request)) {
+      const { request, sent } = this.#pending;
+      // Playing skips frames that are slow to make, but not those that fell due while a cell ran.
+      if (performance.now() - sent - 1000 * reply.took > WAITING_MS) this.#origin = null;
+      const isMissing = "number" in request && request.number !== reply.number;
+      const unit = this.model.get("_facts").unit;
+      this.status = isMissing ? `There is no ${unit} ${request.number} here. This is the nearest.` : "";
+      [this.#pending, this.gone] = [null, false];
+      this.#clearTimers();
+    } else if (reply.row !== this.shown?.row) {
+      this.#origin = null; // Python or another page moved the player
+      if (!this.#pending && !this.gone) this.status = "";
+    }
+    this.picture?.close();
+    [this.shown, this.picture] = [reply, picture];
+    this.#advance();
+    this.#tell();
+  }
+
+  #after(milliseconds, action) {
+    this.#timers.push(setTimeout(action, milliseconds));
+  }
+
+  #clearTimers() {
+    for (const timer of this.#timers.splice(0)) clearTimeout(timer);
+  }
 }
-
-export default { render };

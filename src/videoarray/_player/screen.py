@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,16 +12,29 @@ from videoarray._expressions.stream import stream
 from videoarray._frame_source import FrameSource
 from videoarray._model.errors import DecodeWarning
 from videoarray._model.wording import printable
+from videoarray._pixels.levels import Levels, to_8_bits
+from videoarray._player.contrast import Contrast
+from videoarray._player.rows import Rows
 
-FPS = 30  # of frames without times
 WIDTH, HEIGHT = 720, 540  # the most on screen, in CSS pixels
 MOST_DENSITY = 3  # of a screen's own pixels to each of those
+
+
+class Drawing(NamedTuple):
+    """A picture and its label. They travel in one message, so that they cannot be shown apart."""
+
+    row: int
+    label: str
+    note: str
+    picture: bytes  # empty if the frame could not be had
+    kind: str  # the picture's media type
+    can_reset: bool  # True if its levels come from the frames shown so far
 
 
 class Screen:
     """Draws the frames of one source."""
 
-    def __init__(self, source: FrameSource) -> None:
+    def __init__(self, source: FrameSource, levels: Levels | None) -> None:
         frames: Any = np.asarray(source.frames) if isinstance(source.frames, list | tuple) else source.frames
         shape = tuple(getattr(frames, "shape", ()))
         if (
@@ -33,48 +46,27 @@ class Screen:
                 f"video must have the shape (frames, height, width) or (frames, height, width, 3 or 4), not "
                 f"{shape}"
             )
-        self._source, self._frames, self.length = source, frames, shape[0]
-        self._expression = source.expression
-        self._limits: tuple[float, float] | None = None
+        self._frames, self._expression = frames, source.expression
+        self.rows, self.contrast = Rows(int(shape[0]), source.numbers, source.times), Contrast(levels)
         scale = min(WIDTH / shape[2], HEIGHT / shape[1])
         scale = min(scale, max(1, scale // 2))  # a small frame is enlarged, by whole steps
         self.size = max(1, round(shape[2] * scale)), max(1, round(shape[1] * scale))
-        steps = np.abs(np.diff(source.times)) if source.times is not None else np.zeros(self.length - 1)
-        usual = np.median(steps[steps > 0]) if steps.any() else 1 / FPS
-        self._clock = np.cumsum(
-            [0, *np.where(steps > 0, steps, usual), usual]
-        )  # when each is shown, and the end
 
-    def row_at(self, seconds: float) -> int:
-        return int(np.clip(self._clock.searchsorted(seconds + 1e-9, "right") - 1, 0, self.length - 1))
-
-    def draw(self, row: int, density: float = 1, *, may_raise: bool = False) -> dict[str, Any]:
-        """One message holds the picture and its label, so that they cannot be shown apart."""
-        _, _, numbers, times = self._source
-        label = f"frame {row if numbers is None else numbers[row]}" + (
-            "" if times is None else f", {times[row]:.3f} s"
-        )
-        picture, kind, notes = b"", "", []
+    def draw(self, row: int, density: float = 1, *, may_raise: bool = False) -> Drawing:
+        picture, kind, levels, notes = b"", "", None, []
         try:
             with warnings.catch_warnings(record=True) as said:
                 warnings.simplefilter("always", DecodeWarning)
-                picture, kind = _encoded(self._levels(self._frame(row), density), self.size, density)
+                pixels, levels = self._in_8_bits(self._frame(row), density)
+                picture, kind = _encoded(pixels, self.size, density)
             notes += ["damaged"] * any(warning.category is DecodeWarning for warning in said)
         except Exception as error:  # the kernel would drop it in silence
             if may_raise:
                 raise
             notes.append(printable(f"{type(error).__name__}: {error}"))
-        notes += [f"levels {self._limits[0]:.4g} to {self._limits[1]:.4g}"] if self._limits else []
-        start, stop = self._clock[row : row + 2].tolist()
-        return {
-            "row": row,
-            "label": label,
-            "note": ", ".join(notes),
-            "picture": picture,
-            "kind": kind,
-            "start": start,
-            "stop": stop,
-        }
+        notes += [f"levels {levels[0]:.5g} to {levels[1]:.5g}"] if levels else []
+        can_reset = bool(levels) and not self.contrast.is_fixed
+        return Drawing(row, self.rows.label(row), ", ".join(notes), picture, kind, can_reset)
 
     def _frame(self, row: int) -> NDArray[Any]:
         if self._expression is None:
@@ -86,25 +78,25 @@ class Screen:
         pixels: NDArray[Any] = batch.pixels[0]
         return pixels
 
-    def _levels(self, frame: NDArray[Any], density: float) -> NDArray[np.uint8]:
+    def _in_8_bits(self, frame: NDArray[Any], density: float) -> tuple[NDArray[np.uint8], Levels | None]:
         frame = np.ma.filled(frame[..., 0] if frame.shape[2:] == (1,) else frame, 0)
-        if frame.dtype in (np.uint8, bool):
-            return frame * np.uint8(255) if frame.dtype == bool else frame
-        if frame.dtype.kind not in "iuf":
+        if frame.dtype.kind not in "biuf":
             raise TypeError(f"frames of dtype {frame.dtype} cannot be shown. Convert them to real numbers.")
-        step = max(1, int(frame.shape[1] / (self.size[0] * density)))
-        values = frame[::step, ::step].astype(np.float32)
-        if (finite := values[np.isfinite(values)]).size:
-            sample = finite[:: max(1, finite.size // 2**16)]
-            low, high = np.percentile(sample, [0.1, 99.9]).tolist()  # past hot pixels
-            low, high = (low, high) if low < high else (float(finite.min(initial=0)), float(finite.max()))
-            known = self._limits or (np.inf, -np.inf)
-            self._limits = float(np.minimum(low, known[0])), float(np.maximum(high, known[1]))
-        low, high = self._limits or (0, 1)
-        levels: NDArray[np.uint8] = (
-            np.nan_to_num((values - low) * (255 / (high - low or 1))).clip(0, 255).round().astype(np.uint8)
-        )
-        return levels
+        if frame.dtype not in (np.uint8, bool):  # scaling costs by the pixel
+            step = max(1, int(frame.shape[1] / (self.size[0] * density)))
+            frame = frame[::step, ::step]
+        has_alpha = frame.shape[2:] == (4,)
+        colour = frame[..., :3] if has_alpha else frame
+        if not (levels := self.contrast.levels_for(colour)):
+            return (frame * np.uint8(255) if frame.dtype == bool else frame), None
+        pixels = to_8_bits(colour, *levels)
+        return (np.dstack([pixels, _opacity(frame[..., 3])]) if has_alpha else pixels), levels
+
+
+def _opacity(alpha: NDArray[Any]) -> Any:
+    """Alpha has a scale of its own, whatever the levels. Opaque is 1, 255 or the largest value."""
+    most = float(np.max(alpha, where=np.isfinite(alpha), initial=0))
+    return to_8_bits(alpha, 0, 1 if most <= 1 else max(most, 255))
 
 
 def _encoded(pixels: NDArray[np.uint8], size: tuple[int, int], density: float) -> tuple[bytes, str]:

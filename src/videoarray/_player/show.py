@@ -1,27 +1,79 @@
 """`show`, which needs no widget library until it is called."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from videoarray._frame_source import check_not_one_frame, frame_source
+from videoarray._frame_source import FrameSource, check_not_one_frame, frame_source
+from videoarray._player.contrast import checked_levels
+from videoarray._player.rows import checked_number
 from videoarray._player.screen import Screen
 
+if TYPE_CHECKING:
+    from videoarray._player.widget import Player
 
-def show(video: Any) -> Any:
-    """A widget that plays and scrubs a video in a notebook. It reads only the frames that it shows.
+
+def show(video: Any, *, frame: int | None = None, levels: tuple[float, float] | None = None) -> "Player":
+    """Play and scrub a video in a Jupyter notebook.
+
+    The kernel decodes only the frames that are shown, and sends them at the size of the screen. The player
+    therefore works for any codec and on a remote kernel, and it waits while a cell runs.
 
     Parameters
     ----------
     video : source, VideoArray or array
-        Any array of gray, RGB or RGBA frames, lazy or not. Other dtypes than uint8 and bool are scaled to the
-        range of the frames shown so far. An array with no times of its own plays at 30 frames a second.
+        A video, or any array of gray, RGB or RGBA frames, lazy or not. It plays by its own times, or at 30
+        frames a second if it has none. A selection plays its bouts back to back, and waits at most a second
+        for frames that it leaves out.
+    frame : int, optional
+        The frame at which the player opens, by default the first. For a selection that knows its frames, this
+        is the frame's number in the video. For other arrays, such as NumPy's, it is the row.
+    levels : (float, float), optional
+        The values to show as black and as white. By default, bool and uint8 are shown as they are, except
+        that a mask of zeros and ones is black and white. For other dtypes the levels widen to take in the
+        frames shown so far, and the button "Reset levels" starts again from the frame on screen. A frame that
+        would widen them more than fourfold, such as a flash, does not change them for the other frames.
+
+    Returns
+    -------
+    Player
+        A widget. Its attribute ``frame`` is the frame on screen, which you can read, set and observe.
+
+    Raises
+    ------
+    TypeError
+        If `frame` is not an integer, or `levels` is not two numbers.
+    ValueError
+        If `video` does not have the shape of frames, `frame` is not among them, or `levels` do not rise.
+    ImportError
+        If the extra ``notebook`` is not installed.
+
+    Examples
+    --------
+    >>> video = va.VideoArray(va.sample_video())
+    >>> player = va.show(video, frame=300)
+    >>> player.frame = 100
+    >>> video[player.frame].shape
+    (360, 480, 3)
     """
-    source = frame_source(video)
+    number = None if frame is None else checked_number(frame)
+    ends = None if levels is None else checked_levels(levels)
+    source = _with_frame_coordinate(frame_source(video), video)
     check_not_one_frame(source)
-    screen = Screen(source)
+    screen = Screen(source, ends)
+    row = 0 if number is None else screen.rows.find(number)
     try:
         from videoarray._player.widget import Player
     except ModuleNotFoundError as error:
         raise ImportError(
             "show needs anywidget, the extra 'notebook': pip install anywidget, and reload the page."
         ) from error
-    return Player(screen)
+    return Player(screen, row)
+
+
+def _with_frame_coordinate(source: FrameSource, video: Any) -> FrameSource:
+    """A DataArray has its frame numbers as a coordinate, even where its data does not know them."""
+    numbers = getattr(video, "coords", {}).get("frame") if hasattr(video, "dims") else None
+    if source.numbers is not None or numbers is None:
+        return source
+    if numbers.dims != ("time",) or numbers.dtype.kind not in "iu":
+        return source
+    return source._replace(numbers=numbers.values.astype("int64"))
