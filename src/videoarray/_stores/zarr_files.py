@@ -4,7 +4,7 @@ zarr makes and parses the metadata and the chunks, in a store in memory, and `fi
 keeps each file to one request, lets a write go through a fence, and tells an absent chunk from one of zeros.
 
 `encode_direct` and `read_direct` do without zarr for the index and for cached frames, where its cost would be
-most of a warm read. docs/performance.md has the figures. zarr reads all that they write.
+most of a warm read. benchmarks/costs.py measures that. zarr reads all that they write.
 """
 
 import contextlib
