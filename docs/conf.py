@@ -12,7 +12,8 @@ extensions = [
 ]
 html_theme, html_title, html_show_copyright = "furo", f"videoarray {release}", False
 myst_ref_domains = ["py", "std"]
-default_role = "code"
+default_role = "py:obj"  # a name in backticks is a link where it can be one
+html_static_path, html_css_files = ["static"], ["command.css"]
 myst_heading_anchors, myst_fence_as_directive = 3, ["mermaid"]
 autodoc_member_order, autodoc_typehints = "bysource", "none"
 autodoc_mock_imports = ["sleap_io", "sleap_nn"]  # they need torch

@@ -213,7 +213,7 @@ class VideoArray:
 
     @property
     def fps(self) -> float:
-        """The average rate: frames over duration."""
+        """The average rate, which is the number of frames over the duration."""
         return self._video.fps
 
     @property

@@ -21,22 +21,22 @@ COMMANDS = {
     "info": (
         "describe a video",
         """It decodes next to nothing, so the only damage that it sees is a file that is cut short. The JSON
-        object has source, segments, frames, shape, dtype, fps, keyframes, and the fields of VideoArray.info,
-        with crop as [[top, bottom], [left, right]].""",
+        object has ``source``, ``segments``, ``frames``, ``shape``, ``dtype``, ``fps``, ``keyframes`` and the
+        fields of ``VideoArray.info``, with ``crop`` as ``[[top, bottom], [left, right]]``.""",
     ),
     "check": (
         "decode everything and report damage",
         """Each VIDEO is checked on its own. A folder's frames are numbered through the whole recording, and
-        files that are no one recording are checked apart. Each JSON object has source, status (sound, damaged
-        or unreadable), ok, frames, the frame numbers damaged, missing and gaps, and findings. In place of
-        frames and what follows it, an unreadable video has error, and files that were checked apart have the
-        reason as apart. For several files, files has such an object for each, or for each damaged image.""",
+        files that are no one recording are checked apart. Each JSON object has ``source``, ``status`` (sound,
+        damaged or unreadable) and ``ok``. It then has ``frames``, ``damaged``, ``missing``, ``gaps`` and
+        ``findings``; or ``error`` if the video is unreadable; or ``apart``, with the reason why its files
+        were checked apart. ``files`` lists such an object for each file, or for each damaged image.""",
     ),
     "clip": (
         "write exactly some frames, with their sound, as a new video",
         """Either end of a range may be left out, and a negative one counts from the end, as in
-        ``--seconds=-2:``. HDR keeps 10 bits and its tags. Other deep footage gets 8 bits, and if dim is
-        scaled by the levels of 32 of its frames. ``--lossless`` keeps alpha and up to 16 bits. A file from
+        ``--seconds=-2:``. HDR keeps 10 bits and its tags. Other deep footage gets 8 bits. Dim footage
+        is brightened, as judged from 32 frames. ``--lossless`` keeps alpha and up to 16 bits. A file from
         ``--copy`` still holds the frames back to the keyframe, hidden, and some readers show them.""",
     ),
     "index": (

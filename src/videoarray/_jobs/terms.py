@@ -209,8 +209,9 @@ def code_refusal(store: ResultStore, names: list[str]) -> ValueError:
     more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
     return ValueError(
         f"cannot resume {store.place}: the code, or a value that it refers to, has changed since its rows "
-        f"were saved: {', '.join(names[:MOST_NAMED])}{more}. Pass overwrite=True to compute all rows again, "
-        'or resume="force" to keep the saved ones, as after mending a crash. The saved work is untouched.'
+        f"were saved: {', '.join(names[:MOST_NAMED])}{more}. Pass overwrite=True in place of resume to "
+        'compute all rows again, or resume="force" to keep the saved ones, as after mending a crash. The '
+        "saved work is untouched."
     )
 
 

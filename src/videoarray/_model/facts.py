@@ -23,8 +23,12 @@ class Info:
 
     Attributes
     ----------
-    container, codec, pixel_format : str
-        FFmpeg's names. For images, the pixel format is a name such as ``gray uint16``.
+    container : str
+        FFmpeg's name for the kind of file.
+    codec : str
+        FFmpeg's name for the codec.
+    pixel_format : str
+        FFmpeg's name for how pixels are stored, or for images a name such as ``gray uint16``.
     duration_seconds : float
         From the first frame to the end of the last, over all segments.
     start_seconds : float

@@ -61,7 +61,8 @@ def imwrite(
     Parameters
     ----------
     target : str or Path
-        A path or an fsspec URL. Its extension picks the container: .mp4, .mov, .mkv, .webm, .avi or .gif.
+        A path or an fsspec URL. Its extension picks the container:
+        .mp4, .m4v, .mov, .mkv, .webm, .avi or .gif.
     frames : source, VideoArray, array or iterable of frames
         Gray, RGB or RGBA, as uint8 or bool, or with `lossless` uint16. A video, and a lazy array made from
         one, keep its order of channels and its shape of pixels, and a selection its colours and HDR. For

@@ -266,8 +266,8 @@ def _layout(
         )
     if dtype.name == "uint16" and not (lossless or looks.planes):
         raise TypeError(
-            "these uint16 frames would lose their range: pass lossless=True, or convert them, as with "
-            "(frames >> 8).astype('uint8') for 16 bits"
+            "these uint16 frames would lose their range: pass lossless=True, or scale them by their "
+            "brightest value, as with (frames * (255 / brightest)).clip(0, 255).astype('uint8')"
         )
     if dtype.name not in ("bool", "uint8", "uint16"):
         raise TypeError(
