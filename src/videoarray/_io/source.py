@@ -4,12 +4,12 @@ A source holds no handle. A local read opens the file, checks that it is still t
 costs microseconds and leaves nothing to leak, to lock or to share across a fork.
 """
 
-import io
 import os
 import stat
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
+from io import BufferedReader
 from typing import Any, cast
 
 from videoarray._io import urls
@@ -174,7 +174,7 @@ class Source:
         raise failure
 
     def _read_local_once(self, ranges: list[tuple[int, int]], out: memoryview | None) -> list[Any]:
-        with io.BufferedReader(io.FileIO(self.place.url), SAMPLE_BYTES) as file:
+        with cast(BufferedReader, open(self.place.url, "rb", buffering=SAMPLE_BYTES)) as file:
             blocks = []
             for start, stop in ranges:
                 file.seek(start)
