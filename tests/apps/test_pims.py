@@ -6,9 +6,11 @@ import sys
 
 import clips
 import dask_image.imread
+import dask_image.ndfilters
 import numpy as np
 import pims
 import pytest
+import scipy.ndimage
 import trackpy
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -46,3 +48,12 @@ def test_trackpy_numbers_its_rows_by_the_video(tmp_path, processes):
 def test_the_library_imports_no_adapter_and_no_image_reader():
     code = "import sys, videoarray; assert not {'pims', 'sleap_io', 'tifffile'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_one_frame_of_dask_images_filter_costs_that_frame(long_gops, counts):
+    x = va.imread(long_gops, format="gray")
+    blurred = dask_image.ndfilters.gaussian_filter(x, (0, 2, 2))
+    counts.conversions.clear()
+    found = blurred[317].compute()
+    assert len(counts.conversions) == 1
+    assert_array_equal(found, scipy.ndimage.gaussian_filter(x[317].compute(), 2))
