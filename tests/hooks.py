@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from videoarray._apps.cli import main as run_command
 from videoarray._apps.napari_writer import write_image as save_napari_layer
 from videoarray._audio.track import IDLE_TRACKS
+from videoarray._code import libraries
 from videoarray._decoding import images, pool
 from videoarray._decoding.cursor import Cursor
 from videoarray._decoding.decoder import Decoder
@@ -19,7 +20,7 @@ from videoarray._io import place, source
 from videoarray._io.place import Place
 from videoarray._io.remote import ranges
 from videoarray._io.remote.byte_cache import BYTE_CACHE
-from videoarray._jobs import hashing, task
+from videoarray._jobs import task
 from videoarray._pixels.convert import IDLE_SCALERS, Converter
 from videoarray._reading import batches, policy, single_frames
 from videoarray._runtime import idle_pool, limits, progress
@@ -141,8 +142,8 @@ def save_every_batch(monkeypatch):
 
 def treat_as_installed(monkeypatch, path):
     """A module's code then counts in a job by its name alone."""
-    real = hashing._is_installed_file
-    monkeypatch.setattr(hashing, "_is_installed_file", lambda own: own == path or real(own))
+    real = libraries.is_installed_file
+    monkeypatch.setattr(libraries, "is_installed_file", lambda own: own == path or real(own))
 
 
 def treat_files_as_large(monkeypatch):

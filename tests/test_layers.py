@@ -5,7 +5,18 @@ import videoarray
 
 PACKAGE = Path(videoarray.__file__).parent
 LAYERS = (
-    *("_model", "_legacy", "_runtime", "_bitstream", "_io", "_stores", "_planning", "_pixels", "_decoding"),
+    *(
+        "_model",
+        "_legacy",
+        "_runtime",
+        "_code",
+        "_bitstream",
+        "_io",
+        "_stores",
+        "_planning",
+        "_pixels",
+        "_decoding",
+    ),
     *(
         "_scanning",
         "_reading",

@@ -46,7 +46,7 @@ def frame_source(video: Any) -> FrameSource:
         return FrameSource(video, times=times)
     frames = np.moveaxis(video, expression.axis, 0) if expression.axis else video
     expression, rows = moved(expression, 0), range(len(expression))
-    if expression.masked:  # a masked frame has no number
+    if expression.masked or (expression.absent is not None and expression.absent.any()):  # it has no number
         return FrameSource(frames, expression, None, times)
     if times is not None and not np.array_equal(times, times_of(expression, rows)):
         expression = take(expression, rows, times)
@@ -56,7 +56,7 @@ def frame_source(video: Any) -> FrameSource:
 def expression_of(video: Any) -> Expression:
     """The expression, with time first, of a source, a `VideoArray` or an array that knows its frames."""
     is_array = isinstance(video, VideoArray) or getattr(getattr(video, "dtype", None), "kind", "O") in "biufc"
-    _, expression, numbers, _ = frame_source(video if is_array else VideoArray(video))
+    expression = frame_source(video if is_array else VideoArray(video)).expression
     if expression is None:
         raise TypeError(
             "video must be a source, a VideoArray, the array from imread or to_xarray, or a selection or "
@@ -64,9 +64,10 @@ def expression_of(video: Any) -> Expression:
             "came from an operation across frames, rechunk or map_blocks. For a function of your own, use "
             "apply."
         )
-    if numbers is None:
+    if expression.masked:
         raise TypeError(
-            "this array has masked frames, which have no number. Index with numbers.compressed()."
+            "this array has masked values, which a function would take for real ones. Fill them with "
+            "np.ma.filled(array, 0), or leave masked frames out by indexing with numbers.compressed()."
         )
     return expression
 

@@ -262,17 +262,27 @@ def test_a_rows_status_is_the_worst_of_all_frames_that_went_into_it(clip, damage
         np.testing.assert_array_equal(status > 0, expected)
 
 
-def test_labels_do_not_depend_on_the_order_of_operands(clip, long_gops):
-    x, other = va.imread(clip), va.imread(long_gops)
+def test_within_a_video_labels_do_not_depend_on_the_order_of_operands(clip):
+    x = va.imread(clip)
     for a, b, frames in [
         (x[1:], x[:-1], np.arange(1, 120)),
         (x[:9], x[8::-1], [8, 7, 6, 5, 4, 5, 6, 7, 8]),
         (x[:9], va.imread(clip, format="bgr24")[3:12], np.arange(3, 12)),
-        (x[:9], other[200:209], None),
     ]:
         one, two = (va.map_frames(corner, own, progress=False) for own in (a + b, b + a))
-        xr.testing.assert_identical(one, two)
-        assert frames is None or one["frame"].values.tolist() == list(frames)
+        xr.testing.assert_equal(one, two)
+        assert one["frame"].values.tolist() == list(frames)
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "z.mp4"])
+def test_of_several_videos_the_first_operand_labels_the_rows(clip, long_gops, tmp_path, name):
+    top = va.imread(shutil.copy(clip, tmp_path / "m.mp4"), timestamps=np.arange(120) + 50)[60:66]
+    side = va.imread(shutil.copy(long_gops, tmp_path / name))[10:16]
+    for both in (np.concatenate([top, side], axis=2), top - side, np.where(top > 9, side, 0)):
+        result = va.map_frames(corner, both, progress=False)
+        assert result["frame"].values.tolist() == list(range(60, 66))
+        assert result["time"].values.tolist() == list(range(110, 116))
+    assert va.map_frames(corner, side - top, progress=False)["frame"].values.tolist() == list(range(10, 16))
 
 
 def test_a_dataarray_keeps_its_own_times(clip):

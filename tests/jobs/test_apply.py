@@ -132,6 +132,25 @@ def test_what_cannot_work_is_refused_with_the_reason(clip):
         va.apply(lambda batch, *, frames: batch[:, : frames[0] + 1], x)[7].compute()
 
 
+def test_two_cameras_with_gaps_work_once_they_are_filled(clip, truth, tmp_path):
+    video = va.VideoArray(shutil.copy(clip, tmp_path / "side.mp4"))
+    frames = video.frame_at(video.times + 1, method="nearest", tolerance=0.01, missing="mask")
+    late = video.to_dask()[frames]
+    both = np.concatenate([va.imread(clip), late], axis=2)
+    for call in (va.apply, va.map_frames):
+        with pytest.raises(TypeError, match=r"np\.ma\.filled\(array, 0\)"):
+            call(np.copy, both)
+    expected = np.concatenate([truth, np.ma.filled(video[frames], 7)], axis=2)
+    np.testing.assert_array_equal(va.apply(np.copy, np.ma.filled(both, 7)).compute(), expected, strict=True)
+    result = va.map_frames(np.copy, np.ma.filled(both, 7), progress=False)
+    np.testing.assert_array_equal(result["result"], expected)
+    np.testing.assert_array_equal(result["frame"], range(120))
+
+    alone = va.map_frames(lambda batch, *, frames: frames, np.ma.filled(late, 0)[88:92], progress=False)
+    assert alone["frame"].values.tolist() == alone["result"].values.tolist() == [118, 119, -1, -1]
+    assert np.isnan(alone["time"]).values.tolist() == [False, False, True, True]
+
+
 def test_the_function_may_change_its_batch(clip, truth):
     def spoil(batch):
         batch[:] = 0

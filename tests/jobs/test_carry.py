@@ -19,6 +19,7 @@ from probes import Chain, chained
 import videoarray as va
 
 QUIET = {"batch_size": 5, "progress": False}
+CHECKED = list(range(15))  # the frames that a resume computes again first, if they are saved
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 
@@ -77,7 +78,8 @@ def test_a_resume_repeats_only_the_batch_that_failed(clip, tmp_path, monkeypatch
     assert run(monkeypatch, tmp_path / "out", clip, fails_at)[0] is None
     assert len(list(tmp_path.glob("out/_unfinished/*/_carry"))) == (fails_at > 0)
     ds, seen = run(monkeypatch, tmp_path / "out", clip)
-    assert seen == list(range(fails_at // 5 * 5, 120))
+    saved = fails_at // 5 * 5
+    assert seen == CHECKED[:saved] + list(range(saved, 120))
     assert_array_equal(ds["result"], chained(range(120)))
     assert not list(tmp_path.glob("out/**/_carry"))
 
@@ -88,7 +90,7 @@ def test_a_state_that_a_failed_batch_has_changed_is_not_saved(clip, tmp_path, mo
     run(monkeypatch, tmp_path / "out", clip, 63)
     assert len(va.open_results(tmp_path / "out")["frame"]) == 60
     ds, seen = run(monkeypatch, tmp_path / "out", clip)
-    assert seen == list(range(20, 120))
+    assert seen == CHECKED + list(range(20, 120))
     assert_array_equal(ds["result"], chained(range(120)))
 
 
@@ -119,7 +121,7 @@ def test_kills_lose_nothing_and_mended_code_replaces_the_saved(clip, tmp_path):
         return list(map(int, subprocess.run(command, env=own, stdout=subprocess.PIPE).stdout.split()))
 
     assert attempt(33) == list(range(33))
-    assert attempt(71) == list(range(30, 71))
+    assert attempt(71) == CHECKED + list(range(30, 71))
     assert attempt(-1, "* 2", "'force'") == list(range(70, 120))
     expected = np.cumsum(np.arange(120) * np.repeat([1, 2], [70, 50]))
     assert_array_equal(va.open_results(tmp_path / "out")["result"], expected)
@@ -137,7 +139,7 @@ def test_only_this_users_state_is_loaded(clip, tmp_path, monkeypatch):
     assert [path.name[-6:] for path in set(tmp_path.glob("out/_unfinished/*-*-*")) - saved] == ["-60-65"]
     monkeypatch.delattr(Chain, "__setstate__")
     ds, seen = run(monkeypatch, tmp_path / "out", clip)
-    assert seen[0] == 65
+    assert seen == CHECKED + list(range(65, 120))
     assert_array_equal(ds["result"], chained(range(120)))
     assert os.name != "posix" or (tmp_path / "another user" / "key").stat().st_mode & 0o077 == 0
 
@@ -189,7 +191,7 @@ def test_overwriting_saves_as_it_goes(clip, tmp_path, monkeypatch):
     va.map_frames(probes.model, clip, tmp_path / "out", **QUIET)
     run(monkeypatch, tmp_path / "out", clip, 63, resume=False, overwrite=True)
     ds, seen = run(monkeypatch, tmp_path / "out", clip)
-    assert seen[0] == 60
+    assert seen == CHECKED + list(range(60, 120))
     assert_array_equal(ds["result"], chained(range(120)))
 
 
@@ -211,7 +213,7 @@ def test_videos_run_side_by_side(clip, tmp_path, monkeypatch):
         both.wait()
         return probes.follow(batch, carry=carry)
 
-    ds = va.map_videos(follow, {"a": clip, "b": clip}, carry=Chain, **QUIET)
+    ds = va.map_videos(follow, {"a": clip, "b": clip}, carry=Chain, concurrency=2, **QUIET)
     assert_array_equal(ds["result"], np.tile(chained(range(120)), 2))
 
 

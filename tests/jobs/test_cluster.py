@@ -43,7 +43,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inh
 address, url, store, folder = sys.argv[1:]
 with distributed.Client(address):
     model = probes.Traced(folder, waits_at=66)
-    videoarray.map_frames(model, url, store, setup=model.setup, batch_size=5)
+    videoarray.map_frames(model, url, store, setup=model.setup, batch_size=5, concurrency=2)
 """
 
 
@@ -306,7 +306,9 @@ def test_a_large_func_is_not_in_every_task(client, cluster, url):
         assert_array_equal(va.map_frames(look_up, url, **QUIET)["result"], weights[:120])
     finally:
         cluster.scheduler.remove_plugin("sizes")
-    assert [size > weights.nbytes for size in sorted(sizes.values())] == [False] * 10 + [True]
+    assert [size > weights.nbytes for size in sorted(sizes.values())] == [False] * 11 + [
+        True
+    ]  # the first batch goes alone
 
 
 @pytest.mark.parametrize("place", ["{}/out.zarr", "memory://{}/out.zarr"], ids=["shared", "client's own"])
@@ -463,7 +465,11 @@ def test_a_carry_outlasts_a_killed_worker_and_a_failure(client, url, tmp_path, m
     finally:
         client.unregister_worker_plugin("saving")
         client.wait_for_workers(2)
-    assert list(map(int, (tmp_path / "seen").read_text().split())) == sorted([*range(0, 120, 5), 40, 80])
+    assert list(map(int, (tmp_path / "seen").read_text().split())) == [
+        *(*range(0, 45, 5), *range(40, 85, 5)),
+        *(0, 5, 10),  # which the resume checks
+        *range(80, 120, 5),
+    ]
 
 
 def test_sessions_clips_and_warmup(client, url, clip):

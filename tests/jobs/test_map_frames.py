@@ -256,7 +256,7 @@ def test_damage_shows_in_the_status_and_in_one_warning(clip, tmp_path, store):
         (lambda found: {"other": found}, ValueError, "'other'"),
         (lambda found: None, TypeError, "NoneType"),
         (lambda found: (found, found), TypeError, "tuple"),
-        (lambda found: found.astype(bytes), TypeError, "return numbers or strings"),
+        (lambda found: found.astype("m8[s]"), TypeError, "return numbers or strings"),
     ],
 )
 def test_a_wrong_output_is_named_with_its_frames(clip, bad, error, words):
@@ -388,7 +388,7 @@ def test_a_handler_of_ctrl_c_that_raises_nothing_lets_the_call_finish(clip):
     assert len(heard) == 2
 
 
-def test_resuming_a_finished_store_does_nothing(clip, tmp_path, counts, capsys):
+def test_resuming_a_finished_store_computes_three_batches_and_writes_nothing(clip, tmp_path, counts, capsys):
     def call():
         return run(lambda batch, _: np.zeros(len(batch)), clip, tmp_path / "out", resume=True, setup=setup)
 
@@ -398,7 +398,8 @@ def test_resuming_a_finished_store_does_nothing(clip, tmp_path, counts, capsys):
     call(), capsys.readouterr(), counts.packets.clear()
     before = files(tmp_path)
     assert_array_equal(call()["result"], np.zeros(120))
-    assert files(tmp_path) == before and not counts.packets and not capsys.readouterr().out
+    assert files(tmp_path) == before and capsys.readouterr().out == "set up\n"
+    assert 3 * 5 <= len(counts.packets) <= 3 * 8
 
 
 @pytest.mark.parametrize("name", ["zarr.json", "number/c.0"])

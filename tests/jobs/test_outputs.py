@@ -1,5 +1,6 @@
 """Masks in what `func` returns, and names that some filesystems take for one."""
 
+import ml_dtypes
 import numpy as np
 import pandas as pd
 import pytest
@@ -101,6 +102,90 @@ def test_the_keys_of_a_dict_for_each_frame_share_one_dimension(clip, store, key)
     same_in_zarr(result, store)
 
 
+def detections(batch, *, frames):
+    """As a pipeline of transformers gives them. Only a few frames have any."""
+    return [
+        [
+            {"score": n / 8, "label": "fly", "box": {"xmin": at, "ymin": n}, "size": (at, 2)}
+            for at in range(n % 3)
+        ]
+        if 30 < n < 34
+        else []
+        for n in frames.tolist()
+    ]
+
+
+@pytest.mark.parametrize("call", [va.map_frames, va.map_videos])
+@pytest.mark.parametrize("concurrency", [1, 2])
+def test_a_list_of_dicts_for_each_frame_is_a_list_of_detections(clip, store, call, concurrency):
+    result = call(detections, clip, store, batch_size=4, concurrency=concurrency, progress=False)
+    table = va.to_table(result, rows="result")
+    assert table[["frame", "score", "label", "box_xmin", "box_ymin", "size_1"]].values.tolist() == [
+        [31, 31 / 8, "fly", 0, 31, 2],
+        [32, 4, "fly", 0, 32, 2],
+        [32, 4, "fly", 1, 32, 2],
+    ]
+    assert "result" not in result
+    same_in_zarr(result, store)
+
+
+def test_a_list_that_was_empty_gets_its_keys_from_videos_that_are_added(clip, tmp_path):
+    early, late = va.imread(clip)[:9], va.imread(clip)[30:40]
+    for sources in ({"a": early}, {"a": early, "b": late}, {"c": early, "b": late}):
+        result = va.map_videos(detections, sources, tmp_path / "out", resume=True, progress=False)
+    assert result["box_ymin"].values.tolist() == result["result_frame"].values.tolist() == [31, 32, 32]
+    assert "result" not in xr.open_zarr(tmp_path / "out")
+
+
+@pytest.mark.filterwarnings("error")
+def test_bytes_keep_every_byte(clip, store):
+    jpegs = [b"\xff\xd8\x00\x00", b"", bytes(range(256)) * 99]
+    result = run({"jpeg": jpegs, "crops": [[b"\x00"], [], [bytearray(b"ab"), b"c"]]}, clip, store)
+    assert result["jpeg"].values.tolist() == jpegs
+    assert result["crops"].values.tolist() == [b"\x00", b"ab", b"c"]
+    assert va.to_table(result)["jpeg"].tolist() == jpegs
+    same_in_zarr(result, store)
+
+
+def test_large_bytes_are_stored_in_small_chunks(clip, tmp_path):
+    va.map_frames(
+        lambda batch: [bytes(2**20)] * len(batch), clip, tmp_path / "out", frames=slice(20), progress=False
+    )
+    assert xr.open_zarr(tmp_path / "out")["result"].encoding["chunks"][0] <= 8
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("form", [np.asarray, list, pd.Series])
+def test_short_floats_are_stored_without_a_warning(clip, store, form):
+    values = np.array([0.5, -3, 60000], "float16")
+    assert_array_equal(run(form(values), clip, store)["result"], values, strict=True)
+
+
+@pytest.mark.parametrize("form", [np.asarray, list])
+def test_bfloat16_is_widened(clip, form):
+    values = np.array([0.5, -3, 2.0**100], ml_dtypes.bfloat16)
+    assert_array_equal(run(form(values), clip)["result"], values.astype("float32"), strict=True)
+
+
+class Detections:
+    """Like supervision's, it has a length and items, so NumPy takes an empty one for an empty array."""
+
+    def __len__(self):
+        return 0
+
+    def __getitem__(self, index):
+        raise IndexError
+
+
+@pytest.mark.parametrize(
+    "output",
+    [Detections(), [Detections()] * 3, {"a": [[Detections()]] * 3}, [{"a": Detections()}] * 3],
+)
+def test_an_unknown_object_is_named_at_the_first_batch(clip, output):
+    with pytest.raises(TypeError, match=r"holds a test_outputs\.Detections.*fields of an object in a dict"):
+        run(output, clip)
+
+
 def test_dimensions_and_columns_keep_their_names(clip, store):
     pose = xr.DataArray(np.ones((3, 2, 2)), {"node": ["nose", "tail"]}, ("batch", "node", "xy"))
     table = pd.DataFrame({"x": [1.0, 2, 3], "y": [4, 5, 6]})
@@ -122,6 +207,7 @@ def test_dimensions_and_columns_keep_their_names(clip, store):
         (pd.DataFrame({"x": [1, 2, 3], "label": list("abc")}), r"dict\(table\)"),
         ([{"a": np.ones(2), "b": np.ones(1)}] * 3, "other numbers of rows"),
         ([{"a": np.ones(2)}, {}, {}], "same keys"),
+        ([[{"a": 1}, {"b": 1}], [], []], "same keys in each detection"),
         (xr.DataArray(np.ones((3, 2)), dims=("batch", "frame")), "Rename"),
         (
             {name: xr.DataArray(np.ones((3, len(name))), dims=("batch", "x")) for name in ("a", "bb")},

@@ -98,7 +98,7 @@ def test_a_resume_does_only_the_sessions_that_changed(folders, tmp_path, counts)
             "a": va.VideoArray(folders["day0"], timestamps=times),
             "b": va.imread(folders["day1"])[rows],
         }
-        ds = va.map_videos(spots, sessions, tmp_path / "out", resume=True, **QUIET)
+        ds = va.map_videos(spots, sessions, tmp_path / "out", resume="force", **QUIET)
         assert_array_equal(ds["spots"] % 100, ds["spots_frame"])
         assert_array_equal(ds["time"][:30], times)
         return len(counts.conversions), len(ds["spots"])

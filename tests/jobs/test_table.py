@@ -1,6 +1,7 @@
 """`to_table`: results as pandas, trackpy and Parquet take them."""
 
 import clips
+import dask
 import numpy as np
 import pandas as pd
 import pytest
@@ -39,7 +40,11 @@ def videos(tmp_path_factory):
 def test_a_row_a_frame(videos, tmp_path):
     ds = va.map_videos(outputs, videos, tmp_path / "out", **QUIET)
     table = va.to_table(ds)
-    assert list(table) == [*LABELS, "number", "label", "pair_0", "pair_1", "colour_r", "colour_g", "colour_b"]
+    narrow = ["number", "label", "pair_0", "pair_1", "colour_r", "colour_g", "colour_b"]
+    assert list(table) == [*LABELS, *narrow, "image", "spots_x", "spots_y", "spots_number", "boxes"]
+    assert_array_equal(np.stack(table["image"]).reshape(ds["image"].shape), ds["image"], strict=True)
+    assert [cell.tolist() for cell in table["spots_x"][:3]] == [[], [0], [0, 20]]
+    assert [np.array(list(cell)).tolist() for cell in table["boxes"][:2]] == [[], [[1] * 4]]
     assert table["source"].tolist() == np.repeat(list(map(str, videos)), [10, 11, 12]).tolist()
     assert_array_equal(table["pair_1"], -table["number"])
     assert_array_equal(table["number"] % 100, table["frame"])
@@ -53,11 +58,16 @@ def test_a_row_a_frame(videos, tmp_path):
 def test_a_row_a_detection(videos):
     ds = va.map_videos(outputs, videos, **QUIET)
     spots, frames = va.to_table(ds, rows="spots"), va.to_table(ds)
-    assert list(spots) == [*frames, "x", "y", "spots_number"]
+    assert list(spots) == [
+        *frames.drop(columns=["spots_x", "spots_y", "spots_number"]),
+        "x",
+        "y",
+        "spots_number",
+    ]
     assert_array_equal(spots["spots_number"], np.repeat(frames["number"], frames["number"] % 3))
     joined = spots.merge(frames, on=["source", "frame"], validate="many_to_one")
     assert_array_equal(joined["time_x"], joined["time_y"])
-    assert_array_equal(joined["spots_number"], joined["number_y"])
+    assert_array_equal(joined["spots_number_x"], joined["number_y"])
     assert list(va.to_table(ds, rows="boxes"))[-4:] == [f"boxes_{at}" for at in range(4)]
     with pytest.raises(ValueError, match=r"rows must be one of .*'spots'.*not 'number'"):
         va.to_table(ds, rows="number")
@@ -83,6 +93,14 @@ def test_trackpy_links_the_table_as_it_is(clip):
         trackpy.link(table, 3).groupby("particle")["y"].agg(["size", "nunique"]).values.tolist()
         == [[40, 1]] * 2
     )
+
+
+def test_an_output_that_does_not_fit_in_memory_is_refused_with_the_remedy(clip):
+    ds = va.map_frames(outputs, clip, **QUIET)
+    with dask.config.set({"videoarray.max-read": 2**16}):
+        with pytest.raises(MemoryError, match=r"drop_vars\('image'\)"):
+            va.to_table(ds)
+        assert len(va.to_table(ds.drop_vars("image"))) == 120
 
 
 def test_a_job_without_rows_gives_an_empty_table(clip):

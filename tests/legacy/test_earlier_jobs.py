@@ -58,7 +58,8 @@ def test_a_store_of_several_calls_shows_every_video_and_becomes_plain_zarr(folde
     assert levels(old) == whole("c", "absent", "b", "a") and old.attrs["complete"] and old["error"][1]
     assert contents(store) == before
     assert levels(va.map_videos(model := Model(), [url("b"), url("d")], store, **QUIET)) == whole("b", "d")
-    assert model.done == whole("d")["d"] and not (store / "_pieces").exists()
+    checked = [level for name in "bca" for level in whole(name)[name]]
+    assert model.done == checked + whole("d")["d"] and not (store / "_pieces").exists()
     assert levels(xr.open_zarr(store, chunks=None)) == whole("a", "b", "c", "d", "absent")
 
 
@@ -66,7 +67,7 @@ def test_a_stopped_store_of_videos_resumes(folder):
     old = va.open_results(store := folder / "stopped.zarr")
     assert levels(old) == whole("a") | {"c": [30, 31], "d": []} and not old.attrs["complete"]
     assert levels(va.map_videos(model := Model(), list(map(url, "acd")), store, **QUIET)) == whole(*"acd")
-    assert model.done == [32, 33, 40, 41, 42, 43] and va.open_results(store).attrs["complete"]
+    assert model.done == [10, 11, 12, 13, 32, 33, 40, 41, 42, 43] and va.open_results(store).attrs["complete"]
 
 
 @pytest.mark.parametrize(("name", "left"), [("processed.zarr", []), ("processed-stopped.zarr", [3, 4])])
@@ -76,7 +77,8 @@ def test_a_processed_array_resumes_and_is_known_from_then_on(folder, name, left)
         va.map_frames(Model(), x[1:] + 1, folder / name, **QUIET)
     for _ in range(2):
         result = va.map_frames(model := Model(), x - x.min(axis=0) + 1, folder / name, **QUIET)
-        assert result["level"].values.tolist() == [1, 2, 3, 4] and sorted(model.done) == left
+        assert result["level"].values.tolist() == [1, 2, 3, 4]
+        assert model.done == ([] if left else [1, 2, 3, 4]) + left  # what it has checked, and what was left
         left = []
     with pytest.raises(ValueError, match="same operations and operands"):
         va.map_frames(Model(), x - x.min(axis=0) + 2, folder / name, **QUIET)

@@ -54,7 +54,9 @@ def test_resuming_a_result_warns_only_if_its_video_was_misread(folder):
 
     assert len(resume("plain.mp4", resume=True)["result"]) == 12
     with pytest.warns(RuntimeWarning, match="may have misread"):
-        resume("png.mov", resume=True)
+        with pytest.raises(ValueError, match="no longer gives the saved rows"):
+            resume("png.mov", resume=True)
+        resume("png.mov", resume="force")
     resume("png.mov", overwrite=True)
     assert np.array_equal(
         resume("png.mov", resume=True)["result"], mean(va.VideoArray(folder / "png.mov", height=4)[:])

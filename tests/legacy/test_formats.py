@@ -67,7 +67,8 @@ def test_results_and_the_virtual_store_of_format_2(video):
         done, job = [], va.map_videos if name == "videos.zarr" else va.map_frames
         assert len(va.open_results(video.parent / name)["result"]) == 5 - len(left)
         result = job(model, video, video.parent / name, **options)
-        assert np.array_equal(result["result"], FRAMES) and sorted(done) == FRAMES[left, 0, 0].tolist()
+        assert np.array_equal(result["result"], FRAMES)
+        assert done == FRAMES[left or slice(None), 0, 0].tolist()  # a finished job's one batch is checked
         assert len(result["spots"]) == (FRAMES[:, 0, 0] % 5).sum() and set(result["label"].values) == {"é"}
     assert np.array_equal(xr.open_zarr(video.parent / "virtual.zarr")["frames"], FRAMES)
 

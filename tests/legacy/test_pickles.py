@@ -102,7 +102,8 @@ def test_released_results_are_resumed(name, left, truth, tmp_path):
 
     result = va.map_frames(model, URL, tmp_path / name, batch_size=4, resume=True, progress=False)
     result = pickle.loads(pickle.dumps(result))
-    assert sorted(seen) == left and result["number"].values.tolist() == list(range(36))
+    assert seen[3 * 4 :] == left  # after the three batches that it has checked
+    assert result["number"].values.tolist() == list(range(36))
     assert np.array_equal(result["boxes"][:, 0], np.repeat(np.arange(36), np.arange(36) % 3))
 
 

@@ -93,8 +93,9 @@ def test_all_stored_work_survives_a_copy(video, tmp_path, counts, way):
     before = contents(copy.parent)
     IDLE.clear(), counts.scans.clear(), counts.packets.clear()
     assert_array_equal(va.VideoArray(copy, frame_cache=copy.parent / "frames.zarr")[:20], frames)
-    assert_array_equal(run(sums, copy)["result"], results)
-    assert not counts.scans and not counts.packets and contents(copy.parent) == before
+    assert not counts.packets
+    assert_array_equal(run(sums, copy)["result"], results)  # which decodes its one batch, to check it
+    assert not counts.scans and len(counts.packets) == 20 and contents(copy.parent) == before
 
 
 def test_an_unfinished_job_and_the_users_cache_go_on_with_a_copy(video, counts):

@@ -17,7 +17,7 @@ Labels = dict[str, NDArray[Any]]  # by keyword, a value for each row
 
 USUAL_BATCH, USUAL_CLIPS = 32, 8
 ROWS_A_NEIGHBOUR = 8  # in a batch that has grown, so that its neighbours add an eighth to the work
-GROWN_BATCH_BYTES = 2**28
+USUAL_BATCH_BYTES, GROWN_BATCH_BYTES = 2**26, 2**28
 
 
 class Batching(NamedTuple):
@@ -29,6 +29,7 @@ class Batching(NamedTuple):
     clip: Clip | None = None  # with it, a row stands for the clip that begins there
     carries: bool = False  # the function keeps a state, so a video's batches go in order
     warmup: int | None = None  # how many rows are enough to rebuild that state, if not all
+    pad: bool = False  # every batch is made full
 
     @classmethod
     def checked(cls, size: object, overlap: object, clip: object = None) -> "Batching":
@@ -41,8 +42,12 @@ class Batching(NamedTuple):
         size = 0 if size is None else whole_number("batch_size", size, 1)
         return cls(size, (before, after), 0, check_clip(clip))
 
-    def fitted(self, length: int, row_bytes: int, least: int = USUAL_BATCH) -> "Batching":
-        """The same for an array of such rows. The default size grows with the overlap, within memory."""
+    def fitted(self, length: int, row_bytes: int, least: int = 0) -> "Batching":
+        """The same for an array of such rows. The default size grows from the `least` with the overlap.
+
+        Large frames come in smaller batches, unless those are padded for a model of a fixed size.
+        """
+        least = least or (USUAL_BATCH if self.pad else rows_within(USUAL_BATCH_BYTES, row_bytes))
         room, neighbours = GROWN_BATCH_BYTES // row_bytes, sum(self.overlap)
         if self.clip:
             size = max(1, min(USUAL_CLIPS, room // self.clip[0]))
@@ -97,6 +102,11 @@ class Batching(NamedTuple):
         elif status.any():
             worst = np.lib.stride_tricks.sliding_window_view(status, sum(self.overlap) + 1).max(axis=1)
         return worst
+
+
+def rows_within(batch_bytes: int, row_bytes: int) -> int:
+    """The usual size of a batch, or less if its rows would take more than `batch_bytes`."""
+    return max(1, min(USUAL_BATCH, batch_bytes // row_bytes))
 
 
 def keywords_of(func: Callable[..., Any]) -> tuple[str, ...]:

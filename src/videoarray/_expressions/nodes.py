@@ -20,6 +20,7 @@ from videoarray._planning.selecting import Frames, as_array, picked
 from videoarray._reading.frame_reader import Reader
 from videoarray._reading.opened_video import Video
 from videoarray._reading.reader_spec import ReaderSpec
+from videoarray._runtime.gates import Gate
 
 AxisMap = tuple[int | None, ...]
 MOST_REACH = 1024  # frames that lie further apart are no neighbours, and are read apart
@@ -81,6 +82,7 @@ class Expression:
     labelled_by: "Read | None" = None
     frames: Any = None  # for each row, the number of the frame that labels it
     times: Any = None  # for each row, if they are not those of its frame
+    absent: Any = None  # for each row, True if a masked frame number chose it, so that it has no frame
     reach: tuple[int, int] = (0, 0)  # how many frames before and after its own go into a row
 
     def __len__(self) -> int:
@@ -222,6 +224,7 @@ class Window(Expression):
     options: tuple[Any, ...]  # for `call`
     call: Callable[["Window", NDArray[Any], Ints, Ints], NDArray[Any]]
     batching: Batching
+    gate: Gate = Gate()  # that each call passes  # noqa: RUF009
 
 
 def is_lazy(node: Expression) -> bool:
@@ -272,13 +275,13 @@ def resolved(expression: Expression, array_bytes: int = 2**26) -> Expression:
 
 
 def labels(expression: Expression, rows: Frames) -> Labels:
-    """For each of the rows, the number, the time and the file of its frame."""
-    origin, frames = expression.origin, as_array(at(expression.frames, rows))
-    return {
-        "frames": frames,
-        "times": times_of(expression, rows),
-        "source": origin.reader.locate_each(frames)[0],
-    }
+    """For each of the rows, the number, the time and the file of its frame. With no frame, -1 and NaN."""
+    frames, times = as_array(at(expression.frames, rows)), times_of(expression, rows)
+    sources = expression.origin.reader.locate_each(frames)[0]
+    if expression.absent is not None:
+        is_absent = at(expression.absent, rows)
+        frames, times = np.where(is_absent, -1, frames), np.where(is_absent, np.nan, times)
+    return {"frames": frames, "times": times, "source": sources}
 
 
 def times_of(expression: Expression, rows: Frames) -> Any:
@@ -307,6 +310,7 @@ def take(expression: Expression, rows: Frames, times: Any = None) -> Expression:
         labelled_by=expression.origin,
         frames=at(expression.frames, rows),
         times=times,
+        absent=None if expression.absent is None else at(expression.absent, rows),
         reach=expression.reach,
         rows=rows,
     )
@@ -318,13 +322,13 @@ def untaken(node: Expression, rows: Frames) -> tuple[Expression, Frames]:
 
 
 def joint_labels(operands: Iterable[Expression]) -> dict[str, Any]:
-    """The fields that label a result of these operands, whatever their order.
+    """The fields that label a result of these operands.
 
-    A row has the number of its latest frame. Of several videos, the one whose name sorts first counts.
+    Of several videos, the first operand's counts. Within that, a row has the number of its latest frame.
     """
     timed = [node for node in operands if node.frames is not None]
-    origin = min((node.origin for node in timed), key=lambda read: (read.name, read.token))
-    own = sorted((node for node in timed if node.origin.name == origin.name), key=lambda node: node.token)
+    origin = timed[0].origin
+    own = [node for node in timed if node.origin.name == origin.name]
     frames, before, after = own[0].frames, 0, 0
     for node in own[1:]:
         frames = _latest(frames, node.frames)
@@ -333,11 +337,20 @@ def joint_labels(operands: Iterable[Expression]) -> dict[str, Any]:
         if lag <= MOST_REACH:
             before, after = max(before, node.reach[0] + lag), max(after, node.reach[1] - lag)
     times = None
-    for node in own:
+    for node in reversed(own):
         if node.times is not None and not isinstance(node, Read):
             is_its = as_array(node.frames) == as_array(frames)
             times = np.where(is_its, node.times, at(origin.times, frames) if times is None else times)
-    return {"labelled_by": origin, "frames": frames, "times": times, "reach": (before, after)}
+    absent = None
+    if all(node.absent is not None for node in own):
+        absent = np.logical_and.reduce([node.absent for node in own])
+    return {
+        "labelled_by": origin,
+        "frames": frames,
+        "times": times,
+        "absent": absent,
+        "reach": (before, after),
+    }
 
 
 def window(operand: Expression, batching: Batching, token: str, **fields: Any) -> Window:

@@ -158,7 +158,7 @@ def _cut(node: Expression, rows: Frames, is_given: bool) -> dict[str, Any]:
             return column
         return Table(as_array(rows), at(column, rows))
 
-    changes = {"frames": kept(node.frames), "times": kept(node.times)}
+    changes = {"frames": kept(node.frames), "times": kept(node.times), "absent": kept(node.absent)}
     if isinstance(node, Read):
         first, last = (int(rows[0]), int(rows[-1])) if len(rows) else (0, 0)
         changes |= {"spec": ReaderSpec(node.reader, first, last), "owner": None}

@@ -36,7 +36,12 @@ def astype(array: Any, dtype: Any, casting: str = "unsafe") -> Any:
 
 
 def joined(function: Any, *arrays: Any, **keywords: Any) -> Any:
-    return function(arrays, **keywords)
+    """`np.stack` or `np.concatenate`. It keeps masks, as dask does and NumPy's own functions don't."""
+    result = function(arrays, **keywords)
+    if not any(map(np.ma.isMaskedArray, arrays)):
+        return result
+    mask = function([np.ma.getmaskarray(array) for array in arrays], axis=keywords["axis"])
+    return np.ma.masked_array(np.ma.getdata(result), mask, fill_value=0)
 
 
 def reshaped(array: Any, shape: tuple[int, ...], axes: AxisMap) -> Any:

@@ -260,7 +260,8 @@ def _from_window(node: Window, spans: list[tuple[Ints, Ints]], use: Use) -> Iter
     start = 0
     for own, padded in spans:
         batch, status = use.take(start, start := start + len(padded), own=True)
-        made = [node.call(node, batch, own, padded)]
+        with node.gate.passed():
+            made = [node.call(node, batch, own, padded)]
         del batch  # so that its memory can serve the next
         yield made.pop(), node.batching.worst(status)
 
@@ -270,7 +271,7 @@ def _from_array(node: Array, order: Ints) -> Iterator[Made]:
     for run in _runs(order):
         for start, stop in pairwise(split(run, blocks).tolist()):
             values, status = node.read(run[start:stop])
-            yield _read_only(values), np.full(len(values), status, np.uint8)
+            yield read_only(values), np.full(len(values), status, np.uint8)
 
 
 def _from_chunks(chunks: Sequence[tuple[Frames, NDArray[Any]]], order: Ints) -> Iterator[Made]:
@@ -280,10 +281,10 @@ def _from_chunks(chunks: Sequence[tuple[Frames, NDArray[Any]]], order: Ints) -> 
     for start, stop in pairwise([0, *breaks.tolist(), len(order)]):
         rows, values = chunks[owners[start]]
         places = compact(as_array(rows).searchsorted(order[start:stop]))
-        yield _read_only(at(values, places)), np.zeros(stop - start, np.uint8)
+        yield read_only(at(values, places)), np.zeros(stop - start, np.uint8)
 
 
-def _read_only(values: NDArray[Any]) -> NDArray[Any]:
+def read_only(values: NDArray[Any]) -> NDArray[Any]:
     """A view of values that others hold too, so that a ring copies them for a caller that may change them."""
     view = values.view()
     view.flags.writeable = False

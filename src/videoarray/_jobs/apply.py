@@ -3,28 +3,44 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from dask.tokenize import tokenize
 from numpy.typing import NDArray
 
+from videoarray._code.reach import Reach
+from videoarray._code.statelessness import is_stateless, stateful_values
+from videoarray._code.values import SCALARS
+from videoarray._code.variables import Variables
 from videoarray._expressions import batching
 from videoarray._expressions.batching import Batching
-from videoarray._expressions.nodes import Window, labels, window
-from videoarray._expressions.stream import stream
+from videoarray._expressions.nodes import Window, labels, walk, window
+from videoarray._expressions.stream import read_only, stream
 from videoarray._frame_source import expression_of
 from videoarray._jobs import outputs
+from videoarray._jobs.code_record import video_in
+from videoarray._jobs.concurrency import checked as checked_concurrency
 from videoarray._model.index import Ints
 from videoarray._model.pieces import Kind
 from videoarray._model.wording import frame_ranges
+from videoarray._runtime.gates import Gate
 
 if TYPE_CHECKING:
     import dask.array
 
+BATCH_BYTES = 2**25  # a writer or a viewer holds several batches besides its own frames
+CODE = (type, ModuleType, FunctionType, BuiltinFunctionType)
+
 
 def apply(
-    func: Callable[..., Any], video: Any, *, batch_size: int | None = None, overlap: tuple[int, int] = (0, 0)
+    func: Callable[..., Any],
+    video: Any,
+    *,
+    batch_size: int | None = None,
+    overlap: tuple[int, int] = (0, 0),
+    concurrency: int | None = None,
 ) -> "dask.array.Array":
     """A dask array of what a function makes of each frame. A selection runs `func` on just its frames.
 
@@ -39,31 +55,84 @@ def apply(
     video : source, VideoArray or array
         The array from `imread` or `to_xarray`, or a selection or frame-by-frame result of one.
     batch_size : int, optional
-        The most frames in a batch, besides neighbours. By default 32, or with a long `overlap` up to eight
-        times that overlap, as far as the batch stays within 256 MiB.
+        The most frames in a batch, besides neighbours. By default 32, or fewer if those would take over
+        32 MiB. With a long `overlap` it is up to eight times that overlap, within 256 MiB.
     overlap : (int, int)
         How many neighbouring frames to put before and after each batch, repeated at the ends of `video`. They
         get no rows in the result: `func` may leave theirs out, or they are dropped.
+    concurrency : int, optional
+        How many calls of `func` may run at once in one process. The default is that of `map_frames`: one,
+        unless `func` is known to keep no state.
     """
     from videoarray._views.frame_array import array_of  # dask.array takes long to import
 
-    how = Batching.checked(batch_size, overlap)
+    how, concurrency = Batching.checked(batch_size, overlap), checked_concurrency(concurrency)
     if not callable(func):
         raise TypeError("func, which comes first, must be a function")
     operand = expression_of(video)
     if not len(operand):
         raise ValueError("the selection holds no frame, so the shape of func's result cannot be found")
-    how, keywords = how.fitted(len(operand), operand.row_bytes), batching.keywords_of(func)
-    fields = {"shape": (), "dtype": None, "func": func, "options": keywords, "call": _call}
-    node = window(operand, how, tokenize(func), **fields)
-    ((first, padded),) = how.spans(np.zeros(1, np.int64))
-    (batch,) = stream(operand, [padded])
-    row = _call(node, batch.pixels, first, padded)
-    result: dask.array.Array = array_of(replace(node, shape=(len(operand), *row.shape[1:]), dtype=row.dtype))
+    how = how.fitted(len(operand), operand.row_bytes, batching.rows_within(BATCH_BYTES, operand.row_bytes))
+    token, reach = tokenize(func), Reach({"func": func})
+    fields = {"shape": (), "dtype": None, "func": func, "options": batching.keywords_of(func), "call": _call}
+    node = window(operand, how, token, **fields)
+    variables = Variables(reach) if is_stateless(reach) else None
+    exclusive = _exclusive_gate(token, reach)
+    row = _first_row(node, Gate() if variables or concurrency else exclusive)
+    node = replace(node, shape=(len(operand), *row.shape[1:]), dtype=row.dtype, gate=exclusive)
+    if variables and not variables.find_changes():
+        node = replace(node, call=_call_stateless, gate=exclusive if concurrency == 1 else Gate())
+    if concurrency and concurrency > 1:
+        node = replace(node, gate=Gate((token,), concurrency))
+    result: dask.array.Array = array_of(node)
     return result
 
 
+def _exclusive_gate(token: str, reach: Reach) -> Gate:
+    """A gate for one call at a time, of this function and of any other in `apply` that uses the same model.
+
+    The function may itself compute a lazy array that uses that model, and must not wait for itself.
+    """
+    changed = (reach.variables[name].get() for name in reach.assigned)
+    objects = [
+        value
+        for value in (*stateful_values(reach), *changed)
+        if not isinstance(value, CODE) and type(value) not in SCALARS
+    ]
+    videos = filter(None, map(video_in, reach.values.values()))
+    inner = {key for node in walk(*videos) if isinstance(node, Window) for key in node.gate.keys}
+    return Gate(tuple({token, *(str(id(value)) for value in objects)} - inner))
+
+
+def _first_row(node: Window, gate: Gate) -> NDArray[Any]:
+    ((first, padded),) = node.batching.spans(np.zeros(1, np.int64))
+    (batch,) = stream(node.operands[0], [padded])
+    with gate.passed():
+        return _output(node, batch.pixels, first, padded)
+
+
 def _call(node: Window, batch: NDArray[Any], rows: Ints, padded: Ints) -> NDArray[Any]:
+    """The function's output, in memory that its next call cannot write to."""
+    output = _output(node, batch, rows, padded)
+    return output if _is_the_batch(output, batch) else output.copy()
+
+
+def _call_stateless(node: Window, batch: NDArray[Any], rows: Ints, padded: Ints) -> NDArray[Any]:
+    """The same, for a function that writes to no memory but its own. It may return an array that it refers to.
+
+    So whoever wants to change the output copies it. A view is copied now, or it would keep a larger array alive.
+    """
+    output = _output(node, batch, rows, padded)
+    if _is_the_batch(output, batch):
+        return output
+    return read_only(output) if getattr(output.base, "nbytes", None) == output.nbytes else output.copy()
+
+
+def _is_the_batch(output: NDArray[Any], batch: NDArray[Any]) -> bool:
+    return output.nbytes == batch.nbytes and output.flags.c_contiguous and np.may_share_memory(output, batch)
+
+
+def _output(node: Window, batch: NDArray[Any], rows: Ints, padded: Ints) -> NDArray[Any]:
     known, before = labels(node.operands[0], padded), node.batching.overlap[0]
     frames = known["frames"][before : before + len(rows)].copy()
     output = batching.call(node.func, batch, known, node.options, partial(frame_ranges, frames))

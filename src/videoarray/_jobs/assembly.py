@@ -12,12 +12,26 @@ from videoarray._jobs.outputs import merged
 from videoarray._jobs.plan import Done, saved_prefix
 from videoarray._model.dates import date_attributes, dates_of
 from videoarray._model.index import Floats, Ints
-from videoarray._model.pieces import HOW_READ, TEXT, Arrays, Column, Entry, Kind, Piece, Schema, numpy_dtype
-from videoarray._model.wording import frame_ranges
+from videoarray._model.pieces import (
+    BYTES,
+    HOW_READ,
+    TEXT,
+    Arrays,
+    Column,
+    Entry,
+    Kind,
+    Piece,
+    Schema,
+    bytes_in,
+    numpy_dtype,
+)
+from videoarray._model.wording import frame_ranges, valid_unicode
 
 STATUS = {"flag_values": [0, 1, 2], "flag_meanings": "good concealed missing"}
-FIELDS = ("key", "name", "id", "content", "rows", "cut_short", "stamp", "generation", "read")  # of an entry
+# Of an entry.
+FIELDS = ("key", "name", "id", "content", "rows", "cut_short", "stamp", "generation", "read", "first_format")
 ONLY_VIDEO = {"key": "", "id": "", "generation": 0}  # the entry of `map_frames`, less its rows
+LEAST_ITEM_BYTES = 2**13  # are assumed of `bytes`, whose first ones may be far shorter than the rest
 
 
 class Catalogue:
@@ -230,9 +244,15 @@ class _Gatherer:
         named = [own for own, _ in kind.axes] or [""] * len(kind.shape)
         dimensions = (first, *(own or f"{name}_dim_{axis}" for axis, own in enumerate(named, 1)))
         is_scattered = np.count_nonzero(np.diff(owners)) >= len(self._pieces)
-        return Column(
+        column = Column(
             dimensions, (len(owners), *kind.shape), kind.dtype, rows, attributes, bool(is_scattered)
         )
+        if kind.dtype == BYTES and len(owners):
+            sample = self._load(self._pieces[owners[0]], name)
+            column = column._replace(
+                item_bytes=max(LEAST_ITEM_BYTES, bytes_in(sample) // max(1, sample.size))
+            )
+        return column
 
 
 def frame_coordinates(frames: Ints, times: Floats, first_date: Sequence[Any] | None) -> dict[str, Column]:
@@ -248,7 +268,8 @@ def frame_coordinates(frames: Ints, times: Floats, first_date: Sequence[Any] | N
 def in_memory(dimension: str, values: NDArray[Any], **attributes: Any) -> Column:
     """A variable that is in memory."""
     dtype = TEXT if values.dtype.kind in "OU" else values.dtype.name
-    values = values.astype(numpy_dtype(dtype), copy=False)
+    if dtype == TEXT:
+        values = np.array([valid_unicode(text) for text in values], object)
     return Column((dimension,), values.shape, dtype, lambda start, stop: values[start:stop], attributes)
 
 

@@ -1,5 +1,8 @@
 """The object that `func` carries from batch to batch, and its saved state.
 
+A state has the object, and the variables that the job has changed outside it. Where the object is not
+needed or cannot be saved, a state has only those variables, as they were at the start of a video.
+
 Note [Signed states]
     A state is a pickle, loading a pickle runs code, and a store may come from anyone. So each state is signed
     with a key that never leaves the user's cache folder, and is loaded only if its signature holds. Workers
@@ -12,15 +15,13 @@ Note [Signed states]
 import hmac
 import io
 import json
-import pickle
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from types import FunctionType
 from typing import Any, NamedTuple
 
-import cloudpickle
-
+from videoarray._code.pickling import Pickler, Unpickler
+from videoarray._code.variables import Snapshot, Variables
 from videoarray._model.identity import digest_of
 from videoarray._model.pieces import Entry, Piece
 from videoarray._model.wording import error_text, printable
@@ -30,7 +31,9 @@ from videoarray._stores.results import ResultStore
 from videoarray._stores.zarr_files import Node
 
 SIGNATURE_BYTES, CODE_BYTES = 32, 16
+HOLDS_CODE, HAS_VARIABLES = 1, 2  # bits of a state's last byte
 MOST_BYTES = 2**31 - 2**20  # of one chunk that Blosc compresses
+SMALL_BYTES = 2**16  # a variable of no more is copied at the start of each video, in case it changes
 IMMUTABLE = (type(None), int, float, complex, str, bytes, frozenset)
 
 
@@ -69,9 +72,10 @@ class Signer:
         for piece, note in sorted(held, key=lambda pair: -pair[1]["stop"]):
             if note["id"] == entry["id"] and note["stop"] <= stop:
                 found = store.pieces.carry(piece)
+                row = note["carry_row" if "carry_row" in note else "stop"]
                 signature, data = found[:SIGNATURE_BYTES], found[SIGNATURE_BYTES:]
-                if hmac.compare_digest(signature, self._signature(note["id"], note["stop"], data)):
-                    return State(note["stop"], data, piece.name)
+                if hmac.compare_digest(signature, self._signature(note["id"], row, data)):
+                    return State(row, data, piece.name)
         return None
 
     def _signature(self, id: str, stop: int, data: bytes) -> bytes:
@@ -81,76 +85,95 @@ class Signer:
 class Carry:
     """One video's `value`, and how many of its rows that has seen: None while a batch is under way."""
 
-    def __init__(self, value: Any, stop: int, definitions: Mapping[str, Any], piece: str = "") -> None:
+    def __init__(self, value: Any, stop: int, piece: str = "") -> None:
         if isinstance(value, IMMUTABLE):
             raise TypeError(
                 f"carry must make an object that func can change, such as a dict, but gave {value!r:.80}"
             )
-        self.value, self.piece, self._definitions = value, piece, definitions
+        self.value, self.piece = value, piece
         self.stop: int | None = stop
+        self.snapshot: Snapshot = {}  # the variables, as its last batch left them
+        self._first_snapshot: Snapshot = {}  # a copy of them before its first batch
+        self._was_saved = bool(piece)
         self._can_be_pickled = True
 
     @classmethod
-    def loaded(cls, state: State, signer: Signer, make: Any, definitions: Mapping[str, Any]) -> "Carry":
-        """Raises whatever keeps the state from being loaded."""
-        file = io.BytesIO(state.data)
-        is_of_other_code, holds_code = file.read(CODE_BYTES) != signer.code, state.data[-1]
-        if is_of_other_code and holds_code:
-            raise ValueError("it holds functions as they were before the code changed")
-        value = _Unpickler(file, definitions).load()
-        if is_of_other_code and hasattr(value, "__dict__") and vars(make()).keys() - vars(value).keys():
-            raise ValueError("it lacks attributes that the changed code gives it")
-        return cls(value, state.stop, definitions, state.piece)
+    def new(cls, make: Callable[[], Any], variables: Variables, snapshot: Snapshot) -> "Carry":
+        """A carry at the start of a video, where the variables get the values in `snapshot`."""
+        variables.restore(snapshot)
+        before = variables.copy(SMALL_BYTES)
+        carry = cls(make(), 0)
+        variables.watch(carry.value)
+        carry._first_snapshot = variables.copy(SMALL_BYTES) | before  # some counters are known only now
+        return carry
 
-    def state(self, signer: Signer) -> State | None:
-        """None if a batch failed half-way, or if the value cannot be pickled."""
-        if self.stop is None or not self._can_be_pickled:
+    def state(self, signer: Signer, variables: Variables, *, is_last: bool) -> State | None:
+        """What to save with its rows so far, if anything. With `is_last` they end the video."""
+        variables.watch(self.value)
+        has_new_changes = variables.find_changes()
+        if is_last:  # the next video goes on from these variables
+            snapshot = variables.current()
+            return self._pickled(self.stop, None, snapshot, signer, variables) if snapshot else None
+        state = self._pickled(self.stop, self.value, variables.current(), signer, variables)
+        if not state and (has_new_changes or not self._was_saved):
+            state = self.first_variables(0, signer, variables)
+        self._was_saved |= bool(state)
+        return state
+
+    def first_variables(self, stop: int, signer: Signer, variables: Variables) -> State | None:
+        """The variables as they were before its first batch, as a state for the row `stop`."""
+        snapshot = variables.changed_among(self._first_snapshot)
+        return State(stop, _dumps(None, snapshot, signer, variables)) if snapshot else None
+
+    def _pickled(
+        self, stop: int | None, value: Any, snapshot: Snapshot, signer: Signer, variables: Variables
+    ) -> State | None:
+        """None if a batch failed half-way, or if something cannot be pickled."""
+        if stop is None or not self._can_be_pickled:
             return None
-        (file := io.BytesIO()).write(signer.code)
         try:
-            (pickler := _Pickler(file, self._definitions)).dump(self.value)
-            if file.tell() > MOST_BYTES:
-                raise ValueError("it has over 2 GiB")
+            if variables.unpicklable:
+                raise ValueError(
+                    f"{variables.unpicklable[0]} may be part of its state. If that is a model, make it in setup"
+                )
+            return State(stop, _dumps(value, snapshot, signer, variables))
         except Exception as error:
             self._can_be_pickled = False
             say(f"carry cannot be pickled ({error_text(error)}), so a resume will replay the video.")
             return None
-        file.write(bytes([pickler.holds_code]))
-        return State(self.stop, file.getvalue())
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Saves the `definitions` by name, and notes if it had to save any other code whole."""
-
-    def __init__(self, file: io.BytesIO, definitions: Mapping[str, Any]) -> None:
-        super().__init__(file)
-        self._names, self.holds_code = {id(value): name for name, value in definitions.items()}, False
-
-    def reducer_override(self, value: Any) -> Any:
-        if id(value) in self._names:
-            return _definition, (self._names[id(value)],)
-        reduced = super().reducer_override(value)
-        self.holds_code |= isinstance(value, type | FunctionType) and reduced is not NotImplemented
-        return reduced
+def _dumps(value: Any, snapshot: Snapshot, signer: Signer, variables: Variables) -> bytes:
+    file = io.BytesIO()
+    file.write(signer.code)
+    pickler = Pickler(file, variables.named)
+    pickler.dump(value)
+    pickler.dump(snapshot)  # by the same pickler, so that an object that both hold stays one
+    if file.tell() > MOST_BYTES:
+        raise ValueError("it has over 2 GiB")
+    file.write(bytes([HAS_VARIABLES | HOLDS_CODE * pickler.holds_code]))
+    return file.getvalue()
 
 
-class _Unpickler(pickle.Unpickler):
-    """Takes the names of definitions for today's."""
-
-    def __init__(self, file: io.BytesIO, definitions: Mapping[str, Any]) -> None:
-        super().__init__(file)
-        self._definitions = definitions
-
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == (__name__, _definition.__name__):
-            return lambda name: _definition(name, self._definitions)
-        return super().find_class(module, name)
-
-
-def _definition(name: str, definitions: Mapping[str, Any]) -> Any:
-    if name not in definitions:
-        raise ValueError(f"the code no longer has {name}")
-    return definitions[name]
+def loads(
+    state: State, signer: Signer, make: Callable[[], Any], variables: Variables
+) -> tuple[Any, Snapshot]:
+    """A state's object, or None, and its variables. It raises whatever keeps them from being used."""
+    file, flags = io.BytesIO(state.data), state.data[-1]
+    is_of_other_code = file.read(CODE_BYTES) != signer.code
+    if is_of_other_code and flags & HOLDS_CODE:
+        raise ValueError("it holds functions as they were before the code changed")
+    unpickler = Unpickler(file, variables.named)
+    value = unpickler.load()
+    snapshot = unpickler.load() if flags & HAS_VARIABLES else {}
+    if not flags & HAS_VARIABLES:
+        variables.watch(value)
+        if variables.may_change:
+            raise ValueError("an earlier release saved it, without what is kept on classes and in globals")
+    if is_of_other_code and hasattr(value, "__dict__") and vars(make()).keys() - vars(value).keys():
+        raise ValueError("it lacks attributes that the changed code gives it")
+    variables.assignments(snapshot)
+    return value, snapshot
 
 
 def say_replay(entry: Entry, reason: str) -> None:

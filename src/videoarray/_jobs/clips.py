@@ -11,7 +11,8 @@ import numpy as np
 
 from videoarray._expressions.nodes import Expression
 from videoarray._expressions.stream import stream
-from videoarray._jobs.sources import checked_options, listed_videos
+from videoarray._jobs.formats import DefaultFormat
+from videoarray._jobs.sources import checked_options, first_readable, listed_videos
 from videoarray._model.options import check_choice, whole_number
 from videoarray._model.wording import printable
 from videoarray._planning import sampling
@@ -40,7 +41,8 @@ class Clips:
     seed : int
         Another seed gives other random starts.
     **options
-        Those of `VideoArray`, such as ``height=224, width=224, fit="crop"``.
+        Those of `VideoArray`, such as ``height=224, width=224, fit="crop"``. With no ``format``, all videos
+        are read in that of the first readable one. One that would lose colour or depth by that is a ValueError.
 
     Attributes
     ----------
@@ -76,6 +78,7 @@ class Clips:
         return state if get_spawning_popen() else state | {"_epoch": self._epoch.value}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        self._first_format: DefaultFormat | None = None
         vars(self).update(state)
         if isinstance(state["_epoch"], int):
             self._epoch = multiprocessing.RawValue(ctypes.c_uint64, state["_epoch"])
@@ -117,13 +120,21 @@ class Clips:
 
     def _opened(self, video: int) -> Expression:
         """The latest videos stay open, which holds their indexes but no file."""
+        needs_format = not self._first_format and self._videos[video].has_default_format(self._options)
+        if needs_format and (first := first_readable(self._videos, self._options)):
+            self._first_format = DefaultFormat.of(first[1].origin.video)
+            self._keep_open(*first)
         if (expression := self._open.pop(video, None)) is None:
-            expression = self._videos[video].open(self._options)
-            self._open_frames += len(expression) + FRAMES_AN_OPEN_VIDEO
+            expression = self._videos[video].open(self._options, self._first_format)
+            self._keep_open(video, expression)
+        self._open[video] = expression  # as the latest
+        return expression
+
+    def _keep_open(self, video: int, expression: Expression) -> None:
+        self._open_frames += len(expression) + FRAMES_AN_OPEN_VIDEO
         while self._open and self._open_frames > OPEN_FRAMES:
             self._open_frames -= len(self._open.popitem(last=False)[1]) + FRAMES_AN_OPEN_VIDEO
         self._open[video] = expression
-        return expression
 
     def __repr__(self) -> str:
         return f"<videoarray.Clips: {len(self)} clips {self._clip} of {len(self.sources)} videos>"

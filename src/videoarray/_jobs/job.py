@@ -1,25 +1,34 @@
-"""The one engine behind `map_frames` and `map_videos`: open the store, run what is missing, and join it."""
+"""The one engine behind `map_frames` and `map_videos`: open the store, check it, run what is missing, and join it."""
 
 import contextlib
+import errno
 import inspect
 import itertools
 import os
 import uuid
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from videoarray._expressions.batching import Batching
-from videoarray._expressions.nodes import Expression
+from videoarray._expressions.nodes import Expression, Window, walk
 from videoarray._io.place import Place
 from videoarray._io.zarr_stores import shares_writes
-from videoarray._jobs import plan, terms
+from videoarray._jobs import concurrency, plan, sampling, schedule, terms
 from videoarray._jobs.assembly import Catalogue
 from videoarray._jobs.carry import Signer, State, say_replay
+from videoarray._jobs.code_record import IN_VIDEO, CurrentCode
 from videoarray._jobs.finishing import catalogue_of, next_join, spent_pieces
-from videoarray._jobs.plan import Task
-from videoarray._jobs.schedule import Call, run_tasks, shown_progress
-from videoarray._jobs.task import Result, Shared, run_task
+from videoarray._jobs.model import reach_of
+from videoarray._jobs.plan import Done, Task
+from videoarray._jobs.rechecking import Check, run_check
+from videoarray._jobs.resuming import CheckTerms, Resume
+from videoarray._jobs.sampling import Candidate
+from videoarray._jobs.saved_rows import SavedVideos
+from videoarray._jobs.schedule import Runner, shown_progress
+from videoarray._jobs.shared import Result, Shared
+from videoarray._jobs.task import run_in_order, run_task
 from videoarray._model.options import check_choice, is_store, whole_number
 from videoarray._model.pieces import Arrays, Column, Entry, Piece, Schema, schema_from_plain
 from videoarray._stores import joining, stored_dataset
@@ -31,6 +40,8 @@ if TYPE_CHECKING:
     import xarray
 
 Assemble = Callable[[Catalogue, Sequence[Entry], Sequence[int]], dict[str, Column]]
+# Gives the videos whose rows may be computed again. By a video's id, it is told the rows that may not.
+Candidates = Callable[[SavedVideos, Catalogue, Mapping[str, Done]], Sequence[Candidate]]
 
 
 @dataclass
@@ -42,6 +53,7 @@ class Job:
     carry: Callable[[], Any] | None
     resume: bool | str
     overwrite: bool
+    concurrency: int | None
     expressions: dict[str, Expression] = field(default_factory=dict)  # whose functions are part of the code
 
     signer: Signer | None = None
@@ -49,8 +61,9 @@ class Job:
     catalogue: Catalogue = field(default_factory=Catalogue)
     outcomes: dict[str, Entry] = field(default_factory=dict)  # by key, what each video has turned out to be
     listings: list[str] = field(default_factory=list)  # this call's, and those that were there before it
-    _code_changes: list[Node] = field(default_factory=list)
-    _recorded_code: terms.Hashes = field(default_factory=dict)
+    _place: Place | None = None
+    _resume: Resume | None = None  # if it takes up a store
+    _hashes: dict[str, str] = field(default_factory=dict)  # of the code, as the store has them
     _to_overwrite: Callable[[], ResultStore] | None = None  # until `func` has succeeded once
 
     def check_arguments(self, store: object, version: object) -> None:
@@ -61,6 +74,7 @@ class Job:
         if not isinstance(version, str | None):
             raise TypeError(f"version must be a text that names the model, or None, not {version!r:.80}")
         check_choice("resume", self.resume if isinstance(self.resume, str) else False, (True, False, "force"))
+        self.concurrency = concurrency.checked(self.concurrency)
         if self.resume and self.overwrite:
             raise ValueError("resume and overwrite exclude each other")
         if self.resume and store is None:
@@ -68,7 +82,7 @@ class Job:
 
     def batching(self, size: object, overlap: object, clip: object, warmup: object, pad: bool) -> Batching:
         """The arguments that shape batches, checked."""
-        how = Batching.checked(size, overlap, clip)._replace(carries=self.carry is not None)
+        how = Batching.checked(size, overlap, clip)._replace(carries=self.carry is not None, pad=bool(pad))
         if warmup is not None:
             how = how._replace(warmup=whole_number("warmup", warmup, 0))
         if how.warmup is not None and not how.carries:
@@ -88,26 +102,37 @@ class Job:
         done = plan.saved_prefix(self.catalogue.done(entry))
         if not (how.is_serial and self.store and 0 < done < entry["rows"]):
             return None
-        pieces = self.catalogue.pieces_of([entry])
-        state = self.signer.latest(self.store, pieces, entry, done) if self.signer else None
+        state = self._latest_state(entry, done)
         if not state:
             was_saved = any("carry" in note for note in self.catalogue.notes(entry))
             say_replay(
                 entry, "is not signed with this user's key, or is damaged" if was_saved else "is absent"
             )
+        elif not state.stop:
+            say_replay(entry, "is absent")
         return state
 
-    def open(
-        self, place: Place, inputs: Sequence[Place], record: Node, check: Callable[[ResultStore, Node], Node]
-    ) -> None:
-        """Claim a new store, or take up one of this job.
+    def state_after(self, entry: Entry) -> State | None:
+        """The variables that a finished video has left, as the state with which the next one begins."""
+        state = self._latest_state(entry, entry["rows"])
+        return State(0, state.data) if state and state.stop == entry["rows"] else None
 
-        `check` gets a store and its terms, and raises unless they are this job's. It gives any to record.
-        """
-        self._recorded_code = code = terms.code_of(self._code, self.expressions)
-        self._open(place, inputs, record := record | {"code": code}, check)
-        if self.carry and record["job"]["warmup"] is None:
-            own = {name: value for name, value in self._recorded_code.items() if terms.IN_VIDEO not in name}
+    def _latest_state(self, entry: Entry, stop: int) -> State | None:
+        if not (self.signer and self.store):
+            return None
+        return self.signer.latest(self.store, self.catalogue.pieces_of([entry]), entry, stop)
+
+    def open(
+        self, place: Place, inputs: Sequence[Place], record: Node, how: Batching, check: CheckTerms
+    ) -> None:
+        """Claim a new store, or take up one of this job."""
+        self._place, code = place, CurrentCode(self._code, self.expressions, how)
+        record = record | code.record.to_plain()
+        with self._full_disk_explained():
+            self._open(place, inputs, record, code, check)
+        self._hashes = self._resume.hashes if self._resume else code.record.hashes
+        if how.is_serial:
+            own = {name: value for name, value in self._hashes.items() if IN_VIDEO not in name}
             self.signer = Signer.of((self.store.record if self.store else record)["job"], own)
 
     @property
@@ -115,7 +140,7 @@ class Job:
         return self.func, self.setup, self.carry
 
     def _open(
-        self, place: Place, inputs: Sequence[Place], record: Node, check: Callable[[ResultStore, Node], Node]
+        self, place: Place, inputs: Sequence[Place], record: Node, code: CurrentCode, check: CheckTerms
     ) -> None:
         store, is_new = ResultStore.open(place, record)
         if is_new:
@@ -129,105 +154,155 @@ class Job:
         if self.resume:
             terms.check_terms(store, store.record["job"], {"function": record["job"]["function"]})
             store, self.catalogue, listings = store.read_whole(lambda now: (now, *catalogue_of(now)))
-            if self._takes_up(store, record["code"], check):
-                self.store, self.listings = store, list(listings)
+            resume = Resume(store, self.catalogue, code, check, is_forced=self.resume == "force")
+            if resume.takes_up_store():
+                self.store, self.listings, self._resume = store, list(listings), resume
                 return
-        self.catalogue, self._code_changes, self._recorded_code = Catalogue(), [], record["code"]
+        self.catalogue = Catalogue()
         self._to_overwrite = lambda: store.overwritten(record)
-
-    def _takes_up(
-        self, store: ResultStore, code: terms.Hashes, check: Callable[[ResultStore, Node], Node]
-    ) -> bool:
-        """Raise unless the saved rows are this job's. False if other code was tried there, and saved none."""
-        while True:
-            started, before = terms.recorded(store, changes := store.code_changes())
-            self._code_changes = changes
-            more = check(store, started)
-            known, code = terms.with_other_videos(before or {}, code)
-            changed = [] if before is None else terms.changed_code(store, before, known, code)
-            if before is not None and not changed and known == before:
-                self._recorded_code = before
-                return True
-            self._recorded_code = code = code if changed or before is None else known
-            if changed and self.resume != "force":
-                if not (self.catalogue.pieces or self.catalogue.latest):
-                    return False
-                raise terms.code_refusal(store, changed)
-            self._code_changes = [*changes, {"code": code, "changed": changed, "terms": more}]
-            try:
-                if store.add_code_change(len(changes) + 1, self._code_changes[-1]):
-                    return True
-            except (OSError, ValueError):  # a finished store may be read-only
-                if not store.joins:
-                    raise
-                return True
-            if len((store := store.reloaded()).code_changes()) == len(
-                changes
-            ):  # a garbled record stands in the way
-                raise ValueError(
-                    f"{store.in_record('code', len(changes) + 1)} is garbled. Delete it, and resume."
-                )
 
     @property
     def saves(self) -> bool:
         return bool(self.store or self._to_overwrite)
 
-    def run(self, shared: Shared, tasks: list[Task], label: str, total: int, progress: bool) -> None:
+    @contextlib.contextmanager
+    def running(self, shared: Shared) -> Iterator[Runner]:
+        """A block in which the code can run, with one `setup` a process for the check and for the tasks."""
+        with schedule.running(shared.call_id, self._code) as runner:
+            try:
+                yield runner
+            finally:
+                if self.store and runner.has_run:
+                    left = CurrentCode(self._code, self.expressions, shared.batching)
+                    left.remember_as_left(self.store, self._hashes)
+
+    def check_saved_rows(self, runner: Runner, shared: Shared, candidates: Candidates) -> None:
+        """Raise unless the code still gives the rows that the store has. Nothing is written before that."""
+        if not (resume := self._resume):
+            return
+        if (forced := resume.forced_rows) is not None:
+
+            def samples_of(store: ResultStore) -> list[Any]:
+                catalogue = self.catalogue if store is resume.store else catalogue_of(store)[0]
+                found = candidates(SavedVideos(store, catalogue), catalogue, forced)
+                return sampling.samples(found, shared.batching)
+
+            if samples := resume.store.read_whole(samples_of):
+                has_window = any(isinstance(node, Window) for node in walk(*self.expressions.values()))
+                has_same_batches = resume.knows_batch_size and not shared.opening and not has_window
+                check = Check(samples, has_same_batches, resume.has_other_batch_size)
+                shared = replace(shared, concurrency=1, signer=self.signer, client_id=runner.client_id)
+                if difference := runner.call(run_check, shared, check):
+                    raise resume.refusal(self.func, difference)
+        with self._full_disk_explained():
+            resume.record_code()
+
+    def run(
+        self, runner: Runner, shared: Shared, tasks: list[Task], label: str, total: int, progress: bool
+    ) -> None:
         """Run the tasks, and those that they give. `total` counts videos if they open any, and else rows."""
-        self._list_videos()
-        numbers, held = itertools.count(), list[Task]()
-        may_be_cut = shared.opening and not shared.batching.is_serial
-        count = max(len(tasks), plan.FIRST_TASKS if may_be_cut else 1)
-        shared = replace(shared, task_count=count, signer=self.signer)
+        with self._full_disk_explained():
+            self._list_videos()
         ended = {key for key, e in self.outcomes.items() if e.get("error") or self.catalogue.is_finished(e)}
-        initial = total - sum(len(stretch.rows) for task in tasks for stretch in task.stretches)
-
-        def numbered(tasks: list[Task]) -> list[Task]:
-            """The tasks that may begin. While a store waits to be overwritten, they go one at a time."""
-            held[:0] = tasks
-            if self._to_overwrite and held:
-                held[:1] = plan.with_first_batch_apart(held[0], shared.batching)
-            tasks = held[: 1 if self._to_overwrite else None]
-            del held[: len(tasks)]
-            return [replace(task, number=next(numbers)) for task in tasks]
-
-        def for_tasks(is_here: bool, client_id: str | None) -> Shared:
-            store = self.store if self.store and (is_here or shares_writes(self.store.place)) else None
-            return replace(
-                shared,
-                store=store and replace(store, root={}),
-                schema=self.catalogue.schema,
-                client_id=client_id,
-            )
+        videos = (lambda: len(ended)) if shared.opening else None
+        initial = 0 if videos else total - sum(len(s.rows) for task in tasks for s in task.stretches)
 
         def receive(result: Result) -> list[Task]:
-            for piece in result.pieces:
-                self._keep(piece)
-            for outcome in result.outcomes:
-                if not self.outcomes[outcome["key"]].get("error"):
-                    self.outcomes[outcome["key"]] = outcome
-            told = [*result.outcomes, *(note for piece in result.pieces for note in piece.notes)]
-            for entry in (self.outcomes[key] for key in {entry["key"] for entry in told}):
-                if shared.opening and (entry.get("error") or self.catalogue.is_finished(entry)):
+            for entry in self._take_in(result):
+                if entry.get("error") or self.catalogue.is_finished(entry):
                     ended.add(entry["key"])
-            report(result.number, result.done)
-            result.pieces.clear()  # a local scheduler keeps each result
-            return numbered(result.later)
+            runner.report(result.number, result.done)
+            return result.later
 
-        videos = (lambda: len(ended)) if shared.opening else None
-        with shown_progress(label, total, 0 if videos else initial, progress, videos) as report:
-            try:
-                if tasks:
-                    code, first = self._code, numbered(tasks)
-                    run_tasks(
-                        Call(shared.call_id, code, run_task, for_tasks, first, report, receive, bool(videos))
-                    )
-                else:
+        with shown_progress(label, total, initial, progress, videos) as runner.report:
+            if tasks:
+                self._run_tasks(runner, shared, tasks, receive)
+            else:
+                with self._full_disk_explained():
                     self._take_over()
-            finally:
-                if self.store and tasks:
-                    left = terms.code_of(self._code, self.expressions)
-                    terms.remember_code(self.store, self._recorded_code, left)
+
+    def _run_tasks(
+        self, runner: Runner, shared: Shared, tasks: list[Task], receive: Callable[[Result], list[Task]]
+    ) -> None:
+        may_be_cut = shared.opening and not shared.batching.is_serial
+        is_one_loop = shared.batching.is_serial and len(self.outcomes) == 1
+        shared = replace(
+            shared,
+            task_count=max(len(tasks), plan.FIRST_TASKS if may_be_cut else 1),
+            signer=self.signer,
+            client_id=runner.client_id,
+        )
+        needs_trial = False
+        if is_one_loop or self.concurrency:
+            shared = replace(shared, concurrency=1 if is_one_loop else self.concurrency or 1)
+        else:
+            reach = reach_of(self._code)
+            count = concurrency.default(reach, self.setup is not None, self.expressions.values())
+            shared = replace(shared, concurrency=count)
+            needs_trial = count == concurrency.ONE_A_THREAD and concurrency.needs_trial(reach)
+        numbers, waiting = itertools.count(), deque(tasks)
+
+        def numbered(tasks: Sequence[Task]) -> list[Task]:
+            return [replace(task, number=next(numbers)) for task in tasks]
+
+        while waiting and (needs_trial or self._to_overwrite):  # until `func` has been called
+            trial, *rest = numbered(plan.trial_and_rest(waiting.popleft()))
+            result = runner.call(run_task, self._for_tasks(shared, is_here=not runner.client_id), trial)
+            needs_trial &= not result.done
+            shared = replace(shared, concurrency=1) if result.keeps_state else shared
+            waiting.extendleft(reversed([*receive(result), *rest]))
+        if shared.concurrency == 1 and runner.is_here:
+            runner.has_run = True
+            run_in_order(
+                self._for_tasks(shared, is_here=True),
+                self._code,
+                waiting,
+                next(numbers),
+                receive,
+                ahead=runner.reads_ahead,
+            )
+        elif waiting:
+            runner.run(
+                run_task,
+                lambda: self._for_tasks(shared, is_here=runner.is_here),
+                numbered(waiting),
+                lambda result: numbered(receive(result)),
+                may_grow=bool(shared.opening),
+                least_threads=shared.concurrency,
+            )
+
+    def _for_tasks(self, shared: Shared, *, is_here: bool) -> Shared:
+        """With the store, if tasks can write to it from where they run, and the schema so far."""
+        store = self.store if self.store and (is_here or shares_writes(self.store.place)) else None
+        return replace(shared, store=store and replace(store, root={}), schema=self.catalogue.schema)
+
+    def _take_in(self, result: Result) -> list[Entry]:
+        """Empty a task's result into the catalogue and the store. It gives the videos that this concerns."""
+        keys = set()
+        while result.outcomes:
+            outcome = result.outcomes.pop(0)
+            keys.add(outcome["key"])
+            if not self.outcomes[outcome["key"]].get("error"):
+                self.outcomes[outcome["key"]] = outcome
+        while result.pieces:
+            piece = result.pieces.pop(0)
+            keys |= {note["key"] for note in piece.notes}
+            with self._full_disk_explained():
+                self._keep(piece)
+        return [self.outcomes[key] for key in keys]
+
+    @contextlib.contextmanager
+    def _full_disk_explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise OSError(
+                error.errno,
+                f"{error.strerror} while saving {self._place}. The rows saved so far are kept. Free some "
+                "space, and call again with resume=True to go on from there.",
+            ) from error
 
     def _list_videos(self) -> None:
         if self.store and self.store.can_grow:
@@ -268,8 +343,9 @@ class Job:
             )
             return catalogue.schema or {}, assemble(catalogue, join.videos, added)
 
-        forced = forced_attribute(self._code_changes)
-        store, added = joining.finish(self.store, self._next_join, gather, attributes | forced)
+        forced = forced_attribute(self._resume.changes if self._resume else [])
+        with self._full_disk_explained():
+            store, added = joining.finish(self.store, self._next_join, gather, attributes | forced)
         if added and not store.can_grow:
             in_memory = in_memory | {"status": added["status"].rows(0, added["status"].shape[0])}
         dataset = stored_dataset.of_store(store, in_memory, forced)

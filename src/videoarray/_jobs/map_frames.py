@@ -10,12 +10,12 @@ from videoarray._expressions.batching import Batching, keywords_of
 from videoarray._expressions.nodes import Expression, Read, Take, labels, resolved, walk
 from videoarray._frame_source import expression_of
 from videoarray._jobs import assembly, plan, terms
-from videoarray._jobs.task import Shared
+from videoarray._jobs.shared import Shared
 from videoarray._model.errors import DecodeError
 from videoarray._model.identity import Identity, digest_of
 from videoarray._model.index import Ints
 from videoarray._model.options import StoreLike
-from videoarray._model.wording import frame_ranges, printable
+from videoarray._model.wording import frame_ranges, printable, valid_unicode
 from videoarray._planning.sampling import clip_starts, file_edges, room_for
 from videoarray._planning.selecting import Frames, as_array, chosen_frames
 from videoarray._reading import policy
@@ -25,6 +25,8 @@ from videoarray._stores.zarr_files import Node
 
 if TYPE_CHECKING:
     import xarray
+
+    from videoarray._jobs.saved_rows import SavedVideos
 
 
 def map_frames(
@@ -40,6 +42,7 @@ def map_frames(
     clip: tuple[int, int] | None = None,
     overlap: tuple[int, int] = (0, 0),
     pad: bool = False,
+    concurrency: int | None = None,
     version: str | None = None,
     resume: bool | Literal["force"] = False,
     overwrite: bool = False,
@@ -123,9 +126,10 @@ def map_frames(
     finished store is kept. If a remote store cannot create a file only where there is none, as S3 can, run
     one call on it at a time.
     """
-    from videoarray._jobs.job import Job, new_call_id  # it imports xarray, which is slow
+    from videoarray._jobs.job import Job, new_call_id  # they import xarray, which is slow
+    from videoarray._jobs.sampling import Candidate
 
-    (job := Job(func, setup, carry, resume, overwrite)).check_arguments(store, version)
+    (job := Job(func, setup, carry, resume, overwrite, concurrency)).check_arguments(store, version)
     how = job.batching(batch_size, overlap, clip, warmup, pad)
     expression, rows, order = _chosen(resolved(expression_of(video)), frames, how)
     opened, how = expression.origin.video, how.fitted(len(expression), expression.row_bytes)
@@ -135,7 +139,7 @@ def map_frames(
     )
     known = assembly.frame_coordinates(own["frames"][order], own["times"][order], first_date)
     job.expressions[""], job.outcomes[""] = expression, (entry := assembly.ONLY_VIDEO | {"rows": len(rows)})
-    attributes = {"source": opened.name} | opened.how_read
+    attributes = {"source": valid_unicode(opened.name)} | opened.how_read
     if store is not None:
         started: Node = {"function": "map_frames", "version": version} | terms.of_batches(how)
         started |= terms.of_frames(func, expression, as_array(rows)[order], how.needed(as_array(rows)))
@@ -156,13 +160,35 @@ def map_frames(
         record = {"job": started | terms.of_video(opened, Identity(**identity)), "identity": identity}
         record["attributes"] = attributes
         inputs = [place for node in walk(expression) if isinstance(node, Read) for place in node.video.places]
-        job.open(opened.places[0].beside(store, opened.options.storage_options), inputs, record, check)
-    if not (job.store and job.store.joins):
-        call_id = new_call_id(task_name("map_frames", opened.reader).partition("-")[0])
-        shared = Shared(call_id, how, keywords_of(func), bool(pad), tuple(known), None, job.saves)
-        state = job.saved_state(entry, how)
-        tasks = plan.tasks_of_frames(entry, expression, rows, job.catalogue.done(entry), how, state)
-        job.run(shared, tasks, printable(opened.short_name), len(rows), progress)
+        job.open(opened.places[0].beside(store, opened.options.storage_options), inputs, record, how, check)
+    call_id = new_call_id(task_name("map_frames", opened.reader).partition("-")[0])
+    shared = Shared(call_id, how, keywords_of(func), tuple(known), None, job.saves)
+    is_finished = bool(job.store and job.store.joins)
+    state = None if is_finished else job.saved_state(entry, how)
+
+    def candidates(saved: "SavedVideos", catalogue: assembly.Catalogue, forced: Any) -> list[Candidate]:
+        if not (len(rows) and catalogue.done(entry)):
+            return []
+        edges = plan.edges_of_tasks(expression, rows, how, plan.task_rows(len(rows), how))
+        is_replayed = how.is_serial and not is_finished and not (state and state.stop)
+        return [
+            Candidate(
+                entry,
+                expression,
+                rows,
+                edges,
+                saved.video(entry, order),
+                forced.get("", ()),
+                state,
+                is_replayed,
+            )
+        ]
+
+    with job.running(shared) as runner:
+        job.check_saved_rows(runner, shared, candidates)
+        if not is_finished:
+            tasks = plan.tasks_of_frames(entry, expression, rows, job.catalogue.done(entry), how, state)
+            job.run(runner, shared, tasks, printable(opened.short_name), len(rows), progress)
     in_memory = {name: column.rows(0, len(order)) for name, column in known.items()}
     result, _ = job.result(
         lambda catalogue, *_: assembly.of_frames(catalogue, entry, order, known),

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -11,11 +12,12 @@ import numpy as np
 from videoarray._expressions.batching import Batching, keywords_of
 from videoarray._expressions.nodes import Expression
 from videoarray._jobs import assembly, terms
+from videoarray._jobs.formats import DefaultFormat
 from videoarray._jobs.opening import Opening, first_tasks
 from videoarray._jobs.plan import Unopened
-from videoarray._jobs.sources import Listed, check_names, checked_options, listed_videos
-from videoarray._jobs.task import Shared
-from videoarray._model.options import StoreLike, whole_number
+from videoarray._jobs.shared import Shared
+from videoarray._jobs.sources import Listed, check_names, checked_options, first_readable, listed_videos
+from videoarray._model.options import Options, StoreLike, whole_number
 from videoarray._model.pieces import HOW_READ
 from videoarray._model.wording import frame_ranges, printable
 from videoarray._reading import policy
@@ -45,6 +47,7 @@ def map_videos(
     carry: Callable[[], Any] | None = None,
     warmup: int | None = None,
     pad: bool = False,
+    concurrency: int | None = None,
     version: str | None = None,
     resume: bool | Literal["force"] = False,
     overwrite: bool = False,
@@ -57,7 +60,7 @@ def map_videos(
 
     Parameters
     ----------
-    func, store, batch_size, setup, pad, version, overwrite, progress
+    func, store, batch_size, setup, pad, concurrency, version, overwrite, progress
         As for `map_frames`.
     overlap, carry, warmup
         As for `map_frames`, within each video. Each has its own `carry`.
@@ -75,7 +78,8 @@ def map_videos(
     resume : bool or "force"
         Do only the videos that are new, changed, unfinished or were unreadable. The store keeps the others.
     **options
-        Those of `VideoArray`, such as ``height=224, width=224, fit="crop"``.
+        Those of `VideoArray`, such as ``height=224, width=224, fit="crop"``. With no ``format``, all videos
+        are read in that of the first readable one. One that would lose colour or depth by that gets an ``error``.
 
     Returns
     -------
@@ -93,10 +97,11 @@ def map_videos(
     are appended, and a moved one is known by the end of its path and its checksums. A variable of floats
     that you have added gets NaN for new videos, and any other must be moved away first.
     """
-    from videoarray._jobs.job import Job, new_call_id  # they import xarray, which is slow
+    from videoarray._jobs import sampling  # they import xarray, which is slow
+    from videoarray._jobs.job import Job, new_call_id
     from videoarray._stores import stored_dataset
 
-    (job := Job(func, setup, carry, resume, overwrite)).check_arguments(store, version)
+    (job := Job(func, setup, carry, resume, overwrite, concurrency)).check_arguments(store, version)
     how, (fps, count) = job.batching(batch_size, overlap, clip, warmup, pad), _checked(fps, count)
     checked, keywords = checked_options("map_videos", options), keywords_of(func)
     check_names(listed := listed_videos(sources, checked, options))
@@ -104,6 +109,7 @@ def map_videos(
     for other in (checked.index, checked.frame_cache):  # a fault of its own would be blamed on each file
         if isinstance(other, str):
             first.beside(other, checked.storage_options).connect()
+    job.expressions = {v.name: v.opened for v in listed if isinstance(v.opened, Expression)}
     if store is not None:
         started: Node = {"function": "map_videos", "fps": fps, "count": count, "version": version}
         started |= terms.of_batches(how) | {
@@ -114,18 +120,19 @@ def map_videos(
             terms.check_terms(found, recorded, started)
             return {}
 
-        job.expressions = {v.name: v.opened for v in listed if isinstance(v.opened, Expression)}
         inputs = [place for video in listed for place in video.places]
-        job.open(first.beside(store, checked.storage_options), inputs, {"job": started}, check)
+        job.open(first.beside(store, checked.storage_options), inputs, {"job": started}, how, check)
     videos = list(_with_saved_work(dict(zip(keys, listed, strict=True)), job, how, "source" not in keywords))
     generation = 1 + int(max((entry["generation"] for entry in job.catalogue.latest.values()), default=0))
-    tasks, outcomes = first_tasks(
-        videos, opening := Opening(checked, fps, count, generation, len(videos)), how
-    )
+    opening = Opening(checked, fps, count, generation, len(videos), _first_format(listed, checked, job))
+    tasks, outcomes = first_tasks(videos, opening, how)
     job.outcomes = {video.key: {"key": video.key, "name": video.name} for video in listed}
     job.outcomes |= {entry["key"]: entry for entry in outcomes}
-    shared = Shared(new_call_id("map_videos"), how, keywords, bool(pad), TAKEN, opening, job.saves)
-    job.run(replace(shared, is_named=isinstance(sources, Mapping)), tasks, "Videos", len(videos), progress)
+    shared = Shared(new_call_id("map_videos"), how, keywords, TAKEN, opening, job.saves)
+    shared = replace(shared, is_named=isinstance(sources, Mapping))
+    with job.running(shared) as runner:
+        job.check_saved_rows(runner, shared, partial(sampling.candidates_among, videos, opening, how))
+        job.run(runner, shared, tasks, "Videos", len(videos), progress)
     whole, table = job.result(assembly.of_videos, {}, {})
     numbers = {entry["key"]: at for at, entry in enumerate(table)}
     errors = {key: job.outcomes[key].get("error") or table[numbers[key]].get("error", "") for key in keys}
@@ -139,7 +146,7 @@ def map_videos(
         )
     damaged |= {entry["key"] for entry in table if entry.get("cut_short")}
     for message, is_named in (
-        ("Left out as unreadable: {}. The result's error gives each cause.", errors.get),
+        ("Left out as unreadable: {}. The result's error gives each cause. The first is: {}", errors.get),
         (
             "Damaged or cut short: {}. The result's status marks damaged frames.",
             lambda key: key in damaged and not errors[key],
@@ -147,7 +154,8 @@ def map_videos(
     ):
         if names := [video.name for video in listed if is_named(video.key)]:
             more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
-            policy.warn(message.format(printable(", ".join(names[:MOST_NAMED])) + more))
+            first_error = next(filter(None, errors.values()), "")
+            policy.warn(message.format(printable(", ".join(names[:MOST_NAMED])) + more, first_error))
     result = _selected(whole, [numbers[key] for key in keys], [errors[key] for key in keys])
     return stored_dataset.loaded_if_small(result)
 
@@ -160,6 +168,15 @@ def _checked(fps: Any, count: object) -> tuple[float | None, int | None]:
     if fps is not None and count is not None:
         raise ValueError("fps and count exclude each other: take frames at a rate, or so many of each video")
     return None if fps is None else float(fps), None if count is None else whole_number("count", count, 1)
+
+
+def _first_format(listed: Sequence[Listed], options: Options, job: "Job") -> DefaultFormat | None:
+    """A store keeps the format that it began with, whichever video comes first now."""
+    recorded = next((e["first_format"] for e in job.catalogue.latest.values() if "first_format" in e), None)
+    if recorded:
+        return DefaultFormat(*recorded)
+    first = first_readable(listed, options) if len(listed) > 1 else None
+    return DefaultFormat.of(first[1].origin.video) if first else None
 
 
 def _with_saved_work(
@@ -177,12 +194,14 @@ def _with_saved_work(
         if not entries[key] and (former := saved.latest[by_ending[ending]])["id"] not in in_use:
             entries[key] = former | {"stamp": [-1, "", ""]}  # so that its content is compared
             in_use.add(former["id"])
+    finished_before = None  # the entry of the video before, if that is finished
     for key, video in videos.items():
         if entry := entries[key]:
             own = {name: entry[name] for name in assembly.FIELDS if name in entry}
             yield Unopened(video, own, saved.done(entry), saved.checksums(entry), job.saved_state(entry, how))
         else:
-            yield Unopened(video)
+            yield Unopened(video, state=job.state_after(finished_before) if finished_before else None)
+        finished_before = entry if entry and saved.is_finished(entry) else None
 
 
 def _endings(key: str) -> list[str]:

@@ -4,9 +4,9 @@ Files are opened by tasks, which do the short ones at once, and hand the long on
 no time for, back to the client as new tasks. The client plans the videos that it was given open.
 """
 
-import errno
 import math
 from collections.abc import Iterator, Sequence
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,12 +15,12 @@ from videoarray._expressions.batching import Batching
 from videoarray._expressions.nodes import Expression, Read, times_of
 from videoarray._io.place import Place
 from videoarray._io.remote import ranges
-from videoarray._io.retries import PERMANENT
 from videoarray._io.source import Source
 from videoarray._jobs import plan, terms
+from videoarray._jobs.formats import DefaultFormat
 from videoarray._jobs.plan import Done, Stretch, Task, Unopened, saved_prefix
+from videoarray._jobs.sources import Listed, is_bad_file
 from videoarray._model import timeline
-from videoarray._model.errors import VideoError
 from videoarray._model.identity import Identity, digest_of, frames_id
 from videoarray._model.options import Options
 from videoarray._model.pieces import Entry
@@ -34,8 +34,6 @@ from videoarray._runtime.look_ahead import LookAhead
 LONG_FRAMES = 256, 2048  # a longer video is split: the first in a job of few videos, the second of many
 TASK_FRAMES = 4096  # a task opens no more videos once they add up to this
 OPENS_AHEAD = 8  # of remote videos
-BAD_FILE = (VideoError, ValueError, *PERMANENT)  # any other OSError is the network's or the disk's
-BAD_NAME = (errno.ELOOP, errno.ENAMETOOLONG)
 
 
 class Opening(NamedTuple):
@@ -46,6 +44,7 @@ class Opening(NamedTuple):
     row_count: int | None  # the option ``count``
     generation: int  # counts the calls on one store
     video_count: int
+    first_format: DefaultFormat | None  # in which videos are read if they were given none
 
 
 class _Opened(NamedTuple):
@@ -59,43 +58,109 @@ class _Opened(NamedTuple):
 
 def opened(
     videos: Sequence[Unopened], opening: Opening, how: Batching, outcomes: list[Entry], later: list[Task]
-) -> Iterator[Stretch]:
-    """The stretches to do now. Each video's entry goes to `outcomes`, and other work to `later`."""
-    places = [place for given in videos for place in given.video.places]
-    _check_settings(places)
-    streams = ((_open(given, opening, how.clip) for given in [given]) for given in videos)
-    is_remote = not all(place.local or videos[0].video.opened is not None for place in places)
-    coming = LookAhead(streams, OPENS_AHEAD, OPENS_AHEAD, eager=True) if is_remote else map(next, streams)
-    work = 0
-    for count, (given, (entry, expression, rows, done)) in enumerate(zip(videos, coming, strict=True), 1):
-        outcomes.append(entry)
-        if expression:
-            own = how.fitted(length := len(expression), expression.row_bytes)
-            share = length * opening.video_count // plan.TASKS_OF_A_SMALL_JOB
-            most = min(max(share, LONG_FRAMES[0]), LONG_FRAMES[1])
-            target = max(own.size, len(rows) * most // length)
-            found = plan.stretches(entry, expression, rows, done, own, target, given.state)
-            work += length
-            if len(found) > 1 or (how.is_serial and target < len(rows)):
-                later += [Task([stretch]) for stretch in found]
+) -> Iterator[Stretch | None]:
+    """The stretches to do now. Each video's entry goes to `outcomes`, and other work to `later`.
+
+    None stands where such work was left out. It ends a batch, so that batches are those of `in_order`.
+    """
+    for work in _work_of(videos, _each_opened(videos, opening, how, 1), opening, how, outcomes):
+        if isinstance(work, Task):
+            later.append(work)
+        yield None if isinstance(work, Task) else work
+
+
+def in_order(
+    tasks: Sequence[Task], opening: Opening | None, how: Batching, outcomes: list[Entry], threads: int
+) -> Iterator[Stretch | None]:
+    """The stretches of some tasks and of all that those give, in their videos' order. None ends each task's."""
+    videos = [video for task in tasks for video in task.videos]
+    coming = _each_opened(videos, opening, how, threads) if opening else iter(())
+
+    def stretches_of(task: Task) -> Iterator[Stretch | None]:
+        yield from task.stretches
+        for work in _work_of(task.videos, coming, opening, how, outcomes) if opening else ():
+            if isinstance(work, Task):
+                yield None
+                yield from stretches_of(work)
             else:
-                yield from found
-        if work >= TASK_FRAMES:
-            later += plan.tasks_of_videos(videos[count:], count)
-            return
+                yield work
+        yield None
+
+    return chain.from_iterable(map(stretches_of, tasks))
 
 
 def first_tasks(
     videos: Sequence[Unopened], opening: Opening, how: Batching
 ) -> tuple[list[Task], list[Entry]]:
     """The tasks that a job begins with, and the entries of the videos that were given open."""
-    size, outcomes = plan.videos_a_task(len(videos), how), list[Entry]()
-    tasks = plan.tasks_of_videos([given for given in videos if given.video.opened is None], size)
-    waiting = plan.tasks_of_videos([given for given in videos if given.video.opened is not None], size)
-    for task in waiting:  # it grows meanwhile
-        stretches = task.stretches or list(opened(task.videos, opening, how, outcomes, waiting))
-        tasks += [Task(stretches)] if stretches else []
+    size, tasks, outcomes = plan.videos_a_task(len(videos), how), list[Task](), list[Entry]()
+    for is_open, group in groupby(videos, lambda given: given.video.opened is not None):
+        unopened = plan.tasks_of_videos(list(group), size)
+        if not is_open:
+            tasks += unopened
+            continue
+        for is_end, stretches in groupby(in_order(unopened, opening, how, outcomes, 1), lambda s: s is None):
+            tasks += [] if is_end else [Task(list(filter(None, stretches)))]
     return tasks, outcomes
+
+
+def _each_opened(
+    videos: Sequence[Unopened], opening: Opening, how: Batching, threads: int
+) -> Iterator[_Opened]:
+    """Remote videos are opened ahead in any case, since that is mostly waiting."""
+    places = [place for given in videos for place in given.video.places]
+    _check_settings(places)
+    if any(not place.local for given in videos if given.video.opened is None for place in given.video.places):
+        threads = max(threads, OPENS_AHEAD)
+    streams = ((_open(given, opening, how.clip) for given in [given]) for given in videos)
+    return (
+        map(next, streams)
+        if threads == 1
+        else iter(LookAhead(streams, threads, max(threads, OPENS_AHEAD), eager=True))
+    )
+
+
+def _work_of(
+    videos: Sequence[Unopened],
+    coming: Iterator[_Opened],
+    opening: Opening,
+    how: Batching,
+    outcomes: list[Entry],
+) -> Iterator[Stretch | Task]:
+    """A stretch for each short video, and tasks for the long ones and for those that there is no time for."""
+    work = 0
+    for count, given in enumerate(videos, 1):
+        entry, expression, rows, done = next(coming)
+        outcomes.append(entry)
+        if expression:
+            own = how.fitted(length := len(expression), expression.row_bytes)
+            share = length * opening.video_count // plan.TASKS_OF_A_SMALL_JOB
+            most = min(max(share, LONG_FRAMES[0]), LONG_FRAMES[1])
+            target = max(own.size, len(rows) * most // length)
+            is_as_saved = given.entry is None or given.entry["id"] == entry["id"]
+            found = plan.stretches(
+                entry, expression, rows, done, own, target, given.state if is_as_saved else None
+            )
+            work += length
+            if len(found) > 1 or (how.is_serial and target < len(rows)):
+                yield from (Task([stretch]) for stretch in found)
+            else:
+                yield from found
+        if work >= TASK_FRAMES:
+            yield from plan.tasks_of_videos(videos[count:], count)
+            return
+
+
+def reopened(
+    listed: Listed, entry: Entry, checksums: Sequence[Any], opening: Opening, clip: Clip | None
+) -> tuple[Entry, Expression, Frames] | None:
+    """A video that has saved rows, with all its rows. None if it has changed since, or cannot be read."""
+    found = _open(Unopened(listed, entry, (), checksums), opening, clip)
+    return (
+        (found.entry, found.expression, found.rows)
+        if found.expression and found.entry["id"] == entry["id"]
+        else None
+    )
 
 
 def _check_settings(places: Sequence[Place]) -> None:
@@ -118,7 +183,7 @@ def _open(given: Unopened, opening: Opening, clip: Clip | None) -> _Opened:
         is_finished = entry is not None and saved_prefix(done) == entry["rows"]
         if entry and is_finished and listed.is_file and _is_unchanged(listed.places[0], entry["stamp"]):
             return _Opened(entry | names)
-        expression = listed.open(opening.options)
+        expression = listed.open(opening.options, opening.first_format)
         video, rows = expression.origin.video, _rows(expression, opening, clip)
         made = [] if isinstance(expression, Read) else [terms.of_expression(expression)]
         content = digest_of(
@@ -133,11 +198,13 @@ def _open(given: Unopened, opening: Opening, clip: Clip | None) -> _Opened:
         if not (entry and is_same and video.matches(identity)):
             id = digest_of(content, stamp[2], listed.key, opening.generation)[:20]
             entry, done = {"id": id, "content": content, "rows": len(rows), "cut_short": video.cut_short}, ()
-    except (*BAD_FILE, OSError) as error:
-        if not isinstance(error, BAD_FILE) and getattr(error, "errno", None) not in BAD_NAME:
+    except Exception as error:
+        if not is_bad_file(error):
             raise
         return _Opened(unreadable(names, error))
     entry = entry | names | {"stamp": stamp, "generation": opening.generation, "read": video.how_read}
+    if listed.has_default_format(opening.options):
+        entry["first_format"] = list(opening.first_format or DefaultFormat.of(video))
     return _Opened(entry) if saved_prefix(done) == len(rows) else _Opened(entry, expression, rows, done)
 
 

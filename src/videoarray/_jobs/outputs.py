@@ -5,14 +5,14 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Mapping
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from videoarray._jobs.output_arrays import complaint, dtype_of, has_rows, to_array
 from videoarray._model.index import Ints
-from videoarray._model.pieces import TEXT, Arrays, Kind, Piece, Schema, numpy_dtype
+from videoarray._model.pieces import OWN_ARRAYS, Arrays, Kind, Piece, Schema, numpy_dtype
 from videoarray._model.wording import frame_ranges
 
 RESERVED = ("time", "frame", "status", "zarr.json")
@@ -22,6 +22,7 @@ def merged(known: Schema | None, new: Schema, frames: Ints) -> Schema:
     """Both schemas as one, or an error that names the frames whose output differs."""
     if known is None or known == new:
         return new
+    known, new = _with_keys_of(new, known), _with_keys_of(known, new)
     where = f"func returned for {frame_ranges(frames)}"
     if known.keys() != new.keys():
         raise ValueError(f"{where} the outputs {sorted(new)}, but for other frames {sorted(known)}")
@@ -35,6 +36,19 @@ def merged(known: Schema | None, new: Schema, frames: Ints) -> Schema:
                 "change; for a varying number of rows, return a list with one array a frame."
             )
     return {name: new[name] if kind.tentative else kind for name, kind in known.items()}
+
+
+def _with_keys_of(other: Schema, schema: Schema) -> Schema:
+    """The schema, with the keys that `other` has found for any list that was still empty in it.
+
+    A batch without detections cannot tell which keys a detection has.
+    """
+    filled: Schema = {}
+    for name, kind in schema.items():
+        keys = {key: found for key, found in other.items() if found.group == name}
+        is_empty_list = kind.tentative and not kind.group
+        filled |= keys if is_empty_list and keys else {name: kind}
+    return filled
 
 
 def agreeing(pieces: list[Piece]) -> list[Piece]:
@@ -51,21 +65,22 @@ def agreeing(pieces: list[Piece]) -> list[Piece]:
 
 
 def one_array(output: Any, frames: Ints, overlap: tuple[int, int], kind: Kind | None) -> NDArray[Any]:
-    """One batch's output for `apply`, which must be an array of that `kind`, if one is known."""
+    """One batch's output for `apply`, which must be an array of that `kind`, if one is known.
+
+    It may share memory with `output`.
+    """
     if isinstance(output, Mapping):
         raise TypeError(
             f"func returned a dict for {frame_ranges(frames)}: apply takes one array. Use map_frames."
         )
-    if isinstance(output, list):
-        output = _numbers(output, "result", frames)
-    schema, arrays = checked(output, frames, frames, overlap)
-    if schema["result"].dtype == TEXT:
-        raise TypeError(_complaint("result", frames, "holds strings: apply takes numbers. Use map_frames."))
-    if kind and schema["result"][:3] != kind[:3]:
-        raise ValueError(
-            _complaint("result", frames, f"is {schema['result']}, but for the first frame {kind}")
-        )
-    return arrays["result"]
+    _check_is_one_output(output, "result", frames)
+    array: NDArray[Any] = _own_rows(to_array(output, "result", frames), "result", frames, overlap, 0)
+    if array.dtype.kind == "O":
+        raise TypeError(complaint("result", frames, "holds strings: apply takes numbers. Use map_frames."))
+    found = Kind(False, array.shape[1:], array.dtype.name)
+    if kind and found != kind:
+        raise ValueError(complaint("result", frames, f"is {found}, but for the first frame {kind}"))
+    return array.astype(found.dtype, copy=False)
 
 
 def checked(
@@ -83,21 +98,15 @@ def checked(
     outputs, groups = _flattened(output, frames)
     lists = {groups.get(name, name) for name, value in outputs.items() if isinstance(value, list)}
     _check_names(outputs, lists, taken)
-    schema, arrays, expected = {}, {}, len(frames) + padding
+    schema, arrays = {}, {}
     for name, value in outputs.items():
-        if value is None or isinstance(value, tuple):
-            raise TypeError(
-                _complaint(name, frames, f"is {type(value).__name__}: return an array, a list or a dict")
-            )
-        is_ragged = isinstance(value, list) and any(map(_is_array, value))
-        values: Any = value if is_ragged else _numbers(value, name, frames)
-        count = len(values) if is_ragged or values.ndim else None
-        if count not in (expected, expected + sum(overlap)):
-            what = "is a single value" if count is None else f"has {count} rows"
-            raise ValueError(_complaint(name, frames, f"{what}, but must have {expected}: one row a frame"))
-        values = values[overlap[0] * (count != expected) :][: len(frames)]
+        _check_is_one_output(value, name, frames)
+        is_ragged = isinstance(value, list) and any(map(has_rows, value))
+        values = _own_rows(
+            value if is_ragged else to_array(value, name, frames), name, frames, overlap, padding
+        )
         if not is_ragged:
-            schema[name] = Kind(False, values.shape[1:], _dtype_of(values), axes=_axes_of(value))
+            schema[name] = Kind(False, values.shape[1:], dtype_of(values), axes=_axes_of(value))
             arrays[name] = np.array(values, numpy_dtype(schema[name].dtype))
             continue
         kind, arrays[name], counts = _ragged(name, values, frames)
@@ -105,29 +114,75 @@ def checked(
         keys = np.repeat(rows, counts)
         if not np.array_equal(arrays.setdefault(f"{groups.get(name, name)}_frame", keys), keys):
             raise ValueError(
-                _complaint(
-                    name, frames, "has other numbers of rows than the keys beside it in a frame's dict"
-                )
+                complaint(name, frames, "has other numbers of rows than the keys beside it in a frame's dict")
             )
     _check_axes(schema, lists, taken)
     return schema, arrays
+
+
+def _check_is_one_output(value: Any, name: str, frames: Ints) -> None:
+    if value is None or isinstance(value, tuple):
+        fault = f"is {type(value).__name__}: return an array, a list or a dict"
+        raise TypeError(complaint(name, frames, fault))
+
+
+def _own_rows(values: Any, name: str, frames: Ints, overlap: tuple[int, int], padding: int) -> Any:
+    """The rows of an output that belong to `frames`, without those of neighbours and padding."""
+    expected = len(frames) + padding
+    count = len(values) if has_rows(values) else None
+    if count not in (expected, expected + sum(overlap)):
+        what = "is a single value" if count is None else f"has {count} rows"
+        raise ValueError(complaint(name, frames, f"{what}, but must have {expected}: one row a frame"))
+    first = 0 if count == expected else overlap[0]
+    return values[first : first + len(frames)]
+
+
+def _has_detections(value: Any) -> bool:
+    """True for a list that has a list of dicts for each frame, and at least one dict."""
+    if not isinstance(value, list) or not all(isinstance(items, list | tuple) for items in value):
+        return False
+    return any(value) and all(isinstance(item, Mapping) for items in value for item in items)
+
+
+def _as_dicts_of_arrays(detections: list[Any], name: str, frames: Ints) -> list[dict[str, Any]]:
+    """For each frame, one dict of arrays in place of a dict for each detection."""
+    records = [_unnested(record) for items in detections for record in items]
+    if any(record.keys() != records[0].keys() for record in records):
+        raise ValueError(complaint(name, frames, "must have the same keys in each detection's dict"))
+    edges = np.cumsum([len(items) for items in detections])[:-1]
+    columns = {}
+    for key in records[0]:
+        values = [np.ma.masked if record[key] is None else record[key] for record in records]
+        columns[key] = np.split(to_array(values, key, frames), edges)
+    return [{key: parts[at] for key, parts in columns.items()} for at in range(len(detections))]
+
+
+def _unnested(record: Mapping[Any, Any]) -> dict[Any, Any]:
+    """``{"box_x": 1}`` for ``{"box": {"x": 1}}``."""
+    flat: dict[Any, Any] = {}
+    for key, value in record.items():
+        if isinstance(value, Mapping):
+            flat |= {f"{key}_{inner}": item for inner, item in _unnested(value).items()}
+        else:
+            flat[key] = value
+    return flat
 
 
 def _flattened(output: Any, frames: Ints) -> tuple[dict[Any, Any], dict[Any, str]]:
     """The outputs by name, with each key of a list of dicts as one, and the list of each such key."""
     outputs: dict[Any, Any] = {}
     groups: dict[Any, str] = {}
-    for name, value in output.items() if isinstance(output, Mapping) else [("result", output)]:
+    is_named = isinstance(output, Mapping)
+    for name, value in output.items() if is_named else [("result", output)]:
+        if _has_detections(value):
+            value = _as_dicts_of_arrays(value, name, frames)
         found = {name: value}
         if isinstance(value, list) and value and all(isinstance(item, Mapping) for item in value):
             if not value[0] or any(item.keys() != value[0].keys() for item in value):
                 raise ValueError(
-                    _complaint(name, frames, "must have the same keys in each dict: give empty arrays")
+                    complaint(name, frames, "must have the same keys in each dict: give empty arrays")
                 )
-            found = {
-                f"{name}_{key}" if value is not output else key: [item[key] for item in value]
-                for key in value[0]
-            }
+            found = {f"{name}_{key}" if is_named else key: [item[key] for item in value] for key in value[0]}
             groups |= dict.fromkeys(found, name)
         if twice := found.keys() & outputs.keys():
             raise ValueError(
@@ -135,10 +190,6 @@ def _flattened(output: Any, frames: Ints) -> tuple[dict[Any, Any], dict[Any, str
             )
         outputs |= found
     return outputs, groups
-
-
-def _dtype_of(array: NDArray[Any]) -> str:
-    return TEXT if array.dtype.kind == "O" else array.dtype.name
 
 
 def _axes_of(value: Any) -> tuple[tuple[str, tuple[Any, ...]], ...]:
@@ -162,8 +213,9 @@ def _axes_of(value: Any) -> tuple[tuple[str, tuple[Any, ...]], ...]:
 
 def joined(start: int, schema: Schema, batches: list[Arrays]) -> Piece:
     arrays = {}
-    for name in batches[0]:
-        filled = [batch[name] for batch in batches if len(batch[name])]
+    lists = (f"{kind.group or name}_frame" for name, kind in schema.items() if kind.ragged)
+    for name in dict.fromkeys([*OWN_ARRAYS, *schema, *lists]):
+        filled = [batch[name] for batch in batches if len(batch.get(name, ()))]
         kind = schema.get(name, Kind(False, (), "int64"))
         arrays[name] = (
             np.concatenate(filled) if filled else np.empty((0, *kind.shape), numpy_dtype(kind.dtype))
@@ -173,89 +225,21 @@ def joined(start: int, schema: Schema, batches: list[Arrays]) -> Piece:
     )
 
 
-def _is_array(item: Any) -> bool:
-    return isinstance(item, list | tuple) or np.ndim(item) > 0
-
-
 def _ragged(name: str, items: list[Any], frames: Ints) -> tuple[Kind, NDArray[Any], list[int]]:
     schema = None
-    parts = [_numbers(item, name, frames[at : at + 1]) for at, item in enumerate(items)]
+    parts = [to_array(item, name, frames[at : at + 1]) for at, item in enumerate(items)]
     for at, part in enumerate(parts):
         if not part.ndim:
             raise ValueError(
-                _complaint(name, frames[at : at + 1], "is a single value, but other frames have arrays")
+                complaint(name, frames[at : at + 1], "is a single value, but other frames have arrays")
             )
-        kind = Kind(True, part.shape[1:], _dtype_of(part), not len(part), axes=_axes_of(items[at]))
+        kind = Kind(True, part.shape[1:], dtype_of(part), not len(part), axes=_axes_of(items[at]))
         schema = merged(schema, {name: kind}, frames[at : at + 1])
     assert schema is not None
     rows = np.concatenate(
         [part for part in parts if len(part)] or parts[-1:], dtype=numpy_dtype(schema[name].dtype)
     )
     return schema[name], rows, [len(part) for part in parts]
-
-
-def _numbers(value: Any, name: str, frames: Ints) -> NDArray[Any]:
-    """An array of numbers, or of Python's strings."""
-    sample = value[0] if isinstance(value, list) and value else value
-    if found := re.search(r"bfloat16|float8\w*", str(getattr(sample, "dtype", ""))):
-        remedy = "convert it with .float() in torch, or .astype('float32')"
-        raise TypeError(_complaint(name, frames, f"has dtype {found[0]}, which Zarr lacks: {remedy}"))
-    value = _unmasked(value, name, frames)
-    try:
-        array = np.asarray(value)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(_complaint(name, frames, f"is not an array ({error})")) from error
-    if array.dtype.char in "gG":
-        raise TypeError(
-            _complaint(
-                name, frames, "has dtype longdouble, which Zarr lacks: convert it with .astype('float64')"
-            )
-        )
-    if array.dtype.kind in "fc" and not isinstance(value, np.ndarray) and _rounds_integers(value, array):
-        remedy = "return dict(table) or a dict of arrays, so that each keeps its own dtype"
-        raise ValueError(_complaint(name, frames, f"has integers that {array.dtype} would round: {remedy}"))
-    if array.dtype.kind in "OUT":  # NumPy would make strings of any numbers among them
-        array = np.asarray(value, object)
-    if array.dtype.kind not in "biufc" and not all(isinstance(item, str) for item in array.flat):
-        remedy = (
-            "return dict(table) for columns of several types"
-            if hasattr(value, "columns")
-            else "return numbers or strings"
-        )
-        raise TypeError(_complaint(name, frames, f"has dtype {array.dtype}: {remedy}"))
-    return array
-
-
-def _rounds_integers(value: Any, array: NDArray[Any]) -> bool:
-    """True if integers lost digits in `array`, the form that NumPy gave them among floats."""
-    if not (large := abs(array) >= 2**53).any():
-        return False
-    given = np.asarray(value.astype(object) if hasattr(value, "iloc") else value, object)[large]
-    return any(isinstance(item, Integral) and int(float(item)) != int(item) for item in given)
-
-
-def _unmasked(value: Any, name: str, frames: Ints) -> Any:
-    """`value` with NaN for whatever is masked in it, at any depth of lists."""
-    if isinstance(value, list | tuple) and not {*map(type, value)} <= {int, float, bool}:
-        items = [_unmasked(item, name, frames) for item in value]
-        if not any(item is np.ma.masked for item in items):
-            return items
-        # The masked scalar has no dtype of its own, so it takes that of its neighbours.
-        known = _numbers([item for item in items if item is not np.ma.masked], name, frames)
-        gap = _unmasked(np.ma.masked_all(known.shape[1:], known.dtype), name, frames)
-        return [gap if item is np.ma.masked else item for item in items]
-    if not isinstance(value, np.ma.MaskedArray) or value is np.ma.masked:
-        return value
-    if value.dtype.kind not in "fc":
-        remedy = "return floats, which get NaN there, or choose a value with .filled()"
-        if np.ma.is_masked(value):
-            raise TypeError(_complaint(name, frames, f"has masked values of dtype {value.dtype}: {remedy}"))
-        return value.data
-    return value.filled(np.nan)
-
-
-def _complaint(name: str, frames: Ints, fault: str) -> str:
-    return f"func's output {name!r} for {frame_ranges(frames)} {fault}"
 
 
 def _check_names(names: Collection[Any], lists: Collection[str], taken: tuple[str, ...]) -> None:

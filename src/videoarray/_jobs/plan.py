@@ -42,6 +42,12 @@ class Stretch(NamedTuple):
     before: Frames = range(0)
     state: State | None = None
 
+    @property
+    def lead(self) -> Frames:
+        """Those of the rows `before` that its carry has yet to see."""
+        unseen = self.start - self.state.stop if self.state else len(self.before)
+        return self.before[len(self.before) - unseen :]
+
     def after(self, count: int, how: Batching) -> "Stretch":
         """What is left once `count` rows are done."""
         seen = compact(np.concatenate([as_array(self.before), as_array(self.rows[:count])]))
@@ -65,6 +71,7 @@ class Task:
     stretches: Sequence[Stretch] = ()
     videos: Sequence[Unopened] = ()
     number: int = 0
+    is_trial: bool = False  # it tries `func` on one batch or one short video, and hands the rest back
 
 
 def stretches(
@@ -87,17 +94,22 @@ def stretches(
         return []
     if how.is_serial:
         missing[missing.argmax() :] = True
-    edges = (
-        _edges(expression, rows, how, target) if target < len(rows) and not how.is_serial else np.array([0])
-    )
-    cuts = np.union1d([0, *edges, len(rows)], np.flatnonzero(np.diff(missing)) + 1).tolist()
+    cuts = np.union1d(
+        edges_of_tasks(expression, rows, how, target), np.flatnonzero(np.diff(missing)) + 1
+    ).tolist()
     found = []
     for start, stop in pairwise(cuts):
         if missing[start]:
             before = how.lead(rows[:start])
             part = Part(expression, how.needed(as_array(rows[start - len(before) : stop])))
-            found.append(Stretch(entry, part, rows[start:stop], start, before, state if start else None))
+            found.append(Stretch(entry, part, rows[start:stop], start, before, state))
     return found
+
+
+def edges_of_tasks(expression: Expression, rows: Frames, how: Batching, target: int) -> Ints:
+    """Where the tasks of a video begin if none of its rows are done, and then its length."""
+    is_one_task = target >= len(rows) or how.is_serial
+    return np.union1d([0, len(rows)], [0] if is_one_task else _edges(expression, rows, how, target))
 
 
 def _edges(expression: Expression, rows: Frames, how: Batching, target: int) -> Ints:
@@ -121,11 +133,16 @@ def _edges(expression: Expression, rows: Frames, how: Batching, target: int) -> 
     return edges
 
 
+def task_rows(count: int, how: Batching) -> int:
+    """About how many of the `count` rows of `map_frames` go into a task."""
+    most = MOST_TASK_ROWS // how.clip[0] if how.clip else MOST_TASK_ROWS
+    return max(how.size, min(most, count // TASKS_OF_A_SMALL_JOB))
+
+
 def tasks_of_frames(
     entry: Entry, expression: Expression, rows: Frames, done: Done, how: Batching, state: State | None
 ) -> list[Task]:
-    most = MOST_TASK_ROWS // how.clip[0] if how.clip else MOST_TASK_ROWS
-    target = max(how.size, min(most, len(rows) // TASKS_OF_A_SMALL_JOB))
+    target = task_rows(len(rows), how)
     return [Task([stretch]) for stretch in stretches(entry, expression, rows, done, how, target, state)]
 
 
@@ -138,20 +155,24 @@ def tasks_of_videos(videos: Sequence[Unopened], size: int) -> list[Task]:
     return [Task(videos=videos[start : start + size]) for start in range(0, len(videos), size)]
 
 
-def with_first_batch_apart(task: Task, how: Batching) -> list[Task]:
+def trial_and_rest(task: Task) -> list[Task]:
     """The same work, in tasks of which the first ends as soon as `func` has been tried."""
-    if len(task.stretches) != 1:
-        return [task]
-    (whole,) = task.stretches
-    how = how.fitted(len(whole.part.expression), whole.part.expression.row_bytes)
-    count = len(next(how.spans(as_array(whole.rows)))[0])
-    parts = whole._replace(rows=whole.rows[:count]), whole.after(count, how)
-    return [Task([part]) for part in parts if len(part.rows)]
+    trial = Task(task.stretches[:1], task.videos[:1], is_trial=True)
+    rest = Task(task.stretches[1:], task.videos[1:])
+    return [trial, rest] if rest.stretches or rest.videos else [trial]
+
+
+def merged_ranges(done: Done) -> Done:
+    """The same rows, in as few stretches as can be."""
+    merged: list[tuple[int, int]] = []
+    for start, stop in sorted(done):
+        if merged and start <= merged[-1][1]:
+            start, stop = merged[-1][0], max(stop, merged.pop()[1])
+        merged.append((start, stop))
+    return merged
 
 
 def saved_prefix(done: Done) -> int:
     """How many rows are done from the first on, with no gap."""
-    end = 0
-    for start, stop in sorted(done):
-        end = max(end, stop) if start <= end else end
-    return end
+    merged = merged_ranges(done)
+    return merged[0][1] if merged and merged[0][0] == 0 else 0

@@ -1,5 +1,6 @@
 """Run the tasks of one call on the active `Client` or on dask's local scheduler, and show their progress."""
 
+import abc
 import asyncio
 import contextlib
 import itertools
@@ -10,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import cloudpickle
 import dask.base
@@ -19,15 +20,15 @@ import dask.threaded
 from dask.callbacks import Callback
 from dask.task_spec import Task
 
-from videoarray._jobs import hashing
-from videoarray._model.lazy import cached_property
+from videoarray._jobs.model import Code, Model
 from videoarray._runtime import ctrl_c
 from videoarray._runtime.cluster import scheduler
 from videoarray._runtime.forking import after_fork
 from videoarray._runtime.limits import cores
 from videoarray._runtime.progress import progress_bar
 
-Code = tuple[Any, Any, Any] | bytes  # func, setup and carry, perhaps pickled
+Function = Callable[[Any, Code, Any], Any]  # takes what all tasks share, the code, and one task
+Receive = Callable[[Any], list[Any]]
 Report = Callable[[int, int], None]  # a task's number, and how many of its rows are done
 
 POLL_SECONDS, DRAW_SECONDS, STOP_SECONDS = 0.02, 0.2, 10
@@ -36,119 +37,191 @@ INLINE_CODE_BYTES = 2**16
 ROUND_TASKS_A_CORE = 32
 
 
-class Model:
-    """The user's code in one process, with what `setup` has made there."""
+class Runner(abc.ABC):
+    """Runs the tasks of one call of `map_frames` or `map_videos`."""
 
-    def __init__(self, code: Code) -> None:
-        self._code = self._func, setup, self.make_carry = (
-            cloudpickle.loads(code) if isinstance(code, bytes) else code
-        )
-        self._made = [setup()] if setup else []
+    def __init__(self, call_id: str, code: Code) -> None:
+        self.report: Report = lambda number, count: None  # hears of progress, from any thread
+        self.has_run = False  # anything at all
+        self.client_id: str | None = None
+        self.is_here = True  # tasks run in this process
+        self.reads_ahead = True  # of the calling thread, unless the user has asked for no threads
+        self._id, self._code = call_id, code
+        self._numbers = itertools.count()
 
-    def __call__(self, batch: Any, **keywords: Any) -> Any:
-        return self._func(batch, *self._made, **keywords)
+    @abc.abstractmethod
+    def call(self, function: Function, shared: Any, task: Any) -> Any:
+        """The result of one task, which runs on the calling thread unless there is a cluster."""
 
-    @cached_property
-    def definitions(self) -> dict[str, Any]:
-        """What a saved carry refers to by name."""
-        return hashing.definitions(*self._code) | dict(zip(["what setup makes"], self._made, strict=False))
-
-
-class Call(NamedTuple):
-    """One call of `map_frames` or `map_videos`, as its client holds it."""
-
-    id: str
-    code: Code
-    run: Callable[[Any, Code, Any], Any]  # takes what all tasks share, the code, and one task
-    shared: Callable[[bool, str | None], Any]  # takes whether tasks run in this process, and the client's id
-    tasks: Sequence[Any]
-    report: Report  # hears of progress, from any thread
-    receive: Callable[[Any], list[Any]]  # gets each result in the calling thread, and gives more tasks
-    may_grow: bool
+    @abc.abstractmethod
+    def run(
+        self,
+        function: Function,
+        shared: Callable[[], Any],
+        tasks: Sequence[Any],
+        receive: Receive,
+        *,
+        may_grow: bool,
+        least_threads: int,
+    ) -> None:
+        """Run tasks side by side. `receive` gets each result in the calling thread, and gives more tasks."""
 
 
-def run_tasks(call: Call) -> None:
+@contextlib.contextmanager
+def running(call_id: str, code: Code) -> Iterator[Runner]:
+    """A block for one call. At its end the tasks save what they have, and each process lets go of the model."""
     client, get = scheduler()
-    if client:
-        return _on_cluster(client, call)
-    if get not in (None, dask.threaded.get) or dask.config.get("pool", None):
-        return _locally(get or dask.threaded.get, call, get in (None, dask.threaded.get, dask.local.get_sync))
-    # Dask's own threads outlive a call, and a forked child would wait for ever for its parent's.
-    threads = ThreadPoolExecutor(dask.config.get("num_workers", None) or cores(), "videoarray-job")
-    try:
-        _locally(partial(dask.threaded.get, pool=threads), call, True)
-    finally:
-        threads.shutdown(wait=False, cancel_futures=True)
+    with (_OnCluster(call_id, code, client) if client else _Local(call_id, code, get)).running() as runner:
+        yield runner
 
 
-def _locally(get: Any, call: Call, is_here: bool) -> None:
-    state, waiting, numbers = state_of(call.id), deque(call.tasks), itertools.count()
-    # A local graph cannot grow, so a job whose tasks give more tasks goes in rounds.
-    most = ROUND_TASKS_A_CORE * (dask.config.get("num_workers", None) or cores())
+class _Local(Runner):
+    """Runs tasks on threads, or with the local scheduler that the user has set."""
 
-    def finished(key: Any, result: Any, *_: object) -> None:
-        if key in graph:
-            following[key] = call.receive(result)
-        check_ctrl_c()
+    def __init__(self, call_id: str, code: Code, get: Any) -> None:
+        super().__init__(call_id, code)
+        self.is_here = get in (None, dask.threaded.get, dask.local.get_sync)
+        self.reads_ahead = get is not dask.local.get_sync
+        self._get = get
+        self._check_ctrl_c: Callable[[], None] = lambda: None
 
-    def batch_done(number: int, count: int) -> None:
-        call.report(number, count)
-        check_ctrl_c()
+    @contextlib.contextmanager
+    def running(self) -> Iterator[Runner]:
+        state = state_of(self._id)
+        try:
+            with ctrl_c.remembered(hold_first=False) as self._check_ctrl_c:  # `func` may run in this thread
+                state.report = self._batch_done
+                yield self
+        finally:
+            state.stop()
+            state.wait_until_idle()
 
-    try:
-        with ctrl_c.remembered(hold_first=False) as check_ctrl_c:  # `func` may be running in this thread
-            state.report = batch_done
+    def _batch_done(self, number: int, count: int) -> None:
+        self.report(number, count)
+        self._check_ctrl_c()
+
+    def call(self, function: Function, shared: Any, task: Any) -> Any:
+        self.has_run = True
+        return function(shared, self._code, task)
+
+    def run(
+        self,
+        function: Function,
+        shared: Callable[[], Any],
+        tasks: Sequence[Any],
+        receive: Receive,
+        *,
+        may_grow: bool,
+        least_threads: int,
+    ) -> None:
+        self.has_run, waiting = True, deque(tasks)
+        threads = max(least_threads, dask.config.get("num_workers", None) or cores())
+
+        def finished(key: Any, result: Any, *_: object) -> None:
+            if key in graph:
+                following[key] = receive(result)
+            self._check_ctrl_c()
+
+        with self._scheduler(threads) as get:
             while waiting:
-                count = min(most, len(waiting)) if call.may_grow else len(waiting)
+                # A local graph cannot grow, so a job whose tasks give more tasks goes in rounds.
+                count = min(ROUND_TASKS_A_CORE * threads, len(waiting)) if may_grow else len(waiting)
                 # Dask starts with the greatest key, so they count down for a video to be done from its start.
-                keys = [(call.id, f"{10**12 - 1 - next(numbers)}") for _ in range(count)]
-                shared = call.shared(is_here, None)
-                graph = {key: Task(key, call.run, shared, call.code, waiting.popleft()) for key in keys}
+                keys = [(self._id, f"{10**12 - 1 - next(self._numbers)}") for _ in range(count)]
+                arguments = shared(), self._code
+                graph = {key: Task(key, function, *arguments, waiting.popleft()) for key in keys}
                 following: dict[Any, list[Any]] = {}
                 get(graph, keys, callbacks=[*Callback.active, Callback(posttask=finished)._callback])
                 waiting.extendleft(reversed([task for key in keys for task in following.get(key, ())]))
-    finally:
-        state.stop()
-        state.wait_until_idle()
+
+    @contextlib.contextmanager
+    def _scheduler(self, threads: int) -> Iterator[Any]:
+        """Dask's own threads outlive a call, and a forked child would wait for ever for its parent's."""
+        pool = ThreadPoolExecutor(threads, "videoarray-job")
+        is_users = self._get not in (None, dask.threaded.get) or dask.config.get("pool", None)
+        try:
+            yield (self._get or dask.threaded.get) if is_users else partial(dask.threaded.get, pool=pool)
+        except BaseException:
+            state_of(self._id).stop()
+            state_of(self._id).wait_until_idle()
+            raise
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _on_cluster(client: Any, call: Call) -> None:
-    from distributed import as_completed
+class _OnCluster(Runner):
+    """Runs tasks on the workers of a `Client`."""
 
-    _stop_abandoned_calls(client)
-    code = cloudpickle.dumps(call.code)  # so that the scheduler need not import the model
-    if len(code) > INLINE_CODE_BYTES:
-        # It then travels once to each worker. Unlike scattered data, it outlives the worker that holds it.
-        code = client.submit(bytes, code, key=f"func-{call.id}")
-    futures: dict[Any, Any] = {}
-    numbers, completed = itertools.count(), as_completed(loop=client.loop)
+    def __init__(self, call_id: str, code: Code, client: Any) -> None:
+        super().__init__(call_id, code)
+        self.client_id, self.is_here, self._client = client.id, False, client
+        self._futures: dict[Any, Any] = {}
 
-    def submit(tasks: Sequence[Any], priority: int) -> None:
-        keys = [(call.id, next(numbers)) for _ in tasks]
-        shared = ([call.shared(False, client.id)] * len(tasks), [code] * len(tasks))
-        submitted = client.map(
-            call.run, *shared, tasks, key=keys, **({"priority": priority} if priority else {})
-        )
-        futures.update(zip(keys, submitted, strict=True))
-        completed.update(submitted)
+    @contextlib.contextmanager
+    def running(self) -> Iterator[Runner]:
+        try:
+            yield self
+        finally:
+            if self.has_run:
+                with contextlib.suppress(Exception):  # the cluster may be what failed
+                    self._client.cancel(list(self._futures.values()))
+                    self._client.unsubscribe_topic(self._id)
+                _stop(self._client, self._id)
 
-    try:
+    def call(self, function: Function, shared: Any, task: Any) -> Any:
+        results = []
+
+        def keep(result: Any) -> list[Any]:
+            results.append(result)
+            return []
+
+        self.run(function, lambda: shared, [task], keep, may_grow=False, least_threads=0)
+        return results[0]
+
+    def run(
+        self,
+        function: Function,
+        shared: Callable[[], Any],
+        tasks: Sequence[Any],
+        receive: Receive,
+        *,
+        may_grow: bool,
+        least_threads: int,
+    ) -> None:
+        from distributed import as_completed
+
+        completed = as_completed(loop=self._client.loop)
+
+        def submit(tasks: Sequence[Any], priority: int) -> None:
+            keys = [(self._id, next(self._numbers)) for _ in tasks]
+            arguments = [shared()] * len(tasks), [self._code] * len(tasks), tasks
+            submitted = self._client.map(
+                function, *arguments, key=keys, **({"priority": priority} if priority else {})
+            )
+            self._futures.update(zip(keys, submitted, strict=True))
+            completed.update(submitted)
+
         with ctrl_c.remembered(hold_first=True) as check_ctrl_c:
-            client.subscribe_topic(call.id, lambda event: call.report(*event[1]))
-            submit(call.tasks, 0)
+            if not self.has_run:
+                self._begin()
+            submit(tasks, 0)
             while not completed.is_empty():
                 check_ctrl_c()
                 if completed.has_ready():
-                    if following := call.receive((future := next(completed)).result()):
+                    if following := receive((future := next(completed)).result()):
                         submit(following, 1)  # what has begun is finished first
-                    futures.pop(future.key).release()
+                    self._futures.pop(future.key).release()
                 else:
                     time.sleep(POLL_SECONDS)
-    finally:
-        with contextlib.suppress(Exception):  # the cluster may be what failed
-            client.cancel(list(futures.values()))
-            client.unsubscribe_topic(call.id)
-        _stop(client, call.id)
+
+    def _begin(self) -> None:
+        _stop_abandoned_calls(self._client)
+        self._code = cloudpickle.dumps(self._code)  # so that the scheduler need not import the model
+        if len(self._code) > INLINE_CODE_BYTES:
+            # It then travels once to each worker. Unlike scattered data, it outlives the worker that holds it.
+            self._code = self._client.submit(bytes, self._code, key=f"func-{self._id}")
+        self.has_run = True
+        self._client.subscribe_topic(self._id, lambda event: self.report(*event[1]))
 
 
 def _stop_abandoned_calls(client: Any) -> None:

@@ -1,5 +1,6 @@
 """The videos that a call of `map_videos` names, and how each is opened."""
 
+import errno
 import inspect
 import os
 from collections.abc import Collection, Iterable, Mapping
@@ -11,12 +12,18 @@ from videoarray._expressions.nodes import Expression, Read, resolved
 from videoarray._frame_source import expression_of
 from videoarray._io import finding, urls
 from videoarray._io.place import Place
+from videoarray._io.retries import PERMANENT
 from videoarray._io.zarr_stores import travels
+from videoarray._jobs.formats import DefaultFormat, format_to_match
+from videoarray._model.errors import VideoError
 from videoarray._model.identity import digest_of
 from videoarray._model.options import Options, check_options
 from videoarray._reading.opened_video import Video, name_of
 from videoarray._runtime.limits import limit
 from videoarray._scanning.images import are_single_images
+
+BAD_FILE = (VideoError, ValueError, *PERMANENT)
+BAD_NAME = (errno.ELOOP, errno.ENAMETOOLONG)
 
 
 class Listed(NamedTuple):
@@ -30,13 +37,44 @@ class Listed(NamedTuple):
     options: Options | None = None  # if it has its own
     opened: VideoArray | Expression | None = None
 
-    def open(self, options: Options) -> Expression:
+    def has_default_format(self, options: Options) -> bool:
+        """True if no format was asked for. A lazy array keeps the one that it has."""
+        return not isinstance(self.opened, Expression) and (self.options or options).pixels.format is None
+
+    def open(self, options: Options, first: DefaultFormat | None = None) -> Expression:
+        """With no format of its own, it is read in that of the `first` video of its set."""
         if isinstance(self.opened, Expression):
             return resolved(self.opened)
-        if self.opened is not None:
-            return expression_of(self.opened)
+        options = self.options or options
         places = self.places if self.is_found else finding.segments_of(self.places)
-        return Read.of(Video(places, self.options or options, in_bulk=True))
+        expression = (
+            Read.of(Video(places, options, in_bulk=True))
+            if self.opened is None
+            else expression_of(self.opened)
+        )
+        if first and self.has_default_format(options):
+            format = format_to_match(first, DefaultFormat.of(expression.origin.video))
+            if format:
+                options = replace(options, pixels=replace(options.pixels, format=format))
+                return Read.of(Video(places, options, in_bulk=True))
+        return expression
+
+
+def first_readable(videos: Iterable[Listed], options: Options) -> tuple[int, Expression] | None:
+    """The place and the frames of the first video that can be read, among those that were given no format."""
+    for place, video in enumerate(videos):
+        try:
+            if video.has_default_format(options):
+                return place, video.open(options)
+        except Exception as error:
+            if not is_bad_file(error):
+                raise
+    return None
+
+
+def is_bad_file(error: Exception) -> bool:
+    """True if the fault is one video's. Any other OSError is the network's or the disk's."""
+    return isinstance(error, BAD_FILE) or getattr(error, "errno", None) in BAD_NAME
 
 
 def checked_options(caller: str, options: dict[str, Any]) -> Options:

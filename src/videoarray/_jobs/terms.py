@@ -1,20 +1,26 @@
-"""What must be the same for a job to be resumed: its video, its terms and its code."""
+"""What must be the same for a job to be resumed: its video and its terms."""
 
-import contextlib
 import hashlib
-import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from videoarray._array import VideoArray
+from videoarray._code.hashing import BLOCK_BYTES, Hasher
 from videoarray._expressions.batching import Batching, keywords_of
-from videoarray._expressions.nodes import Array, Constant, Expression, Operation, Read, Take, Window, walk
+from videoarray._expressions.nodes import (
+    Array,
+    Constant,
+    Expression,
+    Operation,
+    Read,
+    Take,
+    Window,
+    is_lazy,
+    walk,
+)
 from videoarray._expressions.parts import needed_rows
-from videoarray._frame_source import expression_of
-from videoarray._jobs.hashing import BLOCK_BYTES, Hasher
 from videoarray._model.identity import Identity, digest_of, frames_id, query_id
 from videoarray._model.index import Ints
 from videoarray._planning.selecting import Frames, as_array
@@ -24,58 +30,15 @@ from videoarray._scanning.upgrade import was_misread
 from videoarray._stores.results import ResultStore
 from videoarray._stores.zarr_files import Node
 
-Hashes = dict[str, str]
 SELECTION = "selection of frames"
-IN_VIDEO = " in the video "
-MOST_NAMED = 8
-
-# By a store's claim and recorded code, the hashes at the end of this process's last call. What `func` itself
-# has changed by then, such as a counter or a model that it loads on first use, is no change of the user's.
-_left_by_func: dict[str, Hashes] = {}
 
 
-def code_of(code: Sequence[object], expressions: Mapping[str, Expression]) -> Hashes:
-    """The hashes of func, setup and carry, and of the functions in the videos, which are given by name."""
-    hasher, of_videos = Hasher(_of_video), Hashes()
-    for name, value in zip(("func", "setup", "carry"), code, strict=True):
-        hasher.add(name, value)
-    for name, expression in expressions.items():
-        _add_functions(own := Hasher(_of_video) if name else hasher, expression)
-        of_videos |= {f"{key}{IN_VIDEO}{name}": value for key, value in own.hashes().items() if name}
-    return hasher.hashes() | of_videos
+def _by_value(expression: Expression, rows: Frames, *, reads: bool) -> str:
+    """A hash of how these rows are made, wherever their videos lie. The user's functions are left out.
 
-
-def with_other_videos(before: Hashes, now: Hashes) -> tuple[Hashes, Hashes]:
-    """Each with the hashes of the videos that only the other has, since videos may come and go."""
-    return tuple(  # type: ignore[return-value]
-        {name: value for name, value in other.items() if IN_VIDEO in name} | own
-        for own, other in ((before, now), (now, before))
-    )
-
-
-def _add_functions(hasher: Hasher, expression: Expression) -> None:
-    for node in walk(expression):
-        if isinstance(node, Window):
-            hasher.add("the function in apply", node.func)
-        elif isinstance(node, Operation):
-            hasher.of(node.function)  # it may wrap one of the user's
-
-
-def _of_video(hasher: Hasher, value: Any) -> str | None:
-    """A video that the code refers to counts by its content and options, so that it need not be decoded."""
-    kinds = ("dask.array", "Array"), ("xarray", "DataArray")
-    lazy = (getattr(sys.modules[module], name) for module, name in kinds if module in sys.modules)
-    is_array = isinstance(value, (VideoArray, *lazy))
-    if is_array and value.dtype.kind in "biufc":
-        with contextlib.suppress(TypeError):  # it does not know its frames
-            _add_functions(hasher, expression := expression_of(value))
-            return _by_value(expression, range(len(expression)), reads_packets=False)
-    return None
-
-
-def _by_value(expression: Expression, rows: Frames, *, reads_packets: bool) -> str:
-    """A hash of how these rows are made, wherever their videos lie. The user's functions are left out."""
-    needed, hasher = needed_rows([(expression, rows)]), Hasher(lambda *_: None)
+    Unless it `reads`, so are the packets of large files, and the values of lazy operands.
+    """
+    needed, hasher = needed_rows([(expression, rows)]), Hasher()
     several = len({node.token for node in walk(expression) if isinstance(node, Read)}) > 1
     hashes: dict[Expression, str] = {}
     for node in walk(expression):
@@ -92,11 +55,7 @@ def _by_value(expression: Expression, rows: Frames, *, reads_packets: bool) -> s
                 hasher.of(video.times),
             ]
             own.append(several and video.options.errors)  # or else the saved status tells
-            if (
-                reads_packets
-                and node.token != expression.origin.token
-                and len(frames := needed[node.token][1])
-            ):
+            if reads and node.token != expression.origin.token and len(frames := needed[node.token][1]):
                 # A job keeps checksums of its own video as it goes, so only those of others are read now.
                 own += [spans for *_, spans in packet_checksums.checksums_of(video.reader, frames)]
         elif isinstance(node, Take):
@@ -108,6 +67,8 @@ def _by_value(expression: Expression, rows: Frames, *, reads_packets: bool) -> s
             ]
         elif isinstance(node, Window):
             own += [node.batching.overlap, hasher.of(node.options)]
+        elif is_lazy(node) and not reads:
+            pass
         elif isinstance(node, Constant):
             own.append(hasher.of(node.values.read()[0] if hasattr(node.values, "part") else node.values))
         elif isinstance(node, Array):
@@ -134,7 +95,12 @@ def of_batches(how: Batching) -> Node:
 
 def of_expression(expression: Expression, rows: Frames | None = None) -> str:
     """A hash of how some rising rows, or all, are made from their videos."""
-    return _by_value(expression, range(len(expression)) if rows is None else rows, reads_packets=True)
+    return _by_value(expression, range(len(expression)) if rows is None else rows, reads=True)
+
+
+def of_unread_expression(expression: Expression) -> str:
+    """As much of that hash as is known without reading a packet or a lazy array."""
+    return _by_value(expression, range(len(expression)), reads=False)
 
 
 def of_frames(func: Callable[..., Any], expression: Expression, rows: Ints, needed: Frames) -> Node:
@@ -180,39 +146,10 @@ def check_video(store: ResultStore, video: Video, checksums: list[Any]) -> None:
         )
 
 
-def recorded(store: ResultStore, changes: list[Node]) -> tuple[Node, Hashes | None]:
-    """The store's terms and code, after the `changes` of later calls. An earlier release recorded no code."""
-    terms, code = store.record["job"], store.record["code"]
-    for change in changes:
-        terms, code = terms | change["terms"], change["code"]
-    return terms, code
-
-
 def check_terms(store: ResultStore, started: Node, terms: Node) -> None:
     """Raise unless the store was `started` with these terms. One that it does not record fits any value."""
     if differing := [key for key, value in terms.items() if started.get(key, value) != value]:
         raise refusal(store, differing[0])
-
-
-def changed_code(store: ResultStore, recorded: Hashes, before: Hashes, now: Hashes) -> list[str]:
-    """The names of what differs. Those that only one side has are left out if others explain them."""
-    left = before | _left_by_func.get(digest_of(store.claim, recorded), {})
-    names = [name for name in now | before if now.get(name) not in (before.get(name), left.get(name))]
-    return [name for name in names if name in before and name in now] or names
-
-
-def remember_code(store: ResultStore, before: Hashes, left: Hashes) -> None:
-    _left_by_func[digest_of(store.claim, before)] = left
-
-
-def code_refusal(store: ResultStore, names: list[str]) -> ValueError:
-    more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
-    return ValueError(
-        f"cannot resume {store.place}: the code, or a value that it refers to, has changed since its rows "
-        f"were saved: {', '.join(names[:MOST_NAMED])}{more}. Pass overwrite=True in place of resume to "
-        'compute all rows again, or resume="force" to keep the saved ones, as after mending a crash. The '
-        "saved work is untouched."
-    )
 
 
 def refusal(store: ResultStore, term: str) -> ValueError:

@@ -12,7 +12,8 @@ Arrays = dict[str, NDArray[Any]]
 
 Entry = dict[str, Any]  # what a store records of one version of one video: see _stores/FORMATS.md
 
-TEXT = "string"  # Zarr's name for the dtype of strings
+TEXT, BYTES = "string", "variable_length_bytes"  # Zarr's names for the dtypes of `str` and `bytes`
+TEXT_BYTES = 64  # about what a string takes
 # What every piece has for each row: a rising key, and the frame's status, number and time.
 OWN_ARRAYS = {"frame": "int64", "status": "uint8", "_number": "int64", "_time": "float64"}
 CARRY = "_carry"  # the array of a piece that holds a saved state
@@ -30,7 +31,12 @@ HOW_READ = {
 
 
 def numpy_dtype(dtype: str) -> np.dtype[Any]:
-    return np.dtype(object if dtype == TEXT else dtype)
+    return np.dtype(object if dtype in (TEXT, BYTES) else dtype)
+
+
+def zero_of(dtype: str) -> Any:
+    """What Zarr shows for a value that was never written."""
+    return {TEXT: "", BYTES: b""}.get(dtype, 0)
 
 
 class Kind(NamedTuple):
@@ -99,9 +105,14 @@ class Column(NamedTuple):
     rows: Callable[..., NDArray[Any]]
     attributes: dict[str, Any]
     is_scattered: bool = False  # each stretch takes rows from many pieces
+    item_bytes: int = TEXT_BYTES  # of a usual item, if those are strings or `bytes`
 
     @property
     def row_bytes(self) -> int:
-        return max(
-            1, math.prod(self.shape[1:]) * (64 if self.dtype == TEXT else np.dtype(self.dtype).itemsize)
-        )
+        dtype = numpy_dtype(self.dtype)
+        return max(1, math.prod(self.shape[1:]) * (self.item_bytes if dtype.hasobject else dtype.itemsize))
+
+
+def bytes_in(array: NDArray[Any]) -> int:
+    """The memory that an output takes, with that of its strings or `bytes`."""
+    return array.nbytes + (sum(map(len, array.flat)) if array.dtype.hasobject else 0)

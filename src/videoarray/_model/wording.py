@@ -10,6 +10,11 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
+def valid_unicode(text: str) -> str:
+    """Spell out the bytes of a file's name that are not UTF-8, which neither Zarr nor Parquet can hold."""
+    return text.encode("utf-8", "backslashreplace").decode()
+
+
 def frame_ranges(frames: Iterable[int], most: int = 8) -> str:
     """Give ``"frames 3-5, 9"`` for 3, 4, 5, 9, naming at most `most` ranges."""
     numbers = np.unique(np.fromiter(frames, np.int64))

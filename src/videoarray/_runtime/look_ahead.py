@@ -8,9 +8,9 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Generic, Self, TypeVar
+from typing import Generic, NamedTuple, Self, TypeVar
 
-from videoarray._runtime.threads import until
+from videoarray._runtime.threads import Unwanted, until
 
 Item = TypeVar("Item")
 Job = TypeVar("Job")
@@ -20,28 +20,52 @@ LINGER_SECONDS = 0.02  # starting a thread for each item would cost a slow calle
 JOBS_A_THREAD = 8  # so many may be done before their turn
 
 
+class Sized(NamedTuple, Generic[Item]):
+    """A stream each of whose items takes up to `size` of the room, such as so many bytes."""
+
+    items: Iterator[Item]
+    size: int
+
+
 @dataclass
 class _Lane(Generic[Item]):
     """One stream, and its items that wait for their turn."""
 
     items: Iterator[Item]
+    item_size: int = 1
+    next_items: int = NEXT_ITEMS
     ready: deque[Item] = field(default_factory=deque)
     taken: bool = False  # by a thread, or for good once it has ended
     ended: bool = False
     failure: BaseException | None = None
 
 
+def _lanes(streams: Iterable[Iterator[Item] | Sized[Item]]) -> Iterator[_Lane[Item]]:
+    """Any thread may ask for the next stream, so a failure of that waits for its turn like any other."""
+    try:
+        for stream in streams:
+            yield _Lane(stream.items, stream.size, 1) if isinstance(stream, Sized) else _Lane(stream)
+    except (Exception, Unwanted) as error:
+        yield _Lane(iter(()), taken=True, failure=error)
+
+
 class LookAhead(Generic[Item]):
     """As ``chain(*streams)``, where no item is None.
 
-    Up to `most_items` are made before their turn. Unless `eager`, that room is taken only as the caller is
-    found waiting, so a slow caller costs little memory, and one that stops early little work.
+    Up to `most_items` are made before their turn, where an item of a `Sized` stream counts as its size. Unless
+    `eager`, that room is taken only as the caller is found waiting, so a slow caller costs little memory, and
+    one that stops early little work.
     """
 
     def __init__(
-        self, streams: Iterable[Iterator[Item]], threads: int, most_items: int, *, eager: bool = False
+        self,
+        streams: Iterable[Iterator[Item] | Sized[Item]],
+        threads: int,
+        most_items: int,
+        *,
+        eager: bool = False,
     ) -> None:
-        self._unbegun: Iterator[_Lane[Item]] = map(_Lane, streams)
+        self._unbegun = _lanes(streams)
         self._lanes: deque[_Lane[Item]] = deque()
         self._most_threads, self._most_items = threads, most_items
         self._threads, self._held, self._room, self._paused = 0, 0, most_items * eager, False
@@ -53,6 +77,7 @@ class LookAhead(Generic[Item]):
         try:
             while (item := self._take()) is not None:
                 yield item
+                del item  # so that its memory can serve a later one
         finally:
             self._given_up.set()  # without `_changed`, which a forked child may have inherited held
 
@@ -76,7 +101,7 @@ class LookAhead(Generic[Item]):
             while self._lanes or self._begin():
                 lane = self._lanes[0]
                 if lane.ready:
-                    item, self._held = lane.ready.popleft(), self._held - 1
+                    item, self._held = lane.ready.popleft(), self._held - lane.item_size
                     self._start_threads()
                     return item
                 if lane.failure:
@@ -84,7 +109,8 @@ class LookAhead(Generic[Item]):
                 if lane.ended:
                     self._lanes.popleft()
                     continue
-                self._room = min(self._most_items, self._room + GROWTH_ITEMS * self._most_threads)
+                growth = GROWTH_ITEMS * self._most_threads * lane.item_size
+                self._room = min(self._most_items, self._room + growth)
                 self._start_threads()
                 self._changed.wait(0.25)  # on Windows, Ctrl-C cannot end a wait without a limit
         return None
@@ -107,12 +133,14 @@ class LookAhead(Generic[Item]):
             return None
         first = self._lanes[0]
         lane: _Lane[Item] | None = None
-        if not first.taken and len(first.ready) < NEXT_ITEMS:
+        if not first.taken and len(first.ready) < first.next_items:
             lane = first
         elif self._held < self._room:
             lane = next((lane for lane in self._lanes if not lane.taken), None) or self._begin()
+            if lane and (lane.taken or self._held + lane.item_size > self._room):
+                return None
         if lane:
-            lane.taken, self._held = True, self._held + 1
+            lane.taken, self._held = True, self._held + lane.item_size
         return lane
 
     def _work(self, lane: _Lane[Item] | None) -> None:
@@ -123,7 +151,7 @@ class LookAhead(Generic[Item]):
                 item, lane.failure = None, error
             with self._changed:
                 if item is None:
-                    lane.ended, self._held = True, self._held - 1
+                    lane.ended, self._held = True, self._held - lane.item_size
                 else:
                     lane.ready.append(item)
                     lane.taken = False

@@ -19,7 +19,7 @@ import numpy as np
 from videoarray._io import files
 from videoarray._io.place import Place
 from videoarray._model.errors import VideoError
-from videoarray._model.pieces import TEXT, Column, Entry, Piece, Schema
+from videoarray._model.pieces import BYTES, TEXT, Column, Entry, Piece, Schema, zero_of
 from videoarray._stores import stored_dataset, zarr_files
 from videoarray._stores.results import (
     FORMAT_VERSION,
@@ -197,12 +197,12 @@ def _write(
     known = store.record.get("blank", {}).get(name, [])
     blank = [number for number in known if number < (first if column.shape[0] else kept / size)]
     for number, stretch in enumerate(_stretches(column, size - before, size), first):
-        chunk = np.full((size, *column.shape[1:]), "" if column.dtype == TEXT else 0, stretch.dtype)
+        chunk = np.full((size, *column.shape[1:]), zero_of(column.dtype), stretch.dtype)
         start = before if number == first else 0
         if start and number not in known:
             chunk[:start] = zarr_files.read_chunk(place, number, chunk.shape, column.dtype, separator)[:start]
         chunk[start : start + len(stretch)] = stretch
-        if not (any(chunk.flat) if column.dtype == TEXT else chunk.any()):
+        if not (any(chunk.flat) if chunk.dtype.hasobject else chunk.any()):
             blank.append(number)
         if number > first:
             store.check_unchanged()
@@ -220,7 +220,7 @@ def _stretches(column: Column, first: int, size: int) -> Iterator[Array]:
     length = 0 if 0 in column.shape else column.shape[0]
     with contextlib.ExitStack() as stack:
         whole: Any = None
-        if column.is_scattered and length > first:
+        if column.is_scattered and length > first and column.dtype != BYTES:  # those may not fit
             spill = None if column.dtype == TEXT else stack.enter_context(tempfile.TemporaryFile())
             whole = column.rows(0, length, spill and np.memmap(spill, column.dtype, "w+", shape=column.shape))
         for start, stop in itertools.pairwise(sorted({0, *range(first, length, size), length})):

@@ -15,13 +15,23 @@ from xarray.core import indexing  # not public, but the way that xarray's guide 
 
 from videoarray._model.errors import VideoError
 from videoarray._model.index import Ints
-from videoarray._model.pieces import Arrays, Column, Entry, Piece, numpy_dtype, schema_from_plain
+from videoarray._model.pieces import (
+    BYTES,
+    Arrays,
+    Column,
+    Entry,
+    Piece,
+    numpy_dtype,
+    schema_from_plain,
+    zero_of,
+)
 from videoarray._stores import zarr_files
 from videoarray._stores.results import PIECE_FOLDERS, RECORD, ResultStore
 from videoarray._stores.zarr_files import Node
 
 MOST_LOADED_BYTES = 2**28
 BLOCK_BYTES = 2**23
+HOLDS_BYTES = "holds_bytes"  # in a variable's encoding
 
 Variables = dict[str, tuple[Any, Any, Node]]  # the dimensions, data and attributes of each
 
@@ -71,7 +81,9 @@ def _lacks_record(store: ResultStore) -> bool:
 
 
 def loaded_if_small(dataset: xarray.Dataset) -> xarray.Dataset:
-    return dataset.load() if dataset.nbytes <= MOST_LOADED_BYTES else dataset
+    """Stored `bytes` stay lazy, since their size is not known until they are read."""
+    has_bytes = any(variable.encoding.get(HOLDS_BYTES) for variable in dataset.variables.values())
+    return dataset.load() if dataset.nbytes <= MOST_LOADED_BYTES and not has_bytes else dataset
 
 
 def own_arrays(store: ResultStore) -> dict[str, Node]:
@@ -120,6 +132,7 @@ def stored_pieces(store: ResultStore, videos: list[Entry], start: int = 0) -> It
     keys = {group: _owners(rows, order(f"{group}_video", f"{group}_frame")) for group in groups.values()}
     all_bytes = sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays.values())
     size, edges = max(1, BLOCK_BYTES * length // all_bytes), [entry["first"] for entry in stored]
+    size = min([size, *(array.chunk[0] for array in arrays.values() if array.holds_bytes)])
     for first in range(start, length, size):
         stop = min(length, first + size)
         ragged = {group: own.searchsorted([first, stop]).tolist() for group, own in keys.items()}
@@ -158,11 +171,12 @@ def _owners(rows: Ints, items: Ints) -> Ints:
 def _dataset(variables: Variables, attributes: Node) -> xarray.Dataset:
     made, coordinates = {}, set()
     for name, (dimensions, data, given) in variables.items():
-        own, encoding = dict(given), {}
+        own, encoding = dict(given), Node()
         coordinates.update(own.pop("coordinates", "").split())
         if isinstance(data, _Stored):
             preferred = dict(zip(dimensions, data.chunk, strict=True))
             encoding = {"chunks": data.chunk, "preferred_chunks": preferred}
+            encoding |= {HOLDS_BYTES: True} if data.holds_bytes else {}
         data = indexing.LazilyIndexedArray(data) if isinstance(data, BackendArray) else data
         if own.pop("calendar", None) and own.pop("units"):
             data = np.asarray(data).astype("datetime64[ns]")
@@ -218,6 +232,7 @@ class _Stored(_Blocks):
         self.shape, self.dtype = tuple(node["shape"]), numpy_dtype(node["data_type"])
         self.chunk = tuple(node["chunk_grid"]["configuration"]["chunk_shape"])
         self._store, self._name, self._type = replace(store, root={}), name, node["data_type"]
+        self.holds_bytes = node["data_type"] == BYTES
         self._separator = zarr_files.separator_of(node)
         self._blank = set(store.record.get("blank", {}).get(name, ()))
 
@@ -235,7 +250,7 @@ class _Stored(_Blocks):
             return zarr_files.read_chunk(place, number, shape, self._type, self._separator)
         except zarr_files.GarbledError:
             if number in self._blank:  # zarr deletes such a chunk when the user writes the variable again
-                return np.full(shape, "" if self.dtype.hasobject else 0, self.dtype)
+                return np.full(shape, zero_of(self._type), self.dtype)
             raise self.loss() from None
 
     def _read(self, key: tuple[Any, ...]) -> NDArray[Any]:

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from videoarray._io import files
 from videoarray._io.place import Place
-from videoarray._model.pieces import TEXT, numpy_dtype
+from videoarray._model.pieces import BYTES, TEXT, numpy_dtype
 
 if TYPE_CHECKING:
     import zarr
@@ -122,13 +122,16 @@ def _metadata(shape: tuple[int, ...], dtype: str, chunk_rows: int, separator: st
     _zarr().create_array(
         held,
         shape=shape,
-        dtype=str if dtype == TEXT else dtype,
+        dtype=str if dtype in (TEXT, BYTES) else dtype,
         chunks=tuple(max(1, size) for size in (chunk_rows or shape[0], *shape[1:])),
         compressors=[*blosc, _zarr().codecs.Crc32cCodec()],
         chunk_key_encoding={"name": "default", "separator": "/" if separator == "/" else "."},
         zarr_format=3,
     )
-    return bytes(held[METADATA].to_bytes())
+    node = json.loads(held[METADATA].to_bytes())
+    if dtype == BYTES:  # zarr would warn that only an extension of its specification has this type
+        node["data_type"], node["codecs"][0]["name"] = BYTES, "vlen-bytes"
+    return json.dumps(node).encode()
 
 
 def separator_for(place: Place) -> str:

@@ -9,6 +9,7 @@ import contextlib
 import inspect
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 from functools import wraps
 from typing import Any
 
@@ -113,6 +114,11 @@ class FrameArray(da.Array, metaclass=_LikeDask):
     def transpose(self, *axes: Any) -> Any:
         found = _remembered(np.transpose, (self, axes[0] if len(axes) == 1 else axes or None), {})
         return _either(found, lambda: plain(self).transpose(*axes))
+
+    def filled(self, fill_value: Any = None) -> Any:
+        """The array with `fill_value` in place of what is masked. `np.ma.filled` calls this."""
+        found = _result_of(call) if (call := rules.elementwise(np.ma.filled, self, fill_value)) else None
+        return _either(found, lambda: da.ma.filled(plain(self), fill_value))
 
     def map_overlap(
         self, func: Any, depth: Any, boundary: Any = None, trim: bool = True, **kwargs: Any
@@ -350,4 +356,6 @@ def _with_absent(array: Any, numbers: Any, mask: Any, rest: tuple[Any, ...]) -> 
             absent.blanked, frames, da.from_array(rows, (frames.chunks[0], *rows.shape[1:])), meta=meta
         ),
     )
+    if expression := expression_of(frames):
+        frames = array_of(replace(expression, absent=mask.ravel()))
     return frames if mask.ndim == 1 else guarded(plain(frames).reshape((*mask.shape, *frames.shape[1:])))

@@ -1,0 +1,65 @@
+"""Hashes of modules by their source, for code that is not imported yet or that is another project's."""
+
+import contextlib
+import importlib.util
+import os
+from collections import deque
+from importlib.machinery import ModuleSpec, PathFinder
+from typing import Any
+
+from videoarray._code.bytecode import Import, code_hash, references
+from videoarray._code.libraries import is_installed_file
+
+MOST_SOURCE_BYTES = 2**20  # compiling and hashing so much takes about a second
+
+
+class Sources:
+    """Hashes modules that are not installed, and those that they import, nearest first. It imports none."""
+
+    def __init__(self) -> None:
+        self._seen: set[str] = set()
+        self._bytes = 0
+
+    def hashes(self, imported: Import, package: str | None) -> dict[str, str]:
+        """By name, the modules that an import in `package` runs, but for those that were hashed before."""
+        hashes = {}
+        waiting = deque(_names(imported, package))
+        while waiting:
+            name = waiting.popleft()
+            if name in self._seen or not (spec := _find(name)):
+                continue
+            self._seen.add(name)
+            loader: Any = spec.loader
+            with contextlib.suppress(ImportError, OSError, SyntaxError):  # the user's own import will say so
+                self._bytes += os.path.getsize(str(spec.origin))
+                code = loader.get_code(spec.name)
+                hashes[name] = code_hash(code)
+                parent = name if spec.submodule_search_locations else name.rpartition(".")[0]
+                for reference in references(code):
+                    if isinstance(reference, Import):
+                        waiting += _names(reference, parent)
+            if self._bytes > MOST_SOURCE_BYTES:
+                break
+        return hashes
+
+
+def _names(imported: Import, package: str | None) -> list[str]:
+    """The module, and its members, which may be modules too."""
+    try:
+        name = importlib.util.resolve_name(imported.module, package)
+    except ImportError:
+        return []
+    return [name, *(f"{name}.{member}" for member in imported.members)]
+
+
+def _find(name: str) -> ModuleSpec | None:
+    """The spec of a module that is not installed. Python's own search would import its parents."""
+    top, *parts = name.split(".")
+    try:
+        spec = importlib.util.find_spec(top)
+    except (ImportError, ValueError):
+        return None
+    for part in parts:
+        folders = spec.submodule_search_locations if spec else None
+        spec = PathFinder.find_spec(part, list(folders)) if folders else None
+    return spec if spec and spec.origin and not is_installed_file(spec.origin) else None

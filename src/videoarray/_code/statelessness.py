@@ -1,0 +1,72 @@
+"""Whether calls of the user's function can run side by side, since it is known to keep no state."""
+
+import dataclasses
+import inspect
+import os
+import sys
+from functools import partial
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from videoarray._code import values
+from videoarray._code.libraries import package_of
+from videoarray._code.reach import Reach, is_definition, is_users
+
+STATELESS_PACKAGES = {
+    *sys.stdlib_module_names,
+    "numpy",
+    "scipy",
+    "skimage",
+    "cv2",
+    "PIL",
+    "pandas",
+    "videoarray",
+}
+# With these, code can reach what the walk has not seen.
+INDIRECTIONS = (eval, exec, globals, setattr, __import__)
+NUMPY_HELPERS = ("numpy.lib._index_tricks_impl", "numpy.ma.core")  # of `np.r_`, `np.ma.sum` and the like
+# They only lead to other values, each of which is judged by itself.
+HOLDERS = (MethodType, partial, staticmethod, classmethod, property, bytearray)
+CONTAINERS = (*values.SEQUENCES, *values.SETS, *values.MAPPINGS)
+
+
+def is_stateless(reach: Reach) -> bool:
+    """True if the code is seen to change nothing, and all that it refers to is known to keep no state."""
+    packages = {module.partition(".")[0] for module in reach.imports}
+    return not reach.assigned and packages <= STATELESS_PACKAGES and not stateful_values(reach)
+
+
+def stateful_values(reach: Reach) -> list[Any]:
+    """What the code refers to that may keep a state, such as a model."""
+    return [value for value in reach.values.values() if not keeps_no_state(value)]
+
+
+def keeps_no_state(value: Any) -> bool:
+    if isinstance(value, type | FunctionType | ModuleType) and is_users(value):
+        return True
+    if isinstance(value, BuiltinFunctionType):  # OpenCV's name no module, and a method's object is judged too
+        is_indirect = any(value is function for function in INDIRECTIONS)
+        return not is_indirect and (package_of(value) in STATELESS_PACKAGES or not package_of(value))
+    if isinstance(value, type | FunctionType | ModuleType):
+        return package_of(value) in STATELESS_PACKAGES
+    if isinstance(value, (*values.IMMUTABLE, *HOLDERS, *CONTAINERS)) or value is os.environ:
+        return True
+    if values.is_array(value):
+        return not values.is_tensor(value)
+    if is_users(value):
+        return dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen  # type: ignore[union-attr]
+    return _is_library_function(value) or package_of(value) in ("logging", "typing")
+
+
+def _is_library_function(value: Any) -> bool:
+    """True for the other callables that stand for functions in NumPy and SciPy, such as ufuncs."""
+    if isinstance(value, np.ufunc):
+        return "vectorized" not in value.__name__  # `np.frompyfunc` hides its function
+    if hasattr(value, "cache_info"):  # the user's may load a model on first use
+        return not is_definition(inspect.unwrap(value))
+    is_cython = type(value).__name__ in ("cython_function_or_method", "fused_cython_function")
+    package = str(value.__module__).partition(".")[0] if is_cython else package_of(value)
+    is_function = is_cython or "__wrapped__" in getattr(value, "__dict__", ())
+    return (is_function and package in STATELESS_PACKAGES) or type(value).__module__ in NUMPY_HELPERS

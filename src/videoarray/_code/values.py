@@ -1,0 +1,72 @@
+"""The sorts of value that the code of a job may refer to."""
+
+import datetime
+import decimal
+import enum
+import fractions
+import io
+import logging
+import re
+import sys
+import threading
+from collections import deque
+from pathlib import PurePath
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from videoarray._code.libraries import package_of
+
+SCALARS = {type(None), type(...), bool, int, float, complex, str, bytes, range, slice}
+IMMUTABLE = (
+    *(int, float, str, bytes, np.generic, np.dtype, enum.Enum, PurePath, re.Pattern),
+    *(datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, fractions.Fraction),
+)
+SEQUENCES = (list, tuple, deque)
+MAPPINGS = (dict, MappingProxyType)
+SETS = (set, frozenset)
+
+
+def is_array(value: Any) -> bool:
+    """True for an array or a table of any library, in memory or not. It reads none."""
+    kind = type(value)
+    if package_of(value) == "xarray":
+        return hasattr(kind, "variable") or hasattr(kind, "variables")
+    return hasattr(kind, "shape") and (hasattr(kind, "__getitem__") or hasattr(kind, "toarray"))
+
+
+def is_lazy_array(value: Any) -> bool:
+    """True for an array whose values may lie on a disk or a server, or have yet to be computed."""
+    if not is_array(value):
+        return False
+    if isinstance(value, np.ndarray):
+        while isinstance(value.base, np.ndarray):
+            value = value.base
+        return type(value.base).__name__ == "mmap"
+    if package_of(value) == "xarray":
+        variables = value.variables.values() if hasattr(value, "variables") else [value.variable]
+        return any(not variable._in_memory or is_lazy_array(variable.data) for variable in variables)
+    return not (isinstance(value, np.generic) or is_tensor(value) or package_of(value) in ("pandas", "scipy"))
+
+
+def is_mutable_data(value: Any) -> bool:
+    """True for a container, or an array or a table in memory, that can be changed in place."""
+    if isinstance(value, np.ndarray):
+        return value.flags.writeable and not is_lazy_array(value)
+    is_table = is_array(value) and not is_lazy_array(value) and not isinstance(value, np.generic)
+    return is_table or isinstance(value, list | dict | set | deque | bytearray)
+
+
+def is_tensor(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def is_resource(value: Any) -> bool:
+    """True for a logger, a lock, a file, the environment or a progress bar, which put nothing into rows."""
+    return isinstance(value, logging.Logger | io.IOBase | threading.Thread) or package_of(value) in (
+        "_thread",
+        "threading",
+        "os",
+        "tqdm",
+    )

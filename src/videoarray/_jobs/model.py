@@ -1,0 +1,97 @@
+"""The user's code in one process: what `setup` has made there, and the carries that share its variables."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import cloudpickle
+
+from videoarray._code.reach import Reach
+from videoarray._code.variables import Variables
+from videoarray._jobs import carry as carries
+from videoarray._jobs.carry import Carry, Signer, State
+from videoarray._jobs.plan import Stretch
+from videoarray._model.lazy import cached_property
+from videoarray._model.pieces import Entry
+from videoarray._model.wording import error_text
+
+Code = tuple[Any, Any, Any] | bytes  # func, setup and carry, perhaps pickled
+LIVE = b""  # the data of a `State` that stands for the carry which this process has kept
+
+
+def reach_of(code: tuple[Any, Any, Any]) -> Reach:
+    """What `func` and `carry` refer to. What `setup` refers to is the model's, and no part of a state."""
+    func, _, carry = code
+    return Reach({"func": func, "carry": carry})
+
+
+class Model:
+    """Calls `func` with what `setup` has made, which it makes at once."""
+
+    def __init__(self, code: Code) -> None:
+        self._code = cloudpickle.loads(code) if isinstance(code, bytes) else code
+        self._func, setup, self._make_carry = self._code
+        self._made = [setup()] if setup else []
+        self._kept: dict[str, Carry] = {}  # by the id of its video
+        self._last_carry: Carry | None = None
+
+    def __call__(self, batch: Any, **keywords: Any) -> Any:
+        return self._func(batch, *self._made, **keywords)
+
+    @cached_property
+    def variables(self) -> Variables:
+        """It tells what has changed since its first use."""
+        variables = Variables(reach_of(self._code), self._made)
+        variables.named = Reach({"setup": self._code[1]}).definitions() | variables.named
+        return variables
+
+    def keep(self, entry: Entry, carry: Carry) -> None:
+        """Keep a carry for the next task of its video, in case that runs in this process."""
+        self._kept[entry["id"]] = carry
+
+    def has_kept(self, entry: Entry) -> bool:
+        return entry["id"] in self._kept
+
+    def usable_state(self, entry: Entry, state: State | None, signer: Signer | None) -> State | None:
+        """The latest state from which a video can go on here: the carry that was kept, `state`, or none."""
+        kept = self._kept.get(entry.get("id", "none"))
+        if kept and kept.stop is not None and kept.stop >= (state.stop if state else 0):
+            return State(kept.stop, LIVE)
+        if not (state and signer):
+            return None
+        try:
+            carries.loads(state, signer, self._make_carry, self.variables)
+        except Exception as error:
+            carries.say_replay(entry, f"cannot be loaded ({error_text(error)})")
+            return None
+        return state
+
+    def carry_for(self, stretch: Stretch, signer: Signer | None) -> Carry:
+        """The carry with which a stretch begins. Its state must be a `usable_state`."""
+        state = stretch.state
+        if state and state.data == LIVE:
+            return self._kept.pop(stretch.entry["id"])
+        if not signer:
+            return Carry(self._make_carry(), stretch.start - len(stretch.before))
+        value, snapshot = (
+            carries.loads(state, signer, self._make_carry, self.variables) if state else (None, {})
+        )
+        if state and value is not None:
+            self.variables.restore(snapshot)
+            self._last_carry = Carry(value, state.stop, state.piece)
+        else:
+            self._last_carry = Carry.new(self._make_carry, self.variables, snapshot)
+        return self._last_carry
+
+    @contextlib.contextmanager
+    def variables_of(self, carry: Carry) -> Iterator[None]:
+        """A block in which the variables are as this carry left them.
+
+        The videos on a worker take turns. One that is resumed sets a counter back, which must not touch the
+        others.
+        """
+        if carry is not self._last_carry:
+            self.variables.restore(carry.snapshot)
+        self._last_carry = carry
+        yield
+        carry.snapshot = self.variables.current()

@@ -1,0 +1,173 @@
+"""Choose the saved batches that a resume computes again: a few that are cheap to read, and not empty."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from videoarray._expressions.batching import Batching
+from videoarray._expressions.nodes import Expression, labels
+from videoarray._expressions.parts import Part, earliest_frames
+from videoarray._io.place import Place
+from videoarray._jobs import opening, plan
+from videoarray._jobs.assembly import Catalogue
+from videoarray._jobs.carry import State
+from videoarray._jobs.opening import Opening
+from videoarray._jobs.plan import Done, Stretch, Unopened
+from videoarray._jobs.rechecking import Sample
+from videoarray._jobs.saved_rows import BEST_SCORE, SavedVideo, SavedVideos
+from videoarray._jobs.sources import Listed
+from videoarray._model.index import Ints
+from videoarray._model.pieces import Entry
+from videoarray._planning.selecting import Frames, as_array
+
+MOST_BATCHES = 3
+MOST_SEARCHED_VIDEOS = 32
+
+
+class Candidate(NamedTuple):
+    """A video whose saved rows may be computed again. Its tasks began at the `edges`."""
+
+    entry: Entry
+    expression: Expression
+    rows: Frames
+    edges: Ints
+    saved: SavedVideo
+    forced: Done  # rows that other code made, and that the user has chosen to keep
+    state: State | None = None  # with which it goes on
+    is_replayed: bool = False
+
+
+def samples(candidates: Sequence[Candidate], batching: Batching) -> list[Sample]:
+    """Up to three batches, shared out among the videos."""
+    if batching.is_serial:
+        return [sample for candidate in candidates[:1] for sample in _first_batches(candidate, batching)]
+    found: list[Sample] = []
+    for at, candidate in enumerate(candidates):
+        count = (MOST_BATCHES - len(found)) // (len(candidates) - at)
+        found += [_sample(candidate, rows, batching) for rows in _best_batches(candidate, batching, count)]
+    return found
+
+
+def _batches(candidate: Candidate, batching: Batching) -> Iterator[range]:
+    """The batches of a video, as ranges of its rows, but for those that cannot be compared."""
+    is_comparable = candidate.saved.is_comparable.copy()
+    for start, stop in candidate.forced:
+        is_comparable[start:stop] = False
+    fitted = batching.fitted(len(candidate.expression), candidate.expression.row_bytes)
+    for start, end in pairwise(candidate.edges.tolist()):
+        for rows, _ in fitted.spans(as_array(candidate.rows[start:end])):
+            stop = start + len(rows)
+            if is_comparable[start:stop].all():
+                yield range(start, stop)
+            start = stop
+
+
+def _first_batches(candidate: Candidate, batching: Batching) -> list[Sample]:
+    """A carry can only be made anew at the start of its video."""
+    stop = 0
+    for rows in islice(_batches(candidate, batching), MOST_BATCHES):
+        stop = rows.stop if rows.start == stop else stop
+    return [_sample(candidate, range(stop), batching)] if stop else []
+
+
+def _best_batches(candidate: Candidate, batching: Batching, count: int) -> list[range]:
+    """Those with the most in their rows, and among them those nearest to a keyframe, spread over the video."""
+    batches = list(_batches(candidate, batching))
+    if batching.carries:  # only at the start of a task had the carry seen just the rows of its warmup
+        batches = [rows for rows in batches if rows.start in candidate.edges]
+    if not batches:
+        return []
+    expression = candidate.expression
+    firsts = as_array(candidate.rows)[[rows.start for rows in batches]]
+    frames = as_array(earliest_frames(expression, firsts)).clip(0)
+    keyframes = np.union1d(0, expression.origin.reader.safe_keyframes)
+    costs = (frames - keyframes[keyframes.searchsorted(frames, "right") - 1]) // max(map(len, batches))
+    ranked: dict[tuple[int, int], list[range]] = {}
+    for rows, cost in zip(batches, costs.tolist(), strict=True):
+        score = int(candidate.saved.scores[:, rows.start : rows.stop].max(axis=1).sum())
+        ranked.setdefault((-score, cost), []).append(rows)
+    chosen: list[range] = []
+    for _, equals in sorted(ranked.items()):
+        places = np.linspace(0, len(equals) - 1, min(len(equals), count - len(chosen))).round()
+        chosen += [equals[int(place)] for place in places]
+    return sorted(chosen, key=lambda rows: rows.start)
+
+
+def _sample(candidate: Candidate, chosen: range, batching: Batching) -> Sample:
+    expression, rows = candidate.expression, candidate.rows[chosen.start : chosen.stop]
+    fitted = batching.fitted(len(expression), expression.row_bytes)
+    before = fitted.lead(candidate.rows[: chosen.start])
+    part = Part(expression, fitted.needed(as_array(candidate.rows[chosen.start - len(before) : chosen.stop])))
+    state = candidate.state if candidate.state and not candidate.state.stop else None
+    stretch = Stretch(candidate.entry, part, rows, chosen.start, before, state)
+    frames = labels(expression, rows)["frames"]
+    return Sample(stretch, frames, candidate.saved.outputs(chosen), candidate.is_replayed)
+
+
+def candidates_among(
+    given: Sequence[Unopened],
+    how: Opening,
+    batching: Batching,
+    saved: SavedVideos,
+    catalogue: Catalogue,
+    forced: Mapping[str, Done],
+) -> list[Candidate]:
+    """Up to three videos of `map_videos` that still exist unchanged, and whose rows have the most in them.
+
+    Those that this call was `given` come first, and then the small ones.
+    """
+    listed = [unopened.video for unopened in given]
+    by_id = {unopened.entry["id"]: unopened.video for unopened in given if unopened.entry}
+    entries = [entry for entry in catalogue.latest.values() if catalogue.done(entry)]
+    entries = [entry for entry in entries if plan.saved_prefix(forced.get(entry["id"], ())) < entry["rows"]]
+    entries.sort(
+        key=lambda entry: (not saved.may_have_items(entry), entry["id"] not in by_id, entry["stamp"][0])
+    )
+    found: list[Candidate] = []
+    while entries and not found:
+        searched, entries = entries[:MOST_SEARCHED_VIDEOS], entries[MOST_SEARCHED_VIDEOS:]
+        videos = {entry["id"]: by_id.get(entry["id"]) or _former(entry, listed) for entry in searched}
+        for entry, rows in _fullest_first((entry for entry in searched if videos[entry["id"]]), saved):
+            video = videos[entry["id"]]
+            if video and (
+                opened := opening.reopened(video, entry, catalogue.checksums(entry), how, batching.clip)
+            ):
+                edges = np.array([0, entry["rows"]])
+                found.append(Candidate(*opened, edges, rows, forced.get(entry["id"], ())))
+            if len(found) == MOST_BATCHES:
+                break
+    return found
+
+
+def _fullest_first(entries: Iterable[Entry], saved: SavedVideos) -> Iterator[tuple[Entry, SavedVideo]]:
+    """A video that has something in every output is given at once, so that the others need not be read."""
+    others = []
+    for entry in entries:
+        rows = saved.video(entry)
+        best = rows.scores.max(axis=1, initial=0)
+        if (best == BEST_SCORE).all():
+            yield entry, rows
+        else:
+            others.append((int(best.sum()), entry, rows))
+    for _, entry, rows in sorted(others, key=lambda other: -other[0]):
+        yield entry, rows
+
+
+def _former(entry: Entry, listed: Sequence[Listed]) -> Listed | None:
+    """A file that an earlier call listed, and this one does not.
+
+    A store may come from anyone, so a URL in it is followed only into a folder that this call names.
+    """
+    name = entry["name"]
+    if entry["key"] != name or entry["stamp"][0] < 0:  # it is not known by the path of one file
+        return None
+    if "://" not in name:
+        return Listed(name, name, [Place.parse(name, {})], is_file=True)
+    folder, _, basename = name.rpartition("/")
+    beside = (
+        video.places[0] for video in listed if video.is_file and video.name.rpartition("/")[0] == folder
+    )
+    place = next(beside, None)
+    return Listed(name, name, [place.folder / basename], is_file=True) if place else None
