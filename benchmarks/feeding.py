@@ -2,13 +2,14 @@
 
     python benchmarks/feeding.py 1080p.mp4
 
-The model takes half, once and twice as long as all cores take to decode its frames to 224 x 224. The job can at
-best be as fast as the slower of the two. Every run is a new process with a store, and is timed between two runs
-of decoding alone, since a shared machine's speed drifts.
+The model takes half, once and twice as long as all cores take to decode its frames to 224 x 224. The job can
+at best be as fast as the slower of the two. Every run is a new process with a store, and is timed between two
+runs of decoding alone, since a shared machine's speed drifts.
 """
 
 import argparse
 import json
+import os
 import shutil
 import statistics
 import subprocess
@@ -40,6 +41,13 @@ def timed(func, source, **options):
         return time.perf_counter() - start, result["result"].values
 
 
+def decoded(source):
+    """Decoding alone: the faster of tasks side by side, and of reading ahead of one caller."""
+    return min(
+        (timed(corner, source, concurrency=count) for count in (os.cpu_count(), 1)), key=lambda run: run[0]
+    )
+
+
 def measure(source, share):
     """The seconds of the job, of decoding alone, and of the model alone."""
     import videoarray as va
@@ -53,9 +61,9 @@ def measure(source, share):
     with tempfile.TemporaryDirectory() as store:  # for the imports
         va.map_frames(corner, va.sample_video(), store, frames=[0], progress=False)
     calls = []
-    before, expected = timed(corner, source)
+    before, expected = decoded(source)
     seconds, rows = timed(model, source, setup=object)
-    after, _ = timed(corner, source)
+    after, _ = decoded(source)
     assert np.array_equal(rows, expected), "the rows are wrong"
     assert (np.diff(np.ravel(calls)) >= 0).all(), "calls overlapped"
     return seconds, (before + after) / 2, float(np.diff(calls).sum())

@@ -3,6 +3,7 @@
 Tests use these and the public API, so that moving code changes this file and no test.
 """
 
+import itertools
 import threading
 import weakref
 from types import SimpleNamespace
@@ -27,7 +28,7 @@ from videoarray._runtime import idle_pool, limits, progress
 from videoarray._scanning import checksums, reuse
 from videoarray._scanning.playback import Playback
 from videoarray._scanning.table import TableBuilder
-from videoarray._stores import copies, saved_index, user_cache
+from videoarray._stores import copies, saved_index, saved_pieces, user_cache
 
 __all__ = ["run_command", "save_napari_layer"]
 
@@ -138,6 +139,18 @@ def save_every_index(monkeypatch):
 
 def save_every_batch(monkeypatch):
     monkeypatch.setattr(*SAVE_SECONDS, -1)
+
+
+def fail_after_pieces(monkeypatch, count, error):
+    """Let a job save so many pieces. Saving any more raises the error."""
+    numbers, save = itertools.count(), saved_pieces.SavedPieces.save
+
+    def failing(*arguments):
+        if next(numbers) >= count:
+            raise error
+        return save(*arguments)
+
+    monkeypatch.setattr(saved_pieces.SavedPieces, "save", failing)
 
 
 def treat_as_installed(monkeypatch, path):

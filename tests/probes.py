@@ -119,6 +119,25 @@ class Traced:
         return sorted(number for first, count in batches for number in range(first, first + count))
 
 
+class Net:
+    """A model that keeps its input between two steps, as OpenCV's does. It counts its calls under way."""
+
+    def __init__(self):
+        self.under_way, self.most_at_once = [], 0
+
+    def __call__(self, batch, pause=lambda: time.sleep(0.002)):
+        self.under_way.append(None)
+        self.most_at_once = max(self.most_at_once, len(self.under_way))
+        self.input = batch
+        pause()
+        numbers = np.array(clips.numbers_of(self.input))
+        self.under_way.pop()
+        return numbers
+
+
+NET = Net()  # one that all tasks of a process share
+
+
 class Chain:
     """A state that depends on every frame so far, and on their order."""
 

@@ -29,5 +29,6 @@ jobs:
       - uses: astral-sh/setup-uv@v6
       - shell: bash
         run: |
-          uv python install 3.11 3.13
+          uv python install 3.11 3.13 3.14
+          export NEWEST_PYTHON=$(uv python find 3.14)
           OLD_PYTHON=$(uv python find 3.11) NEW_PYTHON=$(uv python find 3.13) .ci/run ${{ matrix.stages }}

@@ -52,16 +52,15 @@ def test_frames_and_batches_become_tensors_without_a_copy_or_a_warning(clip, tru
     assert_array_equal(np.column_stack([result["spots_frame"], result["spots"]]), np.argwhere(truth > 250))
 
 
-def test_a_tensor_that_needs_detaching_is_explained(clip):
-    with pytest.raises(TypeError, match=r"frames 0-3 .*detach"):
-        va.map_frames(
-            lambda batch: torch.ones(len(batch), requires_grad=True), clip, frames=slice(4), progress=False
-        )
+@pytest.mark.parametrize("form", [lambda tensor: tensor, list, lambda tensor: list(tensor[:, None])])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_tensor_that_requires_grad_or_is_bfloat16_is_stored(clip, form, dtype):
+    def func(batch):
+        return form(torch.full((len(batch),), 1.5, dtype=dtype, requires_grad=True) * 2)
 
-
-def test_bfloat16_is_explained(clip):
-    with pytest.raises(TypeError, match=r"bfloat16.*\.float\(\)"):
-        va.map_frames(lambda batch: torch.ones(len(batch), dtype=torch.bfloat16), clip, progress=False)
+    assert_array_equal(
+        va.map_frames(func, clip, progress=False)["result"], np.full(120, 3, "f4"), strict=True
+    )
 
 
 class Shuffled(IterableDataset):
@@ -162,5 +161,46 @@ def test_a_models_weights_are_part_of_its_job(clip, tmp_path, prepare):
         return va.map_frames(func, clip, tmp_path / "out", frames=[0, 1], resume=True, progress=False)
 
     assert run(0).identical(run(0))
-    with pytest.raises(ValueError, match="has changed"):
+    with pytest.raises(ValueError, match="func no longer gives the saved rows"):
         run(1)
+
+
+def test_no_grad_and_autocast_around_the_call_reach_func(clip, truth, tmp_path):
+    def load():
+        torch.manual_seed(0)
+        return torch.nn.Linear(3, 2)
+
+    def func(batch, model):
+        output = model(torch.from_numpy(batch[:, -1, 0]).float())
+        assert not output.requires_grad and output.dtype == torch.bfloat16
+        return output
+
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        expected = func(truth, load()).float()
+        for call in (va.map_frames, va.map_videos):
+            for _ in range(2):
+                result = call(func, clip, tmp_path / call.__name__, setup=load, resume=True, progress=False)
+                assert_array_equal(result["result"], expected.numpy(), strict=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_other_rounding_resumes_and_further_training_does_not(clip, tmp_path, dtype):
+    """Another layout in memory makes torch sum in another order, as another GPU would."""
+    torch.manual_seed(0)
+    layers = [torch.nn.Conv2d(3, 32, 3), torch.nn.ReLU(), torch.nn.Conv2d(32, 32, 3), torch.nn.ReLU()]
+    model = torch.nn.Sequential(*layers, torch.nn.Flatten(), torch.nn.Linear(32 * 44 * 60, 100)).to(dtype)
+
+    def func(batch):
+        logits = model(torch.from_numpy(batch).permute(0, 3, 1, 2).contiguous().to(dtype) / 255)
+        return {"logits": logits, "label": logits.argmax(1)}
+
+    def run():
+        return va.map_frames(func, clip, tmp_path / "out", frames=slice(24), resume=True, progress=False)
+
+    first = run().load()
+    model.to(memory_format=torch.channels_last)
+    assert run().identical(first)
+    with torch.no_grad():
+        model[0].weight += 0.03 * torch.randn_like(model[0].weight)
+    with pytest.raises(ValueError, match="no longer gives the saved rows"):
+        run()

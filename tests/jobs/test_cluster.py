@@ -17,6 +17,7 @@ import clips
 import cloudpickle
 import dask
 import dask.array as da
+import distributed
 import fsspec
 import hooks
 import icechunk
@@ -490,3 +491,61 @@ def test_sessions_clips_and_warmup(client, url, clip):
 
     ds = va.map_frames(previous, url, carry=lambda: [0], warmup=1, **QUIET)
     assert ds["result"].values.tolist() == [0, *range(119)]
+
+
+@pytest.mark.parametrize("concurrency", [None, 2])
+def test_concurrency_holds_in_each_worker(client, tmp_path, concurrency):
+    def func(batch, net):
+        net(batch, lambda: time.sleep(0.02))
+        return [net.most_at_once] * len(batch)
+
+    video = va.VideoArray(clips.write(tmp_path / "a.mp4", 240))
+    most = va.map_frames(func, video, setup=probes.Net, concurrency=concurrency, **QUIET)["result"].max()
+    assert most == 1 if concurrency is None else most <= 2
+    lazy = va.apply(lambda batch: probes.NET(batch), video.to_dask(12), batch_size=3)
+    assert_array_equal(lazy.compute(), range(240))
+    assert max(client.run(lambda: probes.NET.most_at_once).values()) == 1
+
+
+def test_a_resume_is_checked_on_a_worker(client, url, tmp_path):
+    def setup():
+        return distributed.get_worker() and np.load(tmp_path / "weights.npy")
+
+    def run(gain):
+        np.save(tmp_path / "weights.npy", gain)
+        return va.map_frames(
+            lambda b, w: b[:, -1, 0] * w, url, tmp_path / "out", setup=setup, resume=True, **QUIET
+        )
+
+    xr.testing.assert_identical(run(1.0), run(1.0))
+    with pytest.raises(ValueError, match="no longer gives the saved rows"):
+        run(2.0)
+    assert not any(client.run(clients_of_calls).values())
+
+
+def test_trackers_that_share_a_workers_counter_keep_their_identities(client, url, tmp_path):
+    class Track:
+        count = 0
+
+    def follow(batch, *, carry, frames, source):
+        if source[0] == "c" and frames[0] == 60 and not (tmp_path / "stopped").exists():
+            (tmp_path / "stopped").touch()
+            raise ZeroDivisionError
+        for frame in frames:
+            Track.count += frame % 20 == 0
+            carry.append(Track.count if frame % 20 == 0 else carry[-1])
+        return carry[-len(batch) :]
+
+    def run():
+        return va.map_videos(
+            follow, dict.fromkeys("abcdef", url), tmp_path / "out", carry=list, resume=True, **QUIET
+        )
+
+    client.register_plugin(SaveEveryBatch(), name="saving")
+    try:
+        with pytest.raises(ZeroDivisionError):
+            run()
+        ids = run()["result"].values.reshape(6, 120)
+    finally:
+        client.unregister_worker_plugin("saving")
+    assert_array_equal(ids - ids[:, :1], np.tile(np.arange(120) // 20, (6, 1)))

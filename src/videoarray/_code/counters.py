@@ -36,7 +36,7 @@ MOST_OBJECTS = 10_000  # of a carry, that are searched for a library's classes
 
 
 def counters_near(values: Iterable[Any]) -> set[str]:
-    """The counters in the modules that define these values, and in those of which such a module takes a name."""
+    """The counters in the modules that define these values, and in the modules that those import from."""
     modules = {module for value in values for module in _modules_defining(value)}
     return {name for module in modules for near in _with_neighbours(module) for name in _counters_in(near)}
 

@@ -38,8 +38,10 @@ def file_of(value: Any) -> str | None:
     if isinstance(value, FunctionType):
         return None if package_of(value) == "__main__" else value.__code__.co_filename
     if not isinstance(value, ModuleType):
-        module = sys.modules.get((value if isinstance(value, type) else type(value)).__module__)
-        return None if module is None else file_of(module)
+        kind = value if isinstance(value, type) else type(value)
+        module = sys.modules.get(str(kind.__module__))
+        is_compiled = not isinstance(vars(kind).get("__module__"), str)
+        return (module and file_of(module)) or ("built-in" if is_compiled else None)
     if value.__name__ == "__main__":
         return None
     members = vars(value)
@@ -110,7 +112,7 @@ def calling_file() -> Path:
 
 
 def is_in_checkout(path: str, caller: Path) -> bool:
-    """For a file that is not installed: True if it is of a large package, or of a project not the caller's."""
+    """For a file that is not installed: True if it is of a large package, or not of the caller's project."""
     if not os.path.exists(path) or (file := Path(path).resolve()) == caller:
         return False
     project = project_of(file)

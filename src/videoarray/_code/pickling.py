@@ -1,4 +1,4 @@
-"""Pickles in which some values are only names, and stand for what the loading process has under those names."""
+"""Pickles in which some values are only names, for what the loading process has under those names."""
 
 import io
 import itertools

@@ -128,7 +128,8 @@ class Reach:
 
     def _function(self, name: str, function: FunctionType) -> None:
         if not is_users(function):  # it may be a decorator's wrapper
-            self._follow((name, item) for item in closure_of(function).values() if callable(item))
+            wrapped = filter(callable, closure_of(function).values())
+            self._follow((name, item) for item in wrapped if _may_lead_elsewhere(item, function))
             return
         code, scope, module = function.__code__, function.__globals__, function.__globals__.get("__name__")
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
@@ -208,6 +209,11 @@ class Reach:
             elif name in self._assigned and is_definition(value := variable.get()):
                 for key in sorted(self._assigned_attributes - vars(value).keys()):  # the job may create it
                     self._assigned.add(self._variable(f"{value.__name__}.{key}", value, key))
+
+
+def _may_lead_elsewhere(item: Any, wrapper: FunctionType) -> bool:
+    """False for a decorator's own objects. A function among them may be a further wrapper."""
+    return isinstance(item, FunctionType) or libraries.package_of(item) != libraries.package_of(wrapper)
 
 
 def is_users(value: Any) -> bool:

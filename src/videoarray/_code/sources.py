@@ -2,10 +2,10 @@
 
 import contextlib
 import importlib.util
-import os
 from collections import deque
+from functools import lru_cache
 from importlib.machinery import ModuleSpec, PathFinder
-from typing import Any
+from pathlib import Path
 
 from videoarray._code.bytecode import Import, code_hash, references
 from videoarray._code.libraries import is_installed_file
@@ -29,18 +29,21 @@ class Sources:
             if name in self._seen or not (spec := _find(name)):
                 continue
             self._seen.add(name)
-            loader: Any = spec.loader
             with contextlib.suppress(ImportError, OSError, SyntaxError):  # the user's own import will say so
-                self._bytes += os.path.getsize(str(spec.origin))
-                code = loader.get_code(spec.name)
-                hashes[name] = code_hash(code)
+                source = Path(str(spec.origin)).read_bytes()
+                hashes[name], imports = _hash_and_imports(source)
+                self._bytes += len(source)
                 parent = name if spec.submodule_search_locations else name.rpartition(".")[0]
-                for reference in references(code):
-                    if isinstance(reference, Import):
-                        waiting += _names(reference, parent)
+                waiting += [module for statement in imports for module in _names(statement, parent)]
             if self._bytes > MOST_SOURCE_BYTES:
                 break
         return hashes
+
+
+@lru_cache(maxsize=256)
+def _hash_and_imports(source: bytes) -> tuple[str, list[Import]]:
+    code = compile(source, "<module>", "exec", dont_inherit=True)
+    return code_hash(code), [reference for reference in references(code) if isinstance(reference, Import)]
 
 
 def _names(imported: Import, package: str | None) -> list[str]:
@@ -62,4 +65,5 @@ def _find(name: str) -> ModuleSpec | None:
     for part in parts:
         folders = spec.submodule_search_locations if spec else None
         spec = PathFinder.find_spec(part, list(folders)) if folders else None
-    return spec if spec and spec.origin and not is_installed_file(spec.origin) else None
+    is_source = spec and spec.origin and spec.origin.endswith(".py") and not is_installed_file(spec.origin)
+    return spec if is_source else None

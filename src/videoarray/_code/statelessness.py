@@ -1,7 +1,6 @@
 """Whether calls of the user's function can run side by side, since it is known to keep no state."""
 
 import dataclasses
-import inspect
 import os
 import sys
 from functools import partial
@@ -12,7 +11,7 @@ import numpy as np
 
 from videoarray._code import values
 from videoarray._code.libraries import package_of
-from videoarray._code.reach import Reach, is_definition, is_users
+from videoarray._code.reach import Reach, is_users
 
 STATELESS_PACKAGES = {
     *sys.stdlib_module_names,
@@ -26,7 +25,17 @@ STATELESS_PACKAGES = {
 }
 # With these, code can reach what the walk has not seen.
 INDIRECTIONS = (eval, exec, globals, setattr, __import__)
-NUMPY_HELPERS = ("numpy.lib._index_tricks_impl", "numpy.ma.core")  # of `np.r_`, `np.ma.sum` and the like
+# Their objects put no state into rows: loggers, annotations, `pd.NA`, `np.r_`, `np.ma.sum` and the like.
+HARMLESS_MODULES = {
+    "logging",
+    "typing",
+    "dataclasses",
+    "pandas.api.typing",
+    "pandas._libs.missing",
+    "numpy.lib._index_tricks_impl",
+    "numpy.ma.core",
+    "uarray",  # the functions of `scipy.fft`
+}
 # They only lead to other values, each of which is judged by itself.
 HOLDERS = (MethodType, partial, staticmethod, classmethod, property, bytearray)
 CONTAINERS = (*values.SEQUENCES, *values.SETS, *values.MAPPINGS)
@@ -51,22 +60,25 @@ def keeps_no_state(value: Any) -> bool:
         return not is_indirect and (package_of(value) in STATELESS_PACKAGES or not package_of(value))
     if isinstance(value, type | FunctionType | ModuleType):
         return package_of(value) in STATELESS_PACKAGES
-    if isinstance(value, (*values.IMMUTABLE, *HOLDERS, *CONTAINERS)) or value is os.environ:
+    if (
+        isinstance(value, (*values.IMMUTABLE, *HOLDERS, *CONTAINERS))
+        or value is os.environ
+        or value is NotImplemented
+    ):
         return True
     if values.is_array(value):
-        return not values.is_tensor(value)
+        return package_of(value) in values.ARRAY_PACKAGES
     if is_users(value):
         return dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen  # type: ignore[union-attr]
-    return _is_library_function(value) or package_of(value) in ("logging", "typing")
+    return _is_library_function(value) or type(value).__module__ in HARMLESS_MODULES
 
 
 def _is_library_function(value: Any) -> bool:
     """True for the other callables that stand for functions in NumPy and SciPy, such as ufuncs."""
     if isinstance(value, np.ufunc):
         return "vectorized" not in value.__name__  # `np.frompyfunc` hides its function
-    if hasattr(value, "cache_info"):  # the user's may load a model on first use
-        return not is_definition(inspect.unwrap(value))
     is_cython = type(value).__name__ in ("cython_function_or_method", "fused_cython_function")
-    package = str(value.__module__).partition(".")[0] if is_cython else package_of(value)
-    is_function = is_cython or "__wrapped__" in getattr(value, "__dict__", ())
-    return (is_function and package in STATELESS_PACKAGES) or type(value).__module__ in NUMPY_HELPERS
+    if not (is_cython or "__wrapped__" in getattr(value, "__dict__", ())):
+        return False
+    # A cache or another wrapper around the user's own function has that function's module.
+    return str(value.__module__).partition(".")[0] in STATELESS_PACKAGES

@@ -4,11 +4,9 @@ import datetime
 import decimal
 import enum
 import fractions
-import io
 import logging
 import re
 import sys
-import threading
 from collections import deque
 from pathlib import PurePath
 from types import MappingProxyType
@@ -16,24 +14,40 @@ from typing import Any
 
 import numpy as np
 
-from videoarray._code.libraries import package_of
+from videoarray._code.libraries import is_installed, package_of
 
 SCALARS = {type(None), type(...), bool, int, float, complex, str, bytes, range, slice}
 IMMUTABLE = (
     *(int, float, str, bytes, np.generic, np.dtype, enum.Enum, PurePath, re.Pattern),
     *(datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, fractions.Fraction),
 )
+# Several threads may read the arrays and tables of these at once.
+ARRAY_PACKAGES = {
+    "numpy",
+    "scipy",
+    "pandas",
+    "xarray",
+    "dask",
+    "zarr",
+    "h5py",
+    "pyarrow",
+    "polars",
+    "videoarray",
+}
 SEQUENCES = (list, tuple, deque)
 MAPPINGS = (dict, MappingProxyType)
 SETS = (set, frozenset)
 
 
 def is_array(value: Any) -> bool:
-    """True for an array or a table of any library, in memory or not. It reads none."""
-    kind = type(value)
-    if package_of(value) == "xarray":
+    """True for a library's array or table, in memory or not. It reads none."""
+    kind, package = type(value), package_of(value)
+    if package == "xarray":
         return hasattr(kind, "variable") or hasattr(kind, "variables")
-    return hasattr(kind, "shape") and (hasattr(kind, "__getitem__") or hasattr(kind, "toarray"))
+    if isinstance(value, np.ndarray):
+        return True
+    has_values = hasattr(kind, "shape") and (hasattr(kind, "__getitem__") or hasattr(kind, "toarray"))
+    return has_values and (package in ARRAY_PACKAGES or is_installed(value))
 
 
 def is_lazy_array(value: Any) -> bool:
@@ -63,10 +77,10 @@ def is_tensor(value: Any) -> bool:
 
 
 def is_resource(value: Any) -> bool:
-    """True for a logger, a lock, a file, the environment or a progress bar, which put nothing into rows."""
-    return isinstance(value, logging.Logger | io.IOBase | threading.Thread) or package_of(value) in (
-        "_thread",
-        "threading",
-        "os",
-        "tqdm",
+    """True for a logger, a lock, the environment, or what can be closed, as a file or a progress bar can."""
+    can_be_closed = hasattr(type(value), "__enter__") and hasattr(type(value), "close")
+    return (
+        can_be_closed
+        or isinstance(value, logging.Logger)
+        or package_of(value) in ("_thread", "threading", "os")
     )

@@ -70,7 +70,7 @@ class Variables:
         self._add_counters(counters_near(classes_in(carry)))
 
     def current(self) -> Snapshot:
-        """The values of those that change. A model that was loaded on first use is left to be loaded again."""
+        """The values of those that change. A model that is loaded on first use will be loaded again."""
         snapshot = {name: self._variables[name].get() for name in sorted(self._changed)}
         return {
             name: value for name, value in snapshot.items() if value is not UNSET and not _is_model(value)

@@ -118,9 +118,10 @@ def _call(node: Window, batch: NDArray[Any], rows: Ints, padded: Ints) -> NDArra
 
 
 def _call_stateless(node: Window, batch: NDArray[Any], rows: Ints, padded: Ints) -> NDArray[Any]:
-    """The same, for a function that writes to no memory but its own. It may return an array that it refers to.
+    """The output of a function that keeps no state, which its next call leaves alone.
 
-    So whoever wants to change the output copies it. A view is copied now, or it would keep a larger array alive.
+    It may be an array that the function refers to, so whoever wants to change it makes a copy. A part of a
+    larger array is copied now, or it would keep all of that in memory.
     """
     output = _output(node, batch, rows, padded)
     if _is_the_batch(output, batch):

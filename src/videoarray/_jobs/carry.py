@@ -133,9 +133,8 @@ class Carry:
             return None
         try:
             if variables.unpicklable:
-                raise ValueError(
-                    f"{variables.unpicklable[0]} may be part of its state. If that is a model, make it in setup"
-                )
+                name = variables.unpicklable[0]
+                raise ValueError(f"{name} may be part of its state. If that is a model, make it in setup")
             return State(stop, _dumps(value, snapshot, signer, variables))
         except Exception as error:
             self._can_be_pickled = False

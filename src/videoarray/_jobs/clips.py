@@ -41,8 +41,9 @@ class Clips:
     seed : int
         Another seed gives other random starts.
     **options
-        Those of `VideoArray`, such as ``height=224, width=224, fit="crop"``. With no ``format``, all videos
-        are read in that of the first readable one. One that would lose colour or depth by that is a ValueError.
+        Those of `VideoArray`, such as ``height=224, width=224, fit="crop"``. With no ``format``, all
+        videos are read in that of the first readable one. One that would lose colour or depth by that is a
+        ValueError.
 
     Attributes
     ----------

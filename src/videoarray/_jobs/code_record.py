@@ -46,7 +46,7 @@ class CodeRecord(NamedTuple):
 
 
 class CurrentCode:
-    """The code of this call: func, setup and carry, and the functions in the videos, which are given by name."""
+    """The code of this call: func, setup and carry, and the functions in each named video."""
 
     def __init__(
         self, code: Sequence[object], expressions: Mapping[str, Expression], batching: Batching
@@ -97,6 +97,11 @@ class CurrentCode:
     def remember_as_left(self, store: ResultStore, recorded: Hashes) -> None:
         """Note that this is what a call in this process has made of the `recorded` code."""
         _left_by_func[digest_of(store.claim, recorded)] = self.record.hashes
+
+
+def has_run_here(store: ResultStore, recorded: Hashes) -> bool:
+    """True if a call in this process has run that code on the store."""
+    return digest_of(store.claim, recorded) in _left_by_func
 
 
 def with_other_videos(before: Hashes, now: Hashes) -> tuple[Hashes, Hashes]:

@@ -43,28 +43,31 @@ def differences(
 
 
 def is_empty(values: NDArray[Any]) -> NDArray[np.bool_]:
-    """For each value, True if it is zero, NaN or an empty text, which most functions give for nothing found."""
+    """For each value, True if it is zero, NaN or an empty text, as when nothing was found."""
     if values.dtype.kind in "biufc":
         return np.asarray((values == 0) | (values != values))
     return np.array([not len(item) for item in values.flat], bool).reshape(values.shape)
 
 
 def _first_difference(old: Rows, new: Rows, allows_tips: bool) -> int | None:
-    rows, before, after, recounted = [], [], [], []
+    rows, before, after = [], [], []
+    recounted: dict[int, int] = {}  # by row, how many items have come or gone
+    items = 0
     for row, (first, second) in enumerate(zip(old.arrays, new.arrays, strict=True)):
         if first is None or second is None:
             continue
         first, second = (first, second) if old.is_ragged else (first[None], second[None])
+        items += len(first)
         if len(first) != len(second):
-            recounted.append(row)
+            recounted[row] = abs(len(first) - len(second))
         elif len(first):
             if first.shape != second.shape or _dtype_of(first) != _dtype_of(second):
                 return row
             rows += [row] * len(first)
             before.append(first)
             after.append(second)
-    if len(recounted) > allows_tips * len(set(rows)) // VALUES_A_TIP:
-        return recounted[0]
+    if sum(recounted.values()) > allows_tips * items // VALUES_A_TIP:
+        return min(recounted)
     if not rows:
         return None
     item = _first_moved_item(np.concatenate(before), np.concatenate(after), allows_tips)

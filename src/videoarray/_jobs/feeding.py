@@ -109,7 +109,7 @@ def batches_ahead(
 
 
 def _needs_callers_thread(node: Expression) -> bool:
-    """True for a function in `apply` that may keep a state, and for a lazy operand, which a cluster computes."""
+    """True for a function in `apply` that may keep a state, and for an operand that dask must compute."""
     return is_lazy(node) or (isinstance(node, Window) and node.gate.is_exclusive)
 
 
@@ -157,7 +157,7 @@ def _runs(shared: Shared, stretch: Stretch, batching: Batching, spans: list[_Spa
 
 
 def _cut_at_keyframes(expression: Expression, batching: Batching, spans: list[_Span]) -> list[list[_Span]]:
-    """The spans of each run. A batch may then have rows of two runs, unless its rows need their neighbours."""
+    """The spans of each run. A batch may have rows of two runs, unless its rows need their neighbours."""
     rows = np.concatenate([span.rows for span in spans])
     has_window = any(isinstance(node, Window) for node in walk(expression))
     if any(batching.overlap) or batching.clip or has_window or (np.diff(rows) <= 0).any():

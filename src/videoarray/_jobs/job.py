@@ -1,4 +1,4 @@
-"""The one engine behind `map_frames` and `map_videos`: open the store, check it, run what is missing, and join it."""
+"""The one engine of `map_frames` and `map_videos`: open the store, check it, run the rest, and join it."""
 
 import contextlib
 import errno
@@ -190,7 +190,7 @@ class Job:
             if samples := resume.store.read_whole(samples_of):
                 has_window = any(isinstance(node, Window) for node in walk(*self.expressions.values()))
                 has_same_batches = resume.knows_batch_size and not shared.opening and not has_window
-                check = Check(samples, has_same_batches, resume.has_other_batch_size)
+                check = Check(samples, has_same_batches, resume.has_other_batch_size, resume.has_run_here)
                 shared = replace(shared, concurrency=1, signer=self.signer, client_id=runner.client_id)
                 if difference := runner.call(run_check, shared, check):
                     raise resume.refusal(self.func, difference)

@@ -10,6 +10,7 @@ from videoarray._expressions.batching import Batching, keywords_of
 from videoarray._expressions.nodes import Expression, Read, Take, labels, resolved, walk
 from videoarray._frame_source import expression_of
 from videoarray._jobs import assembly, plan, terms
+from videoarray._jobs.earlier_labels import labelled_as_in
 from videoarray._jobs.shared import Shared
 from videoarray._model.errors import DecodeError
 from videoarray._model.identity import Identity, digest_of
@@ -131,7 +132,10 @@ def map_frames(
 
     (job := Job(func, setup, carry, resume, overwrite, concurrency)).check_arguments(store, version)
     how = job.batching(batch_size, overlap, clip, warmup, pad)
-    expression, rows, order = _chosen(resolved(expression_of(video)), frames, how)
+    expression = resolved(expression_of(video))
+    if resume and store is not None:
+        expression = labelled_as_in(store, expression)
+    expression, rows, order = _chosen(expression, frames, how)
     opened, how = expression.origin.video, how.fitted(len(expression), expression.row_bytes)
     own = labels(expression, rows)
     first_date = (

@@ -78,8 +78,9 @@ def map_videos(
     resume : bool or "force"
         Do only the videos that are new, changed, unfinished or were unreadable. The store keeps the others.
     **options
-        Those of `VideoArray`, such as ``height=224, width=224, fit="crop"``. With no ``format``, all videos
-        are read in that of the first readable one. One that would lose colour or depth by that gets an ``error``.
+        Those of `VideoArray`, such as ``height=224, width=224, fit="crop"``. With no ``format``, all
+        videos are read in that of the first readable one. One that would lose colour or depth by that gets
+        an ``error``.
 
     Returns
     -------

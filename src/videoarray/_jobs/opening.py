@@ -72,7 +72,7 @@ def opened(
 def in_order(
     tasks: Sequence[Task], opening: Opening | None, how: Batching, outcomes: list[Entry], threads: int
 ) -> Iterator[Stretch | None]:
-    """The stretches of some tasks and of all that those give, in their videos' order. None ends each task's."""
+    """The stretches of some tasks and of all that those give, in their videos' order. None ends a task."""
     videos = [video for task in tasks for video in task.videos]
     coming = _each_opened(videos, opening, how, threads) if opening else iter(())
 

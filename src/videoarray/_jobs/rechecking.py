@@ -33,6 +33,7 @@ class Check(NamedTuple):
     samples: Sequence[Sample]
     has_same_batches: bool  # each sample was a batch then too
     has_other_batch_size: bool  # the user has changed it since
+    has_run_here: bool  # the client's process has run this job before
 
 
 class Difference(NamedTuple):
@@ -100,6 +101,8 @@ def _differences(shared: Shared, model: Model, check: Check) -> dict[str, int]:
         if caller.carry and check.samples[0].is_replayed:
             model.keep(check.samples[0].stretch.entry, caller.carry)
         return {}
+    if check.samples[0].is_replayed and check.has_run_here and model.variables.unpicklable:
+        return changed  # what the last call left in that variable stays, and would spoil the replay
     excused = differences(first, _computed(shared, model, as_saved), allows_tips=False)
     has_counter = shared.signer and (model.variables.find_changes() or model.variables.current())
     if excused and not has_counter:  # the function has noise of its own
@@ -143,7 +146,7 @@ def _by_row(output: Output) -> dict[str, Rows]:
 
 
 def _joined(batches: Sequence[dict[str, Rows]]) -> dict[str, Rows]:
-    """The rows of several batches. One that had no detections lacks their keys, and gets no items for those."""
+    """The rows of several batches. One that had no detections lacks their keys, and gets no items."""
     is_ragged = {name: rows.is_ragged for batch in batches for name, rows in batch.items()}
     arrays: dict[str, list[Any]] = {name: [] for name in is_ragged}
     for batch in batches:

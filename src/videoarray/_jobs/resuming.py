@@ -57,8 +57,12 @@ class Resume:
     def has_other_batch_size(self) -> bool:
         return self._code.has_other_batch_size(self._recorded)
 
+    @property
+    def has_run_here(self) -> bool:
+        return code_record.has_run_here(self.store, self.hashes)
+
     def takes_up_store(self) -> bool:
-        """Raise unless the terms and the code are this job's. False if other code was tried, and saved no row."""
+        """Raise unless the terms and the code are this job's. False if other code saved no row there."""
         self.changes = self.store.code_changes()
         started, recorded = code_record.recorded(self.store, self.changes)
         more_terms = self._check(self.store, started)
@@ -68,8 +72,8 @@ class Resume:
                 return False
             more = f" and {len(changed) - MOST_NAMED} more" if len(changed) > MOST_NAMED else ""
             raise ValueError(
-                f"cannot resume {self.store.place}: the code, or a value that it refers to, has changed since "
-                f"its rows were saved: {', '.join(changed[:MOST_NAMED])}{more}. {REMEDY}"
+                f"cannot resume {self.store.place}: the code, or a value that it refers to, has changed "
+                f"since its rows were saved: {', '.join(changed[:MOST_NAMED])}{more}. {REMEDY}"
             )
         record = self._record_after(recorded, changed)
         self._recorded, self.hashes = recorded, record.hashes
@@ -120,8 +124,8 @@ class Resume:
         causes = "batch_size" if self.has_other_batch_size else "weights, a file or a library's object"
         return ValueError(
             printable(
-                f"cannot resume {self.store.place}: {funcname(func)} no longer gives the saved rows. Its output "
-                f"{difference.output!r} differs at frame {difference.frame}{of_video}, so something that it "
-                f"depends on has changed, such as {causes}. {REMEDY}"
+                f"cannot resume {self.store.place}: {funcname(func)} no longer gives the saved rows. Its "
+                f"output {difference.output!r} differs at frame {difference.frame}{of_video}, so something "
+                f"that it depends on has changed, such as {causes}. {REMEDY}"
             )
         )

@@ -1,5 +1,6 @@
 """Choose the saved batches that a resume computes again: a few that are cheap to read, and not empty."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice, pairwise
 from typing import NamedTuple
@@ -23,7 +24,7 @@ from videoarray._model.pieces import Entry
 from videoarray._planning.selecting import Frames, as_array
 
 MOST_BATCHES = 3
-MOST_SEARCHED_VIDEOS = 32
+VIDEOS_A_SEARCH, MOST_SEARCHES = 32, 4  # another search follows if none of those videos is as it was
 
 
 class Candidate(NamedTuple):
@@ -73,7 +74,7 @@ def _first_batches(candidate: Candidate, batching: Batching) -> list[Sample]:
 
 
 def _best_batches(candidate: Candidate, batching: Batching, count: int) -> list[range]:
-    """Those with the most in their rows, and among them those nearest to a keyframe, spread over the video."""
+    """Those with the most in their rows, and of those the nearest to keyframes, spread over the video."""
     batches = list(_batches(candidate, batching))
     if batching.carries:  # only at the start of a task had the carry seen just the rows of its warmup
         batches = [rows for rows in batches if rows.start in candidate.edges]
@@ -125,34 +126,35 @@ def candidates_among(
     entries.sort(
         key=lambda entry: (not saved.may_have_items(entry), entry["id"] not in by_id, entry["stamp"][0])
     )
+    videos = ((entry, by_id.get(entry["id"]) or _former(entry, listed)) for entry in entries)
+    existing = ((entry, video) for entry, video in videos if video)
     found: list[Candidate] = []
-    while entries and not found:
-        searched, entries = entries[:MOST_SEARCHED_VIDEOS], entries[MOST_SEARCHED_VIDEOS:]
-        videos = {entry["id"]: by_id.get(entry["id"]) or _former(entry, listed) for entry in searched}
-        for entry, rows in _fullest_first((entry for entry in searched if videos[entry["id"]]), saved):
-            video = videos[entry["id"]]
-            if video and (
-                opened := opening.reopened(video, entry, catalogue.checksums(entry), how, batching.clip)
-            ):
+    for _ in range(MOST_SEARCHES):
+        for entry, video, rows in _fullest_first(islice(existing, VIDEOS_A_SEARCH), saved):
+            if opened := opening.reopened(video, entry, catalogue.checksums(entry), how, batching.clip):
                 edges = np.array([0, entry["rows"]])
                 found.append(Candidate(*opened, edges, rows, forced.get(entry["id"], ())))
             if len(found) == MOST_BATCHES:
                 break
+        if found:
+            break
     return found
 
 
-def _fullest_first(entries: Iterable[Entry], saved: SavedVideos) -> Iterator[tuple[Entry, SavedVideo]]:
+def _fullest_first(
+    videos: Iterable[tuple[Entry, Listed]], saved: SavedVideos
+) -> Iterator[tuple[Entry, Listed, SavedVideo]]:
     """A video that has something in every output is given at once, so that the others need not be read."""
     others = []
-    for entry in entries:
+    for entry, video in videos:
         rows = saved.video(entry)
         best = rows.scores.max(axis=1, initial=0)
         if (best == BEST_SCORE).all():
-            yield entry, rows
+            yield entry, video, rows
         else:
-            others.append((int(best.sum()), entry, rows))
-    for _, entry, rows in sorted(others, key=lambda other: -other[0]):
-        yield entry, rows
+            others.append((int(best.sum()), entry, video, rows))
+    for _, entry, video, rows in sorted(others, key=lambda other: -other[0]):
+        yield entry, video, rows
 
 
 def _former(entry: Entry, listed: Sequence[Listed]) -> Listed | None:
@@ -163,8 +165,8 @@ def _former(entry: Entry, listed: Sequence[Listed]) -> Listed | None:
     name = entry["name"]
     if entry["key"] != name or entry["stamp"][0] < 0:  # it is not known by the path of one file
         return None
-    if "://" not in name:
-        return Listed(name, name, [Place.parse(name, {})], is_file=True)
+    if "://" not in name and not name.startswith(("\\\\", "//")):  # nor is it on a server of Windows's
+        return Listed(name, name, [Place(name, True)], is_file=True) if os.path.isfile(name) else None
     folder, _, basename = name.rpartition("/")
     beside = (
         video.places[0] for video in listed if video.is_file and video.name.rpartition("/")[0] == folder

@@ -22,7 +22,7 @@ BEST_SCORE = 2  # of one output: see `SavedVideo.scores`
 
 
 class SavedVideo:
-    """The saved outputs of one video. Its row ``i`` lies at ``positions[i]`` of the `dataset`, or if -1 nowhere."""
+    """The saved outputs of one video. `positions` has each row's place in the `dataset`, or -1."""
 
     def __init__(self, dataset: xarray.Dataset, outputs: Sequence[str], positions: Ints) -> None:
         self._dataset, self._positions = dataset, positions
@@ -32,7 +32,7 @@ class SavedVideo:
 
     @cached_property
     def is_comparable(self) -> NDArray[np.bool_]:
-        """For each row, True if it is saved and is of good frames. Concealed pixels vary from read to read."""
+        """For each row, True if it is saved and of good frames. Concealed pixels vary between reads."""
         is_good = np.append(self._dataset["status"].values == 0, False)
         return np.asarray(is_good[self._positions])
 
@@ -67,7 +67,7 @@ class SavedVideo:
         return self._dataset[f"{str(output.dims[0]).removesuffix('_row')}_frame"].values
 
     def _items(self, output: xarray.DataArray, frames: Ints) -> list[NDArray[Any] | None]:
-        """The items of each frame. An item names only its frame, so they are None if several rows have that."""
+        """The items of each frame. None if several rows have that frame, since an item names no row."""
         of_items = self._frames_of_items(output)
         places = np.flatnonzero(np.isin(of_items, frames))
         items = output[places].values

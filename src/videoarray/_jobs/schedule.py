@@ -64,7 +64,7 @@ class Runner(abc.ABC):
         may_grow: bool,
         least_threads: int,
     ) -> None:
-        """Run tasks side by side. `receive` gets each result in the calling thread, and gives more tasks."""
+        """Run tasks side by side. `receive` gets each result in the calling thread, and gives more."""
 
 
 @contextlib.contextmanager
@@ -141,10 +141,6 @@ class _Local(Runner):
         is_users = self._get not in (None, dask.threaded.get) or dask.config.get("pool", None)
         try:
             yield (self._get or dask.threaded.get) if is_users else partial(dask.threaded.get, pool=pool)
-        except BaseException:
-            state_of(self._id).stop()
-            state_of(self._id).wait_until_idle()
-            raise
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
@@ -218,7 +214,7 @@ class _OnCluster(Runner):
         _stop_abandoned_calls(self._client)
         self._code = cloudpickle.dumps(self._code)  # so that the scheduler need not import the model
         if len(self._code) > INLINE_CODE_BYTES:
-            # It then travels once to each worker. Unlike scattered data, it outlives the worker that holds it.
+            # It travels once to each worker. Unlike scattered data, it outlives the worker that holds it.
             self._code = self._client.submit(bytes, self._code, key=f"func-{self._id}")
         self.has_run = True
         self._client.subscribe_topic(self._id, lambda event: self.report(*event[1]))

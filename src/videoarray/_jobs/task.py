@@ -49,7 +49,8 @@ def run_task(shared: Shared, code: Code, task: Task) -> Result:
             for shares in batches:
                 if not saver.add(shares, is_trial=task.is_trial):
                     break
-                if is_one_stretch and (task.is_trial or saver.unsaved_state):
+                has_rows = shares[-1].offset >= 0
+                if is_one_stretch and has_rows and (task.is_trial or saver.unsaved_state):
                     saver.hand_back_rest(shares[-1])
                     break
                 shares.clear()  # so that the batch's memory can serve the next
@@ -100,7 +101,7 @@ def with_usable_states(shared: Shared, call: CallState, code: Code, task: Task) 
 
 
 def _batches_of(shared: Shared, task: Task, result: Result) -> Generator[list[Share], None, None]:
-    """A task decodes ahead if its thread may have to wait for `func`, or if no other task can use the cores."""
+    """A task decodes ahead if it may have to wait for its turn at `func`, or has cores to spare."""
     stretches: Iterable[Stretch | None] = task.stretches
     if shared.opening and task.videos:
         stretches = opening.opened(

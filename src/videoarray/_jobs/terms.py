@@ -103,6 +103,14 @@ def of_unread_expression(expression: Expression) -> str:
     return _by_value(expression, range(len(expression)), reads=False)
 
 
+def of_reading(video: Video) -> Node:
+    """The terms of `map_frames` that say how its video is read."""
+    return {
+        "set of options": {**video.options.pixels.terms, "stream": video.indexes[0].header.stream_position},
+        "set of timestamps": digest_of(video.times.astype("<f8").tobytes()),
+    }
+
+
 def of_frames(func: Callable[..., Any], expression: Expression, rows: Ints, needed: Frames) -> Node:
     """The terms of `map_frames` that say which rows are done. The `needed` ones include the neighbours."""
     video = expression.origin.video
@@ -111,8 +119,7 @@ def of_frames(func: Callable[..., Any], expression: Expression, rows: Ints, need
     is_told = any("source" in keywords_of(function) for function in functions)
     reads = (node for node in walk(expression) if isinstance(node, Read))
     return {
-        "set of options": {**video.options.pixels.terms, "stream": video.indexes[0].header.stream_position},
-        "set of timestamps": digest_of(video.times.astype("<f8").tobytes()),
+        **of_reading(video),
         SELECTION: digest_of(rows.astype("<i8").tobytes(), *made),
         **(
             {"path": digest_of(sorted({p.name for read in reads for p in read.video.places}))}

@@ -52,9 +52,9 @@ def _lanes(streams: Iterable[Iterator[Item] | Sized[Item]]) -> Iterator[_Lane[It
 class LookAhead(Generic[Item]):
     """As ``chain(*streams)``, where no item is None.
 
-    Up to `most_items` are made before their turn, where an item of a `Sized` stream counts as its size. Unless
-    `eager`, that room is taken only as the caller is found waiting, so a slow caller costs little memory, and
-    one that stops early little work.
+    Up to `most_items` are made before their turn, where an item of a `Sized` stream counts as its size.
+    Unless `eager`, that room is taken only as the caller is found waiting, so a slow caller costs little
+    memory, and one that stops early little work.
     """
 
     def __init__(
