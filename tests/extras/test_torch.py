@@ -143,6 +143,12 @@ def test_an_epoch_of_clips_resumes(dataset, workers):
     assert len(rest := items(batches)) == 16 and items(second) == rest
 
 
+def test_the_manuals_network(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    embeddings = manual.run(manual.ROOT / "docs" / "inference.md", "torch")["embeddings"]["result"]
+    assert embeddings.shape == (600, 8) and embeddings.dtype == "float32" and embeddings.std("time").all()
+
+
 def test_the_manuals_recipe(tmp_path, monkeypatch):
     monkeypatch.chdir(manual.make_files(tmp_path))
     assert manual.run(manual.ROOT / "docs" / "training.md", "torch")["seen"] == 2 * 600

@@ -199,6 +199,7 @@ def test_small_changes_of_every_kind_of_output_are_seen(clip, tmp_path, weights,
         run(1)
 
 
+@pytest.mark.filterwarnings("error")
 def test_a_function_with_noise_is_judged_by_its_code(clip, tmp_path, start):
     def noisy(batch):
         return numbers(batch) + np.random.default_rng().random(len(batch))
@@ -207,6 +208,17 @@ def test_a_function_with_noise_is_judged_by_its_code(clip, tmp_path, start):
     assert_array_equal(
         va.map_frames(noisy, clip, tmp_path / "out", **QUIET)["result"].astype(int), range(120)
     )
+
+
+def test_a_model_that_remembers_outside_a_carry_is_pointed_out(clip, tmp_path, monkeypatch):
+    def follow(batch, chain):
+        return [chain.update(number) for number in numbers(batch)]
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="stopped"):
+        hooks.fail_after_pieces(patch, 4, OSError("stopped"))
+        va.map_frames(follow, clip, tmp_path / "out", setup=probes.Chain, **QUIET)
+    with pytest.warns(RuntimeWarning, match="keep that state in carry"):
+        va.map_frames(follow, clip, tmp_path / "out", setup=probes.Chain, **QUIET)
 
 
 @pytest.mark.parametrize("is_dense", [False, True])

@@ -3,11 +3,9 @@
 import contextlib
 import errno
 import inspect
-import itertools
 import os
 import uuid
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -19,16 +17,16 @@ from videoarray._jobs import concurrency, plan, sampling, schedule, terms
 from videoarray._jobs.assembly import Catalogue
 from videoarray._jobs.carry import Signer, State, say_replay
 from videoarray._jobs.code_record import IN_VIDEO, CurrentCode
+from videoarray._jobs.dispatching import dispatch
 from videoarray._jobs.finishing import catalogue_of, next_join, spent_pieces
 from videoarray._jobs.model import reach_of
 from videoarray._jobs.plan import Done, Task
-from videoarray._jobs.rechecking import Check, run_check
+from videoarray._jobs.rechecking import Check, Sample, run_check
 from videoarray._jobs.resuming import CheckTerms, Resume
 from videoarray._jobs.sampling import Candidate
 from videoarray._jobs.saved_rows import SavedVideos
 from videoarray._jobs.schedule import Runner, shown_progress
 from videoarray._jobs.shared import Result, Shared
-from videoarray._jobs.task import run_in_order, run_task
 from videoarray._model.options import check_choice, is_store, whole_number
 from videoarray._model.pieces import Arrays, Column, Entry, Piece, Schema, schema_from_plain
 from videoarray._stores import joining, stored_dataset
@@ -62,6 +60,7 @@ class Job:
     outcomes: dict[str, Entry] = field(default_factory=dict)  # by key, what each video has turned out to be
     listings: list[str] = field(default_factory=list)  # this call's, and those that were there before it
     _place: Place | None = None
+    _ended: set[str] = field(default_factory=set)  # the keys of the videos that are finished or unreadable
     _resume: Resume | None = None  # if it takes up a store
     _hashes: dict[str, str] = field(default_factory=dict)  # of the code, as the store has them
     _to_overwrite: Callable[[], ResultStore] | None = None  # until `func` has succeeded once
@@ -182,7 +181,7 @@ class Job:
             return
         if (forced := resume.forced_rows) is not None:
 
-            def samples_of(store: ResultStore) -> list[Any]:
+            def samples_of(store: ResultStore) -> list[Sample]:
                 catalogue = self.catalogue if store is resume.store else catalogue_of(store)[0]
                 found = candidates(SavedVideos(store, catalogue), catalogue, forced)
                 return sampling.samples(found, shared.batching)
@@ -190,7 +189,13 @@ class Job:
             if samples := resume.store.read_whole(samples_of):
                 has_window = any(isinstance(node, Window) for node in walk(*self.expressions.values()))
                 has_same_batches = resume.knows_batch_size and not shared.opening and not has_window
-                check = Check(samples, has_same_batches, resume.has_other_batch_size, resume.has_run_here)
+                check = Check(
+                    samples,
+                    has_same_batches,
+                    resume.has_other_batch_size,
+                    resume.has_run_here,
+                    bool(resume.store.joins),
+                )
                 shared = replace(shared, concurrency=1, signer=self.signer, client_id=runner.client_id)
                 if difference := runner.call(run_check, shared, check):
                     raise resume.refusal(self.func, difference)
@@ -203,81 +208,45 @@ class Job:
         """Run the tasks, and those that they give. `total` counts videos if they open any, and else rows."""
         with self._full_disk_explained():
             self._list_videos()
-        ended = {key for key, e in self.outcomes.items() if e.get("error") or self.catalogue.is_finished(e)}
-        videos = (lambda: len(ended)) if shared.opening else None
+            if not tasks:
+                self._take_over()
+        self._note_ended(self.outcomes)
+        videos = (lambda: len(self._ended)) if shared.opening else None
         initial = 0 if videos else total - sum(len(s.rows) for task in tasks for s in task.stretches)
-
-        def receive(result: Result) -> list[Task]:
-            for entry in self._take_in(result):
-                if entry.get("error") or self.catalogue.is_finished(entry):
-                    ended.add(entry["key"])
-            runner.report(result.number, result.done)
-            return result.later
-
         with shown_progress(label, total, initial, progress, videos) as runner.report:
             if tasks:
-                self._run_tasks(runner, shared, tasks, receive)
-            else:
-                with self._full_disk_explained():
-                    self._take_over()
+                count, needs_trial = self._concurrency(shared.batching)
+                may_be_cut = shared.opening and not shared.batching.is_serial
+                task_count = max(len(tasks), plan.FIRST_TASKS if may_be_cut else 1)
+                shared = replace(
+                    shared,
+                    concurrency=count,
+                    task_count=task_count,
+                    signer=self.signer,
+                    client_id=runner.client_id,
+                )
+                dispatch(self, runner, shared, tasks, needs_trial=needs_trial)
 
-    def _run_tasks(
-        self, runner: Runner, shared: Shared, tasks: list[Task], receive: Callable[[Result], list[Task]]
-    ) -> None:
-        may_be_cut = shared.opening and not shared.batching.is_serial
-        is_one_loop = shared.batching.is_serial and len(self.outcomes) == 1
-        shared = replace(
-            shared,
-            task_count=max(len(tasks), plan.FIRST_TASKS if may_be_cut else 1),
-            signer=self.signer,
-            client_id=runner.client_id,
-        )
-        needs_trial = False
-        if is_one_loop or self.concurrency:
-            shared = replace(shared, concurrency=1 if is_one_loop else self.concurrency or 1)
-        else:
-            reach = reach_of(self._code)
-            count = concurrency.default(reach, self.setup is not None, self.expressions.values())
-            shared = replace(shared, concurrency=count)
-            needs_trial = count == concurrency.ONE_A_THREAD and concurrency.needs_trial(reach)
-        numbers, waiting = itertools.count(), deque(tasks)
+    def _concurrency(self, how: Batching) -> tuple[int, bool]:
+        """How many calls may run at once, and whether a trial must confirm that."""
+        if how.is_serial and len(self.outcomes) == 1:  # one carry sees all the rows
+            return 1, False
+        if self.concurrency:
+            return self.concurrency, False
+        reach = reach_of(self._code)
+        count = concurrency.default(reach, self.setup is not None, self.expressions.values())
+        return count, count == concurrency.ONE_A_THREAD and concurrency.needs_trial(reach)
 
-        def numbered(tasks: Sequence[Task]) -> list[Task]:
-            return [replace(task, number=next(numbers)) for task in tasks]
+    @property
+    def waits_to_overwrite(self) -> bool:
+        return self._to_overwrite is not None
 
-        while waiting and (needs_trial or self._to_overwrite):  # until `func` has been called
-            trial, *rest = numbered(plan.trial_and_rest(waiting.popleft()))
-            result = runner.call(run_task, self._for_tasks(shared, is_here=not runner.client_id), trial)
-            needs_trial &= not result.done
-            shared = replace(shared, concurrency=1) if result.keeps_state else shared
-            waiting.extendleft(reversed([*receive(result), *rest]))
-        if shared.concurrency == 1 and runner.is_here:
-            runner.has_run = True
-            run_in_order(
-                self._for_tasks(shared, is_here=True),
-                self._code,
-                waiting,
-                next(numbers),
-                receive,
-                ahead=runner.reads_ahead,
-            )
-        elif waiting:
-            runner.run(
-                run_task,
-                lambda: self._for_tasks(shared, is_here=runner.is_here),
-                numbered(waiting),
-                lambda result: numbered(receive(result)),
-                may_grow=bool(shared.opening),
-                least_threads=shared.concurrency,
-            )
-
-    def _for_tasks(self, shared: Shared, *, is_here: bool) -> Shared:
-        """With the store, if tasks can write to it from where they run, and the schema so far."""
+    def for_tasks(self, shared: Shared, *, is_here: bool) -> Shared:
         store = self.store if self.store and (is_here or shares_writes(self.store.place)) else None
         return replace(shared, store=store and replace(store, root={}), schema=self.catalogue.schema)
 
-    def _take_in(self, result: Result) -> list[Entry]:
-        """Empty a task's result into the catalogue and the store. It gives the videos that this concerns."""
+    def take_in(self, result: Result) -> None:
+        """Other threads may be adding to the result meanwhile."""
         keys = set()
         while result.outcomes:
             outcome = result.outcomes.pop(0)
@@ -289,7 +258,12 @@ class Job:
             keys |= {note["key"] for note in piece.notes}
             with self._full_disk_explained():
                 self._keep(piece)
-        return [self.outcomes[key] for key in keys]
+        self._note_ended(keys)
+
+    def _note_ended(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            if self.outcomes[key].get("error") or self.catalogue.is_finished(self.outcomes[key]):
+                self._ended.add(key)
 
     @contextlib.contextmanager
     def _full_disk_explained(self) -> Iterator[None]:

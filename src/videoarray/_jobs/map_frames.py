@@ -49,9 +49,9 @@ def map_frames(
     overwrite: bool = False,
     progress: bool = True,
 ) -> "xarray.Dataset":
-    """Run a function over a video in batches, on the active dask `Client` or else on local threads.
+    """Run a function over a video in batches, on the active dask `Client` or else on this machine's cores.
 
-    A task seeks once and streams its GOPs through `func`, so memory follows `batch_size`.
+    It gives the rows that a plain loop over the batches would, and its memory does not grow with the video.
 
     Parameters
     ----------
@@ -59,25 +59,26 @@ def map_frames(
         ``func(batch)``, or ``func(batch, state)`` with `setup`. It returns one output (the variable
         ``result``) or a dict of them. An array has one row a frame. A list with one array a frame is ragged:
         it is stored on the dimension ``<name>_row``, with the coordinate ``<name>_frame``. The keys of a list
-        of dicts share one such dimension. Batches may be short, and without `carry` come in any order
-        and from several threads. If it has a required keyword-only parameter ``frames``, ``times`` or
-        ``source``, it gets the number, the time or the file of each frame, and one file for a clip.
+        with a dict for each frame, or with a list of dicts for each, share one such dimension. Batches may be
+        short. If it has a required keyword-only parameter ``frames``, ``times`` or ``source``, it gets the
+        number, the time or the file of each frame, and one file for a clip.
     video : source, VideoArray or array
         The array from `imread` or `to_xarray`, or a selection or frame-by-frame result of one.
     store : str, Path or zarr Store, optional
         Where finished work is saved as it goes, as Zarr.
     batch_size : int, optional
-        The most frames or clips in a batch, besides neighbours. By default 32 frames, or more with a large
-        `overlap`, or up to 8 clips.
+        The most frames or clips in a batch, besides neighbours. By default 32 frames, or fewer if those would
+        take over 64 MiB and are not padded; or more with a large `overlap`; or up to 8 clips.
     setup : callable, optional
-        Makes the state, such as a model, once a worker process. All its threads share that, in no order. For
-        what must pass from one frame to the next, use `carry`.
+        Makes the state, such as a model, once in each process. For what must pass from one frame to the next,
+        use `carry`.
     carry : callable, optional
         Makes an object that `func` gets as the keyword ``carry``, and may change. Batches then come one at a
-        time and in order, and a resume goes on from the object's saved state.
+        time and in order, and a resume goes on from the object's saved state. That includes what the job has
+        changed on classes and in globals, such as a counter of tracks.
     warmup : int, optional
-        Your word that the last so many rows are enough to rebuild `carry`. Tasks then run side by side, each
-        with a new one, and begin that many rows early.
+        Your word that the last so many rows are enough to rebuild `carry`. Tasks may then run side by side,
+        each with a new one, and begin that many rows early.
     frames : slice or list of int, optional
         Which rows of `video` to do, in the order that the result should have.
     clip : (int, int), optional
@@ -88,11 +89,18 @@ def map_frames(
         get no rows in the result: `func` may leave theirs out, or they are dropped.
     pad : bool
         Make every batch full by repeating its last frame, and drop the extra rows.
+    concurrency : int, optional
+        How many calls of `func` may run at once in one process. By default one, while the other cores decode
+        ahead. Without a cluster, `setup` and `func` then run on the calling thread, and batches come in order.
+        It is one a core if there is no `setup`, and `func` refers only to data that it leaves unchanged, to
+        your own functions, and to those of the standard library, NumPy, SciPy, scikit-image, OpenCV, Pillow
+        and pandas.
     version : str, optional
-        Names what the code does not show, such as weights on disk. Resuming under another is refused.
+        A name for the model or its inputs. Resuming under another is refused.
     resume : bool or "force"
-        Do only what `store` lacks. It is refused if the code, or a value that it refers to, has changed.
-        With "force" the saved rows are kept all the same, as after mending a crash.
+        Do only what `store` lacks. It is refused if the code or a value that it refers to has changed, or if
+        up to three saved batches, which are computed again, come out otherwise. "force" skips both checks and
+        keeps the saved rows, as after mending a crash.
     overwrite : bool
         Delete what an earlier call wrote in `store`, and start again, once `func` has worked.
     progress : bool
@@ -109,10 +117,10 @@ def map_frames(
 
     Notes
     -----
-    **Outputs** are numbers, booleans or texts, with the same keys, row shapes and dtypes in every batch.
-    Masked floats become NaN. Other masked values are refused, and so are bfloat16, a DataFrame whose
-    integers floats would round, the keys ``time``, ``frame`` and ``status``, and keys that macOS or Windows
-    could not tell apart.
+    **Outputs** are numbers, booleans, texts or `bytes`, with the same keys, row shapes and dtypes in every
+    batch. Masked floats become NaN, and bfloat16 becomes float32. Other masked values are refused, and so are
+    other objects, a DataFrame whose integers floats would round, the keys ``time``, ``frame`` and ``status``,
+    and keys that macOS or Windows could not tell apart.
 
     **Damage** gives one `DecodeWarning` at the end. With ``errors="raise"`` it stops the run, and a resume
     raises for damaged rows that are saved already.
@@ -123,9 +131,9 @@ def map_frames(
     `warmup` or `overlap`, and `overlap` beside `clip`.
 
     **Tasks** are runs of whole GOPs, of about a 64th of the frames and at most 1,024, so a video with one
-    keyframe is one task. `batch_size` and `pad` may change between resumes. A variable that you add to a
-    finished store is kept. If a remote store cannot create a file only where there is none, as S3 can, run
-    one call on it at a time.
+    keyframe is one task. `batch_size` and `pad` may change between resumes, unless the rows depend on them. A
+    variable that you add to a finished store is kept. If a remote store cannot create a file only where there
+    is none, as S3 can, run one call on it at a time.
     """
     from videoarray._jobs.job import Job, new_call_id  # they import xarray, which is slow
     from videoarray._jobs.sampling import Candidate

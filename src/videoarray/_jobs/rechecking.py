@@ -8,6 +8,7 @@ import numpy as np
 
 from videoarray._jobs import feeding
 from videoarray._jobs.calling import Caller, Output
+from videoarray._jobs.carry import say
 from videoarray._jobs.comparing import Rows, differences
 from videoarray._jobs.model import Code, Model
 from videoarray._jobs.plan import Stretch
@@ -16,6 +17,12 @@ from videoarray._jobs.shared import Shared
 from videoarray._model.index import Ints
 from videoarray._model.pieces import Entry
 from videoarray._runtime.threads import share
+
+REMEMBERS = (
+    "func gave its first saved batch again, but gives other rows at each further call. That is harmless if "
+    "it draws seeded noise. If it remembers earlier frames, as a tracker does, a resume cannot bring those "
+    "back: keep that state in carry, and start again."
+)
 
 
 class Sample(NamedTuple):
@@ -34,6 +41,7 @@ class Check(NamedTuple):
     has_same_batches: bool  # each sample was a batch then too
     has_other_batch_size: bool  # the user has changed it since
     has_run_here: bool  # the client's process has run this job before
+    is_finished: bool
 
 
 class Difference(NamedTuple):
@@ -106,6 +114,11 @@ def _differences(shared: Shared, model: Model, check: Check) -> dict[str, int]:
     excused = differences(first, _computed(shared, model, as_saved), allows_tips=False)
     has_counter = shared.signer and (model.variables.find_changes() or model.variables.current())
     if excused and not has_counter:  # the function has noise of its own
+        began_alike = not check.samples[0].stretch.start and min(changed.values()) >= len(
+            check.samples[0].frames
+        )
+        if began_alike and not check.is_finished and not shared.batching.carries:
+            say(REMEMBERS)
         return {}
     if not (check.has_same_batches or check.has_other_batch_size):
         excused |= depending_on_batch()

@@ -45,7 +45,7 @@ class Runner(abc.ABC):
         self.has_run = False  # anything at all
         self.client_id: str | None = None
         self.is_here = True  # tasks run in this process
-        self.reads_ahead = True  # of the calling thread, unless the user has asked for no threads
+        self.reads_ahead = True  # unless the user has asked for no threads
         self._id, self._code = call_id, code
         self._numbers = itertools.count()
 
