@@ -17,7 +17,7 @@ from videoarray._code.variables import Variables
 from videoarray._expressions import batching
 from videoarray._expressions.batching import Batching
 from videoarray._expressions.nodes import Window, labels, walk, window
-from videoarray._expressions.stream import read_only, stream
+from videoarray._expressions.stream import each_frame, read_only
 from videoarray._frame_source import expression_of
 from videoarray._jobs import outputs
 from videoarray._jobs.code_record import video_in
@@ -105,10 +105,11 @@ def _exclusive_gate(token: str, reach: Reach) -> Gate:
 
 
 def _first_row(node: Window, gate: Gate) -> NDArray[Any]:
+    """It is read on one thread. For 4K, a decoder that is set up for a viewer takes hundreds of megabytes."""
     ((first, padded),) = node.batching.spans(np.zeros(1, np.int64))
-    (batch,) = stream(node.operands[0], [padded])
+    batch = np.stack(list(each_frame(node.operands[0], padded, threads=1)))
     with gate.passed():
-        return _output(node, batch.pixels, first, padded)
+        return _output(node, batch, first, padded)
 
 
 def _call(node: Window, batch: NDArray[Any], rows: Ints, padded: Ints) -> NDArray[Any]:

@@ -74,8 +74,8 @@ def map_frames(
         use `carry`.
     carry : callable, optional
         Makes an object that `func` gets as the keyword ``carry``, and may change. Batches then come one at a
-        time and in order, and a resume goes on from the object's saved state. That includes what the job has
-        changed on classes and in globals, such as a counter of tracks.
+        time and in order, and a resume goes on from the object's saved state. That includes what the job
+        has changed on classes and in globals, such as a counter of tracks.
     warmup : int, optional
         Your word that the last so many rows are enough to rebuild `carry`. Tasks may then run side by side,
         each with a new one, and begin that many rows early.
@@ -91,10 +91,10 @@ def map_frames(
         Make every batch full by repeating its last frame, and drop the extra rows.
     concurrency : int, optional
         How many calls of `func` may run at once in one process. By default one, while the other cores decode
-        ahead. Without a cluster, `setup` and `func` then run on the calling thread, and batches come in order.
-        It is one a core if there is no `setup`, and `func` refers only to data that it leaves unchanged, to
-        your own functions, and to those of the standard library, NumPy, SciPy, scikit-image, OpenCV, Pillow
-        and pandas.
+        ahead. Without a cluster, `setup` and `func` then run on the calling thread, and batches come in
+        order. It is one a core if there is no `setup`, and `func` refers only to data that it leaves
+        unchanged, to your own functions, and to those of the standard library, NumPy, SciPy, scikit-image,
+        OpenCV, Pillow and pandas.
     version : str, optional
         A name for the model or its inputs. Resuming under another is refused.
     resume : bool or "force"

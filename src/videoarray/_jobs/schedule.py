@@ -69,7 +69,7 @@ class Runner(abc.ABC):
 
 @contextlib.contextmanager
 def running(call_id: str, code: Code) -> Iterator[Runner]:
-    """A block for one call. At its end the tasks save what they have, and each process lets go of the model."""
+    """A block for one call. At its end the tasks save what they have, and each process drops the model."""
     client, get = scheduler()
     with (_OnCluster(call_id, code, client) if client else _Local(call_id, code, get)).running() as runner:
         yield runner

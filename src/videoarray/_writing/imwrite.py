@@ -27,6 +27,7 @@ from videoarray._runtime.cluster import scheduler
 from videoarray._runtime.limits import cores, current_worker, limit
 from videoarray._runtime.log import warn_at_caller
 from videoarray._runtime.progress import progress_bar
+from videoarray._runtime.threads import share
 from videoarray._writing import audio as sounds
 from videoarray._writing import target as targets
 from videoarray._writing.appearance import appearance_of, in_ycbcr
@@ -242,7 +243,8 @@ def _in_turn(given: FrameSource) -> Any:
     if _is_lazy(frames) and scheduler()[0]:  # the workers compute, and the client encodes
         expression = None
     if expression and not any(isinstance(node, Array) and is_lazy(node) for node in walk(expression)):
-        return each_frame(expression, range(len(expression)))
+        # The encoder fills the cores, so more threads would only make a decoder hold more pictures.
+        return each_frame(expression, range(len(expression)), share(1)[1])
     if not _is_lazy(frames):
         return frames
     from videoarray._views import in_order  # dask.array takes long to import
