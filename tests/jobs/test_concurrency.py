@@ -29,7 +29,7 @@ STATELESS = {
     "a frozen record": "@dataclasses.dataclass(frozen=True)\nclass K: a: int\nC = K(1)\nwork = lambda b: C.a",
     "SciPy and Pillow": "work = lambda b: PIL.Image.fromarray(scipy.ndimage.sobel(b[0]))",
     "scikit-image": "work = functools.partial(skimage.filters.gaussian, sigma=1)",
-    "its own batch": "A = np.ones(3, 'u1')\ndef work(b):\n d = b - A\n d[d > 9] = 0\n d.sort()",
+    "its own batch": "A = np.ones(3, 'u1')\ndef work(b):\n np.add(b, A, out=b)\n b[b > 9] = 0\n b.sort()",
     "a log": "L, seen = logging.getLogger(), []\ndef work(b): L.debug('a'), seen.append(len(b))",
     "a seeded generator": "work = lambda b: np.random.default_rng(0).random()",
 }
@@ -45,6 +45,8 @@ STATEFUL = {
     "a rare item": "S = np.zeros(1)\ndef work(b):\n if len(b) == 2: S[0] += 1",
     "a class": "class T:\n n = 0\n def __init__(self): type(self).n += 0\nwork = lambda b: T()",
     "a buffer": "B = np.zeros((48, 64, 3), 'u1')\nwork = lambda b: np.add(b[0], 1, out=B)",
+    "a rare out=": "B = np.zeros(1)\nwork = lambda b: len(b) == 2 and np.add(1, 1, out=B[:1], order='C')",
+    "a rare np.add.at": "B = np.zeros(1)\nwork = lambda b: len(b) == 2 and np.add.at(B, 0, 1)",
     "a helper's argument": "S = {}\ndef note(s, b): s['last'] = b\nwork = lambda b: note(S, b)",
     "a cached loader": "load = functools.cache(lambda: 1)\nwork = lambda b: load()",
     "a counter": "ids = itertools.count()\nwork = lambda b: next(ids)",
@@ -204,6 +206,21 @@ def test_the_first_call_runs_alone_also_where_a_resume_begins_with_a_warmup(clip
         hooks.fail_after_pieces(patch, 1, OSError("stopped"))
         va.map_frames(func, clip, tmp_path / "out", **options)
     assert_array_equal(va.map_frames(func, clip, tmp_path / "out", **options)["result"], range(120))
+
+
+def test_a_change_that_shows_only_later_is_reported(clip):
+    def note(state, frames):
+        if frames[0] > 100:
+            state["last"] = frames[0]
+
+    state = {"last": np.int64(0)}
+    with pytest.warns(RuntimeWarning, match="func has changed state while.*concurrency=1"):
+        va.map_frames(lambda b, *, frames: note(state, frames) or frames, clip, **QUIET)
+
+
+def test_numpys_error_state_reaches_all_threads(clip):
+    with np.errstate(all="raise"), pytest.raises(FloatingPointError):
+        va.map_frames(lambda batch: batch[:, 0, 0] / 0, clip, **QUIET)
 
 
 def test_a_failure_of_func_stops_the_decoding_ahead(long_gops, counts):

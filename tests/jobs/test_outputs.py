@@ -208,6 +208,8 @@ def test_dimensions_and_columns_keep_their_names(clip, store):
         ([{"a": np.ones(2), "b": np.ones(1)}] * 3, "other numbers of rows"),
         ([{"a": np.ones(2)}, {}, {}], "same keys"),
         ([[{"a": 1}, {"b": 1}], [], []], "same keys in each detection"),
+        ([[{"box": {"x": 1}, "box_x": 2}], [], []], "'box_x': a dict within"),
+        ([[{"id": 1}, {"id": None}], [], []], "is None for some detections"),
         (xr.DataArray(np.ones((3, 2)), dims=("batch", "frame")), "Rename"),
         (
             {name: xr.DataArray(np.ones((3, len(name))), dims=("batch", "x")) for name in ("a", "bb")},

@@ -2,8 +2,10 @@
 
 import collections
 import errno
+import itertools
 import os
 import shutil
+import uuid
 
 import clips
 import hooks
@@ -185,6 +187,9 @@ def test_rounding_is_no_change(long_gops, tmp_path, weights, dtype, error):
         lambda found, level: [np.ones(level)] * len(found),
         lambda found, level: [[{"x": 1}] * (1 - level)] * len(found),
         lambda found, level: {"ab"[level]: found},
+        lambda found, level: {"score": found * (1.5 + level), "id": [uuid.uuid4().hex for _ in found]},
+        lambda found, level: found[:, None] + np.r_[level * 99.5, np.ones(999)],
+        lambda found, level: np.c_[found * 1e6, np.full((len(found), 20), 0.5 + level)],
     ],
 )
 def test_small_changes_of_every_kind_of_output_are_seen(clip, tmp_path, weights, output):
@@ -208,6 +213,30 @@ def test_a_function_with_noise_is_judged_by_its_code(clip, tmp_path, start):
     assert_array_equal(
         va.map_frames(noisy, clip, tmp_path / "out", **QUIET)["result"].astype(int), range(120)
     )
+
+
+def test_detections_may_change_places(clip, tmp_path, weights):
+    def run(step):
+        np.save(weights, step)
+        return va.map_frames(
+            lambda batch: [{"x": [n, 500.5][:: np.load(weights)]} for n in numbers(batch)],
+            clip,
+            tmp_path / "out",
+            **QUIET,
+        )
+
+    xr.testing.assert_identical(run(1), run(-1))
+
+
+def test_noise_is_looked_for_in_several_runs_of_a_few_rows(clip, tmp_path):
+    def rarely_one(batch):
+        calls.append(None)
+        return [int(next(draws) in (0, 6))]
+
+    calls, draws = [], itertools.count()
+    first = va.map_frames(rarely_one, clip, tmp_path / "out", frames=[0], **QUIET)
+    xr.testing.assert_identical(va.map_frames(rarely_one, clip, tmp_path / "out", frames=[0], **QUIET), first)
+    assert len(calls) == 7
 
 
 def test_a_model_that_remembers_outside_a_carry_is_pointed_out(clip, tmp_path, monkeypatch):

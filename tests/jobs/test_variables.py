@@ -30,6 +30,9 @@ COUNTERS = {
         "class Ids:\n n = 0\n def new(s):\n  s.n += 1\n  return s.n\nids = Ids()\nnew_id = lambda: ids.new()"
     ),
     "an array": "import numpy as np\nn = np.zeros((), int)\nnew_id = lambda: int(np.add(n, 1, out=n))",
+    "an object with a state_dict": (
+        "class Ids:\n n = 0\n state_dict = dict\nids = Ids()\ndef new_id():\n ids.n += 1\n return ids.n"
+    ),
     "a default": "def new_id(ids=[]):\n ids.append(0)\n return len(ids)",
     "a function's attribute": "def new_id():\n new_id.n = getattr(new_id, 'n', 0) + 1\n return new_id.n",
 }
@@ -84,8 +87,15 @@ def test_a_replay_in_the_same_process_begins_with_the_first_counter(clip, tmp_pa
         assert_array_equal(va.map_frames(func, clip, tmp_path / "out", carry=dict, **QUIET)["result"], IDS)
 
 
-def test_a_counter_that_cannot_be_saved_is_replayed(clip, tmp_path, monkeypatch):
-    cell = "ids = (n for n in range(1, 99))\nnew_id = lambda: next(ids)"
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "ids = (n for n in range(1, 99))\nnew_id = lambda: next(ids)",
+        "import functools, itertools\nids = functools.cache(lambda: itertools.count(1))\n"
+        "new_id = lambda: next(ids())",
+    ],
+)
+def test_a_counter_that_cannot_be_saved_is_replayed(clip, tmp_path, monkeypatch, cell):
     with pytest.warns(RuntimeWarning, match=r"__main__\.ids may be part of its state"):
         stop(monkeypatch, "clip.mp4 63", va.map_frames, defined(cell), clip, tmp_path / "out")
     with pytest.warns(RuntimeWarning) as said:
@@ -114,12 +124,76 @@ def test_it_goes_on_from_video_to_video_as_in_a_loop(clip, tmp_path, monkeypatch
     assert_array_equal(result["result"], 1 + np.arange(360) // 20)
 
 
+@pytest.mark.filterwarnings("ignore::videoarray.DecodeWarning")
+def test_it_goes_on_past_a_video_that_cannot_be_read(clip, tmp_path, monkeypatch):
+    sources = {"a.mp4": clip, "gone": tmp_path / "gone.mp4", "b.mp4": clip, "c.mp4": clip}
+    stop(monkeypatch, "b.mp4 0", va.map_videos, defined(COUNTERS["a class"]), sources, tmp_path / "out")
+    result = va.map_videos(defined(COUNTERS["a class"]), sources, tmp_path / "out", carry=dict, **QUIET)
+    assert_array_equal(result["result"], 1 + np.arange(360) // 20)
+
+
+def test_a_state_is_not_saved_if_ctrl_c_came_between_a_batch_and_its_rows(clip, tmp_path, monkeypatch):
+    def hold(saver, shares, arrays):
+        if 60 in arrays["frame"]:
+            raise KeyboardInterrupt
+        real(saver, shares, arrays)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(*hooks.SAVE_SECONDS, 1000)
+        real = hooks.task._Saver._hold
+        patch.setattr(hooks.task._Saver, "_hold", hold)
+        va.map_frames(defined(COUNTERS["a class"]), clip, tmp_path / "out", carry=dict, **QUIET)
+    with pytest.warns(RuntimeWarning, match="replayed"):
+        result = va.map_frames(defined(COUNTERS["a class"]), clip, tmp_path / "out", carry=dict, **QUIET)
+    assert_array_equal(result["result"], IDS)
+
+
 def test_an_overwrite_counts_its_first_batch_once(clip, tmp_path):
     for options in ({}, {"resume": False, "overwrite": True}):
         func = defined(COUNTERS["a class"])
         assert_array_equal(
             va.map_frames(func, clip, tmp_path / "out", carry=dict, **QUIET | options)["result"], IDS
         )
+
+
+def test_a_counter_on_a_class_of_the_model(clip, tmp_path, monkeypatch):
+    def follow(batch, model, *, carry, frames):
+        if str(frames[0]) == os.getenv("STOP_AT"):
+            raise ZeroDivisionError
+        return [model.new() if frame % 20 == 0 else model.n for frame in frames]
+
+    def new_class():
+        exec(COUNTERS["a class method"], names := {"__name__": "__main__"})
+        return names["T"]
+
+    stop(monkeypatch, "65", va.map_frames, follow, clip, tmp_path / "out", setup=new_class())
+    result = va.map_frames(follow, clip, tmp_path / "out", setup=new_class(), carry=dict, **QUIET)
+    assert_array_equal(result["result"], IDS)
+
+
+@pytest.mark.parametrize("line", ["from counting import new_id", "import counting; new_id = counting.new_id"])
+def test_a_counter_in_a_module_that_func_imports(clip, tmp_path, monkeypatch, line):
+    (tmp_path / "counting.py").write_text(COUNTERS["a class"])
+    monkeypatch.syspath_prepend(tmp_path)
+    cell = f"def new_id():\n {line}\n return new_id()"
+    stop(monkeypatch, "clip.mp4 63", va.map_frames, defined(cell), clip, tmp_path / "out")
+    del sys.modules["counting"]
+    result = va.map_frames(defined(cell), clip, tmp_path / "out", carry=dict, **QUIET)
+    del sys.modules["counting"]
+    assert_array_equal(result["result"], IDS)
+
+
+def test_without_a_carry_a_resume_that_would_lose_the_counter_is_refused(clip, tmp_path, monkeypatch):
+    def run():
+        cell = "\ndef func(batch): return [1 // (str(new_id()) != os.getenv('STOP_AT')) * n for _ in batch]"
+        exec(COUNTERS["a global"] + cell, names := {"__name__": "__main__", "os": os})
+        return va.map_frames(names["func"], clip, tmp_path / "out", **QUIET)
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setenv("STOP_AT", "63")
+        run()
+    with pytest.raises(ValueError, match=r"rows depend on __main__\.n.*Keep that state in carry"):
+        run()
 
 
 def test_a_counter_does_not_hide_a_changed_model(clip, tmp_path, monkeypatch):
@@ -142,11 +216,12 @@ LIBRARY = {
     "__init__.py": "from trackers.tracker import Tracker",
     "base.py": """
         class Base:
-            count, LOST = 0, 2
+            count, LOST, tally = 0, 2, {}
             @staticmethod
             def next_id():
                 Base.count += 1
-                return Base.count
+                Base.tally["all"] = Base.tally.get("all", 0) + 1
+                return min(Base.count, Base.tally["all"])
     """,
     "tracker.py": """
         from trackers.base import Base

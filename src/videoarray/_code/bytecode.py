@@ -18,6 +18,9 @@ MUTATING_METHODS = {
     *("add", "append", "appendleft", "clear", "discard", "extend", "extendleft", "fill", "insert", "pop"),
     *("popitem", "popleft", "put", "remove", "reverse", "rotate", "setdefault", "sort", "update"),
 }
+# NumPy's functions that write into their first argument, and the keywords that name where a result goes.
+FILLING_FUNCTIONS = {"at", "copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask"}
+OUTPUT_KEYWORDS = {"out", "output", "dst"}
 
 Instruction = tuple[str, Any]
 
@@ -42,9 +45,9 @@ class Writes(NamedTuple):
 
     globals: set[str]  # ``global name; name = ...``
     cells: set[str]  # ``nonlocal name; name = ...``
-    stored_into: set[str]  # ``name[key] = ...`` and ``name.attribute = ...``
+    stored_into: set[str]  # ``name[key] = ...``, ``name.attribute = ...`` and ``f(out=name)``
     mutated: set[str]  # ``name.append(...)`` and the like
-    attributes: set[str]  # ``anything.name = ...``, but not ``self.name = ...``
+    attributes: set[str]  # ``anything.name = ...`` and ``+=``, but not ``self.name = ...``
 
 
 def instructions(code: CodeType) -> list[Instruction]:
@@ -102,30 +105,58 @@ def writes(code: CodeType) -> Writes:
     source, which tells whose method it is. A change through another name for the same value is not found.
     """
     found = Writes(set(), set(), set(), set(), set())
-    name_at: dict[Any, str] = {}
-    last_loaded = None
-    for step in dis.get_instructions(code):
-        start = step.positions and (step.positions.lineno, step.positions.col_offset)
-        if step.opname in LOADS:
-            name_at[start] = step.argval
-        elif step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
+    steps = [step for step in dis.get_instructions(code) if step.opname not in IGNORED]
+    name_at = {_start(step): step.argval for step in steps if step.opname in LOADS}
+    for at, step in enumerate(steps):
+        is_attribute = step.opname in ("LOAD_ATTR", "LOAD_METHOD")
+        targets = []
+        if step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
             found.globals.add(step.argval)
         elif step.opname in ("STORE_DEREF", "DELETE_DEREF"):
             found.cells.add(step.argval)
-        elif step.opname in ITEM_STORES and start in name_at:
-            found.stored_into.add(name_at[start])
-        elif step.opname in ("LOAD_ATTR", "LOAD_METHOD") and step.argval in MUTATING_METHODS:
-            found.mutated.update([name_at[start]] if start in name_at else [])
-        if step.opname == "STORE_ATTR" and last_loaded != "self":
+        elif step.opname in ITEM_STORES:
+            targets = [step]
+        elif is_attribute and step.argval in FILLING_FUNCTIONS:
+            targets = [steps[at + 1]]
+        elif step.opname == "KW_NAMES" or (step.opname == "LOAD_CONST" and steps[at + 1].opname == "CALL_KW"):
+            targets = _output_arguments(code.co_consts[step.arg or 0], steps[:at])
+        found.stored_into.update(name_at[_start(target)] for target in targets if _start(target) in name_at)
+        if is_attribute and step.argval in MUTATING_METHODS and _start(step) in name_at:
+            found.mutated.add(name_at[_start(step)])
+        if step.opname == "STORE_ATTR" and not _is_self(steps[at - 1]):
             found.attributes.add(step.argval)
-        if step.opname.startswith("LOAD_"):
-            last_loaded = step.argval[-1] if step.opname.count("_FAST") == 2 else step.argval
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
             for names, more in zip(found, writes(inner), strict=True):
                 names.update(more)
     found.cells.intersection_update(code.co_freevars)
     return found
+
+
+def _start(step: dis.Instruction) -> tuple[int, int]:
+    """The line and the column at which an instruction's expression begins."""
+    positions = step.positions or dis.Positions()
+    return positions.lineno or 0, positions.col_offset or 0
+
+
+def _output_arguments(keywords: tuple[str, ...], before: list[dis.Instruction]) -> list[dis.Instruction]:
+    """The last instruction of each argument such as ``out=``. Those of the next argument begin later."""
+    found, earlier = [], reversed(before)
+    argument: dis.Instruction | None = next(earlier)
+    for keyword in reversed(keywords):
+        if argument is None:
+            break
+        if keyword in OUTPUT_KEYWORDS:
+            found.append(argument)
+        start = _start(argument)
+        argument = next((step for step in earlier if _start(step) < start), None)
+    return found
+
+
+def _is_self(step: dis.Instruction) -> bool:
+    """True for a load of ``self``, which may be joined with the load before it."""
+    name = step.argval[-1] if step.opname.count("_FAST") == 2 else step.argval
+    return step.opname.startswith("LOAD_") and name == "self"
 
 
 def closure_of(function: FunctionType) -> dict[str, Any]:

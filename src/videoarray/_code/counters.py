@@ -1,14 +1,14 @@
 """Find the counters of installed libraries, such as the one from which a tracker numbers its tracks.
 
-A counter is an integer that the library's code assigns on a class or in a global, or an `itertools.count`
-there. Its name is ``module:name`` or ``module:Class.name``.
+A counter lies on a class or in a global. It is an integer that the library's code assigns, an
+`itertools.count`, or a small container of integers. Its name is ``module:name`` or ``module:Class.name``.
 """
 
 import gc
 import importlib
 import itertools
 import sys
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from functools import cache
 from types import FunctionType, ModuleType
@@ -32,6 +32,7 @@ FRAMEWORKS = {
     "matplotlib",
     "tqdm",
 }
+TALLIES, MOST_TALLIED = (Counter, defaultdict, dict, list), 10_000
 MOST_OBJECTS = 10_000  # of a carry, that are searched for a library's classes
 
 
@@ -52,6 +53,16 @@ def classes_in(root: Any) -> set[type]:
                 seen[id(value)] = value
                 waiting.append(value)
     return set(map(type, seen.values()))
+
+
+def is_count(value: Any) -> bool:
+    """False for a container that is large or holds anything but integers, which is rather a cache."""
+    if type(value) not in TALLIES:
+        return True
+    items = value.values() if isinstance(value, dict) else value
+    keys = value if isinstance(value, dict) else ()
+    is_plain = all(type(item) is int for item in items) and all(type(key) in (int, str) for key in keys)
+    return len(value) <= MOST_TALLIED and is_plain
 
 
 def counter_named(name: str) -> Variable:
@@ -100,16 +111,24 @@ def _counters_in(module: str) -> list[str]:
         if issubclass(type(value), type) and value.__module__ == module
     }
     namespaces = {"": members} | {f"{name}.": dict(vars(kind)) for name, kind in classes.items()}
-    assigned = set()
+    assigned, filled = set(), set()
     for function in _functions_in(namespaces.values()):
         if function.__module__ == module:
             changes = writes(function.__code__)
             assigned |= changes.globals | changes.attributes
+            filled |= changes.stored_into | changes.mutated
     return [
         f"{module}:{prefix}{key}"
         for prefix, namespace in namespaces.items()
         for key, value in namespace.items()
-        if type(value) is itertools.count or (type(value) is int and key in assigned)
+        if type(value) is itertools.count
+        or (type(value) is int and key in assigned)
+        or (
+            type(value) in TALLIES
+            and is_count(value)
+            and not key.startswith("__")
+            and (prefix or key in filled)
+        )
     ]
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from videoarray._code import libraries, values
 from videoarray._code.bytecode import Import, Load, closure_of, defaults_of, references, writes
+from videoarray._code.sources import find_source
 
 LOGGING_METHODS = {("append",), ("add",), ("extend",)}
 UNSET = object()  # the value of a variable that has none yet
@@ -50,10 +51,12 @@ class Variable:
 class Reach:
     """Walks from some named `roots` through the user's functions, classes, objects and containers.
 
-    Its names are the same in every process that runs the same code.
+    Its names are the same in every process that runs the same code. With `imports_modules`, it also imports
+    and walks those of the user's modules that functions import when they run.
     """
 
-    def __init__(self, roots: Mapping[str, Any]) -> None:
+    def __init__(self, roots: Mapping[str, Any], *, imports_modules: bool = False) -> None:
+        self._imports_modules = imports_modules
         self.values: dict[str, Any] = {}  # all but numbers and texts, each by the first name that leads to it
         self.variables: dict[str, Variable] = {}
         self.imports: set[str] = set()  # the modules that functions import when they run
@@ -145,8 +148,7 @@ class Reach:
             self._variable(f"{function.__name__}.{key}", function, key)
         for reference in references(code):
             if isinstance(reference, Import):
-                with contextlib.suppress(ImportError):
-                    self.imports.add(importlib.util.resolve_name(reference.module, scope.get("__package__")))
+                self._import(reference, scope.get("__package__"))
             elif reference.is_global and reference.name not in scope:
                 self._follow([(reference.name, getattr(builtins, reference.name, None))])
             elif reference.is_global or reference.name in cells:
@@ -156,6 +158,16 @@ class Reach:
                 is_mutated = reference.name in changes.mutated and variable is not None
                 if variable and (is_mutated or reference.name in changes.stored_into):
                     self._assigned.add(variable)
+
+    def _import(self, statement: Import, package: str | None) -> None:
+        with contextlib.suppress(Exception):  # the function's own import will say so, if it comes to that
+            self.imports.add(name := importlib.util.resolve_name(statement.module, package))
+            if self._imports_modules and find_source(name):
+                module = importlib.__import__(name, fromlist=statement.members or ("__name__",))
+                if not statement.members:
+                    self._follow([(name, module)])
+                for key in statement.members:
+                    self._load(name, {name: module}, Load(name, True, (key,)))
 
     def _load(self, name: str, holder: Any, load: Load) -> str | None:
         """Follow ``module.module.member``. It gives the name of the variable, if that is the user's."""

@@ -26,7 +26,7 @@ class Sources:
         waiting = deque(_names(imported, package))
         while waiting:
             name = waiting.popleft()
-            if name in self._seen or not (spec := _find(name)):
+            if name in self._seen or not (spec := find_source(name)):
                 continue
             self._seen.add(name)
             with contextlib.suppress(ImportError, OSError, SyntaxError):  # the user's own import will say so
@@ -55,7 +55,7 @@ def _names(imported: Import, package: str | None) -> list[str]:
     return [name, *(f"{name}.{member}" for member in imported.members)]
 
 
-def _find(name: str) -> ModuleSpec | None:
+def find_source(name: str) -> ModuleSpec | None:
     """The spec of a module that is not installed. Python's own search would import its parents."""
     top, *parts = name.split(".")
     try:

@@ -1,8 +1,10 @@
 """The globals and the attributes of classes that a job changes, such as a tracker's counter."""
 
+import inspect
 import io
 import itertools
 import random
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -13,10 +15,13 @@ import google_crc32c
 import numpy as np
 
 from videoarray._code import values
-from videoarray._code.counters import classes_in, counter_named, counters_near
+from videoarray._code.counters import FRAMEWORKS, TALLIES, classes_in, counter_named, counters_near, is_count
+from videoarray._code.libraries import package_of
 from videoarray._code.pickling import Pickler, Unpickler
 from videoarray._code.reach import UNSET, Reach, is_users
 from videoarray._code.statelessness import keeps_no_state
+
+IN_LIBRARY = ":"  # in the name of a library's counter
 
 Snapshot = dict[str, Any]  # by name, the values of some variables
 
@@ -44,12 +49,16 @@ class Variables:
             name for name, variable in self._variables.items() if type(variable.get()) is itertools.count
         }
         self._first = {name: self._checksum(name) for name in self._variables.keys() - self._changed}
-        self._add_counters(counters_near([*reach.values.values(), *made_by_setup]))
+        self._imports = reach.imports
+        self._singletons = {name: value for name, value in reach.values.items() if _is_singleton(value)}
+        self._add_counters(counters_near([*reach.values.values(), *classes_in(list(made_by_setup))]))
 
     @property
     def unpicklable(self) -> list[str]:
         """The variables whose changes can neither be seen nor saved."""
-        return sorted(name for name, checksum in self._first.items() if checksum is None)
+        made = {name: get() for name, get in self._singletons.items() if get.cache_info().currsize}
+        names = [name for name, value in made.items() if _may_hold_state(value)]
+        return sorted([*names, *(name for name, checksum in self._first.items() if checksum is None)])
 
     @property
     def may_change(self) -> bool:
@@ -66,15 +75,23 @@ class Variables:
         return bool(changed)
 
     def watch(self, carry: Any) -> None:
-        """Also watch the counters of the libraries whose objects are in `carry`."""
-        self._add_counters(counters_near(classes_in(carry)))
+        """Also watch the counters of libraries whose objects are in `carry`, or that are imported by now."""
+        imported = [sys.modules[name] for name in self._imports if name in sys.modules]
+        self._add_counters(counters_near([*classes_in(carry), *imported]))
 
     def current(self) -> Snapshot:
         """The values of those that change. A model that is loaded on first use will be loaded again."""
-        snapshot = {name: self._variables[name].get() for name in sorted(self._changed)}
-        return {
-            name: value for name, value in snapshot.items() if value is not UNSET and not _is_model(value)
-        }
+        snapshot = {}
+        for name in sorted(self._changed):
+            value = self._variables[name].get()
+            is_librarys_cache = IN_LIBRARY in name and not is_count(value)
+            if value is not UNSET and not _is_model(value) and not is_librarys_cache:
+                snapshot[name] = value
+        return snapshot
+
+    def checksums(self) -> dict[str, _Checksum | None]:
+        """Of the variables that change, to tell later which of them have."""
+        return {name: self._checksum(name) for name in self.current()}
 
     def copy(self, most_bytes: float = np.inf) -> Snapshot:
         """Copies of the values that change, and of all others of up to `most_bytes`, since they may yet.
@@ -101,13 +118,16 @@ class Variables:
 
     def assignments(self, snapshot: Snapshot) -> list[Callable[[], object]]:
         """The steps that would give the variables these values. It raises ValueError if one cannot be set."""
-        self._add_counters(name for name in snapshot if ":" in name)
-        steps = []
+        self._add_counters(name for name in snapshot if IN_LIBRARY in name)
+        steps: list[Callable[[], object]] = []
         for name in snapshot.keys() & self._variables.keys():  # changed code may lack some
             variable, value = self._variables[name], snapshot[name]
-            steps.append(
-                partial(variable.set, value) if variable.key else _in_place(name, variable.get(), value)
-            )
+            # A library may know its container by other names too.
+            is_container = IN_LIBRARY in name and isinstance(variable.get(), TALLIES)
+            if variable.key and not is_container:
+                steps.append(partial(variable.set, value))
+            elif not is_container or is_count(variable.get()):
+                steps.append(_in_place(name, variable.get(), value))
         return steps
 
     def _add_counters(self, names: Iterable[str]) -> None:
@@ -130,7 +150,19 @@ class Variables:
 
 
 def _is_model(value: Any) -> bool:
-    return hasattr(type(value), "state_dict")
+    """True for a neural network, which has its `state_dict` from a framework."""
+    return any("state_dict" in vars(kind) and package_of(kind) in FRAMEWORKS for kind in type(value).__mro__)
+
+
+def _is_singleton(value: Any) -> bool:
+    """True for a cached function of the user's that takes no argument, and so always gives one object."""
+    function = getattr(value, "__dict__", {}).get("__wrapped__")
+    is_cached = hasattr(type(value), "cache_info") and isinstance(function, FunctionType)
+    return is_cached and is_users(function) and not inspect.signature(function).parameters  # type: ignore[arg-type]
+
+
+def _may_hold_state(value: Any) -> bool:
+    return isinstance(value, list | dict | set | deque) or not (keeps_no_state(value) or _is_fixed(value))
 
 
 def _is_fixed(value: Any) -> bool:

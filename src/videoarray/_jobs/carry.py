@@ -43,6 +43,7 @@ class State(NamedTuple):
     stop: int
     data: bytes
     piece: str = ""  # that holds it in the store
+    is_inherited: bool = False  # from the last finished video, by whichever comes next
 
 
 @dataclass(frozen=True)
@@ -107,14 +108,15 @@ class Carry:
         carry._first_snapshot = variables.copy(SMALL_BYTES) | before  # some counters are known only now
         return carry
 
-    def state(self, signer: Signer, variables: Variables, *, is_last: bool) -> State | None:
-        """What to save with its rows so far, if anything. With `is_last` they end the video."""
+    def state(self, row: int, signer: Signer, variables: Variables, *, is_last: bool) -> State | None:
+        """What to save with its rows up to `row`, if anything. With `is_last` they end the video."""
+        stop = row if self.stop == row else None  # or else it has seen a batch whose rows were lost
         variables.watch(self.value)
         has_new_changes = variables.find_changes()
         if is_last:  # the next video goes on from these variables
             snapshot = variables.current()
-            return self._pickled(self.stop, None, snapshot, signer, variables) if snapshot else None
-        state = self._pickled(self.stop, self.value, variables.current(), signer, variables)
+            return self._pickled(stop, None, snapshot, signer, variables) if snapshot else None
+        state = self._pickled(stop, self.value, variables.current(), signer, variables)
         if not state and (has_new_changes or not self._was_saved):
             state = self.first_variables(0, signer, variables)
         self._was_saved |= bool(state)

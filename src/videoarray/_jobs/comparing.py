@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 TOLERANCES = {8: 2**-5, 11: 2**-7}  # bfloat16 and float16
 TOLERANCE = 2**-9  # any others may have come through a GPU's TF32, which has 11 bits
 VALUES_A_TIP = 50  # one in so many values that are not zero may differ by any amount
+OUTLIER_FACTOR = 8  # a column that is so much larger than most has a unit of its own
 MOST_MIXED_COLUMNS = 16  # a row with no more values may have several units, as a box and its score do
 
 
@@ -71,6 +72,10 @@ def _first_difference(old: Rows, new: Rows, allows_tips: bool) -> int | None:
     if not rows:
         return None
     item = _first_moved_item(np.concatenate(before), np.concatenate(after), allows_tips)
+    if item is not None and old.is_ragged:  # detections of nearly equal score may have changed places
+        before, after = ([np.sort(items, axis=0) for items in side] for side in (before, after))
+        if _first_moved_item(np.concatenate(before), np.concatenate(after), allows_tips) is None:
+            return None
     return None if item is None else rows[item]
 
 
@@ -85,7 +90,8 @@ def _first_moved_item(before: NDArray[Any], after: NDArray[Any], allows_tips: bo
     if is_moved.any() and before.dtype.kind in "iufc" and not _is_shifted(before, after, is_moved, count):
         with np.errstate(invalid="ignore", over="ignore"):  # infinities
             is_moved &= ~(abs(_widened(before) - _widened(after)) <= _tolerances(before, after))
-    if np.count_nonzero(is_moved) > allows_tips * count // VALUES_A_TIP:
+    is_always_moved = before.dtype.kind in "fc" and (2 * is_moved.sum(axis=0) > max(2, len(before))).any()
+    if is_always_moved or np.count_nonzero(is_moved) > allows_tips * count // VALUES_A_TIP:
         return int(is_moved.any(axis=1).argmax())
     return None
 
@@ -105,7 +111,8 @@ def _tolerances(before: NDArray[Any], after: NDArray[Any]) -> Any:
     """How far rounding may move the values of each column."""
     sizes = np.nan_to_num(abs(_widened(before)), posinf=0).max(axis=0)
     if len(sizes) > MOST_MIXED_COLUMNS:
-        sizes = sizes.max()
+        usual = np.quantile(sizes, 0.9, method="lower") or sizes.max()
+        sizes = np.maximum(sizes, min(sizes.max(), OUTLIER_FACTOR * usual))
     if before.dtype.kind != "f":
         return TOLERANCE * sizes
     values = np.concatenate([before.ravel(), after.ravel()]).astype(np.float64)

@@ -9,6 +9,10 @@ from videoarray._expressions.nodes import Expression, Window, walk
 from videoarray._model.options import whole_number
 
 ONE_A_THREAD = 0
+CHANGED_LATE = (
+    "func has changed {} while several of its calls ran at once, so its rows may not be those of a loop. "
+    "Pass concurrency=1, and compute them again."
+)
 
 
 def checked(concurrency: object) -> int | None:
@@ -24,7 +28,7 @@ def default(reach: Reach, has_setup: bool, expressions: Iterable[Expression]) ->
 
 
 def needs_trial(reach: Reach) -> bool:
-    """True if code that seems stateless refers to data that it could change unseen, as with ``out=``.
+    """True if code that seems stateless refers to data that it could change unseen, as through a helper.
 
     Its first call then runs alone, and shows whether it does.
     """

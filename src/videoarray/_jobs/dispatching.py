@@ -30,8 +30,11 @@ class Client(Protocol):
 
 def dispatch(
     client: Client, runner: Runner, shared: Shared, tasks: Sequence[Task], *, needs_trial: bool
-) -> None:
-    """Run the tasks, and those that they give. With `needs_trial`, `func` may turn out to keep a state."""
+) -> bool:
+    """Run the tasks, and those that they give. With `needs_trial`, `func` may turn out to keep a state.
+
+    True if calls of `func` may have run side by side.
+    """
     numbers, waiting = itertools.count(), deque(tasks)
 
     def numbered(tasks: Iterable[Task]) -> list[Task]:
@@ -62,3 +65,4 @@ def dispatch(
             may_grow=bool(shared.opening),
             least_threads=shared.concurrency,
         )
+    return shared.concurrency != 1

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from videoarray._expressions.batching import Batching, Labels
 from videoarray._expressions.nodes import Expression, Window, is_lazy, labels, walk
 from videoarray._expressions.parts import task_edges
-from videoarray._expressions.stream import stream
+from videoarray._expressions.stream import Batch, stream
 from videoarray._jobs.opening import unreadable
 from videoarray._jobs.plan import Stretch, Task
 from videoarray._jobs.shared import Shared
@@ -164,18 +164,18 @@ def _cut_at_keyframes(expression: Expression, batching: Batching, spans: list[_S
         return [spans]
     edges = task_edges(expression, rows, min(MOST_HELD_RUN_FRAMES, HELD_RUN_BYTES // expression.row_bytes))
     edges += spans[0].offset
-    cut = []
-    for span in spans:
-        inner = edges[
-            edges.searchsorted(span.offset, "right") : edges.searchsorted(span.offset + len(span.rows))
-        ]
-        for start, stop in pairwise([0, *(inner - span.offset).tolist(), len(span.rows)]):
-            part = span._replace(
-                offset=span.offset + start, rows=span.rows[start:stop], padded=span.rows[start:stop]
-            )
-            part = part._replace(ends_batch=span.ends_batch and stop == len(span.rows))
-            cut.append(part._replace(begins_task=span.begins_task and not start))
-    return [list(run) for _, run in groupby(cut, lambda span: edges.searchsorted(span.offset, "right"))]
+    parts = [part for span in spans for part in _cut(span, edges)]
+    return [list(run) for _, run in groupby(parts, lambda part: edges.searchsorted(part.offset, "right"))]
+
+
+def _cut(span: _Span, edges: Ints) -> Iterator[_Span]:
+    """The parts of a span that has no neighbours, between the offsets in `edges`."""
+    end = span.offset + len(span.rows)
+    inner = edges[edges.searchsorted(span.offset, "right") : edges.searchsorted(end)]
+    for start, stop in pairwise([span.offset, *inner.tolist(), end]):
+        rows = span.rows[start - span.offset : stop - span.offset]
+        ends_batch, begins_task = span.ends_batch and stop == end, span.begins_task and start == span.offset
+        yield _Span(start, rows, rows, span.batch, ends_batch, begins_task)
 
 
 def _most_bytes(run: _Run) -> int:
@@ -183,37 +183,31 @@ def _most_bytes(run: _Run) -> int:
 
 
 def _read(shared: Shared, run: _Run, *, ahead: bool = False) -> Iterator[_Item]:
-    stretch, batching = run.stretch, run.batching
-    expression, groups = stretch.part.expression, [span.padded for span in run.spans]
-    coming = stream(expression, groups, threads=run.threads, ahead=ahead, warn=False)
+    """It keeps no hold on the pixels that it has given, so that their memory can serve the next."""
+    groups = [span.padded for span in run.spans]
+    coming = stream(run.stretch.part.expression, groups, threads=run.threads, ahead=ahead, warn=False)
     try:
         for span in run.spans:
-            batch, known = next(coming), labels(expression, span.padded)
-            own = {
-                "status": batching.worst(batch.status),
-                "_number": batching.own(known["frames"]).copy(),
-                "_time": batching.own(known["times"]).copy(),
-            }
-            sources = (
-                np.full(len(span.padded), stretch.entry["name"], object)
-                if shared.is_named
-                else known["source"]
-            )
-            known = {name: batching.shaped(values) for name, values in known.items()}
-            known["source"] = batching.own(sources) if batching.clip else sources
-            item = [
-                (
-                    span,
-                    Share(stretch, span.offset, batching.shaped(batch.pixels), known, own, span.begins_task),
-                )
-            ]
-            del batch  # this thread keeps no hold on the pixels, so that their memory can serve the next
-            yield item.pop()
+            yield span, _share(shared, run, span, next(coming))
         next(coming, None)  # so that it gives its decoder back
     except BAD_FILE as error:
         if not shared.opening:
             raise
-        yield _Unreadable(unreadable(stretch.entry, error))
+        yield _Unreadable(unreadable(run.stretch.entry, error))
+
+
+def _share(shared: Shared, run: _Run, span: _Span, batch: Batch) -> Share:
+    stretch, batching = run.stretch, run.batching
+    known = labels(stretch.part.expression, span.padded)
+    own = {
+        "status": batching.worst(batch.status),
+        "_number": batching.own(known["frames"]).copy(),
+        "_time": batching.own(known["times"]).copy(),
+    }
+    sources = np.full(len(span.padded), stretch.entry["name"], object) if shared.is_named else known["source"]
+    known = {name: batching.shaped(values) for name, values in known.items()}
+    known["source"] = batching.own(sources) if batching.clip else sources
+    return Share(stretch, span.offset, batching.shaped(batch.pixels), known, own, span.begins_task)
 
 
 def _gathered(items: Iterator[_Item], outcomes: list[Entry]) -> Generator[list[Share], None, None]:

@@ -9,17 +9,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from videoarray._code.reach import Reach
+from videoarray._code.variables import Variables
 from videoarray._expressions.batching import Batching
 from videoarray._expressions.nodes import Expression, Window, walk
 from videoarray._io.place import Place
 from videoarray._io.zarr_stores import shares_writes
 from videoarray._jobs import concurrency, plan, sampling, schedule, terms
 from videoarray._jobs.assembly import Catalogue
-from videoarray._jobs.carry import Signer, State, say_replay
+from videoarray._jobs.carry import Signer, State, say, say_replay
 from videoarray._jobs.code_record import IN_VIDEO, CurrentCode
 from videoarray._jobs.dispatching import dispatch
 from videoarray._jobs.finishing import catalogue_of, next_join, spent_pieces
-from videoarray._jobs.model import reach_of
 from videoarray._jobs.plan import Done, Task
 from videoarray._jobs.rechecking import Check, Sample, run_check
 from videoarray._jobs.resuming import CheckTerms, Resume
@@ -27,6 +28,7 @@ from videoarray._jobs.sampling import Candidate
 from videoarray._jobs.saved_rows import SavedVideos
 from videoarray._jobs.schedule import Runner, shown_progress
 from videoarray._jobs.shared import Result, Shared
+from videoarray._model.lazy import cached_property
 from videoarray._model.options import check_choice, is_store, whole_number
 from videoarray._model.pieces import Arrays, Column, Entry, Piece, Schema, schema_from_plain
 from videoarray._stores import joining, stored_dataset
@@ -114,7 +116,7 @@ class Job:
     def state_after(self, entry: Entry) -> State | None:
         """The variables that a finished video has left, as the state with which the next one begins."""
         state = self._latest_state(entry, entry["rows"])
-        return State(0, state.data) if state and state.stop == entry["rows"] else None
+        return State(0, state.data, is_inherited=True) if state and state.stop == entry["rows"] else None
 
     def _latest_state(self, entry: Entry, stop: int) -> State | None:
         if not (self.signer and self.store):
@@ -225,7 +227,14 @@ class Job:
                     signer=self.signer,
                     client_id=runner.client_id,
                 )
-                dispatch(self, runner, shared, tasks, needs_trial=needs_trial)
+                variables = Variables(self._reach) if needs_trial and runner.is_here else None
+                is_side_by_side = dispatch(self, runner, shared, tasks, needs_trial=needs_trial)
+                if is_side_by_side and variables and variables.find_changes():
+                    say(concurrency.CHANGED_LATE.format(", ".join(variables.current())))
+
+    @cached_property
+    def _reach(self) -> Reach:
+        return Reach({"func": self.func, "carry": self.carry})
 
     def _concurrency(self, how: Batching) -> tuple[int, bool]:
         """How many calls may run at once, and whether a trial must confirm that."""
@@ -233,9 +242,8 @@ class Job:
             return 1, False
         if self.concurrency:
             return self.concurrency, False
-        reach = reach_of(self._code)
-        count = concurrency.default(reach, self.setup is not None, self.expressions.values())
-        return count, count == concurrency.ONE_A_THREAD and concurrency.needs_trial(reach)
+        count = concurrency.default(self._reach, self.setup is not None, self.expressions.values())
+        return count, count == concurrency.ONE_A_THREAD and concurrency.needs_trial(self._reach)
 
     @property
     def waits_to_overwrite(self) -> bool:

@@ -18,7 +18,7 @@ from videoarray._jobs.plan import Unopened
 from videoarray._jobs.shared import Shared
 from videoarray._jobs.sources import Listed, check_names, checked_options, first_readable, listed_videos
 from videoarray._model.options import Options, StoreLike, whole_number
-from videoarray._model.pieces import HOW_READ
+from videoarray._model.pieces import HOW_READ, Entry
 from videoarray._model.wording import frame_ranges, printable
 from videoarray._reading import policy
 from videoarray._stores.results import ResultStore
@@ -173,6 +173,8 @@ def _checked(fps: Any, count: object) -> tuple[float | None, int | None]:
 
 def _first_format(listed: Sequence[Listed], options: Options, job: "Job") -> DefaultFormat | None:
     """A store keeps the format that it began with, whichever video comes first now."""
+    if job.store and "python" not in job.store.record:  # earlier releases read each video in its own
+        return None
     recorded = next((e["first_format"] for e in job.catalogue.latest.values() if "first_format" in e), None)
     if recorded:
         return DefaultFormat(*recorded)
@@ -195,14 +197,18 @@ def _with_saved_work(
         if not entries[key] and (former := saved.latest[by_ending[ending]])["id"] not in in_use:
             entries[key] = former | {"stamp": [-1, "", ""]}  # so that its content is compared
             in_use.add(former["id"])
-    finished_before = None  # the entry of the video before, if that is finished
+    last_saved: Entry | None = None  # the latest video so far that has rows
+    inherited = None  # the state that it has left
     for key, video in videos.items():
         if entry := entries[key]:
             own = {name: entry[name] for name in assembly.FIELDS if name in entry}
             yield Unopened(video, own, saved.done(entry), saved.checksums(entry), job.saved_state(entry, how))
+            last_saved = entry
         else:
-            yield Unopened(video, state=job.state_after(finished_before) if finished_before else None)
-        finished_before = entry if entry and saved.is_finished(entry) else None
+            if last_saved:
+                inherited = job.state_after(last_saved)
+                last_saved = None
+            yield Unopened(video, state=inherited)
 
 
 def _endings(key: str) -> list[str]:

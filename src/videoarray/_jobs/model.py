@@ -6,7 +6,8 @@ from typing import Any
 
 import cloudpickle
 
-from videoarray._code.reach import Reach
+from videoarray._code.counters import classes_in
+from videoarray._code.reach import Reach, is_users
 from videoarray._code.variables import Variables
 from videoarray._jobs import carry as carries
 from videoarray._jobs.carry import Carry, Signer, State
@@ -19,12 +20,6 @@ Code = tuple[Any, Any, Any] | bytes  # func, setup and carry, perhaps pickled
 LIVE = b""  # the data of a `State` that stands for the carry which this process has kept
 
 
-def reach_of(code: tuple[Any, Any, Any]) -> Reach:
-    """What `func` and `carry` refer to. What `setup` refers to is the model's, and no part of a state."""
-    func, _, carry = code
-    return Reach({"func": func, "carry": carry})
-
-
 class Model:
     """Calls `func` with what `setup` has made, which it makes at once."""
 
@@ -34,14 +29,18 @@ class Model:
         self._made = [setup()] if setup else []
         self._kept: dict[str, Carry] = {}  # by the id of its video
         self._last_carry: Carry | None = None
+        self._inherited: set[bytes] = set()  # the states that a video has taken over here
 
     def __call__(self, batch: Any, **keywords: Any) -> Any:
         return self._func(batch, *self._made, **keywords)
 
     @cached_property
     def variables(self) -> Variables:
-        """It tells what has changed since its first use."""
-        variables = Variables(reach_of(self._code), self._made)
+        """Those of func, carry and the user's classes in the model. Changes count from its first use."""
+        func, _, make_carry = self._code
+        classes = {f"class {kind.__name__}": kind for kind in classes_in(self._made) if is_users(kind)}
+        roots = {"func": func, "carry": make_carry} | dict(sorted(classes.items()))
+        variables = Variables(Reach(roots, imports_modules=True), self._made)
         variables.named = Reach({"setup": self._code[1]}).definitions() | variables.named
         return variables
 
@@ -73,6 +72,10 @@ class Model:
             return self._kept.pop(stretch.entry["id"])
         if not signer:
             return Carry(self._make_carry(), stretch.start - len(stretch.before))
+        if state and state.is_inherited and state.data in self._inherited:
+            state = None
+        elif state and state.is_inherited:
+            self._inherited.add(state.data)
         value, snapshot = (
             carries.loads(state, signer, self._make_carry, self.variables) if state else (None, {})
         )

@@ -33,7 +33,8 @@ def merged(known: Schema | None, new: Schema, frames: Ints) -> Schema:
         ):
             raise ValueError(
                 f"{where} {name!r} as {kind}, but for other frames as {other}. Shape and dtype must not "
-                "change; for a varying number of rows, return a list with one array a frame."
+                "change: give an array of one dtype, or for a varying number of rows a list with one array a "
+                "frame."
             )
     return {name: new[name] if kind.tentative else kind for name, kind in known.items()}
 
@@ -152,19 +153,30 @@ def _as_dicts_of_arrays(detections: list[Any], name: str, frames: Ints) -> list[
     edges = np.cumsum([len(items) for items in detections])[:-1]
     columns = {}
     for key in records[0]:
-        values = [np.ma.masked if record[key] is None else record[key] for record in records]
+        values = [np.nan if record[key] is None else record[key] for record in records]
+        if any(record[key] is None for record in records) and not all(map(_is_float, values)):
+            fault = "is None for some detections, which only floats can be: give those a value such as -1"
+            raise TypeError(complaint(key, frames, fault))
         columns[key] = np.split(to_array(values, key, frames), edges)
     return [{key: parts[at] for key, parts in columns.items()} for at in range(len(detections))]
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, float | np.floating)
 
 
 def _unnested(record: Mapping[Any, Any]) -> dict[Any, Any]:
     """``{"box_x": 1}`` for ``{"box": {"x": 1}}``."""
     flat: dict[Any, Any] = {}
     for key, value in record.items():
+        fields = {key: value}
         if isinstance(value, Mapping):
-            flat |= {f"{key}_{inner}": item for inner, item in _unnested(value).items()}
-        else:
-            flat[key] = value
+            fields = {f"{key}_{inner}": item for inner, item in _unnested(value).items()}
+        if twice := fields.keys() & flat.keys():
+            raise ValueError(
+                f"func must not use the key {twice.pop()!r}: a dict within gives it too. Rename it."
+            )
+        flat |= fields
     return flat
 
 

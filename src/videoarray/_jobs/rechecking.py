@@ -18,7 +18,13 @@ from videoarray._model.index import Ints
 from videoarray._model.pieces import Entry
 from videoarray._runtime.threads import share
 
+NOISE_ROWS, MOST_RUNS = 64, 16
 REMEMBERS = (
+    "cannot resume: func's rows depend on {}, which earlier batches have changed and which was not saved. "
+    'Keep that state in carry, and start again with overwrite=True. With resume="force" the job goes on '
+    "without it. The saved work is untouched."
+)
+MAY_REMEMBER = (
     "func gave its first saved batch again, but gives other rows at each further call. That is harmless if "
     "it draws seeded noise. If it remembers earlier frames, as a tracker does, a resume cannot bring those "
     "back: keep that state in carry, and start again."
@@ -111,18 +117,31 @@ def _differences(shared: Shared, model: Model, check: Check) -> dict[str, int]:
         return {}
     if check.samples[0].is_replayed and check.has_run_here and model.variables.unpicklable:
         return changed  # what the last call left in that variable stays, and would spoil the replay
-    excused = differences(first, _computed(shared, model, as_saved), allows_tips=False)
-    has_counter = shared.signer and (model.variables.find_changes() or model.variables.current())
-    if excused and not has_counter:  # the function has noise of its own
-        began_alike = not check.samples[0].stretch.start and min(changed.values()) >= len(
-            check.samples[0].frames
-        )
-        if began_alike and not check.is_finished and not shared.batching.carries:
-            say(REMEMBERS)
-        return {}
+    checksums = model.variables.checksums()
+    excused = _noisy_outputs(shared, model, as_saved, first)
+    began_alike = not check.samples[0].stretch.start and min(changed.values()) >= len(check.samples[0].frames)
+    if excused and began_alike and not check.is_finished and not shared.batching.carries:
+        if variables := [
+            name for name, now in model.variables.checksums().items() if now != checksums.get(name)
+        ]:
+            raise ValueError(REMEMBERS.format(", ".join(variables)))
+        say(MAY_REMEMBER)
     if not (check.has_same_batches or check.has_other_batch_size):
-        excused |= depending_on_batch()
+        excused |= depending_on_batch().keys()
     return {output: row for output, row in changed.items() if output not in excused}
+
+
+def _noisy_outputs(
+    shared: Shared, model: Model, stretches: Sequence[Stretch | None], first: dict[str, Rows]
+) -> set[str]:
+    """Those that differ from run to run. A few rows are run several times, since they may agree by chance."""
+    rows = sum(len(stretch.rows) for stretch in stretches if stretch)
+    noisy: set[str] = set()
+    for _ in range(min(MOST_RUNS, -(-NOISE_ROWS // rows))):
+        noisy |= differences(first, _computed(shared, model, stretches), allows_tips=False).keys()
+        if noisy >= first.keys():
+            break
+    return noisy
 
 
 def _regrouped(samples: Sequence[Sample]) -> Iterator[Stretch | None]:

@@ -17,6 +17,7 @@ import cloudpickle
 import dask.base
 import dask.local
 import dask.threaded
+import numpy as np
 from dask.callbacks import Callback
 from dask.task_spec import Task
 
@@ -137,7 +138,7 @@ class _Local(Runner):
     @contextlib.contextmanager
     def _scheduler(self, threads: int) -> Iterator[Any]:
         """Dask's own threads outlive a call, and a forked child would wait for ever for its parent's."""
-        pool = ThreadPoolExecutor(threads, "videoarray-job")
+        pool = ThreadPoolExecutor(threads, "videoarray-job", partial(np.seterr, **np.geterr()))
         is_users = self._get not in (None, dask.threaded.get) or dask.config.get("pool", None)
         try:
             yield (self._get or dask.threaded.get) if is_users else partial(dask.threaded.get, pool=pool)

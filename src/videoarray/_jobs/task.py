@@ -128,13 +128,8 @@ class _Saver:
         result: Result,
         receive: Callable[[Result], object] | None = None,
     ) -> None:
-        self._shared, self._call, self._code, self._result, self._receive = (
-            shared,
-            call,
-            code,
-            result,
-            receive,
-        )
+        self._shared, self._call, self._code = shared, call, code
+        self._result, self._receive = result, receive
         self._caller = Caller(shared, shared.schema)
         self._model: Model | None = None
         self._start = self._stop = 0  # of the rows that are not yet saved
@@ -197,7 +192,7 @@ class _Saver:
         """End the task after this share. The client saves the piece, and starts a task for the other rows."""
         self._flush()
         stretch, carry = last.stretch, self._caller.carry
-        rest = stretch.after(max(0, last.offset + last.rows), self._shared.batching)
+        rest = stretch.after(last.offset + last.rows, self._shared.batching)
         saved_state = stretch.state if stretch.state and stretch.state.data != LIVE else None
         if len(rest.rows):
             self._result.later.append(Task([rest._replace(state=self.unsaved_state or saved_state)]))
@@ -230,18 +225,14 @@ class _Saver:
 
     def _state_after(self, note: Entry) -> State | None:
         """The state to save with a piece whose last rows are those of `note`."""
-        carry, stretch, signer, model = (
-            self._caller.carry,
-            self._caller.stretch,
-            self._shared.signer,
-            self._model,
-        )
+        carry, stretch = self._caller.carry, self._caller.stretch
+        signer, model = self._shared.signer, self._model
         if not (carry and stretch and signer and model):
             return None
         is_last = note["stop"] == note["rows"]
         with self._shared.gate.passed(), self._caller.own_variables(model):
             if stretch.entry["id"] == note["id"]:
-                return carry.state(signer, model.variables, is_last=is_last)
+                return carry.state(note["stop"], signer, model.variables, is_last=is_last)
             # The next video has failed in its first batch. It began with what this one left.
             return carry.first_variables(note["stop"], signer, model.variables) if is_last else None
 
