@@ -84,8 +84,8 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("video", type=Path)
-    parser.add_argument("--frames", type=int, default=6000)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--frames", type=int, default=4500)
+    parser.add_argument("--repeats", type=int, default=2)
     arguments = parser.parse_args()
     video = videos.describe(arguments.video)
     print(

@@ -207,6 +207,9 @@ def test_other_rounding_resumes_and_further_training_does_not(clip, tmp_path, dt
     model.to(memory_format=torch.channels_last)
     assert run().identical(first)
     with torch.no_grad():
+        for weights in model.parameters():  # as a GPU's TF32 rounds them, and some more
+            weights *= 1 + 0.002 * torch.randn_like(weights)
+        assert run().identical(first)
         model[0].weight += 0.03 * torch.randn_like(model[0].weight)
     with pytest.raises(ValueError, match="no longer gives the saved rows"):
         run()

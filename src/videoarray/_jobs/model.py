@@ -1,6 +1,7 @@
 """The user's code in one process: what `setup` has made there, and the carries that share its variables."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +9,7 @@ import cloudpickle
 
 from videoarray._code.counters import classes_in
 from videoarray._code.reach import Reach, is_users
+from videoarray._code.statelessness import is_stateless
 from videoarray._code.variables import Variables
 from videoarray._jobs import carry as carries
 from videoarray._jobs.carry import Carry, Signer, State
@@ -17,6 +19,7 @@ from videoarray._model.pieces import Entry
 from videoarray._model.wording import error_text
 
 Code = tuple[Any, Any, Any] | bytes  # func, setup and carry, perhaps pickled
+NETWORK_LIBRARIES = ("torch", "tensorflow", "jax", "onnxruntime", "tensorrt", "openvino", "mlx", "paddle")
 LIVE = b""  # the data of a `State` that stands for the carry which this process has kept
 
 
@@ -43,6 +46,15 @@ class Model:
         variables = Variables(Reach(roots, imports_modules=True), self._made)
         variables.named = Reach({"setup": self._code[1]}).definitions() | variables.named
         return variables
+
+    @property
+    def may_run_network(self) -> bool:
+        """True if a library for neural networks is loaded, and the code is not known to do without it."""
+        func, setup, make_carry = self._code
+        is_loaded = any(name in sys.modules for name in NETWORK_LIBRARIES)
+        return is_loaded and (
+            setup is not None or not is_stateless(Reach({"func": func, "carry": make_carry}))
+        )
 
     def keep(self, entry: Entry, carry: Carry) -> None:
         """Keep a carry for the next task of its video, in case that runs in this process."""

@@ -1,7 +1,7 @@
 """Check a resume by running it: compute some saved batches again, and compare them with the saved rows."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from videoarray._jobs import feeding
 from videoarray._jobs.calling import Caller, Output
 from videoarray._jobs.carry import say
-from videoarray._jobs.comparing import Rows, differences
+from videoarray._jobs.comparing import NETWORK, PLAIN, Rows, Tolerance, differences
 from videoarray._jobs.model import Code, Model
 from videoarray._jobs.plan import Stretch
 from videoarray._jobs.schedule import state_of
@@ -100,48 +100,63 @@ def _with_variables_kept(shared: Shared, model: Model, check: Check) -> dict[str
 
 def _differences(shared: Shared, model: Model, check: Check) -> dict[str, int]:
     """The outputs that have changed, each with the first of the samples' rows at which it has."""
-    as_saved = [part for sample in check.samples for part in (sample.stretch, None)]
-    first = _computed(shared, model, as_saved, caller := Caller(shared, None))
-    changed = differences(_joined([sample.saved for sample in check.samples]), first)
-
-    def depending_on_batch() -> dict[str, int]:
-        if shared.batching.carries:  # its batches are never shared, and it may count them
-            return {}
-        return differences(first, _computed(shared, model, _regrouped(check.samples)), allows_tips=False)
-
+    as_saved, caller = _as_saved(check.samples), Caller(shared, None)
+    first = _computed(shared, model, as_saved, caller)
+    tolerance = NETWORK if model.may_run_network else PLAIN
+    without_flips = tolerance._replace(flips=0)
+    changed = differences(_joined([sample.saved for sample in check.samples]), first, tolerance)
     if check.has_other_batch_size:
-        changed = depending_on_batch() | changed
+        of_batches = tolerance if tolerance is NETWORK else without_flips  # a GPU rounds by a batch's size
+        changed = _depending_on_batch(shared, model, check, first, of_batches) | changed
+    is_replayed = check.samples[0].is_replayed
     if not changed:
-        if caller.carry and check.samples[0].is_replayed:
+        if caller.carry and is_replayed:
             model.keep(check.samples[0].stretch.entry, caller.carry)
         return {}
-    if check.samples[0].is_replayed and check.has_run_here and model.variables.unpicklable:
+    if is_replayed and check.has_run_here and model.variables.unpicklable:
         return changed  # what the last call left in that variable stays, and would spoil the replay
     checksums = model.variables.checksums()
-    excused = _noisy_outputs(shared, model, as_saved, first)
+    excused = _noisy_outputs(shared, model, check, first, without_flips)
     began_alike = not check.samples[0].stretch.start and min(changed.values()) >= len(check.samples[0].frames)
     if excused and began_alike and not check.is_finished and not shared.batching.carries:
-        if variables := [
-            name for name, now in model.variables.checksums().items() if now != checksums.get(name)
-        ]:
-            raise ValueError(REMEMBERS.format(", ".join(variables)))
-        say(MAY_REMEMBER)
+        _object_to_memory(model, checksums)
     if not (check.has_same_batches or check.has_other_batch_size):
-        excused |= depending_on_batch().keys()
+        excused |= _depending_on_batch(shared, model, check, first, without_flips).keys()
     return {output: row for output, row in changed.items() if output not in excused}
 
 
 def _noisy_outputs(
-    shared: Shared, model: Model, stretches: Sequence[Stretch | None], first: dict[str, Rows]
+    shared: Shared, model: Model, check: Check, first: dict[str, Rows], tolerance: Tolerance
 ) -> set[str]:
     """Those that differ from run to run. A few rows are run several times, since they may agree by chance."""
-    rows = sum(len(stretch.rows) for stretch in stretches if stretch)
+    rows = sum(len(sample.frames) for sample in check.samples)
     noisy: set[str] = set()
     for _ in range(min(MOST_RUNS, -(-NOISE_ROWS // rows))):
-        noisy |= differences(first, _computed(shared, model, stretches), allows_tips=False).keys()
+        noisy |= differences(first, _computed(shared, model, _as_saved(check.samples)), tolerance).keys()
         if noisy >= first.keys():
             break
     return noisy
+
+
+def _depending_on_batch(
+    shared: Shared, model: Model, check: Check, first: dict[str, Rows], tolerance: Tolerance
+) -> dict[str, int]:
+    """The outputs that differ when the same rows come in other batches."""
+    if shared.batching.carries:  # its batches are never shared, and it may count them
+        return {}
+    return differences(first, _computed(shared, model, _regrouped(check.samples)), tolerance)
+
+
+def _object_to_memory(model: Model, checksums: Mapping[str, object]) -> None:
+    """Refuse or warn for a function whose rows depend on earlier calls, with no carry to save those."""
+    variables = [name for name, now in model.variables.checksums().items() if now != checksums.get(name)]
+    if variables:
+        raise ValueError(REMEMBERS.format(", ".join(variables)))
+    say(MAY_REMEMBER)
+
+
+def _as_saved(samples: Sequence[Sample]) -> list[Stretch | None]:
+    return [part for sample in samples for part in (sample.stretch, None)]
 
 
 def _regrouped(samples: Sequence[Sample]) -> Iterator[Stretch | None]:
