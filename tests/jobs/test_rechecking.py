@@ -250,20 +250,22 @@ def test_a_model_that_remembers_outside_a_carry_is_pointed_out(clip, tmp_path, m
         va.map_frames(follow, clip, tmp_path / "out", setup=probes.Chain, **QUIET)
 
 
-@pytest.mark.parametrize("is_dense", [False, True])
-def test_the_batches_are_those_that_have_something_in_them(long_gops, tmp_path, weights, is_dense):
+@pytest.mark.parametrize("kind", ["number", "text", "list"])
+def test_the_batches_are_those_that_have_something_in_them(long_gops, tmp_path, weights, kind):
     def detect(batch):
         seen.append(numbers(batch)[0])
-        found = (numbers(batch) == 333) * np.load(weights)
-        return found if is_dense else [np.full(int(level > 0), level) for level in found]
+        found = (numbers(batch) == 345) * np.load(weights)
+        if kind == "text":
+            return ["fly" * int(level) for level in found]
+        return found if kind == "number" else [np.full(int(level > 0), level) for level in found]
 
     seen = []
     va.map_frames(detect, long_gops, tmp_path / "out", **QUIET)
     seen.clear()
     va.map_frames(detect, long_gops, tmp_path / "out", **QUIET)
-    assert seen == [0, 332, 400]  # the others begin at keyframes
+    assert seen == [0, 344, 400]  # the others begin at keyframes
     np.save(weights, 2.0)
-    with pytest.raises(ValueError, match="'result' differs at frame 333"):
+    with pytest.raises(ValueError, match="'result' differs at frame 345"):
         va.map_frames(detect, long_gops, tmp_path / "out", **QUIET)
 
 

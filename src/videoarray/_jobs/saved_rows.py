@@ -12,12 +12,12 @@ from videoarray._jobs.assembly import Catalogue
 from videoarray._jobs.comparing import Rows, is_empty
 from videoarray._model.index import Ints
 from videoarray._model.lazy import cached_property
-from videoarray._model.pieces import Entry
+from videoarray._model.pieces import TEXT_BYTES, Entry
 from videoarray._stores import stored_dataset
 from videoarray._stores.results import ResultStore
 
 WINDOWS, WINDOW_BYTES = 8, 2**21  # of a larger output, only so much is searched for rows that are not empty
-LARGE_ITEM_BYTES = 2**16  # are assumed of a text or `bytes`, whose size is not known before it is read
+LARGE_ITEM_BYTES = 2**16  # are assumed of `bytes`, whose size is not known before they are read
 BEST_SCORE = 2  # of one output: see `SavedVideo.scores`
 
 
@@ -80,7 +80,9 @@ class SavedVideo:
 def _windows(output: xarray.DataArray) -> list[slice]:
     """All rows of an output, or of a large one some that are spread over it."""
     length = output.shape[0]
-    item_bytes = LARGE_ITEM_BYTES if output.dtype.kind in "OT" else output.dtype.itemsize
+    item_bytes = output.dtype.itemsize
+    if output.dtype.kind in "OT" and output.size:
+        item_bytes = LARGE_ITEM_BYTES if isinstance(output[0].values.flat[0], bytes) else TEXT_BYTES
     size = max(1, WINDOW_BYTES * length // max(1, output.size * item_bytes))
     step = max(size, -(-length // WINDOWS))
     return [slice(start, min(length, start + size)) for start in range(0, length, step)]
