@@ -145,8 +145,17 @@ def test_an_epoch_of_clips_resumes(dataset, workers):
 
 def test_the_manuals_network(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    embeddings = manual.run(manual.ROOT / "docs" / "inference.md", "torch")["embeddings"]["result"]
-    assert embeddings.shape == (600, 8) and embeddings.dtype == "float32" and embeddings.std("time").all()
+    torch.manual_seed(0)
+    names = manual.run(manual.ROOT / "docs" / "inference.md", "torch")
+    embeddings = names["embeddings"]["result"]
+    assert embeddings.shape == (600, 8) and embeddings.dtype == "float32"
+
+    torch.manual_seed(0)
+    network = names["load_network"]()
+    with torch.no_grad(), torch.autocast(names["device"], torch.bfloat16):
+        expected = names["embed"](names["video"][::50], network).float().cpu()
+    # The batches differ, so the last of bfloat16's eight bits may.
+    np.testing.assert_allclose(embeddings[::50], expected, rtol=2**-6, atol=1e-3)
 
 
 def test_the_manuals_recipe(tmp_path, monkeypatch):
