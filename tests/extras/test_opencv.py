@@ -1,5 +1,7 @@
 """Jobs with OpenCV's networks and objects, and with settings in other libraries' classes."""
 
+import os
+
 import cv2
 import dask
 import hooks
@@ -84,3 +86,33 @@ def test_a_change_inside_a_librarys_object_is_refused(clip, tmp_path, make):
     assert run(0).identical(run(0))
     with pytest.raises(ValueError, match="no longer gives the saved rows"):
         run(1)
+
+
+def resumed(func, setup, clip, store, monkeypatch):
+    def stopping(batch, model, *, frames):
+        if os.getenv("STOP") and frames[0] >= 90:
+            raise ZeroDivisionError
+        return func(batch, model)
+
+    options = {"setup": setup, "batch_size": 6, "resume": True, "progress": False}
+    cv2.setRNGSeed(0)  # as in a new process
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setenv("STOP", "1")
+        va.map_frames(stopping, clip, store, **options)
+    cv2.setRNGSeed(0)
+    return va.map_frames(stopping, clip, store, **options)
+
+
+@pytest.mark.parametrize("setup", [cv2.createBackgroundSubtractorMOG2, cv2.createBackgroundSubtractorKNN])
+def test_a_background_model_outside_a_carry_is_refused_a_resume(clip, tmp_path, monkeypatch, setup):
+    with pytest.raises(ValueError, match="Keep that state in carry"):
+        resumed(
+            lambda b, model: np.stack([model.apply(f) for f in b]), setup, clip, tmp_path / "out", monkeypatch
+        )
+
+
+def test_opencvs_random_numbers_are_noise(clip, tmp_path, monkeypatch):
+    def noise(batch, _):
+        return cv2.randn(np.zeros((len(batch), 1)), 0, 1)
+
+    assert resumed(noise, dict, clip, tmp_path / "out", monkeypatch)["result"].shape == (120, 1)

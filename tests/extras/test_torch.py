@@ -198,6 +198,117 @@ def test_no_grad_and_autocast_around_the_call_reach_func(clip, truth, tmp_path):
                 assert_array_equal(result["result"], expected.numpy(), strict=True)
 
 
+def test_no_grad_and_autocast_around_compute_reach_a_function_in_apply(clip, truth):
+    torch.manual_seed(0)
+    model = torch.nn.Linear(3, 2)
+
+    def func(batch):
+        output = model(torch.from_numpy(batch[:, -1, 0]).float())
+        assert not output.requires_grad and output.dtype == torch.bfloat16
+        return output
+
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        rows, expected = va.apply(func, clip).compute(), func(truth).float().numpy()
+    np.testing.assert_allclose(rows, expected, rtol=2**-7, strict=True)  # the batches differ
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_softmax_of_bfloat16_logits_resumes_with_other_rounding_but_not_with_other_weights(
+    clip, tmp_path, seed
+):
+    torch.manual_seed(seed)
+    layers = [torch.nn.Linear(48 * 64 * 3, 64), torch.nn.ReLU(), torch.nn.Linear(64, 64), torch.nn.ReLU()]
+    model = torch.nn.Sequential(*layers, torch.nn.Linear(64, 100)).requires_grad_(False)
+    model[-1].weight *= 200  # so that its logits are as large as a trained network's
+
+    def probabilities(batch):
+        with torch.autocast("cpu", torch.bfloat16):
+            return model(torch.from_numpy(batch).flatten(1) / 255).float().softmax(1)
+
+    def run():
+        return va.map_frames(probabilities, clip, tmp_path / "out", resume=True, progress=False)
+
+    first = run().load()
+    model[0].weight *= 1 + 2**-11 * torch.randn_like(model[0].weight)  # a few of them now round otherwise
+    assert (probabilities(va.VideoArray(clip)[:]).numpy() != first["result"].values).any()
+    assert run().identical(first)
+    model[0].weight *= 1 + 0.3 * torch.randn_like(model[0].weight)
+    with pytest.raises(ValueError, match="no longer gives the saved rows"):
+        run()
+
+
+def test_a_network_may_round_as_far_as_the_least_change_of_its_frames_moves_it(clip, tmp_path):
+    """As ResNet-50's do in bfloat16, its logits are off by up to a quarter, anew after any change."""
+
+    def probabilities(batch, settings):
+        gpu, seed = settings
+        weights = np.random.default_rng(seed).standard_normal((batch[0].size, 20))
+        logits = torch.from_numpy(batch.reshape(len(batch), -1) / 255 @ weights / 50)
+        return (logits + torch.sin(1e9 * logits + gpu) / 4).softmax(1)
+
+    def run(gpu, seed):
+        np.save(path := tmp_path / "settings.npy", [gpu, seed])
+        options = {"setup": lambda: np.load(path), "resume": True, "progress": False}
+        return va.map_frames(probabilities, clip, tmp_path / "out", **options)
+
+    assert run(gpu=0, seed=0).identical(run(gpu=2, seed=0))
+    with pytest.raises(ValueError, match="no longer gives the saved rows"):
+        run(gpu=0, seed=1)
+
+
+def test_an_output_that_any_change_of_the_frames_replaces_is_still_compared(clip, tmp_path):
+    def func(batch, level):
+        return [level + frame.tobytes() for frame in torch.from_numpy(batch).numpy()]
+
+    def run(level):
+        (path := tmp_path / "level").write_text(level)
+        return va.map_frames(func, clip, tmp_path / "out", setup=path.read_bytes, resume=True, progress=False)
+
+    assert run("1").identical(run("1"))
+    with pytest.raises(ValueError, match="no longer gives the saved rows"):
+        run("2")
+
+
+def test_a_network_in_apply_gets_a_networks_room_for_rounding(clip, tmp_path):
+    def run(gain):
+        np.save(path := tmp_path / "gain.npy", gain)
+        video = va.apply(lambda b: torch.from_numpy(b).float().mean((1, 2)) * float(np.load(path)), clip)
+        return va.map_frames(np.copy, video, tmp_path / "out", resume=True, progress=False)
+
+    assert run(1.0).identical(run(1.01))
+    with pytest.raises(ValueError, match="no longer gives the saved rows"):
+        run(1.1)
+
+
+def test_a_numpy_model_gets_no_more_room_for_rounding_where_torch_is_loaded(clip, tmp_path):
+    def run(gain):
+        np.save(path := tmp_path / "gain.npy", gain)
+        options = {"setup": lambda: np.load(path), "resume": True, "progress": False}
+        return va.map_frames(lambda b, gain: gain * b.mean((1, 2, 3)), clip, tmp_path / "out", **options)
+
+    run(1.0)
+    with pytest.raises(ValueError, match="no longer gives the saved rows"):
+        run(1.01)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_seeded_dropout_is_noise_and_no_memory(clip, tmp_path, monkeypatch):
+    def load():
+        torch.manual_seed(0)
+        return torch.nn.Dropout()
+
+    def func(batch, dropout, *, frames):
+        if os.getenv("STOP") and frames[0] >= 60:
+            raise ZeroDivisionError
+        return dropout(torch.ones(len(batch), 50))
+
+    options = {"setup": load, "batch_size": 6, "resume": True, "progress": False}
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setenv("STOP", "1")
+        va.map_frames(func, clip, tmp_path / "out", **options)
+    assert va.map_frames(func, clip, tmp_path / "out", **options)["result"].shape == (120, 50)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_other_rounding_resumes_and_further_training_does_not(clip, tmp_path, dtype):
     """Another layout in memory makes torch sum in another order, as another GPU would."""

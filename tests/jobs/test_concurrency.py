@@ -9,6 +9,7 @@ import clips
 import dask
 import hooks
 import numpy as np
+import PIL.Image
 import pytest
 from numpy.testing import assert_array_equal
 from probes import Net, wait_for
@@ -17,7 +18,7 @@ import videoarray as va
 
 QUIET = {"batch_size": 5, "progress": False}
 IMPORTS = """
-import collections, dataclasses, functools, itertools, logging, math, pathlib, random, re, threading
+import collections, dataclasses, functools, io, itertools, logging, math, os, pathlib, random, re, threading
 import dask.array as da, numpy as np, pandas as pd, PIL.Image, scipy.ndimage, skimage.filters, trackpy, zarr
 """
 # Each defines `work`, which `func` calls on its batch.
@@ -31,6 +32,8 @@ STATELESS = {
     "scikit-image": "work = functools.partial(skimage.filters.gaussian, sigma=1)",
     "its own batch": "A = np.ones(3, 'u1')\ndef work(b):\n np.add(b, A, out=b)\n b[b > 9] = 0\n b.sort()",
     "a log": "L, seen = logging.getLogger(), []\ndef work(b): L.debug('a'), seen.append(len(b))",
+    "a file that it only writes": "def work(b):\n with open(os.devnull, 'w') as log: log.write('a')",
+    "a file in memory": "def work(b):\n np.save(f := io.BytesIO(), b), f.seek(0), np.load(f)",
     "a seeded generator": "work = lambda b: np.random.default_rng(0).random()",
 }
 STATEFUL = {
@@ -208,14 +211,92 @@ def test_the_first_call_runs_alone_also_where_a_resume_begins_with_a_warmup(clip
     assert_array_equal(va.map_frames(func, clip, tmp_path / "out", **options)["result"], range(120))
 
 
-def test_a_change_that_shows_only_later_is_reported(clip):
-    def note(state, frames):
-        if frames[0] > 100:
-            state["last"] = frames[0]
+@pytest.mark.parametrize("way", ["map_frames", "map_videos"])
+@pytest.mark.parametrize("store", [None, "out"])
+def test_a_change_that_shows_only_later_gives_the_rows_of_a_loop(clip, tmp_path, way, store):
+    def since_event(state, frame):
+        if frame % 50 == 40:
+            state["event"] = frame
+        return frame - state["event"]
 
-    state = {"last": np.int64(0)}
-    with pytest.warns(RuntimeWarning, match="func has changed state while.*concurrency=1"):
-        va.map_frames(lambda b, *, frames: note(state, frames) or frames, clip, **QUIET)
+    def func(batch, *, frames):
+        return [since_event(state, frame) for frame in frames.tolist()]
+
+    state, store = {"event": 0}, store and tmp_path / store
+    source = clip if way == "map_frames" else {"a": va.imread(clip)[:30], "b": va.imread(clip)[30:]}
+    with pytest.warns(RuntimeWarning, match="func has changed state while.*computed again in order"):
+        result = getattr(va, way)(func, source, store, **QUIET)
+    assert_array_equal(result["result"], [*range(40), *range(50), *range(30)])
+
+
+def test_so_does_a_flag_that_is_back_at_its_value_by_the_end(clip):
+    def is_on(state, frame):
+        if frame in (43, 57):
+            state["on"] = frame == 43
+        return state["on"]
+
+    state = {"on": False}
+    with dask.config.set(num_workers=1), pytest.warns(RuntimeWarning, match="computed again in order"):
+        result = va.map_frames(lambda b, *, frames: [is_on(state, n) for n in frames.tolist()], clip, **QUIET)
+    assert_array_equal(np.flatnonzero(result["result"]), range(43, 57))
+
+
+def test_a_late_change_of_a_value_too_large_to_set_back_is_an_error(clip):
+    def note(values, frames):
+        values[0] += frames[0] > 100
+
+    large = np.zeros(2**24 + 1, "u1")
+    with pytest.raises(ValueError, match=r"func has changed large while.*concurrency=1"):
+        va.map_frames(lambda b, *, frames: note(large, frames) or frames, clip, **QUIET)
+
+
+@pytest.mark.parametrize("read", [np.load, lambda path: np.asarray(PIL.Image.open(path))])
+def test_a_function_that_goes_through_one_file_gives_the_rows_of_a_loop(clip, tmp_path, read):
+    def func(batch):
+        np.save(path, batch[0]) if path.suffix == ".npy" else PIL.Image.fromarray(batch[0]).save(path)
+        time.sleep(0.002)
+        return clips.numbers_of([read(path)])
+
+    path = tmp_path / ("frame.npy" if read is np.load else "frame.png")
+    assert_array_equal(va.map_frames(func, clip, batch_size=1, progress=False)["result"], range(120))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda y: y,
+        lambda y: y[7],
+        lambda y: y[7, 0],
+        lambda y: y.T,
+        lambda y: y[10:50].sum(axis=1) / 2,
+        lambda y: y.max(axis=0),
+        lambda y: y.sum(),
+        lambda y: y[1:] - y[:-1],
+    ],
+)
+def test_compute_calls_a_model_in_apply_in_order_on_the_calling_thread(long_gops, use):
+    def func(batch):
+        calls.append((threading.get_ident(), net(batch)))
+        return np.tile(calls[-1][1][:, None], 2)
+
+    net, calls = Net(), []
+    lazy = va.apply(func, long_gops)
+    calls.clear()
+    expected = use(np.tile(np.arange(600)[:, None], 2))
+    assert_array_equal(use(lazy).compute(), expected, strict=True)
+    assert {thread for thread, _ in calls} == {threading.get_ident()}
+    assert (np.diff(np.concatenate([numbers for _, numbers in calls])) == 1).all()
+
+
+def test_a_chosen_scheduler_holds_for_a_model_in_apply(clip):
+    def func(batch):
+        return net(batch) * 0 + threading.get_ident()
+
+    net = Net()
+    lazy = va.apply(func, clip)
+    assert threading.get_ident() not in lazy.compute(scheduler="threads")
+    with dask.config.set(scheduler="threads"):
+        assert threading.get_ident() not in lazy.compute()
 
 
 def test_numpys_error_state_reaches_all_threads(clip):

@@ -182,7 +182,9 @@ class Detections:
     [Detections(), [Detections()] * 3, {"a": [[Detections()]] * 3}, [{"a": Detections()}] * 3],
 )
 def test_an_unknown_object_is_named_at_the_first_batch(clip, output):
-    with pytest.raises(TypeError, match=r"holds a test_outputs\.Detections.*fields of an object in a dict"):
+    with pytest.raises(
+        TypeError, match=r"of the type test_outputs\.Detections.*fields of an object in a dict"
+    ):
         run(output, clip)
 
 

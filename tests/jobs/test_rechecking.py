@@ -189,6 +189,7 @@ def test_rounding_is_no_change(long_gops, tmp_path, weights, dtype, error):
         lambda found, level: {"ab"[level]: found},
         lambda found, level: {"score": found * (1.5 + level), "id": [uuid.uuid4().hex for _ in found]},
         lambda found, level: found[:, None] + np.r_[level * 99.5, np.ones(999)],
+        lambda found, level: np.eye(1000)[found + level] + 1e-9,  # a softmax that is sure of itself
         lambda found, level: np.c_[found * 1e6, np.full((len(found), 20), 0.5 + level)],
     ],
 )
@@ -239,17 +240,6 @@ def test_noise_is_looked_for_in_several_runs_of_a_few_rows(clip, tmp_path):
     assert len(calls) == 7
 
 
-def test_a_model_that_remembers_outside_a_carry_is_pointed_out(clip, tmp_path, monkeypatch):
-    def follow(batch, chain):
-        return [chain.update(number) for number in numbers(batch)]
-
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="stopped"):
-        hooks.fail_after_pieces(patch, 4, OSError("stopped"))
-        va.map_frames(follow, clip, tmp_path / "out", setup=probes.Chain, **QUIET)
-    with pytest.warns(RuntimeWarning, match="keep that state in carry"):
-        va.map_frames(follow, clip, tmp_path / "out", setup=probes.Chain, **QUIET)
-
-
 @pytest.mark.parametrize("kind", ["number", "text", "list"])
 def test_the_batches_are_those_that_have_something_in_them(long_gops, tmp_path, weights, kind):
     def detect(batch):
@@ -267,6 +257,76 @@ def test_the_batches_are_those_that_have_something_in_them(long_gops, tmp_path, 
     np.save(weights, 2.0)
     with pytest.raises(ValueError, match="'result' differs at frame 345"):
         va.map_frames(detect, long_gops, tmp_path / "out", **QUIET)
+
+
+@pytest.mark.parametrize("call", [va.map_frames, va.map_videos])
+@pytest.mark.parametrize("nothing", [[], 0, -1, np.nan], ids=str)
+@pytest.mark.parametrize("counts_frames", [False, True])
+def test_a_trackers_batches_are_the_first_that_have_something_in_them(
+    long_gops, tmp_path, monkeypatch, weights, call, nothing, counts_frames
+):
+    def track(batch, gain, *, carry):
+        seen.append(numbers(batch)[0])
+        if os.getenv("STOP") and numbers(batch)[0] >= 300:
+            raise ZeroDivisionError
+        rows = []
+        for number in numbers(batch):
+            carry.append(gain * (len(carry) if counts_frames else number))
+            rows.append(nothing if number < 200 else [carry[-1]] if nothing == [] else carry[-1])
+        found = [np.array(row, float) for row in rows] if nothing == [] else np.array(rows, float)
+        return {"brightness": batch.mean(axis=(1, 2, 3)), "found": found}
+
+    def run():
+        seen.clear()
+        return call(track, long_gops, tmp_path / "out", setup=lambda: np.load(weights), carry=list, **QUIET)
+
+    seen = []
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setenv("STOP", "1")
+        hooks.save_every_batch(patch)
+        run()
+    for rest in (range(300, 600, 6), []):  # first while it is unfinished
+        np.save(weights, 2.0)
+        with pytest.raises(ValueError, match="'found' differs at frame 200"):
+            run()
+        np.save(weights, 1.0)
+        assert_array_equal(run()["found"][-400:], range(200, 600))
+        assert counts_frames or seen == [192, 198, 204, *rest]
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        lambda frames, found: [f"[{x}]" if x else "[]" for x in found],
+        lambda frames, found: np.c_[frames + 1.0, found],
+        lambda frames, found: [
+            np.array([x or 1.0] * bool(x or n == 3)) for n, x in zip(frames, found, strict=True)
+        ],
+    ],
+    ids=["a word for nothing", "beside a full column", "after a stray detection"],
+)
+def test_a_tracker_is_checked_where_it_finds_something(clip, tmp_path, weights, output):
+    def track(batch, *, carry, frames):
+        return output(frames, (frames >= 60) * np.load(weights))
+
+    first, second = (va.map_frames(track, clip, tmp_path / "out", carry=list, **QUIET) for _ in range(2))
+    xr.testing.assert_identical(first, second)
+    np.save(weights, 2.0)
+    with pytest.raises(ValueError, match="differs at frame 60"):
+        va.map_frames(track, clip, tmp_path / "out", carry=list, **QUIET)
+
+
+def test_a_tracker_that_fails_without_its_first_frame_is_replayed_to_be_checked(clip, tmp_path, weights):
+    def track(batch, *, carry, frames):
+        assert frames[0] == len(carry)
+        carry.extend(frames)
+        return (frames >= 60) * np.load(weights)
+
+    first, second = (va.map_frames(track, clip, tmp_path / "out", carry=list, **QUIET) for _ in range(2))
+    xr.testing.assert_identical(first, second)
+    np.save(weights, 2.0)
+    with pytest.raises(ValueError, match="differs at frame 60"):
+        va.map_frames(track, clip, tmp_path / "out", carry=list, **QUIET)
 
 
 @pytest.mark.parametrize("frames", [slice(None, None, -1), [9, 3, 3, 50], slice(5, None, 7)], ids=str)

@@ -57,6 +57,6 @@ def test_rows_of_two_cameras_keep_the_labels_that_they_began_with(folder, tmp_pa
 def test_a_change_that_touches_no_saved_row_is_still_refused(folder, monkeypatch):
     before = contents(folder)
     monkeypatch.setattr(jobs, "OFFSETS", np.r_[0:11, 99])
-    with pytest.raises(ValueError, match=r"saved: OFFSETS\."):
+    with pytest.raises(ValueError, match=r"saved: OFFSETS\. Version 0.3.0 began it"):
         jobs.run("plain", folder)
     assert contents(folder) == before

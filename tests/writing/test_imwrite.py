@@ -187,6 +187,20 @@ def test_memory_does_not_grow_and_each_frame_is_decoded_once(long_gops, tmp_path
     assert peaks[2] < 12 * 2**21 < array.nbytes / 3 and len(counts.packets) < 660
 
 
+def test_large_frames_for_a_function_are_not_decoded_far_ahead(clip, tmp_path, monkeypatch, counts):
+    def note_waiting(batch, *, frames):
+        hooks.wait_for_reading_ahead()
+        waiting.append(len(counts.conversions) - frames[-1] - 1)
+        return batch
+
+    hooks.set_cores(monkeypatch, 4)
+    waiting = []
+    video = va.apply(note_waiting, va.imread(clip, height=1080, width=1920)[:36])
+    counts.conversions.clear()
+    write(tmp_path / "out.mp4", video, crf=51)
+    assert 0 < max(waiting) <= 10  # two batches
+
+
 @pytest.mark.parametrize(
     ("name", "frames", "options", "words"),
     [

@@ -98,6 +98,12 @@ def references(code: CodeType) -> Iterator[Load | Import]:
             yield Load(value, action != "LOAD_DEREF", tuple(name for _, name in attributes))
 
 
+def names_in(code: CodeType) -> set[str]:
+    """The names of the globals and attributes that the code uses, also in the functions that it defines."""
+    inner = (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return set(code.co_names).union(*inner)
+
+
 def writes(code: CodeType) -> Writes:
     """What the code changes by its name, also in the functions that it defines.
 

@@ -4,11 +4,10 @@ A counter lies on a class or in a global. It is an integer that the library's co
 `itertools.count`, or a small container of integers. Its name is ``module:name`` or ``module:Class.name``.
 """
 
-import gc
 import importlib
 import itertools
 import sys
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cache
 from types import FunctionType, ModuleType
@@ -18,6 +17,7 @@ from videoarray._code.bytecode import writes
 from videoarray._code.libraries import package_of
 from videoarray._code.reach import Variable, is_users
 from videoarray._code.statelessness import STATELESS_PACKAGES
+from videoarray._code.values import objects_in
 
 # The counters of these number their own objects and hooks, and must never be set back.
 FRAMEWORKS = {
@@ -33,7 +33,6 @@ FRAMEWORKS = {
     "tqdm",
 }
 TALLIES, MOST_TALLIED = (Counter, defaultdict, dict, list), 10_000
-MOST_OBJECTS = 10_000  # of a carry, that are searched for a library's classes
 
 
 def counters_near(values: Iterable[Any]) -> set[str]:
@@ -44,15 +43,7 @@ def counters_near(values: Iterable[Any]) -> set[str]:
 
 def classes_in(root: Any) -> set[type]:
     """The classes of an object, and of the objects that it holds."""
-    seen, waiting = {id(root): root}, deque([root])
-    while waiting and len(seen) < MOST_OBJECTS:
-        for value in gc.get_referents(waiting.popleft()):
-            if id(value) not in seen and not isinstance(
-                value, type | ModuleType | FunctionType | int | float
-            ):
-                seen[id(value)] = value
-                waiting.append(value)
-    return set(map(type, seen.values()))
+    return set(map(type, objects_in(root)))
 
 
 def is_count(value: Any) -> bool:

@@ -130,7 +130,7 @@ class Hasher:
         for name, item in sorted(members.items()):
             if name in ANNOTATION_FUNCTIONS:
                 self.left_something_out |= item is not None
-            elif isinstance(item, FunctionType) or not (name.startswith("__") or name == "_abc_impl"):
+            elif isinstance(item, FunctionType) or not values.is_pythons_own(name):
                 self.add(f"{owner}.{name}", item)
 
     def _add_source(self, definition: Any) -> None:
@@ -207,8 +207,7 @@ class Hasher:
     def _attributes(self, value: Any) -> dict[str, Any]:
         """Where a library's class is a base, private attributes are taken for that library's."""
         kinds = type(value).__mro__[:-1]
-        slots = [name for kind in kinds for name in vars(kind).get("__slots__", ())]
-        attributes = {name: getattr(value, name, None) for name in slots} | getattr(value, "__dict__", {})
+        attributes = values.attributes_of(value)
         if all(self._is_users(kind) or package_of(kind) in sys.stdlib_module_names for kind in kinds):
             return attributes
         self.left_something_out = True

@@ -11,7 +11,7 @@ from types import BuiltinFunctionType, CellType, FunctionType, MethodType, Modul
 from typing import Any
 
 from videoarray._code import libraries, values
-from videoarray._code.bytecode import Import, Load, closure_of, defaults_of, references, writes
+from videoarray._code.bytecode import Import, Load, closure_of, defaults_of, names_in, references, writes
 from videoarray._code.sources import find_source
 
 LOGGING_METHODS = {("append",), ("add",), ("extend",)}
@@ -60,6 +60,7 @@ class Reach:
         self.values: dict[str, Any] = {}  # all but numbers and texts, each by the first name that leads to it
         self.variables: dict[str, Variable] = {}
         self.imports: set[str] = set()  # the modules that functions import when they run
+        self.names_used: set[str] = set()  # of all the globals and attributes in its functions
         self._names: dict[Any, str] = {}  # of the variables, by the id of their holder and their key
         self._assigned: set[str] = set()
         self._read: set[str] = set()  # otherwise than to add to a log
@@ -137,6 +138,7 @@ class Reach:
         code, scope, module = function.__code__, function.__globals__, function.__globals__.get("__name__")
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         changes = writes(code)
+        self.names_used |= names_in(code)
         self._assigned_attributes |= changes.attributes
         for key in sorted(changes.globals):
             self._assigned.add(self._variable(f"{module}.{key}", scope, key))
@@ -189,10 +191,10 @@ class Reach:
             return
         holder = vars(namespace) if isinstance(namespace, ModuleType) else namespace
         for key, member in sorted(vars(namespace).items()):
-            is_pythons = key.startswith("__") or key == "_abc_impl"
+            is_descriptor = isinstance(namespace, type) and hasattr(type(member), "__get__")
             if isinstance(member, FunctionType | staticmethod | classmethod | property):
                 self._follow([(f"{namespace.__name__}.{key}", None if "__annotate" in key else member)])
-            elif not is_pythons and not (isinstance(namespace, type) and hasattr(type(member), "__get__")):
+            elif not values.is_pythons_own(key) and not is_descriptor:
                 self._variable(f"{namespace.__name__}.{key}", holder, key)
         self._follow((base.__name__, base) for base in getattr(namespace, "__bases__", ()))
 
@@ -204,14 +206,11 @@ class Reach:
         elif isinstance(value, values.MAPPINGS):
             self._follow((f"{name}[{at}]", item) for at, item in enumerate(list(value.values())))
             self._follow([(name, getattr(value, "default_factory", None))])
-        attributes = getattr(value, "__dict__", {})
         if is_users(value):
-            slots = [key for kind in type(value).__mro__ for key in vars(kind).get("__slots__", ())]
-            attributes = {key: getattr(value, key, None) for key in slots} | dict(attributes)
             self._follow([(type(value).__name__, type(value))])
-            self._follow((f"{name}.{key}", item) for key, item in attributes.items())
-        elif "__wrapped__" in attributes:
-            self._follow([(name, attributes["__wrapped__"])])
+            self._follow((f"{name}.{key}", item) for key, item in values.attributes_of(value).items())
+        elif "__wrapped__" in getattr(value, "__dict__", ()):
+            self._follow([(name, vars(value)["__wrapped__"])])
 
     def _note_assigned_attributes(self) -> None:
         """``cls.count += 1`` and ``type(self).count += 1`` are known only by the attribute's name."""

@@ -36,6 +36,22 @@ HARMLESS_MODULES = {
     "numpy.ma.core",
     "uarray",  # the functions of `scipy.fft`
 }
+FILE_WRITERS = {
+    *("dump", "imsave", "imwrite", "save", "savemat", "savetxt", "savez", "to_csv", "tofile"),
+    *("write", "write_bytes", "write_text"),
+}
+FILE_READERS = {
+    *("fromfile", "imread", "load", "loadmat", "loadtxt", "read", "read_bytes", "read_csv", "read_text"),
+    *("Popen", "check_call", "check_output", "popen", "subprocess", "system"),
+}
+FILES_OF_ONE_CALL = {
+    "BytesIO",
+    "NamedTemporaryFile",
+    "TemporaryDirectory",
+    "TemporaryFile",
+    "mkdtemp",
+    "mkstemp",
+}
 # They only lead to other values, each of which is judged by itself.
 HOLDERS = (MethodType, partial, staticmethod, classmethod, property, bytearray)
 CONTAINERS = (*values.SEQUENCES, *values.SETS, *values.MAPPINGS)
@@ -44,7 +60,19 @@ CONTAINERS = (*values.SEQUENCES, *values.SETS, *values.MAPPINGS)
 def is_stateless(reach: Reach) -> bool:
     """True if the code is seen to change nothing, and all that it refers to is known to keep no state."""
     packages = {module.partition(".")[0] for module in reach.imports}
-    return not reach.assigned and packages <= STATELESS_PACKAGES and not stateful_values(reach)
+    changes_something = reach.assigned or _may_share_a_file(reach)
+    return not changes_something and packages <= STATELESS_PACKAGES and not stateful_values(reach)
+
+
+def _may_share_a_file(reach: Reach) -> bool:
+    """True if the code writes a file and reads one, as when it hands each frame to a program as "tmp.png"."""
+    functions = [
+        value for value in reach.values.values() if isinstance(value, FunctionType | BuiltinFunctionType)
+    ]
+    names = reach.names_used | {function.__name__ for function in functions}
+    opens_image = "open" in names and not any(value is open for value in functions)
+    reads = opens_image or not names.isdisjoint(FILE_READERS)
+    return reads and not names.isdisjoint(FILE_WRITERS) and names.isdisjoint(FILES_OF_ONE_CALL)
 
 
 def stateful_values(reach: Reach) -> list[Any]:

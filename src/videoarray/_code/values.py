@@ -4,12 +4,13 @@ import datetime
 import decimal
 import enum
 import fractions
+import gc
 import logging
 import re
 import sys
 from collections import deque
 from pathlib import PurePath
-from types import MappingProxyType
+from types import FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,7 @@ ARRAY_PACKAGES = {
 SEQUENCES = (list, tuple, deque)
 MAPPINGS = (dict, MappingProxyType)
 SETS = (set, frozenset)
+MOST_OBJECTS = 10_000  # that are searched within a carry or a model
 
 
 def is_array(value: Any) -> bool:
@@ -70,6 +72,29 @@ def is_mutable_data(value: Any) -> bool:
         return value.flags.writeable and not is_lazy_array(value)
     is_table = is_array(value) and not is_lazy_array(value) and not isinstance(value, np.generic)
     return is_table or isinstance(value, list | dict | set | deque | bytearray)
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """An object's attributes, from its slots and its `__dict__`."""
+    slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
+    return {name: getattr(value, name, None) for name in slots} | dict(getattr(value, "__dict__", {}))
+
+
+def objects_in(root: Any) -> list[Any]:
+    """An object and those that it holds, nearest first, but for code and numbers."""
+    seen, waiting = {id(root): root}, deque([root])
+    while waiting and len(seen) < MOST_OBJECTS:
+        for value in gc.get_referents(waiting.popleft()):
+            is_left_out = isinstance(value, type | ModuleType | FunctionType | int | float)
+            if id(value) not in seen and not is_left_out:
+                seen[id(value)] = value
+                waiting.append(value)
+    return list(seen.values())
+
+
+def is_pythons_own(name: str) -> bool:
+    """True for the name of an attribute that Python itself keeps in a module or a class."""
+    return name.startswith("__") or name == "_abc_impl"
 
 
 def is_tensor(value: Any) -> bool:

@@ -63,14 +63,13 @@ class Variables:
     @property
     def may_change(self) -> bool:
         """True if the job changes a variable, or if one holds an object that may keep a state."""
-        held = (variable.get() for variable in self._variables.values())
-        return bool(self._changed) or not all(keeps_no_state(value) or _is_fixed(value) for value in held)
+        return bool(self._changed) or not all(
+            keeps_no_state(value) or _is_fixed(value) for value in self.held()
+        )
 
-    def find_changes(self) -> bool:
-        """Look at every variable that was not known to change. True if one has."""
-        changed = {
-            name for name in self._first.keys() - self._changed if self._checksum(name) != self._first[name]
-        }
+    def find_changes(self, most_bytes: float = np.inf) -> bool:
+        """Look at every variable of up to `most_bytes` that was not known to change. True if one has."""
+        changed = {name for name in self._unchanged(most_bytes) if self._checksum(name) != self._first[name]}
         self._changed |= changed
         return bool(changed)
 
@@ -89,9 +88,9 @@ class Variables:
                 snapshot[name] = value
         return snapshot
 
-    def checksums(self) -> dict[str, _Checksum | None]:
-        """Of the variables that change, to tell later which of them have."""
-        return {name: self._checksum(name) for name in self.current()}
+    def held(self) -> list[Any]:
+        """The values of all the variables."""
+        return [variable.get() for variable in self._variables.values()]
 
     def copy(self, most_bytes: float = np.inf) -> Snapshot:
         """Copies of the values that change, and of all others of up to `most_bytes`, since they may yet.
@@ -111,6 +110,11 @@ class Variables:
     def changed_among(self, snapshot: Snapshot) -> Snapshot:
         return {name: value for name, value in snapshot.items() if name in self._changed}
 
+    def undo_changes(self, copy: Snapshot) -> None:
+        """Give those that have changed the values that they have in an earlier `copy`."""
+        self.find_changes()
+        self.restore(self.changed_among(copy))
+
     def restore(self, snapshot: Snapshot) -> None:
         for assign in self.assignments(snapshot):
             assign()
@@ -129,6 +133,10 @@ class Variables:
             elif not is_container or is_count(variable.get()):
                 steps.append(_in_place(name, variable.get(), value))
         return steps
+
+    def _unchanged(self, most_bytes: float) -> list[str]:
+        sizes = {name: first.size if first else np.inf for name, first in self._first.items()}
+        return [name for name, size in sizes.items() if size <= most_bytes and name not in self._changed]
 
     def _add_counters(self, names: Iterable[str]) -> None:
         for name in set(names) - self._variables.keys():

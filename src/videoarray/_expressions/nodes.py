@@ -231,6 +231,16 @@ def is_lazy(node: Expression) -> bool:
     return isinstance(node, Array | Constant) and hasattr(node.values, "part")
 
 
+def windows_in(*roots: Expression) -> list[Window]:
+    """The nodes that call a function of the user's."""
+    return [node for node in walk(*roots) if isinstance(node, Window)]
+
+
+def may_keep_state(*roots: Expression) -> bool:
+    """True if a function of the user's in these must be called by one thread at a time."""
+    return any(node.gate.is_exclusive for node in windows_in(*roots))
+
+
 def walk(*roots: Expression) -> list[Expression]:
     """Every node once, each after its operands. It does not recurse, so expressions may be of any depth."""
     found: dict[Expression, None] = {}

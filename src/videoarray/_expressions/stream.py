@@ -7,7 +7,7 @@ shifts become a `Ring` each. Then the rows are pulled through.
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -73,7 +73,7 @@ def stream(
     warn: bool = True,
     given: Given | None = None,
     visits: Visits | None = None,
-) -> Iterator[Batch]:
+) -> Generator[Batch, None, None]:
     """A batch for each group of rows, which may come in any order and with repeats.
 
     With one of `threads`, all is done in the caller's; 0 stands for all cores. Damage raises if that is its
@@ -96,12 +96,14 @@ def stream(
         yield Batch(rows[start:stop], *use.take(start, stop, own=True), frames[start:stop], times[start:stop])
 
 
-def each_frame(expression: Expression, rows: Frames, threads: int = 0) -> Iterator[NDArray[Any]]:
-    """The pixels of each row in turn. They must not be changed."""
+def each_frame(
+    expression: Expression, rows: Frames, threads: int = 0, *, cut: bool = True
+) -> Iterator[NDArray[Any]]:
+    """The pixels of each row in turn. They must not be changed. The options are those of `stream`."""
     if not len(rows):
         return
     expression, use = resolved(expression, 0), Use(as_array(rows), np.arange(len(rows)))
-    plan = _Plan(threads, True, {}, is_single=False)
+    plan = _Plan(threads, True, {}, is_single=False, cut=cut)
     plan.ask(expression, use)
     plan.build([expression])
     for row in range(len(rows)):

@@ -16,7 +16,7 @@ from videoarray._code.values import SCALARS
 from videoarray._code.variables import Variables
 from videoarray._expressions import batching
 from videoarray._expressions.batching import Batching
-from videoarray._expressions.nodes import Window, labels, walk, window
+from videoarray._expressions.nodes import Window, labels, window, windows_in
 from videoarray._expressions.stream import each_frame, read_only
 from videoarray._frame_source import expression_of
 from videoarray._jobs import outputs
@@ -44,7 +44,9 @@ def apply(
 ) -> "dask.array.Array":
     """A dask array of what a function makes of each frame. A selection runs `func` on just its frames.
 
-    One trial call, on the first frame, finds the shape and dtype of the result.
+    One trial call, on the first frame, finds the shape and dtype of the result. A row must depend only on its
+    frame and that frame's neighbours. For a function that remembers earlier frames, use `map_frames` with
+    ``carry``.
 
     Parameters
     ----------
@@ -62,7 +64,8 @@ def apply(
         get no rows in the result: `func` may leave theirs out, or they are dropped.
     concurrency : int, optional
         How many calls of `func` may run at once in one process. The default is that of `map_frames`: one,
-        unless `func` is known to keep no state.
+        unless `func` is known to keep no state. Without a cluster, ``compute()`` and `imwrite` then call it
+        in order and on the calling thread.
     """
     from videoarray._views.frame_array import array_of  # dask.array takes long to import
 
@@ -100,7 +103,7 @@ def _exclusive_gate(token: str, reach: Reach) -> Gate:
         if not isinstance(value, CODE) and type(value) not in SCALARS
     ]
     videos = filter(None, map(video_in, reach.values.values()))
-    inner = {key for node in walk(*videos) if isinstance(node, Window) for key in node.gate.keys}
+    inner = {key for node in windows_in(*videos) for key in node.gate.keys}
     return Gate(tuple({token, *(str(id(value)) for value in objects)} - inner))
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from videoarray._array import VideoArray
 from videoarray._code.hashing import Hasher
 from videoarray._expressions.batching import Batching
-from videoarray._expressions.nodes import Expression, Operation, Window, is_lazy, walk
+from videoarray._expressions.nodes import Expression, Operation, Window, is_lazy, walk, windows_in
 from videoarray._frame_source import frame_source
 from videoarray._jobs import terms
 from videoarray._jobs.plan import Done
@@ -60,7 +60,7 @@ class CurrentCode:
             _add_functions(of_video := Hasher(_of_video) if name else hasher, expression)
             of_videos |= {f"{key}{IN_VIDEO}{name}": value for key, value in of_video.hashes().items() if name}
             self._is_all_plain &= not of_video.left_something_out
-            if applied := [node.batching.size for node in walk(expression) if isinstance(node, Window)]:
+            if applied := [node.batching.size for node in windows_in(expression)]:
                 sizes[f"apply{IN_VIDEO}{name}"] = applied
         self._is_all_plain &= not hasher.left_something_out
         self._scalars = hasher.scalars()

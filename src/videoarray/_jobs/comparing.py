@@ -5,7 +5,7 @@ and then *flips* a label, a pixel of a mask or a detection over its threshold.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,10 @@ MOST_MIXED_COLUMNS = 16  # a row with no more values may have several units, as 
 OUTLIER_FACTOR = 8  # a column that is so much larger than most has a unit of its own
 # By the bits of their mantissas, the least that bfloat16 and float16 may move, as a share of their size.
 SHORT_FLOATS = {8: 2**-5, 11: 2**-7}
+# On six videos, other rounding moved the outputs of ResNet-50 in bfloat16 up to 1.7 times as far as perturbed
+# frames did, with or without a softmax. Changing one layer's weights by 30% moved them at least 2.9 times.
+REACH_FACTOR = 2.5
+MOST_REACH = 0.5  # an output that any change replaces, such as a JPEG's bytes, shows nothing of rounding
 
 
 class Tolerance(NamedTuple):
@@ -38,7 +42,26 @@ class Rows(NamedTuple):
     is_ragged: bool  # then each array has a row's items along its first axis
 
 
-def differences(old: Mapping[str, Rows], new: Mapping[str, Rows], tolerance: Tolerance) -> dict[str, int]:
+Outputs = dict[str, Rows]  # by name
+Changed = dict[str, int]  # some outputs, each with the first row at which it differs
+
+
+class _Pairs(NamedTuple):
+    """The items of one output from two runs. Only rows that have as many items as they had are paired."""
+
+    before: list[NDArray[Any]]
+    after: list[NDArray[Any]]
+    rows: list[int]  # of each paired item
+    recounted: dict[int, int]  # for the other rows, how many items have come or gone
+    item_count: int
+    misfit: int | None  # the first row whose items have another shape or dtype
+
+
+def first_rows(outputs: Outputs, count: int) -> Outputs:
+    return {name: rows._replace(arrays=rows.arrays[:count]) for name, rows in outputs.items()}
+
+
+def differences(old: Outputs, new: Outputs, tolerance: Tolerance) -> Changed:
     """The outputs that differ by more than rounding, each with the first row at which it does."""
     found = {}
     for name in {**old, **new}:
@@ -53,38 +76,81 @@ def differences(old: Mapping[str, Rows], new: Mapping[str, Rows], tolerance: Tol
     return found
 
 
+def within_reach(first: Outputs, others: Sequence[Outputs], perturbed: Outputs) -> set[str]:
+    """The outputs that are about as near to `first` in all the `others` as they are from perturbed frames.
+
+    Deep in a network of short floats, the least change makes all later values round otherwise, as another GPU
+    does. How far that moves an output depends on the network, and on what follows it, such as a softmax.
+    """
+    found = set()
+    for name, rows in first.items():
+        reach = np.minimum(REACH_FACTOR * _distances(rows, perturbed.get(name)), MOST_REACH)
+        if all((_distances(rows, run.get(name)) <= reach).all() for run in others):
+            found.add(name)
+    return found
+
+
+def _distances(old: Rows, new: Rows | None) -> NDArray[np.float64]:
+    """The share of the items that have come or gone, and how far the others' values have moved on average.
+
+    A float moves by a share of its output's size. Any other value moves by 1 if it differs.
+    """
+    if new is None or new.is_ragged != old.is_ragged:
+        return np.ones(2)
+    pairs = _paired(old, new)
+    if pairs.misfit is not None:
+        return np.ones(2)
+    moved = 0.0
+    if pairs.rows:
+        before, after = _as_table(pairs.before), _as_table(pairs.after)
+        moves = _is_unequal(before, after).astype(float)
+        if before.dtype.kind in "fc":
+            with np.errstate(all="ignore"):
+                moves = np.fmin(moves, abs(_widened(before) - _widened(after)) / _sizes(before))
+        moved = float(moves.sum()) / max(1, moves.size)
+    return np.array([sum(pairs.recounted.values()) / max(1, pairs.item_count), moved])
+
+
 def is_empty(values: NDArray[Any]) -> NDArray[np.bool_]:
-    """For each value, True if it is zero, NaN or an empty text, as when nothing was found."""
+    """For each value, True if it is zero, -1, NaN or an empty text, as when nothing was found."""
     if values.dtype.kind in "biufc":
-        return np.asarray((values == 0) | (values != values))
+        return np.asarray((values == 0) | (values == -1) | (values != values))
     return np.array([not len(item) for item in values.flat], bool).reshape(values.shape)
 
 
-def _first_difference(old: Rows, new: Rows, tolerance: Tolerance) -> int | None:
-    rows, before, after = [], [], []  # of the rows that have as many items as they had
-    recounted: dict[int, int] = {}  # for the others, how many items have come or gone
-    item_count = 0
+def _paired(old: Rows, new: Rows) -> _Pairs:
+    before, after, rows = [], [], []
+    recounted, item_count, misfit = {}, 0, None
     for row, (first, second) in enumerate(zip(old.arrays, new.arrays, strict=True)):
         if first is None or second is None:
             continue
-        first, second = (first, second) if old.is_ragged else (first[None], second[None])
+        if not old.is_ragged:
+            first, second = first[None], second[None]
         item_count += len(first)
         if len(first) != len(second):
             recounted[row] = abs(len(first) - len(second))
         elif len(first):
             if first.shape != second.shape or _dtype_of(first) != _dtype_of(second):
-                return row
+                misfit = row
+                break
             rows += [row] * len(first)
             before.append(first)
             after.append(second)
-    if sum(recounted.values()) > tolerance.flips * item_count:
-        return min(recounted)
-    item = _first_moved_item(before, after, tolerance) if rows else None
+    return _Pairs(before, after, rows, recounted, item_count, misfit)
+
+
+def _first_difference(old: Rows, new: Rows, tolerance: Tolerance) -> int | None:
+    pairs = _paired(old, new)
+    if pairs.misfit is not None:
+        return pairs.misfit
+    if sum(pairs.recounted.values()) > tolerance.flips * pairs.item_count:
+        return min(pairs.recounted)
+    item = _first_moved_item(pairs.before, pairs.after, tolerance) if pairs.rows else None
     if item is not None and old.is_ragged:  # detections of nearly equal score may have changed places
-        before, after = ([np.sort(items, axis=0) for items in side] for side in (before, after))
+        before, after = ([np.sort(items, axis=0) for items in side] for side in (pairs.before, pairs.after))
         if _first_moved_item(before, after, tolerance) is None:
             return None
-    return None if item is None else rows[item]
+    return None if item is None else pairs.rows[item]
 
 
 def _dtype_of(array: NDArray[Any]) -> str:
@@ -94,19 +160,27 @@ def _dtype_of(array: NDArray[Any]) -> str:
 def _first_moved_item(old: list[NDArray[Any]], new: list[NDArray[Any]], tolerance: Tolerance) -> int | None:
     """The first item that has moved beyond rounding, if more have than a few flips explain."""
     before, after = _as_table(old), _as_table(new)
-    is_moved = (before != after) & ~((before != before) & (after != after))
+    is_moved = _is_unequal(before, after)
     value_count = np.count_nonzero(~(is_empty(before) & is_empty(after)))
     is_mostly_moved = 2 * np.count_nonzero(is_moved) > value_count
     is_shifted = before.dtype.kind in "iu" and is_mostly_moved and _is_one_way(before, after)
     if is_moved.any() and before.dtype.kind in "iufc" and (tolerance.allows_shift or not is_shifted):
         with np.errstate(invalid="ignore", over="ignore"):  # infinities
             distances = abs(_widened(before) - _widened(after))
-            is_moved &= ~(distances <= max(tolerance.relative, _rounding_of(before, after)) * _sizes(before))
+            allowed = max(tolerance.relative, _rounding_of(before, after)) * _sizes(before)
+            is_moved &= ~(distances <= allowed)
+            if before.dtype.kind in "fc":  # most of a softmax is near zero, and makes no room for flips
+                value_count = np.count_nonzero(np.fmax(abs(before), abs(after)) > allowed.max())
     # Flips come here and there, so they explain no column of floats that has moved in most rows.
     has_moved_column = before.dtype.kind in "fc" and (2 * is_moved.sum(axis=0) > max(2, len(before))).any()
     if has_moved_column or np.count_nonzero(is_moved) > tolerance.flips * value_count:
         return int(is_moved.any(axis=1).argmax())
     return None
+
+
+def _is_unequal(before: NDArray[Any], after: NDArray[Any]) -> NDArray[np.bool_]:
+    """For each value, True if it differs. NaN equals NaN."""
+    return np.asarray((before != after) & ~((before != before) & (after != after)))
 
 
 def _as_table(parts: list[NDArray[Any]]) -> NDArray[Any]:

@@ -5,13 +5,21 @@ from collections.abc import Iterable
 from videoarray._code import values
 from videoarray._code.reach import Reach
 from videoarray._code.statelessness import is_stateless
-from videoarray._expressions.nodes import Expression, Window, walk
+from videoarray._code.variables import Variables
+from videoarray._expressions import nodes
+from videoarray._expressions.nodes import Expression
+from videoarray._jobs.carry import say
+from videoarray._jobs.progress import Report
 from videoarray._model.options import whole_number
 
 ONE_A_THREAD = 0
-CHANGED_LATE = (
-    "func has changed {} while several of its calls ran at once, so its rows may not be those of a loop. "
-    "Pass concurrency=1, and compute them again."
+MOST_COPIED_BYTES = 2**24  # of a variable, to set it back if `func` turns out to change it
+MOST_FLAG_BYTES = 2**10  # looking at a larger variable after each batch would slow a fast job
+CHANGED_LATE = "func has changed {} while several of its calls ran at once"
+DONE_AGAIN = f"{CHANGED_LATE}, so its rows are computed again in order. Pass concurrency=1 to begin that way."
+CANNOT_BE_DONE_AGAIN = (
+    f"{CHANGED_LATE}, so its rows may not be those of a loop. Set that back, and call again with "
+    "concurrency=1 and, if there is a store, overwrite=True."
 )
 
 
@@ -21,10 +29,8 @@ def checked(concurrency: object) -> int | None:
 
 def default(reach: Reach, has_setup: bool, expressions: Iterable[Expression]) -> int:
     """One, unless neither `func` nor any function in the videos can keep a state."""
-    has_stateful_video = any(
-        isinstance(node, Window) and node.gate.is_exclusive for node in walk(*expressions)
-    )
-    return ONE_A_THREAD if not has_setup and not has_stateful_video and is_stateless(reach) else 1
+    may_keep_state = has_setup or nodes.may_keep_state(*expressions) or not is_stateless(reach)
+    return 1 if may_keep_state else ONE_A_THREAD
 
 
 def needs_trial(reach: Reach) -> bool:
@@ -33,3 +39,33 @@ def needs_trial(reach: Reach) -> bool:
     Its first call then runs alone, and shows whether it does.
     """
     return any(map(values.is_mutable_data, reach.values.values()))
+
+
+class Watch:
+    """Watches that data while calls run side by side, since only some later frame may bring a change."""
+
+    def __init__(self, reach: Reach) -> None:
+        self._variables = Variables(reach)
+        self._before = self._variables.copy(MOST_COPIED_BYTES)
+        self._has_changed = False
+
+    def after_each(self, report: Report) -> Report:
+        """`report`, which also looks at the small variables. A flag may be back at its value by the end."""
+
+        def look_and_report(number: int, count: int) -> None:
+            if self._variables.find_changes(MOST_FLAG_BYTES):
+                self._has_changed = True
+            report(number, count)
+
+        return look_and_report
+
+    def has_seen_change(self) -> bool:
+        return self._variables.find_changes() or self._has_changed
+
+    def undo_changes(self) -> None:
+        """Set the variables back, so that the calls can run again."""
+        changed = self._variables.current()
+        if not changed.keys() <= self._before.keys():
+            raise ValueError(CANNOT_BE_DONE_AGAIN.format(", ".join(changed)))
+        self._variables.undo_changes(self._before)
+        say(DONE_AGAIN.format(", ".join(changed)))

@@ -19,7 +19,7 @@ def labelled_as_in(store: StoreLike, expression: Expression) -> Expression:
         return expression
     video = expression.origin.video
     found = ResultStore.at(video.places[0].beside(store, video.options.storage_options))
-    if not found or "python" in found.record:
+    if not found or not found.was_begun_by_0_3_or_earlier:
         return expression
     for read in (expression.origin, *reads):
         is_same_file = found.record.get("identity", {}).get("content_hash") == read.video.content_hash

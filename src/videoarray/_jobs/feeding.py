@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from videoarray._expressions.batching import Batching, Labels
-from videoarray._expressions.nodes import Expression, Window, is_lazy, labels, walk
+from videoarray._expressions.nodes import Expression, is_lazy, labels, may_keep_state, walk, windows_in
 from videoarray._expressions.parts import task_edges
 from videoarray._expressions.stream import Batch, stream
 from videoarray._jobs.opening import unreadable
@@ -94,7 +94,8 @@ def batches_ahead(
     """The same batches, decoded ahead on so many `cores`. The `stretches` are those of the `tasks`."""
     planned = _planned(shared, stretches)
     expressions = {stretch.part.expression for task in tasks for stretch in task.stretches}
-    if any(map(_needs_callers_thread, walk(*expressions))):  # only the frames are decoded on others
+    if may_keep_state(*expressions) or any(map(is_lazy, walk(*expressions))):
+        # Such functions, and operands that dask must compute, need this thread. Only the decoding runs ahead.
         runs = (_Run(stretch, batching, spans, cores) for stretch, batching, spans in planned)
         return _gathered(chain.from_iterable(_read(shared, run, ahead=True) for run in runs), outcomes)
     if cores == 1:
@@ -106,11 +107,6 @@ def batches_ahead(
     )
     streams = (Sized(_read(shared, run), _most_bytes(run)) for run in runs)
     return _gathered(iter(LookAhead(streams, min(cores, MOST_WORKERS), limit("look-ahead"))), outcomes)
-
-
-def _needs_callers_thread(node: Expression) -> bool:
-    """True for a function in `apply` that may keep a state, and for an operand that dask must compute."""
-    return is_lazy(node) or (isinstance(node, Window) and node.gate.is_exclusive)
 
 
 def _planned(
@@ -159,8 +155,7 @@ def _runs(shared: Shared, stretch: Stretch, batching: Batching, spans: list[_Spa
 def _cut_at_keyframes(expression: Expression, batching: Batching, spans: list[_Span]) -> list[list[_Span]]:
     """The spans of each run. A batch may have rows of two runs, unless its rows need their neighbours."""
     rows = np.concatenate([span.rows for span in spans])
-    has_window = any(isinstance(node, Window) for node in walk(expression))
-    if any(batching.overlap) or batching.clip or has_window or (np.diff(rows) <= 0).any():
+    if any(batching.overlap) or batching.clip or windows_in(expression) or (np.diff(rows) <= 0).any():
         return [spans]
     edges = task_edges(expression, rows, min(MOST_HELD_RUN_FRAMES, HELD_RUN_BYTES // expression.row_bytes))
     edges += spans[0].offset

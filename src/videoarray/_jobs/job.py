@@ -2,34 +2,33 @@
 
 import contextlib
 import errno
-import inspect
-import os
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from videoarray._code.reach import Reach
-from videoarray._code.variables import Variables
 from videoarray._expressions.batching import Batching
-from videoarray._expressions.nodes import Expression, Window, walk
+from videoarray._expressions.nodes import Expression, windows_in
 from videoarray._io.place import Place
 from videoarray._io.zarr_stores import shares_writes
 from videoarray._jobs import concurrency, plan, sampling, schedule, terms
 from videoarray._jobs.assembly import Catalogue
-from videoarray._jobs.carry import Signer, State, say, say_replay
+from videoarray._jobs.carry import Signer, State, say_replay
 from videoarray._jobs.code_record import IN_VIDEO, CurrentCode
+from videoarray._jobs.concurrency import Watch
 from videoarray._jobs.dispatching import dispatch
 from videoarray._jobs.finishing import catalogue_of, next_join, spent_pieces
 from videoarray._jobs.plan import Done, Task
-from videoarray._jobs.rechecking import Check, Sample, run_check
+from videoarray._jobs.progress import shown_progress
+from videoarray._jobs.rechecking import Check, run_check
+from videoarray._jobs.rerunning import Sample
 from videoarray._jobs.resuming import CheckTerms, Resume
 from videoarray._jobs.sampling import Candidate
 from videoarray._jobs.saved_rows import SavedVideos
-from videoarray._jobs.schedule import Runner, shown_progress
+from videoarray._jobs.schedule import Runner
 from videoarray._jobs.shared import Result, Shared
 from videoarray._model.lazy import cached_property
-from videoarray._model.options import check_choice, is_store, whole_number
 from videoarray._model.pieces import Arrays, Column, Entry, Piece, Schema, schema_from_plain
 from videoarray._stores import joining, stored_dataset
 from videoarray._stores.joining import Join
@@ -66,37 +65,6 @@ class Job:
     _resume: Resume | None = None  # if it takes up a store
     _hashes: dict[str, str] = field(default_factory=dict)  # of the code, as the store has them
     _to_overwrite: Callable[[], ResultStore] | None = None  # until `func` has succeeded once
-
-    def check_arguments(self, store: object, version: object) -> None:
-        if not callable(self.func) or not (self.setup is None or callable(self.setup)):
-            raise TypeError("func, which comes first, and setup must be functions")
-        if not (isinstance(store, str | os.PathLike | None) or is_store(store)):
-            raise TypeError(f"store must be a path, a URL, a zarr Store or None, not {type(store).__name__}")
-        if not isinstance(version, str | None):
-            raise TypeError(f"version must be a text that names the model, or None, not {version!r:.80}")
-        check_choice("resume", self.resume if isinstance(self.resume, str) else False, (True, False, "force"))
-        self.concurrency = concurrency.checked(self.concurrency)
-        if self.resume and self.overwrite:
-            raise ValueError("resume and overwrite exclude each other")
-        if self.resume and store is None:
-            raise ValueError(f"resume={self.resume!r} needs a store")
-
-    def batching(self, size: object, overlap: object, clip: object, warmup: object, pad: bool) -> Batching:
-        """The arguments that shape batches, checked."""
-        how = Batching.checked(size, overlap, clip)._replace(carries=self.carry is not None, pad=bool(pad))
-        if warmup is not None:
-            how = how._replace(warmup=whole_number("warmup", warmup, 0))
-        if how.warmup is not None and not how.carries:
-            raise ValueError("warmup needs carry, which makes the object that it warms up")
-        if how.carries and not callable(self.carry):
-            raise TypeError("carry must be a function or a class that makes the object, as in carry=Tracker")
-        if how.carries and pad and (how.warmup is not None or any(how.overlap)):
-            raise ValueError("with warmup or overlap, pad would show the carry frames that are not there")
-        with contextlib.suppress(ValueError):  # some built-in functions have no signature
-            kinds = {name: own.kind for name, own in inspect.signature(self.func).parameters.items()}
-            if how.carries and "carry" not in kinds and inspect.Parameter.VAR_KEYWORD not in kinds.values():
-                raise TypeError("with carry, func must take it by that name: def func(batch, *, carry)")
-        return how
 
     def saved_state(self, entry: Entry, how: Batching) -> State | None:
         """The carry with which an unfinished video goes on, if this user has saved one."""
@@ -177,7 +145,9 @@ class Job:
                     left = CurrentCode(self._code, self.expressions, shared.batching)
                     left.remember_as_left(self.store, self._hashes)
 
-    def check_saved_rows(self, runner: Runner, shared: Shared, candidates: Candidates) -> None:
+    def check_saved_rows(
+        self, runner: Runner, shared: Shared, candidates: Candidates, progress: bool
+    ) -> None:
         """Raise unless the code still gives the rows that the store has. Nothing is written before that."""
         if not (resume := self._resume):
             return
@@ -189,20 +159,26 @@ class Job:
                 return sampling.samples(found, shared.batching)
 
             if samples := resume.store.read_whole(samples_of):
-                has_window = any(isinstance(node, Window) for node in walk(*self.expressions.values()))
-                has_same_batches = resume.knows_batch_size and not shared.opening and not has_window
-                check = Check(
-                    samples,
-                    has_same_batches,
-                    resume.has_other_batch_size,
-                    resume.has_run_here,
-                    bool(resume.store.joins),
-                )
+                check = self._check_of(samples, resume, shared, progress=progress and runner.is_here)
                 shared = replace(shared, concurrency=1, signer=self.signer, client_id=runner.client_id)
                 if difference := runner.call(run_check, shared, check):
-                    raise resume.refusal(self.func, difference)
+                    raise resume.refusal(self.func, difference, may_lose_state=check.may_lose_state)
         with self._full_disk_explained():
             resume.record_code()
+
+    def _check_of(self, samples: list[Sample], resume: Resume, shared: Shared, *, progress: bool) -> Check:
+        may_be_regrouped = bool(shared.opening or windows_in(*self.expressions.values()))
+        may_keep_state = self._default_concurrency == 1 or concurrency.needs_trial(self._reach)
+        videos = self.catalogue.latest.values() if shared.opening else ()
+        return Check(
+            samples,
+            has_same_batches=resume.knows_batch_size and not may_be_regrouped,
+            has_other_batch_size=resume.has_other_batch_size,
+            has_run_here=resume.has_run_here,
+            is_finished=bool(resume.store.joins) and all(map(self.catalogue.is_finished, videos)),
+            may_lose_state=may_keep_state and self.carry is None,
+            progress=progress,
+        )
 
     def run(
         self, runner: Runner, shared: Shared, tasks: list[Task], label: str, total: int, progress: bool
@@ -212,29 +188,46 @@ class Job:
             self._list_videos()
             if not tasks:
                 self._take_over()
-        self._note_ended(self.outcomes)
-        videos = (lambda: len(self._ended)) if shared.opening else None
-        initial = 0 if videos else total - sum(len(s.rows) for task in tasks for s in task.stretches)
-        with shown_progress(label, total, initial, progress, videos) as runner.report:
-            if tasks:
-                count, needs_trial = self._concurrency(shared.batching)
-                may_be_cut = shared.opening and not shared.batching.is_serial
-                task_count = max(len(tasks), plan.FIRST_TASKS if may_be_cut else 1)
-                shared = replace(
-                    shared,
-                    concurrency=count,
-                    task_count=task_count,
-                    signer=self.signer,
-                    client_id=runner.client_id,
-                )
-                variables = Variables(self._reach) if needs_trial and runner.is_here else None
-                is_side_by_side = dispatch(self, runner, shared, tasks, needs_trial=needs_trial)
-                if is_side_by_side and variables and variables.find_changes():
-                    say(concurrency.CHANGED_LATE.format(", ".join(variables.current())))
+        count, needs_trial = self._concurrency(shared.batching) if tasks else (1, False)
+        may_be_cut = shared.opening and not shared.batching.is_serial
+        task_count = max(len(tasks), plan.FIRST_TASKS if may_be_cut else 1)
+        shared = replace(shared, task_count=task_count, signer=self.signer, client_id=runner.client_id)
+        watch = Watch(self._reach) if needs_trial and runner.is_here else None
+
+        def run_all(at_once: int, *, needs_trial: bool) -> bool:
+            """True if calls may have run side by side."""
+            self._ended.clear()
+            self._note_ended(self.outcomes)
+            videos = (lambda: len(self._ended)) if shared.opening else None
+            initial = 0 if videos else total - sum(len(s.rows) for task in tasks for s in task.stretches)
+            with shown_progress(label, total, initial, progress, videos) as report:
+                runner.report = watch.after_each(report) if watch else report
+                limited = replace(shared, concurrency=at_once)
+                return bool(tasks) and dispatch(self, runner, limited, tasks, needs_trial=needs_trial)
+
+        piece_count = len(self.catalogue.pieces)
+        was_side_by_side = run_all(count, needs_trial=needs_trial)
+        if was_side_by_side and watch and watch.has_seen_change():
+            watch.undo_changes()
+            self._discard(self.catalogue.pieces[piece_count:])
+            run_all(1, needs_trial=False)
+
+    def _discard(self, pieces: list[Piece]) -> None:
+        """Drop the rows that this call has computed."""
+        if not self.store:
+            self.catalogue = Catalogue()
+            return
+        for piece in pieces:
+            self.store.pieces.delete(piece.name)
+        self.catalogue = catalogue_of(self.store, self.catalogue.pieces)[0]
 
     @cached_property
     def _reach(self) -> Reach:
         return Reach({"func": self.func, "carry": self.carry})
+
+    @property
+    def _default_concurrency(self) -> int:
+        return concurrency.default(self._reach, self.setup is not None, self.expressions.values())
 
     def _concurrency(self, how: Batching) -> tuple[int, bool]:
         """How many calls may run at once, and whether a trial must confirm that."""
@@ -242,7 +235,7 @@ class Job:
             return 1, False
         if self.concurrency:
             return self.concurrency, False
-        count = concurrency.default(self._reach, self.setup is not None, self.expressions.values())
+        count = self._default_concurrency
         return count, count == concurrency.ONE_A_THREAD and concurrency.needs_trial(self._reach)
 
     @property

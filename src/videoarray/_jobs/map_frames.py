@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from videoarray._expressions.batching import Batching, keywords_of
 from videoarray._expressions.nodes import Expression, Read, Take, labels, resolved, walk
 from videoarray._frame_source import expression_of
-from videoarray._jobs import assembly, plan, terms
+from videoarray._jobs import arguments, assembly, plan, terms
 from videoarray._jobs.earlier_labels import labelled_as_in
 from videoarray._jobs.shared import Shared
 from videoarray._model.errors import DecodeError
@@ -135,11 +135,13 @@ def map_frames(
     variable that you add to a finished store is kept. If a remote store cannot create a file only where there
     is none, as S3 can, run one call on it at a time.
     """
+    from videoarray._jobs.concurrency import checked as checked_concurrency
     from videoarray._jobs.job import Job, new_call_id  # they import xarray, which is slow
     from videoarray._jobs.sampling import Candidate
 
-    (job := Job(func, setup, carry, resume, overwrite, concurrency)).check_arguments(store, version)
-    how = job.batching(batch_size, overlap, clip, warmup, pad)
+    arguments.check(func, setup, store, version, resume, overwrite)
+    job = Job(func, setup, carry, resume, overwrite, checked_concurrency(concurrency))
+    how = arguments.batching(func, carry, batch_size, overlap, clip, warmup, pad)
     expression = resolved(expression_of(video))
     if resume and store is not None:
         expression = labelled_as_in(store, expression)
@@ -197,7 +199,7 @@ def map_frames(
         ]
 
     with job.running(shared) as runner:
-        job.check_saved_rows(runner, shared, candidates)
+        job.check_saved_rows(runner, shared, candidates, progress)
         if not is_finished:
             tasks = plan.tasks_of_frames(entry, expression, rows, job.catalogue.done(entry), how, state)
             job.run(runner, shared, tasks, printable(opened.short_name), len(rows), progress)

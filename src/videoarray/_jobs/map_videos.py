@@ -11,7 +11,7 @@ import numpy as np
 
 from videoarray._expressions.batching import Batching, keywords_of
 from videoarray._expressions.nodes import Expression
-from videoarray._jobs import assembly, terms
+from videoarray._jobs import arguments, assembly, terms
 from videoarray._jobs.formats import DefaultFormat
 from videoarray._jobs.opening import Opening, first_tasks
 from videoarray._jobs.plan import Unopened
@@ -99,11 +99,14 @@ def map_videos(
     that you have added gets NaN for new videos, and any other must be moved away first.
     """
     from videoarray._jobs import sampling  # they import xarray, which is slow
+    from videoarray._jobs.concurrency import checked as checked_concurrency
     from videoarray._jobs.job import Job, new_call_id
     from videoarray._stores import stored_dataset
 
-    (job := Job(func, setup, carry, resume, overwrite, concurrency)).check_arguments(store, version)
-    how, (fps, count) = job.batching(batch_size, overlap, clip, warmup, pad), _checked(fps, count)
+    arguments.check(func, setup, store, version, resume, overwrite)
+    job = Job(func, setup, carry, resume, overwrite, checked_concurrency(concurrency))
+    how = arguments.batching(func, carry, batch_size, overlap, clip, warmup, pad)
+    fps, count = _checked(fps, count)
     checked, keywords = checked_options("map_videos", options), keywords_of(func)
     check_names(listed := listed_videos(sources, checked, options))
     keys, first = [video.key for video in listed], listed[0].places[0]
@@ -132,7 +135,8 @@ def map_videos(
     shared = Shared(new_call_id("map_videos"), how, keywords, TAKEN, opening, job.saves)
     shared = replace(shared, is_named=isinstance(sources, Mapping))
     with job.running(shared) as runner:
-        job.check_saved_rows(runner, shared, partial(sampling.candidates_among, videos, opening, how))
+        candidates = partial(sampling.candidates_among, videos, opening, how)
+        job.check_saved_rows(runner, shared, candidates, progress)
         job.run(runner, shared, tasks, "Videos", len(videos), progress)
     whole, table = job.result(assembly.of_videos, {}, {})
     numbers = {entry["key"]: at for at, entry in enumerate(table)}
@@ -173,7 +177,7 @@ def _checked(fps: Any, count: object) -> tuple[float | None, int | None]:
 
 def _first_format(listed: Sequence[Listed], options: Options, job: "Job") -> DefaultFormat | None:
     """A store keeps the format that it began with, whichever video comes first now."""
-    if job.store and "python" not in job.store.record:  # earlier releases read each video in its own
+    if job.store and job.store.was_begun_by_0_3_or_earlier:  # they read each video in its own
         return None
     recorded = next((e["first_format"] for e in job.catalogue.latest.values() if "first_format" in e), None)
     if recorded:

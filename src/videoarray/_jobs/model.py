@@ -1,15 +1,18 @@
 """The user's code in one process: what `setup` has made there, and the carries that share its variables."""
 
 import contextlib
+import gc
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import cloudpickle
 
 from videoarray._code.counters import classes_in
+from videoarray._code.libraries import package_of
 from videoarray._code.reach import Reach, is_users
-from videoarray._code.statelessness import is_stateless
+from videoarray._code.statelessness import STATELESS_PACKAGES
+from videoarray._code.values import objects_in
 from videoarray._code.variables import Variables
 from videoarray._jobs import carry as carries
 from videoarray._jobs.carry import Carry, Signer, State
@@ -27,9 +30,10 @@ class Model:
     """Calls `func` with what `setup` has made, which it makes at once."""
 
     def __init__(self, code: Code) -> None:
-        self._code = cloudpickle.loads(code) if isinstance(code, bytes) else code
-        self._func, setup, self._make_carry = self._code
-        self._made = [setup()] if setup else []
+        self._func, self._setup, self._make_carry = (
+            cloudpickle.loads(code) if isinstance(code, bytes) else code
+        )
+        self._made = [self._setup()] if self.has_setup else []
         self._kept: dict[str, Carry] = {}  # by the id of its video
         self._last_carry: Carry | None = None
         self._inherited: set[bytes] = set()  # the states that a video has taken over here
@@ -37,24 +41,40 @@ class Model:
     def __call__(self, batch: Any, **keywords: Any) -> Any:
         return self._func(batch, *self._made, **keywords)
 
+    @property
+    def has_setup(self) -> bool:
+        return self._setup is not None
+
+    def set_up_again(self) -> None:
+        """Replace what `setup` has made. The old goes first, since a GPU may have no room for both."""
+        if self.has_setup:
+            self._made = []
+            vars(self).pop("variables", None)
+            gc.collect()
+            self._made = [self._setup()]
+
+    def objects(self) -> list[Any]:
+        """What `setup` has made and what the variables hold, with the objects within those."""
+        return [*objects_in(self._made), *objects_in(self.variables.held())]
+
     @cached_property
     def variables(self) -> Variables:
         """Those of func, carry and the user's classes in the model. Changes count from its first use."""
-        func, _, make_carry = self._code
         classes = {f"class {kind.__name__}": kind for kind in classes_in(self._made) if is_users(kind)}
-        roots = {"func": func, "carry": make_carry} | dict(sorted(classes.items()))
+        roots = {"func": self._func, "carry": self._make_carry} | dict(sorted(classes.items()))
         variables = Variables(Reach(roots, imports_modules=True), self._made)
-        variables.named = Reach({"setup": self._code[1]}).definitions() | variables.named
+        variables.named = Reach({"setup": self._setup}).definitions() | variables.named
         return variables
 
-    @property
-    def may_run_network(self) -> bool:
-        """True if a library for neural networks is loaded, and the code is not known to do without it."""
-        func, setup, make_carry = self._code
-        is_loaded = any(name in sys.modules for name in NETWORK_LIBRARIES)
-        return is_loaded and (
-            setup is not None or not is_stateless(Reach({"func": func, "carry": make_carry}))
-        )
+    def may_run_network(self, video_functions: Sequence[Any]) -> bool:
+        """True if a library for neural networks is loaded, and the code uses a library that may call it."""
+        if not any(name in sys.modules for name in NETWORK_LIBRARIES):
+            return False
+        reach = Reach({"code": [self._func, self._setup, self._make_carry, *video_functions]})
+        kinds = [base for kind in classes_in(self._made) for base in kind.__mro__]
+        packages = {package_of(value) for value in (*reach.values.values(), *kinds) if not is_users(value)}
+        packages |= {module.partition(".")[0] for module in reach.imports}
+        return not packages <= {*STATELESS_PACKAGES, ""}  # OpenCV's functions name no package
 
     def keep(self, entry: Entry, carry: Carry) -> None:
         """Keep a carry for the next task of its video, in case that runs in this process."""

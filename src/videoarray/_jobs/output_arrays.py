@@ -46,7 +46,9 @@ def check_type(value: Any, name: str, frames: Ints) -> None:
             "return numbers, strings, bytes or arrays. Put the fields of an object in a dict, as in "
             "{'boxes': found.xyxy, 'scores': found.confidence}"
         )
-        raise TypeError(complaint(name, frames, f"holds a {kind}, which cannot be stored: {remedy}"))
+        raise TypeError(
+            complaint(name, frames, f"holds a value of the type {kind}, which cannot be stored: {remedy}")
+        )
 
 
 def to_array(value: Any, name: str, frames: Ints) -> NDArray[Any]:

@@ -23,6 +23,7 @@ REMEDY = (
     'Pass overwrite=True in place of resume to compute all rows again, or resume="force" to keep the saved '
     "ones, as after mending a crash. The saved work is untouched."
 )
+OTHER_PYTHON = "Version 0.3.0 began it, so another minor version of Python counts as a change too. "
 
 
 class Resume:
@@ -71,9 +72,10 @@ class Resume:
             if not (self._catalogue.pieces or self._catalogue.latest):
                 return False
             more = f" and {len(changed) - MOST_NAMED} more" if len(changed) > MOST_NAMED else ""
+            hint = OTHER_PYTHON if recorded and recorded.python is None else ""
             raise ValueError(
                 f"cannot resume {self.store.place}: the code, or a value that it refers to, has changed "
-                f"since its rows were saved: {', '.join(changed[:MOST_NAMED])}{more}. {REMEDY}"
+                f"since its rows were saved: {', '.join(changed[:MOST_NAMED])}{more}. {hint}{REMEDY}"
             )
         record = self._record_after(recorded, changed)
         self._recorded, self.hashes = recorded, record.hashes
@@ -119,13 +121,14 @@ class Resume:
                     f"cannot resume {self.store.place}: a call with other code has just taken it up."
                 )
 
-    def refusal(self, func: Any, difference: Difference) -> ValueError:
+    def refusal(self, func: Any, difference: Difference, *, may_lose_state: bool) -> ValueError:
         of_video = f" of {difference.video}" if difference.video else ""
         causes = "batch_size" if self.has_other_batch_size else "weights, a file or a library's object"
+        state = " Or it remembers earlier frames, and needs a carry for that." if may_lose_state else ""
         return ValueError(
             printable(
                 f"cannot resume {self.store.place}: {funcname(func)} no longer gives the saved rows. Its "
                 f"output {difference.output!r} differs at frame {difference.frame}{of_video}, so something "
-                f"that it depends on has changed, such as {causes}. {REMEDY}"
+                f"that it depends on has changed, such as {causes}.{state} {REMEDY}"
             )
         )

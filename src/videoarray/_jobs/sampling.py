@@ -16,7 +16,7 @@ from videoarray._jobs.assembly import Catalogue
 from videoarray._jobs.carry import State
 from videoarray._jobs.opening import Opening
 from videoarray._jobs.plan import Done, Stretch, Unopened
-from videoarray._jobs.rechecking import Sample
+from videoarray._jobs.rerunning import Sample
 from videoarray._jobs.saved_rows import BEST_SCORE, SavedVideo, SavedVideos
 from videoarray._jobs.sources import Listed
 from videoarray._model.index import Ints
@@ -24,6 +24,8 @@ from videoarray._model.pieces import Entry
 from videoarray._planning.selecting import Frames, as_array
 
 MOST_BATCHES = 3
+MOST_REPLAYED_ROWS = 1024  # after the first that is not empty, to find a batch with more in it
+LEAST_FILLED_SHARE = 1 / 4  # of as many rows as an output fills in its best batch
 VIDEOS_A_SEARCH, MOST_SEARCHES = 32, 4  # another search follows if none of those videos is as it was
 
 
@@ -66,11 +68,25 @@ def _batches(candidate: Candidate, batching: Batching) -> Iterator[range]:
 
 
 def _first_batches(candidate: Candidate, batching: Batching) -> list[Sample]:
-    """A carry can only be made anew at the start of its video."""
-    stop = 0
-    for rows in islice(_batches(candidate, batching), MOST_BATCHES):
-        stop = rows.stop if rows.start == stop else stop
-    return [_sample(candidate, range(stop), batching)] if stop else []
+    """The first that have something in them, since a carry may have to be replayed up to there."""
+    batches: list[range] = []
+    for rows in _batches(candidate, batching):
+        if rows.start != (batches[-1].stop if batches else 0):  # the carry has seen rows that may vary
+            break
+        batches.append(rows)
+    if not batches:
+        return []
+    starts = np.array([rows.start for rows in batches])
+    is_filled = candidate.saved.scores[:, : batches[-1].stop] > 0
+    filled_rows = np.add.reduceat(is_filled, starts, axis=1, dtype=int)  # by output and batch
+    first_filled = starts[filled_rows.any(axis=0).argmax()]
+    filled_rows = filled_rows[:, starts <= first_filled + MOST_REPLAYED_ROWS]
+    # A stray detection does not make a batch worth comparing.
+    is_full = filled_rows > LEAST_FILLED_SHARE * filled_rows.max(axis=1, keepdims=True)
+    best = int(is_full.sum(axis=0).argmax())
+    # A tracker treats its first frame unlike the others, so the sample begins a batch early.
+    chosen = batches[0 if best < MOST_BATCHES else best - 1 :][:MOST_BATCHES]
+    return [_sample(candidate, range(chosen[0].start, chosen[-1].stop), batching)]
 
 
 def _best_batches(candidate: Candidate, batching: Batching, count: int) -> list[range]:

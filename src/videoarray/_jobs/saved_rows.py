@@ -1,5 +1,6 @@
 """The rows that a store has of each video, whether they lie in pieces or in its finished arrays."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from videoarray._jobs import assembly
 from videoarray._jobs.assembly import Catalogue
-from videoarray._jobs.comparing import Rows, is_empty
+from videoarray._jobs.comparing import MOST_MIXED_COLUMNS, Outputs, Rows, is_empty
 from videoarray._model.index import Ints
 from videoarray._model.lazy import cached_property
 from videoarray._model.pieces import TEXT_BYTES, Entry
@@ -38,21 +39,34 @@ class SavedVideo:
 
     @cached_property
     def scores(self) -> Ints:
-        """For each output and row: 0 if it is empty, 1 if it only repeats the row before, and else 2."""
-        scores = np.zeros((len(self._outputs), len(self._frames) + 1), np.int8)
-        for at, output in enumerate(self._outputs.values()):
-            if output.dims[0] != self._dimension:
-                scores[at, :-1] = BEST_SCORE * np.isin(self._frames, self._frames_of_items(output))
-                continue
-            for window in _windows(output):
-                values = output[window].values
-                values = values.reshape(len(values), values.size // len(values))
-                has_values = ~is_empty(values).all(axis=1)
-                is_new = np.append(False, (values[1:] != values[:-1]).any(axis=1))
-                scores[at, window] = has_values * (1 + is_new)
-        return np.asarray(scores[:, self._positions] * self.is_comparable)
+        """For each output and row: 0 if it is empty, 1 if it only repeats the row before, and else 2.
 
-    def outputs(self, rows: range) -> dict[str, Rows]:
+        Each column of a narrow output counts as an output, since it may be one quantity among several.
+        """
+        each = np.zeros((0, len(self._frames)), np.int8)
+        each = np.concatenate([each, *map(self._scores_of, self._outputs.values())])
+        each = np.pad(each, [(0, 0), (0, 1)])  # for the position -1
+        return np.asarray(each[:, self._positions] * self.is_comparable)
+
+    def _scores_of(self, output: xarray.DataArray) -> NDArray[np.int8]:
+        if output.dims[0] != self._dimension:
+            has_items = np.isin(self._frames, self._frames_of_items(output))
+            return (BEST_SCORE * has_items[None]).astype(np.int8)
+        width = math.prod(output.shape[1:])
+        columns = width if 0 < width <= MOST_MIXED_COLUMNS else 1
+        scores = np.zeros((columns, len(self._frames)), np.int8)
+        for window in _windows(output):
+            values = output[window].values
+            values = values.reshape(len(values), columns, width // columns)
+            is_filled = ~is_empty(values)
+            if values.dtype.kind in "OT":  # the first text may be the user's word for nothing, such as "[]"
+                is_filled &= values != output[0].values.reshape(values.shape[1:])
+            is_new = np.zeros((len(values), columns), bool)
+            is_new[1:] = (values[1:] != values[:-1]).any(axis=2)
+            scores[:, window] = (is_filled.any(axis=2) * (1 + is_new)).T
+        return scores
+
+    def outputs(self, rows: range) -> Outputs:
         positions = self._positions[rows.start : rows.stop]
         found = {}
         for name, output in self._outputs.items():

@@ -1,15 +1,12 @@
-"""Run the tasks of one call on the active `Client` or on dask's local scheduler, and show their progress."""
+"""Run the tasks of one call on the active `Client` or on dask's local scheduler."""
 
 import abc
-import asyncio
 import contextlib
 import itertools
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -21,19 +18,17 @@ import numpy as np
 from dask.callbacks import Callback
 from dask.task_spec import Task
 
-from videoarray._jobs.model import Code, Model
+from videoarray._jobs.call_state import POLL_SECONDS, clients_of_calls, state_of, stop_on_worker
+from videoarray._jobs.model import Code
+from videoarray._jobs.progress import Report
 from videoarray._runtime import ctrl_c
 from videoarray._runtime.cluster import scheduler
-from videoarray._runtime.forking import after_fork
 from videoarray._runtime.limits import cores
-from videoarray._runtime.progress import progress_bar
 
 Function = Callable[[Any, Code, Any], Any]  # takes what all tasks share, the code, and one task
 Receive = Callable[[Any], list[Any]]
-Report = Callable[[int, int], None]  # a task's number, and how many of its rows are done
 
-POLL_SECONDS, DRAW_SECONDS, STOP_SECONDS = 0.02, 0.2, 10
-REMEMBERED_CALLS = 64  # a task may start just after its call was stopped, and must find that out
+STOP_SECONDS = 10
 INLINE_CODE_BYTES = 2**16
 ROUND_TASKS_A_CORE = 32
 
@@ -239,108 +234,3 @@ def _connected_clients(dask_scheduler: Any) -> list[str]:
 def _stop(client: Any, call_id: str) -> None:
     with contextlib.suppress(Exception):
         client.run(stop_on_worker, call_id, on_error="ignore", callback_timeout=STOP_SECONDS)
-
-
-@dataclass
-class CallState:
-    """One process's state for one call: the model, the tasks at work, and the signal to stop."""
-
-    client_id: str | None = None
-    stopped: threading.Event = field(default_factory=threading.Event)
-    report: Report | None = None
-    busy: list[None] = field(default_factory=list)  # an entry for each task at work
-    _setting_up: threading.Lock = field(default_factory=threading.Lock)
-    _model: Model | None = None
-
-    def model(self, code: Code) -> Model | None:
-        """`func` with its state, made on first use. None once the call is stopped."""
-        with self._setting_up:
-            if self._model is None and not self.stopped.is_set():
-                self._model = Model(code)
-            if self.stopped.is_set():
-                self._model = None
-            return self._model
-
-    def stop(self) -> None:
-        """Tell the tasks to finish their batch and save what they have, and drop the model."""
-        self.stopped.set()
-        self._model = self.report = None
-
-    def wait_until_idle(self) -> None:
-        while self.busy:
-            time.sleep(POLL_SECONDS)
-
-    @contextlib.contextmanager
-    def working(self) -> Iterator[None]:
-        self.busy.append(None)
-        try:
-            yield
-        finally:
-            self.busy.pop()
-
-
-_states: dict[str, CallState] = {}
-after_fork(_states.clear)
-
-
-def state_of(call_id: str, client_id: str | None = None) -> CallState:
-    state = _states.setdefault(call_id, CallState(client_id))
-    ended = [key for key, other in _states.copy().items() if other.stopped.is_set() and key != call_id]
-    for key in ended[:-REMEMBERED_CALLS]:
-        _states.pop(key, None)
-    return state
-
-
-def clients_of_calls() -> dict[str, str]:
-    """For each call that a client began here and has not stopped, that client."""
-    calls = _states.copy().items()
-    return {key: call.client_id for key, call in calls if call.client_id and not call.stopped.is_set()}
-
-
-async def stop_on_worker(call_id: str) -> None:
-    """Returns once the call's tasks have saved their work, without holding up the worker's event loop."""
-    state = state_of(call_id)
-    state.stop()
-    while state.busy:
-        await asyncio.sleep(POLL_SECONDS)
-
-
-@contextlib.contextmanager
-def shown_progress(
-    label: str, total: int, initial: int, show: bool, videos: Callable[[], int] | None = None
-) -> Iterator[Report]:
-    """A progress bar, and a function that reports to it: from any thread, late or twice.
-
-    With `videos`, which gives the number that are done, the bar counts those and shows the frames beside it.
-
-    The bar is drawn by a thread of this call, because Jupyter puts a thread's output in the cell that started
-    it, and dask's threads belong to earlier cells.
-    """
-    counts: dict[int, int] = {}
-    lock, ended = threading.Lock(), threading.Event()
-
-    def report(number: int, count: int) -> None:
-        with lock:
-            counts[number] = max(count, counts.get(number, 0))
-
-    def keep_drawing() -> None:
-        is_last = False
-        while not is_last:
-            is_last = ended.wait(DRAW_SECONDS)
-            with lock:
-                done = initial + sum(counts.values())
-            if videos:
-                bar.set_postfix_str(f"{done} frames", refresh=False)
-            bar.update((videos() if videos else done) - bar.n)
-
-    if not show:
-        yield report
-        return
-    with progress_bar(label, total, "videos" if videos else "frames", initial=initial, miniters=0) as bar:
-        drawer = threading.Thread(target=keep_drawing, name="videoarray-progress", daemon=True)
-        drawer.start()
-        try:
-            yield report
-        finally:
-            ended.set()
-            drawer.join()

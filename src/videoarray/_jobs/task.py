@@ -13,13 +13,13 @@ import numpy as np
 
 from videoarray._expressions.parts import needed_rows
 from videoarray._jobs import feeding, opening, outputs
+from videoarray._jobs.call_state import CallState, state_of
 from videoarray._jobs.calling import Caller
 from videoarray._jobs.carry import State
 from videoarray._jobs.feeding import Share
 from videoarray._jobs.model import LIVE, Code, Model
 from videoarray._jobs.opening import unreadable
 from videoarray._jobs.plan import Stretch, Task
-from videoarray._jobs.schedule import CallState, state_of
 from videoarray._jobs.shared import Result, Shared
 from videoarray._jobs.sources import BAD_FILE
 from videoarray._model.pieces import Arrays, Entry, Piece, bytes_in

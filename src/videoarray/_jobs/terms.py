@@ -19,6 +19,7 @@ from videoarray._expressions.nodes import (
     Window,
     is_lazy,
     walk,
+    windows_in,
 )
 from videoarray._expressions.parts import needed_rows
 from videoarray._model.identity import Identity, digest_of, frames_id, query_id
@@ -115,7 +116,7 @@ def of_frames(func: Callable[..., Any], expression: Expression, rows: Ints, need
     """The terms of `map_frames` that say which rows are done. The `needed` ones include the neighbours."""
     video = expression.origin.video
     made = [] if isinstance(expression, Read) else [of_expression(expression, needed)]
-    functions = [func, *(node.func for node in walk(expression) if isinstance(node, Window))]
+    functions = [func, *(node.func for node in windows_in(expression))]
     is_told = any("source" in keywords_of(function) for function in functions)
     reads = (node for node in walk(expression) if isinstance(node, Read))
     return {

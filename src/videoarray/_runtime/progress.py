@@ -19,9 +19,11 @@ def progress_bar(label: str, total: int | None, unit: str = "frames", **settings
     return _bar_class()(desc=label, total=total, unit=f" {unit}", **{"miniters": 1} | settings)
 
 
-def scan_bar(label: str, total: int, unit: str) -> Any:
+def scan_bar(label: str, total: int, unit: str, *, disable: bool = False) -> Any:
     """A bar that appears only once the work has proved slow."""
-    return progress_bar(label, total, unit, delay=QUIET_SECONDS, leave=False, unit_scale=True)
+    return progress_bar(
+        label, total, unit, delay=QUIET_SECONDS, leave=False, unit_scale=True, disable=disable
+    )
 
 
 @cache

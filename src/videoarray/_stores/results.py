@@ -98,6 +98,11 @@ class ResultStore:
         return int(self.record["joins"])
 
     @property
+    def was_begun_by_0_3_or_earlier(self) -> bool:
+        """Those releases recorded no version of Python."""
+        return "python" not in self.record
+
+    @property
     def can_grow(self) -> bool:
         """True if videos can be added to it."""
         return bool(self.record["job"]["function"] == "map_videos")

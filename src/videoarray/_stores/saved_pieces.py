@@ -71,6 +71,9 @@ class SavedPieces:
         with contextlib.suppress(OSError, ValueError, NotImplementedError):  # it only takes room
             files.remove(self.folder / name / CARRY)
 
+    def delete(self, name: str) -> None:
+        files.remove(self.folder / name)
+
     def names(self) -> list[tuple[int, int, str]]:
         """The start, stop and name of each piece."""
         pattern = rf"{re.escape(self.prefix)}\w*-(\d+)-(\d+)"

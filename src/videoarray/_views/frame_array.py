@@ -30,7 +30,7 @@ from videoarray._planning.epochs import EpochOptions
 from videoarray._planning.selecting import normalise
 from videoarray._reading.frame_reader import task_name
 from videoarray._runtime.memory import check_fits
-from videoarray._views import keys
+from videoarray._views import calling_thread, keys
 from videoarray._views.layers import ExpressionLayer, graph_of
 from videoarray._views.operands import DaskOperand, plain
 
@@ -169,6 +169,9 @@ class FrameArray(da.Array, metaclass=_LikeDask):
     def compute(self, **kwargs: Any) -> Any:
         if not np.isnan(self.size):
             check_fits(self.shape, self.dtype, copies=2)  # the chunks, and then their concatenation
+        layer = self.dask.layers.get(self.name)
+        if not kwargs and isinstance(layer, ExpressionLayer) and calling_thread.is_needed(layer):
+            return calling_thread.compute(layer)
         return super().compute(**kwargs)
 
     def to_delayed(self, optimize_graph: bool = True) -> Any:

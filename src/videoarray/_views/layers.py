@@ -64,13 +64,8 @@ class ExpressionLayer(_Tasks):
         self, name: str, target: Expression | Fold, edges: Ints, is_single: bool, inputs: Mapping[str, Input]
     ) -> None:
         super().__init__()
-        self.name, self.target, self._edges, self._is_single, self._inputs = (
-            name,
-            target,
-            edges,
-            is_single,
-            inputs,
-        )
+        self.name, self.target = name, target
+        self.edges, self.is_single, self._inputs = edges, is_single, inputs
         self.expression = target.operand if isinstance(target, Fold) else target
         self.stage = max((own.stage for own in inputs.values()), default=0)
         self.is_shared = len(self.expression) > 1  # a frame on its own is read as a viewer's is
@@ -83,7 +78,7 @@ class ExpressionLayer(_Tasks):
             part = Part(self.expression, range(1), given=self._inputs)
         fold = replace(self.target, operand=None) if isinstance(self.target, Fold) else None  # type: ignore[arg-type]
         state = {"annotations": self.annotations, "collection_annotations": self.collection_annotations}
-        return _unpickled, (self.name, part, fold, self._edges, self._is_single, self._inputs), state
+        return _unpickled, (self.name, part, fold, self.edges, self.is_single, self._inputs), state
 
     @cached_property
     def tasks(self) -> Tasks:  # type: ignore[override]
@@ -111,8 +106,8 @@ class ExpressionLayer(_Tasks):
         return needs, handed and handed | needs.cull(keys, all_hlg_keys)[1]
 
     def blocks(self, numbers: Iterable[int]) -> list[Block]:
-        spans = ((at, range(*self._edges[at : at + 2].tolist())) for at in map(int, numbers))
-        return [Block(self._key(at), self.target, rows, self._is_single, self._inputs) for at, rows in spans]
+        spans = ((at, range(*self.edges[at : at + 2].tolist())) for at in map(int, numbers))
+        return [Block(self._key(at), self.target, rows, self.is_single, self._inputs) for at, rows in spans]
 
     def _key(self, at: int) -> tuple[Any, ...]:
         return self.name, *(at if axis == self._axis else 0 for axis in range(self._ndim))

@@ -169,7 +169,7 @@ def _is_small(block: Block) -> bool:
         return True
     if len(node) == 1 or SMALL_SHARE * node.row_bytes > video.row_bytes:
         return False
-    if video.longest_gop > LONGEST_SERIAL_GOP and any(isinstance(own, Window) for own in distinct(node)):
+    if video.longest_gop > LONGEST_SERIAL_GOP and nodes.windows_in(node):
         return False
     return min(video.longest_gop, len(node)) * node.row_bytes <= MOST_TASK_BYTES
 

@@ -13,7 +13,7 @@ from dask.base import is_dask_collection
 from numpy.typing import ArrayLike
 
 from videoarray._array import VideoArray
-from videoarray._expressions.nodes import Array, Read, is_lazy, walk
+from videoarray._expressions.nodes import Array, Expression, Read, is_lazy, walk, windows_in
 from videoarray._expressions.stream import each_frame
 from videoarray._frame_source import FrameSource, check_not_one_frame, frame_source
 from videoarray._io.files import check_spared
@@ -37,6 +37,7 @@ from videoarray._writing.settings import Request, Settings, candidates, checked_
 from videoarray._writing.timestamps import Timestamps, own_times
 from videoarray._writing.trial import those_that_hold
 
+LARGE_FRAME_BYTES = 2**22
 MOST_THREADS = 16
 
 
@@ -244,12 +245,22 @@ def _in_turn(given: FrameSource) -> Any:
         expression = None
     if expression and not any(isinstance(node, Array) and is_lazy(node) for node in walk(expression)):
         # The encoder fills the cores, so more threads would only make a decoder hold more pictures.
-        return each_frame(expression, range(len(expression)), share(1)[1])
+        return each_frame(
+            expression, range(len(expression)), share(1)[1], cut=_may_decode_side_by_side(expression)
+        )
     if not _is_lazy(frames):
         return frames
     from videoarray._views import in_order  # dask.array takes long to import
 
     return in_order.frames_of(frames)
+
+
+def _may_decode_side_by_side(expression: Expression) -> bool:
+    """False for large frames from a user's function, whose batches take much memory already.
+
+    The encoder is then the slower side, so later GOPs would only fill ``look-ahead`` and wait.
+    """
+    return expression.row_bytes < LARGE_FRAME_BYTES or not windows_in(expression)
 
 
 def _threads(alone: bool) -> int:
