@@ -241,6 +241,26 @@ def test_so_does_a_flag_that_is_back_at_its_value_by_the_end(clip):
     assert_array_equal(np.flatnonzero(result["result"]), range(43, 57))
 
 
+def test_a_late_change_in_apply_is_an_error_whose_remedy_gives_the_rows_of_a_loop(clip):
+    def since_event(state, frame):
+        if frame == 40:
+            state["event"] = frame
+        return frame - state["event"]
+
+    def func(batch, *, frames):
+        return [since_event(state, frame) for frame in frames.tolist()]
+
+    state = {"event": 0}
+    lazy = va.apply(func, clip)
+    assert_array_equal(lazy[:5], range(5))
+    state["event"] = 1  # the user's own change is no error
+    assert_array_equal(lazy[:5], range(-1, 4))
+    with pytest.raises(ValueError, match=r"func has changed state, .*concurrency=1"):
+        lazy.compute()
+    state["event"] = 0
+    assert_array_equal(va.apply(func, clip, concurrency=1).compute(), [*range(40), *range(80)])
+
+
 def test_a_late_change_of_a_value_too_large_to_set_back_is_an_error(clip):
     def note(values, frames):
         values[0] += frames[0] > 100

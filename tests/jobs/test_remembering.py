@@ -110,3 +110,33 @@ def test_a_finished_job_whose_model_remembers_is_checked_by_its_first_batch(clip
     monkeypatch.setenv("GAIN", "2")
     with pytest.raises(ValueError, match="no longer gives the saved rows"):
         run(*arguments)
+
+
+def test_the_latest_identity_is_among_the_rows_that_are_checked(clip, tmp_path, monkeypatch):
+    """The first visitor moves, and so fills most batches best. The second comes briefly and stands still."""
+    tracker = """
+setup = dict
+def step(n, identities):
+    visitor = "first" if n < 66 else "second" if n == 73 else "third" if n > 100 else None
+    if visitor is None:
+        return [0, 0]
+    return [identities.setdefault(visitor, len(identities) + 1), n if visitor == "first" else 0]
+"""
+    arguments = va.map_frames, tracker, clip, tmp_path / "out"
+    stop(monkeypatch, *arguments)
+    whole = run(va.map_frames, tracker, clip, None, resume=False)["result"].values
+    assert whole[-1, 0] == 3
+    assert np.array_equal(run(*arguments)["result"].values, whole)
+
+
+def test_a_function_that_remembers_the_last_frames_goes_on_from_them(clip, tmp_path, monkeypatch):
+    """Its saved rows do not show that it remembers."""
+    changes = """
+seen = []
+def step(n, _):
+    seen.append(n)
+    return seen[-1] - seen[-4] if n >= 90 else n * (n < 30)
+"""
+    arguments = va.map_frames, changes, clip, tmp_path / "out"
+    stop(monkeypatch, *arguments)
+    assert run(*arguments)["result"].values.tolist() == [*range(30), *[0] * 60, *[3] * 30]

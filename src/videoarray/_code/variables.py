@@ -73,6 +73,10 @@ class Variables:
         self._changed |= changed
         return bool(changed)
 
+    def checksums(self, most_bytes: float) -> dict[str, _Checksum | None]:
+        """The present checksums of the variables that had up to `most_bytes` at first."""
+        return {name: self._checksum(name) for name in self._unchanged(most_bytes)}
+
     def watch(self, carry: Any) -> None:
         """Also watch the counters of libraries whose objects are in `carry`, or that are imported by now."""
         imported = [sys.modules[name] for name in self._imports if name in sys.modules]

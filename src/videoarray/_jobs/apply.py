@@ -21,6 +21,7 @@ from videoarray._expressions.stream import each_frame, read_only
 from videoarray._frame_source import expression_of
 from videoarray._jobs import outputs
 from videoarray._jobs.code_record import video_in
+from videoarray._jobs.concurrency import CHANGED_IN_APPLY, MOST_FLAG_BYTES, needs_trial
 from videoarray._jobs.concurrency import checked as checked_concurrency
 from videoarray._model.index import Ints
 from videoarray._model.pieces import Kind
@@ -84,7 +85,8 @@ def apply(
     row = _first_row(node, Gate() if variables or concurrency else exclusive)
     node = replace(node, shape=(len(operand), *row.shape[1:]), dtype=row.dtype, gate=exclusive)
     if variables and not variables.find_changes():
-        node = replace(node, call=_call_stateless, gate=exclusive if concurrency == 1 else Gate())
+        call = _WatchedCall() if concurrency is None and needs_trial(reach) else _call_stateless
+        node = replace(node, call=call, gate=exclusive if concurrency == 1 else Gate())
     if concurrency and concurrency > 1:
         node = replace(node, gate=Gate((token,), concurrency))
     result: dask.array.Array = array_of(node)
@@ -131,6 +133,30 @@ def _call_stateless(node: Window, batch: NDArray[Any], rows: Ints, padded: Ints)
     if _is_the_batch(output, batch):
         return output
     return read_only(output) if getattr(output.base, "nbytes", None) == output.nbytes else output.copy()
+
+
+class _WatchedCall:
+    """`_call_stateless` for a function that could change its data unseen, at some later frame.
+
+    Rows of a lazy array may be in use by then and cannot be computed again, so a change is an error.
+    """
+
+    def __init__(self) -> None:
+        self._variables: Variables | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _WatchedCall, ()  # each process has variables of its own
+
+    def __call__(self, node: Window, batch: NDArray[Any], rows: Ints, padded: Ints) -> NDArray[Any]:
+        if self._variables is None:
+            self._variables = Variables(Reach({"func": node.func}))
+        before = self._variables.checksums(MOST_FLAG_BYTES)  # the user may change a setting between calls
+        output = _call_stateless(node, batch, rows, padded)
+        after = self._variables.checksums(MOST_FLAG_BYTES)
+        changed = sorted(name for name in before if after[name] != before[name])
+        if changed:
+            raise ValueError(CHANGED_IN_APPLY.format(", ".join(changed)))
+        return output
 
 
 def _is_the_batch(output: NDArray[Any], batch: NDArray[Any]) -> bool:

@@ -17,6 +17,10 @@ MOST_COPIED_BYTES = 2**24  # of a variable, to set it back if `func` turns out t
 MOST_FLAG_BYTES = 2**10  # looking at a larger variable after each batch would slow a fast job
 CHANGED_LATE = "func has changed {} while several of its calls ran at once"
 DONE_AGAIN = f"{CHANGED_LATE}, so its rows are computed again in order. Pass concurrency=1 to begin that way."
+CHANGED_IN_APPLY = (
+    "func has changed {}, which its calls share, so its rows may not be those of a loop. Set that back, and "
+    "pass concurrency=1 to apply."
+)
 CANNOT_BE_DONE_AGAIN = (
     f"{CHANGED_LATE}, so its rows may not be those of a loop. Set that back, and call again with "
     "concurrency=1 and, if there is a store, overwrite=True."

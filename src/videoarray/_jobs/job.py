@@ -156,7 +156,7 @@ class Job:
             def samples_of(store: ResultStore) -> list[Sample]:
                 catalogue = self.catalogue if store is resume.store else catalogue_of(store)[0]
                 found = candidates(SavedVideos(store, catalogue), catalogue, forced)
-                return sampling.samples(found, shared.batching)
+                return sampling.samples(found, shared.batching, may_lose_state=self._may_lose_state)
 
             if samples := resume.store.read_whole(samples_of):
                 check = self._check_of(samples, resume, shared, progress=progress and runner.is_here)
@@ -166,9 +166,14 @@ class Job:
         with self._full_disk_explained():
             resume.record_code()
 
+    @property
+    def _may_lose_state(self) -> bool:
+        """True if the code may keep a state, and has no carry to save it."""
+        may_keep_state = self._default_concurrency == 1 or concurrency.needs_trial(self._reach)
+        return may_keep_state and self.carry is None
+
     def _check_of(self, samples: list[Sample], resume: Resume, shared: Shared, *, progress: bool) -> Check:
         may_be_regrouped = bool(shared.opening or windows_in(*self.expressions.values()))
-        may_keep_state = self._default_concurrency == 1 or concurrency.needs_trial(self._reach)
         videos = self.catalogue.latest.values() if shared.opening else ()
         return Check(
             samples,
@@ -176,7 +181,7 @@ class Job:
             has_other_batch_size=resume.has_other_batch_size,
             has_run_here=resume.has_run_here,
             is_finished=bool(resume.store.joins) and all(map(self.catalogue.is_finished, videos)),
-            may_lose_state=may_keep_state and self.carry is None,
+            may_lose_state=self._may_lose_state,
             progress=progress,
         )
 

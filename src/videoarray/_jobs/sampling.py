@@ -24,7 +24,7 @@ from videoarray._model.pieces import Entry
 from videoarray._planning.selecting import Frames, as_array
 
 MOST_BATCHES = 3
-MOST_REPLAYED_ROWS = 1024  # after the first that is not empty, to find a batch with more in it
+MOST_REPLAYED_ROWS = 1024  # that are decoded or replayed only to reach a batch that tells more
 LEAST_FILLED_SHARE = 1 / 4  # of as many rows as an output fills in its best batch
 VIDEOS_A_SEARCH, MOST_SEARCHES = 32, 4  # another search follows if none of those videos is as it was
 
@@ -42,14 +42,15 @@ class Candidate(NamedTuple):
     is_replayed: bool = False
 
 
-def samples(candidates: Sequence[Candidate], batching: Batching) -> list[Sample]:
+def samples(candidates: Sequence[Candidate], batching: Batching, *, may_lose_state: bool) -> list[Sample]:
     """Up to three batches, shared out among the videos."""
     if batching.is_serial:
         return [sample for candidate in candidates[:1] for sample in _first_batches(candidate, batching)]
     found: list[Sample] = []
     for at, candidate in enumerate(candidates):
         count = (MOST_BATCHES - len(found)) // (len(candidates) - at)
-        found += [_sample(candidate, rows, batching) for rows in _best_batches(candidate, batching, count)]
+        chosen = _best_batches(candidate, batching, count, may_lose_state=may_lose_state)
+        found += [_sample(candidate, rows, batching) for rows in chosen]
     return found
 
 
@@ -89,27 +90,56 @@ def _first_batches(candidate: Candidate, batching: Batching) -> list[Sample]:
     return [_sample(candidate, range(chosen[0].start, chosen[-1].stop), batching)]
 
 
-def _best_batches(candidate: Candidate, batching: Batching, count: int) -> list[range]:
+def _best_batches(
+    candidate: Candidate, batching: Batching, count: int, *, may_lose_state: bool
+) -> list[range]:
     """Those with the most in their rows, and of those the nearest to keyframes, spread over the video."""
     batches = list(_batches(candidate, batching))
     if batching.carries:  # only at the start of a task had the carry seen just the rows of its warmup
         batches = [rows for rows in batches if rows.start in candidate.edges]
     if not batches:
         return []
-    expression = candidate.expression
-    firsts = as_array(candidate.rows)[[rows.start for rows in batches]]
-    frames = as_array(earliest_frames(expression, firsts)).clip(0)
-    keyframes = np.union1d(0, expression.origin.reader.safe_keyframes)
-    costs = (frames - keyframes[keyframes.searchsorted(frames, "right") - 1]) // max(map(len, batches))
-    ranked: dict[tuple[int, int], list[range]] = {}
-    for rows, cost in zip(batches, costs.tolist(), strict=True):
-        score = int(candidate.saved.scores[:, rows.start : rows.stop].max(axis=1).sum())
-        ranked.setdefault((-score, cost), []).append(rows)
+    distances = _distances_from_keyframes(candidate, batches)
     chosen: list[range] = []
+    if may_lose_state:
+        near = [rows for rows in batches if distances[rows] <= MOST_REPLAYED_ROWS]
+        chosen = _latest_batches(candidate, near)[: max(count - 1, 0)]
+    batch_size = max(map(len, batches))
+    ranked: dict[tuple[int, int], list[range]] = {}
+    for rows in batches:
+        if rows not in chosen:
+            ranked.setdefault((-_score(candidate, rows), distances[rows] // batch_size), []).append(rows)
     for _, equals in sorted(ranked.items()):
         places = np.linspace(0, len(equals) - 1, min(len(equals), count - len(chosen))).round()
         chosen += [equals[int(place)] for place in places]
     return sorted(chosen, key=lambda rows: rows.start)
+
+
+def _latest_batches(candidate: Candidate, batches: Sequence[range]) -> list[range]:
+    """The last batch that has something in it and the very last, if the video has rows left to do.
+
+    The first has a tracker's highest identity, which a new tracker would not give. The second leaves the
+    function with the frames that it had last seen.
+    """
+    if not batches or candidate.saved.is_complete:
+        return []
+    last = batches[-1]
+    last_filled = next((rows for rows in reversed(batches) if _score(candidate, rows)), last)
+    return [last] if last_filled == last else [last_filled, last]
+
+
+def _score(candidate: Candidate, rows: range) -> int:
+    """How much a batch has in its rows."""
+    return int(candidate.saved.scores[:, rows.start : rows.stop].max(axis=1).sum())
+
+
+def _distances_from_keyframes(candidate: Candidate, batches: Sequence[range]) -> dict[range, int]:
+    """For each batch, how many frames must be decoded before its first."""
+    firsts = as_array(candidate.rows)[[rows.start for rows in batches]]
+    frames = as_array(earliest_frames(candidate.expression, firsts)).clip(0)
+    keyframes = np.union1d(0, candidate.expression.origin.reader.safe_keyframes)
+    distances = frames - keyframes[keyframes.searchsorted(frames, "right") - 1]
+    return dict(zip(batches, distances.tolist(), strict=True))
 
 
 def _sample(candidate: Candidate, chosen: range, batching: Batching) -> Sample:

@@ -31,6 +31,10 @@ class SavedVideo:
         self._outputs = {name: dataset[name] for name in outputs}
         self._dimension = dataset["frame"].dims[0]
 
+    @property
+    def is_complete(self) -> bool:
+        return bool((self._positions >= 0).all())
+
     @cached_property
     def is_comparable(self) -> NDArray[np.bool_]:
         """For each row, True if it is saved and of good frames. Concealed pixels vary between reads."""
