@@ -16,6 +16,14 @@ FRAMES, HEIGHT, WIDTH = 23, 11, 13
 DTYPES = ["?", "u1", "i1", "u2", "i2", "i4", "u4", "i8", "f2", "f4", "f8"]
 EXACT = "min max any all count_nonzero argmin argmax nanmin nanmax nanargmax ptp".split()  # noqa: SIM905
 ROUNDED = "sum mean var std nansum nanmean nanvar nanstd".split()  # noqa: SIM905
+KEYWORDS = [
+    {"initial": 100},
+    {"dtype": "f8"},
+    {"where": False},
+    {"correction": 1},
+    {"mean": 3.0},
+    {"out": None},
+]
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +52,10 @@ def some_axes(random, ndim):
 
 
 def draw_step(random, value):
-    """A function of an array like `value` and of a second video, and whether it may round differently."""
+    """A function of an array like `value` and of a second video, and two things that it may do.
+
+    It may round differently, and it may be refused for a keyword.
+    """
     shape, ndim = value.shape, value.ndim
     axis, other_axis = (int(own) for own in random.integers(ndim, size=2))
     lead, size, dtype = (slice(None),) * axis, shape[axis], choice(random, DTYPES)
@@ -61,6 +72,9 @@ def draw_step(random, value):
     axes = axis if "arg" in name else axes
     keywords = {} if name in ("count_nonzero", "ptp") else {"keepdims": keeps}
     keywords |= {"ddof": 1} if name in ("var", "nanstd") and keeps and 1 not in shape else {}
+    keywords |= choice(random, [{}, {}, {}, *KEYWORDS])
+    ufunc_keywords = choice(random, [{"dtype": "f4"}, {"dtype": "f8", "casting": "safe"}, {"order": "F"}])
+    infinity, layout = choice(random, [np.inf, np.float32("inf")]), choice(random, "CCF")
     lazily = choice(random, [lambda x, y: y, lambda x, y: da.from_array(y, 4) if hasattr(x, "dask") else y])
     steps = {
         "cast": lambda x, _: (np.nan_to_num(x).clip(0, 100) if x.dtype.kind == "f" else x).astype(dtype),
@@ -76,6 +90,9 @@ def draw_step(random, value):
             x, x.max(axis=(axis, -1) if axis < ndim - 1 else axis, keepdims=True)
         ),
         "nan": lambda x, _: np.where(x % 7 == 3, np.nan, x),
+        "infinity": lambda x, _: np.where(x % 11 == 3, infinity, np.where(x % 31 == 5, -np.inf, x)),
+        "ufunc keywords": lambda x, _: np.multiply(x, scalar, **ufunc_keywords),
+        "int and list": lambda x, _: x[(*lead, rows, ..., -1) if keeps else (0, ..., rows % shape[-1])],
         "distance": lambda x, y: abs(x.astype(dtype if x.dtype.kind == "u" else x.dtype)[::-1] - y[..., :1]),
         "square": lambda x, _: x**2,
         "diff": lambda x, _: np.diff(x, 1 + keeps, axis),
@@ -85,19 +102,26 @@ def draw_step(random, value):
         "mask": lambda x, _: x[(*lead, mask)],
         "new axis": lambda x, _: x[(*lead, None)],
         "transpose": lambda x, _: x.transpose(order),
-        "flatten": lambda x, _: x.reshape(*shape[:axis], -1),
+        "flatten": lambda x, _: x.reshape(*shape[:axis], -1, order=layout),
         "stack": lambda x, _: np.stack([x, x], other_axis),
         "concatenate": lambda x, _: np.concatenate([x, x], other_axis),
     }
     rounded = {
         "reduce": lambda x, _: getattr(np, name)(x, axis=axes, **keywords),
+        "scaled": lambda x, _: getattr(np, name)(x * 0.5, axis=axes, **keywords),
+        "einsum over time": lambda x, _: np.einsum("t...,t...->...", x, x),
+        "tensordot over time": lambda x, _: np.tensordot(np.ones(len(x), x.dtype), x, 1),
         "matmul": lambda x, _: x @ weights,
         "vector": lambda x, _: x @ weights[:, 0],
         "tensordot": lambda x, _: np.tensordot(x, weights, 1),
         "einsum": lambda x, _: np.einsum("...c,cd->...d", x, weights),
     }
-    kind = choice(random, [*steps, *rounded, *["reduce"] * 7, "cast", "second video"])
-    return f"{kind} {name} {axis} {axes}", (steps | rounded)[kind], kind in rounded
+    kind = choice(
+        random, [*steps, *rounded, *["reduce"] * 8, "scaled", "nan", "infinity", "cast", "second video"]
+    )
+    may_refuse = kind in ("reduce", "scaled") and bool(keywords.keys() - {"keepdims", "ddof"})
+    may_refuse |= kind == "ufunc keywords"
+    return f"{kind} {name} {axis} {axes} {keywords}", (steps | rounded)[kind], kind in rounded, may_refuse
 
 
 def assert_like(found, expected, before, may_round):
@@ -107,9 +131,10 @@ def assert_like(found, expected, before, may_round):
         return np.testing.assert_array_equal(found, expected)
     finite = np.isfinite(expected)  # NumPy overflows in the narrow floats, where we need not
     largest = np.abs(before[np.isfinite(before)].astype(float)).max(initial=1)
-    slack = float(np.finfo(expected.dtype).eps) * 64
+    floats = [own.dtype for own in (expected, before) if own.dtype.kind == "f"]
+    slack = max(float(np.finfo(dtype).eps) for dtype in floats) * 64  # NumPy's steps may be in either
     np.testing.assert_allclose(found[finite], expected[finite], rtol=slack * 8, atol=slack * largest * 8)
-    if expected.dtype == float:
+    if expected.dtype == float or (expected.dtype == "f4" and largest < 1e15):  # no overflow
         np.testing.assert_array_equal(found[~finite], expected[~finite])
 
 
@@ -122,17 +147,22 @@ def test_random_chains(videos, tile_of, seed):
         chunks = choice(random, [2, "gop", 10, "auto"])
         lazy, other, value = first.to_dask(chunks), second.to_dask(chunks), pixels[0]
         while len(done) < 6 and value.ndim and 0 < value.size < 10**5 and value.ndim < 6:
-            name, step, may_round = draw_step(random, value)
+            name, step, may_round, may_refuse = draw_step(random, value)
             done.append(name)
             with warnings.catch_warnings(action="ignore"):
                 try:
                     expected = np.asarray(step(value, pixels[1]))
-                except (TypeError, ValueError, OverflowError):  # such as subtracting truth values
+                except (TypeError, ValueError, OverflowError, IndexError):  # such as subtracting truth values
                     continue
                 try:
                     if not expected.size:
                         break
-                    lazy = step(lazy, other)
+                    try:
+                        lazy = step(lazy, other)
+                    except TypeError as error:
+                        if may_refuse and "keyword" in str(error):
+                            continue
+                        raise
                     if may_round or len(done) == 6:
                         found = np.asarray(lazy.compute(scheduler="sync"))
                         assert_like(found, expected, value, may_round)
@@ -216,3 +246,125 @@ def test_absolute_differences_of_widened_integers(videos, narrow, wide):
         found = dask.compute(*distances(*(video.to_dask() for video in videos[0])), scheduler="sync")
         for own, expected in zip(found, distances(*videos[1]), strict=True):
             np.testing.assert_array_equal(own, expected, strict=True)
+
+
+@pytest.mark.parametrize("tile", [100, 2**17])
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("odd", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("function", [np.var, np.std, np.nanvar])
+def test_the_variance_with_a_value_that_is_not_finite(videos, tile_of, function, odd, dtype, tile):
+    tile_of(tile)
+    for row in (0, 7, FRAMES - 1):
+        is_odd = (np.arange(FRAMES) == row)[:, None, None, None]
+        lazy, values = (
+            np.where(is_odd, odd, x).astype(dtype) for x in (videos[0][0].to_dask(5), videos[1][0])
+        )
+        for key, axis in ((np.s_[:], 0), (np.s_[:, :1], 1), (np.s_[row : row + 1], 0), (np.s_[:], (1, 2))):
+            with warnings.catch_warnings(action="ignore"):
+                found, expected = function(lazy[key], axis=axis).compute(), function(values[key], axis=axis)
+            np.testing.assert_allclose(found, expected, 1e-4)
+
+
+def test_errstate_reaches_the_threads_of_tiles(videos, tile_of, monkeypatch):
+    hooks.set_cores(monkeypatch, 4)
+    tile_of(100)
+    inverse = (1 / videos[0][0].to_dask()).max(axis=(1, 2))
+    for scheduler in ("sync", "threads"):
+        with np.errstate(divide="raise"), pytest.raises(FloatingPointError):
+            inverse.compute(scheduler=scheduler)
+        with np.errstate(divide="ignore"), warnings.catch_warnings(action="error"):
+            assert np.isinf(inverse.compute(scheduler=scheduler)).all()
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        np.s_[3, :, [1, 2]],
+        np.s_[3, ..., [1, 2]],
+        np.s_[:, 3, :, [1, 2]],
+        np.s_[:, [4, 1], None, 2],
+        np.s_[:, 3, ..., [True, False] * 6 + [True], :],
+        np.s_[:, 3, [1, 2]],
+        np.s_[3, :, [[1, 2], [0, 0]]],
+    ],
+)
+def test_an_int_beside_a_list_gives_numpys_order_of_axes(videos, key):
+    x, expected = videos[0][0].to_dask(5), videos[1][0][key]
+    for array in (videos[0][0], x, x.cumsum(0)[:1].repeat(FRAMES, 0) * 0 + x):  # the last is dask's work
+        np.testing.assert_array_equal(array[key], expected)
+
+
+def test_xarray_keeps_its_own_order_of_axes(videos):
+    chosen = videos[0][0].to_xarray(5).isel(time=3, x=[1, 2])
+    np.testing.assert_array_equal(chosen, videos[1][0][3][:, [1, 2]], strict=True)
+
+
+@pytest.mark.parametrize("shape", [(WIDTH, 3), (FRAMES, 1, 1, 3)])
+def test_a_masked_operand_keeps_its_mask(videos, shape):
+    x, values = videos[0][0].to_dask(5), videos[1][0]
+    numbers = np.arange(np.prod(shape)).reshape(shape) % 4
+    for operand in (np.ma.masked_equal(numbers, 1), np.ma.masked_array(numbers)):  # 0 masks a quotient too
+        expected = values / operand
+        for own in (operand, da.ma.masked_array(da.from_array(numbers), operand.mask)):
+            assert (x / own).compute().tolist() == expected.tolist()
+    unsaid = da.from_array(numbers).map_blocks(np.ma.masked_equal, 1, meta=np.empty(0, int))
+    with pytest.raises(TypeError, match="does not say so"):
+        (x + unsaid).compute()
+    np.testing.assert_array_equal(
+        np.ma.getmask((x + da.ma.masked_array(unsaid)).compute())[0, 0, 0], numbers.flat[:3] == 1
+    )
+
+
+def test_map_overlap_changes_no_value_to_fit_its_dtype(videos):
+    x, values = videos[0][0].to_dask(5), videos[1][0]
+
+    def mapped(func, dtype):
+        return x.map_overlap(func, {0: 1}, "reflect", dtype=dtype).compute()
+
+    for func, dtype in ((lambda b: b / 255, "u1"), (lambda b: b + 1j, "f8"), (lambda b: b * 1e300, "f4")):
+        with pytest.raises(TypeError, match="cannot hold"):
+            mapped(func, dtype)
+    with pytest.raises(TypeError, match="masked values"):
+        x.map_overlap(lambda b: np.ma.masked_less(b, 9), {0: 1}, meta=values[:0]).compute()
+    np.testing.assert_array_equal(mapped(lambda b: np.where(b > 9, 255, 0), "u1"), (values > 9) * 255)
+    np.testing.assert_array_equal(mapped(lambda b: b / 255, "f4"), (values / 255).astype("f4"), strict=True)
+
+
+@pytest.mark.parametrize("boundary", ["none", "reflect"])
+@pytest.mark.parametrize(
+    ("func", "axes"),
+    [
+        (lambda b: b[..., None], {"new_axis": 4}),
+        (lambda b: b[..., None], {"new_axis": -1}),
+        (lambda b: b[None, :, None], {"new_axis": [0, 2]}),
+        (lambda b: b.max(axis=3)[:, None], {"new_axis": 1, "drop_axis": 3}),
+    ],
+)
+def test_map_overlap_trims_the_right_axes_beside_a_new_one(videos, func, axes, boundary):
+    found = videos[0][0].to_dask(5).map_overlap(func, {0: 2, 1: 1}, boundary, dtype="u1", **axes)
+    assert found.shape == func(videos[1][0]).shape
+    np.testing.assert_array_equal(found.compute(), func(videos[1][0]), strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["?", "u1", "i2"])
+def test_products_of_integers_over_time_wrap_as_numpys(videos, dtype):
+    for product in (
+        lambda x: np.einsum("thwc->hw", x),
+        lambda x: np.einsum(x, [0, 1, 2, 3], x, [0, 1, 2, 3], [3]),
+        lambda x: np.tensordot(x, x, ([0, 1], [0, 1])),
+        lambda x: x[:, 3, :, 0].T @ x[:, 4, :, 0],
+        lambda x: np.matmul(x[:, 3, :, 0].T, x[:, 4, :, 0]),
+        lambda x: x[:, 3, 0, 0].dot(x[:, 4, :, 0]),
+        lambda x: np.vdot(x[:, 3, 0, 0], x[:, 4, 0, 0]),
+    ):
+        found, expected = (product(x.astype(dtype)) for x in (videos[0][0].to_dask(5), videos[1][0]))
+        assert found.dtype == expected.dtype
+        np.testing.assert_array_equal(found.compute(), expected, strict=True)
+
+
+def test_a_ufunc_computes_in_its_dtype_also_where_dask_does_the_work(videos):
+    for part in (lambda x: x[3], lambda x: x.max(axis=0), lambda x: x[:, 5]):
+        found, expected = (
+            np.multiply(part(x), 100, dtype="f4") for x in (videos[0][0].to_dask(), videos[1][0])
+        )
+        np.testing.assert_array_equal(found.compute(), expected, strict=True)

@@ -53,10 +53,32 @@ def _call(node: Window, batch: NDArray[Any], rows: Ints, padded: Ints) -> NDArra
                 {"mode": PAD_MODES[boundary]} if isinstance(boundary, str) else {"constant_values": boundary}
             )
             block = np.pad(block, widths, **how)
-    result = np.asarray(node.func(block, **keywords))
+    result = node.func(block, **keywords)
+    if np.ma.is_masked(result):
+        raise TypeError(
+            "the function of map_overlap returned masked values. Pass meta=np.ma.array([], dtype)."
+        )
+    result = np.asarray(result)
     if result.shape != block.shape:
         raise ValueError(
             f"the function of map_overlap returned the shape {result.shape} for a block of {block.shape}. "
             "Say how it changes the shape with chunks=, drop_axis= or new_axis=."
         )
-    return np.moveaxis(result[tuple(kept)], time, 0).astype(node.dtype, copy=False)
+    return _in_dtype(np.moveaxis(result[tuple(kept)], time, 0), node.dtype)
+
+
+def _in_dtype(result: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """To dask, ``dtype=`` only describes the result. So no value may change, but to round to float32."""
+    if result.dtype == dtype:
+        return result
+    with np.errstate(all="ignore"):
+        cast = (result if dtype.kind == "c" else result.real).astype(dtype)
+        is_kept = (cast == result) | (np.isnan(cast) & np.isnan(result))
+        if dtype in (np.float32, np.complex64):
+            is_kept |= np.isclose(cast, result, np.finfo(np.float32).eps, np.finfo(np.float32).tiny)
+    if not is_kept.all():
+        raise TypeError(
+            f"the function of map_overlap returned {result.dtype} values that {dtype} cannot hold. Pass "
+            f"dtype='{result.dtype}', or convert them in the function."
+        )
+    return cast

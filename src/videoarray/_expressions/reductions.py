@@ -234,6 +234,11 @@ class Variance(Reduction):
     def finish(self, total: Partial) -> Values:
         freedom = np.subtract(total.arrays[2] if self.skips_nan else total.count, self.ddof, dtype=float)
         variance: Values = total.arrays[1] / np.where(freedom > 0, freedom, np.nan if self.skips_nan else 0)
+        # An infinity less the mean is NaN, even where the updates never had to subtract the two.
+        is_finite = np.isfinite(total.arrays[0]) & (
+            np.isfinite(total.arrays[-1]) if self._has_offset else True
+        )
+        variance = np.where(is_finite, variance, np.nan)
         return np.sqrt(variance) if self.is_root else variance
 
 

@@ -1,4 +1,8 @@
-"""Identities of arithmetic that let work on small integers stay in their own dtype, which is far quicker."""
+"""Identities of arithmetic that let work on small integers stay in their own dtype, which is far quicker.
+
+An identity holds only for the keywords that it was worked out for. `rewritten` is the one way to them, and
+tries none that does not name every keyword of a call.
+"""
 
 import math
 from collections.abc import Callable
@@ -24,34 +28,37 @@ def unwidened(node: Expression) -> Expression:
     return node
 
 
-def absolute_difference(call: Call, node: Expression) -> tuple[Expression, Expression] | None:
-    """For ``abs(a - b)`` of unsigned integers that were widened: those. It is the larger less the smaller."""
-    if call.function is not np.absolute or call.keywords or not isinstance(node, Operation):
+def rewritten(call: Call, node: Expression, array_of: Callable[[Expression], Any]) -> Any:
+    """The result of a call on `node` by a quicker way, or None. `array_of` makes a node's array."""
+    if not isinstance(node, Operation) or node.keywords or node.masked:
         return None
-    if node.function is not np.subtract or node.keywords or node.masked or node.dtype.kind not in "if":
-        return None
-    pair = [unwidened(own) for own in node.operands if own.frames is not None]
-    if len(pair) == 2 and all(
-        own.dtype.kind == "u" and own.dtype.itemsize < node.dtype.itemsize for own in pair
-    ):
-        return pair[0], pair[1]
+    given = {name for name, value in call.keywords.items() if name != "dtype" or value is not None}
+    for functions, keywords, identity in _IDENTITIES:
+        if call.function in functions and given <= keywords:
+            return identity(call, node, array_of)
     return None
 
 
-def scaled_integers(call: Call, node: Expression) -> tuple[Expression, Callable[[Any], Any]] | None:
-    """For a sum or a mean of integers that are scaled by constants: the integers, and what to do with them.
+def _absolute_difference(call: Call, node: Operation, array_of: Callable[[Expression], Any]) -> Any:
+    """``abs(a - b)`` of unsigned integers that were widened is the larger less the smaller."""
+    if node.function is not np.subtract or node.dtype.kind not in "if":
+        return None
+    pair = [unwidened(own) for own in node.operands if own.frames is not None]
+    if len(pair) < 2 or any(
+        own.dtype.kind != "u" or own.dtype.itemsize >= node.dtype.itemsize for own in pair
+    ):
+        return None
+    first, second = map(array_of, pair)
+    return (np.maximum(first, second) - np.minimum(first, second)).astype(node.dtype)
+
+
+def _scaled_integers(call: Call, node: Operation, array_of: Callable[[Expression], Any]) -> Any:
+    """A sum or a mean of integers that are scaled by constants.
 
     They can be summed first, exactly, and the sums scaled. That is quicker, and rounds less often.
     """
-    if (
-        call.function not in (np.sum, np.mean, np.nansum, np.nanmean)
-        or call.keywords.get("dtype") is not None
-        or not isinstance(node, Operation)
-        or node.function not in (np.multiply, np.true_divide, np.matmul)
-        or node.dtype not in (np.float32, np.float64)
-        or node.masked
-        or 0 in node.shape
-    ):
+    is_scaled = node.function in (np.multiply, np.true_divide, np.matmul)
+    if not is_scaled or node.dtype not in (np.float32, np.float64) or 0 in node.shape:
         return None
     values = node.bound(
         getattr(own, "values", own) if isinstance(own, Constant) else own for own in node.operands
@@ -76,10 +83,13 @@ def scaled_integers(call: Call, node: Expression) -> tuple[Expression, Callable[
         return None
     is_mean = call.function in (np.mean, np.nanmean)
     count = math.prod(node.shape[axis] for axis in summed) if is_mean else 1
+    sums = np.sum(array_of(integers), tuple(map(own.index, summed)), float, keepdims=True)
+    result = (node.function(sums, factor) / count).astype(node.dtype)
+    return result if call.keywords.get("keepdims") else result.squeeze(tuple(summed))
 
-    def reduced(array: Any) -> Any:
-        sums = np.sum(array, tuple(map(own.index, summed)), float, keepdims=True)
-        result = (node.function(sums, factor) / count).astype(node.dtype)
-        return result if call.keywords.get("keepdims") else result.squeeze(tuple(summed))
 
-    return integers, reduced
+# The functions that each is for, and the keywords that it takes into account.
+_IDENTITIES: list[tuple[tuple[Any, ...], set[str], Callable[..., Any]]] = [
+    ((np.absolute,), set(), _absolute_difference),
+    ((np.sum, np.mean, np.nansum, np.nanmean), {"axis", "keepdims"}, _scaled_integers),
+]

@@ -1,8 +1,9 @@
 """Which of NumPy's functions work slice by slice, and along which axes.
 
 A rule has the signature of its function, and needs only the shapes of the arrays. It gives a `Call`, or None
-for a use that it does not cover. One map of axes answers two questions: whether a function works frame by
-frame, and whether it can run on a tile of a frame.
+for a use that it does not cover. It names each keyword that it takes, or hands it on in the `Call`, so none
+is ignored. One map of axes answers two questions: whether a function works frame by frame, and whether it can
+run on a tile of a frame.
 """
 
 import inspect
@@ -60,6 +61,19 @@ def is_cheap(node: Expression) -> bool:
             return False
         node = node.operands[0]
     return True
+
+
+def needs_its_mask(call: Call, place: int) -> bool:
+    """True for an argument with masked values, or one that makes NumPy mask what the call cannot compute.
+
+    Any other mask counts as none, since netCDF and others give every array one.
+    """
+    array = call.arguments[place]
+    if np.ma.is_masked(array) or not np.ma.isMaskedArray(array):
+        return bool(np.ma.is_masked(array))
+    if call.function in (np.true_divide, np.floor_divide, np.remainder, np.fmod):
+        return place == 0 or not (np.isfinite(array) & (array != 0)).all()
+    return call.function in (np.power, operator.pow)
 
 
 def _arrays(*operands: Any) -> tuple[Any, ...]:
@@ -163,8 +177,10 @@ def _rearranging(function: Any) -> Rule:
     return rule
 
 
-def _reshape(a: Any, shape: Any) -> Call | None:
+def _reshape(a: Any, shape: Any, order: str = "C") -> Call | None:
     """An axis is kept if it has the same size, and as many elements before it."""
+    if order != "C":
+        return None
     shape = np.broadcast_to(False, a.shape).reshape(shape).shape
     after = {(math.prod(shape[:axis]), size): axis for axis, size in reversed(list(enumerate(shape)))}
     axes = tuple(after.pop((math.prod(a.shape[:axis]), size), None) for axis, size in enumerate(a.shape))

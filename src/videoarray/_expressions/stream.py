@@ -173,7 +173,8 @@ class _Plan:
             values, uses = list(self._values.pop(node.token, {}).values()), self._uses.pop(node.token, [])
             if isinstance(node, Constant):
                 for program, value in values:
-                    program.constant(value, self.given.get(node.token, node.values), node.status)
+                    constant = _as_declared(node, self.given.get(node.token, node.values))
+                    program.constant(value, constant, node.status)
                 continue
             if isinstance(node, Operation) and (is_cheap(node) or (len(values) == 1 and not uses)):
                 for program, value in values:
@@ -195,7 +196,8 @@ class _Plan:
         """What makes a ring's rows. It holds no reference to the ring, so both are freed at once."""
         node, order, edges = ring.node, ring.order, ring.edges
         if node.token in self.given:
-            return _from_chunks(self.given[node.token], order)
+            chunks = [(rows, _as_declared(node, values)) for rows, values in self.given[node.token]]
+            return _from_chunks(chunks, order)
         if isinstance(node, Read):
             # A visit is a run of its own even if it follows on, so that it can have a core of its own.
             cuts = ring.when.searchsorted(self.visits.starts) if self.visits else ()
@@ -273,7 +275,7 @@ def _from_array(node: Array, order: Ints) -> Iterator[Made]:
     for run in _runs(order):
         for start, stop in pairwise(split(run, blocks).tolist()):
             values, status = node.read(run[start:stop])
-            yield read_only(values), np.full(len(values), status, np.uint8)
+            yield read_only(_as_declared(node, values)), np.full(len(values), status, np.uint8)
 
 
 def _from_chunks(chunks: Sequence[tuple[Frames, NDArray[Any]]], order: Ints) -> Iterator[Made]:
@@ -284,6 +286,18 @@ def _from_chunks(chunks: Sequence[tuple[Frames, NDArray[Any]]], order: Ints) -> 
         rows, values = chunks[owners[start]]
         places = compact(as_array(rows).searchsorted(order[start:stop]))
         yield read_only(at(values, places)), np.zeros(stop - start, np.uint8)
+
+
+def _as_declared(node: Expression, values: NDArray[Any]) -> NDArray[Any]:
+    """A lazy operand's values. The arrays for its results have no masks unless it has said that it has."""
+    if node.masked or not np.ma.isMaskedArray(values):
+        return values
+    if np.ma.is_masked(values):
+        raise TypeError(
+            "a dask operand has masked values, but does not say so, and they would be taken for real ones. "
+            "Wrap it in dask.array.ma.masked_array, or fill it with dask.array.ma.filled."
+        )
+    return np.asarray(values)
 
 
 def read_only(values: NDArray[Any]) -> NDArray[Any]:

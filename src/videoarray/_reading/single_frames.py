@@ -13,7 +13,7 @@ from videoarray._reading.batches import Batch, RunReader
 from videoarray._reading.frame_reader import Reader
 from videoarray._runtime.idle_pool import IdlePool
 from videoarray._runtime.look_ahead import LookAhead
-from videoarray._runtime.threads import share
+from videoarray._runtime.threads import Unwanted, share
 
 STEPS_OF_PLAYING = 3
 AHEAD_BATCHES = 4
@@ -58,7 +58,8 @@ class _ReadAhead:
         # A viewer that falls behind drops frames, so a short hop is still playing.
         if self._ahead and 0 < step <= AHEAD_BATCHES * size:
             reader.streams[reader.segment_of(number)].source.check_unchanged()
-            with contextlib.suppress(Exception):  # if this frame is at fault, the read below raises it again
+            # If this frame is at fault, or it is this caller that has given up, the read below raises again.
+            with contextlib.suppress(Exception, Unwanted):
                 while number not in self._batch.frames:
                     self._batch = next(self._coming)
                 return self._batch

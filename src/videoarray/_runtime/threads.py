@@ -4,13 +4,22 @@ import contextlib
 import threading
 from collections.abc import Iterator
 from contextvars import Context, ContextVar
+from typing import Any, Protocol
+
+import numpy as np
 
 from videoarray._runtime.forking import after_fork
 from videoarray._runtime.limits import cores, limit
 
 _busy: list[None] = []
 after_fork(_busy.clear)
-_giving_up: ContextVar[tuple[threading.Event, ...]] = ContextVar("giving_up", default=())
+_giving_up: ContextVar[tuple["Signal", ...]] = ContextVar("giving_up", default=())
+
+
+class Signal(Protocol):
+    """Tells whether somebody has given up waiting, as a `threading.Event` does."""
+
+    def is_set(self) -> bool: ...
 
 
 class Unwanted(BaseException):
@@ -39,12 +48,28 @@ def busy() -> Iterator[None]:
 
 def check_wanted() -> None:
     """Raise `Unwanted` if this thread's caller has given up. Only the main thread hears of Ctrl-C."""
-    if any(event.is_set() for event in _giving_up.get()):
+    if any(signal.is_set() for signal in _giving_up.get()):
         raise Unwanted
 
 
+def push_signal(signal: Signal) -> None:
+    """Until `pop_signal`, `check_wanted` raises once this is set, also in the threads that are started."""
+    _giving_up.set((*_giving_up.get(), signal))
+
+
+def pop_signal() -> Any:
+    *others, last = _giving_up.get()
+    _giving_up.set(tuple(others))
+    return last
+
+
 def until(given_up: threading.Event) -> Context:
-    """A context for another thread, where `check_wanted` raises once it does here or the event is set."""
+    """A context for another thread, where `check_wanted` raises once it does here or the event is set.
+
+    It has this thread's `np.errstate`.
+    """
     context = Context()
     context.run(_giving_up.set, (*_giving_up.get(), given_up))
+    context.run(np.seterr, **np.geterr())
+    context.run(np.seterrcall, np.geterrcall())
     return context

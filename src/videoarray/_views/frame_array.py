@@ -8,6 +8,7 @@ gives a longer expression, and the array's graph has one layer that evaluates it
 import contextlib
 import inspect
 import operator
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import wraps
@@ -25,12 +26,13 @@ from videoarray._expressions.overlap import overlapped
 from videoarray._expressions.parts import chunk_edges
 from videoarray._expressions.reductions import Fold
 from videoarray._expressions.rules import Call
+from videoarray._model.options import check_choice
 from videoarray._planning import absent
 from videoarray._planning.epochs import EpochOptions
 from videoarray._planning.selecting import normalise
 from videoarray._reading.frame_reader import task_name
 from videoarray._runtime.memory import check_fits
-from videoarray._views import calling_thread, keys
+from videoarray._views import calling_thread, dask_faults, keys
 from videoarray._views.layers import ExpressionLayer, graph_of
 from videoarray._views.operands import DaskOperand, plain
 
@@ -54,6 +56,18 @@ class FrameArray(da.Array, metaclass=_LikeDask):
     _made: tuple[str, Expression | None, bool]
 
     def __getitem__(self, key: Any) -> Any:
+        """The axes come in NumPy's order. xarray and dask count on dask's, where a list keeps its place."""
+        items = key if isinstance(key, tuple) else (key,)
+        result = self._indexed(key)
+        axis = keys.list_axis_to_move(items, self.ndim) if max(map(np.ndim, items), default=0) == 1 else 0
+        if axis and sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] not in (
+            "xarray",
+            "dask",
+        ):
+            return np.moveaxis(result, axis, 0)
+        return result
+
+    def _indexed(self, key: Any) -> Any:
         items = key if isinstance(key, tuple) else (key,)
         masked = absent.taken_apart(key)
         if any(map(keys.is_for_dask, items)):
@@ -97,7 +111,12 @@ class FrameArray(da.Array, metaclass=_LikeDask):
 
     def __array_ufunc__(self, numpy_ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
         found = _remembered(numpy_ufunc, inputs, kwargs) if method == "__call__" else None
-        return _either(found, lambda: da.Array.__array_ufunc__(self, numpy_ufunc, method, *inputs, **kwargs))
+        if found is None and method == "__call__" and all(map(_is_plain_data, inputs)):
+            found = dask_faults.with_dtype(numpy_ufunc, inputs, kwargs)
+        if found is None:
+            found = da.Array.__array_ufunc__(self, numpy_ufunc, method, *inputs, **kwargs)
+            found = dask_faults.corrected(numpy_ufunc, found, inputs, kwargs)
+        return guarded(found)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if all(issubclass(kind, da.Array | np.ndarray) for kind in types):
@@ -105,11 +124,22 @@ class FrameArray(da.Array, metaclass=_LikeDask):
                 return found
             if function in rules.REDUCTIONS and args:  # dask has their parameters in another order
                 args, kwargs = args[:1], rules.by_name(function, args[1:], kwargs)
-        return guarded(super().__array_function__(function, types, args, kwargs))
+        return guarded(
+            dask_faults.corrected(
+                function, super().__array_function__(function, types, args, kwargs), args, kwargs
+            )
+        )
 
-    def reshape(self, *shape: Any, **kwargs: Any) -> Any:
-        found = _remembered(np.reshape, (self, shape[0] if len(shape) == 1 else shape), {})
-        return _either(found, lambda: plain(self).reshape(*shape, **kwargs))
+    def reshape(self, *shape: Any, order: str = "C", merge_chunks: bool = True, limit: Any = None) -> Any:
+        """It has NumPy's `order`, and dask's own keywords, which say only how to chunk."""
+        check_choice("order", order, ("C", "F"))
+        sizes = shape[0] if len(shape) == 1 else shape
+        if order == "F":
+            return self.T.reshape(
+                tuple(np.ravel(sizes).tolist())[::-1], merge_chunks=merge_chunks, limit=limit
+            ).T
+        found = _remembered(np.reshape, (self, sizes), {})
+        return _either(found, lambda: plain(self).reshape(*shape, merge_chunks=merge_chunks, limit=limit))
 
     def transpose(self, *axes: Any) -> Any:
         found = _remembered(np.transpose, (self, axes[0] if len(axes) == 1 else axes or None), {})
@@ -124,6 +154,10 @@ class FrameArray(da.Array, metaclass=_LikeDask):
         self, func: Any, depth: Any, boundary: Any = None, trim: bool = True, **kwargs: Any
     ) -> Any:
         """The function runs on a batch of frames with the neighbours that `depth` declares."""
+        depths = da.overlap.coerce_depth(self.ndim, depth[0] if isinstance(depth, list) else depth)
+        kinds = da.overlap.coerce_boundary(self.ndim, boundary[0] if isinstance(boundary, list) else boundary)
+        if trim and kwargs.get("new_axis") is not None:
+            return guarded(dask_faults.overlap_with_new_axes(plain(self), func, depths, kinds, kwargs))
         by_dask = plain(self).map_overlap(func, depth, boundary, trim, **kwargs)
         keywords = {name: value for name, value in kwargs.items() if name not in _OVERLAP_SETTINGS}
         if (
@@ -134,10 +168,6 @@ class FrameArray(da.Array, metaclass=_LikeDask):
             and not any(has_keyword(func, name) for name in ("block_id", "block_info"))
             and not any(map(is_dask_collection, keywords.values()))
         ):
-            depths = da.overlap.coerce_depth(self.ndim, depth[0] if isinstance(depth, list) else depth)
-            kinds = da.overlap.coerce_boundary(
-                self.ndim, boundary[0] if isinstance(boundary, list) else boundary
-            )
             pairs = [
                 own if isinstance(own := depths[axis], tuple) else (own, own) for axis in range(self.ndim)
             ]
@@ -207,7 +237,10 @@ def _method(name: str, function: Any, *, is_reflected: bool = False) -> None:
             found = _remembered(function, (self,), {k: v for k, v in named.items() if k not in _DASKS_OWN})
         else:
             found = _remembered(function, (*args, self) if is_reflected else (self, *args), kwargs)
-        return _either(found, lambda: inherited(self, *args, **kwargs))
+        operands = self, *args
+        return _either(
+            found, lambda: dask_faults.corrected(function, inherited(self, *args, **kwargs), operands, kwargs)
+        )
 
     setattr(FrameArray, name, method)
 
@@ -308,11 +341,8 @@ def _result_of(call: Call) -> Any:
     # The longest leads, since an array of one frame is broadcast.
     first = max(timed, key=lambda at: (call.axes[at][timed[at].axis] is not None, len(timed[at])))
     axis, length = call.axes[first][timed[first].axis], len(timed[first])
-    if pair := rewrites.absolute_difference(call, timed[first]):
-        a, b = map(array_of, pair)
-        return (np.maximum(a, b) - np.minimum(a, b)).astype(timed[first].dtype)
-    if scaled := rewrites.scaled_integers(call, timed[first]):
-        return scaled[1](array_of(scaled[0]))
+    if (quicker := rewrites.rewritten(call, timed[first], array_of)) is not None:
+        return quicker
     if axis is None and call.function is rules.joined and len(timed) == len(arrays):
         return (joined := operations.concatenated(list(timed.values()), call.keywords)) and array_of(joined)
     if axis is None:
@@ -327,7 +357,7 @@ def _result_of(call: Call) -> Any:
         if at in timed and timed[at].axis == own:
             operands[at] = timed[at]
         elif not isinstance(array, da.Array):  # it is kept as it is now, whatever becomes of it
-            array = array if np.ma.is_masked(array) else np.asarray(array)
+            array = array if rules.needs_its_mask(call, at) else np.asarray(array)
             values = array.copy() if own is None else np.moveaxis(array, own, 0).copy()
             operands[at] = operations.operand(values, array, tokenize(values), own)
         elif own is None and array.nbytes > MOST_CONSTANT_BYTES:

@@ -1,6 +1,7 @@
 """Indexing keys for the dask array, and the functions of NumPy that are only indexing."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import dask.array as da
@@ -62,6 +63,19 @@ def in_two_steps(items: list[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     return basic, lists
 
 
+def list_axis_to_move(items: Sequence[Any], ndim: int) -> int:
+    """Where dask puts the axis of a key's one list, if NumPy puts it first for a distant int. Else 0."""
+    is_advanced = [
+        item is not None and item is not Ellipsis and not isinstance(item, slice) for item in items
+    ]
+    advanced, lists = np.flatnonzero(is_advanced), [at for at, item in enumerate(items) if np.ndim(item)]
+    if len(lists) != 1 or advanced[-1] - advanced[0] < len(advanced):
+        return 0
+    left_out = ndim - sum(item is not None and item is not Ellipsis for item in items)
+    before = zip(items[: lists[0]], is_advanced, strict=False)
+    return sum(left_out if item is Ellipsis else not is_int for item, is_int in before)
+
+
 def by_table(array: Any, key: Any) -> Any:
     """Index with an array of several dimensions, such as trials by lags or a mask of pixels. dask cannot."""
     full = normalise(key, array.shape)
@@ -72,8 +86,13 @@ def by_table(array: Any, key: Any) -> Any:
         stop, shape = axis + len(more) + 1, array.shape
         table = np.ravel_multi_index(items[first : more[-1] + 1], shape[axis:stop])
         array = array.reshape(*shape[:axis], math.prod(shape[axis:stop]), *shape[stop:])
-    flat = array[(*items[:first], table.ravel(), *items[first + len(more) + 1 :])]
-    axis = sum(not isinstance(item, int) for item in items[:first])
+    flat_key = (*items[:first], table.ravel(), *items[first + len(more) + 1 :])
+    flat = array[flat_key]
+    axis = (
+        0
+        if list_axis_to_move(flat_key, array.ndim)
+        else sum(not isinstance(item, int) for item in items[:first])
+    )
     advanced = [at for at, item in enumerate(full) if isinstance(item, int | np.ndarray)]
     if advanced[-1] - advanced[0] >= len(advanced):  # NumPy then puts the table's axes first
         flat, axis = np.moveaxis(flat, axis, 0), 0

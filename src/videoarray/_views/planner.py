@@ -60,6 +60,7 @@ from videoarray._planning.runs import split
 from videoarray._planning.selecting import Frames, as_array
 from videoarray._reading.frame_reader import task_name
 from videoarray._views import tasks as do
+from videoarray._views.cancelling import watch_local_schedulers
 from videoarray._views.tasks import Input, Picks, Tasks, Work
 
 SMALL_SHARE = 16  # an output is small if a frame is this many times its row, and a GOP's rows fit in a task
@@ -117,6 +118,7 @@ class _Step:
 
 def plan(blocks: Iterable[Block], status_keys: Sequence[Any] = ()) -> Tasks:
     """Tasks that give each block. Each of `status_keys` gets the worst status of all that they read."""
+    watch_local_schedulers()
     tasks: Tasks = {}
     steps: list[_Step] = []
     streamed: list[list[Block]] = []

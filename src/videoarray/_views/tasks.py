@@ -17,6 +17,7 @@ from videoarray._model.index import Ints
 from videoarray._planning.selecting import Frames, as_array
 from videoarray._runtime.limits import cores, limit
 from videoarray._runtime.threads import share
+from videoarray._views.cancelling import until_cancelled
 
 Tasks = dict[Any, Any]
 
@@ -86,7 +87,8 @@ def run(part: Part, work: Work, *inputs: Any) -> Evaluated:
     cut = (threads := share(work.rivals)[1]) > 1
     if work.streams:  # such a task is long, so it has a second thread for when the others have ended
         threads = 0 if work.rivals == 1 else max(threads, min(2, limit("threads", cores())))
-    return Evaluated(*evaluate(wanted, threads, dict(given), cut=cut))
+    with until_cancelled():
+        return Evaluated(*evaluate(wanted, threads, dict(given), cut=cut))
 
 
 def block(picks: Picks, *evaluated: Evaluated) -> NDArray[Any]:
