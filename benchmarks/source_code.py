@@ -50,6 +50,10 @@ def _images(library, path):
     return count, read, map(read, range(count))
 
 
+def opening(library, path):
+    return [_images(library, path)[0]]
+
+
 def whole_pass(library, path):
     if library == "dask-image" and not path.is_dir():  # it opens the file for each chunk
         from dask_image.imread import imread

@@ -36,6 +36,7 @@ ROWS = {
     "tiffs-random": ("A folder of TIFFs, 200 random frames", "random_frames", "tif", IMAGES),
     "png-pass": ("A folder of PNGs, a pass", "whole_pass", "png", PNGS),
     "png-random": ("A folder of PNGs, 200 random frames", "random_frames", "png", PNGS),
+    "png-open": ("A folder of 100,000 PNGs, opening", "opening", "many", ("dask-image",)),
     "pims": ("`pims.open` and 20 random frames", "through_pims", "video", ("pims",)),
     "sound-whole": ("Ten minutes of AAC in MP4", "whole_sound", "sound.mp4", ("torchcodec",)),
     "sound-opus": ("Ten minutes of Opus in Matroska", "whole_sound", "sound.mkv", ("torchcodec",)),
@@ -67,6 +68,16 @@ def make_images(video, folder):
         Image.fromarray(frame).save(folder / "png" / f"{number:05}.png", compress_level=1)
 
 
+def make_many_images(folder):
+    from PIL import Image
+
+    folder.mkdir(parents=True)
+    Image.new("L", (32, 32)).save(first := folder / "frame_000000.png")
+    data = first.read_bytes()
+    for number in range(1, 100_000):
+        (folder / f"frame_{number:06}.png").write_bytes(data)
+
+
 def make_sound(video, folder):
     """The video in a loop for ten minutes, with a tone that rises."""
     folder.mkdir(parents=True)
@@ -79,6 +90,8 @@ def make_sound(video, folder):
 
 
 def input_for(name, video):
+    if name == "many":
+        return videos.derived(video, "many", make_many_images)
     if name.startswith("sound"):
         return videos.derived(video, "sound", lambda to: make_sound(video, to)) / name
     return (

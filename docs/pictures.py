@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import io
 import itertools
+import json
 import re
 import sys
 import tempfile
@@ -123,6 +124,12 @@ def images() -> Image.Image:
     page = result_of("images")
     named = ((Path(segment.source).name, page.images[segment.frames[0]]) for segment in page.images.segments)
     return panels(*named, ("darkest", page.darkest))
+
+
+def microscopes() -> Image.Image:
+    result_of("microscopes")
+    planes = [{"C": channel, "Z": depth} for channel in range(2) for depth in range(3)]
+    return panels(*((json.dumps(plane), va.VideoArray("scan.tif", plane=plane)[0]) for plane in planes))
 
 
 def calcium() -> Image.Image:
@@ -246,6 +253,7 @@ PICTURES = (
     numpy,
     recordings,
     images,
+    microscopes,
     calcium,
     trials,
     bouts,

@@ -12,7 +12,7 @@ from videoarray._apps.cli import main as run_command
 from videoarray._apps.napari_writer import write_image as save_napari_layer
 from videoarray._audio.track import IDLE_TRACKS
 from videoarray._code import libraries
-from videoarray._decoding import images, pool
+from videoarray._decoding import pool, tiff_stacks
 from videoarray._decoding.cursor import Cursor
 from videoarray._decoding.decoder import Decoder
 from videoarray._decoding.demuxer import Demuxer, SourceFile
@@ -90,7 +90,7 @@ def reset_process(monkeypatch, cache_folder):
         single_frames.READ_AHEADS,
         pool.IDLE,
         IDLE_SCALERS,
-        images.IDLE_TIFFS,
+        tiff_stacks.IDLE_TIFFS,
         IDLE_TRACKS,
         BYTE_CACHE,
     ):

@@ -39,11 +39,15 @@ def write(
     delay=0,
     gap=None,
     first=0,
+    offset=0,
     size=(48, 64),
 ):
-    """The sound begins `delay` s after the picture. Its packets after ``gap[0]`` s are ``gap[1]`` late."""
+    """The sound begins `delay` s after the picture. Its packets after ``gap[0]`` s are ``gap[1]`` late.
+
+    The file's clock begins at `offset`.
+    """
     frames = frames or round(len(samples) / rate * fps)
-    layout, tick, lead = f"{samples.shape[1]}c", Fraction(1, rate), max(0, -delay)
+    layout, tick, lead = f"{samples.shape[1]}c", Fraction(1, rate), max(0, -delay) + offset
     with av.open(str(path), "w") as out:
         video = out.add_stream(name := VIDEO_CODECS.get(path.suffix, "libx264"), fps)
         context = video.codec_context
@@ -73,3 +77,14 @@ def write(
         for packet in sorted(packets, key=lambda packet: packet.dts * packet.time_base):
             out.mux_one(packet)
     return path
+
+
+def changing(folder, codec, settings, seconds=6):
+    """A broadcast with a tone of 1 kHz, whose rate and number of channels change every so many seconds."""
+    parts = []
+    for at, (rate, channels) in enumerate(settings):
+        tone = 0.3 * np.sin(2 * np.pi * 1000 * np.arange(seconds * rate) / rate)
+        samples = np.tile(tone[:, None], channels).astype("f4")
+        parts.append(write(folder / f"{at}.ts", samples, codec, rate, offset=1 + at * seconds).read_bytes())
+    (folder / "broadcast.ts").write_bytes(b"".join(parts))
+    return folder / "broadcast.ts"

@@ -16,6 +16,7 @@ LAYERS = (
         "_planning",
         "_pixels",
         "_decoding",
+        "_tiff",
     ),
     *(
         "_scanning",

@@ -15,7 +15,7 @@ from videoarray._audio.sound import Sound
 from videoarray._decoding import pool
 from videoarray._expressions import epochs
 from videoarray._expressions.nodes import Read
-from videoarray._io.finding import Sources, find_segments
+from videoarray._io.finding import Sources, given_places
 from videoarray._io.place import Place
 from videoarray._io.zarr_stores import travels
 from videoarray._model import timeline
@@ -27,6 +27,7 @@ from videoarray._model.options import (
     Fit,
     Options,
     Pixels,
+    Plane,
     StoreLike,
     check_choice,
     check_options,
@@ -40,6 +41,7 @@ from videoarray._reading import arrays, inputs, passes, single_frames
 from videoarray._reading.findings import warn_of_losses
 from videoarray._reading.iteration import iterate
 from videoarray._reading.opened_video import Video
+from videoarray._reading.segments import find_segments
 from videoarray._views import card, labelled
 
 if TYPE_CHECKING:
@@ -58,7 +60,8 @@ class VideoArray:
     source : str, Path, bytes, binary file, or list of them
         A path or an fsspec URL. A list, a glob or a folder gives segments joined along time, globs and
         folders in the order of the counter or date in their names; ValueError if the names show none. A page
-        of a TIFF stack is a frame, and so is each of a series of PNG, JPEG, BMP or TIFF files.
+        of a TIFF stack is a frame, and so is each of a series of PNG, JPEG, BMP or TIFF files. One file of
+        an OME, Micro-Manager or NDTiff set stands for the whole recording of its stage position.
     format : {None, "rgb24", "bgr24", "rgba", "rgb48", "gray", "gray16", "luma"}
         None gives the values of gray video and of images in their own dtype, without alpha, and ``"rgb24"``
         for all else. ``"luma"`` is the stored Y plane at its own depth, with no conversion.
@@ -71,6 +74,10 @@ class VideoArray:
         Apply the file's turns and mirrors, as players do.
     stream : int, optional
         Which video stream, counting from 0. By default FFmpeg's best, never cover art.
+    plane : dict, optional
+        For a TIFF that has other axes besides time: the number along each, counting from 0, as in
+        ``{"C": 0, "Z": 3}``. The letters are tifffile's: C is the channel, Z the depth and R the position.
+        ``"time"`` in place of a number says that an axis is really time.
     errors : {"warn", "raise"}
         For damaged frames: go on with a `DecodeWarning`, or raise `DecodeError`.
     index : str, Path, zarr Store, False or None
@@ -91,7 +98,8 @@ class VideoArray:
     FileNotFoundError
         There is no such file, or nothing matches.
     VideoError
-        The file is no readable video. The message names the cause.
+        The file is no readable video, or a TIFF of several planes of which none is chosen. The message names
+        the cause.
 
     Notes
     -----
@@ -105,8 +113,8 @@ class VideoArray:
     **Colours** are converted by the file's range and matrix, as PyAV converts them, except where PyAV's
     values don't follow the stored planes. A matrix that FFmpeg lacks, such as YCgCo or ICtCp, is a VideoError
     for RGB. ``"gray"`` and ``"gray16"`` are the file's own luma over the whole range, or the levels of a gray
-    palette. Monochrome H.264 decodes as YUV, so it gives RGB by default. Images of signed or floating-point
-    values take no `format`.
+    palette. Monochrome H.264 decodes as YUV, so it gives RGB by default. An image's palette or white-is-zero
+    counts only with a `format` other than ``"luma"``. Images of signed or floating-point values take none.
 
     **Sizes.** `height` and `width` are those after rotation. Pixels that are not square, and rotations by
     other angles than quarter turns, are left as stored, and shown in `info`.
@@ -124,6 +132,7 @@ class VideoArray:
         fit: Fit = "stretch",
         rotate: bool = True,
         stream: int | None = None,
+        plane: Plane | None = None,
         errors: str = "warn",
         index: StoreLike | bool | None = None,
         frame_cache: StoreLike | bool | None = None,
@@ -138,6 +147,7 @@ class VideoArray:
             fit=fit,
             rotate=rotate,
             stream=stream,
+            plane=plane,
             errors=errors,
             index=index,
             frame_cache=frame_cache,
@@ -145,7 +155,7 @@ class VideoArray:
             recover=recover,
             storage_options=storage_options,
         )
-        self._places = find_segments(source, self._options.storage_options)
+        self._places = find_segments(given_places(source, self._options.storage_options))
         self._video = Video(self._places, self._options)
         self._identity = self._video.identity
         warn_of_losses(self._video)
@@ -352,14 +362,14 @@ class VideoArray:
         stretch that holds it. Only the part of the file near the stretch is read. Where the file has no
         sound, as in a gap or outside its ends, there is silence. Damage is silent too, and follows `errors`.
         Sound whose clock drifts against the file's is put back in step every two seconds. Of several tracks,
-        the main one is read.
+        the main one is read. One that changes its rate or its channels is converted to those of `info`.
 
         Parameters
         ----------
         start, stop : float, time span or date, optional
             From `start` on, and before `stop`. By default from the first frame to the end of the last.
         rate : int, optional
-            Samples a second. By default the file's own.
+            Samples a second. By default the file's own, and at most ten million.
 
         Raises
         ------
@@ -433,6 +443,7 @@ def imread(
     fit: Fit = "stretch",
     rotate: bool = True,
     stream: int | None = None,
+    plane: Plane | None = None,
     errors: str = "warn",
     index: StoreLike | bool | None = None,
     frame_cache: StoreLike | bool | None = None,
@@ -443,8 +454,8 @@ def imread(
     """Open a video as a dask array whose chunks follow its keyframes.
 
     A task seeks once and decodes one contiguous run. Indexing the array reads only the frames selected, and
-    NumPy's operations on it run frame by frame. As in dask, an index has one list at most, which keeps its
-    place among the axes. That list may have several dimensions.
+    NumPy's operations on it run frame by frame. As in dask, an index has one list at most. That list may
+    have several dimensions.
 
     Parameters
     ----------
@@ -454,7 +465,7 @@ def imread(
         ``"gop"`` is one GOP a chunk. Otherwise a target: dask's ``array.chunk-size`` for ``"auto"``, a number
         of frames, or a size such as ``"64MiB"``. Whole GOPs are grouped up to the target, and only a GOP of
         more than twice the target is split, into equal parts.
-    format, height, width, fit, rotate, stream, errors, index, frame_cache, timestamps, recover
+    format, height, width, fit, rotate, stream, plane, errors, index, frame_cache, timestamps, recover
         As for `VideoArray`.
     storage_options : dict, optional
         Passed to fsspec.

@@ -31,6 +31,8 @@ class Provider:
 
     def __init__(self, video: Any, *, batch_size: int = 4, frames: slice | ArrayLike | None = None) -> None:
         self._array = array = video if isinstance(video, VideoArray) else VideoArray(video)
+        if any(index.header.plane for index in array._video.indexes):
+            raise ValueError("labels of one plane would not fit the file. Save the plane with imwrite first.")
         if array.dtype != np.uint8:
             raise ValueError(
                 f"sleap-nn takes uint8, not {array.dtype}. Pass a VideoArray with format='gray'."
@@ -38,6 +40,7 @@ class Provider:
         read = array._video.how_read
         if array.shape[1:3] != (read["source_height"], read["source_width"]):
             raise ValueError("labels of scaled frames would not fit the file. Leave out height= and width=.")
+        self._is_bgr = array._options.pixels.format == "bgr24"
         self._size, self._frames = batch_size, frames
         self._count = np.arange(len(array))[slice(None) if frames is None else frames].size  # type: ignore[index]
         self._batch_count = len(self._batches())
@@ -62,7 +65,8 @@ class Provider:
     def __iter__(self) -> Iterator[Any]:
         for frames, pixels in self._batches():
             videos = self._starts.searchsorted(frames, "right") - 1
-            images = pixels.reshape(*pixels.shape[:3], -1)[..., : self._channels]
+            colours = pixels[..., ::-1] if self._is_bgr else pixels
+            images = colours.reshape(*pixels.shape[:3], -1)[..., : self._channels]
             yield Batch(np.ascontiguousarray(images), frames - self._starts[videos], videos)
 
     def __len__(self) -> int:

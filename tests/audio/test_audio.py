@@ -243,3 +243,34 @@ def test_an_index_of_an_earlier_release_is_kept_and_the_file_is_asked(pcm, tmp_p
         va.VideoArray(pcm[0], index=tmp_path / "index.zarr")
     assert va.VideoArray(pcm[0], index=tmp_path / "index.zarr").info.audio.rate == 48_000
     assert len(counts.scans) == 1
+
+
+@pytest.mark.parametrize("codec", ["aac", "mp2", "ac3"])
+@pytest.mark.parametrize(
+    "settings",
+    [[(48_000, 2), (44_100, 2)], [(32_000, 1), (48_000, 2), (32_000, 1)], [(48_000, 2), (48_000, 1)]],
+)
+@pytest.mark.parametrize("rate", [None, 16_000])
+def test_a_change_of_rate_or_channels_makes_no_click(tmp_path, codec, settings, rate):
+    path = sounds.changing(tmp_path, codec, settings)
+    whole = assert_stretches_are_of_the_whole(path, 6 * len(settings), rate=rate)
+    for start in range(0, 6 * len(settings), 6):
+        tone = whole.sel(time=slice(start + 0.3, start + 5.7)).isel(channel=0)
+        angles = 2 * np.pi * 1000 * tone["time"].values
+        waves = np.c_[np.sin(angles), np.cos(angles)]
+        weights = np.linalg.lstsq(waves, tone.values)[0]
+        assert np.hypot(*weights) > 0.2 and np.abs(tone.values - waves @ weights).max() < 0.02
+
+
+def test_the_limit_counts_the_times_too(pcm):
+    video = va.VideoArray(pcm[0])
+    sound = video.audio(0, 1)
+    size = sound.nbytes + sound["time"].nbytes
+    with dask.config.set({"videoarray.max-read": size}):
+        assert video.audio(0, 1).equals(sound)
+        with pytest.raises(MemoryError):
+            video.audio(0, 1.01)
+    for rate in (10**7 + 1, 10**10, 10**400):
+        with pytest.raises(ValueError, match="rate must be at most"):
+            video.audio(0, 1e-6, rate=rate)
+    assert len(video.audio(1, 1 + 1e-5, rate=10**7 - 1)) == 100

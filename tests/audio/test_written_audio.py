@@ -1,5 +1,6 @@
 """Sound in what `imwrite` and ``videoarray clip`` write, and cuts without re-encoding."""
 
+import contextlib
 import os
 from fractions import Fraction
 
@@ -69,10 +70,26 @@ def test_channels_keep_their_order(tmp_path, clip_command, channels):
             assert status == 2 and "Write .mov" in said and "Writing" not in said
             continue
         likeness = va.VideoArray(tmp_path / name).audio().values.T @ samples
-        heard = [
-            row for row in range(channels) if row != 3 or channels < 6
-        ]  # codecs keep only the LFE's bass
-        assert likeness.argmax(axis=1)[heard].tolist() == heard, name
+        assert likeness.argmax(axis=1).tolist() == list(range(channels)), name
+        assert_allclose(likeness.diagonal(), (samples**2).sum(axis=0), rtol=0.1)
+
+
+@pytest.mark.parametrize("kind", ["mp4", "mkv", "webm"])
+@pytest.mark.parametrize("channels", [6, 8])
+def test_no_microphone_is_taken_for_the_bass_channel(tmp_path, kind, channels):
+    tone = 0.3 * np.sin(2 * np.pi * 2000 * np.arange(48_000) / 48_000)
+    source = sounds.write(
+        tmp_path / "microphones.mkv", np.tile(tone[:, None], channels).astype("f4"), "pcm_f32le"
+    )
+    for name in (f"a.{kind}", f"again.{kind}"):
+        va.imwrite(tmp_path / name, source, audio=True, progress=False)
+        assert_allclose(va.VideoArray(source := tmp_path / name).audio().std("time"), tone.std(), rtol=0.1)
+
+
+def test_surround_sound_stays_as_players_expect_it(tmp_path):
+    source = sounds.write(tmp_path / "film.mkv", sounds.signal(1, channels=6), "ac3")
+    va.imwrite(tmp_path / "a.mp4", source, audio=True, progress=False)
+    assert va.VideoArray(tmp_path / "a.mp4").info.audio == (48_000, 6, "aac")
 
 
 @pytest.mark.parametrize("kind", ["mp4", "mov", "mkv", "avi"])
@@ -221,6 +238,45 @@ def test_a_copy_has_exactly_its_sound(tmp_path, clip_command, codec, kind, out):
     assert not copy.audio(-1, 0).any() and not copy.audio(5.92, 7).any()
     with av.open(str(path)) as file:
         assert file.duration == pytest.approx(5.92e6, abs=100)
+
+
+def remuxed(path, streams):
+    """A file of these streams, each given by its file and its kind. Each has another language."""
+    with contextlib.ExitStack() as stack:
+        out, packets = stack.enter_context(av.open(str(path), "w")), []
+        for (source, kind), language in zip(streams, ("und", "eng", "ger", "fra"), strict=False):
+            file = stack.enter_context(av.open(str(source)))
+            own = out.add_stream_from_template(template := getattr(file.streams, kind)[0], opaque=True)
+            own.metadata["language"] = language
+            packets += [(packet, own) for packet in file.demux(template) if packet.size]
+        for packet, own in sorted(packets, key=lambda pair: (pair[0].dts or 0) * pair[0].time_base):
+            packet.stream = own
+            out.mux_one(packet)
+    return path
+
+
+def test_a_copy_keeps_every_track(talk, tmp_path, clip_command):
+    tracks = [(talk, 44_100, 4.0)]
+    for name, codec, click in (("b.mov", "aac", 3.0), ("c.mov", "pcm_s16le", 5.0)):
+        samples = sounds.signal(8, channels=1, clicks=[click])
+        tracks.append((sounds.write(tmp_path / name, samples, codec), 48_000, click))
+    source = remuxed(tmp_path / "all.mov", [(talk, "video"), *((path, "audio") for path, _, _ in tracks)])
+    assert clip_command(source, tmp_path / "part.mov", "--frames", "50:150", "--copy")[0] == 0
+    assert va.VideoArray(tmp_path / "part.mov").info.audio == va.VideoArray(source).info.audio
+    with av.open(str(tmp_path / "part.mov")) as file:
+        numbers = {stream.language: stream.index for stream in file.streams.audio}
+    assert len(numbers) == 3
+    for language, (_, rate, click) in zip(("eng", "ger", "fra"), tracks, strict=True):
+        with av.open(str(tmp_path / "part.mov")) as file:
+            frames = list(file.decode(file.streams[numbers[language]]))
+        samples = np.hstack([frame.to_ndarray()[0] for frame in frames])
+        assert frames[0].time + samples.argmax() / rate == pytest.approx(click - 2, abs=1e-4)
+
+
+def test_a_copy_of_sound_that_changes_its_rate(tmp_path, clip_command):
+    source = sounds.changing(tmp_path, "aac", [(48_000, 2), (44_100, 1)])
+    assert clip_command(source, tmp_path / "a.mov", "--frames", "100:200", "--copy")[0] == 0
+    assert_allclose(va.VideoArray(tmp_path / "a.mov").audio(), va.VideoArray(source).audio(4, 8), atol=1e-6)
 
 
 def test_a_copy_keeps_rotation_and_hdr_tags(tmp_path, clip_command, counts):

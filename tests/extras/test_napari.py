@@ -11,6 +11,7 @@ import clips
 import napari
 import numpy as np
 import pytest
+import tifffile
 from napari.utils.notifications import notification_manager
 from qtpy.QtCore import Qt
 from qtpy.QtTest import QTest
@@ -221,3 +222,17 @@ def test_a_crashed_rig_opens_with_a_notice(viewer, clip, tmp_path):
     with warnings.catch_warnings(action="always"), notification_manager:
         assert len(viewer.open(tmp_path, plugin="videoarray")[0].data) == 120
         assert any("Left out" in record.message for record in notification_manager.records)
+
+
+def test_each_channel_is_a_layer_and_depth_is_a_slider(viewer, tmp_path):
+    values = np.random.default_rng(0).integers(4096, size=(6, 3, 2, 20, 24), dtype="u2")
+    tifffile.imwrite(tmp_path / "scan.tif", values, imagej=True, metadata={"axes": "TZCYX", "finterval": 2})
+    layers = viewer.open(tmp_path / "scan.tif", plugin="videoarray")
+    assert [layer.colormap.name for layer in layers] == ["green", "magenta"]
+    assert viewer.dims.nsteps == (6, 3, 20, 24)
+    slide(viewer, 4)
+    viewer.window._qt_viewer.dims.slider_widgets[1].slider.setValue(2)
+    assert [layer.get_value((4, 2, 7, 9)) for layer in layers] == values[4, 2, :, 7, 9].tolist()
+    assert viewer.canvas.overlays.text.text == "frame 4, 8.000 s"
+    viewer.dims.ndisplay = 3
+    assert viewer.screenshot(canvas_only=True, flash=False)[..., :3].any()

@@ -80,3 +80,11 @@ def test_the_manuals_example(tmp_path, predictor, monkeypatch):
     monkeypatch.setattr(Predictor, "from_model_paths", lambda paths: predictor)
     manual.run(next(page for page in manual.PAGES if page.name == "migrating.md"), "sleap")
     assert len(sleap_io.load_slp("predictions.slp")) == COUNT
+
+
+def test_colours_are_rgb_whatever_the_format(tmp_path):
+    frames = np.stack([SPOTS, SPOTS // 2, SPOTS // 3], axis=-1)[:4]
+    va.imwrite(path := tmp_path / "a.mkv", frames, fps=30, lossless=True, progress=False)
+    for format in ("rgb24", "bgr24", "rgba"):
+        (batch,) = Provider(va.VideoArray(path, format=format))
+        assert_allclose(batch.images, frames)

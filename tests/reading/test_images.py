@@ -298,3 +298,32 @@ def test_the_command_the_card_and_the_player(tmp_path, capsys, monkeypatch):
     assert [line for line in capsys.readouterr().out.splitlines() if ".tif" in line] == [
         f"  {paths[4]}: 1 frames, damaged"
     ]
+
+
+@pytest.mark.parametrize("frames", [RGB // 128 * 200, GRAY // 64, GRAY.astype("u2") // 64 * 999, GRAY > 99])
+def test_the_transparent_colour_of_a_png(tmp_path, frames):
+    clear = frames[0, 0, 0].astype(int).tolist()
+    paths = [tmp_path / f"{number}.png" for number in range(len(frames))]
+    for path, frame in zip(paths, frames, strict=True):
+        Image.fromarray(frame).save(path, transparency=tuple(clear) if frames.ndim == 4 else clear)
+    is_opaque = (frames != clear).reshape(*frames.shape[:3], -1).any(axis=-1)
+    found = va.VideoArray(paths, format="rgba")[:]
+    assert_array_equal(found[..., 3], is_opaque * 255)
+    assert_array_equal(found[..., :3], va.VideoArray(paths, format="rgb24")[:])
+    assert va.VideoArray(paths).shape == frames.shape
+
+
+@pytest.mark.parametrize("name", ["{}.png", "img_{:06}.png", "2024-05-01_{:04}_left.png", "t1.{}.png"])
+def test_hundreds_of_images_are_in_the_order_of_their_counter(tmp_path, name):
+    numbers = [*range(5, 300), 1000, 1002]
+    paths = write(tmp_path, GRAY[:1, :2, :2].repeat(len(numbers), 0), name, numbers)
+    assert [segment.source for segment in va.VideoArray(tmp_path).segments] == list(map(str, paths))
+    shutil.copy(paths[0], tmp_path / name.replace("{", "0{").format(5))
+    with pytest.raises(ValueError, match="same number"):
+        va.VideoArray(tmp_path)
+
+
+def test_hundreds_of_wells_are_no_recording(tmp_path):
+    write(tmp_path, GRAY[:1, :2, :2].repeat(384, 0), "well{}.png")
+    with pytest.raises(ValueError, match="not one recording"):
+        va.VideoArray(tmp_path)

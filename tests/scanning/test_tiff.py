@@ -3,7 +3,9 @@
 import pickle
 import shutil
 import struct
+import subprocess
 import sys
+import zlib
 
 import hooks
 import numpy as np
@@ -12,7 +14,7 @@ import servers
 import tifffile
 import zarr
 from numpy.testing import assert_allclose, assert_array_equal
-from PIL import Image
+from PIL import Image, ImageSequence
 
 import videoarray as va
 
@@ -26,17 +28,6 @@ def page_by_page(path, frames, **options):
     with tifffile.TiffWriter(path, bigtiff=options.pop("bigtiff", False)) as file:
         for frame in frames:
             file.write(frame, **{"metadata": None} | options)
-    return path
-
-
-def scanimage(path, frames, settings):
-    """A BigTIFF with ScanImage's header, and a time in the description of each page."""
-    static, file = f"SI.VERSION_MAJOR = 2020\n{settings}\n\0".encode(), path.open("w+b")
-    with file, tifffile.TiffWriter(file, bigtiff=True) as writer:
-        writer.filehandle.write(struct.pack("<4I", 117637889, 3, len(static), 0) + static)
-        for number, frame in enumerate(frames):
-            said = f"frameNumbers = {number + 1}\nframeTimestamps_sec = {5 + number * 0.033:.6f}\n"
-            writer.write(frame, description=said, software=static[:-1].decode(), metadata=None)
     return path
 
 
@@ -73,7 +64,8 @@ def test_values_keep_their_dtype(tmp_path, dtype, options):
         (STACK, {"imagej": True, "compression": "zlib"}),
         (STACK, {"imagej": True, "truncate": True, "byteorder": ">"}),  # as ImageJ writes past 4 GB
         (STACK, {"ome": True, "metadata": {"axes": "TYX"}}),
-        (STACK, {"ome": True, "metadata": {"axes": "ZYX"}, "compression": "zlib"}),
+        (STACK, {"ome": True, "metadata": {"axes": "TYX"}, "compression": "zlib"}),
+        (STACK, {"imagej": True, "metadata": {"axes": "ZYX"}}),  # as ImageJ calls the frames of any stack
         (STACK, {"photometric": "miniswhite"}),
         (STACK[:, None], {}),
         (STACK[:1], {}),
@@ -169,25 +161,9 @@ def len_of(batch):
     return np.ones(len(batch))
 
 
-def test_scanimage(tmp_path):
-    stack, settings = (
-        STACK.astype("i2") - 100,
-        "SI.hStackManager.framesPerSlice = Inf\nSI.hChannels.channelSave = ",
-    )
-    video = assert_reads(scanimage(tmp_path / "a.tif", stack, settings + "1"), stack)
-    assert_allclose(video.times, np.arange(12) * 0.033, atol=1e-9)
-    assert not video.info.times_repaired
-    with pytest.raises(va.VideoError, match=r"T \(time, 6\) and C \(channel, 2\)"):
-        va.VideoArray(scanimage(tmp_path / "b.tif", stack, settings + "[1;2]"))
-
-
 @pytest.mark.parametrize(
     ("pixels", "options", "words"),
     [
-        (STACK.reshape(6, 2, 32, 48), {"imagej": True, "metadata": {"axes": "TCYX"}}, r"T \(time, 6\) and C"),
-        (STACK.reshape(4, 3, 32, 48), {"imagej": True, "metadata": {"axes": "TZYX"}}, r"Z \(depth, 3\)"),
-        (STACK.reshape(6, 2, 32, 48), {"ome": True, "metadata": {"axes": "TZYX"}}, r"T \(time, 6\) and Z"),
-        (STACK.reshape(6, 2, 32, 48), {"metadata": {"axes": "TCYX"}}, r"C \(channel, 2\)"),
         (STACK.reshape(6, 2, 32, 48), {"compression": "zlib"}, r"Q \(unnamed, 6\) and Q"),
         (STACK, {"volumetric": True}, "ZYX"),
         (RGB[..., :2], {"photometric": "minisblack", "planarconfig": "contig"}, "YXS"),
@@ -200,22 +176,6 @@ def test_what_is_no_row_of_frames_is_refused_with_its_axes(tmp_path, pixels, opt
         va.VideoArray(tmp_path / "a.tif")
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"ome": True, "metadata": {"axes": "ZYX"}},
-        {"imagej": True, "metadata": {"axes": "CYX", "mode": "composite"}},
-        {"imagej": True, "metadata": {"axes": "ZYX", "spacing": 2.0}},
-        {"metadata": {"axes": "CYX"}},
-    ],
-)
-def test_a_volume_or_a_set_of_channels_in_each_file_is_refused(tmp_path, options):
-    for number in range(3):
-        tifffile.imwrite(tmp_path / f"t{number}.tif", STACK[:2], **options)
-    with pytest.raises(va.VideoError, match=r"T \(time, 3\) and [ZC] \(\w+, 2\)"):
-        va.VideoArray(tmp_path)
-
-
 def test_a_description_of_the_users_own_and_a_time_that_repeats(tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", STACK, description='{"roi": {"shape": [20, 30]}}', metadata=None)
     assert_reads(tmp_path / "a.tif", STACK)
@@ -223,40 +183,6 @@ def test_a_description_of_the_users_own_and_a_time_that_repeats(tmp_path):
     tifffile.imwrite(tmp_path / "b.ome.tif", STACK[:6], metadata=said)
     video = va.VideoArray(tmp_path / "b.ome.tif")
     assert video.info.times_repaired and video.times[3:] == pytest.approx([4, 9, 10])
-
-
-def test_the_positions_of_an_ome_file_are_not_joined(tmp_path):
-    with tifffile.TiffWriter(tmp_path / "a.ome.tif") as file:
-        for part in (STACK[:6], STACK[6:]):
-            file.write(part, metadata={"axes": "TYX"})
-    with pytest.raises(va.VideoError, match=r"P \(position, 2\)"):
-        va.VideoArray(tmp_path / "a.ome.tif")
-
-
-@pytest.mark.parametrize("channels", [1, 2])
-def test_an_ome_set_of_several_files_is_read_a_file_at_a_time(tmp_path, channels):
-    each = 6 // channels
-    data = "".join(
-        f'<TiffData FirstT="{file * each + page // channels}" FirstC="{page % channels}" IFD="{page}" '
-        f'PlaneCount="1"><UUID FileName="a_{file}.ome.tif">urn:uuid:{file}</UUID></TiffData>'
-        for file in range(2)
-        for page in range(6)
-    )
-    for file in range(2):
-        xml = (
-            f'<?xml version="1.0"?><OME xmlns="http://www.openmicroscopy.org/Schemas/OME/2016-06" '
-            f'UUID="urn:uuid:{file}"><Image ID="Image:0"><Pixels DimensionOrder="XYCZT" Type="uint16" '
-            f'SizeX="48" SizeY="32" SizeZ="1" SizeC="{channels}" SizeT="{2 * each}" TimeIncrement="0.5">'
-            f"{data}</Pixels></Image></OME>"
-        )
-        tifffile.imwrite(
-            tmp_path / f"a_{file}.ome.tif", STACK[6 * file :][:6], description=xml, metadata=None
-        )
-    if channels == 1:
-        assert_allclose(assert_reads(tmp_path, STACK).times, np.arange(12) / 2)
-    else:
-        with pytest.raises(va.VideoError, match=r"C \(channel, 2\)"):
-            va.VideoArray(tmp_path)
 
 
 @pytest.mark.parametrize("odd", [STACK[0, :16], STACK[0].astype("i2")])
@@ -368,3 +294,151 @@ def test_an_index_that_ffmpeg_made_is_not_used(tmp_path, monkeypatch):
         hooks.leave_tiff_to_ffmpeg(as_released)
         assert len(va.VideoArray(path, index=tmp_path / "index.zarr")) == 1
     assert_array_equal(va.VideoArray(path, index=tmp_path / "index.zarr")[:], STACK)
+
+
+@pytest.mark.parametrize("options", [{}, {"compression": "zlib", "rowsperstrip": 5}])
+@pytest.mark.parametrize("count", [3, 4])
+def test_a_few_gray_frames_that_tifffile_saved_as_one_rgb_page(tmp_path, options, count):
+    as_planes = {"photometric": "rgb", "planarconfig": "separate", **options}  # its defaults for such shapes
+    tifffile.imwrite(tmp_path / "few.tif", STACK[:count], **as_planes)
+    assert_reads(tmp_path / "few.tif", STACK[:count])
+
+    (folder := tmp_path / "parts").mkdir()
+    tifffile.imwrite(folder / "0.tif", STACK[:-count], **options)
+    tifffile.imwrite(folder / "1.tif", STACK[-count:], **as_planes)
+    assert_reads(folder, STACK)
+    tifffile.imwrite(folder / "0.tif", STACK[-count:], append=True, **as_planes)
+    assert_reads(folder / "0.tif", STACK)
+
+
+def test_rgb_frames_in_planes_are_not_taken_apart(tmp_path):
+    planes, as_planes = np.moveaxis(RGB, 3, 1), {"planarconfig": "separate", **COLOUR}
+    assert_reads(page_by_page(tmp_path / "a.tif", planes, metadata={}, **as_planes), RGB)
+    (folder := tmp_path / "images").mkdir()
+    for number, frame in enumerate(planes):
+        tifffile.imwrite(folder / f"{number}.tif", frame, **as_planes)
+    assert_reads(folder, RGB)
+
+
+@pytest.mark.parametrize("in_sub_ifd", [True, False])
+def test_a_preview_is_not_read_in_place_of_its_image(tmp_path, in_sub_ifd):
+    def write(path, frames):
+        with tifffile.TiffWriter(path) as file:
+            for frame in frames:
+                file.write(frame[::4, ::4], subfiletype=1, subifds=int(in_sub_ifd), metadata=None)
+                file.write(frame, metadata=None)
+        return path
+
+    assert_reads(write(tmp_path / "stack.tif", STACK), STACK)
+    assert_reads([write(tmp_path / f"{at}.tif", STACK[at : at + 1]) for at in range(3)], STACK[:3])
+
+
+def by_pillow(path, mode):
+    with Image.open(path) as image:
+        return np.stack([np.asarray(page.convert(mode)) for page in ImageSequence.Iterator(image)])
+
+
+LEVELS = (STACK >> 4).astype("u1")
+COLOUR_MAP = np.random.default_rng(1).integers(2**16, size=(3, 256), dtype="u2")
+
+
+@pytest.mark.parametrize("compression", [None, "zlib"])
+@pytest.mark.parametrize(
+    ("values", "options"),
+    [
+        (LEVELS, {"colormap": COLOUR_MAP}),
+        (LEVELS, {"photometric": "miniswhite"}),
+        (LEVELS > 99, {"photometric": "miniswhite"}),
+    ],
+)
+def test_with_a_format_values_are_shown_as_pillow_shows_them(tmp_path, values, options, compression):
+    tifffile.imwrite(path := tmp_path / "a.tif", values, compression=compression, **options)
+    images = [tmp_path / f"{number}.tif" for number in range(12)]
+    for image, frame in zip(images, values, strict=True):
+        tifffile.imwrite(image, frame, compression=compression, **options)
+    for source in (path, images):
+        for format, mode in (("rgb24", "RGB"), ("gray", "L"), ("rgba", "RGBA")):
+            assert_array_equal(va.VideoArray(source, format=format)[:], by_pillow(path, mode), strict=True)
+        for format in (None, "luma"):
+            assert_array_equal(va.VideoArray(source, format=format)[:], values, strict=True)
+
+
+def test_each_page_has_its_own_palette_and_few_bits_reach_white(tmp_path):
+    first, *rest = (Image.fromarray((frame >> 4).astype("u1")).quantize(40) for frame in RGB)
+    first.save(path := tmp_path / "a.tif", save_all=True, append_images=rest)
+    assert_array_equal(va.VideoArray(path, format="rgb24")[:], by_pillow(path, "RGB"))
+    tifffile.imwrite(path := tmp_path / "b.tif", LEVELS >> 4, bitspersample=4)
+    assert_array_equal(va.VideoArray(path, format="gray")[:], by_pillow(path, "L"))
+    tifffile.imwrite(path := tmp_path / "c.tif", STACK, photometric="miniswhite")
+    assert_array_equal(va.VideoArray(path, format="gray16")[:], 65535 - STACK)
+
+
+@pytest.mark.parametrize("mode", ["LA", "CMYK"])
+def test_gray_with_alpha_and_cmyk(tmp_path, mode):
+    samples = np.random.default_rng(2).integers(256, size=(5, 32, 48, len(mode)), dtype="u1")
+    first, *rest = (Image.frombytes(mode, (48, 32), frame.tobytes()) for frame in samples)
+    first.save(path := tmp_path / "a.tif", save_all=True, append_images=rest)
+    assert_reads(path, by_pillow(path, "RGB"))
+    assert_array_equal(va.VideoArray(path, format="rgba")[:], by_pillow(path, "RGBA"))
+    for number in range(2):
+        rest[number].save(tmp_path / f"{number}.tif")
+    assert_reads(tmp_path / "[01].tif", by_pillow(path, "RGB")[1:3])
+
+
+@pytest.mark.parametrize(
+    "options", [{"rowsperstrip": 8}, {"rowsperstrip": 8, "predictor": 2}, {"tile": (16, 16)}]
+)
+@pytest.mark.parametrize("kept", [0, 100])
+def test_a_strip_that_is_too_short_is_damage(tmp_path, options, kept):
+    tifffile.imwrite(path := tmp_path / "a.tif", STACK, compression="zlib", **options)
+    with tifffile.TiffFile(path) as file:
+        start, size = file.pages[5].dataoffsets[1], file.pages[5].databytecounts[1]
+    data = bytearray(path.read_bytes())
+    short = zlib.compress(zlib.decompress(data[start : start + size])[:kept])
+    data[start : start + size] = short.ljust(size, b"\0")
+    path.write_bytes(data)
+    assert va.VideoArray(path).check(progress=False).missing.tolist() == [5]
+
+
+@pytest.mark.parametrize("options", [{"metadata": None}, {"imagej": True}, {"ome": True}, {}])
+def test_pages_that_link_in_a_loop_end_there(tmp_path, options):
+    frames = np.arange(150, dtype="u1")[:, None, None].repeat(8, 1).repeat(8, 2)
+    options = {"metadata": {"axes": "TYX"}} | options
+    tifffile.imwrite(path := tmp_path / "a.tif", frames, compression="zlib", **options)
+    with tifffile.TiffFile(path) as file, path.open("r+b") as raw:
+        back = file.pages[120].offset
+        raw.seek(file.pages.next_page_offset)
+        raw.write(struct.pack("<I", back))
+    with pytest.warns(va.DecodeWarning, match="cut short"):
+        assert_array_equal(va.VideoArray(path)[:], frames)
+
+
+CLAIMS = [
+    "ImageJ=1.11a\nimages={0}\nframes={0}\n",
+    "ImageJ=1.11a\nimages=1\nframes={0}\nchannels={0}\n",
+    '{{"shape": [{0}, 8, 8], "truncated": true}}',
+    '<OME><Image><Pixels SizeT="{0}"><TiffData IFD="0" PlaneCount="{0}"/></Pixels></Image></OME>',
+    '<OME><Image><Pixels SizeT="{0}" SizeZ="{0}"><TiffData FirstT="{0}"/><TiffData/></Pixels></Image></OME>',
+    "state.acq.numberOfZSlices={0}\rstate.acq.numberOfFrames={0}\r",
+]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it caps memory as Linux does")
+def test_a_tiny_file_that_claims_many_frames_takes_little_memory(tmp_path):
+    paths = []
+    for claim in CLAIMS:
+        for count in (9 * 10**7, 10**9, 10**30):
+            paths.append(tmp_path / f"{len(paths)}.tif")
+            tifffile.imwrite(paths[-1], np.ones((8, 8), "u1"), description=claim.format(count), metadata=None)
+    program = """
+import resource, sys, psutil, tifffile, videoarray as va
+cap = psutil.Process().memory_info().data + 2**27
+resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
+for path in sys.argv[1:]:
+    try:
+        print(len(va.VideoArray(path)))
+    except va.VideoError:
+        print("refused")
+"""
+    said = subprocess.check_output([sys.executable, "-W", "ignore", "-c", program, *paths], text=True).split()
+    assert len(said) == len(paths) and set(said) == {"1", "refused"}

@@ -36,8 +36,9 @@ COMMANDS = {
         "write exactly some frames, with their sound, as a new video",
         """Either end of a range may be left out, and a negative one counts from the end, as in
         ``--seconds=-2:``. HDR keeps 10 bits and its tags. Other deep footage gets 8 bits. Dim footage
-        is brightened, as judged from 32 frames. ``--lossless`` keeps alpha and up to 16 bits. A file from
-        ``--copy`` still holds the frames back to the keyframe, hidden, and some readers show them.""",
+        is brightened, as judged from 32 frames. ``--lossless`` keeps alpha and up to 16 bits, and a
+        ``.tif`` keeps any dtype. A file from ``--copy`` has all tracks of sound. It still holds the frames
+        back to the keyframe, hidden, and some readers show them.""",
     ),
     "index": (
         "save the index beside each video",
@@ -76,6 +77,9 @@ def parser() -> argparse.ArgumentParser:
         if name != "index":
             sub.add_argument(
                 "--recover", action="store_true", help="leave out unreadable segments at the end"
+            )
+            sub.add_argument(
+                "--plane", type=_plane, metavar="C=0,Z=3", help="of a TIFF that has other axes besides time"
             )
         return sub
 
@@ -118,6 +122,22 @@ def parser() -> argparse.ArgumentParser:
     sub.add_argument("--list", action="store_true", help="list what the user's cache folder holds")
     sub.add_argument("--clear", action="store_true", help="delete the frames and indexes in it")
     return main
+
+
+def _plane(text: str) -> dict[str, int | str]:
+    pairs = [re.fullmatch(r"\s*(\w+)\s*=\s*(\d+|time)\s*", pair) for pair in text.split(",")]
+    if not all(pairs):
+        raise argparse.ArgumentTypeError(f"give a number for each axis, as in C=0,Z=3, not {text!r}")
+    return {pair[1]: int(pair[2]) if pair[2].isdecimal() else pair[2] for pair in filter(None, pairs)}
+
+
+def as_arguments(message: str) -> str:
+    """A message in which each ``plane={"C": 0}`` has become ``--plane C=0``."""
+    return re.sub(
+        r"plane=\{(.*?)\}",
+        lambda plane: "--plane " + re.sub(r'[" ]', "", plane[1]).replace(":", "="),
+        message,
+    )
 
 
 def _add_size(sub: argparse.ArgumentParser) -> None:

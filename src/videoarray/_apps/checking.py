@@ -5,30 +5,31 @@ from typing import Any
 
 from videoarray._array import VideoArray
 from videoarray._io import urls
-from videoarray._io.finding import find_files, find_segments
+from videoarray._io.finding import find_files, given_places
 from videoarray._io.place import Place
 from videoarray._model.facts import VERDICTS, Report
 from videoarray._model.wording import printable
 from videoarray._reading.findings import file_faults
+from videoarray._reading.segments import find_segments
 
 Result = dict[str, Any]
 
 STATUSES = ("sound", "damaged", "unreadable")  # by exit status
 
 
-def checked(source: str, recover: bool, complain: Callable[[Exception], object]) -> Result:
+def checked(source: str, options: dict[str, Any], complain: Callable[[Exception], object]) -> Result:
     """For several files it has `files`, with a result for each, whether or not they open as one video."""
     name, files = urls.redacted(source) if "://" in source else source, []
     try:
         files = find_files(source, {})
-        find_segments(source, {})
+        find_segments(given_places(source, {}))
     except ValueError as doubt:
         if len(files) > 1:
-            return _apart(name, str(doubt), [_alone(file) for file in files])
+            return _apart(name, str(doubt), [_alone(file, options) for file in files])
     except Exception:  # opening says why
         pass
     try:
-        array = VideoArray(source, recover=recover)
+        array = VideoArray(source, **options)
         report = array.check()
     except Exception as error:
         complain(error)
@@ -38,7 +39,10 @@ def checked(source: str, recover: bool, complain: Callable[[Exception], object])
         if array._video.is_series:  # a line for each sound image would hide the others
             return result | {"files": [file for file in known if not file["ok"]]}
     if len(files) > 1:
-        result["files"] = known + [_alone(file) for file in files[len(known) :]]
+        is_plane = known and options["plane"]  # the files of other planes are not its own
+        names = {file["source"] for file in known}
+        others = [] if is_plane else [file for file in files if file.name not in names]
+        result["files"] = known + [_alone(file, options) for file in others]
     return result
 
 
@@ -76,9 +80,9 @@ def _apart(name: str, reason: str, files: list[Result]) -> Result:
     return {"source": name, "status": status, "ok": status == STATUSES[0], "apart": reason, "files": files}
 
 
-def _alone(file: Place) -> Result:
+def _alone(file: Place, options: dict[str, Any]) -> Result:
     try:
-        return _verdict(file.name, len(array := VideoArray(file.url)), array.check())
+        return _verdict(file.name, len(array := VideoArray(file.url, plane=options["plane"])), array.check())
     except Exception as error:
         return _unreadable(file.name, error)
 

@@ -12,13 +12,15 @@ from typing import Any
 from dask.utils import format_bytes
 
 from videoarray._apps import checking
-from videoarray._apps.arguments import parser
+from videoarray._apps.arguments import as_arguments, parser
 from videoarray._apps.clip import clip
 from videoarray._apps.demo import demo
 from videoarray._array import VideoArray
 from videoarray._io import urls
 from videoarray._io.finding import find_files
 from videoarray._io.place import Place
+from videoarray._io.source import SAMPLE_BYTES
+from videoarray._jobs.sources import checked_options
 from videoarray._model.errors import DecodeWarning, VideoError
 from videoarray._model.wording import error_text, frame_ranges, printable
 from videoarray._reading import passes
@@ -65,8 +67,12 @@ def _failed(error: Exception) -> int:
     if not isinstance(error, FAILURES):
         traceback.print_tb(error.__traceback__)
     kind = "" if isinstance(error, FAILURES) else f"{type(error).__name__}: "
-    print(f"error: {kind}{urls.scrubbed(error_text(error))}", file=sys.stderr)
+    print(f"error: {kind}{as_arguments(urls.scrubbed(error_text(error)))}", file=sys.stderr)
     return UNREADABLE
+
+
+def _reading_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {"recover": arguments.recover, "plane": arguments.plane}
 
 
 def _clip(arguments: argparse.Namespace) -> int:
@@ -75,11 +81,11 @@ def _clip(arguments: argparse.Namespace) -> int:
 
 def _demo(arguments: argparse.Namespace) -> int:
     source = sample_video() if arguments.video is None else arguments.video
-    return SOUND if demo(source, arguments.output, arguments.recover) else DAMAGED
+    return SOUND if demo(source, arguments.output, _reading_options(arguments)) else DAMAGED
 
 
 def _info(arguments: argparse.Namespace) -> int:
-    video = VideoArray(arguments.video, recover=arguments.recover)._video
+    video = VideoArray(arguments.video, **_reading_options(arguments))._video
     if arguments.json:
         print(json.dumps(_described(video)))
     else:
@@ -111,7 +117,7 @@ def _check(arguments: argparse.Namespace) -> int:
     warnings.simplefilter("ignore", DecodeWarning)  # the report says it all
     results = []
     for source in arguments.video:
-        results.append(result := checking.checked(source, arguments.recover, _failed))
+        results.append(result := checking.checked(source, _reading_options(arguments), _failed))
         if not arguments.json:
             print(
                 *checking.lines(result),
@@ -137,8 +143,10 @@ def _index(arguments: argparse.Namespace) -> int:
             status = _failed(error)
     for place in places:
         try:
-            video = VideoArray(place.url)._video
-            stream, home = video.checksummed[0], saved_index.sidecar(place)
+            stream = reuse.with_checksums(
+                reuse.open_stream(place, checked_options("index", {}), False, SAMPLE_BYTES)
+            )
+            home = saved_index.sidecar(place)
             if arguments.output:
                 home = reuse.place_in(
                     Place.parse(arguments.output, {}),
@@ -177,7 +185,7 @@ def _cache(arguments: argparse.Namespace) -> int:
 def _fill_cache(arguments: argparse.Namespace) -> int:
     options = {
         name: getattr(arguments, name)
-        for name in ("format", "height", "width", "fit", "stream", "rotate", "recover")
+        for name in ("format", "height", "width", "fit", "stream", "rotate", "recover", "plane")
     }
     video = VideoArray(arguments.video, frame_cache=arguments.store or True, **options)._video
     size = video.shape[0] * video.frame_bytes

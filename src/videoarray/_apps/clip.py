@@ -13,6 +13,7 @@ from videoarray._audio.track import NoSound
 from videoarray._decoding import alpha
 from videoarray._expressions.nodes import Read
 from videoarray._frame_source import frame_source
+from videoarray._io.finding import TIFF_EXTENSIONS
 from videoarray._io.place import Place
 from videoarray._model.errors import DecodeWarning
 from videoarray._model.index import Header
@@ -24,7 +25,7 @@ from videoarray._reading.opened_video import Video
 from videoarray._reading.previews import camera_format, shown_levels
 from videoarray._writing.audio import Stretch
 from videoarray._writing.imwrite import write
-from videoarray._writing.settings import checked_request
+from videoarray._writing.settings import TIFF, checked_request
 from videoarray._writing.stream_copy import NoExactCopy, copy_frames
 from videoarray._writing.timestamps import TooFast
 
@@ -37,7 +38,7 @@ def clip(arguments: argparse.Namespace) -> bool:
     changes = [f"--{name}" for name in ("height", "width", "fps", "lossless") if getattr(arguments, name)]
     if arguments.copy and changes:
         raise ValueError(f"--copy changes no frame, so it cannot go with {changes[0]}")
-    options = {name: getattr(arguments, name) for name in ("height", "width", "fit", "recover")}
+    options = {name: getattr(arguments, name) for name in ("height", "width", "fit", "recover", "plane")}
     video = VideoArray(arguments.video, **options)
     chosen = (
         _by_seconds(video, arguments.seconds)
@@ -56,7 +57,8 @@ def clip(arguments: argparse.Namespace) -> bool:
 
     warnings.showwarning = note  # type: ignore[assignment]
     place = Place.parse(arguments.output, {})
-    has_sound = arguments.audio and bool(video.info.audio) and not place.basename.lower().endswith(".gif")
+    is_silent = place.basename.lower().endswith((".gif", *TIFF_EXTENSIONS))
+    has_sound = arguments.audio and bool(video.info.audio) and not is_silent
     try:
         if arguments.copy:
             copy_frames(place, video._video, chosen, audio=has_sound, overwrite=arguments.overwrite)
@@ -83,7 +85,10 @@ def _encode(
 ) -> str:
     """Gives what there is to say of it."""
     request = checked_request(printable(place.basename), None, None, arguments.lossless, None)
-    frames, said = (_with_every_bit(video), "") if arguments.lossless else _in_8_bits(video, chosen)
+    if request.container == TIFF and video.dtype.name not in ("uint8", "uint16"):
+        frames, said = video.to_dask(), ""
+    else:
+        frames, said = (_with_every_bit(video), "") if request.lossless else _in_8_bits(video, chosen)
     rows: Any = slice(chosen.start, chosen.stop)
     audio: bool | Stretch = has_sound
     if (fps := arguments.fps) is not None:  # the frames on screen at an even rate, so the length stays
@@ -116,7 +121,7 @@ def _in_format(video: VideoArray, format: str | None) -> Any:
 
     options = video._video.options
     options = replace(options, pixels=replace(options.pixels, format=format))
-    return array_of(Read.of(Video(video._video.places, options))) if format else video.to_dask()
+    return array_of(Read.of(Video(video._places, options))) if format else video.to_dask()
 
 
 def _with_every_bit(video: VideoArray) -> Any:

@@ -1,5 +1,6 @@
 """``videoarray demo``: motion per frame, saved as a contact sheet with a plot."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,11 @@ COLUMNS, ROWS, CELL_WIDTH, MARGIN, PLOT_HEIGHT = 4, 2, 280, 12, 220
 INK, LINE, FAINT = (40, 44, 52), (42, 127, 212), (208, 212, 218)
 
 
-def demo(source: str | Path, output: Path, recover: bool = False) -> bool:
-    """Run the demo, and give True if the video is sound."""
+def demo(source: str | Path, output: Path, options: Mapping[str, Any]) -> bool:
+    """Run the demo with these options of `VideoArray`, and give True if the video is sound."""
     if not output.parent.is_dir():
         raise FileNotFoundError(f"{output}: there is no folder {output.parent} to save it in")
-    video = VideoArray(source, recover=recover)
+    video = VideoArray(source, **options)
     check_spared(video._video.places, Place(str(output.absolute()), True))
     sizes = video.to_dask().chunks[0]
     listed = ", ".join(map(str, sizes[:MOST_CHUNKS])) + (", ..." if len(sizes) > MOST_CHUNKS else "")
@@ -31,7 +32,7 @@ def demo(source: str | Path, output: Path, recover: bool = False) -> bool:
 
     is_plain = video.dtype.name in ("bool", "uint8", "uint16")  # other dtypes have no format="gray"
     size: Any = {"format": "gray" if is_plain else None, "width": min(MOTION_WIDTH, video.shape[2])}
-    small = VideoArray(source, recover=recover, **size)
+    small = VideoArray(source, **options, **size)
     result = map_frames(_motion, small, overlap=(1, 0))
     motion = result["result"].values
     print(f"Most motion at frame {motion.argmax()}, {video.times[motion.argmax()]:.2f} s")

@@ -1,5 +1,6 @@
 """The napari reader."""
 
+import itertools
 import os
 import sys
 import weakref
@@ -8,12 +9,24 @@ from typing import Any
 
 import numpy as np
 
+from videoarray._apps.napari_planes import PlaneStack
 from videoarray._array import VideoArray
-from videoarray._io.finding import IMAGE_EXTENSIONS, RARE_EXTENSIONS, VIDEO_EXTENSIONS, find_files, is_image
+from videoarray._io.finding import (
+    IMAGE_EXTENSIONS,
+    RARE_EXTENSIONS,
+    VIDEO_EXTENSIONS,
+    find_files,
+    is_image,
+    is_tiff_name,
+)
+from videoarray._io.place import Place
 from videoarray._reading.previews import shown_levels
 from videoarray._scanning.images import is_a_stack
+from videoarray._tiff import sets
+from videoarray._tiff.planes import AXIS_NAMES, SeveralPlanes
 
 EXTENSIONS = VIDEO_EXTENSIONS + RARE_EXTENSIONS
+COLOURS = ("green", "magenta", "cyan", "yellow", "red", "blue")  # of the channels, in turn
 Layer = tuple[Any, dict[str, Any], str]
 
 _labelled: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()  # viewers
@@ -25,15 +38,46 @@ def get_reader(path: str | list[str]) -> Callable[[str | list[str]], list[Layer]
         files = find_files(path, {})
     except FileNotFoundError:  # a folder of something else
         return None
-    is_of_images = all(map(is_image, files)) and (len(files) > 1 or is_a_stack(files[0]))
+    is_of_images = all(map(is_image, files)) and (len(files) > 1 or _has_several_frames(files[0]))
     return read_layers if is_of_images or all(f.name.lower().endswith(EXTENSIONS) for f in files) else None
 
 
+def _has_several_frames(file: Place) -> bool:
+    return is_a_stack(file) or (is_tiff_name(file) and sets.set_at(file) is not None)
+
+
 def read_layers(path: str | list[str]) -> list[Layer]:
-    """One image layer, with contrast limits, so that napari scans no pixels."""
-    array = VideoArray(path, recover=True)  # napari shows its warnings as notices
+    """An image layer, or one for each channel of a TIFF."""
+    try:
+        array = VideoArray(path, recover=True)  # napari shows its warnings as notices
+        layers = [(array.to_dask(), _settings(array), "image")]
+    except SeveralPlanes as planes:
+        layers = _channel_layers(path, planes)
+    if "napari" in sys.modules and (viewer := sys.modules["napari"].current_viewer()):
+        _show_times(viewer)
+    return layers
+
+
+def _channel_layers(path: str | list[str], planes: SeveralPlanes) -> list[Layer]:
+    """Each other axis is a slider. Depth comes last, so that napari's 3D view shows volumes."""
+    sliders = {axis: planes.values[axis] for axis in sorted(planes.values, key="Z".__eq__) if axis != "C"}
+    names = dict(enumerate(planes.names.get("C", ())))
+    layers = []
+    for channel, colour in zip(planes.values.get("C", [None]), itertools.cycle(COLOURS)):
+        stack = PlaneStack(path, {} if channel is None else {"C": channel}, sliders)
+        settings = _settings(stack.first)
+        settings["axis_labels"] = ("frame", *(AXIS_NAMES.get(axis, axis) for axis in sliders), "y", "x")
+        if channel is not None:
+            settings["name"] = f"{names.get(channel, f'channel {channel}')} of {settings['name']}"
+            settings |= {"blending": "additive"} | ({} if settings["rgb"] else {"colormap": colour})
+        layers.append((stack if sliders else stack.first.to_dask(), settings, "image"))
+    return layers
+
+
+def _settings(array: VideoArray) -> dict[str, Any]:
+    """They have contrast limits, so that napari scans no pixels."""
     name = array._video.short_name
-    settings = {
+    return {
         "name": os.path.splitext(name)[0] if name.lower().endswith(EXTENSIONS + IMAGE_EXTENSIONS) else name,
         "rgb": array.ndim == 4,
         "contrast_limits": _contrast_limits(array),
@@ -42,9 +86,6 @@ def read_layers(path: str | list[str]) -> list[Layer]:
         "cache": False,  # stepping has a cache of its own, at half the size a frame
         "metadata": {"times": array.times, "fps": array.fps},
     }
-    if "napari" in sys.modules and (viewer := sys.modules["napari"].current_viewer()):
-        _show_times(viewer)
-    return [(array.to_dask(), settings, "image")]
 
 
 def _contrast_limits(array: VideoArray) -> tuple[float, float]:

@@ -8,7 +8,7 @@ Note [Blocks of sound]
 
 import math
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 import av
@@ -30,6 +30,23 @@ class Block(NamedTuple):
     preroll: list[Stamped]
     packets: list[Stamped]
     is_last: bool = False
+
+
+class Decoded(NamedTuple):
+    """What the packets of a block gave at the rate of its track."""
+
+    samples: Samples
+    counts: Ints  # of the samples of each packet
+    failed: list[int]  # the numbers of damaged packets
+    other_rates: set[int]  # of the frames that were left out
+    is_converted: bool  # some frames had other channels
+
+
+class Reading(NamedTuple):
+    """What a read of some samples came across."""
+
+    damaged: list[int]  # the places of packets
+    other_rates: set[int]
 
 
 def blocks(track: Track, start: int, stop: int) -> Iterator[Block]:
@@ -59,11 +76,12 @@ def blocks(track: Track, start: int, stop: int) -> Iterator[Block]:
         yield block(True)
 
 
-def read_into(track: Track, start: int, out: Samples) -> list[int]:
-    """Put the samples from `start` on into `out`, which is silent. Gives the places of damaged packets."""
-    stop, damaged = start + out.shape[1], list[int]()
+def read_into(track: Track, start: int, out: Samples) -> Reading:
+    """Put the samples from `start` on into `out`, which is silent and stays so where the rate is another."""
+    stop, damaged, other_rates = start + out.shape[1], list[int](), set[int]()
     for block in blocks(track, start, stop):
-        samples, counts, failed = decoded(track, block)
+        samples, counts, failed, own_rates, _ = decoded(track, block)
+        other_rates |= own_rates
         offsets = np.cumsum(counts) - counts
         places = placed(track, block, counts)
         heard = max(start, round(track.start)), stop
@@ -78,13 +96,11 @@ def read_into(track: Track, start: int, out: Samples) -> list[int]:
         # A recording may begin and end in the middle of a packet.
         stamps = [block.packets[at][0] for at in failed if not (block.is_last and at == len(counts) - 1)]
         damaged += [round(at) for at in stamps if max(track.origin, start - track.longest) < at < stop]
-    return damaged
+    return Reading(damaged, other_rates)
 
 
-def decoded(track: Track, block: Block) -> tuple[Samples, Ints, list[int]]:
-    """A block's samples, how many each packet gave, and which packets failed."""
-    decoder, held, counts, failed = track.decoder(), av.AudioFifo(), [], []
-    usual = None
+def decoded(track: Track, block: Block) -> Decoded:
+    decoder, kept, counts, failed, other_rates = track.decoder(), [], [], [], set()
     for at, (_, packet) in enumerate([*block.preroll, *block.packets], -len(block.preroll)):
         try:
             frames = decoder.decode(packet)
@@ -94,28 +110,38 @@ def decoded(track: Track, block: Block) -> tuple[Samples, Ints, list[int]]:
             frames = []
             is_pause = track.codec.startswith("amr")  # FFmpeg refuses the packets that stand for silence
             failed += [at] * (at >= 0 and not is_pause)
-        if at < 0:
-            continue
         count = 0
         for frame in frames:
+            if frame.rate != track.rate:
+                other_rates.add(frame.rate)
+            elif at >= 0:
+                kept.append(frame)
+                count += frame.samples
+        if at >= 0:
+            counts.append(count)
+    runs = _joined(kept)
+    is_converted = any(run.layout.nb_channels != track.layout.nb_channels for run in runs)
+    parts = [_as_floats(_with_channels_of(track, run)) for run in runs] or [np.zeros((1, 0), np.float32)]
+    samples = parts[0] if len(parts) == 1 else np.hstack(parts)
+    return Decoded(samples, np.array(counts), failed, other_rates, is_converted)
+
+
+def _joined(frames: list[Any]) -> list[Any]:
+    """One frame for each run of frames that are alike. Broadcasts change their channels part-way."""
+    runs = []
+    for _, run in groupby(frames, lambda frame: (frame.format.name, frame.layout.name)):
+        held = av.AudioFifo()
+        for frame in run:
             frame.pts = None
-            if usual is None or frame.rate != track.rate:
-                usual = usual or frame.format.name
-                frame = _like_the_track(frame, usual, track)
-            try:
-                held.write(frame)
-            except ValueError:  # broadcasts change their channels part-way
-                held.write(frame := _like_the_track(frame, usual, track))
-            count += frame.samples
-        counts.append(count)
-    samples = _as_floats(whole) if (whole := held.read()) else np.zeros((1, 0), np.float32)
-    return samples, np.array(counts), failed
+            held.write(frame)
+        runs.append(held.read())
+    return [run for run in runs if run]
 
 
-def _like_the_track(frame: Any, format: str, track: Track) -> Any:
-    if (frame.format.name, frame.rate, frame.layout.name) == (format, track.rate, track.layout.name):
+def _with_channels_of(track: Track, frame: Any) -> Any:
+    if frame.layout.name == track.layout.name:
         return frame
-    return converted(frame, format, track.layout, track.rate)
+    return converted(frame, "flt", track.layout, frame.rate)
 
 
 def converted(frame: Any, format: str, layout: Any, rate: int) -> Any:

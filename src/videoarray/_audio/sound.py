@@ -13,6 +13,7 @@ from videoarray._audio.blocks import Samples
 from videoarray._audio.track import NoSound, Track, borrowed
 from videoarray._decoding.stream import Stream
 from videoarray._model.errors import DecodeError
+from videoarray._model.facts import Audio
 from videoarray._model.wording import clock
 from videoarray._reading import policy
 from videoarray._reading.opened_video import Video
@@ -22,6 +23,7 @@ from videoarray._runtime.threads import check_wanted, share
 MOST_DRIFT_SECONDS = 1.5e-3  # by which given timestamps may leave the file's own, but for a constant
 PIECE_SECONDS = 60  # of a long stretch, whose pieces are read side by side
 JOIN_SECONDS = 1  # how far one segment's sound may reach into the next one's frames
+MOST_RATE = 10**7  # a second of sound is resampled at once where two rates have no common divisor
 FILTER_SAMPLES = 64  # the reach of the resampler's filter, at the lower rate
 LAYOUTS = {1: "mono", 2: "stereo", 3: "3.0", 4: "quad", 5: "5.0", 6: "5.1", 7: "6.1", 8: "7.1"}
 
@@ -33,16 +35,27 @@ class Part(NamedTuple):
     start: float
     stop: float
     shift: float
+    track: int | None = None  # the number of an audio stream, if it is not to be the main one
 
 
 class Sound:
     """A video's sound at one rate. Making it raises ValueError if there is none that fits the frames."""
 
-    def __init__(self, video: Video, rate: int | None = None) -> None:
+    def __init__(self, video: Video, rate: int | None = None, only: Part | None = None) -> None:
+        """By default it is the main track of every file."""
         if not (audio := video.audio):
             raise NoSound(f"{video.name} has no sound. info.audio tells whether a video has any.")
-        self.video, self.rate, self.channels = video, rate or audio.rate, audio.channels
+        if rate is not None and rate > MOST_RATE:
+            raise ValueError(f"rate must be at most {MOST_RATE} samples a second, not {rate}")
         self.parts = [part for part, has in zip(_parts(video), video.audios, strict=True) if has]
+        if only:
+            with borrowed(only.stream, only.track) as track:
+                audio, self.parts = Audio(track.rate, track.layout.nb_channels, track.codec), [only]
+        self.video, self.rate, self.channels, self._only = video, rate or audio.rate, audio.channels, only
+        self.codecs = {audio.codec} if only else {own.codec for own in video.audios if own}
+
+    def at_rate(self, rate: int) -> "Sound":
+        return Sound(self.video, rate, self._only)
 
     def sample_at(self, seconds: float) -> int:
         """The first sample at or after a time."""
@@ -58,7 +71,7 @@ class Sound:
             ]
 
         def read_piece(piece: tuple[Part, int, Samples]) -> None:
-            with borrowed(piece[0].stream) as track:
+            with borrowed(piece[0].stream, piece[0].track) as track:
                 self._read_part(piece[0], track, *piece[1:])
             check_wanted()
 
@@ -78,7 +91,7 @@ class Sound:
             return
         early, late = np.zeros((2, self.channels, stop - first), np.float32)
         for part, own in ((before, early), (after, late)):
-            with borrowed(part.stream) as track:
+            with borrowed(part.stream, part.track) as track:
                 self._read_part(part, track, first, own)
         ends = np.flatnonzero(early.any(axis=0)).max(initial=-1) + 1
         begins = np.flatnonzero(late.any(axis=0)).min(initial=stop - first)
@@ -88,6 +101,14 @@ class Sound:
         ]
 
     def _read_part(self, part: Part, track: Track, start: int, out: Samples) -> None:
+        """A track whose rate changes is the sum of its stretches at each rate, which are resampled whole."""
+        for rate in sorted(self._read_at_one_rate(part, track, start, out)):
+            other = np.zeros_like(out)
+            self._read_at_one_rate(part, track.at_rate(rate), start, other)
+            out += other
+
+    def _read_at_one_rate(self, part: Part, track: Track, start: int, out: Samples) -> set[int]:
+        """Read what has the rate of `track`, and give the other rates that occur there."""
         if (track.rate, track.layout.nb_channels) == (self.rate, self.channels):
             return self._read_own(part, track, start, out)
         # Resampling starts where a sample of each rate coincides, so that any read gives the same values.
@@ -96,19 +117,24 @@ class Sound:
         margin = math.ceil(FILTER_SAMPLES / min(own_step, step))
         first, after = start // step - margin, (start + out.shape[1]) // step + margin + 1
         own = np.zeros((track.layout.nb_channels, (after - first) * own_step), np.float32)
-        self._read_own(part, track, first * own_step, own)
+        other_rates = self._read_own(part, track, first * own_step, own)
         frame = blocks.converted(frame_of(own, track.rate), "flt", layout_of(self.channels), self.rate)
         out[:] = frame.to_ndarray().reshape(-1, self.channels).T[:, start - first * step :][:, : out.shape[1]]
+        return other_rates
 
-    def _read_own(self, part: Part, track: Track, start: int, out: Samples) -> None:
-        """At the track's own rate."""
+    def _read_own(self, part: Part, track: Track, start: int, out: Samples) -> set[int]:
+        """As `_read_at_one_rate`, without resampling."""
+        other_rates: set[int] = set()
         for begin, end, shift in stretches(part, track, start, start + out.shape[1]):
-            if damaged := blocks.read_into(track, begin + shift, out[:, begin - start : end - start]):
-                place, when = part.stream.source.place, clock(max(0, damaged[0] - shift) / track.rate)
+            reading = blocks.read_into(track, begin + shift, out[:, begin - start : end - start])
+            other_rates |= reading.other_rates
+            if reading.damaged:
+                place, when = part.stream.source.place, clock(max(0, reading.damaged[0] - shift) / track.rate)
                 if self.video.options.errors == "raise":
                     remedy = "Pass errors='warn' to read on."
                     raise DecodeError(f"{place}: damage in the sound at {when}. {remedy}", place.name)
                 policy.warn(f"{place}: damage in the sound at {when}; it is silent there.")
+        return other_rates
 
 
 def stretches(part: Part, track: Track, start: int, stop: int) -> Iterator[tuple[int, int, int]]:

@@ -1,6 +1,7 @@
 """One file's audio packets, found by time, and what its header and first packets say of them."""
 
 import contextlib
+import copy
 import math
 import struct
 from collections.abc import Iterator
@@ -46,12 +47,15 @@ class Track:
     Positions are in samples on the track's own clock, which is the file's unless it has an edit list.
     """
 
-    def __init__(self, video: Stream) -> None:
-        self.video, self._is_mp4 = video, video.index.header.container.startswith("mov")
+    def __init__(self, video: Stream, number: int | None = None) -> None:
+        """`number` is that of its stream in the container. By default it is the main one."""
+        self.video, self.number = video, number
+        self._is_mp4 = video.index.header.container.startswith("mov")
         self._open()
         context = self.stream.codec_context
         self.codec: str = context.codec.canonical_name
         self.rate: int = context.sample_rate
+        self._stated_rate = self.rate
         self.layout: Any = context.layout
         self._check_clock()
         seconds = PREROLL_SECONDS.get(self.codec, USUAL_PREROLL_SECONDS * (not self.codec.startswith("pcm")))
@@ -60,12 +64,23 @@ class Track:
         self._look_at_start(list(islice(self._stamped(), FIRST_PACKETS)))
         self.edits = self._edits()
 
+    def at_rate(self, rate: int) -> "Track":
+        """A view with positions at another rate, for the stretches of a broadcast that have it."""
+        view, ratio = copy.copy(self), rate / self.rate
+        view.rate, view.longest = rate, math.ceil(self.longest * max(1, ratio))
+        view.first, view.start, view.origin = self.first * ratio, self.start * ratio, self.origin * ratio
+        view.preroll, view._scale = self.preroll * ratio, self._scale * ratio
+        return view
+
     def _open(self) -> None:
         header = self.video.index.header
         options = {"ignore_editlist": "1"} if self._is_mp4 else {}
         file = SourceFile(self.video.source, header.patches)
         self._demuxer = Demuxer(file, header.container.split(",")[0], skip_loop_filter="all", **options)
-        self.stream: Any = audio_stream_of(self._demuxer.container)
+        container = self._demuxer.container
+        self.stream: Any = (
+            audio_stream_of(container) if self.number is None else container.streams[self.number]
+        )
         self.stream.codec_context.options = dict(KEEP_DELAY)
         for other in self._demuxer.container.streams if self._is_mp4 else ():
             other.discard = Discard.default if other.index == self.stream.index else Discard.all
@@ -114,7 +129,7 @@ class Track:
             own.flush_buffers()
             return own
         new: Any = av.CodecContext.create(own.name, "r")
-        new.extradata, new.sample_rate, new.layout = own.extradata, self.rate, self.layout
+        new.extradata, new.sample_rate, new.layout = own.extradata, self._stated_rate, self.layout
         new.options, new.thread_count = dict(KEEP_DELAY), 1
         return new
 
@@ -178,11 +193,14 @@ def trims_of(packet: Any) -> tuple[int, int]:
 
 
 @contextlib.contextmanager
-def borrowed(video: Stream) -> Iterator[Track]:
-    """The file's track. One that fails or is interrupted is dropped."""
+def borrowed(video: Stream, number: int | None = None) -> Iterator[Track]:
+    """One of the file's tracks. One that fails or is interrupted is dropped."""
     video.source.check_unchanged()
-    track = IDLE_TRACKS.take(lambda idle: next((one for one in idle if one.video.token == video.token), None))
-    yield (track := track or Track(video))
+    key = video.token, number
+    track = IDLE_TRACKS.take(
+        lambda idle: next((one for one in idle if (one.video.token, one.number) == key), None)
+    )
+    yield (track := track or Track(video, number))
     IDLE_TRACKS.put(track, lambda idle: idle[:-MOST_IDLE])
 
 

@@ -22,10 +22,16 @@ class NeedsEarlierPackets(Exception):
 
 
 class Stream:
-    """A file and its index, or a part of the index that begins at the file's frame `first_frame`."""
+    """A file and its index, or a part of the index that begins at the file's frame `first_frame`.
 
-    def __init__(self, source: Source, index: Index, first_frame: int = 0) -> None:
+    For a plane of a TIFF, `index` has that plane's pages, and `file_index`, the one to save, has all.
+    """
+
+    def __init__(
+        self, source: Source, index: Index, first_frame: int = 0, *, file_index: Index | None = None
+    ) -> None:
         self.source, self.index, self.first_frame = source, index, first_frame
+        self.file_index = index if file_index is None else file_index
         self.distrusted: set[int] = set()  # keyframes that a read found unsafe
 
     @cached_property
@@ -38,6 +44,11 @@ class Stream:
         if isinstance(self.source, ImageFiles):
             return self.source.files, np.arange(len(self.source.files))
         return [self.source.place], np.array([-self.first_frame])
+
+    @property
+    def is_interleaved(self) -> bool:
+        """True if the pages of other planes lie between its own."""
+        return bool(self.index.header.decoder_settings.get("is_interleaved"))
 
     @cached_property
     def picture_bytes(self) -> int:

@@ -1,28 +1,23 @@
-"""The pages of a TIFF, decoded by tifffile."""
+"""A TIFF that is open in tifffile, through a `Source`."""
 
 import contextlib
 import io
+import json
+import math
+import operator
 from collections.abc import Iterator
-from importlib.util import find_spec
-from typing import Any
+from itertools import islice
+from typing import Any, Literal
 
-import numpy as np
-from numpy.typing import NDArray
-
+from videoarray._bitstream.tiff import Chain, Directory
+from videoarray._decoding.tiff_pages import Unreadable
 from videoarray._io.place import Place
 from videoarray._io.source import Source
 from videoarray._model.errors import VideoError
-from videoarray._runtime.limits import limit
+from videoarray._model.lazy import cached_property
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-BUFFER_BYTES, READ_AHEAD_BYTES = 2**12, 2**16
-# What tifffile decodes by itself, by the numbers of the TIFF tags: none, Deflate, PackBits and LZMA.
-OWN_COMPRESSIONS, OWN_PREDICTORS, OWN_BITS = (1, 8, 32946, 32773, 34925), (1, 2), (1, 8, 16, 32, 64)
-COLOUR_PHOTOMETRICS = (2, 6)  # RGB, and the YCbCr of JPEG
-
-
-class Unreadable(VideoError):
-    """An image is damaged."""
+BUFFER_BYTES, READ_AHEAD_BYTES = 2**12, 2**14
 
 
 def is_tiff(source: Source) -> bool:
@@ -61,16 +56,39 @@ class _File(io.RawIOBase):
 class TiffReader:
     """A TIFF that is open in tifffile. It opens no other file, whatever its metadata names."""
 
-    def __init__(self, source: Source | bytes, name: Place, *, pages_only: bool = False) -> None:
+    def __init__(self, source: Source | bytes, name: Place) -> None:
         from tifffile import TiffFile  # slow to import
 
         self.source, self.name = source, name
         self._raw = None if isinstance(source, bytes) else _File(source)
         file = io.BufferedReader(self._raw, BUFFER_BYTES) if self._raw else io.BytesIO(source)  # type: ignore[arg-type]
-        plain: Any = dict.fromkeys(("is_lsm", "is_ndpi", "is_scanimage") if pages_only else (), False)
-        with self.guarded():
-            self.file: Any = TiffFile(file, _multifile=False, **plain)
-            self.first = self.file.pages.first
+        with self.guarded():  # with these flags, tifffile would go through all pages at once
+            self.file: Any = TiffFile(file, _multifile=False, is_lsm=False, is_ndpi=False, is_scanimage=False)
+            self.head = self.file.pages.first  # it has the metadata, but may be a preview
+
+    @cached_property
+    def first(self) -> Any:
+        """The first page that is no preview, if there is one."""
+        image = next(self._images(), None) if self.head.is_reduced else None
+        return self.page_at(image.offset) if image else self.head
+
+    @property
+    def is_stack(self) -> bool:
+        """True if it has more than one frame, not counting previews, or says that it has."""
+        claims_more = self.head.is_imagej and self.file.imagej_metadata.get("images", 1) > 1
+        if claims_more or self.head.is_stk or is_truncated(self.head.description):
+            return True
+        if samples_are_frames(self.first, self.first.description) == "yes":
+            return True
+        return len(list(islice(self._images(), 2))) > 1
+
+    def _images(self) -> Iterator[Directory]:
+        source = self.source
+        if isinstance(source, bytes):
+            chain = Chain(lambda start, stop, _: source[start:stop], len(source))
+        else:
+            chain = Chain(source.read, source.size)
+        return filter(None, map(chain.image_of, chain.walk()))
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
@@ -91,50 +109,34 @@ class TiffReader:
         self.file.filehandle.seek(offset)
         return TiffPage(self.file, 0)
 
-    def layout(self, page: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
-        """The shape and the dtype of a page as a frame. Raises VideoError if it is none."""
-        planes, depth, height, width, samples = page.shaped
-        if page.dtype is None or not height * width:
-            raise Unreadable(f"{self.name}: this TIFF has a page with no pixels, or of an unknown type.")
-        is_colour = page.photometric in COLOUR_PHOTOMETRICS and planes * samples in (3, 4)
-        is_colour = is_colour and (page.photometric == 2 or page.compression in (6, 7))
-        if depth > 1 or (planes * samples > 1 and not is_colour) or page.dtype.kind not in "biuf":
-            raise VideoError(
-                f"{self.name}: its pages have the axes {page.axes}, the shape {page.shape} and the dtype "
-                f"{page.dtype}, but a frame is gray or RGB. Read it with tifffile, and save one channel."
-            )
-        if height * width > limit("max-pixels"):
-            raise VideoError(
-                f"{self.name}: it claims frames of {height} x {width}, over the limit of "
-                f"{limit('max-pixels')}. If that is real, raise videoarray.max-pixels in dask.config."
-            )
-        is_own = page.compression in OWN_COMPRESSIONS and page.predictor in OWN_PREDICTORS
-        if not (is_own and page.bitspersample in OWN_BITS) and not find_spec("imagecodecs"):
-            raise VideoError(
-                f"{self.name}: its compression ({compression_of(page)}, {page.bitspersample} bits) needs "
-                "imagecodecs, the extra 'tiff': pip install 'videoarray[tiff]'"
-            )
-        return (height, width, *[planes * samples] * is_colour), np.dtype(page.dtype).newbyteorder("=")
 
-    def values(self, page: Any, threads: int = 1) -> NDArray[Any]:
-        shape, _ = self.layout(page)
-        if end_of(page) > self.file.filehandle.size:  # tifffile would fill in zeros
-            raise Unreadable(f"{self.name}: this TIFF is cut short.")
-        values: NDArray[Any] = page.asarray(squeeze=False, maxworkers=None if threads > 1 else 1)
-        return np.moveaxis(values, 0, -1).reshape(shape)
+def array_in(description: str) -> tuple[str, tuple[int, ...]] | None:
+    """The axes and the shape of the array that tifffile has written from this page on. Q is unnamed."""
+    if not description.startswith("{"):
+        return None
+    try:
+        said = json.loads(description)
+        shape = tuple(map(operator.index, said["shape"]))
+    except (ValueError, KeyError, TypeError):  # the description is the user's own
+        return None
+    axes = said.get("axes")
+    is_named = isinstance(axes, str) and len(axes) == len(shape)
+    return (axes.upper() if is_named else "Q" * len(shape), shape) if min(shape, default=0) > 0 else None
 
 
-def is_truncated(page: Any) -> bool:
+def is_truncated(description: str) -> bool:
     """True if tifffile wrote the pixels of more pages behind this one's, with no directories."""
-    return '"truncated": true' in page.description
+    return '"truncated": true' in description
 
 
-def end_of(page: Any) -> int:
-    """One past the last byte of a page's pixels."""
-    return int(max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=True))))
-
-
-def compression_of(page: Any) -> str:
-    return (
-        "raw" if page.compression == 1 else str(getattr(page.compression, "name", page.compression)).lower()
-    )
+def samples_are_frames(page: Any, description: str) -> Literal["yes", "no", "perhaps"]:
+    """tifffile saves three or four gray frames as the planes of one RGB page, unless it is told otherwise."""
+    count = page.shaped[0]
+    axes, shape = (array_in(description) if count in (3, 4) else None) or ("", ())
+    if shape[-3:] != page.shape or axes[-3] == "S" or (axes[-3], count) == ("C", 3):
+        return "no"
+    if axes[-3] != "Q":
+        return "yes"
+    if math.prod(shape) > page.size:
+        return "no"
+    return "yes" if count == 4 else "perhaps"

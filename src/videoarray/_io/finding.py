@@ -6,7 +6,8 @@ import glob
 import io
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import IO, Any
 from urllib.parse import unquote
 
@@ -15,7 +16,7 @@ from videoarray._io.listing import Entry
 from videoarray._io.place import Place
 from videoarray._model.identity import digest_of
 from videoarray._model.options import PathLike
-from videoarray._model.wording import printable
+from videoarray._model.wording import printable, some_of
 
 OneSource = PathLike | bytes | bytearray | memoryview | IO[bytes]
 Sources = OneSource | Iterable[OneSource]
@@ -35,17 +36,22 @@ RARE_EXTENSIONS = tuple(
 ANIMATION_EXTENSIONS = (".apng", ".gif")
 TIFF_EXTENSIONS = (".btf", ".tf8", ".tif", ".tiff")
 IMAGE_EXTENSIONS = (".bmp", ".jpe", ".jpeg", ".jpg", ".png", *TIFF_EXTENSIONS)
+_KINDS = {
+    **dict.fromkeys(VIDEO_EXTENSIONS, "video"),
+    **dict.fromkeys(RARE_EXTENSIONS, "rare"),
+    **dict.fromkeys(ANIMATION_EXTENSIONS, "animation"),
+    **dict.fromkeys(IMAGE_EXTENSIONS, "image"),
+}
 MOST_NAMED = 8  # files in a message
 
 
-def find_segments(source: Sources, storage_options: Mapping[str, Any]) -> list[Place]:
-    """The files of one recording, in order. Raises ValueError where their names leave that in doubt."""
-    return segments_of(given_places(source, storage_options))
+def segments_of(items: list[Place], by_metadata: Callable[[list[Place]], list[Place] | None]) -> list[Place]:
+    """The files of one recording, in order. Raises ValueError where their names leave that in doubt.
 
-
-def segments_of(items: list[Place]) -> list[Place]:
+    `by_metadata` puts the files of a folder or a glob in order if it can, and their names do so otherwise.
+    """
     _refuse_text_order(items)
-    return [place for item in items for place in _segments(item)]
+    return [place for item in items for place in _segments(item, by_metadata)]
 
 
 def find_files(source: Sources, storage_options: Mapping[str, Any]) -> list[Place]:
@@ -76,7 +82,7 @@ def given_places(source: Sources, storage_options: Mapping[str, Any]) -> list[Pl
 
 
 def is_image(place: Place) -> bool:
-    return place.basename.lower().endswith(IMAGE_EXTENSIONS)
+    return (place.url if place.local else place.basename).lower().endswith(IMAGE_EXTENSIONS)
 
 
 def is_tiff_name(place: Place) -> bool:
@@ -109,6 +115,12 @@ def _in_memory(source: Any) -> Place:
 
 def _expand(place: Place, apart: bool = False, may_be_absent: bool = False) -> tuple[Place, list[Entry]]:
     """The folder that was searched, and the files that one item of a source stands for, in natural order."""
+    root, found = _search(place, apart, may_be_absent)
+    return root, series.natural_order(found, lambda entry: entry.name)
+
+
+def _search(place: Place, apart: bool = False, may_be_absent: bool = False) -> tuple[Place, list[Entry]]:
+    """As `_expand`, in any order."""
     itself = place, [Entry("", place, "file")]
     if place.holder is not None:
         return itself
@@ -127,7 +139,7 @@ def _expand(place: Place, apart: bool = False, may_be_absent: bool = False) -> t
                 "each folder as one recording, pass map_videos a mapping of names to folders"
             )
         raise FileNotFoundError(errno.ENOENT, problem, place.name)
-    return (root, series.natural_order(found, lambda entry: entry.name)) if found else itself
+    return (root, found) if found else itself
 
 
 def _glob_below(root: Place, parts: list[str]) -> str | None:
@@ -143,32 +155,40 @@ def _glob_below(root: Place, parts: list[str]) -> str | None:
 
 def _videos_among(entries: list[Entry], apart: bool) -> list[Entry]:
     """Those of the commonest kinds that are there, or all videos if they stand `apart`."""
-    names = [(entry.name or entry.place.basename).lower() for entry in entries]
-    videos, rare, animations, images = (
-        [entry for entry, name in zip(entries, names, strict=True) if name.endswith(extensions)]
-        for extensions in (VIDEO_EXTENSIONS, RARE_EXTENSIONS, ANIMATION_EXTENSIONS, IMAGE_EXTENSIONS)
-    )
+    kinds: dict[str | None, list[Entry]] = defaultdict(list)
+    for entry in entries:
+        _, dot, extension = (entry.name or entry.place.basename).rpartition(".")
+        kinds[_KINDS.get(dot + extension.lower())].append(entry)
+    videos, rare, animations, images = (kinds[kind] for kind in ("video", "rare", "animation", "image"))
     if apart and (videos or rare):
         return videos + rare + animations
     return videos or rare or max(animations, images, key=len)
 
 
-def _segments(item: Place) -> list[Place]:
-    root, entries = _expand(item)
+def _segments(item: Place, by_metadata: Callable[[list[Place]], list[Place] | None]) -> list[Place]:
+    root, entries = _search(item)
     places = {entry.name: entry.place for entry in entries}
+    names = sorted(sorted(places), key=len)  # near to natural order, and far quicker
     if links := [entry.name for entry in entries if entry.kind == "dangling link"]:
-        problem = f"{item}: these are links to nothing: {_some(links)}. Mend or remove them"
-        if others := [place for name, place in places.items() if name not in links]:
+        problem = (
+            f"{item}: these are links to nothing: {some_of(series.natural_order(links))}. Mend or remove them"
+        )
+        if others := [places[name] for name in series.natural_order(names) if name not in links]:
             problem += f". To join the others all the same, pass {_as_list(others)}"
         raise ValueError(printable(problem))
-    try:
-        return [places[name] for name in series.in_order(list(places), allow_gaps=is_image(entries[0].place))]
+    if len(places) > 1 and (ordered := by_metadata([places[name] for name in names])):
+        return ordered
+    allow_gaps = is_image(entries[0].place)
+    with contextlib.suppress(series.NotOneRecording):
+        return [places[name] for name in series.in_order(names, allow_gaps=allow_gaps)]
+    try:  # again, so that the refusal names them in natural order
+        return [places[name] for name in series.in_order(series.natural_order(names), allow_gaps=allow_gaps)]
     except series.NotOneRecording as refusal:
         kept = {name: places[name] for name in refusal.kept}
         part = "them" if len(kept) == len(places) else f"{len(kept)} of the {len(places)} files"
         raise ValueError(
             printable(
-                f"{item} is not one recording by its names: {refusal.reason}: {_some(refusal.odd)}. A list "
+                f"{item} is not one recording by its names: {refusal.reason}: {some_of(refusal.odd)}. A list "
                 f"is joined as given, and map_videos takes separate videos. To open {part}, pass "
                 + (_as_glob(root, kept) or _as_list(list(kept.values())))
             )
@@ -190,11 +210,6 @@ def _refuse_text_order(items: list[Place]) -> None:
                 + _as_list([by_name[name] for name in mended])
             )
         )
-
-
-def _some(names: Sequence[str]) -> str:
-    more = len(names) - MOST_NAMED
-    return ", ".join(names[:MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
 
 
 def _as_glob(root: Place, kept: dict[str, Place]) -> str | None:

@@ -41,7 +41,7 @@ class ImageFiles(Source):
         sizes, versions, inodes = zip(*(stamps := _stamps(files)), strict=True)
         version = digest_of([file.url for file in files], versions, inodes)
         content = Content(sum(sizes), version, digest_of(sizes), inode=int(digest_of(inodes)[:15], 16))
-        if any(map(listing.is_web, files)):
+        if UNKNOWN in stamps:
             content = content._replace(size=0, version=uuid.uuid4().hex)
         return cls(files[0], content, files=files, stamps=stamps)
 

@@ -29,7 +29,7 @@ class Entry(NamedTuple):
 
 
 def is_web(place: Place) -> bool:
-    return bool(re.match(r"(\w+::)*https?://", place.url))
+    return not place.local and bool(re.match(r"(\w+::)*https?://", place.url))
 
 
 def split_glob(place: Place) -> tuple[Place, list[str]] | None:
@@ -107,7 +107,7 @@ def _match(entries: list[Entry], parts: list[str]) -> Iterator[tuple[Entry, list
     if part == "**":
         yield from _match(entries, rest)
     for name, entry in named.items():
-        is_match = (fnmatch.fnmatch if entry.place.local else fnmatch.fnmatchcase)(name, part)
+        is_match = part == "*" or (fnmatch.fnmatch if entry.place.local else fnmatch.fnmatchcase)(name, part)
         if is_match and (part.startswith(".") or not name.startswith(".")):
             if part != "**":
                 yield entry, rest
@@ -119,7 +119,7 @@ def _children(folder: Entry) -> list[Entry]:
     place, prefix = folder.place, folder.name and f"{folder.name}/"
     try:
         listed = _list_local(place) if place.local else _list_remote(place)
-        return [entry._replace(name=prefix + entry.name) for entry in listed]
+        return [entry._replace(name=prefix + entry.name) for entry in listed] if prefix else list(listed)
     except FileNotFoundError:
         if folder.name:  # its parent's listing has it
             raise
@@ -130,9 +130,9 @@ def _list_local(folder: Place) -> Iterator[Entry]:
     with os.scandir(folder.url) as listing:
         for entry in listing:
             if entry.is_symlink() and not os.path.exists(entry.path):
-                yield Entry(entry.name, folder / entry.name, "dangling link")
+                yield Entry(entry.name, Place(entry.path, True), "dangling link")
             elif entry.is_dir() or entry.is_file():
-                yield Entry(entry.name, folder / entry.name, "folder" if entry.is_dir() else "file")
+                yield Entry(entry.name, Place(entry.path, True), "folder" if entry.is_dir() else "file")
 
 
 def _list_remote(folder: Place) -> Iterator[Entry]:

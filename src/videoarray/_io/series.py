@@ -4,14 +4,15 @@ These are pure functions of names. A name is a path with ``/`` between its parts
 
 Note [One recording]
 Names belong to one *series* if they differ only in their numbers, apart from case and extension. A number
-that tells cameras, animals or versions apart counts as text. The numbers at the same place in all names are a
-column, and neighbouring columns may together be a date, a time or a decimal. The series is one recording if
-its columns put it in one order, and no counter leaves out a number.
+that tells cameras, animals, planes or versions apart counts as text. The numbers at the same place in all
+names are a column, and neighbouring columns may together be a date, a time or a decimal. The series is one
+recording if its columns put it in one order, and no counter leaves out a number.
 """
 
 import os
 import posixpath
 import re
+import string
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from fractions import Fraction
@@ -23,12 +24,15 @@ from natsort import natsorted, ns
 T = TypeVar("T")
 Kind = Literal["date", "year last", "short date", "time", "over midnight", "decimal", "counter"]
 
+COUNTED_RUN = 100  # no date or time goes up by one so many times in a row
 _GOPRO = re.compile(r"\b(?:(g[hxls])(\d\d)|gopr|gp(\d\d))(\d{4})$")  # the chapter, then the recording
-_CAMERA = "(?<![a-z])(?:cam|camera|ch|channel|view|angle)"
+_CAMERA = "(?<![a-z])(?:cam|camera|ch|chan|channel|view|angle)"
 _SUBJECT = "(?<![a-z])(?:mouse|rat|animal|subject|arena|cage|well|rig)"
+_PLANE = "(?<![a-z])(?:pos|position|fov|xy|plane|(?<!\\d)z)"  # of a microscope
 _LABELS = (  # numbers that count as text
     rf"{_CAMERA}(?:\d\d?|[-_ #]\d\d?(?!-\d\d-\d\d\b))",
     rf"{_SUBJECT}(?:\d{{1,5}}|[-_ #]\d{{1,3}}(?=/))",
+    rf"{_PLANE}[-_ #]?\d{{1,4}}",
     r"(?:cam(?:era)?|(?<![a-z])c)\d\d?(?=[^/]*\d)",  # usbcam1_000, but not Miniscope's msCam1
     r"[-_ ](?:v|crf)\d+",
     r"\d+(?:x\d+|p|k|fps|hz|bit)(?![a-z])",
@@ -95,6 +99,8 @@ def natural_order(items: Iterable[T], key: Callable[[T], str] = str) -> list[T]:
 
 def in_order(names: Sequence[str], *, allow_gaps: bool = False) -> list[str]:
     """The names in the order of the recording. Raises `NotOneRecording`: see Note [One recording]."""
+    if counted := _by_counter(names, allow_gaps):
+        return counted
     main, *others = sorted(_series(names), key=lambda one: (-len(one), len(one[0].numbers), len(one[0].name)))
     if not others:
         return _ordered(main, allow_gaps)
@@ -129,6 +135,25 @@ def missing_after(names: Sequence[str]) -> str | None:
     except NotOneRecording as refusal:
         return refusal.kept[-1] if isinstance(refusal, MissingPart) else None
     return None
+
+
+def _by_counter(names: Sequence[str], allow_gaps: bool) -> list[str] | None:
+    """The order of many names that differ only in a counter, found without taking each name apart."""
+    start = len(os.path.commonprefix(list(names)).rstrip(string.digits))  # noqa: RUF071
+    end = len(os.path.commonprefix([name[::-1] for name in names]).rstrip(string.digits))  # noqa: RUF071
+    counters = [name[start : len(name) - end] for name in names]
+    if len(names) <= COUNTED_RUN or not all(map(str.isdecimal, counters)):
+        return None
+    by_number = dict(zip(map(int, counters), names, strict=True))
+    numbers = sorted(by_number)
+    counts = any(
+        last - first == COUNTED_RUN for first, last in zip(numbers, numbers[COUNTED_RUN:], strict=False)
+    )
+    has_gaps = numbers[-1] - numbers[0] >= len(numbers)
+    if len(numbers) < len(names) or not counts or (has_gaps and not allow_gaps):
+        return None
+    ordered = [by_number[number] for number in numbers]
+    return ordered if len(_series([ordered[0], ordered[-1]])) == 1 else None  # or else it counts as text
 
 
 def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:

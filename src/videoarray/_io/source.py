@@ -4,6 +4,7 @@ A source holds no handle. A local read opens the file, checks that it is still t
 costs microseconds and leaves nothing to leak, to lock or to share across a fork.
 """
 
+import contextlib
 import os
 import stat
 from collections.abc import Callable, Iterable, Iterator
@@ -124,6 +125,26 @@ class Source:
             return
         for first in range(0, len(wanted), BATCH_RANGES):
             yield from self._read_local(wanted[first : first + BATCH_RANGES])
+
+    @contextlib.contextmanager
+    def kept_open(self) -> Iterator[Callable[[int, int, int], bytes]]:
+        """Gives a function like `read` for many small reads, which opens a local file only once."""
+        if self.held or not self.place.local:
+            yield self.read
+            return
+        with open(self.place.url, "rb", buffering=0) as file:
+
+            def read(start: int, stop: int, reach: int) -> bytes:
+                size = max(0, min(stop, self.size) - start)
+                try:
+                    file.seek(start)
+                    data = file.read(size)
+                except OSError:
+                    data = b""
+                return data if len(data) == size else self.read(start, stop)  # which tries again
+
+            yield read
+        self.check_unchanged()
 
     def check_unchanged(self) -> None:
         """Raise if a local file has changed. A remote one is checked by every request."""

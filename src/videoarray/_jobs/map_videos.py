@@ -116,9 +116,9 @@ def map_videos(
     job.expressions = {v.name: v.opened for v in listed if isinstance(v.opened, Expression)}
     if store is not None:
         started: Node = {"function": "map_videos", "fps": fps, "count": count, "version": version}
-        started |= terms.of_batches(how) | {
-            "set of options": checked.pixels.terms | {"stream": checked.stream}
-        }
+        plane = {"plane": checked.plane} if checked.plane else {}
+        started |= terms.of_batches(how)
+        started["set of options"] = {**checked.pixels.terms, "stream": checked.stream, **plane}
 
         def check(found: ResultStore, recorded: Node) -> Node:
             terms.check_terms(found, recorded, started)

@@ -13,6 +13,7 @@ import numpy as np
 
 from videoarray._expressions.batching import Batching
 from videoarray._expressions.nodes import Expression, Read, times_of
+from videoarray._io.finding import is_tiff_name
 from videoarray._io.place import Place
 from videoarray._io.remote import ranges
 from videoarray._io.source import Source
@@ -181,7 +182,8 @@ def _open(given: Unopened, opening: Opening, clip: Clip | None) -> _Opened:
     names = {"key": listed.key, "name": listed.name}
     try:
         is_finished = entry is not None and saved_prefix(done) == entry["rows"]
-        if entry and is_finished and listed.is_file and _is_unchanged(listed.places[0], entry["stamp"]):
+        is_whole = listed.is_file and not is_tiff_name(listed.places[0])  # a TIFF may stand for a set
+        if entry and is_finished and is_whole and _is_unchanged(listed.places[0], entry["stamp"]):
             return _Opened(entry | names)
         expression = listed.open(opening.options, opening.first_format)
         video, rows = expression.origin.video, _rows(expression, opening, clip)

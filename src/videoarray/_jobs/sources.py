@@ -18,16 +18,19 @@ from videoarray._jobs.formats import DefaultFormat, format_to_match
 from videoarray._model.errors import VideoError
 from videoarray._model.identity import digest_of
 from videoarray._model.options import Options, check_options
-from videoarray._reading.opened_video import Video, name_of
+from videoarray._model.wording import name_of
+from videoarray._reading.opened_video import Video
+from videoarray._reading.segments import find_segments
 from videoarray._runtime.limits import limit
 from videoarray._scanning.images import are_single_images
+from videoarray._tiff import sets
 
 BAD_FILE = (VideoError, ValueError, *PERMANENT)
 BAD_NAME = (errno.ELOOP, errno.ENAMETOOLONG)
 
 
 class Listed(NamedTuple):
-    """One video of a job. Making it reads no file."""
+    """One video of a job. Making it decodes nothing."""
 
     key: str  # what a store knows it by
     name: str
@@ -46,7 +49,7 @@ class Listed(NamedTuple):
         if isinstance(self.opened, Expression):
             return resolved(self.opened)
         options = self.options or options
-        places = self.places if self.is_found else finding.segments_of(self.places)
+        places = self.places if self.is_found else find_segments(self.places)
         expression = (
             Read.of(Video(places, options, in_bulk=True))
             if self.opened is None
@@ -112,6 +115,7 @@ def listed_videos(sources: Any, options: Options, given: Collection[str]) -> lis
                 videos.append(_recording(item, options, given))
             else:
                 videos += _found(item, options, may_be_absent=len(items) > 1)
+        videos = _one_for_each_set(videos, options)
     if not videos:
         raise FileNotFoundError("the list of videos is empty")
     return videos
@@ -128,6 +132,15 @@ def _found(item: Any, options: Options, may_be_absent: bool) -> list[Listed]:
         [given] if len(folders) == 1 else [folder / given.basename.replace("**", "*") for folder in folders]
     )
     return [Listed(_key_of(place), place.name, [place], is_found=False) for place in found]
+
+
+def _one_for_each_set(videos: list[Listed], options: Options) -> list[Listed]:
+    """Without the TIFFs that an earlier one stands for, since each would give the whole recording again."""
+    members = [
+        video.places[0] for video in videos if video.is_file and sets.has_name_of_a_member(video.places[0])
+    ]
+    further = sets.further_members(members, options.plane)
+    return [video for video in videos if not (video.is_file and video.places[0] in further)]
 
 
 def check_names(videos: Iterable[Listed]) -> None:
@@ -173,7 +186,9 @@ def _changes(own: Options, call: Options, given: Collection[str]) -> dict[str, A
     pixels = replace(
         own.pixels, **{name: value for name, value in vars(call.pixels).items() if name in names}
     )
-    new = {name: getattr(call, name) for name in names & {"stream", "errors", "frame_cache", "recover"}}
+    new = {
+        name: getattr(call, name) for name in names & {"stream", "plane", "errors", "frame_cache", "recover"}
+    }
     return {name: value for name, value in (new | {"pixels": pixels}).items() if value != getattr(own, name)}
 
 

@@ -106,8 +106,10 @@ def of_unread_expression(expression: Expression) -> str:
 
 def of_reading(video: Video) -> Node:
     """The terms of `map_frames` that say how its video is read."""
+    header = video.indexes[0].header
+    plane = {"plane": header.plane} if header.plane else {}
     return {
-        "set of options": {**video.options.pixels.terms, "stream": video.indexes[0].header.stream_position},
+        "set of options": {**video.options.pixels.terms, "stream": header.stream_position, **plane},
         "set of timestamps": digest_of(video.times.astype("<f8").tobytes()),
     }
 

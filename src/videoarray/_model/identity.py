@@ -92,7 +92,8 @@ def frames_id(video: str, indexes: Sequence[Index], pixels: Pixels) -> str:
         (index.header.stream_position, len(index), digest_of(index.frame_packets.astype("<i8").tobytes()))
         for index in indexes
     ]
-    return digest_of(video, numbering, tuple(pixels.terms.values()))
+    planes = [sorted(index.header.plane.items()) for index in indexes if index.header.plane]
+    return digest_of(video, numbering, tuple(pixels.terms.values()), *planes)
 
 
 def token_of(*parts: object) -> str:

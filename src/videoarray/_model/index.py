@@ -64,6 +64,8 @@ class Header:
     tags: dict[str, str]
     crop: Sequence[int] = NO_CROP  # what the container says to trim from the top, bottom, left and right
     audio: Sequence[Any] | None = None  # the fields of `Audio`, or none; None in an index of 0.2.0 or earlier
+    stack: dict[str, Any] | None = None  # in the index of all pages of a TIFF, their axes: see `_tiff.stack`
+    plane: dict[str, int] | None = None  # in the index of one plane among several, which one it is
 
     @property
     def is_of_images(self) -> bool:

@@ -3,6 +3,7 @@
 import datetime
 import importlib
 import os
+import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 PathLike = str | os.PathLike[str]
 StoreLike = Union[PathLike, "Store"]
 Fit = Literal["stretch", "crop", "pad"]
+Plane = Mapping[str, int | Literal["time"]]
+AS_TIME = "time"
 FORMATS = (None, "rgb24", "bgr24", "rgba", "rgb48", "gray", "gray16", "luma")
 
 
@@ -55,6 +58,7 @@ class Options:
     storage_options: Mapping[str, Any] = field(repr=False)
     first_date: FirstDate | None = None  # if `timestamps` were dates
     recover: bool = False
+    plane: Plane | None = None
 
 
 def check_options(
@@ -65,6 +69,7 @@ def check_options(
     fit: str,
     rotate: bool,
     stream: int | None,
+    plane: Plane | None,
     errors: str,
     index: StoreLike | bool | None,
     frame_cache: StoreLike | bool | None,
@@ -94,6 +99,7 @@ def check_options(
         first_date=first_date,
         recover=bool(recover),
         storage_options=dict(storage_options or {}),
+        plane=_plane(plane),
     )
 
 
@@ -111,6 +117,21 @@ def whole_number(name: str, value: object, least: int) -> int:
 def check_choice(name: str, value: object, allowed: tuple[object, ...]) -> None:
     if not isinstance(value, str | bool | np.bool_ | None) or value not in allowed:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
+
+
+def _plane(plane: object) -> Plane | None:
+    example = 'such as {"C": 0, "Z": 3}'
+    if not isinstance(plane, Mapping | None):
+        raise TypeError(f"plane must be a dict, {example}, or None, not {type(plane).__name__}")
+    checked: dict[str, Any] = {}
+    for axis, value in (plane or {}).items():
+        if not (isinstance(axis, str) and re.fullmatch("[A-SU-WZ]", axis)):
+            raise ValueError(
+                f"plane must name axes other than T, Y and X by capitals, {example}, not by {axis!r}"
+            )
+        is_time = isinstance(value, str) and value == AS_TIME
+        checked[axis] = value if is_time else whole_number(f"plane[{axis!r}]", value, 0)
+    return dict(sorted(checked.items())) or None
 
 
 def _place(name: str, value: object, flag: bool) -> "str | Store | bool | None":

@@ -1,6 +1,6 @@
 """Wording for messages, reports and reprs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -13,6 +13,16 @@ def printable(text: object) -> str:
 def valid_unicode(text: str) -> str:
     """Spell out the bytes of a file's name that are not UTF-8, which neither Zarr nor Parquet can hold."""
     return text.encode("utf-8", "backslashreplace").decode()
+
+
+def name_of(files: Sequence[object]) -> str:
+    return str(files[0]) + (f" and {len(files) - 1} more" if len(files) > 1 else "")
+
+
+def some_of(names: Sequence[str], most: int = 8) -> str:
+    return printable(
+        ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+    )
 
 
 def frame_ranges(frames: Iterable[int], most: int = 8) -> str:

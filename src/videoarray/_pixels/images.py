@@ -19,15 +19,20 @@ LUMA_WEIGHTS = (0.299, 0.587, 0.114)  # those of BT.601, as in Pillow
 
 
 class Image(NamedTuple):
-    """A picture's values. `read` gives them, if it can in the array that it is passed."""
+    """A picture's values. `read` gives them, if it can in the array that it is passed.
+
+    The `palette` and the `transparent` value say how they are shown, and count only with ``format=``.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     read: Callable[[Array | None], Array]
+    palette: Array | None = None  # for each value, its gray level or its colour in 16 bits
+    transparent: int | tuple[int, ...] | None = None
 
     @classmethod
-    def of(cls, values: Array) -> "Image":
-        return cls(values.shape, values.dtype, lambda _: values)
+    def of(cls, values: Array, palette: Array | None = None) -> "Image":
+        return cls(values.shape, values.dtype, lambda _: values, palette)
 
 
 def pixel_format_of(shape: tuple[int, ...], dtype: np.dtype[Any]) -> str:
@@ -84,7 +89,8 @@ class ImageConverter(Converter):
 
     def __call__(self, picture: Any, out: Array | None = None, threads: int = 1) -> Array:
         if (picture.shape, picture.dtype) == self.stored:
-            if self.stored == (self.shape, self.dtype) and self.target != "bgr24":
+            is_as_stored = self.stored == (self.shape, self.dtype) and self.target != "bgr24"
+            if is_as_stored and not self._uses_palette(picture):
                 values: Array = picture.read(out if out is None or out.flags.c_contiguous else None)
                 return values
             return super().__call__(picture, out, threads)
@@ -96,8 +102,16 @@ class ImageConverter(Converter):
             )
         return own(picture, out, threads)
 
+    def _uses_palette(self, picture: Image) -> bool:
+        return picture.palette is not None and self.pixels.format not in (None, "luma")
+
     def _unturned(self, picture: Any, out: Array | None, threads: int) -> Array:
-        values = _with_depth(picture.read(None), np.dtype(self.dtype))
+        values: Array = picture.read(None)
+        if self._uses_palette(picture):
+            values = _looked_up(values, picture.palette, np.dtype(self.dtype))
+        elif picture.transparent is not None and self.shape[2:] == (4,):
+            values = _with_alpha(values, picture.transparent)
+        values = _with_depth(values, np.dtype(self.dtype))
         channels = self.shape[2] if len(self.shape) == 3 else 1
         if values.ndim == 3:
             values = values[..., :channels] if channels > 1 else _gray(values)
@@ -108,6 +122,18 @@ class ImageConverter(Converter):
         if channels == 4 and values.shape[2] == 3:
             values = np.dstack([values, np.full_like(values[..., 0], np.iinfo(values.dtype).max)])
         return values[..., ::-1] if self.target == "bgr24" else values
+
+
+def _looked_up(values: Array, palette: Array, dtype: np.dtype[Any]) -> Array:
+    if palette.ndim == 2 and dtype == np.uint8:  # programs widen 8 bits by 256 or by 257
+        palette = (palette >> 8).astype(np.uint8)
+    return np.asarray(palette.take(values, axis=0, mode="clip"))
+
+
+def _with_alpha(values: Array, transparent: int | tuple[int, ...]) -> Array:
+    colours = values if values.ndim == 3 else np.stack([values] * 3, axis=-1)
+    is_opaque = (colours != transparent).any(axis=-1)
+    return np.dstack([colours, is_opaque * values.dtype.type(np.iinfo(values.dtype).max)])
 
 
 def _with_depth(values: Array, dtype: np.dtype[Any]) -> Array:

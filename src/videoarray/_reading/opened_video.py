@@ -17,7 +17,6 @@ from videoarray._decoding.demuxer import Demuxer, SourceFile
 from videoarray._decoding.stream import Stream
 from videoarray._io.image_files import ImageFiles
 from videoarray._io.place import Place
-from videoarray._io.source import SAMPLE_BYTES
 from videoarray._model import timeline
 from videoarray._model.errors import VideoError
 from videoarray._model.facts import Audio, Info
@@ -26,20 +25,16 @@ from videoarray._model.index import Header, Ints
 from videoarray._model.lazy import cached_property
 from videoarray._model.options import Options
 from videoarray._model.pieces import HOW_READ
+from videoarray._model.wording import name_of
 from videoarray._pixels.convert import rotation_degrees
 from videoarray._pixels.images import converter_for, layout_of
 from videoarray._planning.chunks import Chunks, chunk_boundaries
 from videoarray._reading import packet_checksums, recovery
 from videoarray._reading.caching import open_cache
 from videoarray._reading.frame_reader import Reader
-from videoarray._runtime.limits import cores, limit
-from videoarray._runtime.look_ahead import map_in_order
-from videoarray._runtime.progress import scan_bar
-from videoarray._scanning import describe, reuse, tiff
-from videoarray._scanning.images import open_series
-
-OPENING_THREADS = 16
-BULK_BYTES = 2**21  # so that a short remote clip takes one request
+from videoarray._reading.segments import open_segments
+from videoarray._runtime.limits import limit
+from videoarray._scanning import describe, reuse
 
 
 class Video:
@@ -48,8 +43,7 @@ class Video:
     def __init__(self, places: Sequence[Place], options: Options, *, in_bulk: bool = False) -> None:
         """With `in_bulk`, it is one of many that share ``index=``, and will be read from its start."""
         self.options, self._given_times, self._are_times_spread = options, options.timestamps, False
-        opened, self.losses = recovery.readable(_open_all(places, options, in_bulk), options.recover)
-        tiff.check_joinable(opened)
+        opened, self.losses = open_segments(places, options, in_bulk)
         self.mendings: list[str] = []  # like `losses`, what ``recover=True`` did, in words
         *self.starts, length = np.cumsum([0, *(len(stream.index) for stream in opened)]).tolist()
         if options.timestamps is not None:
@@ -250,10 +244,6 @@ class Video:
                 )
 
 
-def name_of(files: Sequence[object]) -> str:
-    return str(files[0]) + (f" and {len(files) - 1} more" if len(files) > 1 else "")
-
-
 def _audio_of(stream: Stream) -> Sequence[Any]:
     """An index of an earlier release does not tell, so then the file is asked."""
     if (header := stream.index.header).audio is not None:
@@ -272,24 +262,3 @@ def _levels(header: Header) -> str:
         stored.name.startswith(("yuv", "yuy", "uyv", "nv")) and "yuvj" not in stored.name and not is_full
     )
     return f"{stored.components[0].bits} bits of {'limited' if is_limited else 'full'} range"
-
-
-def _open_all(places: Sequence[Place], options: Options, in_bulk: bool) -> list[Stream | VideoError]:
-    def open_one(place: Place) -> Stream | VideoError:
-        try:
-            return reuse.open_stream(
-                place, options, in_bulk or len(places) > 1, BULK_BYTES if in_bulk else SAMPLE_BYTES
-            )
-        except VideoError as error:
-            return error
-
-    if series := open_series(places, options):
-        return [series]
-    opened = [open_one(places[0])]
-    if len(places) > 1:
-        threads = min(OPENING_THREADS, 2 * cores()) if places[0].local else OPENING_THREADS
-        with scan_bar("Opening", len(places) - 1, "files") as bar:
-            for stream in map_in_order(open_one, places[1:], threads):
-                opened.append(stream)
-                bar.update()
-    return opened

@@ -30,7 +30,7 @@ def checksums_of(reader: Reader, frames: Frames) -> list[Any]:
             packets: list[range] = []
             for start, stop in pairwise(split(own, stream.index.safe_keyframes).tolist()):
                 run = _packets(stream, int(own[start]), int(own[stop - 1]))
-                if packets and run.start <= packets[-1].stop:
+                if packets and run.start <= packets[-1].stop and not stream.is_interleaved:
                     run = range(packets.pop().start, run.stop)
                 packets.append(run)
             spans = [stream.source.span(*_bytes_of(stream, run)) for run in packets]

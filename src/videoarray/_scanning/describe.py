@@ -54,11 +54,17 @@ def header_of(stream: Any, head: Playback) -> "partial[Header]":
     )
 
 
+def audio_streams_of(container: Any) -> list[Any]:
+    """The audio streams that can be decoded, beginning with the one that a player would take."""
+    best = container.streams.best("audio") if container.streams.audio else None
+    streams = sorted(container.streams.audio, key=lambda stream: best is None or stream.index != best.index)
+    contexts = ((stream, stream.codec_context) for stream in streams)
+    return [stream for stream, own in contexts if own and own.sample_rate and own.channels]
+
+
 def audio_stream_of(container: Any) -> Any:
-    """The audio stream that a player would take, or None."""
-    streams = [container.streams.best("audio"), *container.streams.audio] if container.streams.audio else []
-    contexts = ((stream, stream.codec_context) for stream in streams if stream is not None)
-    return next((stream for stream, own in contexts if own and own.sample_rate and own.channels), None)
+    """The main audio stream, or None."""
+    return next(iter(audio_streams_of(container)), None)
 
 
 def audio_of(container: Any) -> list[Any]:

@@ -8,13 +8,14 @@ import numpy as np
 
 from videoarray._decoding import images
 from videoarray._decoding.stream import Stream
-from videoarray._decoding.tiff import TiffReader, Unreadable, is_tiff
+from videoarray._decoding.tiff import TiffReader, is_tiff
+from videoarray._decoding.tiff_pages import Unreadable
 from videoarray._io.finding import is_image, is_tiff_name
 from videoarray._io.image_files import ImageFiles
 from videoarray._io.place import Place
 from videoarray._io.source import Source
 from videoarray._model.errors import VideoError
-from videoarray._model.index import IMAGE_DECODER, Floats, Header, Index, Ints
+from videoarray._model.index import IMAGE_DECODER, Header, Index, Ints
 from videoarray._model.options import Options
 from videoarray._pixels.images import pixel_format_of
 
@@ -23,14 +24,14 @@ FPS = 25  # of images without times; it is what FFmpeg takes for a stream withou
 
 def open_series(places: Sequence[Place], options: Options) -> Stream | None:
     """The files as one stream with a frame each, or None if they are videos, animations or TIFF stacks."""
-    if not all(map(is_image, places)) or (len(places) == 1 and is_tiff_name(places[0])):
+    if not all(map(is_image, places)):
         return None
     source, failures = ImageFiles.listed(places), []
     for number, place in enumerate(places):
         try:
             if is_a_stack(place):
                 return None
-            values, codec = images.decoded(source, number, options.pixels.rotate)
+            first, codec = images.decoded(source, number, options.pixels.rotate)
             break
         except images.SeveralFrames:
             return None
@@ -41,7 +42,8 @@ def open_series(places: Sequence[Place], options: Options) -> Stream | None:
             return None
         raise failures[0]
     # Only a file that is too large for one image is looked into now. Any other stack is an error when read.
-    largest = max(source.stamps[number][0], values.nbytes) + values.nbytes // 2 + 2**8
+    frame_bytes = math.prod(first.shape) * first.dtype.itemsize
+    largest = max(source.stamps[number][0], frame_bytes) + frame_bytes // 2 + 2**8
     if any(
         size > largest and is_a_stack(place) for place, (size, *_) in zip(places, source.stamps, strict=True)
     ):
@@ -49,11 +51,15 @@ def open_series(places: Sequence[Place], options: Options) -> Stream | None:
     check_stream(places[0], options.stream)
     count = len(places)
     index = index_of(
-        values.shape,
-        values.dtype,
+        first.shape,
+        first.dtype,
         packets=np.stack([np.arange(count), np.ones(count, np.int64), *np.zeros((2, count), np.int64)]),
         container="images",
         codec=codec,
+        decoder_settings={
+            "has_palette": first.palette is not None,
+            "has_trns": first.transparent is not None,
+        },
     )
     return Stream(source.known_by(number), index)
 
@@ -68,8 +74,8 @@ def is_a_stack(place: Place) -> bool:
     if not is_tiff_name(place) or not is_tiff(source := Source.open(place)):
         return False
     try:
-        with (tiff := TiffReader(source, place, pages_only=True)).guarded():
-            return images.is_stack(tiff)
+        with (tiff := TiffReader(source, place)).guarded():
+            return tiff.is_stack
     except Unreadable:
         return False
 
@@ -79,23 +85,15 @@ def check_stream(place: Place, stream: int | None) -> None:
         raise VideoError(f"{place}: stream={stream}, but images have only the video stream 0.")
 
 
-def index_of(
-    shape: tuple[int, ...],
-    dtype: np.dtype[Any],
-    packets: Ints,
-    times: Floats | None = None,
-    step: float = math.nan,
-    **facts: Any,
-) -> Index:
+def index_of(shape: tuple[int, ...], dtype: np.dtype[Any], packets: Ints, **facts: Any) -> Index:
     """`packets` has four rows: positions, sizes, flags and the offsets of TIFF pages that need decoding.
 
-    Without `times`, frames are `step` seconds apart. Without either, a rate is made up.
+    Its rate is made up.
     """
     positions, sizes, flags, offsets = packets
-    frames = np.arange(count := len(positions))
-    step = step if 0 < step < math.inf else 1 / FPS
-    step = step if times is None or count == 1 else float(np.median(np.diff(times)))
-    times = frames * step if times is None else times
+    frames = np.arange(len(positions))
+    step = 1 / FPS
+    times = frames * step
     known: dict[str, Any] = {
         **dict.fromkeys(("stream_id", "stream_position", "frames_from_header"), 0),
         **dict.fromkeys(("by_position", "keys_inspected", "may_skip"), True),
@@ -110,8 +108,8 @@ def index_of(
         "height": shape[0],
         "width": shape[1],
         "sample_aspect_ratio": [1, 1],
-        "start_seconds": float(times[0]),
-        "duration_seconds": float(times[-1] - times[0] + step),
+        "start_seconds": 0.0,
+        "duration_seconds": float(times[-1] + step),
         "times_repaired": True,
         "cut_short": False,
         "tags": {},
@@ -124,7 +122,7 @@ def index_of(
         packet_checksums=frames[:0],
         packet_ticks=offsets,
         frame_packets=frames,
-        times=times - times[0],
+        times=times,
         keyframes=frames,
         key_packets=frames,
         key_safe=np.ones_like(frames),

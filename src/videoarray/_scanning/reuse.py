@@ -57,6 +57,8 @@ class _Search:
         for place, saved in self._found(given):
             if saved.index.header.codec == "tiff" and is_tiff(source):  # 0.2.0 left TIFF to FFmpeg
                 continue
+            if saved.index.header.is_of_images and not saved.index.header.stack:  # it is not of all pages
+                continue
             index: Index | None = saved.index
             is_current = saved.scanner_version == saved_index.SCANNER_VERSION
             if not (index := index if is_current else upgraded(source, saved.index, saved.scanner_version)):
@@ -175,7 +177,7 @@ def member_of(folder: Place, source: Source, stream: int | None) -> Place:
 
 
 def nodes_of(place: Place, stream: Stream, number: int | None) -> tuple[Node, Node]:
-    index = stream.index
+    index = stream.file_index
     boundaries = chunk_boundaries(
         index.keyframes, len(index), 3 * index.header.height * index.header.width, "auto"
     )
@@ -183,4 +185,4 @@ def nodes_of(place: Place, stream: Stream, number: int | None) -> tuple[Node, No
 
 
 def save(place: Place, stream: Stream, number: int | None) -> None:
-    saved_index.save(place, stream.index, *nodes_of(place, stream, number))
+    saved_index.save(place, stream.file_index, *nodes_of(place, stream, number))

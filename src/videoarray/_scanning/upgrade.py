@@ -22,6 +22,8 @@ _WHOLE_FIELDS = ("h264", "vp8", "vp9", "av1", "theora", "mpeg1video")
 
 def upgraded(source: Source, index: Index, scanner_version: int) -> Index | None:
     """An earlier version's index as a scan would make it now, or None if it takes that scan to know."""
+    if scanner_version >= 4:  # version 5 differs only for TIFFs, whose earlier indexes are never used
+        return index
     known = index if scanner_version >= 3 else _as_of_version_3(source, index, scanner_version)
     # Up to version 3, the last frame always got the usual step.
     return (
@@ -60,6 +62,13 @@ def was_misread(index: Index, pixels: Pixels) -> bool:
     if unproven and 1 < len(index.keyframes) == len(index):
         return True
     return (unproven or header.codec in IS_INTRA) and not index.key_safe.all()
+
+
+def was_shown_wrongly(header: Header, pixels: Pixels) -> bool:
+    """True for images whose palette, white-is-zero or transparent colour 0.3.0 ignored with these options."""
+    settings = header.decoder_settings
+    uses_palette = settings.get("has_palette") and pixels.format not in (None, "luma")
+    return bool(uses_palette or (settings.get("has_trns") and pixels.format == "rgba"))
 
 
 def was_converted_wrongly(header: Header, pixels: Pixels) -> bool:

@@ -75,6 +75,12 @@ class FrameCache:
             separator = zarr_files.separator_of(root["consolidated_metadata"]["metadata"]["frames"])
         return replace(self, separator=separator), version
 
+    def stored_shape(self) -> tuple[int, ...]:
+        """That of the frames which the store holds now, whosever they are. It is empty if there are none."""
+        with contextlib.suppress(KeyError, TypeError, zarr_files.GarbledError):
+            return tuple((zarr_files.read_node(self.place / "frames") or {})["shape"])
+        return ()
+
     def create(self, times: Floats, listed: Callable[[], Node], former_ids: Callable[[], set[str]]) -> bool:
         """Claim the store and complete its metadata; False, after a warning, if it cannot be written.
 

@@ -21,7 +21,7 @@ from videoarray._stores import user_cache, zarr_files
 from videoarray._stores.zarr_files import Node
 
 FORMAT_VERSION = 2
-SCANNER_VERSION = 4  # raise it when a fix changes the index of any file, and see `_scanning/upgrade.py`
+SCANNER_VERSION = 5  # raise it when a fix changes the index of any file, and see `_scanning/upgrade.py`
 SAME_FRAMES_SINCE = 3  # later scanners find the same frames, and differ only in durations
 SUFFIX = ".index.zarr"
 TABLES = "tables"

@@ -1,6 +1,5 @@
 """A video as an xarray object."""
 
-import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -32,10 +31,8 @@ def label_sound(sound: Sound, start: int, stop: int) -> "xarray.DataArray":
     import pandas
     import xarray
 
-    copies = 1 + math.ceil(2 / sound.channels)  # a sample's time takes as much room as two channels
-    check_fits(
-        (stop - start, sound.channels), np.float32, copies, "Take a shorter stretch, or a lower rate=."
-    )
+    columns = sound.channels + 2  # a sample's time takes as much room as two channels
+    check_fits((stop - start, columns), np.float32, remedy="Take a shorter stretch, or a lower rate=.")
     samples = sound.read(start, stop).T
     times = np.arange(start, stop, dtype=np.float64)
     times /= sound.rate

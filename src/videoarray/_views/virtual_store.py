@@ -62,7 +62,7 @@ def write(video: Video, store: StoreLike) -> None:
     configuration = {
         "format_version": FORMAT_VERSION,
         "sources": [[file.name, _relative(file, folder_of(place))] for file in video.places],
-        "id": digest_of(*(stream.source.content.origin for stream in streams)),
+        "id": digest_of(*((stream.source.content.origin, stream.index.digest) for stream in streams)),
         "options": [video.options.stream, list(astuple(video.options.pixels)), video.options.errors],
     }
     frames = zarr_files.array_node(
@@ -105,9 +105,10 @@ def _check(video: Video, place: Place) -> None:
 
 def _fully_checksummed(stream: Stream) -> Stream:
     """Every frame is promised, so every byte must be known."""
-    if (source := stream.source).checksums.is_whole:
-        return stream
-    return Stream(replace(source, checksums=WholeFile(source.read, source.size).finish()), stream.index)
+    source = stream.source
+    if not source.checksums.is_whole:
+        source = replace(source, checksums=WholeFile(source.read, source.size).finish())
+    return Stream(source, stream.index)  # of a TIFF, the store keeps the index of just its plane
 
 
 def _chunk_length(video: Video) -> int:

@@ -12,6 +12,7 @@ from videoarray._pixels import ycbcr
 from videoarray._pixels.ycbcr import BT709, UNSPECIFIED
 from videoarray._runtime.forking import leak_in_children
 from videoarray._runtime.log import warn_at_caller
+from videoarray._writing.frames import checked_frame
 from videoarray._writing.settings import Settings
 
 LIMITED, FULL = 1, 2  # FFmpeg's numbers for the ranges
@@ -68,13 +69,8 @@ class Encoder:
         yield from self._context.encode(None)
 
     def _checked(self, frame: Any) -> NDArray[Any]:
-        pixels = np.asarray(np.ma.filled(frame, 0) if np.ma.isMaskedArray(frame) else frame)
         settings = self._settings
-        if (pixels.shape, pixels.dtype.name) != (settings.shape, settings.dtype):
-            raise ValueError(
-                f"frame {self.count} has the shape {pixels.shape} and dtype {pixels.dtype}, but the first "
-                f"has {settings.shape} and {settings.dtype}. All must be alike."
-            )
+        pixels = checked_frame(frame, self.count, settings.shape, settings.dtype)
         pixels = pixels * np.uint8(255) if pixels.dtype == bool else pixels.astype(settings.dtype, copy=False)
         pixels = pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
         if settings.appearance.is_bgr and settings.given_format != "ycbcr":

@@ -1,20 +1,18 @@
 """`imwrite`: check the arguments, choose the settings, and encode here or on the cluster."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from fractions import Fraction
 from functools import cache, partial
-from itertools import chain
 from typing import Any
 
-import numpy as np
 from dask.base import is_dask_collection
 from numpy.typing import ArrayLike
 
 from videoarray._array import VideoArray
-from videoarray._expressions.nodes import Array, Expression, Read, is_lazy, walk, windows_in
-from videoarray._expressions.stream import each_frame
+from videoarray._audio.sound import Sound
+from videoarray._expressions.nodes import Read, walk
 from videoarray._frame_source import FrameSource, check_not_one_frame, frame_source
 from videoarray._io.files import check_spared
 from videoarray._io.place import Place
@@ -27,17 +25,17 @@ from videoarray._runtime.cluster import scheduler
 from videoarray._runtime.limits import cores, current_worker, limit
 from videoarray._runtime.log import warn_at_caller
 from videoarray._runtime.progress import progress_bar
-from videoarray._runtime.threads import share
 from videoarray._writing import audio as sounds
 from videoarray._writing import target as targets
+from videoarray._writing import tiff
 from videoarray._writing.appearance import appearance_of, in_ycbcr
 from videoarray._writing.encoder import Encoder, encode_chunk, warn_of_lost_alpha
+from videoarray._writing.frames import described, in_turn, is_dask_array, length_of
 from videoarray._writing.muxer import Muxer, Soundtrack, muxing
-from videoarray._writing.settings import Request, Settings, candidates, checked_request
+from videoarray._writing.settings import TIFF, Request, Settings, candidates, checked_request
 from videoarray._writing.timestamps import Timestamps, own_times
 from videoarray._writing.trial import those_that_hold
 
-LARGE_FRAME_BYTES = 2**22
 MOST_THREADS = 16
 
 
@@ -56,7 +54,7 @@ def imwrite(
     progress: bool = True,
     storage_options: Mapping[str, Any] | None = None,
 ) -> None:
-    """Write frames as a video, with the same frames and times. The file appears whole or not at all.
+    """Write frames as a video or a TIFF stack, with their times. The file appears whole or not at all.
 
     With an active dask `Client`, workers encode the chunks of a lazy array, and only packets travel.
 
@@ -64,11 +62,12 @@ def imwrite(
     ----------
     target : str or Path
         A path or an fsspec URL. Its extension picks the container:
-        .mp4, .m4v, .mov, .mkv, .webm, .avi or .gif.
+        .mp4, .m4v, .mov, .mkv, .webm, .avi, .gif or .tif.
     frames : source, VideoArray, array or iterable of frames
-        Gray, RGB or RGBA, as uint8 or bool, or with `lossless` uint16. A video, and a lazy array made from
-        one, keep its order of channels and its shape of pixels, and a selection its colours and HDR. For
-        lossy video, an odd height or width gains a copy of its last row or column.
+        Gray, RGB or RGBA, as uint8 or bool, or with `lossless` uint16. A TIFF takes numbers of any dtype. A
+        video, and a lazy array made from one, keep its order of channels and its shape of pixels, and a
+        selection its colours and HDR. For lossy video, an odd height or width gains a copy of its last row
+        or column.
     fps : float, optional
         An even rate, in place of the video's own times.
     times : array-like, optional
@@ -84,7 +83,8 @@ def imwrite(
     audio : bool
         Carry over the sound. The frames must be an unbroken stretch of a video at its own times, processed or
         not. It is off by default, since a blurred face should not keep its voice. Of several
-        tracks, the main one is taken. Ultrasound and unusual numbers of channels are written without loss.
+        tracks, the main one is taken. Ultrasound, and many channels that are no surround sound, are written
+        without loss.
     overwrite : bool
         Replace a file that is there, unless it is an input.
     progress : bool
@@ -101,6 +101,9 @@ def imwrite(
 
     **Lossless** video keeps the frames as they were read, so open deep colour with ``format="rgb48"``. Lossy
     video drops alpha, with a warning. Masked values are written as 0.
+
+    **A TIFF** is not compressed, and needs no times. It has no sound, and its pixels are square. It is a
+    BigTIFF if it takes over 4 GB, or if the frames have no length.
 
     **Times.** The file starts at the first frame's time, and the last frame lasts as long as it did in its
     video. An MP4 whose last frames are uneven gets no B-frames, since it would then list a wrong duration.
@@ -132,31 +135,47 @@ def write(
 ) -> None:
     """`audio` is whether to take the frames' own sound, or else the sound to take."""
     check_not_one_frame(given)
-    length, video = _length_of(given.frames), given.video
+    length, video = length_of(given.frames), given.video
     _spare_inputs(given, place)
     own = (
         None if given.times is None else own_times(given.times, given.numbers, video.clock if video else None)
     )
     if audio is True:
         sounds.check_frames(given, request.container)
+    if request.container == TIFF:
+        timing = tiff.timing_of(given, fps, times, own)
+        _check_count(length, timing.count)
+        with _staged(place, overwrite) as path, _bar(place, length, progress) as bar:
+            frames = _counted(in_turn(given), timing.count, bar)
+            is_bgr = appearance_of(given.expression).is_bgr
+            _check_count(tiff.write_pages(path, frames, length, timing, is_bgr=is_bgr), timing.count)
+        return
     timestamps = Timestamps(request.container, fps, times, own)
-    _check_count(length, timestamps)
+    _check_count(length, timestamps.count)
     stretch = sounds.stretch_for(given, timestamps) if audio is True else audio
     if stretch:  # so that a refusal comes before any work
-        sounds.encoding_for(stretch.video, request.container, request.lossless)
+        sounds.encoding_for(Sound(stretch.video), request.container, request.lossless)
     sound = partial(sounds.encoded, stretch=stretch, lossless=request.lossless) if stretch else None
+    with _staged(place, overwrite) as path:
+        source, shape, dtype = described(given.frames)
+        looks = appearance_of(given.expression)
+        for settings in those_that_hold(candidates(request, shape, dtype, timestamps, looks), request, path):
+            # An exact copy of the planes is given up for RGB if the pictures change part-way.
+            with contextlib.suppress(PictureChanged), _bar(place, length, progress) as bar:
+                return _write(path, given._replace(frames=source), settings, timestamps, sound, bar)
+
+
+@contextlib.contextmanager
+def _staged(place: Place, overwrite: bool) -> Iterator[str]:
+    """A path to write to. The target may be none of the videos that are read meanwhile."""
     targets.check_free(place, overwrite)
     spare = cache(lambda reader: check_spared(reader.places, place))
     with targets.staged(place, overwrite) as path, inputs.watched(spare):
-        source, shape, dtype = _described(given.frames)
-        looks, label = appearance_of(given.expression), f"Writing {printable(place.basename)}"
-        for settings in those_that_hold(candidates(request, shape, dtype, timestamps, looks), request, path):
-            # An exact copy of the planes is given up for RGB if the pictures change part-way.
-            with (
-                contextlib.suppress(PictureChanged),
-                progress_bar(label, length, disable=not progress) as bar,
-            ):
-                return _write(path, given._replace(frames=source), settings, timestamps, sound, bar)
+        yield path
+
+
+def _bar(place: Place, length: int | None, progress: bool) -> Any:
+    return progress_bar(f"Writing {printable(place.basename)}", length, disable=not progress)
 
 
 def _write(
@@ -176,32 +195,17 @@ def _write(
         )
     if given.expression and settings.coding and settings.given_format == "ycbcr":
         given = given._replace(expression=in_ycbcr(given.expression, settings.coding))
-    frames, client = _for_the_cluster(given, settings) or (_in_turn(given), None)
+    frames, client = _for_the_cluster(given, settings) or (in_turn(given), None)
     settings = replace(settings, threads=_threads(alone=not (client or current_worker())))
     with muxing(path, settings, timestamps, sound) as muxer:
-        _check_count(_encode(frames, client, muxer, settings, timestamps, bar), timestamps)
+        _check_count(_encode(frames, client, muxer, settings, timestamps, bar), timestamps.count)
 
 
-def _length_of(frames: Any) -> int | None:
-    if hasattr(frames, "shape"):
-        if len(frames.shape) not in (3, 4) or np.isnan(frames.shape).any():
-            raise ValueError(
-                f"frames must have a known shape (frames, height, width[, channels]), not "
-                f"{tuple(frames.shape)}"
-            )
-        return int(frames.shape[0])
-    if not isinstance(frames, Iterable):
-        raise TypeError(
-            f"frames must be a video, an array or an iterable of frames, not {type(frames).__name__}"
-        )
-    return len(frames) if isinstance(frames, Sized) else None
-
-
-def _check_count(count: int | None, timestamps: Timestamps) -> None:
+def _check_count(count: int | None, time_count: int | None) -> None:
     if count == 0:
         raise ValueError("there are no frames to write")
-    if count is not None and timestamps.count not in (None, count):
-        raise ValueError(f"there are {timestamps.count} times for {count} frames")
+    if count is not None and time_count not in (None, count):
+        raise ValueError(f"there are {time_count} times for {count} frames")
 
 
 def _spare_inputs(given: FrameSource, place: Place) -> None:
@@ -213,20 +217,6 @@ def _spare_inputs(given: FrameSource, place: Place) -> None:
         check_spared(in_order.places_of(given.frames), place)
 
 
-def _described(frames: Any) -> tuple[Any, tuple[int, ...], np.dtype[Any]]:
-    """The frames, and the shape and dtype of one. An iterable must give its first for that."""
-    if isinstance(getattr(frames, "dtype", None), np.dtype):
-        return frames, tuple(frames.shape[1:]), frames.dtype
-    if (first := next(rest := iter(frames), None)) is None:
-        raise ValueError("there are no frames to write")
-    first = np.asanyarray(first)
-    return chain([first], rest), first.shape, first.dtype
-
-
-def _is_lazy(frames: Any) -> bool:
-    return hasattr(frames, "chunksize") and is_dask_collection(frames)
-
-
 def _for_the_cluster(given: FrameSource, settings: Settings) -> tuple[Any, Any] | None:
     """A dask array and the active client, if its workers can encode. A GIF's packets cannot be joined."""
     if settings.codec == "gif" or not (client := scheduler()[0]):
@@ -235,32 +225,7 @@ def _for_the_cluster(given: FrameSource, settings: Settings) -> tuple[Any, Any] 
         from videoarray._views.frame_array import array_of  # dask.array takes long to import
 
         return array_of(given.expression), client
-    return (given.frames, client) if _is_lazy(given.frames) else None
-
-
-def _in_turn(given: FrameSource) -> Any:
-    """The frames as an iterable. Lazy operands with a row a frame may share work, which only dask can see."""
-    frames, expression = given.frames, given.expression
-    if _is_lazy(frames) and scheduler()[0]:  # the workers compute, and the client encodes
-        expression = None
-    if expression and not any(isinstance(node, Array) and is_lazy(node) for node in walk(expression)):
-        # The encoder fills the cores, so more threads would only make a decoder hold more pictures.
-        return each_frame(
-            expression, range(len(expression)), share(1)[1], cut=_may_decode_side_by_side(expression)
-        )
-    if not _is_lazy(frames):
-        return frames
-    from videoarray._views import in_order  # dask.array takes long to import
-
-    return in_order.frames_of(frames)
-
-
-def _may_decode_side_by_side(expression: Expression) -> bool:
-    """False for large frames from a user's function, whose batches take much memory already.
-
-    The encoder is then the slower side, so later GOPs would only fill ``look-ahead`` and wait.
-    """
-    return expression.row_bytes < LARGE_FRAME_BYTES or not windows_in(expression)
+    return (given.frames, client) if is_dask_array(given.frames) else None
 
 
 def _threads(alone: bool) -> int:
@@ -283,7 +248,7 @@ def _encode(
         count = len(frames)
     else:
         encoder = Encoder(muxer.context, settings)
-        for packet in encoder.encode(_counted(frames, timestamps, bar)):
+        for packet in encoder.encode(_counted(frames, timestamps.count, bar)):
             muxer.write(packet)
         count, lost_alpha = encoder.count, encoder.lost_alpha
     if muxer.count != count:
@@ -295,9 +260,9 @@ def _encode(
     return count
 
 
-def _counted(frames: Iterable[Any], timestamps: Timestamps, bar: Any) -> Iterator[Any]:
+def _counted(frames: Iterable[Any], time_count: int | None, bar: Any) -> Iterator[Any]:
     for count, frame in enumerate(frames):
-        if count == timestamps.count:
-            raise ValueError(f"there are {timestamps.count} times, but more frames")
+        if count == time_count:
+            raise ValueError(f"there are {time_count} times, but more frames")
         yield frame
         bar.update()

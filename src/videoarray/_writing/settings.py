@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import av
 import numpy as np
 
+from videoarray._io.finding import TIFF_EXTENSIONS
 from videoarray._model.options import whole_number
 from videoarray._pixels import ycbcr
 from videoarray._pixels.ycbcr import BT601, BT709, UNSPECIFIED, Coding
 from videoarray._writing.appearance import Appearance
+from videoarray._writing.frames import channels_of
 from videoarray._writing.timestamps import Timestamps
 
 # By extension: FFmpeg's name for the container, its usual codec, and its lossless one.
@@ -66,6 +68,7 @@ LOSSLESS_OPTIONS = {
     "png": {"compression_level": "3"},
 }
 MOST_GOP = 250
+TIFF = "tiff"  # the one container that is not FFmpeg's
 
 
 class Request(NamedTuple):
@@ -107,9 +110,15 @@ def codecs_of(container: str) -> frozenset[str]:
 
 def checked_request(name: str, codec: object, crf: Any, lossless: object, gop: object) -> Request:
     extension = "." + name.lower().rpartition(".")[2]
+    if extension in TIFF_EXTENSIONS:
+        if given := [
+            key for key, value in (("codec", codec), ("crf", crf), ("gop", gop)) if value is not None
+        ]:
+            raise ValueError(f"a TIFF keeps its frames as they are, so it takes no {given[0]}")
+        return Request(TIFF, "", None, True, None, True)
     if extension not in CONTAINERS:
         raise ValueError(
-            f"{name}: the extension picks the container, and must be one of {', '.join(CONTAINERS)}"
+            f"{name}: the extension picks the container, and must be one of {', '.join(CONTAINERS)}, .tif"
         )
     container, *usual = CONTAINERS[extension]
     if not isinstance(codec, str | None):
@@ -259,11 +268,7 @@ def _hdr_params(codec: str, looks: Appearance) -> list[str]:
 def _layout(
     shape: tuple[int, ...], dtype: np.dtype[Any], lossless: bool, looks: Appearance
 ) -> tuple[str, list[str]]:
-    channels = shape[2] if len(shape) == 3 else 1
-    if len(shape) not in (2, 3) or channels not in (1, 3, 4) or 0 in shape:
-        raise ValueError(
-            f"a frame must have the shape (height, width) or (height, width, 3 or 4), not {shape}"
-        )
+    channels = channels_of(shape)
     if dtype.name == "uint16" and not (lossless or looks.planes):
         raise TypeError(
             "these uint16 frames would lose their range: pass lossless=True, or scale them by their "
@@ -272,6 +277,6 @@ def _layout(
     if dtype.name not in ("bool", "uint8", "uint16"):
         raise TypeError(
             f"frames must be uint8, uint16 or bool, not {dtype}. Convert them, as with frames.clip(0, "
-            "255).astype('uint8'), after multiplying by 255 if they run from 0 to 1."
+            "255).astype('uint8'), after multiplying by 255 if they run from 0 to 1. Or write .tif."
         )
     return LAYOUTS["uint8" if dtype.name == "bool" else dtype.name, channels]

@@ -28,7 +28,9 @@ from videoarray._model.index import EDITED_OUT, UNDECODABLE, Floats, Ints
 from videoarray._model.options import Pixels
 from videoarray._reading.batches import RunReader
 from videoarray._reading.opened_video import Video
+from videoarray._runtime.log import warn_at_caller
 from videoarray._runtime.look_ahead import map_in_order
+from videoarray._scanning.describe import audio_streams_of
 from videoarray._writing import audio as sounds
 from videoarray._writing import target as targets
 from videoarray._writing.settings import CONTAINERS
@@ -72,14 +74,15 @@ def _write(
     path: str, format: str, stream: Stream, frames: range, stretch: sounds.Stretch, audio: bool
 ) -> None:
     header = stream.index.header
-    parts = [part for part in Sound(stretch.video).parts if part.stream is stream] if audio else []
+    own_parts = [part for part in Sound(stretch.video).parts if part.stream is stream] if audio else []
     file = SourceFile(stream.source, header.patches)
     with contextlib.closing(Demuxer(file, header.container.split(",")[0], skip_loop_filter="all")) as source:
         template: Any = source.container.streams[header.stream_position]
         own = template.time_base.denominator
         scale = own * math.ceil(LEAST_TIMESCALE / own) if own <= MOST_TIMESCALE // 10 else USUAL_TIMESCALE
         # On a clock that has both frames and samples, the edit lists can begin and end exactly.
-        both = math.lcm(scale, stretch.video.audio.rate if parts and stretch.video.audio else 1)
+        tracks = _tracks_of(source.container, stream) if own_parts else []
+        both = math.lcm(scale, *(track.codec_context.sample_rate for track in tracks))
         movie_scale = both if both <= MOST_TIMESCALE else scale
         options = {"video_track_timescale": str(scale), "movie_timescale": str(movie_scale)}
         options |= {"movflags": "+faststart", "use_editlist": "1", "strict": "unofficial"}
@@ -89,16 +92,32 @@ def _write(
             copy.codec_context.sample_aspect_ratio = Fraction(*header.sample_aspect_ratio)
             if header.codec == "hevc" and template.codec_context.codec_tag == "hvc1":
                 copy.codec_context.codec_tag = "hvc1"
-            sound = sounds.copied(out, stretch, parts[0]) if parts else None
+            copies = [
+                sounds.copied(out, stretch, own_parts[0]._replace(track=track.index)) for track in tracks
+            ]
+            for sound, track in zip(copies, tracks, strict=True):
+                named = {key: track.metadata[key] for key in ("language", "title") if key in track.metadata}
+                sound.stream.metadata.update(named)
             for packet in _packets(stream, frames, scale, stretch.seconds):
                 packet.stream, packet.time_base = copy, Fraction(1, scale)
-                if sound:
+                for sound in copies:
                     sound.write_until(packet.dts / scale)
                 out.mux_one(packet)
-            if sound:
+            for sound in copies:
                 sound.write_until(math.inf)
     with open(path, "rb+") as written:
         mp4.shorten(written, round(stretch.seconds * scale) * movie_scale // scale)
+
+
+def _tracks_of(container: Any, stream: Stream) -> list[Any]:
+    """The file's audio streams. The main one comes first, so that it stays the main one."""
+    tracks = audio_streams_of(container)
+    if left_out := len(container.streams.audio) - len(tracks):
+        message = (
+            f"{stream.source.place}: left out {left_out} of its tracks of sound, which FFmpeg cannot read."
+        )
+        warn_at_caller(message, UserWarning)
+    return tracks
 
 
 def _packets(stream: Stream, frames: range, scale: int, seconds: float) -> Iterator[Any]:

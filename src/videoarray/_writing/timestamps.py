@@ -58,17 +58,25 @@ def own_times(times: Floats, numbers: Ints | None, timeline: Timeline | None) ->
     return OwnTimes(times, rate, max(last, float(np.median(steps))) if skips else last)
 
 
+def check_timing(fps: Any, times: Any, own: OwnTimes | None) -> None:
+    """Raise for a bad `fps`, or if the frames' `own` times are to be used and do not rise."""
+    if fps is not None and times is not None:
+        raise ValueError("fps and times exclude each other")
+    if fps is not None:
+        if isinstance(fps, bool) or not isinstance(fps, Real) or not 1e-4 < float(fps) < math.inf:
+            raise ValueError(f"fps must be a number above 0.0001, not {fps!r}")
+    elif times is None and own and not (np.diff(own.times) > 0).all():
+        raise ValueError("this selection repeats frames or goes back in time: pass fps= or times=")
+
+
 class Timestamps:
     """When each frame is shown, in ticks: at an even `rate`, at `times`, or at the frames' `own`."""
 
     def __init__(self, container: str, fps: Any, times: Any, own: OwnTimes | None = None) -> None:
         self._container = container
         self._ticks: Ints | None = None  # of each frame, and of the end
-        if fps is not None and times is not None:
-            raise ValueError("fps and times exclude each other")
+        check_timing(fps, times, own)
         if fps is not None:
-            if isinstance(fps, bool) or not isinstance(fps, Real) or not 1e-4 < float(fps) < math.inf:
-                raise ValueError(f"fps must be a number above 0.0001, not {fps!r}")
             self.rate = _as_rate(float(fps))
             self.tick = CLOCKS.get(container, 1 / self.rate)
             self._check(np.array([0, math.floor(1 / (self.rate * self.tick))]))
@@ -80,8 +88,6 @@ class Timestamps:
             raise ValueError(
                 "these frames have no times of their own: pass fps=, or times= with seconds for each"
             )
-        elif not (np.diff(own.times) > 0).all():
-            raise ValueError("this selection repeats frames or goes back in time: pass fps= or times=")
         else:
             self._follow(own)
 
