@@ -69,6 +69,7 @@ def test_the_engine_takes_every_option(clip, tmp_path):
         "timestamps": 100 + np.arange(120.0),
         "fit": "stretch",
         "recover": False,
+        "plane": None,
         "storage_options": {},
     }
     assert {"source", *options} == set(inspect.signature(va.VideoArray).parameters)
