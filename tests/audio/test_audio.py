@@ -183,7 +183,14 @@ def test_bad_calls(pcm, clip):
     with pytest.raises(ValueError, match="has no sound"):
         va.VideoArray(clip).audio()
     video = va.VideoArray(pcm[0])
-    for bad in ({"start": 3, "stop": 2}, {"start": np.nan}, {"stop": np.inf}, {"rate": 0}, {"rate": 1.5}):
+    for bad in (
+        {"start": 3, "stop": 2},
+        {"start": np.nan},
+        {"stop": np.inf},
+        {"stop": 1e308},
+        {"rate": 0},
+        {"rate": 1.5},
+    ):
         with pytest.raises(ValueError, match="must be"):
             video.audio(**bad)
     with pytest.raises(MemoryError, match="shorter stretch"):

@@ -273,8 +273,11 @@ def test_a_copy_keeps_every_track(talk, tmp_path, clip_command):
         assert frames[0].time + samples.argmax() / rate == pytest.approx(click - 2, abs=1e-4)
 
 
-def test_a_copy_of_sound_that_changes_its_rate(tmp_path, clip_command):
-    source = sounds.changing(tmp_path, "aac", [(48_000, 2), (44_100, 1)])
+@pytest.mark.parametrize("codec", ["aac", "ac3"])
+def test_a_copy_of_sound_that_changes_its_rate(tmp_path, clip_command, codec):
+    source = sounds.changing(tmp_path, codec, [(48_000, 2), (44_100, 1)])
+    if codec == "ac3":  # each packet states its rate, so an MP4 can hide a change too
+        source = remuxed(tmp_path / "broadcast.mp4", [(source, "video"), (source, "audio")])
     assert clip_command(source, tmp_path / "a.mov", "--frames", "100:200", "--copy")[0] == 0
     assert_allclose(va.VideoArray(tmp_path / "a.mov").audio(), va.VideoArray(source).audio(4, 8), atol=1e-6)
 

@@ -290,7 +290,7 @@ def test_errstate_reaches_the_threads_of_tiles(videos, tile_of, monkeypatch):
 )
 def test_an_int_beside_a_list_gives_numpys_order_of_axes(videos, key):
     x, expected = videos[0][0].to_dask(5), videos[1][0][key]
-    for array in (videos[0][0], x, x.cumsum(0)[:1].repeat(FRAMES, 0) * 0 + x):  # the last is dask's work
+    for array in (videos[0][0], x, x.rechunk(7), x.persist(), x.map_blocks(abs)):
         np.testing.assert_array_equal(array[key], expected)
 
 
@@ -368,3 +368,27 @@ def test_a_ufunc_computes_in_its_dtype_also_where_dask_does_the_work(videos):
             np.multiply(part(x), 100, dtype="f4") for x in (videos[0][0].to_dask(), videos[1][0])
         )
         np.testing.assert_array_equal(found.compute(), expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: np.linalg.norm(x[3, :, :, 0]),
+        lambda x: np.linalg.norm(x, 1, axis=0),
+        lambda x: np.percentile(x[:, 5, 5, 0], 50),
+        lambda x: np.percentile(x.mean(axis=(1, 2, 3)), [10, 99]),
+        lambda x: np.vecdot(x, x, dtype="i8"),
+    ],
+)
+def test_where_dask_alone_would_wrap_or_estimate(videos, function):
+    np.testing.assert_allclose(
+        function(videos[0][0].to_dask(5)).compute(), function(videos[1][0]), strict=True
+    )
+
+
+def test_map_overlap_with_a_negative_axis_or_a_boundary_out_of_range(videos):
+    x, values = videos[0][0].to_dask(5), videos[1][0]
+    found = x.map_overlap(lambda b: np.roll(b, 1, 0), {-4: 1}, {-4: 7}, dtype="u1").compute()
+    np.testing.assert_array_equal(found, np.concatenate([np.full_like(values[:1], 7), values[:-1]]))
+    with pytest.raises((ValueError, OverflowError), match="300"):
+        x.map_overlap(abs, {0: 1}, 300, dtype="u1").compute()

@@ -59,6 +59,8 @@ class Sound:
 
     def sample_at(self, seconds: float) -> int:
         """The first sample at or after a time."""
+        if abs(seconds) * self.rate >= 2**62:
+            raise ValueError(f"start and stop must be times that a sample can have, not {seconds:g} s")
         return first_sample(seconds, self.rate)
 
     def read(self, start: int, stop: int) -> Samples:

@@ -30,6 +30,10 @@ def overlapped(
         return None
     if expression.masked or (boundaries[axis] == "periodic" and any(depths[axis])):
         return None
+    for boundary in boundaries:
+        is_number = not isinstance(boundary, str) and expression.dtype.kind in "biu"
+        if is_number and np.asarray(boundary).astype(expression.dtype) != boundary:
+            raise ValueError(f"{expression.dtype} cannot hold the boundary {boundary}. Use astype first.")
     operand, options = moved(expression, 0), (axis, depths, boundaries, dict(keywords))
     least = max(1, BATCH_BYTES // operand.row_bytes, sum(depths[axis]))
     batching = Batching(0, depths[axis], 0).fitted(len(operand), operand.row_bytes, least)

@@ -8,7 +8,24 @@ import dask.array as da
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from videoarray._expressions.rules import by_name
+
 PRODUCTS = (np.einsum, np.tensordot, np.dot, np.vdot, np.matmul)
+
+
+def in_its_place(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The result by another way, or None if dask's own is right."""
+    array = args[0] if args and isinstance(args[0], da.Array) else None
+    if array is None:
+        return None
+    if function is np.linalg.norm and array.dtype.kind in "biu":  # dask would square integers
+        return function(array.astype(float), *args[1:], **kwargs)
+    if function is np.percentile and array.ndim == 1:  # dask would only estimate
+        keywords = by_name(function, args[1:], dict(kwargs))
+        shares = np.true_divide(keywords.pop("q"), 100)
+        keywords["axis"] = 0
+        return np.quantile(array, shares, **keywords)
+    return None
 
 
 def corrected(function: Any, result: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -33,8 +50,13 @@ def _cast(block: Any, dtype: np.dtype[Any]) -> Any:
 
 def with_dtype(ufunc: np.ufunc, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """A ufunc that computes in its ``dtype=``, where dask only casts the result. None for other calls."""
-    if kwargs.get("dtype") is None or ufunc.signature or ufunc.nout > 1:
+    if kwargs.get("dtype") is None or ufunc.nout > 1:
         return None
+    if ufunc.signature:
+        others = {name: value for name, value in kwargs.items() if name not in ("dtype", "casting")}
+        casting = kwargs.get("casting", "same_kind")
+        arrays = (item if hasattr(item, "astype") else np.asarray(item) for item in inputs)
+        return ufunc(*(array.astype(kwargs["dtype"], casting=casting) for array in arrays), **others)
     dasks_own = {name: value for name, value in kwargs.items() if name in ("out", "where")}
     settings = {name: value for name, value in kwargs.items() if name not in dasks_own}
     return da.core.elemwise(partial(ufunc, **settings), *inputs, dtype=kwargs["dtype"], **dasks_own)

@@ -19,6 +19,7 @@ import numpy as np
 from dask.base import is_dask_collection
 from dask.tokenize import tokenize
 from dask.utils import IndexCallable, has_keyword
+from numpy.lib.array_utils import normalize_axis_index
 
 from videoarray._expressions import epochs, operations, rewrites, rules
 from videoarray._expressions.nodes import Expression, distinct, is_lazy, walk
@@ -122,6 +123,8 @@ class FrameArray(da.Array, metaclass=_LikeDask):
         if all(issubclass(kind, da.Array | np.ndarray) for kind in types):
             if (found := _remembered(function, args, kwargs)) is not None:
                 return found
+            if (found := dask_faults.in_its_place(function, args, kwargs)) is not None:
+                return guarded(found)
             if function in rules.REDUCTIONS and args:  # dask has their parameters in another order
                 args, kwargs = args[:1], rules.by_name(function, args[1:], kwargs)
         return guarded(
@@ -154,8 +157,11 @@ class FrameArray(da.Array, metaclass=_LikeDask):
         self, func: Any, depth: Any, boundary: Any = None, trim: bool = True, **kwargs: Any
     ) -> Any:
         """The function runs on a batch of frames with the neighbours that `depth` declares."""
-        depths = da.overlap.coerce_depth(self.ndim, depth[0] if isinstance(depth, list) else depth)
-        kinds = da.overlap.coerce_boundary(self.ndim, boundary[0] if isinstance(boundary, list) else boundary)
+        depth, boundary = (_by_axis(setting, self.ndim) for setting in (depth, boundary))
+        depths, kinds = (
+            da.overlap.coerce_depth(self.ndim, depth),
+            da.overlap.coerce_boundary(self.ndim, boundary),
+        )
         if trim and kwargs.get("new_axis") is not None:
             return guarded(dask_faults.overlap_with_new_axes(plain(self), func, depths, kinds, kwargs))
         by_dask = plain(self).map_overlap(func, depth, boundary, trim, **kwargs)
@@ -220,6 +226,14 @@ class FrameArray(da.Array, metaclass=_LikeDask):
 _OVERLAP_SETTINGS = ("dtype", "meta", "name", "token", "align_arrays", "allow_rechunk", "enforce_ndim")
 
 
+def _by_axis(setting: Any, ndim: int) -> Any:
+    """A depth or a boundary of `map_overlap`. Dask would ignore those of negative axes."""
+    setting = setting[0] if isinstance(setting, list) else setting
+    if not isinstance(setting, dict):
+        return setting
+    return {normalize_axis_index(axis, ndim): value for axis, value in setting.items()}
+
+
 def _unpickled(nodes: list[Expression], is_single: bool) -> Any:
     return array_of(nodes[-1], is_single)
 
@@ -245,6 +259,18 @@ def _method(name: str, function: Any, *, is_reflected: bool = False) -> None:
     setattr(FrameArray, name, method)
 
 
+def _keep_class(name: str) -> None:
+    """Have one of dask's methods give a `FrameArray`, with our indexing and our guard on memory."""
+    if not (inherited := getattr(da.Array, name, None)):
+        return
+
+    @wraps(inherited)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return guarded(inherited(self, *args, **kwargs))
+
+    setattr(FrameArray, name, method)
+
+
 _DASKS_OWN = ("self", "split_every", "method")
 _BINARY = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.true_divide, "mod": np.remainder},
@@ -262,6 +288,8 @@ for _name, _function in _BINARY.items():
     _method(f"__r{_name}__", _function, is_reflected=True)
 for _name in (*_NAMED.split(), "swapaxes", "squeeze", "repeat", "dot"):
     _method(_name, getattr(np, _name))
+for _name in ("persist", "rechunk", "map_blocks", "view"):
+    _keep_class(_name)
 
 
 def expression_of(array: Any) -> Expression | None:

@@ -181,7 +181,7 @@ def copied(container: Any, stretch: Stretch, part: Part) -> AudioStream:
 
 def _changes(track: Track, start: int, stop: int) -> bool:
     """True if these samples do not all have the track's rate and channels, which an MP4 states only once."""
-    if track.video.index.header.container.startswith("mov"):
-        return False
+    if track.video.index.header.container.startswith("mov") and track.codec in ("aac", "opus"):
+        return False  # the header has settled them
     found = (blocks.decoded(track, block) for block in blocks.blocks(track, start, stop))
     return any(block.other_rates or block.is_converted for block in found)

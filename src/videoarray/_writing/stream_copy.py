@@ -96,8 +96,9 @@ def _write(
                 sounds.copied(out, stretch, own_parts[0]._replace(track=track.index)) for track in tracks
             ]
             for sound, track in zip(copies, tracks, strict=True):
-                named = {key: track.metadata[key] for key in ("language", "title") if key in track.metadata}
-                sound.stream.metadata.update(named)
+                title = track.metadata.get("title") or track.metadata.get("name")
+                names = {"title": title, "language": track.language}
+                sound.stream.metadata.update({key: text for key, text in names.items() if text})
             for packet in _packets(stream, frames, scale, stretch.seconds):
                 packet.stream, packet.time_base = copy, Fraction(1, scale)
                 for sound in copies:
