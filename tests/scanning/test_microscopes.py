@@ -74,6 +74,16 @@ def test_imagej_in_another_order_and_with_slices_for_time(tmp_path):
     assert_planes(tmp_path / "b.tif", flat.reshape(6, 2, *values.shape[2:]), "TC")
 
 
+def test_imagej_with_three_rgb_channels_and_with_a_short_last_part(tmp_path):
+    values = pixels(5, 3, frame=(8, 8, 3)).astype("u1")
+    tifffile.imwrite(tmp_path / "a.tif", values, imagej=True, metadata={"axes": "TCYXS"})
+    assert_planes(tmp_path / "a.tif", values, "TC")
+    frames, as_channels = pixels(13), {"imagej": True, "metadata": {"axes": "CYX", "mode": "composite"}}
+    for number in range(3):
+        tifffile.imwrite(tmp_path / f"{number}.tif", frames[5 * number :][:5], **as_channels)
+    assert_video(va.VideoArray(tmp_path / "[012].tif"), frames)
+
+
 def test_a_hyperstack_that_is_cut_short_keeps_its_axes(tmp_path):
     values, path = pixels(6, 2), tmp_path / "a.tif"
     tifffile.imwrite(path, values, imagej=True, metadata={"axes": "TCYX", "finterval": 0.5})
@@ -132,7 +142,7 @@ def test_channels_in_the_samples_of_a_page(tmp_path, compression):
 
 
 @pytest.mark.parametrize("compression", [None, "zlib"])
-@pytest.mark.parametrize(("axes", "sizes"), [("TC", (5, 4)), ("TZ", (5, 3)), ("CT", (2, 3))])
+@pytest.mark.parametrize(("axes", "sizes"), [("TC", (5, 4)), ("TC", (5, 3)), ("TZ", (5, 3)), ("CT", (2, 3))])
 def test_a_named_axis_that_tifffile_saved_as_colours(tmp_path, axes, sizes, compression):
     as_planes = {"photometric": "rgb", "planarconfig": "separate"}  # its defaults for such shapes
     path, metadata = tmp_path / "a.tif", {"axes": axes + "YX"}
@@ -189,6 +199,8 @@ CHANNELS = {"hChannels.channelSave": "[1;2]"}
             2016,
             {"hStackManager.numSlices": 3, "hStackManager.framesPerSlice": "Inf", **CHANNELS, **FAST_2015},
         ),
+        (2016, {"hStackManager.numSlices": 2, "hFastZ.numFramesPerVolume": 4, **CHANNELS, **FAST_2015}),
+        (2016, {"hFastZ.useArbitraryZs": "true", "hFastZ.userZs": "[0 5 9]", **CHANNELS, **FAST_2015}),
         (2020, CHANNELS | FAST_2020),
     ],
 )
@@ -275,6 +287,35 @@ def test_a_classic_scanimage_file_past_2_and_4_gb(tmp_path, count):
     path.unlink()
 
 
+def test_scanimages_headers_in_json(tmp_path):
+    values = pixels(6, 2)
+    text = json.dumps(
+        {"SI": {"hChannels": {"channelSave": [1, 2]}, "hStackManager": {"framesPerSlice": "_Inf_"}}}
+    )
+    header = struct.pack("<4I", 117637889, 3, len(text) + 1, 0) + text.encode() + b"\0"
+    times = np.arange(6).repeat(2) / 8
+    own = [json.dumps({"frameNumbers": 1 + at // 2, "frameTimestamps_sec": times[at]}) for at in range(12)]
+    microscopes.pages(tmp_path / "a.tif", np.concatenate(values), own, header)
+    assert_planes(tmp_path / "a.tif", values, "TC", times.reshape(6, 2))
+
+
+def test_scanimage_with_a_file_for_each_frame(tmp_path):
+    values = pixels(4, 4)
+    for at, frame in enumerate(np.concatenate(values), 1):
+        microscopes.scanimage(tmp_path / f"a_{at:05}.tif", frame[None], FAST_2020, first=at)
+    assert_planes(tmp_path, values[:, :3], "TZ", np.arange(16).reshape(4, 4)[:, :3] * 0.03)
+
+
+def test_scanimage_3_has_a_date_for_each_file_but_no_frame_numbers(tmp_path):
+    values, settings = pixels(3, 2), {"acq.numberOfZSlices": 2, "acq.numberOfFrames": 1, "acq.frameRate": 8}
+    for at, volume in enumerate(values):
+        date = {"internal.triggerTimeString": f"'5/1/2024 10:0{at**2}:00.250'"}
+        microscopes.scanimage(tmp_path / f"a{at}.tif", volume, settings | date, version=3)
+    assert_planes(tmp_path, values, "TZ", np.array([[0, 0], [60, 60], [240, 240]]))
+    microscopes.scanimage(tmp_path / "a1.tif", pixels(3), settings, version=3)
+    assert "ends within a volume" in refusal(tmp_path, plane={"Z": 0})
+
+
 # OME
 
 FILES = {
@@ -313,10 +354,11 @@ def test_an_ome_set_of_one_plane_has_all_frames_and_its_pauses(tmp_path, name):
     assert backwards.info.times_repaired
 
     paths[-1].unlink()
-    with pytest.warns(va.DecodeWarning, match=f"not beside it: {paths[-1].name}"):
-        video = va.VideoArray(paths[0])
-    assert_array_equal(video[:], frames[:kept])
-    assert not video.check(progress=False).ok
+    for source in (paths[0], tmp_path):
+        with pytest.warns(va.DecodeWarning, match=f"not beside it: {paths[-1].name}"):
+            video = va.VideoArray(source)
+        assert_array_equal(video[:], frames[:kept])
+        assert not video.check(progress=False).ok
 
 
 def test_one_channel_of_a_prairie_folder_by_a_glob(tmp_path):
@@ -368,9 +410,45 @@ def test_images_of_other_sizes_and_previews_in_one_ome_file(tmp_path):
         file.write(overview, metadata={"axes": "TYX"})
         file.write(frames[0, ::2, ::2], subfiletype=1)
         file.write(frames, metadata={"axes": "TYX"})
+        file.write(frames[0, ::2, ::2], subfiletype=1)
     assert "R (position, 2)" in refusal(path)
     assert_video(va.VideoArray(path, plane={"R": 0}), overview)
     assert_video(va.VideoArray(path, plane={"R": 2}), frames)
+
+
+def test_an_ome_file_that_has_lost_the_xml_at_its_end_is_not_guessed_at(tmp_path):
+    tifffile.imwrite(path := tmp_path / "a.ome.tif", pixels(5, 2), metadata={"axes": "TCYX"})
+    path.write_bytes(path.read_bytes()[:-10])
+    assert "has lost the metadata" in refusal(path)
+    with pytest.warns(va.DecodeWarning, match="cut short"):
+        assert len(va.VideoArray(path, plane={"Q": "time"})) == 10
+
+
+@pytest.mark.parametrize(
+    ("sizes", "first", "end"),
+    [
+        ('SizeT="6" DimensionOrder="xyczt"', 0, ""),
+        ('SizeT="6"', 1, "<!-- saved by a macro -->"),
+        ('SizeT="0"', None, ""),
+    ],
+)
+def test_odd_ome_xml(tmp_path, sizes, first, end):
+    times = None if first is None else np.arange(6.0) ** 2
+    planes = (
+        "".join(f'<Plane TheT="{t + first}" DeltaT="{t**2}"/>' for t in range(6)) if first is not None else ""
+    )
+    xml = f"<OME><Image><Pixels {sizes}><TiffData/>{planes}</Pixels></Image></OME>{end}"
+    assert_video(
+        va.VideoArray(microscopes.pages(tmp_path / "a.tif", pixels(6), [xml, *[None] * 5])), pixels(6), times
+    )
+
+
+def test_ome_files_of_one_page_with_their_dates(tmp_path):
+    values = pixels(3, 1, 1, 1)
+    for at in range(3):
+        name, date = f"{at}.ome.tif", f"2024-05-01T10:0{at**2}:00"
+        microscopes.ome_set(tmp_path, values[[at]], lambda *_, name=name: name, date=date)
+    assert_video(va.VideoArray(tmp_path), values.squeeze(), np.array([0, 60, 240]))
 
 
 def test_pages_that_the_xml_leaves_out_are_reported(tmp_path):
@@ -421,7 +499,19 @@ def test_micromanagers_files_that_were_renamed_or_copied(tmp_path):
     tifffile.imwrite(tmp_path / "mouse_MMStack_Pos0_registered.tif", pixels(6))
     assert_video(va.VideoArray(paths[0]), values.squeeze(), times.squeeze())
     shutil.copy(paths[1], tmp_path / "mouse_MMStack_Pos0_1 - Copy.ome.tif")
+    (tmp_path / "mouse_MMStack_Pos0_notes.tif").touch()
+    assert_video(va.VideoArray(paths[0]), values.squeeze(), times.squeeze())
+    shutil.copy(paths[1], tmp_path / "mouse_MMStack_Pos0_2.ome.tif")
     assert "as copies do" in refusal(paths[0])
+
+
+def test_a_file_that_is_missing_within_micromanagers_stacks(tmp_path):
+    values, times = pixels(1, 6, 1, 1), uneven_times(1, 6, 1, 1)
+    paths = microscopes.micromanager(tmp_path, values, times, 2)
+    paths[1].unlink()
+    for source in (tmp_path, paths[0]):
+        with pytest.warns(va.DecodeWarning, match=f"not beside it: {paths[1].name}"):
+            assert_allclose(va.VideoArray(source).times, times.ravel()[[0, 1, 4, 5]] - times.min())
 
 
 @pytest.mark.parametrize(
@@ -434,7 +524,7 @@ def test_micromanagers_files_that_were_renamed_or_copied(tmp_path):
 def test_micromanagers_separate_images(tmp_path, name, entry):
     values, times, entries = pixels(4, 3, 2), uneven_times(4, 3, 2), ""
     for t, z, c in np.ndindex(times.shape):
-        own = name.format(t=t, z=z, c=c, colour=["DAPI", "GFP"][c])
+        own = name.format(t=t, z=z, c=c, colour=["GFP", "DAPI"][c])
         tifffile.imwrite(tmp_path / own, values[t, z, c], metadata=None)
         entries += entry.format(t=t, z=z, c=c, name=own) + f' "ElapsedTime-ms": {1000 * times[t, z, c]}}},\n'
     (tmp_path / "metadata.txt").write_text('{"Summary": {},\n' + entries)
@@ -501,7 +591,17 @@ def test_metaseries(tmp_path):
     dates = [{"acquisition-time-local": f"20240501 10:00:0{int(s)}.{round(s % 1 * 1000)}"} for s in seconds]
     drifting = [date | {"z-position": z} for date, z in zip(dates, [5, 5.1, 5.1, 4.9, 5.3, 5], strict=True)]
     assert_video(va.VideoArray(microscopes.metaseries(tmp_path / "a.tif", frames, drifting)), frames, seconds)
-    for axis, key, values in (("C", "_IllumSetting_", "abc"), ("Z", "z-position", (1, 2, 3))):
-        properties = [date | {key: values[at % 3]} for at, date in enumerate(dates)]
+    for axis, key, values in (
+        ("C", "_IllumSetting_", "abc"),
+        ("Z", "z-position", (1, 2, 3, 1.01, 2.01, 3.01)),
+    ):
+        properties = [date | {key: values[at % len(values)]} for at, date in enumerate(dates)]
         path = microscopes.metaseries(tmp_path / f"{axis}.tif", frames, properties)
         assert_planes(path, frames.reshape(2, 3, *frames.shape[1:]), "T" + axis, seconds.reshape(2, 3))
+    paths = [
+        microscopes.metaseries(tmp_path / f"t{at}.tif", frames[[at]], [own])
+        for at, own in enumerate(properties)
+    ]
+    assert_planes(paths, frames.reshape(2, 3, *frames.shape[1:]), "TZ", seconds.reshape(2, 3))
+    drifting = [date | {"z-position": 5 + at / 40} for at, date in enumerate(dates)]
+    assert_video(va.VideoArray(microscopes.metaseries(tmp_path / "b.tif", frames, drifting)), frames, seconds)

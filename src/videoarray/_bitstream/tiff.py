@@ -57,6 +57,12 @@ class Directory:
         start = self._chain.encoding.offset.unpack(value)[0] + self.shift
         return min(start, self._chain.size), min(start + size, self._chain.size)
 
+    def is_cut_off(self, code: int) -> bool:
+        """True if a tag's value reaches beyond the end of the file."""
+        type, count, value = self.tags.get(code, (0, 0, b""))
+        size, (start, stop) = count * TYPE_BYTES.get(type, 1), self.span(code)
+        return size > max(len(value), stop - start)
+
     def value(self, code: int) -> bytes:
         type, count, value = self.tags.get(code, (0, 0, b""))
         size = count * TYPE_BYTES.get(type, 1)

@@ -133,7 +133,7 @@ def samples_are_frames(page: Any, description: str) -> Literal["yes", "no", "per
     """tifffile saves three or four gray frames as the planes of one RGB page, unless it is told otherwise."""
     count = page.shaped[0]
     axes, shape = (array_in(description) if count in (3, 4) else None) or ("", ())
-    if shape[-3:] != page.shape or axes[-3] == "S" or (axes[-3], count) == ("C", 3):
+    if shape[-3:] != page.shape or axes[-3] == "S" or (axes[-3], count, page.dtype) == ("C", 3, "uint8"):
         return "no"
     if axes[-3] != "Q":
         return "yes"

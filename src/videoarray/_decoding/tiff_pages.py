@@ -55,6 +55,8 @@ def layout_of(page: Any, name: Place, *, apart: bool = False) -> tuple[tuple[int
             f"{name}: it claims frames of {height} x {width}, over the limit of "
             f"{limit('max-pixels')}. If that is real, raise videoarray.max-pixels in dask.config."
         )
+    if page.is_tiled and page.tilewidth * page.tilelength * page.tiledepth > limit("max-pixels"):
+        raise Unreadable(f"{name}: this TIFF is damaged: its tiles are over the limit videoarray.max-pixels.")
     is_own = page.compression in OWN_COMPRESSIONS and page.predictor in OWN_PREDICTORS
     if not (is_own and page.bitspersample in OWN_BITS) and not find_spec("imagecodecs"):
         raise VideoError(

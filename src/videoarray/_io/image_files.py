@@ -55,9 +55,12 @@ class ImageFiles(Source):
         part = slice(start - self.first, stop - self.first)
         return [file.plain() for file in self.files[part]], self.stamps[part], start
 
-    def read_file(self, number: int) -> bytes:
+    def source_of(self, number: int) -> Source:
         file, (size, version, _) = self.files[number - self.first], self.stamps[number - self.first]
-        source = Source(file, Content(size, version)) if version else Source.open(file, first=SMALL_BYTES)
+        return Source(file, Content(size, version)) if version else Source.open(file, first=SMALL_BYTES)
+
+    def read_file(self, number: int) -> bytes:
+        source = self.source_of(number)
         data = source.read(0, source.size)
         self._sums[number] = google_crc32c.value(data)
         return data

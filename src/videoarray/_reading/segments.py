@@ -1,6 +1,6 @@
 """Open the files of a video as its streams. A file of a TIFF set stands for the whole recording."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -19,7 +19,7 @@ from videoarray._runtime.progress import scan_bar
 from videoarray._scanning import reuse, tiff_planes
 from videoarray._scanning.images import are_single_images, open_series
 from videoarray._scanning.tiff_planes import StackFile
-from videoarray._tiff import sets
+from videoarray._tiff import sets, single_pages
 from videoarray._tiff.members import FileSet, Member
 from videoarray._tiff.planes import Part
 from videoarray._tiff.stack import Stack
@@ -48,8 +48,8 @@ def find_segments(items: list[Place]) -> list[Place]:
 
 
 def open_segments(places: Sequence[Place], options: Options, in_bulk: bool) -> Segments:
-    if series := _open_images(places, options):
-        return Segments([series], [])
+    if images := _open_images(places, options):
+        return images
     streams, losses = _open_files(places, options, in_bulk, {})
     if all(stream.index.header.stack for stream in streams):
         plane = _open_plane(streams, options, in_bulk)
@@ -61,19 +61,32 @@ def open_segments(places: Sequence[Place], options: Options, in_bulk: bool) -> S
     return Segments(streams, losses)
 
 
-def _open_images(places: Sequence[Place], options: Options) -> Stream | None:
+def _open_images(places: Sequence[Place], options: Options) -> Segments | None:
+    """None unless the files are one frame each."""
     if len(places) == 1 and is_tiff_name(places[0]):
         return None
+    labels = file_set = None
     if is_tiff_name(places[0]) and are_single_images(places):
         file_set = sets.set_at(places[0])
         labels = sets.labels_of_images(places, file_set)
-        if labels is not None:
-            return tiff_planes.of_images(name_of(places), places, labels, options)
-        if file_set:  # each file must say where it belongs
+        if labels is None and file_set:  # each file must say where it belongs
             return None
-    if series := open_series(places, options):
-        _refuse_plane(places[0], options)
-    return series
+        labels = labels or single_pages.labels_of(places)
+    if labels is None:
+        if series := open_series(places, options):
+            _refuse_plane(places[0], options)
+    else:
+        series = tiff_planes.of_images(name_of(places), places, labels, options)
+    if series is None or file_set is None:
+        return Segments([series], []) if series else None
+    names = set(map(sets.name_of, places))
+    given = [member for member in file_set.members if member.name in names]
+    return Segments([series], _missing(file_set, given, places[0]))
+
+
+def _missing(file_set: FileSet, given: Sequence[Member], beside: Place) -> list[str]:
+    names = sets.missing_members(file_set, given, beside)
+    return [f"Left out files of its set that are not beside it: {some_of(names)}."] if names else []
 
 
 def _refuse_plane(place: Place, options: Options) -> None:
@@ -108,20 +121,22 @@ def _open_plane(streams: Sequence[Stream], options: Options, in_bulk: bool) -> S
     """A set of which just one file is given is taken whole."""
     name = name_of([stream.source.place for stream in streams])
     memberships = _memberships(streams)
-    given = Counter(id(membership.file_set) for membership in memberships if membership)
-    recordings: dict[int, int] = {}  # by the ids of their sets
+    given: dict[int, list[Member]] = defaultdict(list)  # by the ids of their sets, as are the recordings
+    for file_set, member in filter(None, memberships):
+        given[id(file_set)].append(member)
+    recordings: dict[int, int] = {}
     files: list[StackFile] = []
     losses: list[str] = []
     for at, (stream, membership) in enumerate(zip(streams, memberships, strict=True)):
         if membership is None:
             files.append(_alone(stream, at, after=files[-1].part if files else None))
-        elif given[id(membership.file_set)] > 1:
-            files.append(
-                _in_set(stream, membership.member, recordings.setdefault(id(membership.file_set), at))
-            )
+        elif len(members := given[id(membership.file_set)]) > 1:
+            recording = recordings.setdefault(id(membership.file_set), at)
+            files.append(_in_set(stream, membership.member, recording))
+            losses += _missing(membership.file_set, members, stream.source.place) if recording == at else []
         else:
-            present, missing = _others_beside(stream, membership, options)
-            losses += missing
+            present = _recording_of(stream, membership, options)
+            losses += _missing(membership.file_set, list(present.values()), stream.source.place)
             if len(streams) == 1 and (series := _single_pages(name, present, membership.file_set, options)):
                 return Segments([series], losses)
             whole = _open_files(list(present), options, in_bulk, {stream.source.place: stream})
@@ -152,20 +167,18 @@ def _memberships(streams: Sequence[Stream]) -> list[_Membership | None]:
     return found
 
 
-def _others_beside(
-    stream: Stream, membership: _Membership, options: Options
-) -> tuple[dict[Place, Member], list[str]]:
-    """The files of the recording that are there, and a sentence if some are not."""
+def _recording_of(stream: Stream, membership: _Membership, options: Options) -> dict[Place, Member]:
+    """The files that one stands for, as far as they are there."""
     own = stream.source.place
     members = membership.file_set.recording_of(membership.member, options.plane)
     others = [member for member in members if member is not membership.member]
-    found = iter(sets.places_of([member.name for member in others], own) if others else ())
+    found = iter(sets.places_of([member.name for member in others], own))
     places = [own if member is membership.member else next(found) for member in members]
     present = {place: member for place, member in zip(places, members, strict=True) if place}
-    missing = [member.name for place, member in zip(places, members, strict=True) if not place]
     if not present:
-        raise VideoError(f"{own}: that plane is in other files, which are not beside it: {some_of(missing)}.")
-    return present, [f"Left out files of its set that are not beside it: {some_of(missing)}."] * bool(missing)
+        names = some_of([member.name for member in members])
+        raise VideoError(f"{own}: that plane is in other files, which are not beside it: {names}.")
+    return present
 
 
 def _single_pages(
@@ -179,6 +192,11 @@ def _alone(stream: Stream, recording: int, after: Part | None = None) -> StackFi
     """A file that is of no set. It is of the recording of the part that it comes `after`, if it says so."""
     stack = Stack.of(stream.index)
     labels = stack.labels
+    if after and after.labels.may_end_in_a_volume:
+        raise VideoError(
+            f"{stream.source.place}: the file before it ends within a volume, and its pages have no "
+            "numbers to show whether it goes on with that. Open the files before it apart."
+        )
     if after and labels.follows_on and not labels.times[0] < after.labels.times[-1]:
         recording = after.recording
     return StackFile(stream, stack, Part(labels, recording))

@@ -45,7 +45,7 @@ def scan_tiff(source: Source, stream: int | None) -> Index:
             "has_palette": has_palette,
         },
         frames_from_header=listing.claimed,
-        cut_short=listing.claimed > len(listing) or listing.is_broken or stack.labels.is_cut_short,
+        cut_short=listing.is_cut_short or stack.labels.is_cut_short,
         stack=stack.plain(),
     )
     return replace(index, times=np.array(stack.labels.times, np.float64))

@@ -37,8 +37,9 @@ class Labels:
     date: float = math.nan  # of the clock's zero, in seconds since 1970
     names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # such as those of the channels
     doubtful_axis: str = ""  # programs also give its letter to the frames of a plain movie
-    missing_file: str = ""  # the one that would say what the axis Q is
+    why_unnamed: str = ""  # a sentence, if the metadata that would say what the axis Q is cannot be had
     follows_on: bool = False  # its T counts on from an earlier file, which it does not name
+    may_end_in_a_volume: bool = False  # and no later file would show that it goes on with that
     is_cut_short: bool = False  # the metadata describes later pages too
 
     def __len__(self) -> int:

@@ -48,10 +48,15 @@ class Listing:
     claimed: int  # the frames that the file says it has
     is_broken: bool  # its last directory links to another
     has_loop: bool
+    has_lost_metadata: bool  # the description of its first page is cut off
     is_in_a_row: bool  # one directory has told where all frames lie
 
     def __len__(self) -> int:
         return len(self.positions)
+
+    @property
+    def is_cut_short(self) -> bool:
+        return self.claimed > len(self) or self.is_broken or self.has_lost_metadata
 
 
 class _Run(NamedTuple):
@@ -107,7 +112,7 @@ class _Lister:
         self._layouts: dict[Layout, int] = {}
         self._arrays: list[Array] = []
         self._length = self._claimed = 0
-        self._samples_are_frames = False
+        self._samples_are_frames = self._has_lost_metadata = False
         self._listed_ahead = 0  # directories to come whose pages have been listed
 
     def images(self, trusted_bytes: int | None) -> Iterator[Directory]:
@@ -122,6 +127,8 @@ class _Lister:
         offsets, sizes = directory.segments
         if not offsets:  # it is cut off, or holds only metadata
             return
+        if not self._runs:
+            self._has_lost_metadata = directory.is_cut_off(DESCRIPTION)
         begins_an_array = self._length >= self._claimed
         description = self._description(directory) if begins_an_array else ""
         format = self._format(directory, description)
@@ -246,6 +253,7 @@ class _Lister:
             arrays=self._arrays,
             claimed=max(self._claimed, self._length),
             is_broken=self._chain.is_broken and not self._listed_ahead,
+            has_lost_metadata=self._has_lost_metadata,
             has_loop=self._chain.has_loop,
             is_in_a_row=len(self._runs) == 1,
         )

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from videoarray._model.index import Ints
 from videoarray._tiff.labels import Labels, number, numbered
 
+LEAST_STEP_MICRONS = 0.09
 _PROPERTY = re.compile(r'prop id="([^"]*)" type="\w+" value="([^"]*)"')
 _DATE = re.compile(r"(\d{4})(\d\d)(\d\d) (\d\d:\d\d:\d\d)(?:\.(\d{1,3}))?")
 
@@ -30,20 +31,25 @@ def of_metaseries(texts: Iterable[str]) -> Labels:
     pages = [dict(_PROPERTY.findall(text)) for text in texts]
     axes, names = {}, {}
     for axis, key in (("R", "stage-label"), ("C", "_IllumSetting_")):
-        axes[axis], names[axis] = numbered([page.get(key, "") for page in pages])
+        usual = next((page[key] for page in pages if key in page), "")  # a damaged page has none
+        axes[axis], names[axis] = numbered([page.get(key, usual) for page in pages])
     planes = axes["R"] * len(names["C"]) + axes["C"]
     heights = np.array([number(page.get("z-position")) for page in pages])
-    if _is_a_sweep(heights[planes == planes[0]]):
-        axes["Z"] = numbered(list(map(str, heights)))[0]
-        planes = planes * len(pages) + axes["Z"]
+    axes["T"], axes["Z"] = np.divmod(_repeats(planes), _slices(heights[planes == planes[0]]))
     dates = np.array([_date(page.get("acquisition-time-local", "")) for page in pages], "datetime64[ms]")
-    return _dated(Labels.of({"T": _repeats(planes), **axes}, names=names), dates)
+    return _dated(Labels.of(axes, names={axis: own for axis, own in names.items() if any(own)}), dates)
 
 
-def _is_a_sweep(heights: NDArray[np.float64]) -> bool:
-    """True if the focus moves on in even steps from page to page. One that merely drifts is no axis."""
-    steps = np.diff(heights[: len(np.unique(heights))])
-    return len(steps) > 1 and bool(steps[0]) and np.allclose(steps, np.median(steps), rtol=0.25, atol=0)
+def _slices(heights: NDArray[np.float64]) -> int:
+    """The depths that the focus steps through evenly, once or again and again. One that drifts has one."""
+    steps = np.diff(heights)
+    if not len(steps) or not abs(steps[0]) >= LEAST_STEP_MICRONS:
+        return 1
+    is_a_step = np.abs(steps - steps[0]) < abs(steps[0]) / 4
+    slices = len(heights) if is_a_step.all() else int(is_a_step.argmin()) + 1
+    is_within_a_volume = np.arange(1, len(heights)) % slices > 0
+    flies_back = steps[~is_within_a_volume] * steps[0] < 0
+    return slices if is_a_step[is_within_a_volume].all() and flies_back.all() else 1
 
 
 def _repeats(planes: Ints) -> Ints:
@@ -62,5 +68,7 @@ def _date(text: str) -> str:
 
 def _dated(labels: Labels, dates: NDArray[np.datetime64]) -> Labels:
     second = np.timedelta64(1, "s")
-    date = float((dates[0] - np.datetime64(0, "s")) / second)
-    return replace(labels, times=(dates - dates[0]) / second, date=date)
+    first = dates[np.isnat(dates).argmin()]
+    return replace(
+        labels, times=(dates - first) / second, date=float((first - np.datetime64(0, "s")) / second)
+    )

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,10 +26,10 @@ NDTIFF_INDEX = "NDTiff.index"
 SET_NAME = re.compile(r"(.*(?:MMStack|NDTiffStack|MagellanStack)).*\.tif", re.IGNORECASE)
 IMAGE_NAMES = (  # of separate images, in versions 2 and 1.4
     re.compile(r"img_channel(?P<C>\d+)_position(?P<R>\d+)_time(?P<T>\d+)_z(?P<Z>\d+)\.tif"),
-    re.compile(r"img_(?P<T>\d{9})_(?P<C>.*)_(?P<Z>\d{3})\.tif"),
+    re.compile(r"img_(?P<T>\d{9})_(?P<name>.*)_(?P<Z>\d{3})\.tif"),
 )
 INDEX_KEYS = {"T": "FrameIndex", "R": "PositionIndex", "Z": "SliceIndex", "C": "ChannelIndex"}
-_FILE_OR_TIME = re.compile(rb'"(FileName|ElapsedTime-ms)"\s*:\s*"?([^",\r\n}]*)')
+_FILE_OR_TIME = re.compile(r'"(FileName|ElapsedTime-ms)"\s*:\s*"?([^",\r\n}]*)')
 
 
 def header_of(tiff: TiffReader) -> dict[str, Any]:
@@ -96,8 +96,10 @@ def _by_letter(axes: dict[str, Any]) -> dict[str, Any]:
     """Those of the user's own names are one axis, Q."""
     from tifffile import TIFF
 
-    lettered = {TIFF.AXES_CODES[name.lower()]: axes[name] for name in axes if name.lower() in TIFF.AXES_CODES}
-    others = [axes[name] for name in sorted(axes) if name.lower() not in TIFF.AXES_CODES]
+    names = {TIFF.AXES_CODES.get(name.lower(), "Q"): name for name in sorted(axes)}  # z comes after depth
+    known = {name: letter for letter, name in names.items() if letter not in "QXY"}
+    lettered = {known[name]: axes[name] for name in axes if name in known}
+    others = [axes[name] for name in sorted(axes) if name not in known]
     if others:
         lettered["Q"] = others[0] if len(others) == 1 else ", ".join(map(str, others))
     return lettered
@@ -165,22 +167,40 @@ def of_separate_images(places: Sequence[Place]) -> Labels:
     matches = [pattern.fullmatch(place.basename) for place in places]
     folders = [place.folder for place in places]
     positions = {folder: at for at, folder in enumerate(dict.fromkeys(folders))}
-    times = {folder: _times_in(folder) for folder in positions}
-    named = []
-    for match, folder in zip(filter(None, matches), folders, strict=True):
-        own = {axis: int(value) if value.isdecimal() else value for axis, value in match.groupdict().items()}
-        named.append({"R": positions[folder]} | own | ({} if "R" in own else {"C": match["C"]}))
-    stamps = [
-        times[folder].get(place.basename, math.nan) for place, folder in zip(places, folders, strict=True)
+    entries = {folder: _entries_in(folder) for folder in positions}
+    found = [
+        entries[folder].get(place.basename, _Entry()) for place, folder in zip(places, folders, strict=True)
     ]
-    return _of_places(named, np.array(stamps))
+    groups = [match.groupdict() for match in matches if match]
+    named = [
+        {"R": positions[folder]} | {axis: int(text) for axis, text in own.items() if axis != "name"}
+        for own, folder in zip(groups, folders, strict=True)
+    ]
+    labels = _of_places(named, np.array([entry.time for entry in found]))
+    if "C" in labels.axes:
+        return labels
+    channels = {own["name"]: entry.channel for own, entry in zip(groups, found, strict=True)}
+    names = sorted(channels, key=channels.__getitem__)  # in the order of the acquisition, where that is known
+    numbers = np.array([names.index(own["name"]) for own in groups])
+    return replace(labels, axes={**labels.axes, "C": numbers}, names={"C": names})
 
 
-def _times_in(folder: Place) -> dict[str, float]:
-    """The time of each file. The JSON lacks its end after a crash, so each image's entry is read alone."""
-    times = {}
-    for entry in re.split(rb'"(?:FrameKey|Metadata)-', files.get(folder / "metadata.txt") or b"")[1:]:
-        said = {key: value.decode("utf-8", "replace") for key, value in _FILE_OR_TIME.findall(entry)}
-        name = said.get(b"FileName") or entry.partition(b'"')[0].decode("utf-8", "replace")
-        times[name.rpartition("/")[2]] = number(said.get(b"ElapsedTime-ms")) * SECONDS["ms"]
-    return times
+class _Entry(NamedTuple):
+    """What ``metadata.txt`` says of a separate image."""
+
+    time: float = math.nan
+    channel: int = 0
+
+
+def _entries_in(folder: Place) -> dict[str, _Entry]:
+    """By the files' names. The JSON lacks its end after a crash, so each image's entry is read alone."""
+    entries = {}
+    text = (files.get(folder / "metadata.txt") or b"").decode("utf-8", "replace")
+    for entry in re.split(r'"(?:FrameKey|Metadata)-', text)[1:]:
+        said, key = dict(_FILE_OR_TIME.findall(entry)), entry.partition('"')[0]
+        numbers = re.fullmatch(r"\d+-(\d+)-\d+", key)  # of the frame, the channel and the slice
+        time = number(said.get("ElapsedTime-ms")) * SECONDS["ms"]
+        entries[said.get("FileName", key).rpartition("/")[2]] = _Entry(
+            time, int(numbers[1]) if numbers else 0
+        )
+    return entries

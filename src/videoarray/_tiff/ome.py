@@ -9,7 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
@@ -36,17 +36,25 @@ class _Image:
 
     def __init__(self, image: Element, pixels: Element, folds: dict[str, Element], samples: int) -> None:
         channels = pixels.findall("{*}Channel")
-        sizes = {axis: int(pixels.get(f"Size{axis}", 1)) for axis in "TZC"}
+        sizes = {axis: max(1, int(pixels.get(f"Size{axis}", 1))) for axis in "TZC"}
         stated = int(channels[0].get("SamplesPerPixel", 1)) if channels else 1
         sizes["C"] = 1 if sizes["C"] == samples else max(1, sizes["C"] // stated)
-        self.sizes = [(axis, sizes[axis]) for axis in pixels.get("DimensionOrder", "XYCZT")[:1:-1]]
+        order = pixels.get("DimensionOrder", "XYCZT").upper()[:1:-1]
+        if sorted(order) != list("CTZ") and sum(size > 1 for size in sizes.values()) > 1:
+            raise ValueError("its OME-XML does not give the order of its axes")
+        self.sizes = [(axis, sizes[axis]) for axis in (order if sorted(order) == list("CTZ") else "TZC")]
         self.plane_count = math.prod(sizes.values())
-        if not 0 < self.plane_count <= MOST_PLANES:
+        if self.plane_count > MOST_PLANES:
             raise ValueError(f"its OME-XML claims {self.plane_count} planes")
         self.channel_names = [channel.get("Name", "") for channel in channels]
         self.step = _seconds(pixels, "TimeIncrement")
         self.date = _date(image.findtext("{*}AcquisitionDate"))
-        planes = pixels.iterfind("{*}Plane")
+        planes = pixels.findall("{*}Plane")
+        self._firsts = {  # some programs count from 1
+            prefix + axis: int(_counts_from_one(elements, prefix + axis, size))
+            for prefix, elements in (("The", planes), ("First", pixels.findall("{*}TiffData")))
+            for axis, size in self.sizes
+        }
         self.times = {self.plane_of(plane, "The"): _seconds(plane, "DeltaT") for plane in planes}
         notes = [folds.get(reference.get("ID", "")) for reference in image.iterfind("{*}AnnotationRef")]
         self.folded = [fold for note in notes if note is not None for fold in _folded_axes(note)]
@@ -55,7 +63,7 @@ class _Image:
         """The number of the plane that an element names, or -1 if the image has no such plane."""
         plane = 0
         for axis, size in self.sizes:
-            along = int(element.get(prefix + axis, 0))
+            along = int(element.get(prefix + axis, 0)) - self._firsts[prefix + axis]
             if not 0 <= along < size:
                 return -1
             plane = plane * size + along
@@ -66,6 +74,11 @@ class _Image:
         for host, axis, size in self.folded:
             axes[host], axes[axis] = np.divmod(axes[host], size)
         return axes
+
+
+def is_ome(page: Any) -> bool:
+    """tifffile misses XML that ends in a comment."""
+    return bool(page.is_ome or (page.description.rstrip().endswith("-->") and "OME>" in page.description))
 
 
 class Ome:
@@ -85,6 +98,8 @@ class Ome:
         self._runs: dict[tuple[str, str], list[_Run]] = defaultdict(list)  # by the file's name and UUID
         for image, pixels in with_data or listed[:1]:
             self._images.append(_Image(image, pixels, folds, samples))
+            if len(listed) == self._images[0].plane_count == 1 and "0" in map(pixels.get, ("SizeT", "SizeZ")):
+                break  # it was written before the length was known, and so says nothing
             for data in pixels.findall("{*}TiffData") or [Element("TiffData")]:
                 self._add_run(data)
 
@@ -100,11 +115,12 @@ class Ome:
 
     @property
     def is_of_one_file(self) -> bool:
-        return len({uuid or name for name, uuid in self._runs}) == 1
+        names, uuids = ({key[part] for key in self._runs} for part in range(2))
+        return (len(uuids) == 1 and (all(uuids) or len(names) == 1)) or (len(names) == 1 and all(names))
 
     @property
     def is_of_a_set(self) -> bool:
-        return bool(self.metadata_file) or len({uuid or name for name, uuid in self._runs}) > 1
+        return bool(self.metadata_file or (self._runs and not self.is_of_one_file))
 
     def labels(self, directories: Ints) -> Labels:
         """Those of the pages of its one file."""
@@ -149,6 +165,7 @@ class Ome:
             if image.times:
                 times[rows] = [image.times.get(plane, math.nan) for plane in planes[rows].tolist()]
         first = self._images[present[0] if present else 0]
+        ends = (starts + lengths)[np.isin(images, present)]  # another image may be a preview
         steps = np.array([self._images[position].step for position in present])
         return Labels(
             axes,
@@ -157,7 +174,7 @@ class Ome:
             is_step_guessed=bool((steps != first.step).any()),
             date=first.date,
             names={"C": first.channel_names} if all(first.channel_names) else {},
-            is_cut_short=bool(is_cut_short or (starts + lengths).max() > directories.max() + 1),
+            is_cut_short=bool(is_cut_short or (ends > directories.max() + 1).any()),
         )
 
 
@@ -174,6 +191,11 @@ def _folded_axes(note: Element) -> Iterator[tuple[str, str, int]]:
             letter = TIFF.AXES_CODES.get(along.get("Type", "other").lower(), "Q")
             if size > 1:
                 yield host, "M" if letter == "R" else letter, size  # R is taken by the images
+
+
+def _counts_from_one(elements: list[Element], name: str, size: int) -> bool:
+    numbers = {int(text) for text in {element.get(name, "0") for element in elements}}
+    return (min(numbers, default=0), max(numbers, default=0)) == (1, size)
 
 
 def _plain_uuid(text: str | None) -> str:

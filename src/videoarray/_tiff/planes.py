@@ -49,10 +49,11 @@ def choose(name: str, parts: Sequence[Part], plane: Plane | None) -> Choice:
     as_time = {axis for axis, value in plane.items() if value == AS_TIME}
     numbers = {axis: value for axis, value in plane.items() if isinstance(value, int)}
     are_volumes = len(parts) > 1 and len({len(part.labels) for part in parts}) == 1
-    labels = []
-    for part in parts:
-        doubtful = set() if are_volumes else {part.labels.doubtful_axis} - numbers.keys()
-        labels.append(_with_time_along(part.labels, as_time | doubtful))
+    doubtful = set() if are_volumes else {part.labels.doubtful_axis for part in parts} - numbers.keys()
+    labels = [
+        _with_time_along(part.labels, as_time | (doubtful if len(part.labels.values("T")) == 1 else set()))
+        for part in parts
+    ]
 
     values = _values(labels)
     _check_alike(name, labels, values)
@@ -104,7 +105,8 @@ def _check_alike(name: str, labels: Sequence[Labels], all_values: dict[str, list
         longest = max(names, key=len, default=())
         if any(axis not in own.axes for own in labels) or any(longest[: len(own)] != own for own in names):
             raise VideoError(
-                f"{name}: its files do not all have the same axis {_described(axis)}. Open them apart."
+                f"{name}: its files do not all have the same axis {_described(axis)}. Open them apart, or "
+                f"if that is really time, pass plane={json.dumps({axis: AS_TIME})}."
             )
 
 
@@ -135,8 +137,8 @@ def _several_planes(
     axes = " and ".join(_described(axis, size) for axis, size in sizes.items())
     example = {axis: own[0] for axis, own in long.items()} | dict(given)
     message = f"{name}: besides Y and X it has the axes {axes}, but a video has only time."
-    if labels[0].missing_file:
-        message += f" {labels[0].missing_file} would say what its pages are: put that in the same folder."
+    if labels[0].why_unnamed:
+        message += f" {labels[0].why_unnamed}"
     else:
         message += f" Choose one plane, as with plane={json.dumps(example)}."
     for axis, own in names.items():

@@ -6,8 +6,11 @@ before 2016, no flyback and no averaging, and takes the volumes of a fast scan f
 """
 
 import contextlib
+import datetime
+import json
 import math
 import re
+import struct
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -19,9 +22,11 @@ from videoarray._tiff.labels import DISCARDED, Labels, number
 
 PAGE_TEXT_BYTES = 1024  # what changes from page to page comes first
 TRUSTED_BYTES = 2**31  # of a file that is no BigTIFF; beyond them its offsets may have overflowed
+HEADER = struct.Struct("<4s12xIII4x")  # of a BigTIFF: its signature, a mark, a version and the settings' size
+HEADER_MARK = 117637889
 _SETTING = re.compile(r"(?:^|[\r\n])\s*(?:state|(?:scanimage\.)?SI\d?)\.([\w.]+) *= *([^\r\n]*)")
-_FRAME_NUMBER = re.compile(r"(?:frameNumbers|Frame Number) *= *(\d+)")
-_TIME = re.compile(r"(?:frameTimestamps_sec|Frame Timestamp\(s\)) *= *(-?\d+\.?\d*)")
+_FRAME_NUMBER = re.compile(r'(?:frameNumbers|Frame Number|Frame Tag)"? *[=:] *(\d+)')
+_TIME = re.compile(r'(?:frameTimestamps_sec|Frame Timestamp\(s\))"? *[=:] *(-?\d+\.?\d*(?:e-\d+)?)')
 
 
 class _Cycle(NamedTuple):
@@ -41,13 +46,14 @@ class _Settings:
     """The settings, by their names without the prefix of their version."""
 
     def __init__(self, tiff: TiffReader) -> None:
-        from tifffile import read_scanimage_metadata
-
-        self._texts = dict(_SETTING.findall(f"{tiff.head.software}\n{tiff.head.description}"))
+        self._texts: dict[str, str] = {}
         self._values: dict[str, Any] = {}
-        with contextlib.suppress(ValueError):  # only a BigTIFF has them in its header too
-            in_header = dict(read_scanimage_metadata(tiff.file.filehandle)[0])
-            self._values = {name.removeprefix("SI."): value for name, value in in_header.items()}
+        for text in (tiff.head.description, tiff.head.software, _header_text(tiff)):
+            if text.lstrip().startswith("{"):  # JSON is an option since 2016
+                with contextlib.suppress(ValueError):
+                    self._values |= _flattened(json.JSONDecoder().raw_decode(text.lstrip())[0].get("SI", {}))
+            else:
+                self._texts |= _SETTING.findall(text)
 
     def get(self, *names: str) -> Any:
         """The value of the first of these that is stated, or None."""
@@ -65,11 +71,30 @@ class _Settings:
         return int(value) if default <= value < 2**31 else default
 
 
+def _header_text(tiff: TiffReader) -> str:
+    """The settings that a BigTIFF begins with, if it does."""
+    handle = tiff.file.filehandle
+    handle.seek(0)
+    signature, mark, _, size = HEADER.unpack(handle.read(HEADER.size).ljust(HEADER.size, b"\0"))
+    if (signature, mark) != (b"II+\0", HEADER_MARK):
+        return ""
+    return str(handle.read(min(size, handle.size)).rstrip(b"\0").decode("utf-8", "replace"))
+
+
+def _flattened(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            flat |= _flattened(value, f"{prefix}{name}.")
+        else:
+            flat[prefix + name] = math.inf if value == "_Inf_" else value
+    return flat
+
+
 def is_scanimage(tiff: TiffReader) -> bool:
     head = tiff.head
-    return bool(
-        head.is_scanimage or "scanimage.SI" in head.description or _FRAME_NUMBER.match(head.description)
-    )
+    is_named = head.is_scanimage or "scanimage.SI" in head.description
+    return bool(is_named or _FRAME_NUMBER.search(head.description[:64]) or _header_text(tiff))
 
 
 def labels_of(tiff: TiffReader, texts: Iterable[str]) -> Labels:
@@ -89,10 +114,28 @@ def labels_of(tiff: TiffReader, texts: Iterable[str]) -> Labels:
         "C": np.arange(len(numbers)) % cycle.channels,
     }
     step = _frame_seconds(settings) * averaged * (cycle.frames if cycle.frames_a_slice == 1 else 1)
-    has_pauses = (
-        volumes[-1] > volumes[0] and cycle.slices > 1 and not (_is_fast(settings) and repeats.max() == 0)
+    is_even = cycle.slices == 1 or (_is_fast(settings) and cycle.frames_a_slice == 1)
+    page_count = cycle.frames * cycle.channels
+    return Labels.of(
+        axes,
+        times.copy(),
+        step=step,
+        is_step_guessed=not is_even and volumes[-1] > volumes[0],
+        date=_date(settings),
+        follows_on=frames[0] > 0,
+        may_end_in_a_volume=np.isnan(numbers[0]) and cycle.slices > 1 and len(numbers) % page_count > 0,
     )
-    return Labels.of(axes, times.copy(), step=step, is_step_guessed=has_pauses, follows_on=frames[0] > 0)
+
+
+def _date(settings: _Settings) -> float:
+    """Version 3 has no timestamps, but says when each acquisition began."""
+    try:
+        date = datetime.datetime.strptime(
+            str(settings.get("internal.triggerTimeString")), "%m/%d/%Y %H:%M:%S.%f"
+        )
+    except ValueError:
+        return math.nan
+    return date.replace(tzinfo=datetime.UTC).timestamp()
 
 
 def _first(pattern: re.Pattern[str], text: str) -> float:
@@ -138,21 +181,36 @@ def _cycle(settings: _Settings, averaged: int, numbers: Floats) -> _Cycle:
     slices = settings.count(
         "hStackManager.actualNumSlices", "hStackManager.numSlices", "stackNumSlices", "acq.numberOfZSlices"
     )
+    if is_fast and is_enabled is None:
+        return _early_fast_cycle(settings, channels, slices)
     stated = "hStackManager.framesPerSlice", "acqNumFrames", "acq.numberOfFrames"
-    never_moves = is_enabled is None and not is_fast and settings.get(*stated) == math.inf
-    if (is_enabled is not None and not is_enabled) or never_moves or (slices == 1 and not is_fast):
+    is_still = settings.get(*stated) == math.inf if is_enabled is None else not is_enabled
+    if is_still or (slices == 1 and not is_fast):
         return _Cycle(channels, 1, 1, 0)
-    frames_a_slice = 1 if is_fast and is_enabled is None else max(1, settings.count(*stated) // averaged)
-
-    discards = is_fast and settings.get("hFastZ.discardFlybackFrames", "fastZDiscardFlybackFrames") in (
-        None,
-        1,
-    )
-    flyback = settings.count("hFastZ.numDiscardFlybackFrames", "fastZNumDiscardFrames", default=0) * discards
+    frames_a_slice = max(1, settings.count(*stated) // averaged)
+    if in_a_volume := settings.count("hStackManager.numFramesPerVolume", default=0):
+        frames_a_slice = min(frames_a_slice, max(1, in_a_volume // slices))
+    flyback = _flyback_frames(settings) if is_fast else 0
     if with_flyback := settings.count("hStackManager.numFramesPerVolumeWithFlyback", default=0):
-        without = settings.count("hStackManager.numFramesPerVolume", default=0) or slices * frames_a_slice
-        flyback = max(0, with_flyback - without)
+        flyback = max(0, with_flyback - (in_a_volume or slices * frames_a_slice))
     return _Cycle(channels, slices, frames_a_slice, flyback)
+
+
+def _early_fast_cycle(settings: _Settings, channels: int, slices: int) -> _Cycle:
+    """Before 2020, the number of slices is stale where the user has listed depths."""
+    flyback = _flyback_frames(settings)
+    if settings.get("hFastZ.useArbitraryZs") and (listed := np.size(settings.get("hFastZ.userZs") or [])):
+        slices = listed
+    total = settings.count("hFastZ.numFramesPerVolume", default=0)
+    if total > flyback and (flyback or not 1 < slices <= total):
+        slices = total - flyback
+    return _Cycle(channels, slices, 1, max(flyback, total - slices))
+
+
+def _flyback_frames(settings: _Settings) -> int:
+    if settings.get("hFastZ.discardFlybackFrames", "fastZDiscardFlybackFrames") not in (None, 1):
+        return 0
+    return settings.count("hFastZ.numDiscardFlybackFrames", "fastZNumDiscardFrames", default=0)
 
 
 def _frames(numbers: Floats, channels: int, averaged: int) -> Ints:
@@ -160,7 +218,10 @@ def _frames(numbers: Floats, channels: int, averaged: int) -> Ints:
     counted = np.arange(len(numbers)) // channels
     if np.isnan(numbers[0]):
         return counted
-    stated = (np.nan_to_num(numbers).astype(np.int64) - int(min(1, numbers[0]))) // averaged
+    counts_scans = not (np.diff(numbers[::channels]) < averaged).any()  # and not saved frames
+    stated = (np.nan_to_num(numbers).astype(np.int64) - int(min(1, numbers[0]))) // (
+        averaged if counts_scans else 1
+    )
     of_frames = stated[::channels]
     is_sound = (np.diff(of_frames) > 0).all() and (of_frames[counted] == stated).all()
     frames: Ints = stated if is_sound else counted + stated[0]

@@ -1,9 +1,11 @@
 """Find the set that a TIFF belongs to. Only files in its own folder are opened, whatever metadata names."""
 
 import contextlib
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import compress
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -23,7 +25,7 @@ from videoarray._runtime.look_ahead import map_in_order
 from videoarray._tiff import micromanager
 from videoarray._tiff.labels import Labels
 from videoarray._tiff.members import FileSet, Member
-from videoarray._tiff.ome import Ome
+from videoarray._tiff.ome import Ome, is_ome
 
 MOST_XML_BYTES = 2**30
 
@@ -64,7 +66,7 @@ def name_of(place: Place) -> str:
 
 def places_of(names: Sequence[str], beside: Place) -> list[Place | None]:
     """The place of each of these files in the folder of another, or None if it is not there."""
-    if not _has_folder(beside):
+    if not names or not _has_folder(beside):
         return [None] * len(names)
     if listed := _listed(beside):
         return [listed.get(name) for name in names]
@@ -120,6 +122,23 @@ def labels_of_images(places: Sequence[Place], file_set: FileSet | None) -> Label
     return micromanager.of_separate_images(places) if micromanager.has_image_names(places) else None
 
 
+def missing_members(file_set: FileSet, given: Sequence[Member], beside: Place) -> list[str]:
+    """The names of the files that are not there, although they may have later or earlier frames of these."""
+    own = {member.name for member in given}
+    positions = frozenset().union(*(member.positions for member in given))
+    wanted = [not member.positions or bool(member.positions & positions) for member in file_set.members]
+    if (labels := file_set.single_pages) is not None:
+        planes = list(
+            zip(*(numbers.tolist() for axis, numbers in labels.axes.items() if axis != "T"), strict=True)
+        )
+        own_planes = {
+            plane for plane, member in zip(planes, file_set.members, strict=True) if member.name in own
+        }
+        wanted = [plane in own_planes for plane in planes]
+    names = [member.name for member in compress(file_set.members, wanted) if member.name not in own]
+    return [name for name, place in zip(names, places_of(names, beside), strict=True) if not place]
+
+
 def _member_numbers(file_set: FileSet | None, places: Sequence[Place]) -> list[int] | None:
     if file_set is None or len({place.url.removesuffix(place.basename) for place in places}) > 1:
         return None
@@ -154,7 +173,7 @@ def _ome_in(source: Source) -> tuple[str, FileSet | None]:
     """The file that a TIFF or a companion file leaves its set's XML to, or else that set."""
     if is_tiff(source):
         head = TiffReader(source, source.place).head
-        if not head.is_ome:
+        if not is_ome(head):
             return "", None
         ome = Ome(head.description, head.samplesperpixel)
     else:
@@ -175,13 +194,34 @@ def _micromanager_set(source: Source, own_header: dict[str, Any]) -> FileSet | N
         return None
     names = series.natural_order(names, _stem)
     headers = map_in_order(_header_at, places_of(names, place), 1 if place.local else REQUESTS)
-    members = []
+    own_positions, members = _positions_in(own_header), list[Member]()
+    first_stems = "|".join(map(re.escape, (_stem(own_name), re.sub(r"_\d+$", "", _stem(own_name)))))
     for name, header in zip(names, headers, strict=True):
-        if header is None and name.startswith(f"{_stem(own_name)}_"):  # it is unreadable, but may follow on
-            header = own_header
-        if header and micromanager.acquisition_of(header) == micromanager.acquisition_of(own_header):
-            members.append(Member(name, frozenset(micromanager.index_map(header)[:, 3].tolist())))
+        if header is None and re.fullmatch(rf"{re.escape(_stem(own_name))}_\d+", _stem(name)):
+            header = own_header  # it is unreadable, but follows on
+        if not header or micromanager.acquisition_of(header) != micromanager.acquisition_of(own_header):
+            continue
+        is_a_copy = _positions_in(header) == own_positions and not re.fullmatch(
+            rf"({first_stems})(_\d+)?", _stem(name)
+        )
+        if not is_a_copy:
+            members += _skipped_before(name, members, _positions_in(header))
+            members.append(Member(name, _positions_in(header)))
     return FileSet(members)
+
+
+def _positions_in(header: dict[str, Any]) -> frozenset[int]:
+    return frozenset(micromanager.index_map(header)[:, 3].tolist())
+
+
+def _skipped_before(name: str, earlier: list[Member], positions: frozenset[int]) -> list[Member]:
+    """The file that a name such as ``Pos0_2`` follows on, if that is not the last of the `earlier` ones."""
+    parts = re.fullmatch(r"(.*)_([1-9]\d*)(\..*)", name)
+    if parts is None:
+        return []
+    before = parts[1] + (f"_{int(parts[2]) - 1}" if int(parts[2]) > 1 else "") + parts[3]
+    has_gap = earlier and earlier[-1].positions == positions and earlier[-1].name != before
+    return [Member(before, positions)] if has_gap else []
 
 
 def _stem(name: str) -> str:

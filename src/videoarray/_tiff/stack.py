@@ -12,7 +12,7 @@ from videoarray._model.index import Index, Ints, pack_numbers, unpack_numbers
 from videoarray._tiff import metamorph, micromanager, scanimage, series
 from videoarray._tiff.labels import Labels
 from videoarray._tiff.listing import Layout, Listing, texts_of
-from videoarray._tiff.ome import Ome
+from videoarray._tiff.ome import Ome, is_ome
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +37,8 @@ class Stack:
             "date": labels.date if math.isfinite(labels.date) else None,
             "names": {axis: list(names) for axis, names in labels.names.items()},
             "doubtful_axis": labels.doubtful_axis,
-            "missing_file": labels.missing_file,
+            "why_unnamed": labels.why_unnamed,
+            "may_end_in_a_volume": bool(labels.may_end_in_a_volume),
             "follows_on": bool(labels.follows_on),
             "directories": _packed(self.directories),
             "layouts": [[list(shape), dtype] for shape, dtype in self.layouts],
@@ -59,7 +60,8 @@ class Stack:
             date=math.nan if plain["date"] is None else plain["date"],
             names=plain["names"],
             doubtful_axis=plain["doubtful_axis"],
-            missing_file=plain["missing_file"],
+            why_unnamed=plain["why_unnamed"],
+            may_end_in_a_volume=plain["may_end_in_a_volume"],
             follows_on=plain["follows_on"],
         )
         return cls(
@@ -80,16 +82,15 @@ def described(tiff: TiffReader, source: Source, listing: Listing) -> Stack:
     if header or head.is_micromanager:
         places, times = micromanager.read_pages(texts_of(listing, source))
         labels, stamped = micromanager.labels_of(header, places, times), replace(stamped, times=times)
-    if head.is_ome and (labels is None or np.isnan(labels.times).all()):
+    if is_ome(head) and (labels is None or np.isnan(labels.times).all()):
         ome = Ome(head.description, head.samplesperpixel)
         if ome.is_of_one_file:
             by_ome = ome.labels(listing.directories[is_page])
             labels = by_ome if labels is None else labels.with_times_of(by_ome)
 
     is_of_ome_set = bool(ome and ome.is_of_a_set)
-    if labels is None and (is_of_ome_set or micromanager.is_ndtiff(header)):
-        missing_file = (ome.metadata_file or "Its set") if ome else micromanager.NDTIFF_INDEX
-        labels = Labels.of({"Q": np.arange(len(stamped))}, missing_file=missing_file)
+    if labels is None and (why_unnamed := _why_unnamed(listing, header, ome)):
+        labels = Labels.of({"Q": np.arange(len(stamped))}, why_unnamed=why_unnamed)
     if labels is None:
         labels = _by_other_dialects(tiff, source, listing)
     if len(labels) == len(stamped):
@@ -99,6 +100,17 @@ def described(tiff: TiffReader, source: Source, listing: Listing) -> Stack:
         labels = replace(labels, axes={**labels.axes, "C" if head.is_lsm else "S": listing.samples})
     may_be_in_a_set, uuid = bool(header) or is_of_ome_set, ome.uuid if ome else ""
     return Stack(labels, listing.directories, listing.layouts, listing.layout_numbers, may_be_in_a_set, uuid)
+
+
+def _why_unnamed(listing: Listing, header: dict[str, Any], ome: Ome | None) -> str:
+    """A sentence if the file's pages have metadata that lies elsewhere, or is lost."""
+    if ome and ome.is_of_a_set:
+        missing_file = ome.metadata_file or "Each other file of its set"
+    elif micromanager.is_ndtiff(header):
+        missing_file = micromanager.NDTIFF_INDEX
+    else:
+        return "It is cut short, and has lost the metadata at its end." if listing.has_lost_metadata else ""
+    return f"{missing_file} would say what its pages are: put that in the same folder."
 
 
 def _by_other_dialects(tiff: TiffReader, source: Source, listing: Listing) -> Labels:
