@@ -128,7 +128,7 @@ def _search(place: Place, apart: bool = False, may_be_absent: bool = False) -> t
         root, found = pattern[0], listing.matches(*pattern)
         found = _videos_among(found, apart) or found  # ``rig/*`` also matches a CSV of times
     elif listing.is_folder(place, bool(_videos_among(itself[1], apart))):
-        root, found = place, _videos_among(listing.matches(place, ["*"]), apart)
+        root, found = place, _videos_among(listing.files_in(place), apart)
     else:
         return itself
     if not found and not may_be_absent:

@@ -9,6 +9,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from typing import Any
 
 import google_crc32c
@@ -38,7 +39,8 @@ class ImageFiles(Source):
     @classmethod
     def listed(cls, files: Sequence[Place]) -> "ImageFiles":
         """Reads no file. A web server lists no versions, so its files count as a new copy each time."""
-        sizes, versions, inodes = zip(*(stamps := _stamps(files)), strict=True)
+        stamps = _stamps(files)
+        sizes, versions, inodes = (tuple(map(itemgetter(part), stamps)) for part in range(3))
         version = digest_of([file.url for file in files], versions, inodes)
         content = Content(sum(sizes), version, digest_of(sizes), inode=int(digest_of(inodes)[:15], 16))
         if UNKNOWN in stamps:

@@ -79,6 +79,12 @@ def matches(root: Place, parts: list[str]) -> list[Entry]:
     return list(found.values())
 
 
+def files_in(folder: Place) -> list[Entry]:
+    """What is in a folder, but for folders and hidden files."""
+    named = {entry.name: entry for entry in _children(Entry("", folder, "folder"))}  # a page may link twice
+    return [entry for name, entry in named.items() if entry.kind != "folder" and not name.startswith(".")]
+
+
 def levels(root: Place, parts: list[str]) -> Iterator[list[Entry]]:
     """A sample of the files at each depth below the folders that a glob's `parts` match."""
     folders = [Entry("", root, "folder")]
@@ -131,8 +137,10 @@ def _list_local(folder: Place) -> Iterator[Entry]:
         for entry in listing:
             if entry.is_symlink() and not os.path.exists(entry.path):
                 yield Entry(entry.name, Place(entry.path, True), "dangling link")
-            elif entry.is_dir() or entry.is_file():
-                yield Entry(entry.name, Place(entry.path, True), "folder" if entry.is_dir() else "file")
+            elif entry.is_file():
+                yield Entry(entry.name, Place(entry.path, True), "file")
+            elif entry.is_dir():
+                yield Entry(entry.name, Place(entry.path, True), "folder")
 
 
 def _list_remote(folder: Place) -> Iterator[Entry]:

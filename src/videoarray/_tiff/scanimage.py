@@ -219,9 +219,8 @@ def _frames(numbers: Floats, channels: int, averaged: int) -> Ints:
     if np.isnan(numbers[0]):
         return counted
     counts_scans = not (np.diff(numbers[::channels]) < averaged).any()  # and not saved frames
-    stated = (np.nan_to_num(numbers).astype(np.int64) - int(min(1, numbers[0]))) // (
-        averaged if counts_scans else 1
-    )
+    from_zero = np.nan_to_num(numbers).astype(np.int64) - int(min(1, numbers[0]))
+    stated = from_zero // averaged if counts_scans else from_zero
     of_frames = stated[::channels]
     is_sound = (np.diff(of_frames) > 0).all() and (of_frames[counted] == stated).all()
     frames: Ints = stated if is_sound else counted + stated[0]

@@ -41,9 +41,8 @@ def of_imagej(said: dict[str, Any], page_count: int, samples: int) -> Labels:
     counts = {
         axis: int(said.get(key, 1)) for axis, key in (("T", "frames"), ("Z", "slices"), ("C", "channels"))
     }
-    if counts["C"] == samples and said.get("images") != math.prod(
-        counts.values()
-    ):  # Bio-Formats calls R, G and B channels
+    # Bio-Formats calls R, G and B channels.
+    if counts["C"] == samples and said.get("images") != math.prod(counts.values()):
         counts["C"] = 1
     order = str(said.get("order", "czt")).upper()
     sizes = [(axis, counts[axis]) for axis in (order[::-1] if sorted(order) == list("CTZ") else "TZC")]

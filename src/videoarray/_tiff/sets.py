@@ -155,7 +155,7 @@ def _has_folder(place: Place) -> bool:
 def _listed(beside: Place) -> dict[str, Place]:
     """The files in a folder. There are none if it cannot be listed, as on many web servers."""
     with contextlib.suppress(PermissionError):
-        found = {entry.name: entry.place for entry in listing.matches(beside.folder, ["*"])}
+        found = {entry.name: entry.place for entry in listing.files_in(beside.folder)}
         return found if name_of(beside) in found else {}
     return {}
 

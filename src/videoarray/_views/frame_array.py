@@ -158,10 +158,8 @@ class FrameArray(da.Array, metaclass=_LikeDask):
     ) -> Any:
         """The function runs on a batch of frames with the neighbours that `depth` declares."""
         depth, boundary = (_by_axis(setting, self.ndim) for setting in (depth, boundary))
-        depths, kinds = (
-            da.overlap.coerce_depth(self.ndim, depth),
-            da.overlap.coerce_boundary(self.ndim, boundary),
-        )
+        depths = da.overlap.coerce_depth(self.ndim, depth)
+        kinds = da.overlap.coerce_boundary(self.ndim, boundary)
         if trim and kwargs.get("new_axis") is not None:
             return guarded(dask_faults.overlap_with_new_axes(plain(self), func, depths, kinds, kwargs))
         by_dask = plain(self).map_overlap(func, depth, boundary, trim, **kwargs)
