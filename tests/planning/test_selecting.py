@@ -75,12 +75,7 @@ def test_chains_on_the_dask_array_index_as_numpy_does(uneven, data, chunks, fuse
             with pytest.raises(NotImplementedError):
                 array[key]
             break
-        # Dask takes ints first, so that a list never moves to the front as it can in NumPy.
-        expected = expected[tuple(slice(None) if np.ndim(item) else item for item in key)]
-        expected = expected[
-            tuple(i if np.ndim(i) or i is ... else slice(None) for i in key if type(i) is not int)
-        ]
-        array = array[key]
+        array, expected = array[key], expected[key]
         if type(array) is dask.array.Array:  # from here on the indexing is dask's own
             break
     assert array.shape == expected.shape

@@ -122,7 +122,9 @@ def test_on_a_cluster(source):
 @pytest.mark.parametrize("compression", [None, "zlib"])
 def test_a_plane_costs_only_its_own_pages(tmp_path, as_large, compression):
     values = pixels(10, 4, frame=(256, 256))
-    tifffile.imwrite(tmp_path / "a.tif", values, metadata={"axes": "TCYX"}, compression=compression)
+    # Each time is one page, and its four channels are that page's planes.
+    layout = {"photometric": "rgb", "planarconfig": "separate", "compression": compression}
+    tifffile.imwrite(tmp_path / "a.tif", values, metadata={"axes": "TCYX"}, **layout)
     with servers.serve(tmp_path) as server:
         video = va.VideoArray(server.url("a.tif"), plane={"C": 2})
         for read in (

@@ -61,12 +61,10 @@ class FrameArray(da.Array, metaclass=_LikeDask):
         items = key if isinstance(key, tuple) else (key,)
         result = self._indexed(key)
         axis = keys.list_axis_to_move(items, self.ndim) if max(map(np.ndim, items), default=0) == 1 else 0
-        if axis and sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] not in (
-            "xarray",
-            "dask",
-        ):
-            return np.moveaxis(result, axis, 0)
-        return result
+        if not axis:
+            return result
+        calling_package = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
+        return result if calling_package in ("xarray", "dask") else np.moveaxis(result, axis, 0)
 
     def _indexed(self, key: Any) -> Any:
         items = key if isinstance(key, tuple) else (key,)
