@@ -5,6 +5,8 @@ Tests use these and the public API, so that moving code changes this file and no
 
 import itertools
 import threading
+import time
+import tracemalloc
 import weakref
 from types import SimpleNamespace
 
@@ -112,10 +114,16 @@ def idle_decoders():
 
 
 def wait_for_reading_ahead():
-    for thread in threading.enumerate():
-        if thread.name == "videoarray":
-            thread.join(30)
-            assert not thread.is_alive()
+    deadline = time.monotonic() + 60
+    while any(thread.name == "videoarray" for thread in threading.enumerate()):  # one may start another
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def stop_tracing_memory():
+    """CPython can crash if tracemalloc stops while another thread allocates."""
+    wait_for_reading_ahead()
+    tracemalloc.stop()
 
 
 def set_cores(monkeypatch, cores):

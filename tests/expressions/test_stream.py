@@ -6,6 +6,7 @@ import tracemalloc
 import clips
 import dask
 import dask.array as da
+import hooks
 import numpy as np
 import pytest
 import xarray as xr
@@ -157,7 +158,7 @@ def test_no_temporary_is_the_size_of_a_chunk(clip, work):
             work(x).compute()
         assert tracemalloc.get_traced_memory()[1] < x.nbytes / 2
     finally:
-        tracemalloc.stop()
+        hooks.stop_tracing_memory()
 
 
 @pytest.mark.parametrize("boundary", ["none", "reflect", "nearest", "periodic", 7])

@@ -11,6 +11,7 @@ import weakref
 
 import clips
 import dask
+import hooks
 import numpy as np
 import pytest
 import xarray as xr
@@ -223,7 +224,7 @@ def test_memory_follows_the_batch_and_not_the_gop(tmp_path, monkeypatch):
             run(lambda batch: batch[:, 0, 0], video, tmp_path / f"{length}.zarr", batch_size=10)
             peaks.append(tracemalloc.get_traced_memory()[1])
         finally:
-            tracemalloc.stop()
+            hooks.stop_tracing_memory()
     batch_bytes = 10 * video[0].nbytes
     assert batch_bytes < peaks[2] < 1.5 * batch_bytes and peaks[2] < 1.1 * peaks[1]
 

@@ -95,7 +95,7 @@ def test_at_224_a_batch_draws_on_at_least_8_gops_in_bounded_memory(tmp_path):
             gops = [len(set(frames // 250)) for frames, _ in video.batches(shuffle=True, seed=0)]
             assert tracemalloc.get_traced_memory()[1] < 1.3 * buffer
         finally:
-            tracemalloc.stop()
+            hooks.stop_tracing_memory()
     assert np.percentile(gops, 5) >= 8
 
 
@@ -111,7 +111,7 @@ def test_a_long_shuffled_epoch_is_planned_a_part_at_a_time(tmp_path):
                 seen += frames[:, 0].tolist()
             assert tracemalloc.get_traced_memory()[1] < 50 * 2**20
         finally:
-            tracemalloc.stop()
+            hooks.stop_tracing_memory()
     assert len(set(seen)) == 40 * 64
 
 

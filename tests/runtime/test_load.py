@@ -142,7 +142,7 @@ def resources():
 def traced():
     tracemalloc.start()
     yield
-    tracemalloc.stop()
+    hooks.stop_tracing_memory()
 
 
 def test_many_videos_leave_nothing_behind(tmp_path, traced):

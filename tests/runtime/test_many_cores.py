@@ -58,6 +58,6 @@ def test_threads_memory_and_packets_stay_bounded(path, tmp_path, monkeypatch, co
             work(video, tmp_path)
         held = tracemalloc.get_traced_memory()[1] / video[0].nbytes
     finally:
-        tracemalloc.stop()
+        hooks.stop_tracing_memory()
     assert held < most_frames and max(threads) - threads[0] < 3 * CORES
     assert FRAMES <= len(counts.packets) < 1.15 * FRAMES

@@ -183,7 +183,7 @@ def test_memory_does_not_grow_and_each_frame_is_decoded_once(long_gops, tmp_path
             write(tmp_path / f"{length}.mp4", array[:length], crf=51)
             peaks.append(tracemalloc.get_traced_memory()[1])
         finally:
-            tracemalloc.stop()
+            hooks.stop_tracing_memory()
     assert peaks[2] < 12 * 2**21 < array.nbytes / 3 and len(counts.packets) < 660
 
 

@@ -125,7 +125,7 @@ def test_past_4_gb_in_flat_memory(tmp_path):
         path = write(tmp_path / "a.tif", frames, fps=2)
         assert tracemalloc.get_traced_memory()[1] < 4 * frames[0].nbytes
     finally:
-        tracemalloc.stop()
+        hooks.stop_tracing_memory()
     assert path.stat().st_size > 2**32
     video = va.VideoArray(path)
     assert video[-2:, -1, -1].tolist() == [128, 129] and video.times[-1] == 64.5
