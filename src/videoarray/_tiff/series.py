@@ -19,7 +19,8 @@ from videoarray._model.errors import VideoError
 from videoarray._tiff.labels import SECONDS, Labels, Sizes, named_sizes, number, unravelled
 from videoarray._tiff.listing import Array, Listing
 
-PLAIN_FLAGS = {"shaped", "multipage", "subifd", "micromanager"}  # of tifffile, for pages with no dialect
+# tifffile's flags that are no dialect, or whose metadata has been read already and has named no axes.
+PLAIN_FLAGS = {"shaped", "multipage", "subifd", "micromanager", "ome"}
 MOST_USUAL_CHANNELS = 4
 
 
