@@ -21,6 +21,11 @@ USUAL_BYTES = 512  # of a directory
 NEAR_BYTES, SHORT_REACH_BYTES, LONG_REACH_BYTES = 2**14, 2**12, 2**16
 
 
+def as_text(value: bytes) -> str:
+    """The text in a tag or a header, without the zeros that end it."""
+    return value.rstrip(b"\0").decode("utf-8", "replace")
+
+
 class _Encoding(NamedTuple):
     """How the numbers in a file's directories are written."""
 

@@ -139,10 +139,12 @@ def missing_after(names: Sequence[str]) -> str | None:
 
 def _by_counter(names: Sequence[str], allow_gaps: bool) -> list[str] | None:
     """The order of many names that differ only in a counter, found without taking each name apart."""
+    if len(names) <= COUNTED_RUN:
+        return None
     start = len(os.path.commonprefix(list(names)).rstrip(string.digits))  # noqa: RUF071
     end = len(os.path.commonprefix([name[::-1] for name in names]).rstrip(string.digits))  # noqa: RUF071
     counters = [name[start : len(name) - end] for name in names]
-    if len(names) <= COUNTED_RUN or not all(map(str.isdecimal, counters)):
+    if not all(map(str.isdecimal, counters)):
         return None
     by_number = dict(zip(map(int, counters), names, strict=True))
     numbers = sorted(by_number)

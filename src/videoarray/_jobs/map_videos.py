@@ -19,7 +19,7 @@ from videoarray._jobs.shared import Shared
 from videoarray._jobs.sources import Listed, check_names, checked_options, first_readable, listed_videos
 from videoarray._model.options import Options, StoreLike, whole_number
 from videoarray._model.pieces import HOW_READ, Entry
-from videoarray._model.wording import frame_ranges, printable
+from videoarray._model.wording import frame_ranges, some_of
 from videoarray._reading import policy
 from videoarray._stores.results import ResultStore
 from videoarray._stores.zarr_files import Node
@@ -158,9 +158,8 @@ def map_videos(
         ),
     ):
         if names := [video.name for video in listed if is_named(video.key)]:
-            more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
             first_error = next(filter(None, errors.values()), "")
-            policy.warn(message.format(printable(", ".join(names[:MOST_NAMED])) + more, first_error))
+            policy.warn(message.format(some_of(names, MOST_NAMED), first_error))
     result = _selected(whole, [numbers[key] for key in keys], [errors[key] for key in keys])
     return stored_dataset.loaded_if_small(result)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from videoarray._bitstream.tiff import DESCRIPTION, Chain, Directory
+from videoarray._bitstream.tiff import DESCRIPTION, Chain, Directory, as_text
 from videoarray._decoding import tiff_pages
 from videoarray._decoding.tiff import TiffReader, array_in, is_truncated, samples_are_frames
 from videoarray._io.source import Source
@@ -98,7 +98,7 @@ def texts_of(listing: Listing, source: Source, most_bytes: int = MOST_TEXT_BYTES
     """The metadata of each page: Micro-Manager's JSON, or else its description."""
     spans = listing.texts[listing.samples == 0].tolist()
     for data in source.read_each((start, min(stop, start + most_bytes)) for start, stop in spans):
-        yield data.rstrip(b"\0").decode("utf-8", "replace")
+        yield as_text(data)
 
 
 class _Lister:
@@ -153,7 +153,7 @@ class _Lister:
         start, stop = directory.span(DESCRIPTION)
         if start == stop or self._chain.read(start, start + 1, stop) != b"{":
             return ""
-        return directory.value(DESCRIPTION).rstrip(b"\0").decode("utf-8", "replace")
+        return as_text(directory.value(DESCRIPTION))
 
     def _format(self, directory: Directory, description: str) -> _Format:
         """Three unnamed frames in a page look just like RGB, so they count only alone or after gray ones."""
@@ -237,9 +237,8 @@ class _Lister:
         within = np.arange(self._length) - np.repeat(np.cumsum(lengths) - lengths, lengths)
         positions = run["position"] + within * run["size"]
         is_whole = positions + run["size"] <= self._source.size
-        kept = slice(
-            np.flatnonzero(is_whole).max(initial=-1) + 1
-        )  # the others were cut off, or never written
+        # Those after the last whole frame were cut off, or never written.
+        kept = slice(np.flatnonzero(is_whole).max(initial=-1) + 1)
         return Listing(
             positions=np.where(is_whole, positions, 0)[kept],
             sizes=np.where(is_whole, run["size"], 0)[kept],

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from videoarray._bitstream.tiff import as_text
 from videoarray._decoding.tiff import TiffReader
 from videoarray._model.index import Floats, Ints
 from videoarray._tiff.labels import DISCARDED, Labels, number
@@ -78,7 +79,7 @@ def _header_text(tiff: TiffReader) -> str:
     signature, mark, _, size = HEADER.unpack(handle.read(HEADER.size).ljust(HEADER.size, b"\0"))
     if (signature, mark) != (b"II+\0", HEADER_MARK):
         return ""
-    return str(handle.read(min(size, handle.size)).rstrip(b"\0").decode("utf-8", "replace"))
+    return as_text(handle.read(min(size, handle.size)))
 
 
 def _flattened(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:

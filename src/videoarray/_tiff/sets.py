@@ -201,12 +201,12 @@ def _micromanager_set(source: Source, own_header: dict[str, Any]) -> FileSet | N
             header = own_header  # it is unreadable, but follows on
         if not header or micromanager.acquisition_of(header) != micromanager.acquisition_of(own_header):
             continue
-        is_a_copy = _positions_in(header) == own_positions and not re.fullmatch(
-            rf"({first_stems})(_\d+)?", _stem(name)
-        )
+        positions = _positions_in(header)
+        is_named_as_a_part = re.fullmatch(rf"({first_stems})(_\d+)?", _stem(name))
+        is_a_copy = positions == own_positions and not is_named_as_a_part
         if not is_a_copy:
-            members += _skipped_before(name, members, _positions_in(header))
-            members.append(Member(name, _positions_in(header)))
+            members += _skipped_before(name, members, positions)
+            members.append(Member(name, positions))
     return FileSet(members)
 
 

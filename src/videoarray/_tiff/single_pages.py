@@ -7,7 +7,7 @@ from xml.etree.ElementTree import ParseError
 
 import numpy as np
 
-from videoarray._bitstream.tiff import DESCRIPTION, Chain
+from videoarray._bitstream.tiff import DESCRIPTION, Chain, as_text
 from videoarray._decoding.tiff import TiffReader
 from videoarray._decoding.tiff_pages import Unreadable
 from videoarray._io.image_files import ImageFiles
@@ -42,7 +42,7 @@ def _descriptions(places: Sequence[Place]) -> Iterator[str]:
         source = files.source_of(number)
         with source.kept_open() as read:
             first = next(Chain(read, source.size).walk(), None)
-            return first.value(DESCRIPTION).rstrip(b"\0").decode("utf-8", "replace") if first else ""
+            return as_text(first.value(DESCRIPTION)) if first else ""
 
     with scan_bar("Opening", len(places), "files") as bar:
         for text in map_in_order(description, range(len(places)), 1 if places[0].local else REQUESTS):

@@ -32,7 +32,7 @@ def corrected(function: Any, result: Any, args: Sequence[Any], kwargs: Mapping[s
     """Dask's `result` of a function. In a product of integers, it wraps each chunk but widens their sum."""
     if function not in PRODUCTS or not isinstance(result, da.Array):
         return result
-    operands = args if function is np.einsum else args[:2]
+    operands = args[:2]
     if function is np.einsum:  # its subscripts are a text, or a list after each operand
         operands = args[1:] if isinstance(args[0], str) else args[: len(args) // 2 * 2 : 2]
     dtypes = [
