@@ -18,7 +18,7 @@ from videoarray._model.wording import clock
 from videoarray._reading import policy
 from videoarray._reading.opened_video import Video
 from videoarray._runtime.look_ahead import map_in_order
-from videoarray._runtime.threads import check_wanted, share
+from videoarray._runtime.threads import check_wanted, divide_threads
 
 MOST_DRIFT_SECONDS = 1.5e-3  # by which given timestamps may leave the file's own, but for a constant
 PIECE_SECONDS = 60  # of a long stretch, whose pieces are read side by side
@@ -77,7 +77,7 @@ class Sound:
                 self._read_part(piece[0], track, *piece[1:])
             check_wanted()
 
-        for _ in map_in_order(read_piece, pieces, share(len(pieces))[0]):
+        for _ in map_in_order(read_piece, pieces, divide_threads(len(pieces))[0]):
             pass
         for before, after in pairwise(self.parts):
             if before.stop == after.start:

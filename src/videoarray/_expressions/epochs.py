@@ -116,13 +116,13 @@ def _handed_over(
 def _read(expression: Expression, epoch: Epoch, offsets: Ints, edges: Ints) -> Iterator[NDArray[Any]]:
     """The items between each two `edges`, in the order of reading, as ``(items, rows of a clip, ...)``."""
     length = len(offsets)
-    visits = np.array([0, len(epoch.items)]) if epoch.visits is None else epoch.visits
+    visits = np.array([0, len(epoch.items)]) if epoch.run_edges is None else epoch.run_edges
     for start, stop in pairwise(split(range(len(epoch.items)), visits, PLANNED_ROWS // length).tolist()):
         own_edges, own_visits = (
             (cuts[(cuts >= start) & (cuts < stop)] - start) * length for cuts in (edges, visits)
         )
         groups = np.split((epoch.items[start:stop, None] + offsets).ravel(), own_edges[1:])
-        known = None if epoch.visits is None else Visits(own_visits, int(offsets[-1]))
+        known = None if epoch.run_edges is None else Visits(own_visits, int(offsets[-1]))
         for batch in stream(expression, groups, visits=known):
             yield batch.pixels.reshape(len(batch.rows) // length, length, *expression.row_shape)
             del batch  # so that its memory can serve the next
@@ -130,7 +130,7 @@ def _read(expression: Expression, epoch: Epoch, offsets: Ints, edges: Ints) -> I
 
 def _mixed(expression: Expression, epoch: Epoch, offsets: Ints) -> Iterator[NDArray[Any]]:
     """The batches of a shuffled epoch. The buffer holds copies, since a view would keep its whole batch."""
-    assert epoch.order is not None and epoch.slots is not None and epoch.visits is not None
+    assert epoch.order is not None and epoch.slots is not None and epoch.run_edges is not None
 
     def empty(count: int) -> NDArray[Any]:
         return empty_rows(expression, count * len(offsets)).reshape(
@@ -138,7 +138,7 @@ def _mixed(expression: Expression, epoch: Epoch, offsets: Ints) -> Iterator[NDAr
         )
 
     step = max(1, batch_rows(expression) // len(offsets))
-    edges = [*chain.from_iterable(range(*visit, step) for visit in pairwise(epoch.visits.tolist()))]
+    edges = [*chain.from_iterable(range(*visit, step) for visit in pairwise(epoch.run_edges.tolist()))]
     coming = chain.from_iterable(_read(expression, epoch, offsets, np.array([*edges, len(epoch.items)])))
     buffer, slots, stored = empty(int(epoch.slots.max()) + 1), epoch.slots, 0
     for places in np.split(epoch.order, epoch.edges[1:-1]):

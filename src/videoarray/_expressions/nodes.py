@@ -16,7 +16,7 @@ from videoarray._expressions.batching import Batching, Labels
 from videoarray._model.identity import token_of
 from videoarray._model.index import Ints, pack_numbers, unpack_numbers
 from videoarray._model.lazy import cached_property
-from videoarray._planning.selecting import Frames, as_array, picked
+from videoarray._planning.selecting import Numbers, as_array, picked
 from videoarray._reading.frame_reader import Reader
 from videoarray._reading.opened_video import Video
 from videoarray._reading.reader_spec import ReaderSpec
@@ -33,14 +33,14 @@ class Lazy(Protocol):
     def edges(self) -> Ints:
         """Where its first axis is cut into blocks, each of which is computed at once."""
 
-    def read(self, rows: Frames | None = None) -> tuple[NDArray[Any], int]:
+    def read(self, rows: Numbers | None = None) -> tuple[NDArray[Any], int]:
         """Some rising rows, or all of it, and the worst status of the frames that went into them."""
 
-    def part(self, rows: Frames) -> "Lazy":
+    def part(self, rows: Numbers) -> "Lazy":
         """The same, with only what another process needs to read these rows."""
 
 
-class Table(NamedTuple):
+class SparseColumn(NamedTuple):
     """The `values` for only some rising `rows`, in place of an array with one for every row."""
 
     rows: Ints
@@ -50,7 +50,7 @@ class Table(NamedTuple):
         """Frame numbers and times pickle in a fraction of their bytes."""
         is_column = type(self.values) is np.ndarray and self.values.ndim == 1
         if not is_column or self.values.dtype not in (np.int64, np.float64):
-            return Table, tuple(self)
+            return SparseColumn, tuple(self)
         return _unpacked, (
             pack_numbers(self.rows),
             pack_numbers(self.values.view(np.int64)),
@@ -58,13 +58,13 @@ class Table(NamedTuple):
         )
 
 
-def _unpacked(rows: bytes, values: bytes, dtype: str) -> Table:
-    return Table(unpack_numbers(rows), unpack_numbers(values, dtype))
+def _unpacked(rows: bytes, values: bytes, dtype: str) -> SparseColumn:
+    return SparseColumn(unpack_numbers(rows), unpack_numbers(values, dtype))
 
 
-def at(column: Any, rows: Frames) -> Any:
-    """``column[rows]``, for a range, an array or a `Table`."""
-    if isinstance(column, Table):
+def at(column: Any, rows: Numbers) -> Any:
+    """``column[rows]``, for a range, an array or a `SparseColumn`."""
+    if isinstance(column, SparseColumn):
         return column.values[column.rows.searchsorted(as_array(rows))]
     return picked(column, rows)
 
@@ -175,10 +175,10 @@ class Take(Expression):
 class Array(Expression):
     """An operand with a row for each frame, such as masks or gains. Its `values` have time first."""
 
-    values: Any  # an array, a `Table` or a `Lazy`
+    values: Any  # an array, a `SparseColumn` or a `Lazy`
     status: int = 0
 
-    def read(self, rows: Frames) -> tuple[NDArray[Any], int]:
+    def read(self, rows: Numbers) -> tuple[NDArray[Any], int]:
         """Some rising rows, and the worst status of the frames that went into them."""
         return self.values.read(rows) if is_lazy(self) else (at(self.values, rows), self.status)
 
@@ -284,7 +284,7 @@ def resolved(expression: Expression, array_bytes: int = 2**26) -> Expression:
     return root
 
 
-def labels(expression: Expression, rows: Frames) -> Labels:
+def labels(expression: Expression, rows: Numbers) -> Labels:
     """For each of the rows, the number, the time and the file of its frame. With no frame, -1 and NaN."""
     frames, times = as_array(at(expression.frames, rows)), times_of(expression, rows)
     sources = expression.origin.reader.locate_each(frames)[0]
@@ -294,13 +294,13 @@ def labels(expression: Expression, rows: Frames) -> Labels:
     return {"frames": frames, "times": times, "source": sources}
 
 
-def times_of(expression: Expression, rows: Frames) -> Any:
+def times_of(expression: Expression, rows: Numbers) -> Any:
     if expression.times is None:
         return at(expression.origin.times, at(expression.frames, rows))
     return at(expression.times, rows)
 
 
-def take(expression: Expression, rows: Frames, times: Any = None) -> Expression:
+def take(expression: Expression, rows: Numbers, times: Any = None) -> Expression:
     """Some rows, which must be in range, in any order. They may get other `times`."""
     rows = compact(rows)
     if times is None and isinstance(rows, range) and rows == range(len(expression)):
@@ -326,7 +326,7 @@ def take(expression: Expression, rows: Frames, times: Any = None) -> Expression:
     )
 
 
-def untaken(node: Expression, rows: Frames) -> tuple[Expression, Frames]:
+def untaken(node: Expression, rows: Numbers) -> tuple[Expression, Numbers]:
     """The node under any selection, and which of its rows these are."""
     return (node.operands[0], at(node.rows, rows)) if isinstance(node, Take) else (node, rows)
 
@@ -375,13 +375,13 @@ def window(operand: Expression, batching: Batching, token: str, **fields: Any) -
     return Window(token=token, operands=(operand,), batching=batching, **shared, **fields)
 
 
-def _latest(first: Frames, second: Frames) -> Frames:
+def _latest(first: Numbers, second: Numbers) -> Numbers:
     if isinstance(first, range) and isinstance(second, range) and first.step == second.step:
         return max(first, second, key=lambda frames: frames.start)
     return first if first is second else compact(np.maximum(as_array(first), as_array(second)))
 
 
-def compact(rows: Frames) -> Frames:
+def compact(rows: Numbers) -> Numbers:
     """The same rows, as a range if they are evenly spaced."""
     if len(rows) < 2:
         return range(int(rows[0]), int(rows[0]) + 1) if len(rows) else range(0)
@@ -391,5 +391,5 @@ def compact(rows: Frames) -> Frames:
     return rows
 
 
-def token_of_rows(rows: Frames) -> Any:
+def token_of_rows(rows: Numbers) -> Any:
     return rows if isinstance(rows, range) else token_of(rows.astype("<i8").tobytes())

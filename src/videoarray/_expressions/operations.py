@@ -20,12 +20,12 @@ from videoarray._expressions.nodes import (
 )
 from videoarray._expressions.reductions import Fold, reduction_for
 from videoarray._expressions.rewrites import unwidened
-from videoarray._expressions.rules import RULES, VIEWS, Call
+from videoarray._expressions.rules import RULES, VIEWS, NumpyCall
 from videoarray._model.identity import token_of
 from videoarray._planning.selecting import as_array
 
 
-def operation(call: Call, axis: int, operands: Mapping[int, Expression]) -> Operation:
+def operation(call: NumpyCall, axis: int, operands: Mapping[int, Expression]) -> Operation:
     """The call with time on the result's `axis`, and these nodes for its arrays."""
     length = next(len(node) for node in operands.values() if not isinstance(node, Constant))
     try:
@@ -57,7 +57,7 @@ def operation(call: Call, axis: int, operands: Mapping[int, Expression]) -> Oper
     )
 
 
-def trial(call: Call, operands: Mapping[int, Expression], rows: int) -> Any:
+def trial(call: NumpyCall, operands: Mapping[int, Expression], rows: int) -> Any:
     """The function's result for so many rows of zeros."""
     arguments = list(call.arguments)
     for at, node in operands.items():
@@ -79,7 +79,7 @@ def operand(values: Any, like: Any, token: str, axis: int | None) -> Array | Con
     return Array(token=token_of("array", token, axis), axis=axis, **fields)
 
 
-def fold(call: Call, operand: Expression) -> Fold | None:
+def fold(call: NumpyCall, operand: Expression) -> Fold | None:
     """The call as a reduction over time that goes frame by frame, if it is one."""
     if 0 not in call.axes or not reduction_for(call.function, operand, call.axes[0], call.keywords):
         return None

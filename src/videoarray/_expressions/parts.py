@@ -11,7 +11,7 @@ from videoarray._expressions.nodes import (
     Constant,
     Expression,
     Read,
-    Table,
+    SparseColumn,
     Take,
     Window,
     at,
@@ -24,14 +24,14 @@ from videoarray._expressions.nodes import (
 )
 from videoarray._model.index import Ints
 from videoarray._planning.runs import split
-from videoarray._planning.selecting import Frames, as_array, shifted
+from videoarray._planning.selecting import Numbers, as_array, shifted
 from videoarray._reading.reader_spec import ReaderSpec
 
-Wanted = tuple[Expression, Frames]
+Wanted = tuple[Expression, Numbers]
 ROWS_A_NEIGHBOUR = 16  # in a task, since the neighbours at its ends are made by two tasks
 
 
-def earliest_frames(expression: Expression, rows: Frames) -> Frames:
+def earliest_frames(expression: Expression, rows: Numbers) -> Numbers:
     """For each row, the frame at which reading must begin for it. It can be negative."""
     return shifted(at(expression.frames, rows), -expression.reach[0])
 
@@ -40,7 +40,7 @@ def least_task_rows(expression: Expression) -> int:
     return ROWS_A_NEIGHBOUR * sum(expression.reach)
 
 
-def task_edges(expression: Expression, rows: Frames, target: int) -> Ints:
+def task_edges(expression: Expression, rows: Numbers, target: int) -> Ints:
     """Where to cut `rows` into tasks of about `target` rows, each of which begins to read at a keyframe."""
     keyframes, frames = expression.origin.reader.safe_keyframes, earliest_frames(expression, rows)
     gops = np.maximum(keyframes.searchsorted(as_array(frames), "right"), 1)
@@ -48,7 +48,7 @@ def task_edges(expression: Expression, rows: Frames, target: int) -> Ints:
     return split(range(len(rows)), starts, max(target, least_task_rows(expression)))
 
 
-def chunk_edges(expression: Expression, rows: Frames) -> Ints:
+def chunk_edges(expression: Expression, rows: Numbers) -> Ints:
     """Where to cut `rows` into blocks. A sparse selection keeps each GOP in as few as fit."""
     video, frames = expression.origin, earliest_frames(expression, rows)
     if isinstance(frames, range) and frames.step < 0:
@@ -64,7 +64,7 @@ def chunk_edges(expression: Expression, rows: Frames) -> Ints:
     return edges
 
 
-def union(several: Sequence[Frames]) -> Frames:
+def union(several: Sequence[Numbers]) -> Numbers:
     """All those rows, rising and distinct."""
     ranges = [rows for rows in several if isinstance(rows, range) and rows and rows.step == 1]
     if len(ranges) == len(several):
@@ -79,7 +79,7 @@ def needed_rows(
     wanted: Sequence[Wanted], is_last: Callable[[Expression], bool] = lambda node: False
 ) -> dict[str, Wanted]:
     """By token, each node and its rows that go into those `wanted`. It stops at nodes that are `is_last`."""
-    asked: dict[str, list[Frames]] = defaultdict(list)
+    asked: dict[str, list[Numbers]] = defaultdict(list)
     for node, rows in wanted:
         asked[node.token].append(rows)
     found = {}
@@ -97,7 +97,7 @@ def needed_rows(
     return found
 
 
-class Part:
+class Subexpression:
     """An expression on its way to a task that will ask for only some `rows` of it.
 
     It pickles with just those rows' share of the index, the labels and the operands. `others` are further
@@ -105,7 +105,7 @@ class Part:
     """
 
     def __init__(
-        self, expression: Expression, rows: Frames, *others: Wanted, given: Collection[str] | None = None
+        self, expression: Expression, rows: Numbers, *others: Wanted, given: Collection[str] | None = None
     ) -> None:
         self.wanted, self._given, self._is_cut = [(expression, rows), *others], given or (), False
         if given is None and any(map(is_lazy, walk(*self.expressions))):
@@ -142,13 +142,16 @@ def for_scheduler(expression: Expression, given: Collection[str]) -> list[Expres
 
     def changes(node: Expression) -> dict[str, Any]:
         if isinstance(node, Read):
-            return {"owner": None, "times": Table(np.arange(len(node)), times_of(node, range(len(node))))}
+            return {
+                "owner": None,
+                "times": SparseColumn(np.arange(len(node)), times_of(node, range(len(node)))),
+            }
         return {"values": None} if node.token in given else {}
 
     return list(rebuilt([expression], changes).values())
 
 
-def _cut(node: Expression, rows: Frames, is_given: bool) -> dict[str, Any]:
+def _cut(node: Expression, rows: Numbers, is_given: bool) -> dict[str, Any]:
     """The fields of a node that change when only these rows are kept."""
     if isinstance(node, Constant):
         return {"values": None} if is_given else {}
@@ -156,7 +159,7 @@ def _cut(node: Expression, rows: Frames, is_given: bool) -> dict[str, Any]:
     def kept(column: Any) -> Any:
         if column is None or isinstance(column, range) or len(rows) == len(node):
             return column
-        return Table(as_array(rows), at(column, rows))
+        return SparseColumn(as_array(rows), at(column, rows))
 
     changes = {"frames": kept(node.frames), "times": kept(node.times), "absent": kept(node.absent)}
     if isinstance(node, Read):

@@ -14,7 +14,7 @@ from videoarray._expressions.reductions import SHORT_AXIS, Fold, Partial
 from videoarray._expressions.rings import Made, Status, Times, Use, empty_rows
 from videoarray._expressions.tiles import Arrays, Folding, Stage, Value
 from videoarray._model.index import Ints
-from videoarray._runtime.threads import busy, share
+from videoarray._runtime.threads import busy, divide_threads
 
 MOST_TILE_THREADS = 4  # more would only queue for the GIL
 
@@ -81,7 +81,7 @@ class Program:
             np.maximum(status, own, out=status)
         outs = [(value, _as_in(value, out[start - offset : stop - offset])) for value, out in self._outputs]
         # Tiles get the cores that decoders and other programs leave idle just now.
-        threads = min(MOST_TILE_THREADS, self._threads or MOST_TILE_THREADS, share(1)[1])
+        threads = min(MOST_TILE_THREADS, self._threads or MOST_TILE_THREADS, divide_threads(1)[1])
         with busy():
             for work, done in self._work.items():
                 if isinstance(work, Stage):

@@ -12,7 +12,7 @@ import numpy as np
 
 from videoarray._expressions.nodes import Constant, Expression, Operation, Take, take
 from videoarray._expressions.reductions import is_plain
-from videoarray._expressions.rules import Call, astype
+from videoarray._expressions.rules import NumpyCall, astype
 
 
 def unwidened(node: Expression) -> Expression:
@@ -28,7 +28,7 @@ def unwidened(node: Expression) -> Expression:
     return node
 
 
-def rewritten(call: Call, node: Expression, array_of: Callable[[Expression], Any]) -> Any:
+def rewritten(call: NumpyCall, node: Expression, array_of: Callable[[Expression], Any]) -> Any:
     """The result of a call on `node` by a quicker way, or None. `array_of` makes a node's array."""
     if not isinstance(node, Operation) or node.keywords or node.masked:
         return None
@@ -39,7 +39,7 @@ def rewritten(call: Call, node: Expression, array_of: Callable[[Expression], Any
     return None
 
 
-def _absolute_difference(call: Call, node: Operation, array_of: Callable[[Expression], Any]) -> Any:
+def _absolute_difference(call: NumpyCall, node: Operation, array_of: Callable[[Expression], Any]) -> Any:
     """``abs(a - b)`` of unsigned integers that were widened is the larger less the smaller."""
     if node.function is not np.subtract or node.dtype.kind not in "if":
         return None
@@ -52,7 +52,7 @@ def _absolute_difference(call: Call, node: Operation, array_of: Callable[[Expres
     return (np.maximum(first, second) - np.minimum(first, second)).astype(node.dtype)
 
 
-def _scaled_integers(call: Call, node: Operation, array_of: Callable[[Expression], Any]) -> Any:
+def _scaled_integers(call: NumpyCall, node: Operation, array_of: Callable[[Expression], Any]) -> Any:
     """A sum or a mean of integers that are scaled by constants.
 
     They can be summed first, exactly, and the sums scaled. That is quicker, and rounds less often.

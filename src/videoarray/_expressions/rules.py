@@ -1,9 +1,9 @@
 """Which of NumPy's functions work slice by slice, and along which axes.
 
-A rule has the signature of its function, and needs only the shapes of the arrays. It gives a `Call`, or None
-for a use that it does not cover. It names each keyword that it takes, or hands it on in the `Call`, so none
-is ignored. One map of axes answers two questions: whether a function works frame by frame, and whether it can
-run on a tile of a frame.
+A rule has the signature of its function, and needs only the shapes of the arrays. It gives a `NumpyCall`, or
+None for a use that it does not cover. It names each keyword that it takes, or hands it on in the `NumpyCall`,
+so none is ignored. One map of axes answers two questions: whether a function works frame by frame, and
+whether it can run on a tile of a frame.
 """
 
 import inspect
@@ -20,7 +20,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from videoarray._expressions.nodes import AxisMap, Expression, Operation
 
 
-class Call(NamedTuple):
+class NumpyCall(NamedTuple):
     """``function(*arguments, **keywords)``. `axes` has each array's map by position: see `Operation`."""
 
     function: Callable[..., Any]
@@ -29,7 +29,7 @@ class Call(NamedTuple):
     keywords: dict[str, Any]
 
 
-Rule = Callable[..., Call | None]
+Rule = Callable[..., NumpyCall | None]
 
 
 def astype(array: Any, dtype: Any, casting: str = "unsafe") -> Any:
@@ -63,7 +63,7 @@ def is_cheap(node: Expression) -> bool:
     return True
 
 
-def needs_its_mask(call: Call, place: int) -> bool:
+def needs_its_mask(call: NumpyCall, place: int) -> bool:
     """True for an argument with masked values, or one that makes NumPy mask what the call cannot compute.
 
     Any other mask counts as none, since netCDF and others give every array one.
@@ -93,13 +93,13 @@ def _are_settings(keywords: dict[str, Any]) -> bool:
     return not any(_ndim(value) is not None or isinstance(value, list) for value in keywords.values())
 
 
-def elementwise(function: Any, *operands: Any, out: Any = None, **keywords: Any) -> Call | None:
+def elementwise(function: Any, *operands: Any, out: Any = None, **keywords: Any) -> NumpyCall | None:
     if out is not None or "where" in keywords or not _are_settings(keywords):
         return None
     operands = _arrays(*operands)
     ndims = {at: ndim for at, item in enumerate(operands) if (ndim := _ndim(item)) is not None}
     most = max(ndims.values())
-    return Call(
+    return NumpyCall(
         function, operands, {at: tuple(range(most - own, most)) for at, own in ndims.items()}, keywords
     )
 
@@ -107,35 +107,35 @@ def elementwise(function: Any, *operands: Any, out: Any = None, **keywords: Any)
 def _unary(function: Any) -> Rule:
     """For a function of each element, whose other arguments are settings."""
 
-    def rule(array: Any, *args: Any, **kwargs: Any) -> Call | None:
+    def rule(array: Any, *args: Any, **kwargs: Any) -> NumpyCall | None:
         return elementwise(function, array, **by_name(function, args, kwargs))
 
     return rule
 
 
 def _like(value: Any) -> Rule:
-    def rule(a: Any, dtype: Any = None) -> Call | None:
+    def rule(a: Any, dtype: Any = None) -> NumpyCall | None:
         return elementwise(np.full_like, a, fill_value=value, dtype=dtype)
 
     return rule
 
 
-def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, **bounds: Any) -> Call | None:
+def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, **bounds: Any) -> NumpyCall | None:
     low, high = bounds.pop("min", a_min), bounds.pop("max", a_max)
     return elementwise(np.clip, a, low, high, out=out, **bounds)
 
 
-def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Call | None:
+def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> NumpyCall | None:
     return elementwise(np.isclose, a, b, rtol, atol, equal_nan=equal_nan)
 
 
 def _nan_to_num(
     x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
-) -> Call | None:
+) -> NumpyCall | None:
     return elementwise(np.nan_to_num, x, True, nan, posinf, neginf)
 
 
-def _astype(array: Any, dtype: Any, casting: str = "unsafe", copy: bool = True) -> Call | None:
+def _astype(array: Any, dtype: Any, casting: str = "unsafe", copy: bool = True) -> NumpyCall | None:
     return elementwise(astype, array, dtype=np.dtype(dtype), casting=casting)
 
 
@@ -148,7 +148,7 @@ def by_name(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[
 def _along(function: Any, *, reduces: bool) -> Rule:
     """For a function that works along the axes that its argument `axis` names."""
 
-    def rule(array: Any, *args: Any, **kwargs: Any) -> Call | None:
+    def rule(array: Any, *args: Any, **kwargs: Any) -> NumpyCall | None:
         keywords = by_name(function, args, kwargs)
         if not _are_settings(keywords) or "where" in keywords or keywords.get("returned"):
             return None
@@ -158,51 +158,51 @@ def _along(function: Any, *, reduces: bool) -> Rule:
         along = normalize_axis_tuple(range(array.ndim) if named is None else named, array.ndim)
         drops = reduces and not keywords.get("keepdims")
         axes = [None if a in along else a - drops * sum(b < a for b in along) for a in range(array.ndim)]
-        return Call(function, (array,), {0: tuple(axes)}, keywords)
+        return NumpyCall(function, (array,), {0: tuple(axes)}, keywords)
 
     return rule
 
 
-def _transpose(a: Any, axes: Any = None) -> Call | None:
+def _transpose(a: Any, axes: Any = None) -> NumpyCall | None:
     order = normalize_axis_tuple(range(a.ndim)[::-1] if axes is None else axes, a.ndim)
-    return Call(np.transpose, (a, order), {0: tuple(map(order.index, range(a.ndim)))}, {})
+    return NumpyCall(np.transpose, (a, order), {0: tuple(map(order.index, range(a.ndim)))}, {})
 
 
 def _rearranging(function: Any) -> Rule:
     """Finds the order of the axes by trying the function on an array whose sizes are their numbers."""
 
-    def rule(a: Any, *args: Any, **kwargs: Any) -> Call | None:
+    def rule(a: Any, *args: Any, **kwargs: Any) -> NumpyCall | None:
         return _transpose(a, function(np.empty(range(a.ndim)), *args, **kwargs).shape)
 
     return rule
 
 
-def _reshape(a: Any, shape: Any, order: str = "C") -> Call | None:
+def _reshape(a: Any, shape: Any, order: str = "C") -> NumpyCall | None:
     """An axis is kept if it has the same size, and as many elements before it."""
     if order != "C":
         return None
     shape = np.broadcast_to(False, a.shape).reshape(shape).shape
     after = {(math.prod(shape[:axis]), size): axis for axis, size in reversed(list(enumerate(shape)))}
     axes = tuple(after.pop((math.prod(a.shape[:axis]), size), None) for axis, size in enumerate(a.shape))
-    return Call(reshaped, (a, shape, axes), {0: axes}, {})
+    return NumpyCall(reshaped, (a, shape, axes), {0: axes}, {})
 
 
-def _expand_dims(a: Any, axis: Any) -> Call | None:
+def _expand_dims(a: Any, axis: Any) -> NumpyCall | None:
     shape = np.expand_dims(np.broadcast_to(False, a.shape), axis).shape
     new = normalize_axis_tuple(axis, len(shape))
     axes = tuple(at for at in range(len(shape)) if at not in new)
-    return Call(reshaped, (a, shape, axes), {0: axes}, {})
+    return NumpyCall(reshaped, (a, shape, axes), {0: axes}, {})
 
 
-def _squeeze(a: Any, axis: Any = None) -> Call | None:
+def _squeeze(a: Any, axis: Any = None) -> NumpyCall | None:
     shape = np.broadcast_to(False, a.shape).squeeze(axis).shape
     ones = [at for at, size in enumerate(a.shape) if size == 1]
     gone = ones if axis is None else normalize_axis_tuple(axis, a.ndim)
     axes = tuple(None if at in gone else at - sum(b < at for b in gone) for at in range(a.ndim))
-    return Call(reshaped, (a, shape, axes), {0: axes}, {})
+    return NumpyCall(reshaped, (a, shape, axes), {0: axes}, {})
 
 
-def basic_index(a: Any, key: tuple[Any, ...]) -> Call:
+def basic_index(a: Any, key: tuple[Any, ...]) -> NumpyCall:
     """For a key of ints, slices and None that has an item for every axis."""
     axes: list[int | None] = []
     after = 0
@@ -210,42 +210,42 @@ def basic_index(a: Any, key: tuple[Any, ...]) -> Call:
         if item is not None:
             axes.append(after if item == slice(None) else None)
         after += not isinstance(item, int)
-    return Call(operator.getitem, (a, key), {0: tuple(axes)}, {})
+    return NumpyCall(operator.getitem, (a, key), {0: tuple(axes)}, {})
 
 
-def _take(a: Any, indices: Any, axis: int) -> Call | None:
+def _take(a: Any, indices: Any, axis: int) -> NumpyCall | None:
     (indices,), axis = _arrays(indices), normalize_axis_index(axis, a.ndim)
     if not isinstance(indices, np.ndarray):
         return None
     np.empty(a.shape[axis], bool).take(indices)  # raises now for an index that is out of range
     axes = tuple(None if at == axis else at + (at > axis) * (indices.ndim - 1) for at in range(a.ndim))
-    return Call(np.take, (a, indices), {0: axes, 1: (None,) * indices.ndim}, {"axis": axis})
+    return NumpyCall(np.take, (a, indices), {0: axes, 1: (None,) * indices.ndim}, {"axis": axis})
 
 
 def _joining(function: Any, *, adds_axis: bool) -> Rule:
-    def rule(arrays: Any, axis: int = 0, out: Any = None, **keywords: Any) -> Call | None:
+    def rule(arrays: Any, axis: int = 0, out: Any = None, **keywords: Any) -> NumpyCall | None:
         if out is not None or not isinstance(arrays, list | tuple):
             return None
         arrays = _arrays(*arrays)
         axis = normalize_axis_index(axis, arrays[0].ndim + adds_axis)
         own = [at + (at >= axis) if adds_axis else None if at == axis else at for at in range(arrays[0].ndim)]
         axes = dict.fromkeys(range(1, len(arrays) + 1), tuple(own))
-        return Call(joined, (function, *arrays), axes, keywords | {"axis": axis})
+        return NumpyCall(joined, (function, *arrays), axes, keywords | {"axis": axis})
 
     return rule
 
 
-def _matmul(a: Any, b: Any, **keywords: Any) -> Call | None:
+def _matmul(a: Any, b: Any, **keywords: Any) -> NumpyCall | None:
     a, b = _arrays(a, b)
     if keywords.keys() - {"dtype", "casting"}:
         return None
     stacked = max(a.ndim, b.ndim, 2) - 2
     first, second = (tuple(range(stacked - max(0, x.ndim - 2), stacked)) for x in (a, b))
     rows, columns = (stacked,) * (a.ndim > 1), (stacked + (a.ndim > 1),) * (b.ndim > 1)
-    return Call(np.matmul, (a, b), {0: (*first, *rows, None), 1: (*second, None, *columns)}, keywords)
+    return NumpyCall(np.matmul, (a, b), {0: (*first, *rows, None), 1: (*second, None, *columns)}, keywords)
 
 
-def _tensordot(a: Any, b: Any, axes: Any = 2) -> Call | None:
+def _tensordot(a: Any, b: Any, axes: Any = 2) -> NumpyCall | None:
     a, b = _arrays(a, b)
     pair = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
     summed = tuple(normalize_axis_tuple(own, x.ndim) for own, x in zip(pair, (a, b), strict=True))
@@ -254,15 +254,15 @@ def _tensordot(a: Any, b: Any, axes: Any = 2) -> Call | None:
         at: tuple(None if axis in summed[at] else next(free) for axis in range(x.ndim))
         for at, x in enumerate((a, b))
     }
-    return Call(np.tensordot, (a, b), maps, {"axes": summed})
+    return NumpyCall(np.tensordot, (a, b), maps, {"axes": summed})
 
 
-def _dot(a: Any, b: Any) -> Call | None:
+def _dot(a: Any, b: Any) -> NumpyCall | None:
     a, b = _arrays(a, b)
     return _tensordot(a, b, (-1, max(0, b.ndim - 2))) if _ndim(a) and _ndim(b) else None
 
 
-def _einsum(formula: Any, *operands: Any, **keywords: Any) -> Call | None:
+def _einsum(formula: Any, *operands: Any, **keywords: Any) -> NumpyCall | None:
     if not isinstance(formula, str) or keywords.keys() - {"dtype", "casting", "optimize"}:
         return None
     operands, (inputs, arrow, output) = _arrays(*operands), formula.replace(" ", "").partition("->")
@@ -278,7 +278,7 @@ def _einsum(formula: Any, *operands: Any, **keywords: Any) -> Call | None:
     axes = {
         at + 1: tuple(map(kept.get, term)) for at, term in enumerate(terms) if _ndim(operands[at]) is not None
     }
-    return Call(np.einsum, (formula, *operands), axes, keywords)
+    return NumpyCall(np.einsum, (formula, *operands), axes, keywords)
 
 
 REDUCTIONS = [

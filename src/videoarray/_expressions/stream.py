@@ -40,7 +40,7 @@ from videoarray._expressions.tiles import Value
 from videoarray._model.index import Floats, Ints
 from videoarray._model.status import GOOD
 from videoarray._planning.runs import split
-from videoarray._planning.selecting import Frames, as_array
+from videoarray._planning.selecting import Numbers, as_array
 from videoarray._reading import arrays, inputs, policy
 from videoarray._reading.iteration import read_runs
 from videoarray._reading.single_frames import one_frame
@@ -53,7 +53,7 @@ BATCH_BYTES, MOST_BATCH_ROWS = 2**24, 32  # of the batches that a ring holds
 MOST_STEPPED = 16  # frames that are read one by one for a single row, as a viewer's are
 
 
-class Batch(NamedTuple):
+class RowBatch(NamedTuple):
     """Some rows of an expression. `pixels` has time first, and is the caller's own."""
 
     rows: Ints
@@ -65,7 +65,7 @@ class Batch(NamedTuple):
 
 def stream(
     expression: Expression,
-    groups: Sequence[Frames],
+    groups: Sequence[Numbers],
     *,
     threads: int = 0,
     ahead: bool = True,
@@ -73,7 +73,7 @@ def stream(
     warn: bool = True,
     given: Given | None = None,
     visits: Visits | None = None,
-) -> Generator[Batch, None, None]:
+) -> Generator[RowBatch, None, None]:
     """A batch for each group of rows, which may come in any order and with repeats.
 
     With one of `threads`, all is done in the caller's; 0 stands for all cores. Damage raises if that is its
@@ -93,11 +93,13 @@ def stream(
     plan.build([expression])
     frames, times = as_array(at(expression.frames, rows)), times_of(expression, rows)
     for start, stop in pairwise(edges.tolist()):
-        yield Batch(rows[start:stop], *use.take(start, stop, own=True), frames[start:stop], times[start:stop])
+        yield RowBatch(
+            rows[start:stop], *use.take(start, stop, own=True), frames[start:stop], times[start:stop]
+        )
 
 
 def each_frame(
-    expression: Expression, rows: Frames, threads: int = 0, *, cut: bool = True
+    expression: Expression, rows: Numbers, threads: int = 0, *, cut: bool = True
 ) -> Iterator[NDArray[Any]]:
     """The pixels of each row in turn. They must not be changed. The options are those of `stream`."""
     if not len(rows):
@@ -111,7 +113,7 @@ def each_frame(
 
 
 def evaluate(
-    wanted: Sequence[tuple[Expression | Fold, Frames]], threads: int, given: Given, *, cut: bool = True
+    wanted: Sequence[tuple[Expression | Fold, Numbers]], threads: int, given: Given, *, cut: bool = True
 ) -> tuple[list[NDArray[Any] | Partial], int]:
     """Several results from one reading, and the worst status of any frame.
 
@@ -161,7 +163,7 @@ class _Plan:
         use.rows = as_array(rows)
         self._uses[node.token].append(use)
 
-    def value(self, program: Program, node: Expression, rows: Frames) -> Value:
+    def value(self, program: Program, node: Expression, rows: Numbers) -> Value:
         """The value in `program` that stands for these rows of a node."""
         node, rows = untaken(node, rows)
         rows = range(0) if isinstance(node, Constant) else compact(rows)
@@ -218,7 +220,7 @@ class _Plan:
             edges = np.append(np.arange(0, len(order), batch_rows(node)), len(order))
         return program.batches(value, edges.tolist())
 
-    def _read(self, node: Read, order: Ints, runs: list[Frames], edges: Ints | None) -> Iterator[Made]:
+    def _read(self, node: Read, order: Ints, runs: list[Numbers], edges: Ints | None) -> Iterator[Made]:
         reader = node.reader
         is_stepped = self.is_single and len(order) <= MOST_STEPPED
         if is_stepped or (len(runs) == 1 and edges is not None and len(edges) == 2):
@@ -240,7 +242,7 @@ class _Plan:
             yield batch.pixels, self._status(node, batch.frames, batch.damage, order)
             del batch  # so that its memory can serve the next
 
-    def _status(self, node: Read, frames: Frames, damage: policy.Damage, wanted: Ints) -> Status:
+    def _status(self, node: Read, frames: Numbers, damage: policy.Damage, wanted: Ints) -> Status:
         """The status of frames that were just read, under their video's error policy."""
         inputs.note(node.reader)
         check_wanted()
@@ -254,7 +256,7 @@ def batch_rows(node: Expression) -> int:
     return max(1, min(MOST_BATCH_ROWS, BATCH_BYTES // node.row_bytes))
 
 
-def _runs(order: Ints, cuts: Any = ()) -> list[Frames]:
+def _runs(order: Ints, cuts: Any = ()) -> list[Numbers]:
     """The stretches in which the rows rise, also cut at some places."""
     edges = np.unique([0, *(np.flatnonzero(np.diff(order) <= 0) + 1), *cuts, len(order)]).tolist()
     return [compact(order[start:stop]) for start, stop in pairwise(edges)]
@@ -278,7 +280,7 @@ def _from_array(node: Array, order: Ints) -> Iterator[Made]:
             yield read_only(_as_declared(node, values)), np.full(len(values), status, np.uint8)
 
 
-def _from_chunks(chunks: Sequence[tuple[Frames, NDArray[Any]]], order: Ints) -> Iterator[Made]:
+def _from_chunks(chunks: Sequence[tuple[Numbers, NDArray[Any]]], order: Ints) -> Iterator[Made]:
     firsts = np.array([rows[0] for rows, _ in chunks])
     owners = firsts.searchsorted(order, "right") - 1
     breaks = np.flatnonzero(np.diff(owners)) + 1

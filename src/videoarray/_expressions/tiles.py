@@ -24,7 +24,7 @@ from videoarray._expressions.nodes import Constant, Expression, Operation
 from videoarray._expressions.reductions import Partial, Reduction
 from videoarray._expressions.rules import VIEWS, astype
 from videoarray._model.index import Ints
-from videoarray._planning.selecting import Frames
+from videoarray._planning.selecting import Numbers
 from videoarray._runtime.buffers import BUFFERS
 from videoarray._runtime.look_ahead import map_in_order
 
@@ -38,7 +38,7 @@ class Value:
     """Some rows of a node within a program."""
 
     node: Expression
-    rows: Frames
+    rows: Numbers
     inputs: Sequence["Value"] = ()
     reduction: Reduction | None = None
     split: int | None = None  # the axis along which it is cut into tiles

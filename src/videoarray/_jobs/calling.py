@@ -10,9 +10,9 @@ import numpy as np
 from videoarray._expressions import batching
 from videoarray._jobs import outputs
 from videoarray._jobs.carry import Carry
-from videoarray._jobs.feeding import Share
+from videoarray._jobs.feeding import BatchPart
 from videoarray._jobs.model import Model
-from videoarray._jobs.plan import Stretch
+from videoarray._jobs.plan import RowRange
 from videoarray._jobs.shared import Shared
 from videoarray._model.pieces import Arrays, Schema
 from videoarray._model.wording import frame_ranges, printable
@@ -33,9 +33,9 @@ class Caller:
         self.schema = schema  # that all outputs so far fit
         self.carry: Carry | None = None
         self._shared = shared
-        self.stretch: Stretch | None = None  # of the carry
+        self.stretch: RowRange | None = None  # of the carry
 
-    def __call__(self, model: Model, shares: list[Share], first_key: int) -> Output | None:
+    def __call__(self, model: Model, shares: list[BatchPart], first_key: int) -> Output | None:
         """None for a batch that only brings a carry up to date. The caller must have passed the gate."""
         shared, first = self._shared, _joined(shares)
         stretch, numbers = first.stretch, first.own["_number"]
@@ -74,7 +74,7 @@ class Caller:
             return model.variables_of(self.carry)
         return contextlib.nullcontext()
 
-    def _where(self, shares: list[Share]) -> str:
+    def _where(self, shares: list[BatchPart]) -> str:
         if not self._shared.opening:
             return frame_ranges(np.concatenate([share.own["_number"] for share in shares]))
         frames: dict[str, list[int]] = {}
@@ -83,7 +83,7 @@ class Caller:
         return "; ".join(f"{printable(name)}, {frame_ranges(numbers)}" for name, numbers in frames.items())
 
 
-def _joined(shares: list[Share]) -> Share:
+def _joined(shares: list[BatchPart]) -> BatchPart:
     """The whole batch, as a share of its first stretch."""
     first = shares[0]
     if len(shares) == 1:

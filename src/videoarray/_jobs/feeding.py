@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from videoarray._expressions.batching import Batching, Labels
 from videoarray._expressions.nodes import Expression, is_lazy, labels, may_keep_state, walk, windows_in
 from videoarray._expressions.parts import task_edges
-from videoarray._expressions.stream import Batch, stream
+from videoarray._expressions.stream import RowBatch, stream
 from videoarray._jobs.opening import unreadable
-from videoarray._jobs.plan import Stretch, Task
+from videoarray._jobs.plan import RowRange, Task
 from videoarray._jobs.shared import Shared
 from videoarray._jobs.sources import BAD_FILE
 from videoarray._model.index import Ints
@@ -27,13 +27,13 @@ from videoarray._runtime.limits import limit
 from videoarray._runtime.look_ahead import LookAhead, Sized
 
 
-class Share(NamedTuple):
+class BatchPart(NamedTuple):
     """What one stretch puts into a batch: its rows from `offset` on, with their neighbours.
 
     Rows that only bring a carry up to date have a negative `offset`.
     """
 
-    stretch: Stretch
+    stretch: RowRange
     offset: int
     pixels: NDArray[Any]
     labels: Labels  # for `func`
@@ -46,7 +46,7 @@ class Share(NamedTuple):
 
 
 class _Span(NamedTuple):
-    """The plan of a `Share`."""
+    """The plan of a `BatchPart`."""
 
     offset: int
     rows: Ints
@@ -59,7 +59,7 @@ class _Span(NamedTuple):
 class _Run(NamedTuple):
     """Spans of one stretch that one decoder reads, on so many `threads`."""
 
-    stretch: Stretch
+    stretch: RowRange
     batching: Batching
     spans: list[_Span]
     threads: int
@@ -71,12 +71,12 @@ class _Unreadable(NamedTuple):
     outcome: Entry
 
 
-_Item = tuple[_Span, Share] | _Unreadable
+_Item = tuple[_Span, BatchPart] | _Unreadable
 
 
 def batches(
-    shared: Shared, stretches: Iterable[Stretch | None], outcomes: list[Entry], threads: int
-) -> Generator[list[Share], None, None]:
+    shared: Shared, stretches: Iterable[RowRange | None], outcomes: list[Entry], threads: int
+) -> Generator[list[BatchPart], None, None]:
     """Each batch as its shares, read only when it is asked for. None among the `stretches` ends a batch."""
     runs = (
         _Run(stretch, batching, spans, threads) for stretch, batching, spans in _planned(shared, stretches)
@@ -87,10 +87,10 @@ def batches(
 def batches_ahead(
     shared: Shared,
     tasks: Sequence[Task],
-    stretches: Iterable[Stretch | None],
+    stretches: Iterable[RowRange | None],
     outcomes: list[Entry],
     cores: int,
-) -> Generator[list[Share], None, None]:
+) -> Generator[list[BatchPart], None, None]:
     """The same batches, decoded ahead on so many `cores`. The `stretches` are those of the `tasks`."""
     planned = _planned(shared, stretches)
     expressions = {stretch.part.expression for task in tasks for stretch in task.stretches}
@@ -110,8 +110,8 @@ def batches_ahead(
 
 
 def _planned(
-    shared: Shared, stretches: Iterable[Stretch | None]
-) -> Iterator[tuple[Stretch, Batching, list[_Span]]]:
+    shared: Shared, stretches: Iterable[RowRange | None]
+) -> Iterator[tuple[RowRange, Batching, list[_Span]]]:
     """The spans of each stretch. Videos whose frames are alike fill batches together where they can."""
     batch, filled, last_layout, begins_task = 0, 0, None, False
     for stretch in stretches:
@@ -138,7 +138,9 @@ def _planned(
         yield stretch, batching, spans
 
 
-def _runs(shared: Shared, stretch: Stretch, batching: Batching, spans: list[_Span], cores: int) -> list[_Run]:
+def _runs(
+    shared: Shared, stretch: RowRange, batching: Batching, spans: list[_Span], cores: int
+) -> list[_Run]:
     """A stretch as runs. Their decoders get the cores for which there are no runs, or no room."""
     expression = stretch.part.expression
     parts = _cut_at_keyframes(expression, batching, spans)
@@ -191,7 +193,7 @@ def _read(shared: Shared, run: _Run, *, ahead: bool = False) -> Iterator[_Item]:
         yield _Unreadable(unreadable(run.stretch.entry, error))
 
 
-def _share(shared: Shared, run: _Run, span: _Span, batch: Batch) -> Share:
+def _share(shared: Shared, run: _Run, span: _Span, batch: RowBatch) -> BatchPart:
     stretch, batching = run.stretch, run.batching
     known = labels(stretch.part.expression, span.padded)
     own = {
@@ -202,12 +204,12 @@ def _share(shared: Shared, run: _Run, span: _Span, batch: Batch) -> Share:
     sources = np.full(len(span.padded), stretch.entry["name"], object) if shared.is_named else known["source"]
     known = {name: batching.shaped(values) for name, values in known.items()}
     known["source"] = batching.own(sources) if batching.clip else sources
-    return Share(stretch, span.offset, batching.shaped(batch.pixels), known, own, span.begins_task)
+    return BatchPart(stretch, span.offset, batching.shaped(batch.pixels), known, own, span.begins_task)
 
 
-def _gathered(items: Iterator[_Item], outcomes: list[Entry]) -> Generator[list[Share], None, None]:
+def _gathered(items: Iterator[_Item], outcomes: list[Entry]) -> Generator[list[BatchPart], None, None]:
     """Put shares together into batches. A video gives no more rows once it has failed."""
-    shares: list[Share] = []
+    shares: list[BatchPart] = []
     batch, failed = 0, set()
     for item in items:
         if isinstance(item, _Unreadable):

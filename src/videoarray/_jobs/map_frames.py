@@ -18,7 +18,7 @@ from videoarray._model.index import Ints
 from videoarray._model.options import StoreLike
 from videoarray._model.wording import frame_ranges, printable, valid_unicode
 from videoarray._planning.sampling import clip_starts, file_edges, room_for
-from videoarray._planning.selecting import Frames, as_array, chosen_frames
+from videoarray._planning.selecting import Numbers, as_array, chosen_frames
 from videoarray._reading import policy
 from videoarray._reading.frame_reader import task_name
 from videoarray._stores.results import ResultStore
@@ -214,12 +214,12 @@ def map_frames(
     return result
 
 
-def _chosen(expression: Expression, frames: Any, how: Batching) -> tuple[Expression, Frames, Ints]:
+def _chosen(expression: Expression, frames: Any, how: Batching) -> tuple[Expression, Numbers, Ints]:
     """The expression to run, the rows to do, and the index that puts them as asked for.
 
     The rows are distinct and rise, unless a carry must see them as they were given.
     """
-    among: Frames = range(len(expression))
+    among: Numbers = range(len(expression))
     if how.clip and among:
         edges = room_for(how.clip, file_edges(expression.frames, expression.origin.reader.starts))
         frames = clip_starts(frames, how.clip, edges, len(among))

@@ -16,7 +16,7 @@ from videoarray._code.values import objects_in
 from videoarray._code.variables import Variables
 from videoarray._jobs import carry as carries
 from videoarray._jobs.carry import Carry, Signer, State
-from videoarray._jobs.plan import Stretch
+from videoarray._jobs.plan import RowRange
 from videoarray._model.lazy import cached_property
 from videoarray._model.pieces import Entry
 from videoarray._model.wording import error_text
@@ -97,7 +97,7 @@ class Model:
             return None
         return state
 
-    def carry_for(self, stretch: Stretch, signer: Signer | None) -> Carry:
+    def carry_for(self, stretch: RowRange, signer: Signer | None) -> Carry:
         """The carry with which a stretch begins. Its state must be a `usable_state`."""
         state = stretch.state
         if state and state.data == LIVE:

@@ -19,7 +19,7 @@ from videoarray._io.remote import ranges
 from videoarray._io.source import Source
 from videoarray._jobs import plan, terms
 from videoarray._jobs.formats import DefaultFormat
-from videoarray._jobs.plan import Done, Stretch, Task, Unopened, saved_prefix
+from videoarray._jobs.plan import Done, RowRange, Task, Unopened, saved_prefix
 from videoarray._jobs.sources import Listed, is_bad_file
 from videoarray._model import timeline
 from videoarray._model.identity import Identity, digest_of, frames_id
@@ -28,7 +28,7 @@ from videoarray._model.pieces import Entry
 from videoarray._model.wording import error_text
 from videoarray._planning import sampling
 from videoarray._planning.sampling import Clip
-from videoarray._planning.selecting import Frames
+from videoarray._planning.selecting import Numbers
 from videoarray._runtime.limits import DEFAULTS, limit
 from videoarray._runtime.look_ahead import LookAhead
 
@@ -53,13 +53,13 @@ class _Opened(NamedTuple):
 
     entry: Entry
     expression: Expression | None = None
-    rows: Frames = range(0)
+    rows: Numbers = range(0)
     done: Done = ()
 
 
 def opened(
     videos: Sequence[Unopened], opening: Opening, how: Batching, outcomes: list[Entry], later: list[Task]
-) -> Iterator[Stretch | None]:
+) -> Iterator[RowRange | None]:
     """The stretches to do now. Each video's entry goes to `outcomes`, and other work to `later`.
 
     None stands where such work was left out. It ends a batch, so that batches are those of `in_order`.
@@ -72,12 +72,12 @@ def opened(
 
 def in_order(
     tasks: Sequence[Task], opening: Opening | None, how: Batching, outcomes: list[Entry], threads: int
-) -> Iterator[Stretch | None]:
+) -> Iterator[RowRange | None]:
     """The stretches of some tasks and of all that those give, in their videos' order. None ends a task."""
     videos = [video for task in tasks for video in task.videos]
     coming = _each_opened(videos, opening, how, threads) if opening else iter(())
 
-    def stretches_of(task: Task) -> Iterator[Stretch | None]:
+    def stretches_of(task: Task) -> Iterator[RowRange | None]:
         yield from task.stretches
         for work in _work_of(task.videos, coming, opening, how, outcomes) if opening else ():
             if isinstance(work, Task):
@@ -127,7 +127,7 @@ def _work_of(
     opening: Opening,
     how: Batching,
     outcomes: list[Entry],
-) -> Iterator[Stretch | Task]:
+) -> Iterator[RowRange | Task]:
     """A stretch for each short video, and tasks for the long ones and for those that there is no time for."""
     work = 0
     for count, given in enumerate(videos, 1):
@@ -154,7 +154,7 @@ def _work_of(
 
 def reopened(
     listed: Listed, entry: Entry, checksums: Sequence[Any], opening: Opening, clip: Clip | None
-) -> tuple[Entry, Expression, Frames] | None:
+) -> tuple[Entry, Expression, Numbers] | None:
     """A video that has saved rows, with all its rows. None if it has changed since, or cannot be read."""
     found = _open(Unopened(listed, entry, (), checksums), opening, clip)
     return (
@@ -217,7 +217,7 @@ def _is_unchanged(place: Place, stamp: list[Any]) -> bool:
     return bool(stamp[1]) and list(ranges.stat(place)[1:]) == stamp[:2]
 
 
-def _rows(expression: Expression, opening: Opening, clip: Clip | None) -> Frames:
+def _rows(expression: Expression, opening: Opening, clip: Clip | None) -> Numbers:
     """The rows that ``fps`` or ``count`` takes, or else all. With a `clip`, the first row of each."""
     if not len(expression):
         raise ValueError(f"{expression.origin.video.name}: the selection has no frames")
@@ -229,7 +229,7 @@ def _rows(expression: Expression, opening: Opening, clip: Clip | None) -> Frames
     clock = _timeline(expression)
     times = np.arange(math.ceil(clock.duration * opening.fps)) / opening.fps + clock.times[0]
     rows, found = timeline.frames_at(clock, times)
-    kept: Frames = rows[found][sampling.fits(rows[found], clip, edges)]
+    kept: Numbers = rows[found][sampling.fits(rows[found], clip, edges)]
     return kept if len(kept) else np.array([sampling.nth_start(0, clip, edges)])
 
 

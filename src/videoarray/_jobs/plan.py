@@ -13,13 +13,13 @@ import numpy as np
 
 from videoarray._expressions.batching import Batching
 from videoarray._expressions.nodes import Expression, at, compact
-from videoarray._expressions.parts import ROWS_A_NEIGHBOUR, Part, task_edges
+from videoarray._expressions.parts import ROWS_A_NEIGHBOUR, Subexpression, task_edges
 from videoarray._jobs.carry import State
 from videoarray._jobs.sources import Listed
 from videoarray._model.index import Ints
 from videoarray._model.pieces import Entry
 from videoarray._planning.sampling import clip_offsets
-from videoarray._planning.selecting import Frames, as_array
+from videoarray._planning.selecting import Numbers, as_array
 
 TASKS_OF_A_SMALL_JOB = 64
 MOST_TASK_ROWS = 1024  # of `map_frames`
@@ -29,26 +29,26 @@ WARMUPS_A_TASK = 4, 12  # the fewest in a video that is cut at all, and the usua
 Done = Sequence[tuple[int, int]]  # stretches of a video's rows that are saved
 
 
-class Stretch(NamedTuple):
+class RowRange(NamedTuple):
     """Some `rows` of an expression, which are its video's rows in the result from `start` on.
 
     A new carry must first see the rows `before`. One that is loaded from `state` needs only those after that.
     """
 
     entry: Entry
-    part: Part
-    rows: Frames
+    part: Subexpression
+    rows: Numbers
     start: int
-    before: Frames = range(0)
+    before: Numbers = range(0)
     state: State | None = None
 
     @property
-    def lead(self) -> Frames:
+    def lead(self) -> Numbers:
         """Those of the rows `before` that its carry has yet to see."""
         unseen = self.start - self.state.stop if self.state else len(self.before)
         return self.before[len(self.before) - unseen :]
 
-    def after(self, count: int, how: Batching) -> "Stretch":
+    def after(self, count: int, how: Batching) -> "RowRange":
         """What is left once `count` rows are done."""
         seen = compact(np.concatenate([as_array(self.before), as_array(self.rows[:count])]))
         return self._replace(rows=self.rows[count:], start=self.start + count, before=how.lead(seen))
@@ -68,7 +68,7 @@ class Unopened(NamedTuple):
 class Task:
     """The work of one task: stretches to do, and videos to open."""
 
-    stretches: Sequence[Stretch] = ()
+    stretches: Sequence[RowRange] = ()
     videos: Sequence[Unopened] = ()
     number: int = 0
     is_trial: bool = False  # it tries `func` on one batch or one short video, and hands the rest back
@@ -77,12 +77,12 @@ class Task:
 def stretches(
     entry: Entry,
     expression: Expression,
-    rows: Frames,
+    rows: Numbers,
     done: Done,
     how: Batching,
     target: int,
     state: State | None,
-) -> list[Stretch]:
+) -> list[RowRange]:
     """The rows that are not `done`, in stretches that each have about `target` rows.
 
     Pieces end where batches do, so a resumed job has the batches of one that was never stopped.
@@ -101,18 +101,18 @@ def stretches(
     for start, stop in pairwise(cuts):
         if missing[start]:
             before = how.lead(rows[:start])
-            part = Part(expression, how.needed(as_array(rows[start - len(before) : stop])))
-            found.append(Stretch(entry, part, rows[start:stop], start, before, state))
+            part = Subexpression(expression, how.needed(as_array(rows[start - len(before) : stop])))
+            found.append(RowRange(entry, part, rows[start:stop], start, before, state))
     return found
 
 
-def edges_of_tasks(expression: Expression, rows: Frames, how: Batching, target: int) -> Ints:
+def edges_of_tasks(expression: Expression, rows: Numbers, how: Batching, target: int) -> Ints:
     """Where the tasks of a video begin if none of its rows are done, and then its length."""
     is_one_task = target >= len(rows) or how.is_serial
     return np.union1d([0, len(rows)], [0] if is_one_task else _edges(expression, rows, how, target))
 
 
-def _edges(expression: Expression, rows: Frames, how: Batching, target: int) -> Ints:
+def _edges(expression: Expression, rows: Numbers, how: Batching, target: int) -> Ints:
     """Where tasks begin: at keyframes, unless the function's own work is what they must share evenly."""
     frames = as_array(at(expression.frames, rows))
     if how.warmup:
@@ -140,7 +140,7 @@ def task_rows(count: int, how: Batching) -> int:
 
 
 def tasks_of_frames(
-    entry: Entry, expression: Expression, rows: Frames, done: Done, how: Batching, state: State | None
+    entry: Entry, expression: Expression, rows: Numbers, done: Done, how: Batching, state: State | None
 ) -> list[Task]:
     target = task_rows(len(rows), how)
     return [Task([stretch]) for stretch in stretches(entry, expression, rows, done, how, target, state)]

@@ -11,12 +11,12 @@ from videoarray._jobs.calling import Caller, Output
 from videoarray._jobs.carry import Carry
 from videoarray._jobs.comparing import Outputs, Rows
 from videoarray._jobs.model import Model
-from videoarray._jobs.plan import Stretch
+from videoarray._jobs.plan import RowRange
 from videoarray._jobs.shared import Shared
 from videoarray._model.index import Ints
 from videoarray._model.pieces import Entry
 from videoarray._runtime.progress import scan_bar
-from videoarray._runtime.threads import share
+from videoarray._runtime.threads import divide_threads
 
 NOISE_ROWS, MOST_RUNS = 64, 16
 PERTURBED_VALUES = slice(50, None, 101)  # of a batch. The step is prime, so they lie in no line.
@@ -25,7 +25,7 @@ PERTURBED_VALUES = slice(50, None, 101)  # of a batch. The step is prime, so the
 class Sample(NamedTuple):
     """Some saved rows of one video, and the stretch that computes them."""
 
-    stretch: Stretch
+    stretch: RowRange
     frames: Ints
     saved: Outputs
     is_replayed: bool  # its video has no saved carry, so the job can go on with the one that this makes
@@ -64,7 +64,7 @@ class Rerun:
 
     def regrouped(self) -> Outputs:
         """The same rows from other batches: the first of each sample alone, or with others that have one."""
-        groups: list[Stretch | None] = []
+        groups: list[RowRange | None] = []
         for stretch in self._stretches:
             groups.append(stretch._replace(rows=stretch.rows[:1]))
             if len(stretch.rows) > 1:
@@ -75,19 +75,19 @@ class Rerun:
         """The rows of frames that are changed by about as much as a GPU rounds them."""
         return self._computed(self._stretches, perturbs=True)
 
-    def _computed(self, stretches: Iterable[Stretch], *, perturbs: bool = False) -> Outputs:
+    def _computed(self, stretches: Iterable[RowRange], *, perturbs: bool = False) -> Outputs:
         """Each stretch is kept out of the others' batches."""
         return self._of_batches(
             [part for stretch in stretches for part in (stretch, None)], perturbs=perturbs
         )
 
-    def _of_batches(self, stretches: Sequence[Stretch | None], *, perturbs: bool = False) -> Outputs:
+    def _of_batches(self, stretches: Sequence[RowRange | None], *, perturbs: bool = False) -> Outputs:
         caller = Caller(self._shared, None)
         failures: list[Entry] = []
         batches = []
         row_count = sum(len(stretch.lead) + len(stretch.rows) for stretch in stretches if stretch)
         with scan_bar("Checking saved rows", row_count, "frames", disable=not self._progress) as bar:
-            for shares in feeding.batches(self._shared, stretches, failures, share(1)[1]):
+            for shares in feeding.batches(self._shared, stretches, failures, divide_threads(1)[1]):
                 if perturbs:
                     shares = [part._replace(pixels=_perturbed(part.pixels)) for part in shares]
                 output = caller(self._model, shares, 0)

@@ -9,19 +9,19 @@ import numpy as np
 
 from videoarray._expressions.batching import Batching
 from videoarray._expressions.nodes import Expression, labels
-from videoarray._expressions.parts import Part, earliest_frames
+from videoarray._expressions.parts import Subexpression, earliest_frames
 from videoarray._io.place import Place
 from videoarray._jobs import opening, plan
 from videoarray._jobs.assembly import Catalogue
 from videoarray._jobs.carry import State
 from videoarray._jobs.opening import Opening
-from videoarray._jobs.plan import Done, Stretch, Unopened
+from videoarray._jobs.plan import Done, RowRange, Unopened
 from videoarray._jobs.rerunning import Sample
 from videoarray._jobs.saved_rows import BEST_SCORE, SavedVideo, SavedVideos
 from videoarray._jobs.sources import Listed
 from videoarray._model.index import Ints
 from videoarray._model.pieces import Entry
-from videoarray._planning.selecting import Frames, as_array
+from videoarray._planning.selecting import Numbers, as_array
 
 MOST_BATCHES = 3
 MOST_REPLAYED_ROWS = 1024  # that are decoded or replayed only to reach a batch that tells more
@@ -34,7 +34,7 @@ class Candidate(NamedTuple):
 
     entry: Entry
     expression: Expression
-    rows: Frames
+    rows: Numbers
     edges: Ints
     saved: SavedVideo
     forced: Done  # rows that other code made, and that the user has chosen to keep
@@ -146,9 +146,11 @@ def _sample(candidate: Candidate, chosen: range, batching: Batching) -> Sample:
     expression, rows = candidate.expression, candidate.rows[chosen.start : chosen.stop]
     fitted = batching.fitted(len(expression), expression.row_bytes)
     before = fitted.lead(candidate.rows[: chosen.start])
-    part = Part(expression, fitted.needed(as_array(candidate.rows[chosen.start - len(before) : chosen.stop])))
+    part = Subexpression(
+        expression, fitted.needed(as_array(candidate.rows[chosen.start - len(before) : chosen.stop]))
+    )
     state = candidate.state if candidate.state and not candidate.state.stop else None
-    stretch = Stretch(candidate.entry, part, rows, chosen.start, before, state)
+    stretch = RowRange(candidate.entry, part, rows, chosen.start, before, state)
     frames = labels(expression, rows)["frames"]
     return Sample(stretch, frames, candidate.saved.outputs(chosen), candidate.is_replayed)
 

@@ -16,17 +16,17 @@ from videoarray._jobs import feeding, opening, outputs
 from videoarray._jobs.call_state import CallState, state_of
 from videoarray._jobs.calling import Caller
 from videoarray._jobs.carry import State
-from videoarray._jobs.feeding import Share
+from videoarray._jobs.feeding import BatchPart
 from videoarray._jobs.model import LIVE, Code, Model
 from videoarray._jobs.opening import unreadable
-from videoarray._jobs.plan import Stretch, Task
+from videoarray._jobs.plan import RowRange, Task
 from videoarray._jobs.shared import Result, Shared
 from videoarray._jobs.sources import BAD_FILE
 from videoarray._model.pieces import Arrays, Entry, Piece, bytes_in
 from videoarray._planning.selecting import as_array
 from videoarray._reading import packet_checksums
 from videoarray._runtime.limits import current_worker
-from videoarray._runtime.threads import share
+from videoarray._runtime.threads import divide_threads
 
 SAVE_BYTES = 2**24
 SAVE_SECONDS = 5.0
@@ -67,7 +67,7 @@ def run_in_order(
     ahead: bool,
 ) -> None:
     """With `ahead`, the other cores open and decode meanwhile. `receive` gets each piece at once."""
-    call, result, cores = state_of(shared.call_id), Result(number), share(1)[1]
+    call, result, cores = state_of(shared.call_id), Result(number), divide_threads(1)[1]
     tasks = [with_usable_states(shared, call, code, task) for task in tasks]
     stretches = opening.in_order(
         tasks, shared.opening, shared.batching, result.outcomes, cores if ahead else 1
@@ -100,14 +100,14 @@ def with_usable_states(shared: Shared, call: CallState, code: Code, task: Task) 
     return replace(task, stretches=stretches, videos=videos)
 
 
-def _batches_of(shared: Shared, task: Task, result: Result) -> Generator[list[Share], None, None]:
+def _batches_of(shared: Shared, task: Task, result: Result) -> Generator[list[BatchPart], None, None]:
     """A task decodes ahead if it may have to wait for its turn at `func`, or has cores to spare."""
-    stretches: Iterable[Stretch | None] = task.stretches
+    stretches: Iterable[RowRange | None] = task.stretches
     if shared.opening and task.videos:
         stretches = opening.opened(
             task.videos, shared.opening, shared.batching, result.outcomes, result.later
         )
-    threads = share(1 if task.is_trial else shared.task_count)[1]
+    threads = divide_threads(1 if task.is_trial else shared.task_count)[1]
     has_spare_cores = shared.batching.is_serial and (threads > 1 or shared.task_count == 1)
     if (shared.concurrency or has_spare_cores) and not task.is_trial:
         return feeding.batches_ahead(shared, [task], stretches, result.outcomes, threads)
@@ -134,7 +134,7 @@ class _Saver:
         self._model: Model | None = None
         self._start = self._stop = 0  # of the rows that are not yet saved
         self._batches: list[Arrays] = []
-        self._origins: list[tuple[Stretch, int, int]] = []  # of those rows: from where to where in a stretch
+        self._origins: list[tuple[RowRange, int, int]] = []  # of those rows: from where to where in a stretch
         self._bytes = 0
         self._saved_at = self._reported_at = time.monotonic()
         self.unsaved_state: State | None = None  # of the last piece, if that could not be saved from here
@@ -148,7 +148,7 @@ class _Saver:
         finally:
             self._model = None
 
-    def resumed(self, stretch: Stretch) -> Stretch:
+    def resumed(self, stretch: RowRange) -> RowRange:
         """What is left of a long stretch, after keeping what a worker that died had saved of it."""
         store, signer, result = self._shared.store, self._shared.signer, self._result
         is_long = len(stretch.rows) > LONG_TASK_ROWS or self._shared.batching.is_serial
@@ -169,7 +169,7 @@ class _Saver:
         state = signer and signer.latest(store, result.pieces, stretch.entry, end)
         return stretch.after(result.done, self._shared.batching)._replace(state=state or stretch.state)
 
-    def add(self, shares: list[Share], *, is_trial: bool = False) -> bool:
+    def add(self, shares: list[BatchPart], *, is_trial: bool = False) -> bool:
         """Do one batch. False if the call was stopped before that."""
         first_row = shares[0].stretch.start + shares[0].offset
         if shares[0].begins_task:
@@ -188,7 +188,7 @@ class _Saver:
             self._hold(shares, output.arrays)
         return True
 
-    def hand_back_rest(self, last: Share) -> None:
+    def hand_back_rest(self, last: BatchPart) -> None:
         """End the task after this share. The client saves the piece, and starts a task for the other rows."""
         self._flush()
         stretch, carry = last.stretch, self._caller.carry
@@ -199,7 +199,7 @@ class _Saver:
             if carry and self._model and self._shared.batching.is_serial:
                 self._model.keep(stretch.entry, carry)
 
-    def _hold(self, shares: list[Share], arrays: Arrays) -> None:
+    def _hold(self, shares: list[BatchPart], arrays: Arrays) -> None:
         self._batches.append(arrays)
         for part in shares:
             goes_on = self._origins and self._origins[-1][0] is part.stretch
@@ -264,7 +264,7 @@ class _Saver:
                 self._result.outcomes.append(unreadable(stretch.entry, error))
             at += stop - start
 
-    def _checksums(self, stretch: Stretch, start: int, stop: int) -> list[Any]:
+    def _checksums(self, stretch: RowRange, start: int, stop: int) -> list[Any]:
         expression, origin = stretch.part.expression, stretch.part.expression.origin
         if not (
             self._shared.keeps_checksums and any(map(packet_checksums.are_needed, origin.reader.streams))

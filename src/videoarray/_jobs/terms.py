@@ -24,7 +24,7 @@ from videoarray._expressions.nodes import (
 from videoarray._expressions.parts import needed_rows
 from videoarray._model.identity import Identity, digest_of, frames_id, query_id
 from videoarray._model.index import Ints
-from videoarray._planning.selecting import Frames, as_array
+from videoarray._planning.selecting import Numbers, as_array
 from videoarray._reading import packet_checksums
 from videoarray._reading.opened_video import Video
 from videoarray._scanning.upgrade import was_misread
@@ -34,7 +34,7 @@ from videoarray._stores.zarr_files import Node
 SELECTION = "selection of frames"
 
 
-def _by_value(expression: Expression, rows: Frames, *, reads: bool) -> str:
+def _by_value(expression: Expression, rows: Numbers, *, reads: bool) -> str:
     """A hash of how these rows are made, wherever their videos lie. The user's functions are left out.
 
     Unless it `reads`, so are the packets of large files, and the values of lazy operands.
@@ -78,7 +78,7 @@ def _by_value(expression: Expression, rows: Frames, *, reads: bool) -> str:
     return hashes[expression]
 
 
-def _rows_hash(node: Array, rows: Frames) -> str:
+def _rows_hash(node: Array, rows: Numbers) -> str:
     """A lazy operand is read a few blocks at a time, and its hash does not depend on them."""
     values, masks = (hashlib.sha1(usedforsecurity=False) for _ in range(2))
     step = max(1, BLOCK_BYTES // node.row_bytes, *np.diff(getattr(node.values, "edges", [])).tolist())
@@ -94,7 +94,7 @@ def of_batches(how: Batching) -> Node:
     return {"overlap": list(how.overlap), "clip": clip, "use of carry": how.carries, "warmup": how.warmup}
 
 
-def of_expression(expression: Expression, rows: Frames | None = None) -> str:
+def of_expression(expression: Expression, rows: Numbers | None = None) -> str:
     """A hash of how some rising rows, or all, are made from their videos."""
     return _by_value(expression, range(len(expression)) if rows is None else rows, reads=True)
 
@@ -114,7 +114,7 @@ def of_reading(video: Video) -> Node:
     }
 
 
-def of_frames(func: Callable[..., Any], expression: Expression, rows: Ints, needed: Frames) -> Node:
+def of_frames(func: Callable[..., Any], expression: Expression, rows: Ints, needed: Numbers) -> Node:
     """The terms of `map_frames` that say which rows are done. The `needed` ones include the neighbours."""
     video = expression.origin.video
     made = [] if isinstance(expression, Read) else [of_expression(expression, needed)]

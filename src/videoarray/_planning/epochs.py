@@ -16,7 +16,7 @@ from videoarray._model.index import Ints
 from videoarray._model.options import whole_number
 from videoarray._planning.runs import split
 from videoarray._planning.sampling import check_clip, clip_offsets, clip_starts, file_edges
-from videoarray._planning.selecting import Frames, as_array, picked
+from videoarray._planning.selecting import Numbers, as_array, picked
 
 MOST_COST_AT_RANDOM = 1.5  # which is that of every frame of GOPs of 2
 
@@ -56,7 +56,7 @@ class Epoch:
     ----------
     items
         The first row of each item, in the order of reading.
-    visits
+    run_edges
         Where `items` are cut into stretches that each take one pass of a decoder: 0, the cuts, and the
         length. None if they follow no such order.
     edges
@@ -68,7 +68,7 @@ class Epoch:
     """
 
     items: Ints
-    visits: Ints | None
+    run_edges: Ints | None
     edges: Ints
     order: Ints | None = None
     slots: Ints | None = None
@@ -84,7 +84,7 @@ class Epoch:
         kept = np.arange(edges[0], edges[-1]) if self.order is None else np.sort(self.order[edges[0] :])
         return Epoch(
             self.items[kept],
-            None if self.visits is None else np.unique(kept.searchsorted(self.visits)),
+            None if self.run_edges is None else np.unique(kept.searchsorted(self.run_edges)),
             edges - edges[0],
             None if self.order is None else kept.searchsorted(self.order[edges[0] :]),
             None if self.slots is None else self.slots[kept],
@@ -103,7 +103,7 @@ def _check_shard(shard: object) -> tuple[int, int]:
 
 def plan(
     options: EpochOptions,
-    frames: Frames,
+    frames: Numbers,
     segment_starts: Ints,
     keyframes: Ints,
     room: int,
@@ -127,11 +127,11 @@ def plan(
     if count > 1:  # all shards must deal alike, also without a seed
         dealer = np.random.default_rng(0) if options.seed is None else random
         items = _by_random_gops(items, frames, keyframes, dealer)[0][share]
-    items, visits = _by_random_gops(items, frames, keyframes, random)
-    return Epoch(items, visits, edges, *_mixed(len(items), room, random))
+    items, run_edges = _by_random_gops(items, frames, keyframes, random)
+    return Epoch(items, run_edges, edges, *_mixed(len(items), room, random))
 
 
-def is_cheap_at_random(epoch: Epoch, frames: Frames, keyframes: Ints, reach: tuple[int, int]) -> bool:
+def is_cheap_at_random(epoch: Epoch, frames: Numbers, keyframes: Ints, reach: tuple[int, int]) -> bool:
     """True if decoding each item apart takes hardly more frames than visiting each GOP once.
 
     An item needs the frames from `reach[0]` before its first to `reach[1]` after it.
@@ -146,7 +146,7 @@ def is_cheap_at_random(epoch: Epoch, frames: Frames, keyframes: Ints, reach: tup
 def fully_shuffled(epoch: Epoch, seed: Any) -> Epoch:
     """The same items in any order, for frames that cost no more at random."""
     items = np.random.default_rng(seed).permutation(np.sort(epoch.items))
-    return replace(epoch, items=items, visits=epoch.edges, order=None, slots=None)
+    return replace(epoch, items=items, run_edges=epoch.edges, order=None, slots=None)
 
 
 def _batch_edges(count: int, most: int, size: int) -> Ints:
@@ -158,7 +158,7 @@ def _batch_edges(count: int, most: int, size: int) -> Ints:
 
 
 def _by_random_gops(
-    items: Ints, frames: Frames, keyframes: Ints, random: np.random.Generator
+    items: Ints, frames: Numbers, keyframes: Ints, random: np.random.Generator
 ) -> tuple[Ints, Ints]:
     """The items GOP by GOP, with the GOPs in random order, and where each GOP's items begin and end."""
     firsts = as_array(picked(frames, items))
@@ -166,8 +166,8 @@ def _by_random_gops(
     edges = split(firsts[rising], keyframes)
     chosen = random.permutation(len(edges) - 1)
     sizes = np.diff(edges)[chosen]
-    visits = np.append(0, sizes.cumsum())
-    return items[rising[np.repeat(edges[chosen] - visits[:-1], sizes) + np.arange(len(items))]], visits
+    run_edges = np.append(0, sizes.cumsum())
+    return items[rising[np.repeat(edges[chosen] - run_edges[:-1], sizes) + np.arange(len(items))]], run_edges
 
 
 def _mixed(count: int, room: int, random: np.random.Generator) -> tuple[Ints, Ints]:

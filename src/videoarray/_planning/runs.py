@@ -5,12 +5,12 @@ from bisect import bisect_right
 import numpy as np
 
 from videoarray._model.index import Ints
-from videoarray._planning.selecting import Frames, as_array
+from videoarray._planning.selecting import Numbers, as_array
 
 RUNS_A_WORKER = 8  # each run costs a seek, but all cores should finish at about the same time
 
 
-def split(frames: Frames, keyframes: Ints, target: int = 0, longest: float = np.inf) -> Ints:
+def split(frames: Numbers, keyframes: Ints, target: int = 0, longest: float = np.inf) -> Ints:
     """Where to cut rising `frames` into runs: 0, the cuts, and the length.
 
     A run holds as many whole GOPs as fit in `target` frames, and at least one. A GOP with more than `longest`
@@ -31,7 +31,7 @@ def split(frames: Frames, keyframes: Ints, target: int = 0, longest: float = np.
     return np.append(edges[run] + part * sizes[run] // parts[run], edges[-1])
 
 
-def _cuts(frames: Frames, keyframes: Ints) -> Ints:
+def _cuts(frames: Numbers, keyframes: Ints) -> Ints:
     """One run for each GOP that holds any of the frames."""
     if len(frames) < 2:
         return np.arange(len(frames) + 1)

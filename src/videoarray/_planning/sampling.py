@@ -11,7 +11,7 @@ import numpy as np
 
 from videoarray._model.index import Ints
 from videoarray._model.options import whole_number
-from videoarray._planning.selecting import Frames, as_array, chosen_frames
+from videoarray._planning.selecting import Numbers, as_array, chosen_frames
 
 Clip = tuple[int, int]  # its length and its step
 
@@ -30,7 +30,7 @@ def clip_offsets(clip: Clip | None) -> Ints:
     return np.arange(length) * step
 
 
-def file_edges(frames: Frames, starts: Sequence[int] | Ints) -> Ints:
+def file_edges(frames: Numbers, starts: Sequence[int] | Ints) -> Ints:
     """Where rows that show these `frames` pass from one file to another: 0, the cuts, and the length."""
     if len(starts) == 1:
         return np.array([0, len(frames)])

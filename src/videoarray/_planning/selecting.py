@@ -8,7 +8,7 @@ import numpy as np
 
 from videoarray._model.index import Ints
 
-Frames = range | Ints
+Numbers = range | Ints  # of frames, or of the rows of an array
 Axis = range | int
 Crop = tuple[slice | int, ...]  # a key for one frame; empty for all of it
 
@@ -69,7 +69,7 @@ def _in_range(item: Any, size: int, axis: int) -> Any:
 class Selection:
     """Some frames, in some order, each cropped alike. An int takes its axis away."""
 
-    frames: Frames | int
+    frames: Numbers | int
     crop: tuple[Axis, ...]
 
     @classmethod
@@ -104,7 +104,7 @@ class Selection:
             rest.append(item)
         return Selection(axes[0], tuple(axes[1:])), None if simple else tuple(rest)  # type: ignore[arg-type]
 
-    def in_file_order(self) -> tuple[Frames, slice | Ints | int | None]:
+    def in_file_order(self) -> tuple[Numbers, slice | Ints | int | None]:
         """The distinct frames in rising order, and the index that puts them as selected, if one is needed."""
         frames = self.frames
         if isinstance(frames, int):
@@ -128,24 +128,24 @@ def slice_of(axis: range) -> slice:
     return slice(axis.start, axis.stop if axis.stop >= 0 else None, axis.step) if axis else slice(0, 0)
 
 
-def shifted(frames: Frames, by: int) -> Frames:
+def shifted(frames: Numbers, by: int) -> Numbers:
     return (
         range(frames.start + by, frames.stop + by, frames.step) if isinstance(frames, range) else frames + by
     )
 
 
-def as_array(frames: Frames) -> Ints:
+def as_array(frames: Numbers) -> Ints:
     return np.arange(frames.start, frames.stop, frames.step) if isinstance(frames, range) else frames
 
 
-def picked(frames: Frames, rows: Frames) -> Frames:
+def picked(frames: Numbers, rows: Numbers) -> Numbers:
     """``frames[rows]``, where either may be a range."""
     if isinstance(rows, range):
         return frames[slice_of(rows)]
     return frames.start + frames.step * rows if isinstance(frames, range) else frames[rows]
 
 
-def chosen_frames(frames: Any, among: Frames) -> Selection:
+def chosen_frames(frames: Any, among: Numbers) -> Selection:
     """What a ``frames=`` argument picks. Masked numbers, which stand for no frame, are left out."""
     key = frames
     if np.ma.is_masked(frames):

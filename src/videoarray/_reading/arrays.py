@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from videoarray._model.index import Ints
 from videoarray._planning.runs import RUNS_A_WORKER, split
-from videoarray._planning.selecting import Crop, Frames, Selection
+from videoarray._planning.selecting import Crop, Numbers, Selection
 from videoarray._reading import policy
 from videoarray._reading.batches import Batch, RunReader
 from videoarray._reading.frame_reader import Reader
@@ -18,7 +18,7 @@ from videoarray._reading.single_frames import one_frame
 from videoarray._runtime.buffers import BUFFERS
 from videoarray._runtime.look_ahead import LookAhead
 from videoarray._runtime.memory import check_fits
-from videoarray._runtime.threads import share
+from videoarray._runtime.threads import divide_threads
 
 BATCH_FRAMES = 32  # with ``errors="raise"``, a read goes on for at most so many after damage
 
@@ -38,7 +38,7 @@ def select(reader: Reader, selection: Selection) -> NDArray[Any]:
 
 
 def read(
-    reader: Reader, frames: Frames, crop: Crop, threads: int = 0, order: Ints | None = None
+    reader: Reader, frames: Numbers, crop: Crop, threads: int = 0, order: Ints | None = None
 ) -> NDArray[Any]:
     """Rising, distinct `frames`, or with `order` the array ``frames[order]``, under the error policy."""
     count = len(frames if order is None else order)
@@ -60,7 +60,7 @@ def read(
 
 def decode_side_by_side(
     reader: Reader,
-    frames: Frames,
+    frames: Numbers,
     size: int,
     cores: int = 0,
     out: NDArray[Any] | None = None,
@@ -72,9 +72,9 @@ def decode_side_by_side(
     The batches only report progress and damage, so no thread has to wait for its turn.
     """
     edges = [0, len(frames)]
-    if (workers := share(len(frames), cores)[0]) > 1:
+    if (workers := divide_threads(len(frames), cores)[0]) > 1:
         edges = split(frames, reader.safe_keyframes, len(frames) // (RUNS_A_WORKER * workers)).tolist()
-    workers, threads = share(len(edges) - 1, cores)
+    workers, threads = divide_threads(len(edges) - 1, cores)
 
     def decode(start: int, stop: int) -> Iterator[Batch]:
         run = RunReader(reader, frames[start:stop], threads)

@@ -19,7 +19,7 @@ from videoarray._decoding.stream import NeedsEarlierPackets, Stream
 from videoarray._io.source import Source
 from videoarray._model.errors import VideoError
 from videoarray._model.status import GOOD, MISSING
-from videoarray._planning.selecting import Crop, Frames, shifted
+from videoarray._planning.selecting import Crop, Numbers, shifted
 from videoarray._reading import packet_checksums
 from videoarray._reading.frame_reader import Reader
 from videoarray._reading.policy import Damage
@@ -35,7 +35,7 @@ _Frame = tuple[int, Any]
 class Batch(NamedTuple):
     """Some frames and their pixels. The caller applies the error policy to `damage`."""
 
-    frames: Frames
+    frames: Numbers
     pixels: Any
     damage: Damage
 
@@ -47,7 +47,7 @@ class RunReader:
     keeps the pictures that it passes, for a viewer that may step back.
     """
 
-    def __init__(self, reader: Reader, frames: Frames, threads: int, *, stepping: bool = False) -> None:
+    def __init__(self, reader: Reader, frames: Numbers, threads: int, *, stepping: bool = False) -> None:
         self.left, self._reader, self._threads = frames, reader, threads
         self._damage: Damage = {}
         self._coming = _frames(reader, frames, threads, stepping, self._damage)
@@ -100,7 +100,9 @@ def key_picture(reader: Reader, frame: int) -> Any:
     return None
 
 
-def _frames(reader: Reader, frames: Frames, threads: int, stepping: bool, damage: Damage) -> Iterator[_Frame]:
+def _frames(
+    reader: Reader, frames: Numbers, threads: int, stepping: bool, damage: Damage
+) -> Iterator[_Frame]:
     """The frames of each segment in turn. A damaged one is put in `damage` as it is yielded."""
     for segment, own in reader.by_segment(frames):
         stream, start = reader.streams[segment], reader.starts[segment]
@@ -116,7 +118,7 @@ def _cached(
     cache: FrameCache,
     stream: Stream,
     start: int,
-    frames: Frames,
+    frames: Numbers,
     threads: int,
     stepping: bool,
     damage: Damage,
@@ -142,7 +144,7 @@ def _cached(
 
 
 def _decoded(
-    reader: Reader, stream: Stream, start: int, frames: Frames, threads: int, stepping: bool, damage: Damage
+    reader: Reader, stream: Stream, start: int, frames: Numbers, threads: int, stepping: bool, damage: Damage
 ) -> Iterator[_Frame]:
     """From images or a decoder of the pool. `start` is the video's number for the stream's first frame."""
     own, done = shifted(frames, -start), 0

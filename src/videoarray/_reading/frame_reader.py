@@ -22,7 +22,7 @@ from videoarray._model.options import Pixels
 from videoarray._pixels.convert import Converter
 from videoarray._pixels.images import converter_for
 from videoarray._planning.runs import split
-from videoarray._planning.selecting import Frames
+from videoarray._planning.selecting import Numbers
 from videoarray._runtime.limits import limit
 from videoarray._stores.frame_cache import FrameCache
 
@@ -82,7 +82,7 @@ class Reader:
         """Which of `streams` holds a frame."""
         return bisect_right(self.starts, frame) - 1
 
-    def by_segment(self, frames: Frames) -> list[tuple[int, Frames]]:
+    def by_segment(self, frames: Numbers) -> list[tuple[int, Numbers]]:
         """Rising frames, parted by the stream that holds them."""
         if len(self.starts) == 1:
             return [(0, frames)]

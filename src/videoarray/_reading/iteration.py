@@ -15,14 +15,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from videoarray._planning.runs import RUNS_A_WORKER, split
-from videoarray._planning.selecting import Frames
+from videoarray._planning.selecting import Numbers
 from videoarray._reading import inputs, policy
 from videoarray._reading.batches import Batch, RunReader
 from videoarray._reading.frame_reader import Reader
 from videoarray._runtime.buffers import BUFFERS
 from videoarray._runtime.limits import limit
 from videoarray._runtime.look_ahead import LookAhead
-from videoarray._runtime.threads import share
+from videoarray._runtime.threads import divide_threads
 
 BATCH_BYTES, MOST_BATCH_FRAMES = 2**24, 32  # frames change threads in batches, since each change costs a wait
 HELD_RUN_BYTES, MOST_HELD_RUN_FRAMES = 2**24, 256  # short GOPs are grouped into runs up to this size
@@ -44,7 +44,7 @@ def iterate(reader: Reader) -> Iterator[NDArray[Any]]:
 
 def read_runs(
     reader: Reader,
-    runs: Sequence[Frames],
+    runs: Sequence[Numbers],
     size: int,
     *,
     threads: int = 0,
@@ -68,7 +68,7 @@ def read_runs(
             parts = _cut_at_keyframes(reader, list(left), threads) if cut else list(left)
             batches = _decoded_ahead(reader, list(left), parts, size, threads, stacked)
         else:
-            batches = _batches(reader, list(left), size, share(1, threads)[1], stacked)
+            batches = _batches(reader, list(left), size, divide_threads(1, threads)[1], stacked)
         for batch in batches:
             if len(rest := left.popleft()[len(batch.frames) :]):
                 left.appendleft(rest)
@@ -79,7 +79,7 @@ def read_runs(
 
 
 def _batches(
-    reader: Reader, runs: Iterable[Frames], size: int, threads: int, stacked: bool
+    reader: Reader, runs: Iterable[Numbers], size: int, threads: int, stacked: bool
 ) -> Iterator[Batch]:
     shape, dtype = reader.frame_shape, reader.dtype
     for frames in runs:
@@ -89,7 +89,7 @@ def _batches(
 
 
 def _decoded_ahead(
-    reader: Reader, runs: list[Frames], parts: list[Frames], size: int, cores: int, stacked: bool
+    reader: Reader, runs: list[Numbers], parts: list[Numbers], size: int, cores: int, stacked: bool
 ) -> Iterator[Batch]:
     workers, threads, room = _workers_and_room(reader, parts, cores)
     if workers > 1:
@@ -102,26 +102,26 @@ def _decoded_ahead(
     return iter(LookAhead([batches], 1, 0)) if threads > 1 and room >= size else batches
 
 
-def _cut_at_keyframes(reader: Reader, runs: list[Frames], cores: int) -> list[Frames]:
+def _cut_at_keyframes(reader: Reader, runs: list[Numbers], cores: int) -> list[Numbers]:
     """Cut the runs that are too large a part of the work for one core."""
     total = sum(map(len, runs))
-    if (workers := share(total, cores)[0]) == 1:
+    if (workers := divide_threads(total, cores)[0]) == 1:
         return runs
     longest = total // (RUNS_A_WORKER * workers)
     target = min(longest, MOST_HELD_RUN_FRAMES, HELD_RUN_BYTES // reader.frame_bytes)
 
-    def parts(run: Frames) -> list[Frames]:
+    def parts(run: Numbers) -> list[Numbers]:
         return [run[a:b] for a, b in pairwise(split(run, reader.safe_keyframes, target).tolist())]
 
     return list(chain.from_iterable(parts(run) if len(run) > longest else [run] for run in runs))
 
 
-def _workers_and_room(reader: Reader, runs: list[Frames], cores: int) -> tuple[int, int, int]:
+def _workers_and_room(reader: Reader, runs: list[Numbers], cores: int) -> tuple[int, int, int]:
     """How many runs to decode at once, the threads of each decoder, and how many frames may wait."""
     room = limit("look-ahead") // reader.frame_bytes
     lengths = np.sort([len(run) for run in runs])
     usual = int(lengths[lengths.cumsum().searchsorted(lengths.sum() / 2)])  # the run of the median frame
     # Where a decoder cannot use threads, a part of one more run is better than an idle core.
     in_part = room > 0 and not reader.overlaps_pictures
-    workers, threads = share(min(len(runs), MOST_WORKERS, 1 + room // usual + in_part), cores)
+    workers, threads = divide_threads(min(len(runs), MOST_WORKERS, 1 + room // usual + in_part), cores)
     return workers, threads, min(room, (workers + 1) * max(usual, LEAST_ROOM_FRAMES))

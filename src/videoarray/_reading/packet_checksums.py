@@ -7,7 +7,7 @@ from typing import Any
 
 from videoarray._decoding.stream import Stream
 from videoarray._planning.runs import split
-from videoarray._planning.selecting import Frames, shifted
+from videoarray._planning.selecting import Numbers, shifted
 from videoarray._reading.frame_reader import Reader
 from videoarray._stores import copies
 from videoarray._stores.frame_cache import FrameCache
@@ -18,7 +18,7 @@ def are_needed(stream: Stream) -> bool:
     return stream.index.header.by_position and not stream.source.checksums.is_whole
 
 
-def checksums_of(reader: Reader, frames: Frames) -> list[Any]:
+def checksums_of(reader: Reader, frames: Numbers) -> list[Any]:
     """For each file that needs them: one of the rising `frames`, its origin, and spans of their packets.
 
     It is cheapest just after the frames were read, while their bytes are still in memory.
@@ -47,7 +47,7 @@ def match(reader: Reader, recorded: Iterable[Any]) -> bool:
     return all(copies.has_checksums(reader.streams[segment].source, own) for segment, own in spans.items())
 
 
-def may_cache(cache: FrameCache, stream: Stream, start: int, frames: Frames) -> bool:
+def may_cache(cache: FrameCache, stream: Stream, start: int, frames: Numbers) -> bool:
     """True if the GOP of ``frames[0]`` is the one that the cache holds, or is now recorded as that."""
     source, first = stream.source, int(frames[0]) - start
     origin = int(source.content.origin[:15], 16)

@@ -7,7 +7,7 @@ import numpy as np
 from videoarray._model.facts import Report
 from videoarray._model.index import Ints
 from videoarray._model.wording import printable
-from videoarray._planning.selecting import Frames
+from videoarray._planning.selecting import Numbers
 from videoarray._reading.arrays import decode_side_by_side
 from videoarray._reading.findings import report_of
 from videoarray._reading.frame_reader import Reader
@@ -30,7 +30,7 @@ def fill_cache(video: Video, cache: FrameCache) -> tuple[int, Ints]:
     return len(video) - len(cache.cached_frames()) - len(damaged), damaged
 
 
-def _statuses(reader: Reader, frames: Frames, label: str, progress: bool = True) -> Ints:
+def _statuses(reader: Reader, frames: Numbers, label: str, progress: bool = True) -> Ints:
     status = np.zeros(len(reader.frames), np.int64)
     with progress_bar(
         printable(label), len(status), initial=len(status) - len(frames), leave=False, disable=not progress

@@ -10,7 +10,7 @@ from itertools import chain
 from videoarray._io.place import Place
 from videoarray._model.errors import DecodeError, DecodeWarning
 from videoarray._model.wording import frame_ranges
-from videoarray._planning.selecting import Frames, as_array
+from videoarray._planning.selecting import Numbers, as_array
 from videoarray._reading.frame_reader import Reader
 from videoarray._runtime.limits import current_worker
 from videoarray._runtime.log import warn_at_caller
@@ -20,7 +20,7 @@ MOST_MESSAGES = 20
 _gathering: ContextVar[tuple[str, Damage]] = ContextVar("gathering")
 
 
-def apply(reader: Reader, damage: Damage, wanted: Frames) -> None:
+def apply(reader: Reader, damage: Damage, wanted: Numbers) -> None:
     """Raise or warn for the damage that a read of `wanted` met."""
     check(reader, damage, wanted)
     token, gathering = _gathering.get(("", damage))
@@ -43,7 +43,7 @@ def gathered(token: str, damage: Damage) -> Iterator[None]:
         _gathering.reset(before)
 
 
-def check(reader: Reader, damage: Damage, wanted: Frames) -> None:
+def check(reader: Reader, damage: Damage, wanted: Numbers) -> None:
     """Raise for the first damage, if that is the policy."""
     if damage and reader.errors == "raise":
         place = reader.locate(min(damage))[0]

@@ -13,7 +13,7 @@ from videoarray._reading.batches import Batch, RunReader
 from videoarray._reading.frame_reader import Reader
 from videoarray._runtime.idle_pool import IdlePool
 from videoarray._runtime.look_ahead import LookAhead
-from videoarray._runtime.threads import Unwanted, share
+from videoarray._runtime.threads import Unwanted, divide_threads
 
 STEPS_OF_PLAYING = 3
 AHEAD_BATCHES = 4
@@ -64,7 +64,7 @@ class _ReadAhead:
                     self._batch = next(self._coming)
                 return self._batch
         self.stop()
-        threads = share(1)[1]
+        threads = divide_threads(1)[1]
         threads = reader.threads_for_long_pass(threads) if step == 1 else threads
         batch = RunReader(reader, range(number, number + 1), threads, stepping=True).read(1)
         if self._steps >= STEPS_OF_PLAYING and threads > 1:

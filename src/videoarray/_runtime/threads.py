@@ -26,7 +26,7 @@ class Unwanted(BaseException):
     """Ends a thread's job once nobody waits for it. It is no Exception, so that it is never retried."""
 
 
-def share(runs: int, threads: int = 0) -> tuple[int, int]:
+def divide_threads(runs: int, threads: int = 0) -> tuple[int, int]:
     """How many of `runs` to decode side by side, and how many threads each may use.
 
     A core for each run scales best, so decoders get only the cores that are left over. The cores are
@@ -38,7 +38,7 @@ def share(runs: int, threads: int = 0) -> tuple[int, int]:
 
 @contextlib.contextmanager
 def busy() -> Iterator[None]:
-    """Marks a read as under way, for `share`."""
+    """Marks a read as under way, for `divide_threads`."""
     _busy.append(None)
     try:
         yield

@@ -26,7 +26,7 @@ from videoarray._expressions.nodes import Expression, distinct, is_lazy, walk
 from videoarray._expressions.overlap import overlapped
 from videoarray._expressions.parts import chunk_edges
 from videoarray._expressions.reductions import Fold
-from videoarray._expressions.rules import Call
+from videoarray._expressions.rules import NumpyCall
 from videoarray._model.options import check_choice
 from videoarray._planning import absent
 from videoarray._planning.epochs import EpochOptions
@@ -357,7 +357,7 @@ def _remembered(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     return None
 
 
-def _result_of(call: Call) -> Any:
+def _result_of(call: NumpyCall) -> Any:
     arrays = {at: call.arguments[at] for at in call.axes}
     timed = {at: node for at, array in arrays.items() if (node := expression_of(array))}
     if not timed or any(np.isnan(array.size) for array in arrays.values()):

@@ -14,7 +14,7 @@ from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.task_spec import Task, TaskRef
 
 from videoarray._expressions.nodes import Expression, Read, distinct
-from videoarray._expressions.parts import Part, for_scheduler, needed_rows
+from videoarray._expressions.parts import Subexpression, for_scheduler, needed_rows
 from videoarray._expressions.reductions import Fold
 from videoarray._model.index import Ints
 from videoarray._model.lazy import cached_property
@@ -75,7 +75,7 @@ class ExpressionLayer(_Tasks):
     def __reduce__(self) -> tuple[Any, ...]:
         part: Any = for_scheduler(self.expression, self._inputs)
         if not self.is_shared:
-            part = Part(self.expression, range(1), given=self._inputs)
+            part = Subexpression(self.expression, range(1), given=self._inputs)
         fold = replace(self.target, operand=None) if isinstance(self.target, Fold) else None  # type: ignore[arg-type]
         state = {"annotations": self.annotations, "collection_annotations": self.collection_annotations}
         return _unpickled, (self.name, part, fold, self.edges, self.is_single, self._inputs), state
@@ -113,8 +113,10 @@ class ExpressionLayer(_Tasks):
         return self.name, *(at if axis == self._axis else 0 for axis in range(self._ndim))
 
 
-def _unpickled(name: str, part: Part | list[Expression], fold: Fold | None, *fields: Any) -> ExpressionLayer:
-    expression = part.expression if isinstance(part, Part) else part[-1]
+def _unpickled(
+    name: str, part: Subexpression | list[Expression], fold: Fold | None, *fields: Any
+) -> ExpressionLayer:
+    expression = part.expression if isinstance(part, Subexpression) else part[-1]
     return ExpressionLayer(name, replace(fold, operand=expression) if fold else expression, *fields)
 
 
@@ -180,5 +182,7 @@ def readers_in(graph: Any) -> list[Reader]:
             roots.append(layer.expression)
         elif isinstance(layer, MaterializedLayer):
             arguments = (item for task in layer.values() for item in getattr(task, "args", ()))
-            roots += [root for item in arguments if isinstance(item, Part) for root in item.expressions]
+            roots += [
+                root for item in arguments if isinstance(item, Subexpression) for root in item.expressions
+            ]
     return [node.reader for node in distinct(*roots) if isinstance(node, Read)]

@@ -19,15 +19,19 @@ from videoarray._stores.frame_cache import DIMENSIONS
 
 def lazy_variable(owner: Any, reader: Reader) -> Any:
     """All the frames of a `VideoArray`."""
-    frames = Frames(ReaderSpec(reader, 0, len(owner) - 1), owner.shape, owner.dtype.name, None, owner)
+    frames = FrameBackendArray(
+        ReaderSpec(reader, 0, len(owner) - 1), owner.shape, owner.dtype.name, None, owner
+    )
     return Variable(DIMENSIONS[: owner.ndim], _Indexed(frames))
 
 
-def lazy_frames(whole: ReaderSpec, shape: tuple[int, ...], dtype: str, numbers: Ints | None) -> "Frames":
-    return Frames(whole, shape, dtype, numbers)
+def lazy_frames(
+    whole: ReaderSpec, shape: tuple[int, ...], dtype: str, numbers: Ints | None
+) -> "FrameBackendArray":
+    return FrameBackendArray(whole, shape, dtype, numbers)
 
 
-class Frames(BackendArray):
+class FrameBackendArray(BackendArray):
     """A video's frames, or those in an array of `numbers`. It pickles with its index."""
 
     def __init__(
@@ -39,7 +43,7 @@ class Frames(BackendArray):
     def __reduce__(self) -> tuple[Any, ...]:
         return lazy_frames, (self.whole, self.video_shape, self.dtype.name, self.numbers)
 
-    def __deepcopy__(self, memo: Any) -> "Frames":
+    def __deepcopy__(self, memo: Any) -> "FrameBackendArray":
         return self
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
@@ -72,7 +76,7 @@ class _Indexed(indexing.LazilyIndexedArray):
             return super()._vindex_get(indexer)
         shape = np.broadcast_shapes(*(item.shape for item in indexer.tuple if isinstance(item, np.ndarray)))
         numbers = np.broadcast_to(np.arange(frames.shape[0])[chosen][time], shape)
-        picked = Frames(frames.whole, frames.shape, frames.dtype.name, numbers)
+        picked = FrameBackendArray(frames.whole, frames.shape, frames.dtype.name, numbers)
         lead = [slice(None)] * len(shape)
         return _Indexed(picked, indexing.OuterIndexer((*lead, *crop)))[indexing.BasicIndexer((*lead, *rest))]
 

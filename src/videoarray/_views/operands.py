@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from videoarray._expressions.nodes import compact
 from videoarray._model.index import Ints
-from videoarray._planning.selecting import Frames, as_array, slice_of
+from videoarray._planning.selecting import Numbers, as_array, slice_of
 from videoarray._runtime.limits import current_worker
 from videoarray._views.layers import ExpressionLayer, status_layer
 from videoarray._views.tasks import Input
@@ -41,7 +41,7 @@ class DaskOperand:
         stage = 1 + max((layer.stage for layer in layers), default=-1)
         return Input(self.array.name, self.array.ndim, self.edges, stage)
 
-    def read(self, rows: Frames | None = None) -> tuple[NDArray[Any], int]:
+    def read(self, rows: Numbers | None = None) -> tuple[NDArray[Any], int]:
         array = self.array if rows is None else self._rows(rows)
         # Inside a task, waiting for more tasks could take the cluster's last thread.
         scheduler = "sync" if current_worker() else None
@@ -50,7 +50,7 @@ class DaskOperand:
             return np.asanyarray(values), int(status)
         return array.compute(scheduler=scheduler), self.status
 
-    def part(self, rows: Frames) -> "DaskOperand":
+    def part(self, rows: Numbers) -> "DaskOperand":
         array = self._rows(rows)
         has_video = any(isinstance(layer, ExpressionLayer) for layer in array.dask.layers.values())
         status = self.status if self.status is not None else self.read(rows)[1] if has_video else 0
@@ -59,7 +59,7 @@ class DaskOperand:
             da.Array(graph, array.name, array.chunks, meta=array._meta), self.edges, as_array(rows), status
         )
 
-    def _rows(self, rows: Frames) -> Any:
+    def _rows(self, rows: Numbers) -> Any:
         rows = compact(rows if self.rows is None else self.rows.searchsorted(as_array(rows)))
         return self.array[slice_of(rows) if isinstance(rows, range) else rows]
 

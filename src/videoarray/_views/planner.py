@@ -46,7 +46,7 @@ from videoarray._expressions.nodes import (
     token_of_rows,
 )
 from videoarray._expressions.parts import (
-    Part,
+    Subexpression,
     Wanted,
     chunk_edges,
     earliest_frames,
@@ -57,7 +57,7 @@ from videoarray._expressions.parts import (
 from videoarray._expressions.reductions import Fold
 from videoarray._model.identity import token_of
 from videoarray._planning.runs import split
-from videoarray._planning.selecting import Frames, as_array
+from videoarray._planning.selecting import Numbers, as_array
 from videoarray._reading.frame_reader import task_name
 from videoarray._views import tasks as do
 from videoarray._views.cancelling import watch_local_schedulers
@@ -95,10 +95,10 @@ class Block:
 class _Step:
     """One task that evaluates."""
 
-    wanted: list[tuple[Expression | Fold, Frames]]
+    wanted: list[tuple[Expression | Fold, Numbers]]
     inputs: dict[str, Input]
     block: tuple[Any, Picks] | None = None  # the key that its only result is for
-    chunks: dict[Any, tuple[str, Frames]] = field(default_factory=dict)  # that it is given: token and rows
+    chunks: dict[Any, tuple[str, Numbers]] = field(default_factory=dict)  # that it is given: token and rows
     reads: bool = True  # a video itself
     streams: bool = False  # through whole GOPs
     calls: bool = False  # a function of the user's
@@ -151,7 +151,7 @@ def _groups(blocks: Iterable[Block]) -> list[list[list[Block]]]:
     for block in sorted(blocks, key=lambda block: (block.key[0], block.rows.start)):
         arrays[block.key[0]].append(block)
     frames = {name: union([nodes.at(own[0].node.frames, _rows_of(own))]) for name, own in arrays.items()}
-    by_video: dict[str, list[Frames]] = defaultdict(list)
+    by_video: dict[str, list[Numbers]] = defaultdict(list)
     for name, own in arrays.items():
         by_video[own[0].node.origin.token].append(frames[name])
     totals = {token: len(union(several)) for token, several in by_video.items()}
@@ -161,7 +161,7 @@ def _groups(blocks: Iterable[Block]) -> list[list[list[Block]]]:
     return list(groups.values())
 
 
-def _rows_of(blocks: list[Block]) -> Frames:
+def _rows_of(blocks: list[Block]) -> Numbers:
     return union([block.rows for block in blocks])
 
 
@@ -261,7 +261,7 @@ def _share_sources(steps: list[_Step]) -> list[_Step]:
 
     The sources are the videos and the user's functions. A function's chunks in turn need those of its input.
     """
-    needs: dict[str, list[tuple[_Step, Frames]]] = defaultdict(list)
+    needs: dict[str, list[tuple[_Step, Numbers]]] = defaultdict(list)
 
     def note(step: _Step, wanted: list[Wanted]) -> None:
         for token, (node, rows) in needed_rows(wanted, _is_source).items():
@@ -303,8 +303,8 @@ def _is_source(node: Expression) -> bool:
 
 
 def _chunks(
-    node: Expression, users: list[tuple[_Step, Frames]]
-) -> tuple[list[Frames], dict[int, list[tuple[_Step, Frames]]]]:
+    node: Expression, users: list[tuple[_Step, Numbers]]
+) -> tuple[list[Numbers], dict[int, list[tuple[_Step, Numbers]]]]:
     """The rows that are needed of a source, in chunks, and the users of each."""
     rows = union([own for _, own in users])
     chunks = [compact(rows[start:stop]) for start, stop in pairwise(chunk_edges(node, rows).tolist())]
@@ -317,7 +317,7 @@ def _chunks(
 
 def _add_tasks(tasks: Tasks, step: _Step, rivals: int, *, keeps_status: bool) -> None:
     wanted, key = step.nodes, step.key
-    given: dict[Any, tuple[str, Frames | None]] = dict(
+    given: dict[Any, tuple[str, Numbers | None]] = dict(
         sorted(step.chunks.items(), key=lambda item: item[1][1][0])
     )
     tokens = {token for token, _ in given.values()}
@@ -344,7 +344,7 @@ def _add_tasks(tasks: Tasks, step: _Step, rivals: int, *, keeps_status: bool) ->
                 TaskRef(waits[-1].key),
             )
         )
-    part = Part(*wanted[0], *wanted[1:], given={token for token, _ in given.values()})
+    part = Subexpression(*wanted[0], *wanted[1:], given={token for token, _ in given.values()})
     folds = tuple(replace(own, operand=None) if isinstance(own, Fold) else None for own, _ in step.wanted)  # type: ignore[arg-type]
     work, refs = (
         Work(folds, tuple(given.values()), rivals, step.streams),

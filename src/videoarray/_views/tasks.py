@@ -10,13 +10,13 @@ from dask.sizeof import sizeof
 from numpy.typing import NDArray
 
 from videoarray._expressions.nodes import Constant
-from videoarray._expressions.parts import Part, Wanted
+from videoarray._expressions.parts import Subexpression, Wanted
 from videoarray._expressions.reductions import Fold, Partial, Reduction
 from videoarray._expressions.stream import evaluate
 from videoarray._model.index import Ints
-from videoarray._planning.selecting import Frames, as_array
+from videoarray._planning.selecting import Numbers, as_array
 from videoarray._runtime.limits import cores, limit
-from videoarray._runtime.threads import share
+from videoarray._runtime.threads import divide_threads
 from videoarray._views.cancelling import until_cancelled
 
 Tasks = dict[Any, Any]
@@ -49,7 +49,7 @@ class Work:
     """What one task is to evaluate, besides the expressions and their rows."""
 
     folds: tuple[Fold | None, ...]  # for each expression, without its operand
-    given: tuple[tuple[str, Frames | None], ...]  # for each input, its node's token and its rows
+    given: tuple[tuple[str, Numbers | None], ...]  # for each input, its node's token and its rows
     rivals: int  # the tasks that can read at the same time
     streams: bool  # it goes through whole GOPs
 
@@ -75,7 +75,7 @@ class Picks:
     parts: tuple[tuple[int, Any, Any], ...] = ((0, None, None),)
 
 
-def run(part: Part, work: Work, *inputs: Any) -> Evaluated:
+def run(part: Subexpression, work: Work, *inputs: Any) -> Evaluated:
     """One seek and one run of decoding. Inputs beyond those that are given only make it wait."""
     given: dict[str, Any] = defaultdict(list)
     for (token, rows), values in zip(work.given, inputs, strict=False):
@@ -84,7 +84,7 @@ def run(part: Part, work: Work, *inputs: Any) -> Evaluated:
         (replace(fold, operand=node) if fold else node, rows)
         for (node, rows), fold in zip(part.wanted, work.folds, strict=True)
     ]
-    cut = (threads := share(work.rivals)[1]) > 1
+    cut = (threads := divide_threads(work.rivals)[1]) > 1
     if work.streams:  # such a task is long, so it has a second thread for when the others have ended
         threads = 0 if work.rivals == 1 else max(threads, min(2, limit("threads", cores())))
     with until_cancelled():
@@ -103,7 +103,7 @@ def block(picks: Picks, *evaluated: Evaluated) -> NDArray[Any]:
     return rows[0, ...] if picks.axis is None else np.moveaxis(rows, 0, picks.axis)
 
 
-def run_for_block(part: Part, work: Work, picks: Picks, *inputs: Any) -> NDArray[Any]:
+def run_for_block(part: Subexpression, work: Work, picks: Picks, *inputs: Any) -> NDArray[Any]:
     return block(picks, run(part, work, *inputs))
 
 

@@ -12,7 +12,7 @@ from videoarray._expressions.nodes import Array, Expression, is_lazy, walk, wind
 from videoarray._expressions.stream import each_frame
 from videoarray._frame_source import FrameSource
 from videoarray._runtime.cluster import scheduler
-from videoarray._runtime.threads import share
+from videoarray._runtime.threads import divide_threads
 
 LARGE_FRAME_BYTES = 2**22
 
@@ -54,7 +54,7 @@ def in_turn(given: FrameSource) -> Any:
     if expression and not any(isinstance(node, Array) and is_lazy(node) for node in walk(expression)):
         # The encoder fills the cores, so more threads would only make a decoder hold more pictures.
         return each_frame(
-            expression, range(len(expression)), share(1)[1], cut=_may_decode_side_by_side(expression)
+            expression, range(len(expression)), divide_threads(1)[1], cut=_may_decode_side_by_side(expression)
         )
     if not is_dask_array(frames):
         return frames
