@@ -20,7 +20,6 @@ from videoarray._io import urls
 from videoarray._io.finding import find_files
 from videoarray._io.place import Place
 from videoarray._io.source import SAMPLE_BYTES
-from videoarray._jobs.sources import checked_options
 from videoarray._model.errors import DecodeWarning, VideoError
 from videoarray._model.wording import error_text, frame_ranges, printable
 from videoarray._reading import passes
@@ -30,6 +29,7 @@ from videoarray._sample import sample_video
 from videoarray._scanning import reuse
 from videoarray._scanning.images import are_single_images
 from videoarray._stores import saved_index, user_cache
+from videoarray._video_sets.sources import checked_options
 from videoarray._views.card import facts
 
 SOUND, DAMAGED, UNREADABLE, INTERRUPTED = 0, 1, 2, 130

@@ -1,1 +1,1 @@
-"""`map_frames`: run a function over a video and keep its results."""
+"""The engine of `map_frames` and `map_videos`, which run a function over videos and keep its results."""

@@ -18,13 +18,13 @@ from videoarray._expressions.stream import RowBatch, stream
 from videoarray._jobs.opening import unreadable
 from videoarray._jobs.plan import RowRange, Task
 from videoarray._jobs.shared import Shared
-from videoarray._jobs.sources import BAD_FILE
 from videoarray._model.index import Ints
 from videoarray._model.pieces import Arrays, Entry
 from videoarray._planning.selecting import as_array
 from videoarray._reading.iteration import HELD_RUN_BYTES, MOST_HELD_RUN_FRAMES, MOST_WORKERS
 from videoarray._runtime.limits import limit
 from videoarray._runtime.look_ahead import LookAhead, Sized
+from videoarray._video_sets.sources import BAD_FILE
 
 
 class BatchPart(NamedTuple):

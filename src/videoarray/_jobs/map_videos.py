@@ -12,17 +12,17 @@ import numpy as np
 from videoarray._expressions.batching import Batching, keywords_of
 from videoarray._expressions.nodes import Expression
 from videoarray._jobs import arguments, assembly, terms
-from videoarray._jobs.formats import DefaultFormat
 from videoarray._jobs.opening import Opening, first_tasks
 from videoarray._jobs.plan import Unopened
 from videoarray._jobs.shared import Shared
-from videoarray._jobs.sources import Listed, check_names, checked_options, first_readable, listed_videos
 from videoarray._model.options import Options, StoreLike, whole_number
 from videoarray._model.pieces import HOW_READ, Entry
 from videoarray._model.wording import frame_ranges, some_of
 from videoarray._reading import policy
 from videoarray._stores.results import ResultStore
 from videoarray._stores.zarr_files import Node
+from videoarray._video_sets.formats import DefaultFormat
+from videoarray._video_sets.sources import Listed, check_names, checked_options, first_readable, listed_videos
 
 if TYPE_CHECKING:
     import xarray

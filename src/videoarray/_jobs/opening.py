@@ -18,9 +18,7 @@ from videoarray._io.place import Place
 from videoarray._io.remote import ranges
 from videoarray._io.source import Source
 from videoarray._jobs import plan, terms
-from videoarray._jobs.formats import DefaultFormat
 from videoarray._jobs.plan import Done, RowRange, Task, Unopened, saved_prefix
-from videoarray._jobs.sources import Listed, is_bad_file
 from videoarray._model import timeline
 from videoarray._model.identity import Identity, digest_of, frames_id
 from videoarray._model.options import Options
@@ -31,6 +29,8 @@ from videoarray._planning.sampling import Clip
 from videoarray._planning.selecting import Numbers
 from videoarray._runtime.limits import DEFAULTS, limit
 from videoarray._runtime.look_ahead import LookAhead
+from videoarray._video_sets.formats import DefaultFormat
+from videoarray._video_sets.sources import Listed, is_bad_file
 
 LONG_FRAMES = 256, 2048  # a longer video is split: the first in a job of few videos, the second of many
 TASK_FRAMES = 4096  # a task opens no more videos once they add up to this

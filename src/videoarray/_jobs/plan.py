@@ -15,11 +15,11 @@ from videoarray._expressions.batching import Batching
 from videoarray._expressions.nodes import Expression, at, compact
 from videoarray._expressions.parts import ROWS_A_NEIGHBOUR, Subexpression, task_edges
 from videoarray._jobs.carry import State
-from videoarray._jobs.sources import Listed
 from videoarray._model.index import Ints
 from videoarray._model.pieces import Entry
 from videoarray._planning.sampling import clip_offsets
 from videoarray._planning.selecting import Numbers, as_array
+from videoarray._video_sets.sources import Listed
 
 TASKS_OF_A_SMALL_JOB = 64
 MOST_TASK_ROWS = 1024  # of `map_frames`

@@ -18,10 +18,10 @@ from videoarray._jobs.opening import Opening
 from videoarray._jobs.plan import Done, RowRange, Unopened
 from videoarray._jobs.rerunning import Sample
 from videoarray._jobs.saved_rows import BEST_SCORE, SavedVideo, SavedVideos
-from videoarray._jobs.sources import Listed
 from videoarray._model.index import Ints
 from videoarray._model.pieces import Entry
 from videoarray._planning.selecting import Numbers, as_array
+from videoarray._video_sets.sources import Listed
 
 MOST_BATCHES = 3
 MOST_REPLAYED_ROWS = 1024  # that are decoded or replayed only to reach a batch that tells more

@@ -21,12 +21,12 @@ from videoarray._jobs.model import LIVE, Code, Model
 from videoarray._jobs.opening import unreadable
 from videoarray._jobs.plan import RowRange, Task
 from videoarray._jobs.shared import Result, Shared
-from videoarray._jobs.sources import BAD_FILE
 from videoarray._model.pieces import Arrays, Entry, Piece, bytes_in
 from videoarray._planning.selecting import as_array
 from videoarray._reading import packet_checksums
 from videoarray._runtime.limits import current_worker
 from videoarray._runtime.threads import divide_threads
+from videoarray._video_sets.sources import BAD_FILE
 
 SAVE_BYTES = 2**24
 SAVE_SECONDS = 5.0

@@ -14,7 +14,6 @@ from videoarray._io import finding, urls
 from videoarray._io.place import Place
 from videoarray._io.retries import PERMANENT
 from videoarray._io.zarr_stores import travels
-from videoarray._jobs.formats import DefaultFormat, format_to_match
 from videoarray._model.errors import VideoError
 from videoarray._model.identity import digest_of
 from videoarray._model.options import Options, check_options
@@ -24,6 +23,7 @@ from videoarray._reading.segments import find_segments
 from videoarray._runtime.limits import limit
 from videoarray._scanning.images import are_single_images
 from videoarray._tiff import sets
+from videoarray._video_sets.formats import DefaultFormat, format_to_match
 
 BAD_FILE = (VideoError, ValueError, *PERMANENT)
 BAD_NAME = (errno.ELOOP, errno.ENAMETOOLONG)

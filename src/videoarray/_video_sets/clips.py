@@ -11,11 +11,11 @@ import numpy as np
 
 from videoarray._expressions.nodes import Expression
 from videoarray._expressions.stream import stream
-from videoarray._jobs.formats import DefaultFormat
-from videoarray._jobs.sources import checked_options, first_readable, listed_videos
 from videoarray._model.options import check_choice, whole_number
 from videoarray._model.wording import printable
 from videoarray._planning import sampling
+from videoarray._video_sets.formats import DefaultFormat
+from videoarray._video_sets.sources import checked_options, first_readable, listed_videos
 
 OPEN_FRAMES, FRAMES_AN_OPEN_VIDEO = 2**20, 256  # the latter: what a video takes besides its index
 
