@@ -39,11 +39,18 @@ class Stream:
         return token_of(self.source.token, self.index.digest, self.first_frame)
 
     @property
-    def files(self) -> tuple[Sequence[Place], Ints]:
-        """The stream's files, and its number for the first frame of each."""
+    def places(self) -> Sequence[Place]:
+        """The stream's file, or the files of a series of images."""
         if isinstance(self.source, ImageFiles):
-            return self.source.files, np.arange(len(self.source.files))
-        return [self.source.place], np.array([-self.first_frame])
+            return self.source.files
+        return [self.source.place]
+
+    @property
+    def file_starts(self) -> Ints:
+        """The stream's number for the first frame of each file. It is negative if the index begins later."""
+        if isinstance(self.source, ImageFiles):
+            return np.arange(len(self.source.files))
+        return np.array([-self.first_frame])
 
     @property
     def is_interleaved(self) -> bool:

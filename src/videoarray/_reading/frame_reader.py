@@ -1,4 +1,4 @@
-"""The streams of a video as one row of frames, with the options that say how to read them."""
+"""The streams of a video as one sequence of frames, with the options that say how to read them."""
 
 import math
 import re
@@ -37,19 +37,23 @@ class Reader:
     pixels: Pixels
     errors: str
     cache: FrameCache | None
-    token: str
+    token: str  # a hash of the files and the options, which names dask tasks and is never stored
     name: str  # of the file, or of the segments' folder
     length: int | None = None  # of the video, which may end before its last stream does
 
     @cached_property
     def converters(self) -> list[Converter]:
-        return [converter_for(s.index.header, self.pixels, str(s.source.place)) for s in self.streams]
+        """For each stream, the function that turns its pictures into frames."""
+        return [
+            converter_for(stream.index.header, self.pixels, str(stream.source.place))
+            for stream in self.streams
+        ]
 
     @cached_property
     def frames(self) -> range:
-        return range(
-            self.starts[0], min(self.starts[-1] + len(self.streams[-1].index), self.length or sys.maxsize)
-        )
+        """The numbers of the frames that it can read."""
+        end_of_streams = self.starts[-1] + len(self.streams[-1].index)
+        return range(self.starts[0], min(end_of_streams, self.length or sys.maxsize))
 
     @cached_property
     def frame_shape(self) -> tuple[int, ...]:
@@ -65,9 +69,12 @@ class Reader:
 
     @cached_property
     def safe_keyframes(self) -> Ints:
-        pairs = zip(self.streams, self.starts, strict=True)
-        found: Ints = np.concatenate([stream.index.safe_keyframes + start for stream, start in pairs])
-        return found[found < self.frames.stop]
+        """The video's numbers for the frames at which decoding can start, in all streams."""
+        streams_and_starts = zip(self.streams, self.starts, strict=True)
+        keyframes: Ints = np.concatenate(
+            [stream.index.safe_keyframes + start for stream, start in streams_and_starts]
+        )
+        return keyframes[keyframes < self.frames.stop]
 
     @property
     def overlaps_pictures(self) -> bool:
@@ -75,15 +82,21 @@ class Reader:
         return overlaps_pictures(self.streams[0].index.header.decoder)
 
     def threads_for_long_pass(self, cores: int) -> int:
-        """The threads of a decoder that has `cores` to itself: four a core, if they wait for each other."""
-        return 4 * cores if self.overlaps_pictures and cores > 1 and not limit("threads") else cores
+        """How many threads to give a decoder that has `cores` to itself for many frames.
+
+        Threads that each take a picture wait for each other's, so it takes four to keep a core busy. A number
+        of threads that the user has set is not exceeded.
+        """
+        if self.overlaps_pictures and cores > 1 and not limit("threads"):
+            return 4 * cores
+        return cores
 
     def segment_of(self, frame: int) -> int:
         """Which of `streams` holds a frame."""
         return bisect_right(self.starts, frame) - 1
 
     def by_segment(self, frames: Numbers) -> list[tuple[int, Numbers]]:
-        """Rising frames, parted by the stream that holds them."""
+        """Group rising `frames` by the stream that holds them, as pairs of its number and its frames."""
         if len(self.starts) == 1:
             return [(0, frames)]
         edges = split(frames, np.array(self.starts)).tolist()
@@ -92,32 +105,37 @@ class Reader:
     @cached_property
     def places(self) -> list[Place]:
         """The files: one for each stream, or for each frame of a series of images."""
-        return [place for stream in self.streams for place in stream.files[0]][: len(self.file_starts)]
+        all_places = [place for stream in self.streams for place in stream.places]
+        return all_places[: len(self.file_starts)]  # without those past the end of the video
 
     @cached_property
     def file_starts(self) -> Ints:
         """The video's number for the first frame of each file."""
-        found = np.concatenate(
-            [s.files[1] + start for s, start in zip(self.streams, self.starts, strict=True)]
+        streams_and_starts = zip(self.streams, self.starts, strict=True)
+        file_starts: Ints = np.concatenate(
+            [stream.file_starts + start for stream, start in streams_and_starts]
         )
-        return found[found < self.frames.stop]
+        return file_starts[file_starts < self.frames.stop]
 
     @cached_property
-    def _names(self) -> NDArray[Any]:
+    def _file_names(self) -> NDArray[Any]:
         return np.array([place.name for place in self.places], object)
 
     def locate(self, frame: int) -> tuple[Place, int]:
-        """The file that holds a frame, and its number there."""
-        at = int(self.file_starts.searchsorted(frame, "right")) - 1
-        return self.places[at], frame - self.file_starts.item(at)
+        """The file that holds a frame, and the frame's number within that file."""
+        file_number = int(self.file_starts.searchsorted(frame, "right")) - 1
+        return self.places[file_number], frame - self.file_starts.item(file_number)
 
     def locate_each(self, frames: Any) -> tuple[Any, Any]:
-        """As `locate`, for an array of frames, and with the files' names."""
-        at = self.file_starts.searchsorted(frames, "right") - 1
-        return self._names[at], frames - self.file_starts[at]
+        """For an array of frames: the name of the file that holds each, and its number within that file."""
+        file_numbers = self.file_starts.searchsorted(frames, "right") - 1
+        return self._file_names[file_numbers], frames - self.file_starts[file_numbers]
 
 
 def task_name(action: str, reader: Reader, *parts: object) -> str:
-    """Dask's dashboard shows what comes before the first hyphen."""
-    file = re.sub(r"[^\w.]+", "_", reader.name)[-60:]
-    return f"{action}_{file}-{token_of(reader.token, *parts)}"
+    """Name a dask task by its action, its file, and a hash of the reader and `parts`.
+
+    Dask's dashboard shows what comes before the first hyphen, so the file's name is given none.
+    """
+    file_name = re.sub(r"[^\w.]+", "_", reader.name)[-60:]
+    return f"{action}_{file_name}-{token_of(reader.token, *parts)}"

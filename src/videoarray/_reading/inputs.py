@@ -11,14 +11,16 @@ _watcher: ContextVar[Callable[[Reader], None] | None] = ContextVar("watcher", de
 
 @contextlib.contextmanager
 def watched(watcher: Callable[[Reader], None]) -> Iterator[None]:
-    """In this context, show `watcher` each reader that is used."""
-    before = _watcher.set(watcher)
+    """In this context, call `watcher` with each reader that is used."""
+    reset_token = _watcher.set(watcher)
     try:
         yield
     finally:
-        _watcher.reset(before)
+        _watcher.reset(reset_token)
 
 
 def note(reader: Reader) -> None:
-    if watcher := _watcher.get():
+    """Tell the watcher, if there is one, that this reader is being used."""
+    watcher = _watcher.get()
+    if watcher:
         watcher(reader)

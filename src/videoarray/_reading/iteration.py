@@ -1,43 +1,43 @@
-"""Frames in turn, in bounded memory, decoded ahead on all cores.
+"""Read frames in turn, in bounded memory, while later ones are decoded ahead.
 
-A GOP a core is the cheapest way to decode, but the frames of a later GOP must wait for their turn. So as many
-GOPs run side by side as ``videoarray.look-ahead`` has room for, and the other cores go to threads within each
-decoder.
+The frames of a later GOP must wait for their turn, so only as many GOPs are decoded side by side as
+``videoarray.look-ahead`` has room for.
 """
 
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, pairwise
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
-from videoarray._planning.runs import RUNS_A_WORKER, split
 from videoarray._planning.selecting import Numbers
 from videoarray._reading import inputs, policy
 from videoarray._reading.batches import Batch, RunReader
 from videoarray._reading.frame_reader import Reader
+from videoarray._reading.scheduling import MemoryLimits, RunScheduler
 from videoarray._runtime.buffers import BUFFERS
 from videoarray._runtime.limits import limit
-from videoarray._runtime.look_ahead import LookAhead
-from videoarray._runtime.threads import divide_threads
 
-BATCH_BYTES, MOST_BATCH_FRAMES = 2**24, 32  # frames change threads in batches, since each change costs a wait
-HELD_RUN_BYTES, MOST_HELD_RUN_FRAMES = 2**24, 256  # short GOPs are grouped into runs up to this size
-LEAST_ROOM_FRAMES = 32
+# Frames pass between threads in batches, since each handover costs a wait.
+BATCH_BYTES = 2**24
+MOST_BATCH_FRAMES = 32
+# Short GOPs are grouped into runs up to this size.
+HELD_RUN_BYTES = 2**24
+MOST_HELD_RUN_FRAMES = 256
 MOST_WORKERS = 16  # more would only queue for the GIL
 
 
 def iterate(reader: Reader) -> Iterator[NDArray[Any]]:
-    """Every frame as an array of its own, under the error policy."""
-    size, said = max(1, min(MOST_BATCH_FRAMES, BATCH_BYTES // reader.frame_bytes)), range(0)
-    for batch in read_runs(reader, [reader.frames], size, stacked=False):
-        for number in batch.frames:
-            if number in batch.damage and batch.damage[number][1] != said:
-                said = batch.damage[number][1]
-                policy.apply(reader, {number: batch.damage[number]}, reader.frames[number:])
+    """Yield every frame as a separate array. Raise or warn on reaching each range of damaged frames."""
+    batch_frames = max(1, min(MOST_BATCH_FRAMES, BATCH_BYTES // reader.frame_bytes))
+    reported_range = range(0)
+    for batch in read_runs(reader, [reader.frames], batch_frames, stacked=False):
+        for frame in batch.frames:
+            damage = batch.damage.get(frame)
+            if damage and damage.damaged_range != reported_range:
+                reported_range = damage.damaged_range
+                policy.apply(reader, {frame: damage}, reader.frames[frame:])
             inputs.note(reader)
             yield batch.pixels.pop(0)  # so that its memory can serve a later frame
 
@@ -52,76 +52,44 @@ def read_runs(
     cut: bool = True,
     stacked: bool = True,
 ) -> Iterator[Batch]:
-    """The frames of each run in turn, in batches of `size`. No error policy is applied.
+    """Yield the frames of each run in turn, in batches of `size`. No error policy is applied.
 
     The frames of a run rise and are distinct. A batch is short only at the end of a run, or of a GOP that is
     decoded beside others. Its pixels are one array, or without `stacked` a list of arrays.
 
     With `ahead`, other threads decode on `threads` cores, within ``videoarray.look-ahead``. Without it, the
-    calling thread uses one decoder of `threads` threads. For both, 0 means this read's share of the cores.
+    calling thread uses one decoder of `threads` threads. For both, 0 means the cores that other reads leave.
     With `cut`, the GOPs of one run may be decoded side by side.
     """
-    left = deque(filter(len, runs))
-    while left:
-        process = os.getpid()
+
+    def read_batch(run: RunReader, position: int, count: int) -> Batch:
+        if stacked:
+            return run.read_into(BUFFERS.empty((count, *reader.frame_shape), reader.dtype))
+        return run.read(count)
+
+    scheduler = RunScheduler(reader, size, read_batch, threads)
+    unread_runs = deque(run for run in runs if len(run))
+    # This loop repeats only in a forked child, which has none of the threads and so starts its own.
+    while unread_runs:
+        process_id = os.getpid()
         if ahead:
-            parts = _cut_at_keyframes(reader, list(left), threads) if cut else list(left)
-            batches = _decoded_ahead(reader, list(left), parts, size, threads, stacked)
+            batches = scheduler.decode_side_by_side(list(unread_runs), _memory_limits(reader), cut=cut)
         else:
-            batches = _batches(reader, list(left), size, divide_threads(1, threads)[1], stacked)
+            batches = scheduler.decode_here(list(unread_runs))
         for batch in batches:
-            if len(rest := left.popleft()[len(batch.frames) :]):
-                left.appendleft(rest)
+            rest_of_run = unread_runs.popleft()[len(batch.frames) :]
+            if len(rest_of_run):
+                unread_runs.appendleft(rest_of_run)
             yield batch
             del batch  # so that its memory can serve the next
-            if os.getpid() != process:  # a forked child has none of the threads, and starts its own
+            if os.getpid() != process_id:
                 break
 
 
-def _batches(
-    reader: Reader, runs: Iterable[Numbers], size: int, threads: int, stacked: bool
-) -> Iterator[Batch]:
-    shape, dtype = reader.frame_shape, reader.dtype
-    for frames in runs:
-        run = RunReader(reader, frames, threads)
-        while count := min(size, len(run.left)):
-            yield run.read_into(BUFFERS.empty((count, *shape), dtype)) if stacked else run.read(count)
-
-
-def _decoded_ahead(
-    reader: Reader, runs: list[Numbers], parts: list[Numbers], size: int, cores: int, stacked: bool
-) -> Iterator[Batch]:
-    workers, threads, room = _workers_and_room(reader, parts, cores)
-    if workers > 1:
-        streams = (_batches(reader, [part], size, threads, stacked) for part in parts)
-        # Each worker needs room for one batch, however large the batches are.
-        return iter(LookAhead(streams, workers, max(workers, room // min(size, max(map(len, parts))))))
-    threads = threads if cores else reader.threads_for_long_pass(threads)
-    batches = _batches(reader, runs, size, threads, stacked)
-    # One thread decodes while the caller works.
-    return iter(LookAhead([batches], 1, 0)) if threads > 1 and room >= size else batches
-
-
-def _cut_at_keyframes(reader: Reader, runs: list[Numbers], cores: int) -> list[Numbers]:
-    """Cut the runs that are too large a part of the work for one core."""
-    total = sum(map(len, runs))
-    if (workers := divide_threads(total, cores)[0]) == 1:
-        return runs
-    longest = total // (RUNS_A_WORKER * workers)
-    target = min(longest, MOST_HELD_RUN_FRAMES, HELD_RUN_BYTES // reader.frame_bytes)
-
-    def parts(run: Numbers) -> list[Numbers]:
-        return [run[a:b] for a, b in pairwise(split(run, reader.safe_keyframes, target).tolist())]
-
-    return list(chain.from_iterable(parts(run) if len(run) > longest else [run] for run in runs))
-
-
-def _workers_and_room(reader: Reader, runs: list[Numbers], cores: int) -> tuple[int, int, int]:
-    """How many runs to decode at once, the threads of each decoder, and how many frames may wait."""
-    room = limit("look-ahead") // reader.frame_bytes
-    lengths = np.sort([len(run) for run in runs])
-    usual = int(lengths[lengths.cumsum().searchsorted(lengths.sum() / 2)])  # the run of the median frame
-    # Where a decoder cannot use threads, a part of one more run is better than an idle core.
-    in_part = room > 0 and not reader.overlaps_pictures
-    workers, threads = divide_threads(min(len(runs), MOST_WORKERS, 1 + room // usual + in_part), cores)
-    return workers, threads, min(room, (workers + 1) * max(usual, LEAST_ROOM_FRAMES))
+def _memory_limits(reader: Reader) -> MemoryLimits:
+    """Turn the limits on reading ahead from bytes into frames of this reader."""
+    return MemoryLimits(
+        waiting_frames=limit("look-ahead") // reader.frame_bytes,
+        run_frames=min(MOST_HELD_RUN_FRAMES, HELD_RUN_BYTES // reader.frame_bytes),
+        workers=MOST_WORKERS,
+    )

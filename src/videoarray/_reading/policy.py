@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from functools import lru_cache
 from itertools import chain
+from typing import NamedTuple
 
 from videoarray._io.place import Place
 from videoarray._model.errors import DecodeError, DecodeWarning
@@ -15,52 +16,68 @@ from videoarray._reading.frame_reader import Reader
 from videoarray._runtime.limits import current_worker
 from videoarray._runtime.log import warn_at_caller
 
-Damage = dict[int, tuple[int, range]]  # by frame: its status, and the damaged stretch that it is in
-MOST_MESSAGES = 20
-_gathering: ContextVar[tuple[str, Damage]] = ContextVar("gathering")
+
+class FrameDamage(NamedTuple):
+    """What is wrong with one frame."""
+
+    status: int  # concealed or missing
+    damaged_range: range  # the consecutive damaged frames that it is one of
+
+
+Damage = dict[int, FrameDamage]  # by frame number; good frames have no entry
+MOST_MESSAGES = 20  # different ones for one file
+_gathering: ContextVar[tuple[str, Damage]] = ContextVar("gathering")  # the arguments of `gathered`
 
 
 def apply(reader: Reader, damage: Damage, wanted: Numbers) -> None:
-    """Raise or warn for the damage that a read of `wanted` met."""
+    """Raise or warn for the damage that a read of `wanted` met. There is one warning for each file."""
     check(reader, damage, wanted)
-    token, gathering = _gathering.get(("", damage))
-    if token == reader.token:
-        return gathering.update(damage)
-    by_file = defaultdict(set)
-    for frame, (_, stretch) in damage.items():
-        by_file[reader.locate(frame)[0]].add(stretch)
-    for place, stretches in by_file.items():
-        _warn_of_damage(place, stretches)
+    gathering_token, gathered_damage = _gathering.get(("", damage))
+    if gathering_token == reader.token:
+        gathered_damage.update(damage)
+        return
+    ranges_by_file = defaultdict(set)
+    for frame, frame_damage in damage.items():
+        place, _ = reader.locate(frame)
+        ranges_by_file[place].add(frame_damage.damaged_range)
+    for place, damaged_ranges in ranges_by_file.items():
+        _warn_of_damage(place, damaged_ranges)
 
 
 @contextlib.contextmanager
 def gathered(token: str, damage: Damage) -> Iterator[None]:
-    """In this thread, add the damage of one video to `damage` in place of warning of it."""
-    before = _gathering.set((token, damage))
+    """In this thread, add the damage of the reader with this `token` to `damage`, and don't warn of it."""
+    reset_token = _gathering.set((token, damage))
     try:
         yield
     finally:
-        _gathering.reset(before)
+        _gathering.reset(reset_token)
 
 
 def check(reader: Reader, damage: Damage, wanted: Numbers) -> None:
-    """Raise for the first damage, if that is the policy."""
-    if damage and reader.errors == "raise":
-        place = reader.locate(min(damage))[0]
-        stretch = damage[min(damage)][1]
-        numbers = as_array(wanted)
-        frames = numbers[(numbers >= stretch.start) & (numbers < stretch.stop)].tolist()
-        remedy = "Pass errors='warn' to read on; check() lists all damage."
-        raise DecodeError(f"{place}: damage in {frame_ranges(frames)}. {remedy}", place.name, frames)
+    """With ``errors="raise"``, raise DecodeError for the `wanted` frames in the first damaged range."""
+    if not damage or reader.errors != "raise":
+        return
+    first_damaged = min(damage)
+    place, _ = reader.locate(first_damaged)
+    damaged_range = damage[first_damaged].damaged_range
+    numbers = as_array(wanted)
+    frames = numbers[(numbers >= damaged_range.start) & (numbers < damaged_range.stop)].tolist()
+    remedy = "Pass errors='warn' to read on; check() lists all damage."
+    raise DecodeError(f"{place}: damage in {frame_ranges(frames)}. {remedy}", place.name, frames)
 
 
-def _warn_of_damage(place: Place, stretches: Iterable[range]) -> None:
-    """The message names whole stretches, so that Python shows it once however the frames are read."""
-    message = f"{place}: damage in {frame_ranges(chain(*stretches))}; pixels there are concealed or zero."
-    said = _said(place.name)
-    if message not in said and len(said) >= MOST_MESSAGES:
+def _warn_of_damage(place: Place, damaged_ranges: Iterable[range]) -> None:
+    """Warn of damage in one file. After many different messages about it, all further ones are the same.
+
+    The message names whole ranges, so that Python shows it once however the frames are read.
+    """
+    damaged_frames = frame_ranges(chain(*damaged_ranges))
+    message = f"{place}: damage in {damaged_frames}; pixels there are concealed or zero."
+    earlier_messages = _said(place.name)
+    if message not in earlier_messages and len(earlier_messages) >= MOST_MESSAGES:
         message = f"{place}: damage in yet more frames; check() lists them all."
-    said.add(message)
+    earlier_messages.add(message)
     warn(message)
 
 
@@ -75,5 +92,6 @@ def warn(message: str) -> None:
 
 
 @lru_cache(maxsize=256)
-def _said(name: str) -> set[str]:
+def _said(file_name: str) -> set[str]:
+    """The set of the warnings given so far about a file. Callers add to it, and the cache keeps it."""
     return set()

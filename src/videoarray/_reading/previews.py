@@ -1,6 +1,5 @@
 """Frames to look at: small, in 8 bits, and visible however little of their range the camera used."""
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,46 +18,63 @@ from videoarray._reading.batches import RunReader
 from videoarray._reading.opened_video import Video
 from videoarray._runtime.look_ahead import map_in_order
 
-DIM = 1 / 4  # footage that stays below this share of its range is shown by its levels
+DIM = 1 / 4  # footage that stays below this fraction of its range is brightened
 THREADS = 6
 
 
 def camera_format(video: Video) -> str | None:
-    """The format that keeps a camera's deep values. Deep YCbCr is mastered, and may be dark on purpose."""
+    """The format in which to read a video for display: "rgb48" for deep RGB, else None for the default.
+
+    That keeps a camera's deep values. Deep YCbCr is mastered, and may be dark on purpose.
+    """
     header = video.indexes[0].header
     is_deep_rgb = not header.is_of_images and video.bits == 16 and av.VideoFormat(header.pixel_format).is_rgb
     return "rgb48" if is_deep_rgb else None
 
 
 def shown_levels(video: Video, frames: Sequence[NDArray[Any]]) -> tuple[Levels, bool]:
-    """Black and white for frames in the `camera_format`, and True if they come from the frames' values.
+    """Choose the values to show as black and white, for frames in the `camera_format`.
 
+    Also returns True if they were measured from the frames, and False if they are the format's full range.
     Cameras put 10 to 14 bits in 16, and signed and floating-point values have no fixed range.
     """
     dtype = frames[0].dtype
-    if dtype in (np.uint8, bool):
-        return (0, 255 if dtype == np.uint8 else 1), False
+    if dtype == np.uint8:
+        return (0, 255), False
+    if dtype == np.bool_:
+        return (0, 1), False
     low, high = levels_of(frames)
-    if dtype == np.uint16 and not (any(map(np.any, frames)) and high < DIM * 2**video.bits):
-        return (0, 2**video.bits - 1), False
+    if dtype == np.uint16:
+        is_all_black = not any(np.any(frame) for frame in frames)
+        is_dim = high < DIM * 2**video.bits
+        if is_all_black or not is_dim:
+            return (0, 2**video.bits - 1), False
     return (low, high), True
 
 
 def previews(
     video: Video, frames: Sequence[int], height: int | None, width: int | None, *, warn: bool = False
 ) -> dict[int, NDArray[np.uint8]]:
-    """Gray or RGB pictures of those of the frames that have one. Damage is told only with `warn`."""
+    """Read frames as 8-bit gray or RGB of the given size, by frame number.
+
+    Frames that are missing or cannot be read are left out. Damage is reported only with `warn`.
+    """
     pixels = Pixels(camera_format(video), height, width, video.options.pixels.rotate)
     reader = replace(video.reader, pixels=pixels, cache=None, token=token_of(video.reader.token, pixels))
 
-    def read(frame: int) -> Any:
-        with contextlib.suppress(VideoError, OSError):
+    def read_or_none(frame: int) -> Any:
+        try:
             batch = RunReader(reader, range(frame, frame + 1), 1).read(1)
-            policy.apply(reader, batch.damage if warn else {}, batch.frames)
-            return None if batch.damage.get(frame, [0])[0] == MISSING else batch.pixels[0]
+            if warn:
+                policy.apply(reader, batch.damage, batch.frames)
+        except (VideoError, OSError):
+            return None
+        is_missing = frame in batch.damage and batch.damage[frame].status == MISSING
+        return None if is_missing else batch.pixels[0]
 
-    read_all = zip(frames, map_in_order(read, frames, THREADS), strict=True)
-    if not (found := {frame: values for frame, values in read_all if values is not None}):
+    frames_and_arrays = zip(frames, map_in_order(read_or_none, frames, THREADS), strict=True)
+    arrays = {frame: array for frame, array in frames_and_arrays if array is not None}
+    if not arrays:
         return {}
-    levels, _ = shown_levels(video, list(found.values()))
-    return {frame: to_8_bits(values, *levels) for frame, values in found.items()}
+    (black, white), _ = shown_levels(video, list(arrays.values()))
+    return {frame: to_8_bits(array, black, white) for frame, array in arrays.items()}

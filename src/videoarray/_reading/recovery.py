@@ -12,78 +12,104 @@ from videoarray._model.wording import frame_ranges
 
 
 def readable(outcomes: Sequence[Stream | VideoError], recover: bool) -> tuple[list[Stream], list[str]]:
-    """The segments that could be opened, and a sentence for each that is left out."""
+    """Return the segments that could be opened, and a sentence for each that is left out.
+
+    `outcomes` has a stream or an error for each segment. Raises unless `recover` is set and all the errors
+    come after all the streams.
+    """
     streams = [outcome for outcome in outcomes if isinstance(outcome, Stream)]
     errors = [outcome for outcome in outcomes if isinstance(outcome, VideoError)]
-    if errors and not streams:
+    if not errors:
+        return streams, []
+    if not streams:
         raise errors[0]
-    if errors and streams != list(outcomes[: len(streams)]):
+    if streams != list(outcomes[: len(streams)]):
         raise VideoError(
             f"{errors[0]} Readable segments follow it, so recover=True cannot leave it out: their frames "
             "would shift. Open the segments before it and after it apart."
         )
-    if errors and not recover:
+    if not recover:
         raise VideoError(f"{errors[0]} It is at the end of the recording: pass recover=True to leave it out.")
     return streams, [f"Left out an unreadable segment at the end: {error}" for error in errors]
 
 
 def matched(
-    given: Floats, streams: Sequence[Stream], name: str, recover: bool
+    timestamps: Floats, streams: Sequence[Stream], name: str, recover: bool
 ) -> tuple[Floats, list[str], bool]:
-    """One time for each frame that is kept, a sentence for each change, and whether times were made up."""
-    times = given[np.isfinite(given)]
-    length = sum(len(stream.index) for stream in streams)
+    """Pair the user's timestamps with the frames. With `recover`, drop the surplus of either at the end.
+
+    Returns one time for each frame that is kept, a sentence for each change, and True if repeated times were
+    spread apart.
+    """
+    finite_times = timestamps[np.isfinite(timestamps)]
+    frame_count = sum(len(stream.index) for stream in streams)
     notes = []
-    if len(given) != length or len(times) != length:
-        problem = f"{name}: there are {len(times)} timestamps for {length} frames"
-        if hole := _hole(streams, len(times) - length):
-            raise ValueError(
-                f"{problem}, and {hole}, so recover=True cannot tell which belong together. Pass the "
-                "timestamps of just the frames that are there."
-            )
-        if not recover or not len(times):
-            raise ValueError(
-                f"{problem}. If the recording ended badly, pass recover=True to leave out the surplus at the "
-                f"end."
-            )
-        if len(times) < length:
-            notes.append(
-                f"Left out {frame_ranges(range(len(times), length))} at the end, for lack of timestamps."
-            )
+    if len(timestamps) != frame_count or len(finite_times) != frame_count:
+        _check_recoverable(streams, len(finite_times), frame_count, name, recover)
+        if len(finite_times) < frame_count:
+            untimed_frames = frame_ranges(range(len(finite_times), frame_count))
+            notes.append(f"Left out {untimed_frames} at the end, for lack of timestamps.")
         else:
-            notes.append(
-                f"Left out the last {len(given) - length} of {len(given)} timestamps, for lack of frames."
-            )
-    spread = _spread(times)[:length]
-    if len(moved := np.flatnonzero(spread != times[:length])):
-        notes.append(f"The timestamps of {frame_ranges(moved)} repeated the one before, and were spread.")
-    return spread, notes, bool(len(moved))
+            surplus = len(timestamps) - frame_count
+            notes.append(f"Left out the last {surplus} of {len(timestamps)} timestamps, for lack of frames.")
+
+    times = _spread_repeats(finite_times)[:frame_count]
+    moved_frames = np.flatnonzero(times != finite_times[:frame_count])
+    if len(moved_frames):
+        notes.append(
+            f"The timestamps of {frame_ranges(moved_frames)} repeated the one before, and were spread."
+        )
+    return times, notes, len(moved_frames) > 0
 
 
-def _hole(streams: Sequence[Stream], surplus: int) -> str | None:
-    """A sign that frames were lost before the last segment, where `surplus` timestamps have no frame."""
-    *inner, _ = streams
+def _check_recoverable(
+    streams: Sequence[Stream], time_count: int, frame_count: int, name: str, recover: bool
+) -> None:
+    """Raise ValueError for unequal numbers of timestamps and frames, unless the surplus may be dropped."""
+    problem = f"{name}: there are {time_count} timestamps for {frame_count} frames"
+    earlier_loss = _sign_of_earlier_loss(streams, time_count - frame_count)
+    if earlier_loss:
+        raise ValueError(
+            f"{problem}, and {earlier_loss}, so recover=True cannot tell which belong together. Pass the "
+            "timestamps of just the frames that are there."
+        )
+    if not recover or not time_count:
+        raise ValueError(
+            f"{problem}. If the recording ended badly, pass recover=True to leave out the surplus at the end."
+        )
+
+
+def _sign_of_earlier_loss(streams: Sequence[Stream], surplus: int) -> str | None:
+    """Describe a sign that frames were lost before the last segment, or return None if there is none.
+
+    `surplus` is how many timestamps have no frame.
+    """
     lengths = [len(stream.index) for stream in streams]
-    is_full_length_known = lengths.count(full := max(lengths)) > 1
-    for stream, length in zip(inner, lengths, strict=False):
+    full_length = max(lengths)
+    is_full_length_known = lengths.count(full_length) > 1
+    for stream, length in zip(streams[:-1], lengths, strict=False):
         if stream.index.header.cut_short:
             return f"{stream.source.place} is cut short"
-        if is_full_length_known and 0 < full - length <= surplus:
-            return f"{stream.source.place} has {length} frames where others have {full}"
-    names = [str(stream.source.place) for stream in streams]
-    if inner and surplus >= min(lengths[:-1]) and (last := series.missing_after(names)):
-        return f"a file seems to be missing after {last}"
+        if is_full_length_known and 0 < full_length - length <= surplus:
+            return f"{stream.source.place} has {length} frames where others have {full_length}"
+
+    could_fill_a_file = len(streams) > 1 and surplus >= min(lengths[:-1])
+    if could_fill_a_file:
+        name_before_gap = series.missing_after([str(stream.source.place) for stream in streams])
+        if name_before_gap:
+            return f"a file seems to be missing after {name_before_gap}"
     return None
 
 
-def _spread(times: Floats) -> Floats:
-    """Equal times become even steps up to the next, but no longer than the usual step."""
-    values, firsts, counts = np.unique(times, return_index=True, return_counts=True)
-    if len(values) == len(times):
+def _spread_repeats(times: Floats) -> Floats:
+    """Spread each group of equal times evenly up to the next time, in steps no longer than the usual one."""
+    distinct_times, group_starts, group_sizes = np.unique(times, return_index=True, return_counts=True)
+    if len(distinct_times) == len(times):
         return times
-    if len(values) == 1:
+    if len(distinct_times) == 1:
         raise ValueError("all timestamps are equal, so there is no rate to spread them by")
-    steps = np.diff(values, append=np.inf) / counts
-    steps = np.minimum(steps, np.median(steps[:-1]))
-    spread: Floats = times + (np.arange(len(times)) - np.repeat(firsts, counts)) * np.repeat(steps, counts)
-    return spread
+    group_steps = np.diff(distinct_times, append=np.inf) / group_sizes
+    group_steps = np.minimum(group_steps, np.median(group_steps[:-1]))
+    positions_in_group = np.arange(len(times)) - np.repeat(group_starts, group_sizes)
+    spread_times: Floats = times + positions_in_group * np.repeat(group_steps, group_sizes)
+    return spread_times
