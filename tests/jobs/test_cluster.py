@@ -34,7 +34,7 @@ from probes import Traced, wait_for
 from servers import serve
 
 import videoarray as va
-from videoarray._jobs.call_state import clients_of_calls
+from videoarray._jobs.call_state import clients_of_jobs
 from videoarray._jobs.task import REPORT_SECONDS
 
 QUIET = {"batch_size": 5, "progress": False}
@@ -340,7 +340,7 @@ def test_resume_after_the_client_ends(client, url, expected, tmp_path, end):
             process.kill()
         else:
             process.send_signal(signal.SIGINT)
-            wait_for(lambda: not any(client.run(clients_of_calls).values()))
+            wait_for(lambda: not any(client.run(clients_of_jobs).values()))
             first.let_go()
         assert process.wait() != 0
     first.let_go()
@@ -372,7 +372,7 @@ def test_ctrl_c_waits_for_a_safe_moment_unless_it_is_repeated(client, url, monke
     with pytest.raises(KeyboardInterrupt):
         va.map_frames(probes.model, url, **QUIET)
     assert len(fetched) == (0 if presses == 2 else 1)
-    assert not any(client.run(clients_of_calls).values())
+    assert not any(client.run(clients_of_jobs).values())
     assert signal.getsignal(signal.SIGINT) is handler
 
 
@@ -520,7 +520,7 @@ def test_a_resume_is_checked_on_a_worker(client, url, tmp_path):
     xr.testing.assert_identical(run(1.0), run(1.0))
     with pytest.raises(ValueError, match="no longer gives the saved rows"):
         run(2.0)
-    assert not any(client.run(clients_of_calls).values())
+    assert not any(client.run(clients_of_jobs).values())
 
 
 def test_trackers_that_share_a_workers_counter_keep_their_identities(client, url, tmp_path):

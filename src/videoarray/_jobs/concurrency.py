@@ -1,4 +1,4 @@
-"""How many calls of the user's function may run at once in a process, unless the user says."""
+"""Decide how many calls of the user's function may run at once in a process, unless the user says."""
 
 from collections.abc import Iterable
 
@@ -9,10 +9,10 @@ from videoarray._code.variables import Variables
 from videoarray._expressions import nodes
 from videoarray._expressions.nodes import Expression
 from videoarray._jobs.carry import say
-from videoarray._jobs.progress import Report
+from videoarray._jobs.progress import ReportProgress
 from videoarray._model.options import whole_number
 
-ONE_A_THREAD = 0
+ONE_A_THREAD = 0  # as a concurrency: no limit, so each thread may be in a call
 MOST_COPIED_BYTES = 2**24  # of a variable, to set it back if `func` turns out to change it
 MOST_FLAG_BYTES = 2**10  # looking at a larger variable after each batch would slow a fast job
 CHANGED_LATE = "func has changed {} while several of its calls ran at once"
@@ -28,11 +28,12 @@ CANNOT_BE_DONE_AGAIN = (
 
 
 def checked(concurrency: object) -> int | None:
+    """The user's argument ``concurrency``, which must be None or a whole number from 1 on."""
     return None if concurrency is None else whole_number("concurrency", concurrency, 1)
 
 
 def default(reach: Reach, has_setup: bool, expressions: Iterable[Expression]) -> int:
-    """One, unless neither `func` nor any function in the videos can keep a state."""
+    """One call at a time if `func`, or a function applied to the videos, may keep a state. Else no limit."""
     may_keep_state = has_setup or nodes.may_keep_state(*expressions) or not is_stateless(reach)
     return 1 if may_keep_state else ONE_A_THREAD
 
@@ -46,30 +47,37 @@ def needs_trial(reach: Reach) -> bool:
 
 
 class Watch:
-    """Watches that data while calls run side by side, since only some later frame may bring a change."""
+    """Looks for changes to the data that `func` refers to, while its calls run side by side.
+
+    A trial of the first batch is not enough, since only some later frame may bring a change.
+    """
 
     def __init__(self, reach: Reach) -> None:
         self._variables = Variables(reach)
-        self._before = self._variables.copy(MOST_COPIED_BYTES)
+        self._values_before = self._variables.copy(MOST_COPIED_BYTES)
         self._has_changed = False
 
-    def after_each(self, report: Report) -> Report:
-        """`report`, which also looks at the small variables. A flag may be back at its value by the end."""
+    def after_each(self, report: ReportProgress) -> ReportProgress:
+        """Wrap `report`, which is called after each batch, so that it also checks the small variables.
 
-        def look_and_report(number: int, count: int) -> None:
+        One look at the end would miss a flag that is back at its first value by then.
+        """
+
+        def check_and_report(task_number: int, rows_done: int) -> None:
             if self._variables.find_changes(MOST_FLAG_BYTES):
                 self._has_changed = True
-            report(number, count)
+            report(task_number, rows_done)
 
-        return look_and_report
+        return check_and_report
 
     def has_seen_change(self) -> bool:
         return self._variables.find_changes() or self._has_changed
 
     def undo_changes(self) -> None:
-        """Set the variables back, so that the calls can run again."""
+        """Set the variables back, so that the calls can run again. Raise if one of them was not copied."""
         changed = self._variables.current()
-        if not changed.keys() <= self._before.keys():
-            raise ValueError(CANNOT_BE_DONE_AGAIN.format(", ".join(changed)))
-        self._variables.undo_changes(self._before)
-        say(DONE_AGAIN.format(", ".join(changed)))
+        names = ", ".join(changed)
+        if not changed.keys() <= self._values_before.keys():
+            raise ValueError(CANNOT_BE_DONE_AGAIN.format(names))
+        self._variables.undo_changes(self._values_before)
+        say(DONE_AGAIN.format(names))

@@ -14,52 +14,58 @@ from videoarray._jobs.shared import Result, Shared
 from videoarray._jobs.task import run_in_order, run_task
 
 
-class Client(Protocol):
-    """The side of a job that takes in the results."""
+class ResultCollector(Protocol):
+    """What `dispatch` needs of a `Job`, which owns the store and collects the results of the tasks."""
 
     @property
     def waits_to_overwrite(self) -> bool:
-        """True until `func` has worked once, if a store is to be overwritten."""
+        """True if a store is to be overwritten, which is put off until `func` has worked once."""
 
     def for_tasks(self, shared: Shared, *, is_here: bool) -> Shared:
-        """With the store, if tasks can write to it from where they run, and the schema so far."""
+        """`shared` with the schema so far, and with the store if tasks can write to it where they run."""
 
     def take_in(self, result: Result) -> None:
-        """Empty a result of its pieces and outcomes."""
+        """Move the pieces and outcomes out of a task's result."""
 
 
 def dispatch(
-    client: Client, runner: Runner, shared: Shared, tasks: Sequence[Task], *, needs_trial: bool
+    job: ResultCollector, runner: Runner, shared: Shared, tasks: Sequence[Task], *, needs_trial: bool
 ) -> bool:
-    """Run the tasks, and those that they give. With `needs_trial`, `func` may turn out to keep a state.
+    """Run the tasks, and all that follow from them. Return True if `func` may have run side by side.
 
-    True if calls of `func` may have run side by side.
+    With `needs_trial`, one batch first runs alone, to see if `func` keeps a state. If it does, all other
+    batches run one at a time. A store is likewise overwritten only after one batch has succeeded.
     """
-    numbers, waiting = itertools.count(), deque(tasks)
+    task_numbers = itertools.count()
+    waiting = deque(tasks)
 
     def numbered(tasks: Iterable[Task]) -> list[Task]:
-        return [replace(task, number=next(numbers)) for task in tasks]
+        return [replace(task, number=next(task_numbers)) for task in tasks]
 
     def receive(result: Result) -> list[Task]:
-        client.take_in(result)
+        """Take in a result, and return the tasks that follow from it."""
+        job.take_in(result)
         runner.report(result.number, result.done)
         return numbered(result.later)
 
-    while waiting and (needs_trial or client.waits_to_overwrite):
+    while waiting and (needs_trial or job.waits_to_overwrite):
         trial, *rest = numbered(plan.trial_and_rest(waiting.popleft()))
-        result = runner.call(run_task, client.for_tasks(shared, is_here=runner.client_id is None), trial)
-        if result.done:
+        # Without a cluster, a single task runs in this process whatever the scheduler is.
+        result = runner.call(run_task, job.for_tasks(shared, is_here=runner.client_id is None), trial)
+        if result.done:  # otherwise the task had no rows, and `func` has not been tried yet
             needs_trial = False
         if result.keeps_state:
             shared = replace(shared, concurrency=1)
-        waiting.extendleft(reversed([*receive(result), *rest]))
+        following = receive(result)
+        waiting.extendleft(reversed([*following, *rest]))
+
     if shared.concurrency == 1 and runner.is_here:
-        run = partial(run_in_order, number=next(numbers), receive=receive, ahead=runner.reads_ahead)
-        runner.call(run, client.for_tasks(shared, is_here=True), waiting)
+        run_all = partial(run_in_order, number=next(task_numbers), receive=receive, ahead=runner.reads_ahead)
+        runner.call(run_all, job.for_tasks(shared, is_here=True), waiting)
     elif waiting:
         runner.run(
             run_task,
-            partial(client.for_tasks, shared, is_here=runner.is_here),
+            partial(job.for_tasks, shared, is_here=runner.is_here),
             numbered(waiting),
             receive,
             may_grow=bool(shared.opening),

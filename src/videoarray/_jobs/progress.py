@@ -6,43 +6,49 @@ from collections.abc import Callable, Iterator
 
 from videoarray._runtime.progress import progress_bar
 
-Report = Callable[[int, int], None]  # a task's number, and how many of its rows are done
+ReportProgress = Callable[[int, int], None]  # takes a task's number, and how many of its rows are done
 
 DRAW_SECONDS = 0.2
 
 
 @contextlib.contextmanager
 def shown_progress(
-    label: str, total: int, initial: int, show: bool, videos: Callable[[], int] | None = None
-) -> Iterator[Report]:
-    """A progress bar, and a function that reports to it: from any thread, late or twice.
+    label: str, total: int, initial: int, show: bool, count_videos_done: Callable[[], int] | None = None
+) -> Iterator[ReportProgress]:
+    """A block with a progress bar. It gives the function that reports to it: from any thread, late or twice.
 
-    With `videos`, which gives the number that are done, the bar counts those and shows the frames beside it.
+    With `count_videos_done`, the bar counts videos and shows the frames beside them.
 
-    The bar is drawn by a thread of this call, because Jupyter puts a thread's output in the cell that started
-    it, and dask's threads belong to earlier cells.
+    The bar is drawn by a new thread, because Jupyter puts a thread's output in the cell that started it, and
+    dask's threads belong to earlier cells.
     """
-    counts: dict[int, int] = {}
-    lock, ended = threading.Lock(), threading.Event()
+    rows_by_task: dict[int, int] = {}
+    lock = threading.Lock()
+    ended = threading.Event()
 
-    def report(number: int, count: int) -> None:
+    def report(task_number: int, rows_done: int) -> None:
         with lock:
-            counts[number] = max(count, counts.get(number, 0))
+            rows_by_task[task_number] = max(rows_done, rows_by_task.get(task_number, 0))
+
+    def draw() -> None:
+        with lock:
+            frames_done = initial + sum(rows_by_task.values())
+        if count_videos_done:
+            bar.set_postfix_str(f"{frames_done} frames", refresh=False)
+            bar.update(count_videos_done() - bar.n)
+        else:
+            bar.update(frames_done - bar.n)
 
     def keep_drawing() -> None:
-        is_last = False
-        while not is_last:
-            is_last = ended.wait(DRAW_SECONDS)
-            with lock:
-                done = initial + sum(counts.values())
-            if videos:
-                bar.set_postfix_str(f"{done} frames", refresh=False)
-            bar.update((videos() if videos else done) - bar.n)
+        while not ended.wait(DRAW_SECONDS):
+            draw()
+        draw()
 
     if not show:
         yield report
         return
-    with progress_bar(label, total, "videos" if videos else "frames", initial=initial, miniters=0) as bar:
+    unit = "videos" if count_videos_done else "frames"
+    with progress_bar(label, total, unit, initial=initial, miniters=0) as bar:
         drawer = threading.Thread(target=keep_drawing, name="videoarray-progress", daemon=True)
         drawer.start()
         try:
