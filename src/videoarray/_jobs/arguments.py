@@ -1,6 +1,5 @@
 """Check the arguments that `map_frames` and `map_videos` share, before any file is opened."""
 
-import contextlib
 import inspect
 import os
 from collections.abc import Callable
@@ -20,7 +19,8 @@ def check(
         raise TypeError(f"store must be a path, a URL, a zarr Store or None, not {type(store).__name__}")
     if not isinstance(version, str | None):
         raise TypeError(f"version must be a text that names the model, or None, not {version!r:.80}")
-    check_choice("resume", resume if isinstance(resume, str) else False, (True, False, "force"))
+    if isinstance(resume, str):  # any other value counts as true or false
+        check_choice("resume", resume, (True, False, "force"))
     if resume and overwrite:
         raise ValueError("resume and overwrite exclude each other")
     if resume and store is None:
@@ -36,18 +36,27 @@ def batching(
     warmup: object,
     pad: bool,
 ) -> Batching:
-    """The arguments that shape batches, checked."""
-    how = Batching.checked(size, overlap, clip)._replace(carries=carry is not None, pad=bool(pad))
+    """Check the arguments that shape batches, and return them as one value."""
+    checked = Batching.checked(size, overlap, clip)._replace(carries=carry is not None, pad=bool(pad))
     if warmup is not None:
-        how = how._replace(warmup=whole_number("warmup", warmup, 0))
-    if how.warmup is not None and not how.carries:
-        raise ValueError("warmup needs carry, which makes the object that it warms up")
-    if how.carries and not callable(carry):
+        checked = checked._replace(warmup=whole_number("warmup", warmup, 0))
+    if carry is None:
+        if warmup is not None:
+            raise ValueError("warmup needs carry, which makes the object that it warms up")
+    elif not callable(carry):
         raise TypeError("carry must be a function or a class that makes the object, as in carry=Tracker")
-    if how.carries and pad and (how.warmup is not None or any(how.overlap)):
+    elif pad and (warmup is not None or any(checked.overlap)):
         raise ValueError("with warmup or overlap, pad would show the carry frames that are not there")
-    with contextlib.suppress(ValueError):  # some built-in functions have no signature
-        kinds = {name: own.kind for name, own in inspect.signature(func).parameters.items()}
-        if how.carries and "carry" not in kinds and inspect.Parameter.VAR_KEYWORD not in kinds.values():
-            raise TypeError("with carry, func must take it by that name: def func(batch, *, carry)")
-    return how
+    elif not _may_take_carry(func):
+        raise TypeError("with carry, func must take it by that name: def func(batch, *, carry)")
+    return checked
+
+
+def _may_take_carry(func: Callable[..., Any]) -> bool:
+    """False if the signature of `func` shows that it takes no argument named ``carry``."""
+    try:
+        parameters = inspect.signature(func).parameters
+    except ValueError:  # some built-in functions have no signature
+        return True
+    takes_any_keyword = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return "carry" in parameters or takes_any_keyword

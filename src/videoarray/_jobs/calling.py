@@ -1,9 +1,10 @@
 """Call the user's function on one batch, and check what it returns."""
 
 import contextlib
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,69 +28,97 @@ class Output(NamedTuple):
 
 
 class Caller:
-    """Calls `func` on the batches of one task in turn, with a carry for each stretch."""
+    """Calls `func` on the batches of one task in turn. If the job has a carry, each row range gets one."""
 
     def __init__(self, shared: Shared, schema: Schema | None) -> None:
         self.schema = schema  # that all outputs so far fit
         self.carry: Carry | None = None
+        self.stretch: RowRange | None = None  # the rows that the carry belongs to
         self._shared = shared
-        self.stretch: RowRange | None = None  # of the carry
 
-    def __call__(self, model: Model, shares: list[BatchPart], first_key: int) -> Output | None:
-        """None for a batch that only brings a carry up to date. The caller must have passed the gate."""
-        shared, first = self._shared, _joined(shares)
-        stretch, numbers = first.stretch, first.own["_number"]
-        if shared.batching.carries and stretch is not self.stretch:
-            self.carry, self.stretch = model.carry_for(stretch, shared.signer), stretch
-        padding = 0
-        if shared.batching.pad and first.offset >= 0:
-            expression = stretch.part.expression
-            padding = shared.batching.fitted(len(expression), expression.row_bytes).size - first.rows
-        batch, labels = batching.filled(first.pixels, first.labels, padding)
-        where = partial(self._where, shares)
-        func = partial(model, carry=self.carry.value) if self.carry else model
+    def __call__(self, model: Model, parts: list[BatchPart], first_key: int) -> Output | None:
+        """Call `func` on the batch that the `parts` make up. The calling thread must have passed the gate.
+
+        The rows of the output are numbered from `first_key` on. A batch that only brings the carry up to date
+        gives None.
+        """
+        batch = _joined(parts)
+        row_range = batch.stretch
+        if self._shared.batching.carries and row_range is not self.stretch:
+            self.carry = model.carry_for(row_range, self._shared.signer)
+            self.stretch = row_range
+        gives_rows = batch.offset >= 0
+        padding = self._padding(batch) if gives_rows else 0
+        describe_batch = partial(self._describe, parts)
+
         if self.carry:
-            self.carry.stop = None
-        with self.own_variables(model):
-            returned = batching.call(func, batch, labels, shared.keywords, where)
+            self.carry.stop = None  # if this batch fails, the carry is in no known state
+        returned = self._call_func(model, batch, padding, describe_batch)
         output = None
-        if first.offset >= 0:
-            keys = np.arange(first_key, first_key + first.rows)
+        if gives_rows:
             try:
-                schema, arrays = outputs.checked(
-                    returned, numbers, keys, shared.batching.overlap, padding, shared.taken
-                )
-                self.schema = outputs.merged(self.schema, schema, numbers)
+                output = self._checked_output(returned, batch, padding, first_key)
             except (TypeError, ValueError) as error:
-                error.add_note(f"The batch was {where()}.")
+                error.add_note(f"The batch was {describe_batch()}.")
                 raise
-            output = Output(schema, {"frame": keys} | first.own | arrays)
         if self.carry:
-            self.carry.stop = stretch.start + first.offset + first.rows
+            self.carry.stop = row_range.start + batch.offset + batch.rows
         return output
 
     def own_variables(self, model: Model) -> AbstractContextManager[None]:
-        """A block in which the code's variables are the carry's, where those are saved with it."""
+        """A block in which the variables of the user's code are as the current carry left them.
+
+        It does nothing unless those variables are saved with the carry.
+        """
         if self.carry and self._shared.signer and self._shared.concurrency == 1:
             return model.variables_of(self.carry)
         return contextlib.nullcontext()
 
-    def _where(self, shares: list[BatchPart]) -> str:
+    def _padding(self, batch: BatchPart) -> int:
+        """How often the last frame must be repeated to fill the batch, if the user asked for ``pad``."""
+        if not self._shared.batching.pad:
+            return 0
+        expression = batch.stretch.part.expression
+        full_size = self._shared.batching.fitted(len(expression), expression.row_bytes).size
+        return full_size - batch.rows
+
+    def _call_func(
+        self, model: Model, batch: BatchPart, padding: int, describe_batch: Callable[[], str]
+    ) -> Any:
+        pixels, labels = batching.filled(batch.pixels, batch.labels, padding)
+        func = partial(model, carry=self.carry.value) if self.carry else model
+        with self.own_variables(model):
+            return batching.call(func, pixels, labels, self._shared.keywords, describe_batch)
+
+    def _checked_output(self, returned: Any, batch: BatchPart, padding: int, first_key: int) -> Output:
+        """Turn what `func` returned into arrays. Raise unless they fit the outputs of earlier batches."""
+        frames = batch.own["_number"]
+        keys = np.arange(first_key, first_key + batch.rows)
+        overlap = self._shared.batching.overlap
+        schema, arrays = outputs.checked(returned, frames, keys, overlap, padding, self._shared.taken)
+        self.schema = outputs.merged(self.schema, schema, frames)
+        return Output(schema, {"frame": keys} | batch.own | arrays)
+
+    def _describe(self, parts: list[BatchPart]) -> str:
+        """The frames of a batch, for an error message. In `map_videos` it also names their videos."""
         if not self._shared.opening:
-            return frame_ranges(np.concatenate([share.own["_number"] for share in shares]))
-        frames: dict[str, list[int]] = {}
-        for share in shares:
-            frames.setdefault(share.stretch.entry["name"], []).extend(share.own["_number"])
-        return "; ".join(f"{printable(name)}, {frame_ranges(numbers)}" for name, numbers in frames.items())
+            return frame_ranges(np.concatenate([part.own["_number"] for part in parts]))
+        frames_by_video: dict[str, list[int]] = {}
+        for part in parts:
+            frames_by_video.setdefault(part.stretch.entry["name"], []).extend(part.own["_number"])
+        return "; ".join(
+            f"{printable(name)}, {frame_ranges(frames)}" for name, frames in frames_by_video.items()
+        )
 
 
-def _joined(shares: list[BatchPart]) -> BatchPart:
-    """The whole batch, as a share of its first stretch."""
-    first = shares[0]
-    if len(shares) == 1:
+def _joined(parts: list[BatchPart]) -> BatchPart:
+    """Concatenate the parts of a batch into one, which keeps the row range and the offset of the first."""
+    first = parts[0]
+    if len(parts) == 1:
         return first
-    pixels = BUFFERS.empty((sum(share.rows for share in shares), *first.pixels.shape[1:]), first.pixels.dtype)
-    np.concatenate([share.pixels for share in shares], out=pixels)
-    labels = {name: np.concatenate([share.labels[name] for share in shares]) for name in first.labels}
-    own = {name: np.concatenate([share.own[name] for share in shares]) for name in first.own}
-    return first._replace(pixels=pixels, labels=labels, own=own)
+    row_count = sum(part.rows for part in parts)
+    pixels = BUFFERS.empty((row_count, *first.pixels.shape[1:]), first.pixels.dtype)
+    np.concatenate([part.pixels for part in parts], out=pixels)
+    labels = {name: np.concatenate([part.labels[name] for part in parts]) for name in first.labels}
+    row_arrays = {name: np.concatenate([part.own[name] for part in parts]) for name in first.own}
+    return first._replace(pixels=pixels, labels=labels, own=row_arrays)

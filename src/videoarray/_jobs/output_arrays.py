@@ -18,6 +18,7 @@ SHORT_FLOATS = r"bfloat16|float[468]_"  # NumPy and Zarr lack these, and float32
 
 
 def complaint(name: str, frames: Ints, fault: str) -> str:
+    """The message of an error about the output `name` for some frames."""
     return f"func's output {name!r} for {frame_ranges(frames)} {fault}"
 
 
@@ -25,7 +26,8 @@ def dtype_of(array: NDArray[Any]) -> str:
     """The name of the dtype under which an array from `to_array` is stored."""
     if array.dtype.kind != "O":
         return array.dtype.name
-    return BYTES if array.size and isinstance(array.flat[0], bytes) else TEXT
+    holds_bytes = array.size > 0 and isinstance(array.flat[0], bytes)
+    return BYTES if holds_bytes else TEXT
 
 
 def has_rows(value: Any) -> bool:
@@ -34,25 +36,33 @@ def has_rows(value: Any) -> bool:
         return False
     if isinstance(value, Sequence):
         return True
-    return bool(value.ndim if hasattr(value, "ndim") else np.ndim(value))
+    ndim = value.ndim if hasattr(value, "ndim") else np.ndim(value)
+    return bool(ndim)
 
 
 def check_type(value: Any, name: str, frames: Ints) -> None:
     """Refuse an object of an unknown type. NumPy would take one that has a length of 0 for an empty array."""
     is_array = any(hasattr(value, protocol) for protocol in ARRAY_PROTOCOLS)
     if not (is_array or isinstance(value, Number | Sequence)):
-        kind = f"{type(value).__module__.partition('.')[0]}.{type(value).__name__}".removeprefix("builtins.")
+        type_name = f"{_package_of_type(value)}.{type(value).__name__}".removeprefix("builtins.")
         remedy = (
             "return numbers, strings, bytes or arrays. Put the fields of an object in a dict, as in "
             "{'boxes': found.xyxy, 'scores': found.confidence}"
         )
-        raise TypeError(
-            complaint(name, frames, f"holds a value of the type {kind}, which cannot be stored: {remedy}")
-        )
+        fault = f"holds a value of the type {type_name}, which cannot be stored: {remedy}"
+        raise TypeError(complaint(name, frames, fault))
+
+
+def _package_of_type(value: Any) -> str:
+    package, _, _ = type(value).__module__.partition(".")
+    return package
 
 
 def to_array(value: Any, name: str, frames: Ints) -> NDArray[Any]:
-    """An array of numbers, or one of Python's strings or `bytes`. It may share memory with `value`."""
+    """Convert an output to an array of numbers, or of Python's strings or `bytes`, or raise.
+
+    The array may share memory with `value`. `name` and `frames` serve only the error's message.
+    """
     value = _as_numpy_takes_it(value, name, frames)
     if isinstance(value, list) and value and all(isinstance(item, bytes) for item in value):
         return np.array(value, object)  # NumPy would first pad them all to the longest
@@ -61,7 +71,8 @@ def to_array(value: Any, name: str, frames: Ints) -> NDArray[Any]:
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(complaint(name, frames, f"is not an array ({error})")) from error
     if array.dtype.kind in "OSUT":  # NumPy would make strings of any numbers among them
-        return _strings_or_bytes(np.asarray(value, object), hasattr(value, "columns"), name, frames)
+        is_table = hasattr(value, "columns")
+        return _strings_or_bytes(np.asarray(value, object), is_table, name, frames)
     if array.dtype.char in "gG":
         fault = "has dtype longdouble, which Zarr lacks: convert it with .astype('float64')"
         raise TypeError(complaint(name, frames, fault))
@@ -74,6 +85,7 @@ def to_array(value: Any, name: str, frames: Ints) -> NDArray[Any]:
 
 
 def _strings_or_bytes(array: NDArray[Any], is_table: bool, name: str, frames: Ints) -> NDArray[Any]:
+    """Check that an array of objects holds only `bytes` or only strings. Strings become valid Unicode."""
     if all(isinstance(item, bytes) for item in array.flat):
         return array
     if all(isinstance(item, str) for item in array.flat):
@@ -90,12 +102,17 @@ def _rounds_integers(value: Any, array: NDArray[Any]) -> bool:
     is_large = abs(array) >= np.float64(2**53)  # a Python number would be cast to float16, and overflow
     if not is_large.any():
         return False
-    given = np.asarray(value.astype(object) if hasattr(value, "iloc") else value, object)[is_large]
-    return any(isinstance(item, Integral) and int(float(item)) != int(item) for item in given)
+    if hasattr(value, "iloc"):  # pandas would give all columns one dtype first
+        value = value.astype(object)
+    large_items = np.asarray(value, object)[is_large]
+    return any(isinstance(item, Integral) and int(float(item)) != int(item) for item in large_items)
 
 
 def _as_numpy_takes_it(value: Any, name: str, frames: Ints) -> Any:
-    """The value with tensors as arrays, short floats widened, and NaN for masks, at any depth of lists."""
+    """Convert what `np.asarray` would refuse or get wrong, at any depth of lists.
+
+    Tensors become arrays, short floats become float32, and masked values become NaN.
+    """
     if isinstance(value, list | tuple):
         return _items_as_numpy_takes_them(value, name, frames)
     if isinstance(value, bytearray):
@@ -103,8 +120,9 @@ def _as_numpy_takes_it(value: Any, name: str, frames: Ints) -> Any:
     check_type(value, name, frames)
     is_short_float = re.search(SHORT_FLOATS, str(getattr(value, "dtype", "")))
     if hasattr(value, "detach") and hasattr(value, "cpu"):  # a tensor of torch's, on any device
-        return (value.float() if is_short_float else value).numpy(force=True)
-    if type(value).__module__.partition(".")[0] == "cupy":
+        tensor = value.float() if is_short_float else value
+        return tensor.numpy(force=True)
+    if _package_of_type(value) == "cupy":
         return value.get()
     if is_short_float:
         return np.asarray(value).astype(np.float32)
@@ -114,6 +132,7 @@ def _as_numpy_takes_it(value: Any, name: str, frames: Ints) -> Any:
 
 
 def _items_as_numpy_takes_them(items: Sequence[Any], name: str, frames: Ints) -> Any:
+    """Apply `_as_numpy_takes_it` to each item of a list or a tuple."""
     if set(map(type, items)) <= PLAIN_NUMBERS:
         return items
     items = [_as_numpy_takes_it(item, name, frames) for item in items]
@@ -121,11 +140,12 @@ def _items_as_numpy_takes_them(items: Sequence[Any], name: str, frames: Ints) ->
         return items
     # The masked scalar has no dtype of its own, so it takes that of its neighbours.
     others = to_array([item for item in items if item is not np.ma.masked], name, frames)
-    gap = _unmasked(np.ma.masked_all(others.shape[1:], others.dtype), name, frames)
-    return [gap if item is np.ma.masked else item for item in items]
+    filler = _unmasked(np.ma.masked_all(others.shape[1:], others.dtype), name, frames)
+    return [filler if item is np.ma.masked else item for item in items]
 
 
 def _unmasked(array: Any, name: str, frames: Ints) -> Any:
+    """A masked array as a plain one. Masked floats become NaN, and other masked values are an error."""
     if array.dtype.kind in "fc":
         return array.filled(np.nan)
     if np.ma.is_masked(array):

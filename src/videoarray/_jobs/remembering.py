@@ -25,63 +25,78 @@ REMEMBERS = (
 
 
 class _Findings(NamedTuple):
-    """What those runs show."""
+    """What the three runs show. The sets hold names of outputs."""
 
-    remembered: set[str]  # the outputs that depend on earlier batches
-    unexplained: set[str]  # those with noise from another source, or a state that cannot be set back
-    unlike_first: set[str]  # those whose first batch no run gave as the check's very first did
-    variables: list[str]  # that the runs have changed
+    remembered: set[str]  # they depend on earlier batches
+    unexplained: set[str]  # they have noise from another source, or a state that cannot be set back
+    unlike_first_run: set[str]  # no new model gave their first batch as the check's first run did
+    changed_variables: list[str]  # that the runs have changed
 
 
-class Memory:
-    """Looks for a state in a job with no carry. `first` has the rows of the check's first run.
+class StateProbe:
+    """Finds out whether the function of a job with no carry keeps a state between batches.
 
-    The `varying` outputs differ from the saved rows, and from run to run.
+    `first_run` holds the rows of the check's first run. The methods take the `varying` outputs: those that
+    differ from the saved rows, and also from run to run.
     """
 
-    def __init__(self, model: Model, rerun: Rerun, first: Outputs, tolerance: Tolerance) -> None:
-        self._model, self._rerun, self._first, self._tolerance = model, rerun, first, tolerance
+    def __init__(self, model: Model, rerun: Rerun, first_run: Outputs, tolerance: Tolerance) -> None:
+        self._model = model
+        self._rerun = rerun
+        self._first_run = first_run
+        self._tolerance = tolerance
 
     def refuse_if_lost(self, varying: Changed) -> None:
         """Raise if the rows that are left to do need a state that was not saved."""
-        found = self._find()
-        began_alike = {name for name, row in varying.items() if row >= self._rerun.first_batch_rows}
+        findings = self._run_three_times()
+        began_as_saved = {name for name, row in varying.items() if row >= self._rerun.first_batch_rows}
         # Noise would not have given the saved first batch once, and then never again.
-        cannot_be_set_back = began_alike & found.unexplained & found.unlike_first
-        if found.remembered & varying.keys() or cannot_be_set_back:
-            raise ValueError(REMEMBERS.format(", ".join(found.variables) or "a state in its model"))
+        cannot_be_set_back = began_as_saved & findings.unexplained & findings.unlike_first_run
+        remembered = findings.remembered & varying.keys()
+        if remembered or cannot_be_set_back:
+            culprit = ", ".join(findings.changed_variables) or "a state in its model"
+            raise ValueError(REMEMBERS.format(culprit))
 
     def changed_in_first_batch(self, varying: Changed) -> set[str]:
-        """The outputs whose first batch every new model gives alike, and not as it was saved."""
+        """The outputs that have really changed: all new models agree on a first batch unlike the saved one.
+
+        No state can explain that, since a video's first batch has no earlier one.
+        """
         began_otherwise = {name for name, row in varying.items() if row < self._rerun.first_batch_rows}
         if not began_otherwise or not self._model.has_setup:
             return set()
-        found = self._find()
-        return (began_otherwise & found.remembered) - found.unlike_first
+        findings = self._run_three_times()
+        return (began_otherwise & findings.remembered) - findings.unlike_first_run
 
-    def _find(self) -> _Findings:
-        model, rerun = self._model, self._rerun
+    def _run_three_times(self) -> _Findings:
+        """Do the runs of the table at the top of this file. The third is left out if the second agrees."""
+        model = self._model
         model.set_up_again()
-        before, rewind = model.variables.copy(), rewinder(model.objects())
-        on_new_model = rerun.repeated()
-        rewind()
-        varying = self._differing(on_new_model, rerun.repeated())
+        values_before = model.variables.copy()
+        rewind_random_numbers = rewinder(model.objects())
+        on_new_model = self._rerun.repeated()
+
+        rewind_random_numbers()
+        on_same_model = self._rerun.repeated()
+        varying = self._differing(on_new_model, on_same_model)
         if not varying:
             return _Findings(set(), set(), set(), [])
 
         with contextlib.suppress(ValueError):  # the outputs that depend on that variable stay unexplained
-            model.variables.undo_changes(before)
-        variables = list(model.variables.current())
+            model.variables.undo_changes(values_before)
+        changed_variables = list(model.variables.current())
         model.set_up_again()
-        rewind()
-        on_another = rerun.repeated()
-        unexplained = varying & self._differing(on_new_model, on_another)
-        unlike_first = self._unlike_first(on_new_model) & self._unlike_first(on_another)
-        return _Findings(varying - unexplained, unexplained, unlike_first, variables)
+        rewind_random_numbers()
+        on_another_model = self._rerun.repeated()
 
-    def _unlike_first(self, run: Outputs) -> set[str]:
-        count = self._rerun.first_batch_rows
-        return self._differing(first_rows(self._first, count), first_rows(run, count))
+        unexplained = varying & self._differing(on_new_model, on_another_model)
+        unlike_first_run = self._unlike_first_run(on_new_model) & self._unlike_first_run(on_another_model)
+        return _Findings(varying - unexplained, unexplained, unlike_first_run, changed_variables)
 
-    def _differing(self, one: Outputs, other: Outputs) -> set[str]:
-        return set(differences(one, other, self._tolerance))
+    def _unlike_first_run(self, run: Outputs) -> set[str]:
+        """The outputs whose first batch in `run` differs from that in the check's first run."""
+        row_count = self._rerun.first_batch_rows
+        return self._differing(first_rows(self._first_run, row_count), first_rows(run, row_count))
+
+    def _differing(self, old: Outputs, new: Outputs) -> set[str]:
+        return set(differences(old, new, self._tolerance))
