@@ -1,4 +1,4 @@
-"""`apply`: the user's function as a lazy array."""
+"""`apply`: the result of the user's function on each frame, as a lazy array."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     import dask.array
 
 BATCH_BYTES = 2**25  # a writer or a viewer holds several batches besides its own frames
-CODE = (type, ModuleType, FunctionType, BuiltinFunctionType)
+CODE_TYPES = (type, ModuleType, FunctionType, BuiltinFunctionType)
 
 
 def apply(
@@ -70,23 +70,33 @@ def apply(
     """
     from videoarray._views.frame_array import array_of  # dask.array takes long to import
 
-    how, concurrency = Batching.checked(batch_size, overlap), checked_concurrency(concurrency)
+    batches = Batching.checked(batch_size, overlap)
+    concurrency = checked_concurrency(concurrency)
     if not callable(func):
         raise TypeError("func, which comes first, must be a function")
     operand = expression_of(video)
     if not len(operand):
         raise ValueError("the selection holds no frame, so the shape of func's result cannot be found")
-    how = how.fitted(len(operand), operand.row_bytes, batching.rows_within(BATCH_BYTES, operand.row_bytes))
-    token, reach = tokenize(func), Reach({"func": func})
+    usual_size = batching.rows_within(BATCH_BYTES, operand.row_bytes)
+    batches = batches.fitted(len(operand), operand.row_bytes, usual_size)
+
+    token = tokenize(func)
+    reach = Reach({"func": func})
     fields = {"shape": (), "dtype": None, "func": func, "options": batching.keywords_of(func), "call": _call}
-    node = window(operand, how, token, **fields)
+    node = window(operand, batches, token, **fields)
+
+    # The trial call gives the shape and dtype. It also shows if code that seems stateless changes a variable.
     variables = Variables(reach) if is_stateless(reach) else None
-    exclusive = _exclusive_gate(token, reach)
-    row = _first_row(node, Gate() if variables or concurrency else exclusive)
-    node = replace(node, shape=(len(operand), *row.shape[1:]), dtype=row.dtype, gate=exclusive)
-    if variables and not variables.find_changes():
-        call = _WatchedCall() if concurrency is None and needs_trial(reach) else _call_stateless
-        node = replace(node, call=call, gate=exclusive if concurrency == 1 else Gate())
+    exclusive_gate = _exclusive_gate(token, reach)
+    trial_gate = Gate() if variables or concurrency else exclusive_gate
+    row = _first_row(node, trial_gate)
+    node = replace(node, shape=(len(operand), *row.shape[1:]), dtype=row.dtype, gate=exclusive_gate)
+
+    keeps_no_state = variables is not None and not variables.find_changes()
+    if keeps_no_state:
+        must_be_watched = concurrency is None and needs_trial(reach)
+        call = _WatchedCall() if must_be_watched else _call_stateless
+        node = replace(node, call=call, gate=exclusive_gate if concurrency == 1 else Gate())
     if concurrency and concurrency > 1:
         node = replace(node, gate=Gate((token,), concurrency))
     result: dask.array.Array = array_of(node)
@@ -96,43 +106,48 @@ def apply(
 def _exclusive_gate(token: str, reach: Reach) -> Gate:
     """A gate for one call at a time, of this function and of any other in `apply` that uses the same model.
 
-    The function may itself compute a lazy array that uses that model, and must not wait for itself.
+    It has a key for the function, and one for each object of the function's that may hold a state.
     """
-    changed = (reach.variables[name].get() for name in reach.assigned)
-    objects = [
-        value
-        for value in (*stateful_values(reach), *changed)
-        if not isinstance(value, CODE) and type(value) not in SCALARS
-    ]
-    videos = filter(None, map(video_in, reach.values.values()))
-    inner = {key for node in windows_in(*videos) for key in node.gate.keys}
-    return Gate(tuple({token, *(str(id(value)) for value in objects)} - inner))
+    assigned_values = [reach.variables[name].get() for name in reach.assigned]
+    keys = {token}
+    for value in (*stateful_values(reach), *assigned_values):
+        if not isinstance(value, CODE_TYPES) and type(value) not in SCALARS:
+            keys.add(str(id(value)))
+    # The function may itself compute a lazy array that uses the same model, and must not wait for itself.
+    videos_in_func = filter(None, map(video_in, reach.values.values()))
+    for inner_node in windows_in(*videos_in_func):
+        keys -= set(inner_node.gate.keys)
+    return Gate(tuple(keys))
 
 
 def _first_row(node: Window, gate: Gate) -> NDArray[Any]:
-    """It is read on one thread. For 4K, a decoder that is set up for a viewer takes hundreds of megabytes."""
-    ((first, padded),) = node.batching.spans(np.zeros(1, np.int64))
-    batch = np.stack(list(each_frame(node.operands[0], padded, threads=1)))
+    """Call the function on the first frame and its neighbours, and return its output, which has one row.
+
+    They are read on one thread. For 4K, a decoder that is set up for a viewer takes hundreds of megabytes.
+    """
+    ((rows, padded_rows),) = node.batching.spans(np.zeros(1, np.int64))
+    batch = np.stack(list(each_frame(node.operands[0], padded_rows, threads=1)))
     with gate.passed():
-        return _output(node, batch, first, padded)
+        return _checked_output(node, batch, rows, padded_rows)
 
 
-def _call(node: Window, batch: NDArray[Any], rows: Ints, padded: Ints) -> NDArray[Any]:
-    """The function's output, in memory that its next call cannot write to."""
-    output = _output(node, batch, rows, padded)
+def _call(node: Window, batch: NDArray[Any], rows: Ints, padded_rows: Ints) -> NDArray[Any]:
+    """Call a function that may keep a state. Its output is copied, since it may reuse that memory."""
+    output = _checked_output(node, batch, rows, padded_rows)
     return output if _is_the_batch(output, batch) else output.copy()
 
 
-def _call_stateless(node: Window, batch: NDArray[Any], rows: Ints, padded: Ints) -> NDArray[Any]:
-    """The output of a function that keeps no state, which its next call leaves alone.
+def _call_stateless(node: Window, batch: NDArray[Any], rows: Ints, padded_rows: Ints) -> NDArray[Any]:
+    """Call a function that keeps no state. Its next call leaves the output alone, so that needs no copy.
 
-    It may be an array that the function refers to, so whoever wants to change it makes a copy. A part of a
-    larger array is copied now, or it would keep all of that in memory.
+    The output may be an array that the function refers to, so it is made read-only, and whoever wants to
+    change it makes a copy. A part of a larger array is copied now, or it would keep all of that in memory.
     """
-    output = _output(node, batch, rows, padded)
+    output = _checked_output(node, batch, rows, padded_rows)
     if _is_the_batch(output, batch):
         return output
-    return read_only(output) if getattr(output.base, "nbytes", None) == output.nbytes else output.copy()
+    fills_its_memory = getattr(output.base, "nbytes", None) == output.nbytes
+    return read_only(output) if fills_its_memory else output.copy()
 
 
 class _WatchedCall:
@@ -147,11 +162,11 @@ class _WatchedCall:
     def __reduce__(self) -> tuple[Any, ...]:
         return _WatchedCall, ()  # each process has variables of its own
 
-    def __call__(self, node: Window, batch: NDArray[Any], rows: Ints, padded: Ints) -> NDArray[Any]:
+    def __call__(self, node: Window, batch: NDArray[Any], rows: Ints, padded_rows: Ints) -> NDArray[Any]:
         if self._variables is None:
             self._variables = Variables(Reach({"func": node.func}))
         before = self._variables.checksums(MOST_FLAG_BYTES)  # the user may change a setting between calls
-        output = _call_stateless(node, batch, rows, padded)
+        output = _call_stateless(node, batch, rows, padded_rows)
         after = self._variables.checksums(MOST_FLAG_BYTES)
         changed = sorted(name for name in before if after[name] != before[name])
         if changed:
@@ -160,12 +175,20 @@ class _WatchedCall:
 
 
 def _is_the_batch(output: NDArray[Any], batch: NDArray[Any]) -> bool:
+    """True if the function returned the memory of its whole batch, as after changing it in place."""
     return output.nbytes == batch.nbytes and output.flags.c_contiguous and np.may_share_memory(output, batch)
 
 
-def _output(node: Window, batch: NDArray[Any], rows: Ints, padded: Ints) -> NDArray[Any]:
-    known, before = labels(node.operands[0], padded), node.batching.overlap[0]
-    frames = known["frames"][before : before + len(rows)].copy()
-    output = batching.call(node.func, batch, known, node.options, partial(frame_ranges, frames))
-    kind = Kind(False, node.row_shape, node.dtype.name) if node.shape else None  # none in the trial
-    return outputs.one_array(output, frames, node.batching.overlap, kind)
+def _checked_output(node: Window, batch: NDArray[Any], rows: Ints, padded_rows: Ints) -> NDArray[Any]:
+    """Call the function on a `batch`, and return its output for `rows`, checked against the node's shape.
+
+    The batch holds the operand's `padded_rows`, which are `rows` with their neighbours.
+    """
+    batch_labels = labels(node.operands[0], padded_rows)
+    neighbours_before, _ = node.batching.overlap
+    # It is copied because the function may write to the labels that it gets.
+    frames = batch_labels["frames"][neighbours_before : neighbours_before + len(rows)].copy()
+    output = batching.call(node.func, batch, batch_labels, node.options, partial(frame_ranges, frames))
+    is_trial = not node.shape
+    expected = None if is_trial else Kind(ragged=False, shape=node.row_shape, dtype=node.dtype.name)
+    return outputs.one_array(output, frames, node.batching.overlap, expected)

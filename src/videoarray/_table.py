@@ -1,11 +1,12 @@
 """`to_table`: a job's result as one tidy table."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from videoarray._jobs.open_results import open_results
 from videoarray._model.options import StoreLike
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
 
 MOST_COLUMNS = 32  # of one output
 LABELS = ("frame", "time", "datetime", "status")
+
+Array = NDArray[Any]
+Columns = dict[str, Array]  # by name
 
 
 def to_table(results: "xarray.Dataset | StoreLike", rows: str | None = None) -> "pandas.DataFrame":
@@ -45,102 +49,171 @@ def to_table(results: "xarray.Dataset | StoreLike", rows: str | None = None) -> 
     dataset = results if isinstance(results, xarray.Dataset) else open_results(results)
     if not {"frame", "time", "status"} <= dataset.variables.keys() or dataset["frame"].ndim != 1:
         raise ValueError("results must be what map_frames or map_videos gives, with frame, time and status")
-    dimension, frames = dataset["frame"].dims[0], dataset["frame"].values
-    if "row_video" in dataset.variables:
-        videos, names = dataset["row_video"].values, dataset["source"].values
-        if names.ndim != 1 or videos.max(initial=-1) >= len(names):
-            raise ValueError("row_video counts videos that were left out. Select from the table instead.")
-    else:
-        videos = np.zeros(len(frames), np.int64)
-        names = np.array([valid_unicode(dataset.attrs.get("source", ""))], object)
-    columns = {"source": names[videos]} | {name: dataset[name].values for name in LABELS if name in dataset}
-    columns |= _outputs(dataset, dimension, "result", columns)
-    keys = videos * 2**32 + frames
-    for name in _lists(dataset):
-        if name != rows:
-            columns |= _items_by_frame(dataset, name, keys, columns)
+    video_numbers, video_names = _videos_of_rows(dataset)
+    columns = {"source": video_names[video_numbers]}
+    columns |= {name: dataset[name].values for name in LABELS if name in dataset}
+    (frame_dimension,) = dataset["frame"].dims
+    columns |= _output_columns(dataset, frame_dimension, "result", taken=columns)
+
+    frame_keys = _frame_keys(video_numbers, dataset["frame"].values)
+    for list_name in _list_names(dataset):
+        if list_name != rows:
+            columns |= _list_columns(dataset, list_name, frame_keys, taken=columns)
     if rows is not None:
-        places, kept = _frames_of(dataset, rows, keys)
-        columns = {name: values[places] for name, values in columns.items()}
-        own = _outputs(dataset, f"{rows}_row", rows, columns)
-        columns |= {name: values[kept] for name, values in own.items()}
-    return pandas.DataFrame(
-        {name: v.astype(object) if v.dtype.kind == "T" else v for name, v in columns.items()}
-    )
+        columns = _with_row_per_item(columns, dataset, rows, frame_keys)
+    return pandas.DataFrame({name: _with_python_strings(values) for name, values in columns.items()})
 
 
-def _lists(dataset: "xarray.Dataset") -> list[str]:
+def _videos_of_rows(dataset: "xarray.Dataset") -> tuple[Array, Array]:
+    """The number of each row's video, and the names of the videos. A result of `map_frames` has one."""
+    if "row_video" not in dataset.variables:
+        name = valid_unicode(dataset.attrs.get("source", ""))
+        return np.zeros(len(dataset["frame"]), np.int64), np.array([name], object)
+    numbers = dataset["row_video"].values
+    names = dataset["source"].values
+    if names.ndim != 1 or numbers.max(initial=-1) >= len(names):
+        raise ValueError("row_video counts videos that were left out. Select from the table instead.")
+    return numbers, names
+
+
+def _frame_keys(video_numbers: Array, frames: Array) -> Array:
+    """One integer for each pair of a video and a frame, by which the items of a list find their frame."""
+    keys: Array = video_numbers * 2**32 + frames
+    return keys
+
+
+def _list_names(dataset: "xarray.Dataset") -> list[str]:
     """The names of the outputs that have any number of items a frame."""
     names = [str(name).removesuffix("_row") for name in dataset.dims if str(name).endswith("_row")]
     return [name for name in names if f"{name}_frame" in dataset.variables]
 
 
-def _items_by_frame(
-    dataset: "xarray.Dataset", name: str, keys: Any, taken: Collection[str]
-) -> dict[str, Any]:
+def _outputs_along(dataset: "xarray.Dataset", dimension: Any) -> dict[str, "xarray.DataArray"]:
+    """The data variables whose first axis is that dimension, by name."""
+    return {
+        str(name): output for name, output in dataset.data_vars.items() if output.dims[:1] == (dimension,)
+    }
+
+
+def _list_columns(
+    dataset: "xarray.Dataset", list_name: str, frame_keys: Array, taken: Collection[str]
+) -> Columns:
     """For each variable of a list, a column whose cells are arrays of one frame's items."""
-    places, kept = _frames_of(dataset, name, keys)
-    order = np.argsort(places, kind="stable")
-    edges = places[order].searchsorted(np.arange(len(keys) + 1)).tolist()
+    item_rows, is_kept = _rows_of_items(dataset, list_name, frame_keys)
+    order = np.argsort(item_rows, kind="stable")
+    row_edges = item_rows[order].searchsorted(np.arange(len(frame_keys) + 1)).tolist()
     columns = {}
-    for key, output in dataset.data_vars.items():
-        if output.dims[:1] == (f"{name}_row",):
-            items = _loaded(output)[kept][order]
-            items = items if items.ndim == 1 else _flat_rows(items)
-            column = f"{name}_{key}" if key in taken else str(key)
-            columns[column] = _cells([items[start:stop] for start, stop in pairwise(edges)])
+    for name, output in _outputs_along(dataset, f"{list_name}_row").items():
+        items = _loaded(output)[is_kept][order]
+        if items.ndim > 1:
+            items = _column_of_flat_rows(items)
+        column_name = f"{list_name}_{name}" if name in taken else name
+        columns[column_name] = _column_of_arrays([items[start:stop] for start, stop in pairwise(row_edges)])
     return columns
 
 
-def _loaded(output: "xarray.DataArray") -> Any:
-    check_fits(output.shape, output.dtype, remedy=f"Leave it out with results.drop_vars({output.name!r}).")
-    values = output.values
-    return values.astype(object) if values.dtype.kind == "T" else values
+def _with_row_per_item(
+    columns: Columns, dataset: "xarray.Dataset", list_name: str, frame_keys: Array
+) -> Columns:
+    """Turn `columns`, which have a row for each frame, into a table with a row for each item of a list."""
+    list_names = _list_names(dataset)
+    if list_name not in list_names:
+        allowed = "None, since no output is a list"
+        if list_names:
+            allowed = f"one of {', '.join(map(repr, list_names))}, or None"
+        raise ValueError(f"rows must be {allowed}, not {list_name!r}")
+    item_rows, is_kept = _rows_of_items(dataset, list_name, frame_keys)
+    frame_columns = {name: values[item_rows] for name, values in columns.items()}
+    item_columns = _output_columns(dataset, f"{list_name}_row", list_name, taken=frame_columns)
+    return frame_columns | {name: values[is_kept] for name, values in item_columns.items()}
 
 
-def _flat_rows(values: Any) -> Any:
-    return _cells(list(values.reshape(len(values), math.prod(values.shape[1:]))))
+def _rows_of_items(dataset: "xarray.Dataset", list_name: str, frame_keys: Array) -> tuple[Array, Array]:
+    """Find the frame of each item of a list among the rows of the dataset.
+
+    The user may have selected some frames, so only the items of those are kept. It returns the row of each
+    item that is kept, and a mask of those items.
+    """
+    item_videos = np.asarray(dataset.get(f"{list_name}_video", 0), np.int64)
+    item_keys = _frame_keys(item_videos, dataset[f"{list_name}_frame"].values)
+    sorted_keys, first_row_of_key = np.unique(frame_keys, return_index=True)
+    is_kept = np.isin(item_keys, sorted_keys)
+    return first_row_of_key[sorted_keys.searchsorted(item_keys[is_kept])], is_kept
 
 
-def _cells(arrays: list[Any]) -> Any:
-    """A column that has one array in each cell."""
-    return np.fromiter(arrays, object, len(arrays))
+def _output_columns(
+    dataset: "xarray.Dataset", dimension: Any, main_name: str, taken: Collection[str]
+) -> Columns:
+    """The columns of all the outputs along one dimension, under names that are not `taken`.
 
-
-def _frames_of(dataset: "xarray.Dataset", rows: str, keys: Any) -> tuple[Any, Any]:
-    """Of a list's items whose frames are in the dataset: the row of each one's frame, and which they are."""
-    lists = _lists(dataset)
-    if rows not in lists:
-        allowed = (
-            f"one of {', '.join(map(repr, lists))}, or None" if lists else "None, since no output is a list"
-        )
-        raise ValueError(f"rows must be {allowed}, not {rows!r}")
-    own = dataset[f"{rows}_frame"].values + np.asarray(dataset.get(f"{rows}_video", 0), np.int64) * 2**32
-    known, firsts = np.unique(keys, return_index=True)
-    kept = np.isin(own, known)
-    return firsts[known.searchsorted(own[kept])], kept
-
-
-def _outputs(dataset: "xarray.Dataset", dimension: Any, bare: str, taken: dict[str, Any]) -> dict[str, Any]:
-    """The columns of the outputs along one dimension. The name `bare` is left out where labels follow it."""
-    found: dict[str, Any] = {}
-    outputs = {str(name): own for name, own in dataset.data_vars.items() if own.dims[:1] == (dimension,)}
+    `main_name` is ``result``, or the name of the list whose dimension it is. Column names leave that prefix
+    out where a key or a word follows it: ``x`` for ``boxes_x``, but ``result_0`` as it is.
+    """
+    columns: Columns = {}
+    outputs = _outputs_along(dataset, dimension)
     for name, output in outputs.items():
         if name in LABELS:
             continue
-        values = _loaded(output)
-        is_wide = not 0 < math.prod(output.shape[1:]) <= MOST_COLUMNS
-        if is_wide:
-            values = _flat_rows(values)
-        axes = [] if is_wide else [output[axis].values for axis in output.dims[1:]]
-        has_words = any(labels.dtype.kind in "OUT" for labels in axes[:1])
-        is_key = dimension == f"{bare}_row" and name.startswith(f"{bare}_")
-        for at in np.ndindex(*values.shape[1:]):
-            column = "_".join([name, *(str(labels[place]) for labels, place in zip(axes, at, strict=True))])
-            short = column.removeprefix(f"{bare}_") if is_key or (name == bare and has_words) else column
-            others = {*taken, *found, *(outputs.keys() - {name})}
-            column = short if short not in others else column if column != short else f"{bare}_{column}"
-            while column in others:
-                column += "_"
-            found[column] = values[(slice(None), *at)]
-    return found
+        is_key_of_list = dimension == f"{main_name}_row" and name.startswith(f"{main_name}_")
+        drops_prefix = is_key_of_list or (name == main_name and _has_words_for_labels(output))
+        for full_name, values in _split_into_columns(name, output):
+            short_name = full_name.removeprefix(f"{main_name}_") if drops_prefix else full_name
+            used_names = {*taken, *columns, *(outputs.keys() - {name})}
+            columns[_unused_name(short_name, full_name, main_name, used_names)] = values
+    return columns
+
+
+def _is_split(output: "xarray.DataArray") -> bool:
+    """True if an output has few enough values in a row to get a column for each."""
+    return 0 < math.prod(output.shape[1:]) <= MOST_COLUMNS
+
+
+def _has_words_for_labels(output: "xarray.DataArray") -> bool:
+    """True if an output is split into columns, and the labels of its second axis are strings."""
+    if output.ndim < 2 or not _is_split(output):
+        return False
+    return output[output.dims[1]].values.dtype.kind in "OUT"
+
+
+def _split_into_columns(name: str, output: "xarray.DataArray") -> Iterator[tuple[str, Array]]:
+    """An output's columns, each named ``<name>_<label>_...``. A wide output is one column of arrays."""
+    values = _loaded(output)
+    if not _is_split(output):
+        yield name, _column_of_flat_rows(values)
+        return
+    labels_by_axis = [output[dimension].values for dimension in output.dims[1:]]
+    for position in np.ndindex(*values.shape[1:]):
+        labels = [str(axis[index]) for axis, index in zip(labels_by_axis, position, strict=True)]
+        yield "_".join([name, *labels]), values[(slice(None), *position)]
+
+
+def _unused_name(short_name: str, full_name: str, prefix: str, used_names: Collection[str]) -> str:
+    """The short name of a column if it is free. Otherwise it gets a prefix, and underscores until it is."""
+    if short_name not in used_names:
+        return short_name
+    name = full_name if full_name != short_name else f"{prefix}_{full_name}"
+    while name in used_names:
+        name += "_"
+    return name
+
+
+def _loaded(output: "xarray.DataArray") -> Array:
+    """The values of an output, or a MemoryError if they would not fit in memory."""
+    check_fits(output.shape, output.dtype, remedy=f"Leave it out with results.drop_vars({output.name!r}).")
+    return _with_python_strings(output.values)
+
+
+def _with_python_strings(values: Array) -> Array:
+    """Convert an array of NumPy's `StringDType` to one of objects. Any other is returned as it is."""
+    return values.astype(object) if values.dtype.kind == "T" else values
+
+
+def _column_of_flat_rows(values: Array) -> Array:
+    """A column that has one row of `values` in each cell, flattened."""
+    flat_rows = values.reshape(len(values), math.prod(values.shape[1:]))
+    return _column_of_arrays(list(flat_rows))
+
+
+def _column_of_arrays(arrays: list[Array]) -> Array:
+    """A column that has one array in each cell."""
+    return np.fromiter(arrays, object, len(arrays))

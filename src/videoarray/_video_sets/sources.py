@@ -1,4 +1,4 @@
-"""The videos that a call of `map_videos` names, and how each is opened."""
+"""List the videos that the argument ``sources`` of `map_videos` and `Clips` names, and open each."""
 
 import errno
 import inspect
@@ -27,34 +27,38 @@ from videoarray._video_sets.formats import DefaultFormat, format_to_match
 
 BAD_FILE = (VideoError, ValueError, *PERMANENT)
 BAD_NAME = (errno.ELOOP, errno.ENAMETOOLONG)
+SIZE_OPTIONS = {"height", "width", "fit"}
+READING_OPTIONS = {"stream", "plane", "errors", "frame_cache", "recover"}
 
 
 class Listed(NamedTuple):
-    """One video of a job. Making it decodes nothing."""
+    """One video of a set, before it is read. Making it decodes nothing."""
 
     key: str  # what a store knows it by
     name: str
     places: list[Place]
     is_file: bool = False  # it is known by the path of its one file
     is_found: bool = True  # `places` are files, and no folders or globs
-    options: Options | None = None  # if it has its own
-    opened: VideoArray | Expression | None = None
+    options: Options | None = None  # if it does not take those of the set
+    opened: VideoArray | Expression | None = None  # if the user passed it as an array
 
     def has_default_format(self, options: Options) -> bool:
         """True if no format was asked for. A lazy array keeps the one that it has."""
-        return not isinstance(self.opened, Expression) and (self.options or options).pixels.format is None
+        if isinstance(self.opened, Expression):
+            return False
+        options = self.options or options
+        return options.pixels.format is None
 
     def open(self, options: Options, first: DefaultFormat | None = None) -> Expression:
-        """With no format of its own, it is read in that of the `first` video of its set."""
+        """The frames of this video. If no format was asked for, they get that of the set's `first` video."""
         if isinstance(self.opened, Expression):
             return resolved(self.opened)
         options = self.options or options
         places = self.places if self.is_found else find_segments(self.places)
-        expression = (
-            Read.of(Video(places, options, in_bulk=True))
-            if self.opened is None
-            else expression_of(self.opened)
-        )
+        if self.opened is None:
+            expression: Expression = Read.of(Video(places, options, in_bulk=True))
+        else:
+            expression = expression_of(self.opened)
         if first and self.has_default_format(options):
             format = format_to_match(first, DefaultFormat.of(expression.origin.video))
             if format:
@@ -64,11 +68,11 @@ class Listed(NamedTuple):
 
 
 def first_readable(videos: Iterable[Listed], options: Options) -> tuple[int, Expression] | None:
-    """The place and the frames of the first video that can be read, among those that were given no format."""
-    for place, video in enumerate(videos):
+    """The number and the frames of the first video that can be read, of those that were given no format."""
+    for number, video in enumerate(videos):
         try:
             if video.has_default_format(options):
-                return place, video.open(options)
+                return number, video.open(options)
         except Exception as error:
             if not is_bad_file(error):
                 raise
@@ -81,115 +85,158 @@ def is_bad_file(error: Exception) -> bool:
 
 
 def checked_options(caller: str, options: dict[str, Any]) -> Options:
-    """The options of `VideoArray`, for many videos at once."""
-    defaults = {name: own.default for name, own in inspect.signature(VideoArray).parameters.items()}
-    del defaults["source"]
-    if unknown := options.keys() - (defaults.keys() - {"timestamps"}):
+    """Check options of `VideoArray` that are to hold for many videos. `caller` is named in an error."""
+    parameters = inspect.signature(VideoArray).parameters
+    defaults = {name: parameter.default for name, parameter in parameters.items() if name != "source"}
+    allowed_names = defaults.keys() - {"timestamps"}
+    unknown_names = options.keys() - allowed_names
+    if unknown_names:
         raise TypeError(
-            f"{caller} takes no option {unknown.pop()!r}. It takes those of VideoArray, but for timestamps: "
-            "a video that has those is passed as a VideoArray."
+            f"{caller} takes no option {unknown_names.pop()!r}. It takes those of VideoArray, but for "
+            "timestamps: a video that has those is passed as a VideoArray."
         )
     checked = check_options(**defaults | options)
     if not isinstance(checked.frame_cache, bool | None):
         raise ValueError("a frame cache holds one video: pass frame_cache=True, which gives each its own")
-    if (checked.pixels.height or 1) * (checked.pixels.width or 1) > limit("max-pixels"):
+    least_pixels = (checked.pixels.height or 1) * (checked.pixels.width or 1)
+    if least_pixels > limit("max-pixels"):
         raise ValueError("frames of that height and width are over the limit videoarray.max-pixels")
-    return checked if travels(checked.index) else replace(checked, index=None)
+    if not travels(checked.index):  # such a Zarr Store cannot be sent to another process
+        return replace(checked, index=None)
+    return checked
 
 
-def listed_videos(sources: Any, options: Options, given: Collection[str]) -> list[Listed]:
-    """A folder or a glob gives each of its files. Anything else, and each value of a mapping, is one video.
+def listed_videos(sources: Any, options: Options, passed_options: Collection[str]) -> list[Listed]:
+    """List the videos that `sources` names.
 
-    The `options` that were `given` hold for all, also for those that are open already.
+    A folder or a glob gives each of its files. Anything else, and each value of a mapping, is one video.
+    `passed_options` names those of the `options` that the user passed. They hold for all videos, also for
+    those that are open already.
     """
     if isinstance(sources, Mapping):
-        named = ((str(name), _recording(item, options, given)) for name, item in sources.items())
-        videos = [video._replace(key=name, name=name) for name, video in named]
-        if len({video.key for video in videos}) < len(videos):
-            raise ValueError("the keys of sources must be distinct as text")
+        videos = _named_videos(sources, options, passed_options)
     else:
-        is_one = _is_file_like(sources) or _is_array(sources) or not isinstance(sources, Iterable)
-        items, videos = [sources] if is_one else list(sources), []
-        for item in items:
-            if _is_array(item) or isinstance(item, list | tuple):
-                videos.append(_recording(item, options, given))
-            else:
-                videos += _found(item, options, may_be_absent=len(items) > 1)
-        videos = _one_for_each_set(videos, options)
+        videos = _unnamed_videos(sources, options, passed_options)
     if not videos:
         raise FileNotFoundError("the list of videos is empty")
     return videos
 
 
-def _found(item: Any, options: Options, may_be_absent: bool) -> list[Listed]:
-    """Each file that a path, a folder or a glob gives is a video, but single images are one a folder."""
-    (given,) = finding.given_places([item], options.storage_options)
-    places = finding.find_videos(given, may_be_absent=may_be_absent)
-    if not are_single_images(places):
-        return [Listed(_key_of(place), place.name, [place], is_file=True) for place in places]
-    folders = dict.fromkeys(place.folder for place in places)
-    found = (
-        [given] if len(folders) == 1 else [folder / given.basename.replace("**", "*") for folder in folders]
-    )
-    return [Listed(_key_of(place), place.name, [place], is_found=False) for place in found]
+def _named_videos(
+    sources: Mapping[Any, Any], options: Options, passed_options: Collection[str]
+) -> list[Listed]:
+    """One video for each value of a mapping, named by its key."""
+    videos = []
+    for key, source in sources.items():
+        video = _one_video(source, options, passed_options)
+        videos.append(video._replace(key=str(key), name=str(key)))
+    if len({video.key for video in videos}) < len(videos):
+        raise ValueError("the keys of sources must be distinct as text")
+    return videos
 
 
-def _one_for_each_set(videos: list[Listed], options: Options) -> list[Listed]:
-    """Without the TIFFs that an earlier one stands for, since each would give the whole recording again."""
-    members = [
-        video.places[0] for video in videos if video.is_file and sets.has_name_of_a_member(video.places[0])
-    ]
-    further = sets.further_members(members, options.plane)
-    return [video for video in videos if not (video.is_file and video.places[0] in further)]
+def _unnamed_videos(sources: Any, options: Options, passed_options: Collection[str]) -> list[Listed]:
+    """The videos of one source or of several. A list within the list is one video made of several files."""
+    is_single = _is_file_like(sources) or _is_array(sources) or not isinstance(sources, Iterable)
+    sources = [sources] if is_single else list(sources)
+    videos = []
+    for source in sources:
+        if _is_array(source) or isinstance(source, list | tuple):
+            videos.append(_one_video(source, options, passed_options))
+        else:
+            videos += _videos_at(source, options, may_be_absent=len(sources) > 1)
+    return _without_further_tiffs_of_a_set(videos, options)
+
+
+def _videos_at(source: Any, options: Options, may_be_absent: bool) -> list[Listed]:
+    """A video for each file that a path, a folder or a glob gives. Single images make one video a folder."""
+    (pattern,) = finding.given_places([source], options.storage_options)
+    files = finding.find_videos(pattern, may_be_absent=may_be_absent)
+    if not are_single_images(files):
+        return [Listed(_key_of(file), file.name, [file], is_file=True) for file in files]
+    folders = dict.fromkeys(file.folder for file in files)
+    if len(folders) == 1:
+        image_series = [pattern]
+    else:
+        image_series = [folder / pattern.basename.replace("**", "*") for folder in folders]
+    return [Listed(_key_of(series), series.name, [series], is_found=False) for series in image_series]
+
+
+def _without_further_tiffs_of_a_set(videos: list[Listed], options: Options) -> list[Listed]:
+    """Keep only the first of the TIFFs of one recording, since each of them would give all of it again."""
+    files = [video.places[0] for video in videos if video.is_file]
+    members = [file for file in files if sets.has_name_of_a_member(file)]
+    further_members = sets.further_members(members, options.plane)
+    return [video for video in videos if not (video.is_file and video.places[0] in further_members)]
 
 
 def check_names(videos: Iterable[Listed]) -> None:
-    """Raise if two videos that may differ would be stored under one name."""
-    first: dict[str, Listed] = {}
+    """Raise if two videos that may differ would be stored under one name. One file may be given twice."""
+    first_by_key: dict[str, Listed] = {}
     for video in videos:
-        other = first.setdefault(video.key, video)
-        if not (other is video or (other.is_file and video.is_file)):
+        first = first_by_key.setdefault(video.key, video)
+        is_same_video = first is video or (first.is_file and video.is_file)
+        if not is_same_video:
             raise ValueError(f"{video.name} is given twice. Pass a mapping, to give each a name of its own.")
 
 
-def _is_array(item: Any) -> bool:
-    return isinstance(item, VideoArray) or getattr(getattr(item, "dtype", None), "kind", "O") in "biufc"
+def _is_array(source: Any) -> bool:
+    """True for a `VideoArray` or any array of numbers. An array of paths is none."""
+    if isinstance(source, VideoArray):
+        return True
+    dtype = getattr(source, "dtype", None)
+    return getattr(dtype, "kind", "O") in "biufc"
 
 
-def _is_file_like(item: Any) -> bool:
-    return isinstance(item, str | os.PathLike) or finding.is_content(item)
+def _is_file_like(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike) or finding.is_content(source)
 
 
-def _recording(item: Any, options: Options, given: Collection[str]) -> Listed:
-    if not _is_array(item):
-        places = finding.given_places(item, options.storage_options)
+def _one_video(source: Any, options: Options, passed_options: Collection[str]) -> Listed:
+    """List a source as one video, even if it has several files or is an array.
+
+    A `VideoArray` whose options differ from the `passed_options` will be opened again with those.
+    """
+    if not _is_array(source):
+        places = finding.given_places(source, options.storage_options)
         return Listed(_key_of(*places), _name_of(places), places, is_found=False)
-    opened = item if isinstance(item, VideoArray) else expression_of(item)
-    if isinstance(opened, VideoArray):
-        places, own = opened._places, opened._options
+
+    opened: VideoArray | Expression
+    if isinstance(source, VideoArray):
+        opened = source
+        places = source._places
+        video_options = source._options
     else:
-        places, own = opened.origin.video.places, opened.origin.video.options
-    video = Listed(_key_of(*places), _name_of(places), places, options=own, opened=opened)
-    if not (changes := _changes(own, options, given)):
+        opened = expression_of(source)
+        places = opened.origin.video.places
+        video_options = opened.origin.video.options
+    video = Listed(_key_of(*places), _name_of(places), places, options=video_options, opened=opened)
+
+    changes = _changed_options(video_options, options, passed_options)
+    if not changes:
         return video
     if isinstance(opened, Expression):
         raise ValueError(
             f"{video.name} is a lazy array that was opened with other options than those of this call. "
             "Pass them to imread instead."
         )
-    return video._replace(options=replace(own, **changes), opened=None)
+    return video._replace(options=replace(video_options, **changes), opened=None)
 
 
-def _changes(own: Options, call: Options, given: Collection[str]) -> dict[str, Any]:
-    """What the options that were `given` to the call change in a video's `own`. A size is taken whole."""
-    names = {*given, *(("height", "width", "fit") if {"height", "width"} & {*given} else ())}
-    pixels = replace(
-        own.pixels, **{name: value for name, value in vars(call.pixels).items() if name in names}
-    )
-    new = {
-        name: getattr(call, name) for name in names & {"stream", "plane", "errors", "frame_cache", "recover"}
-    }
-    return {name: value for name, value in (new | {"pixels": pixels}).items() if value != getattr(own, name)}
+def _changed_options(
+    video_options: Options, set_options: Options, passed_options: Collection[str]
+) -> dict[str, Any]:
+    """The fields of an open video's options that the `passed_options` of its set change, with new values.
+
+    A size is taken whole: a passed height or width replaces all of height, width and fit.
+    """
+    names = set(passed_options)
+    if names & {"height", "width"}:
+        names |= SIZE_OPTIONS
+    new_values = {name: getattr(set_options, name) for name in names & READING_OPTIONS}
+    pixel_options = {name: value for name, value in vars(set_options.pixels).items() if name in names}
+    new_values["pixels"] = replace(video_options.pixels, **pixel_options)
+    return {name: value for name, value in new_values.items() if value != getattr(video_options, name)}
 
 
 def _name_of(places: Iterable[Place]) -> str:
@@ -197,7 +244,9 @@ def _name_of(places: Iterable[Place]) -> str:
 
 
 def _key_of(*places: Place) -> str:
-    """A video's name, and what its URL's query adds to that."""
-    links = [link for place in places if not place.local for link in place.url.split("::")]
-    selectors = [pair for link in links for pair in urls.selectors(link)]
-    return _name_of(places) + (f"?{digest_of(selectors)[:16]}" if selectors else "")
+    """What a store knows a video by: its name, and a hash of those parts of a URL's query that pick it."""
+    chained_urls = [url for place in places if not place.local for url in place.url.split("::")]
+    selectors = [selector for url in chained_urls for selector in urls.selectors(url)]
+    if not selectors:
+        return _name_of(places)
+    return f"{_name_of(places)}?{digest_of(selectors)[:16]}"
