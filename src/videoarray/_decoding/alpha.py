@@ -7,7 +7,9 @@ from videoarray._io.source import Source
 from videoarray._model.index import Header, Index
 
 DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
-KIND, PREFIX = "matroska_block_additional", matroska.ALPHA.to_bytes(8)  # of its side data for a decoder
+# A decoder takes the alpha as side data of this kind, which begins with this prefix.
+KIND = "matroska_block_additional"
+PREFIX = matroska.ALPHA.to_bytes(8)
 READ_BYTES = 2**16  # a remote request goes on for this many
 
 
@@ -18,7 +20,7 @@ def is_hidden_in(header: Header) -> bool:
 
 
 def index_for(index: Index, format: str | None) -> Index:
-    """The index by which a stream is decoded to a format: with another decoder, if that needs its alpha."""
+    """Return the index to decode by: one that names libvpx as its decoder, if `format` needs hidden alpha."""
     header = index.header
     if format != "rgba" or not is_hidden_in(header):
         return index
@@ -26,8 +28,12 @@ def index_for(index: Index, format: str | None) -> Index:
 
 
 def of_packet(source: Source, index: Index, packet: int) -> bytes:
-    """A packet's coded alpha. Nothing, unless the index names the decoder for it."""
+    """Read the coded alpha that follows a packet. It is empty unless the index names a decoder for alpha."""
     if index.header.decoder not in DECODERS.values() or not index.header.by_position:
         return b""
-    end = index.packet_positions.item(packet) + index.packet_sizes.item(packet)
-    return matroska.alpha_after(lambda a, b: source.read(a, b, a + READ_BYTES), end, source.size)
+
+    def read(start: int, stop: int) -> bytes:
+        return source.read(start, stop, start + READ_BYTES)
+
+    packet_end = index.packet_positions.item(packet) + index.packet_sizes.item(packet)
+    return matroska.alpha_after(read, packet_end, source.size)

@@ -30,7 +30,7 @@ THREAD_TYPES = {
 NEVER_STRICT = ("h264", "tiff")
 MOST_THREADS = 8
 SMALL_PIXELS = 320 * 240  # below this, handing a packet to a thread costs more than it saves
-H264_MOST_DELAY = 16
+H264_MOST_DELAY = 16  # pictures that its decoder can hold back
 H264_DELIMITER = b"\x09\xf0"
 _SETTINGS = (
     *("width", "height", "pix_fmt", "bits_per_coded_sample", "bits_per_raw_sample", "reorder_depth"),
@@ -39,14 +39,17 @@ _SETTINGS = (
 
 
 def settings_of(context: Any) -> Settings:
-    """What a demuxer told its decoder, as plain values."""
-    settings = {name: getattr(context, name, None) for name in _SETTINGS}
-    settings = {k: v if isinstance(v, str) else int(v) for k, v in settings.items() if v is not None}
+    """Return what a demuxer told its decoder, as plain values that an index can store."""
+    settings: Settings = {}
+    for name in _SETTINGS:
+        value = getattr(context, name, None)
+        if value is not None:
+            settings[name] = value if isinstance(value, str) else int(value)
     try:
-        tag = context.codec_tag
+        settings["codec_tag"] = context.codec_tag
     except UnicodeDecodeError as error:
-        tag = error.object.decode(errors="replace")
-    return {**settings, "codec_tag": tag}
+        settings["codec_tag"] = error.object.decode(errors="replace")
+    return settings
 
 
 def limiting_options() -> dict[str, str]:
@@ -78,9 +81,9 @@ def make_packet(data: bytes, number: int, side_data: SideData = (), *, is_key: b
     if is_key:  # without the flag, a PNG is added to the picture before it
         packet.is_keyframe = True
     for kind, value in side_data:
-        extra = PacketSideData(packet_sidedata_type_from_literal(kind), len(value))  # type: ignore[call-arg, arg-type]
-        extra.update(value)
-        packet.set_sidedata(extra)
+        entry = PacketSideData(packet_sidedata_type_from_literal(kind), len(value))  # type: ignore[call-arg, arg-type]
+        entry.update(value)
+        packet.set_sidedata(entry)
     return packet
 
 
@@ -92,24 +95,15 @@ class Decoder:
             context: Any = av.CodecContext.create(name, "r")
         except ValueError:
             raise VideoError(f"this build of PyAV has no {name} decoder") from None
-        options = limiting_options()
-        for key, value in settings.items():
-            if key == "codec_tag":
-                if value.isascii():
-                    context.codec_tag = value
-            elif hasattr(type(context), key):
-                setattr(context, key, value)
-            else:
-                options[key] = str(value)
+        options = limiting_options() | _apply_settings(context, settings)
         context.extradata = extradata or None
-        context.thread_count = self.threads = threads_for(name, settings, threads)
+        self.threads = threads_for(name, settings, threads)
+        context.thread_count = self.threads
         context.thread_type = THREAD_TYPES.get(name, "SLICE")
-        self._fillers: list[bytes] = []
+        self._filler_packets: list[bytes] = []  # to send before a drain
         if name == "h264" and self.threads > 1 and context.reorder_depth:  # see Note [Late damage flags]
             context.reorder_depth += self.threads
-            has_lengths = extradata[:-6].startswith(b"\1")
-            prefix = len(H264_DELIMITER).to_bytes((extradata[4] & 3) + 1) if has_lengths else b"\0\0\0\1"
-            self._fillers = [prefix + H264_DELIMITER] * (self.threads - 1)
+            self._filler_packets = [_h264_filler_packet(extradata)] * (self.threads - 1)
         if strict and name not in NEVER_STRICT:
             options["err_detect"] = "crccheck+explode"
         context.options = options
@@ -118,17 +112,40 @@ class Decoder:
             leak_in_children(self)
 
     def decode(self, packet: Any) -> list[av.VideoFrame]:
-        """The pictures that are ready; with None, all that are left."""
+        """Decode a packet, and return the pictures that are now ready. None drains all that are left."""
         pictures: list[av.VideoFrame] = []
-        if packet is None and self._fillers:
+        if packet is None and self._filler_packets:
             self.context.skip_frame = "NONREF"  # or a packet with no picture is an error
             try:
-                for filler in self._fillers:
+                for filler in self._filler_packets:
                     pictures += self.context.decode(make_packet(filler, -1))
             finally:
                 self.context.skip_frame = "DEFAULT"
         pictures += self.context.decode(packet)
         return pictures
+
+
+def _apply_settings(context: Any, settings: Settings) -> dict[str, str]:
+    """Set the settings that PyAV has attributes for on a codec context. Return the rest as FFmpeg options."""
+    options = {}
+    for name, value in settings.items():
+        if name == "codec_tag":
+            if value.isascii():
+                context.codec_tag = value
+        elif hasattr(type(context), name):
+            setattr(context, name, value)
+        else:
+            options[name] = str(value)
+    return options
+
+
+def _h264_filler_packet(extradata: bytes) -> bytes:
+    """A packet with no picture: just an access unit delimiter, framed as the stream's other units are."""
+    is_avcc = len(extradata) > 6 and extradata[0] == 1  # units follow their lengths, not start codes
+    if not is_avcc:
+        return b"\0\0\0\1" + H264_DELIMITER
+    length_bytes = (extradata[4] & 3) + 1
+    return len(H264_DELIMITER).to_bytes(length_bytes) + H264_DELIMITER
 
 
 def overlaps_pictures(name: str) -> bool:
@@ -138,8 +155,9 @@ def overlaps_pictures(name: str) -> bool:
 
 def threads_for(name: str, settings: Settings, threads: int) -> int:
     """How many of `threads` a decoder can use."""
-    if settings.get("height", 0) * settings.get("width", 0) < SMALL_PIXELS and not limit("threads"):
+    is_small = settings.get("height", 0) * settings.get("width", 0) < SMALL_PIXELS
+    if is_small and not limit("threads"):  # a user who sets the threads gets them
         return 1
-    if name == "h264":
+    if name == "h264":  # each thread holds back one more picture: see Note [Late damage flags]
         threads = max(1, min(threads, H264_MOST_DELAY - settings.get("reorder_depth", 0)))
     return min(threads, MOST_THREADS) if name in THREAD_TYPES else 1

@@ -13,48 +13,61 @@ from videoarray._io.source import Source
 from videoarray._runtime import ctrl_c
 
 BLOCK_BYTES = 2**16
+MOST_BATCH_BYTES = 2**20  # of the packets that are demuxed at once
 FUTILE_ERRORS = 64  # a demuxer that fails this often in a row is at its end
 
 
 class SourceFile:
-    """A file object for PyAV, whose callbacks lose exceptions: a failure is kept, and raised afterwards."""
+    """A file object for PyAV, whose callbacks lose exceptions: a failure is kept, and raised afterwards.
+
+    `patches` are the position and size of holes in an MP4. Each is made to read as a "free" box, which the
+    demuxer steps over.
+    """
 
     def __init__(self, source: Source, patches: Sequence[Sequence[int]] = ()) -> None:
         extension = os.path.splitext(source.place.basename)[1]
-        self.name = "video" + (extension if extension[1:].isascii() and extension[1:].isalnum() else "")
-        self.source, self.position = source, 0
-        self.reach = 0  # how far a remote request should go
-        self.read_ahead = BLOCK_BYTES  # and by how much at least
-        self._block_start, self.block = 0, b""  # held here, since many threads would overrun the byte cache
+        is_plain_extension = extension[1:].isascii() and extension[1:].isalnum()
+        self.name = "video" + extension if is_plain_extension else "video"  # a hint of the format for FFmpeg
+        self.source = source
+        self.position = 0
+        self.fetch_until = 0  # a read before this position fetches all the bytes up to it at once
+        self.read_ahead = BLOCK_BYTES  # for any other read, a remote request goes on for so many bytes
+        self.block = b""  # what was fetched so; held here, since many threads would overrun the byte cache
+        self._block_start = 0
         self._patches = [(start, min(size, 2**32 - 1).to_bytes(4) + b"free") for start, size in patches]
         self._failure: BaseException | None = None
-        self._waiting = False
+        self._is_fetching = False
 
     def read(self, size: int) -> bytes:
-        start = self.position
+        """Read at most `size` bytes. After a failure it gives none, so the demuxer sees the file's end."""
         if self._failure:
             return b""
         try:
-            self._waiting = True
-            if start < self.reach:
-                if not 0 <= start - self._block_start < len(self.block):
-                    self._block_start, self.block = start, self.source.read(start, self.reach)
-                data = self.block[start - self._block_start : start - self._block_start + size]
-            else:
-                data = self.source.read(start, start + size, start + self.read_ahead)
-            self._waiting = False
+            self._is_fetching = True
+            data = self._fetch(self.position, size)
+            self._is_fetching = False
         except BaseException as error:
-            self._waiting, self._failure = False, error
+            self._is_fetching = False
+            self._failure = error
             return b""
-        for at, patch in self._patches:
-            if start - len(patch) < at < start + len(data):
-                cut = max(0, start - at)
-                data = (data[: at + cut - start] + patch[cut:] + data[at + len(patch) - start :])[: len(data)]
+        for patch_position, patch in self._patches:
+            data = _overwritten(data, patch_position - self.position, patch)
         self.position += len(data)
         return data
 
+    def _fetch(self, start: int, size: int) -> bytes:
+        """Get bytes from the source: by way of the held block, if they begin before `fetch_until`."""
+        if start >= self.fetch_until:
+            return self.source.read(start, start + size, start + self.read_ahead)
+        if not 0 <= start - self._block_start < len(self.block):
+            self.block = self.source.read(start, self.fetch_until)
+            self._block_start = start
+        offset = start - self._block_start
+        return self.block[offset : offset + size]
+
     def seek(self, offset: int, whence: int = 0) -> int:
-        self.position = max(0, offset + (0, self.position, self.source.size)[whence])
+        origins = (0, self.position, self.source.size)  # for SEEK_SET, SEEK_CUR and SEEK_END
+        self.position = max(0, origins[whence] + offset)
         return self.position
 
     def tell(self) -> int:
@@ -74,7 +87,7 @@ class SourceFile:
 
         def hold(error: BaseException) -> None:
             self._failure = error
-            if self._waiting:
+            if self._is_fetching:  # then `read` catches it, and a slow fetch ends at once
                 raise error
 
         try:
@@ -86,6 +99,14 @@ class SourceFile:
         finally:
             if self._failure:
                 raise self._failure from None
+
+
+def _overwritten(data: bytes, offset: int, patch: bytes) -> bytes:
+    """Write `patch` over `data` at `offset`, which may be negative. What falls outside `data` is dropped."""
+    if not -len(patch) < offset < len(data):
+        return data
+    patched = data[: max(0, offset)] + patch[max(0, -offset) :] + data[offset + len(patch) :]
+    return patched[: len(data)]
 
 
 class Demuxer:
@@ -102,30 +123,37 @@ class Demuxer:
             self.container = av.open(file, "r", format, options, buffer_size=BLOCK_BYTES, **lenient)
 
     def packets(self, streams: Sequence[Any], batch: int) -> Iterator[Any]:
-        """The packets that hold data, going on past whatever the demuxer cannot read."""
-        errors, ended = 0, False
+        """Yield the packets of `streams` that hold data, going on past whatever the demuxer cannot read.
+
+        Up to `batch` are demuxed at once, since each entry into `SourceFile.guarded` has a cost.
+        """
+        errors_in_a_row = 0
+        has_ended = False
         demuxed: Any = self.container.demux(list(streams))
         try:
-            while not ended and errors < FUTILE_ERRORS:
-                found, size = [], 0
+            while not has_ended and errors_in_a_row < FUTILE_ERRORS:
+                packets = []
+                batch_bytes = 0
                 with self.file.guarded():
                     try:
                         for packet in demuxed:
-                            if packet.size:
-                                found.append(packet)
-                                errors, size = 0, size + packet.size
-                                if len(found) >= batch or size > 2**20:
-                                    break
+                            if not packet.size:
+                                continue
+                            packets.append(packet)
+                            batch_bytes += packet.size
+                            errors_in_a_row = 0
+                            if len(packets) >= batch or batch_bytes > MOST_BATCH_BYTES:
+                                break
                         else:
-                            ended = True
+                            has_ended = True
                     except (av.FFmpegError, IndexError) as error:  # IndexError: a stream appeared part-way
                         if isinstance(error, MemoryError):
                             self.file.check_memory()
-                        errors += 1
+                        errors_in_a_row += 1
                         demuxed = self.container.demux(list(streams))
-                yield from found
+                yield from packets
         finally:
-            # PyAV's generator leaks its packet unless it is closed, and each such leak pins a stretch of the
+            # PyAV's generator leaks its packet unless it is closed, and each such leak pins a part of the
             # heap (test_load.py::test_ffmpegs_heap_does_not_grow).
             demuxed.close()
 
@@ -139,4 +167,5 @@ class Demuxer:
 
 
 def _looks_like_transport(head: bytes) -> bool:
-    return any(head[at::size][:5] == b"G" * 5 for size in TS_PACKET_BYTES for at in range(size))
+    """True if the start of a file has five of MPEG-TS's sync bytes in a row, each a packet apart."""
+    return any(head[offset::size][:5] == b"G" * 5 for size in TS_PACKET_BYTES for offset in range(size))

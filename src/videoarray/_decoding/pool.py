@@ -15,47 +15,94 @@ IDLE: IdlePool[Stepper] = IdlePool()
 
 @contextlib.contextmanager
 def borrowed(stream: Stream, frame: int) -> Iterator[Stepper]:
-    """The decoder that is best placed for `frame`. One that fails or is interrupted is dropped."""
-    stepper = IDLE.take(lambda idle: _best(idle, stream, frame)) or Stepper(stream)
-    budget = limit("picture-cache")
-    taken = [size for other in IDLE.items() if (size := other.cached_bytes)]
-    # What is free, or else an equal share, so that two videos side by side don't evict each other.
-    stepper.room_bytes = max(budget - sum(taken), budget // (len(taken) + 1))
+    """Lend the idle decoder that is best placed for `frame`, or a new one.
+
+    It goes back to the pool afterwards, unless the block fails or is interrupted.
+    """
+    stepper = IDLE.take(lambda idle: _best_placed(idle, stream, frame)) or Stepper(stream)
+    stepper.room_bytes = _free_cache_bytes()
     yield stepper
     IDLE.put(stepper, _surplus)
 
 
 def release(streams: list[Stream]) -> None:
     """Drop the idle decoders of these streams' files."""
-    files = {stream.source.token for stream in streams}
-    IDLE.drop(lambda idle: [stepper for stepper in idle if stepper.stream.source.token in files])
+    file_tokens = {stream.source.token for stream in streams}
+    IDLE.drop(lambda idle: [stepper for stepper in idle if stepper.stream.source.token in file_tokens])
 
 
-def _best(idle: list[Stepper], stream: Stream, frame: int) -> Stepper | None:
-    own = [stepper for stepper in idle if stepper.stream.token == stream.token]
-    ahead = [(distance, stepper) for stepper in own if (distance := stepper.distance(frame)) is not None]
-    if ahead:
-        return min(ahead, key=lambda pair: (pair[0], abs(pair[1].last_frame - frame)))[1]
-    free = [stepper for stepper in own if not stepper.awaited]
-    near = [stepper for stepper in reversed(free) if abs(stepper.last_frame - frame) <= STEP_FRAMES]
-    done = [stepper for stepper in free if stepper.is_between_gops]
+def _free_cache_bytes() -> int:
+    """How much of ``videoarray.picture-cache`` a borrowed decoder may use.
+
+    That is what the idle ones leave, but at least an equal part, so that two videos that are viewed side by
+    side don't evict each other.
+    """
+    budget_bytes = limit("picture-cache")
+    cache_sizes = [stepper.cached_bytes for stepper in IDLE.items() if stepper.cached_bytes]
+    return max(budget_bytes - sum(cache_sizes), budget_bytes // (len(cache_sizes) + 1))
+
+
+def _best_placed(idle: list[Stepper], stream: Stream, frame: int) -> Stepper | None:
+    """Choose the idle decoder to use for `frame`, or return None if a new one is better."""
+    candidates = [stepper for stepper in idle if stepper.stream.token == stream.token]
+    return _nearest_without_seeking(candidates, frame) or _cheapest_to_move(candidates, frame)
+
+
+def _nearest_without_seeking(steppers: list[Stepper], frame: int) -> Stepper | None:
+    """The one with the fewest frames to decode up to `frame`. None if all would have to seek."""
+    costs = {}
+    for stepper in steppers:
+        frames_to_decode = stepper.distance(frame)
+        if frames_to_decode is not None:
+            costs[stepper] = (frames_to_decode, abs(stepper.last_frame - frame))  # the second breaks ties
+    return min(costs, key=costs.__getitem__, default=None)
+
+
+def _cheapest_to_move(steppers: list[Stepper], frame: int) -> Stepper | None:
+    """Choose one of a stream's decoders to seek to `frame`. None if their positions are all worth keeping.
+
+    `steppers` run from the least to the most recently used.
+    """
+    unreserved = [stepper for stepper in steppers if not stepper.is_reserved]
+    for stepper in reversed(unreserved):
+        if abs(stepper.last_frame - frame) <= STEP_FRAMES:  # it is probably this caller's
+            return stepper
+    for stepper in unreserved:
+        if stepper.is_between_gops:
+            return stepper
+
     # Large decoders multiply only for readers that come back to where they were, not for random frames.
-    is_dear = (
-        sum(stepper.cursor.decoder_bytes for stepper in own) > limit("decoder-memory") // PLACES_IN_A_VIDEO
-    )
-    is_return = any(0 < frame - left <= RETURN_FRAMES for stepper in own for left in stepper.left_at)
-    spare = [stepper for stepper in free if is_dear and not is_return and stepper.has_jumped]
-    return next(iter(near + done + spare + (free if len(free) >= PLACES_IN_A_VIDEO else [])), None)
+    total_bytes = sum(stepper.cursor.decoder_bytes for stepper in steppers)
+    are_large = total_bytes > limit("decoder-memory") // PLACES_IN_A_VIDEO
+    earlier_frames = [earlier_frame for stepper in steppers for earlier_frame in stepper.jumped_from]
+    is_coming_back = any(0 < frame - earlier_frame <= RETURN_FRAMES for earlier_frame in earlier_frames)
+    if are_large and not is_coming_back:
+        for stepper in unreserved:
+            if stepper.has_jumped:
+                return stepper
+    return unreserved[0] if len(unreserved) >= PLACES_IN_A_VIDEO else None
 
 
 def _surplus(idle: list[Stepper]) -> list[Stepper]:
-    """Those that no limit has room for. The latest stays whatever its size, and awaited ones come next."""
-    room = limit("decoders", max(8, 2 * all_cores()))  # every thread may be in the middle of a split GOP
-    memory, cache, surplus = limit("decoder-memory"), limit("picture-cache"), []
-    for stepper in sorted(idle, key=lambda stepper: stepper is idle[-1] or stepper.awaited)[::-1]:
-        size, cached = stepper.cursor.decoder_bytes, stepper.cached_bytes
-        if room and cached <= cache and (size <= memory or stepper is idle[-1]):
-            room, memory, cache = room - 1, memory - size, cache - cached
+    """Choose the idle decoders to drop, so that the rest are within the limits on their number and memory.
+
+    Room goes first to the latest and to reserved ones, and then to others from the most recently used on. The
+    latest stays however large its decoder is.
+    """
+    # Every thread may be in the middle of a split GOP.
+    free_count = limit("decoders", max(8, 2 * all_cores()))
+    free_decoder_bytes = limit("decoder-memory")
+    free_cache_bytes = limit("picture-cache")
+    by_rising_priority = sorted(idle, key=lambda stepper: stepper is idle[-1] or stepper.is_reserved)
+
+    surplus = []
+    for stepper in reversed(by_rising_priority):
+        decoder_bytes = stepper.cursor.decoder_bytes
+        decoder_fits = decoder_bytes <= free_decoder_bytes or stepper is idle[-1]
+        if free_count and decoder_fits and stepper.cached_bytes <= free_cache_bytes:
+            free_count -= 1
+            free_decoder_bytes -= decoder_bytes
+            free_cache_bytes -= stepper.cached_bytes
         else:
             surplus.append(stepper)
     return surplus

@@ -10,68 +10,86 @@ from videoarray._runtime.forking import leak_in_children
 
 STEP_FRAMES = 32  # a request this near the last one is taken for a step, and others are likely to follow
 # Going forwards keeps less, since touching fresh memory would cost a fifth of the pass.
-FORWARD_BYTES, LEAST_FORWARD = 2**25, 8
+FORWARD_BYTES = 2**25
+LEAST_FORWARD_PICTURES = 8
 
 
 class Stepper:
     """A cursor with a cache of pictures. The pool lends it to one thread at a time."""
 
     def __init__(self, stream: Stream) -> None:
-        self.stream, self.cursor = stream, Cursor(stream)
-        self.last_frame = -NEVER
+        self.stream = stream
+        self.cursor = Cursor(stream)
+        self.last_frame = -NEVER  # that it gave
         self.has_jumped = False  # its last request did not follow on from the one before
-        self.left_at: deque[int] = deque(maxlen=3)  # where it was before its latest jumps
-        self.room_bytes = 0  # its share of the picture cache
-        self.awaited = False  # a long read stopped part-way through a GOP, and its next part should come
-        self._kept: dict[int, Picture] = {}  # in rising order
-        self._most_kept = 0
+        self.jumped_from: deque[int] = deque(maxlen=3)  # the frames that it gave before its latest jumps
+        self.room_bytes = 0  # how much of the picture cache it may use
+        self.is_reserved = False  # a long read stopped part-way through a GOP, and its next part should come
+        self._cache: dict[int, Picture] = {}  # by frame, in rising order
+        self._most_cached = 0  # pictures at any one time
         leak_in_children(self)  # freeing a picture takes a lock that a thread of the decoder may have held
 
     @property
     def cached_bytes(self) -> int:
-        """The memory of its cache. FFmpeg keeps a freed picture's buffer, so the most ever kept counts."""
-        return self._most_kept * self.stream.picture_bytes
+        """The memory of its cache. FFmpeg keeps a freed picture's buffer, so the most ever cached counts."""
+        return self._most_cached * self.stream.picture_bytes
 
     @property
     def is_between_gops(self) -> bool:
-        """True if it has read a GOP to its end, so that reusing it elsewhere wastes no decoding."""
+        """True if it is idle or at the end of a GOP, so that reusing it elsewhere wastes no decoding."""
         next_frame = self.cursor.next_frame
-        return (
-            next_frame is None or self.stream.stop_frame(self.last_frame) == self.last_frame + 1 == next_frame
-        )
+        if next_frame is None:
+            return True
+        return self.stream.stop_frame(self.last_frame) == self.last_frame + 1 == next_frame
 
     def distance(self, frame: int) -> int | None:
         """How many frames it must decode to give `frame`; None if it would have to seek."""
-        return 0 if frame in self._kept else self.cursor.distance(frame)
+        return 0 if frame in self._cache else self.cursor.distance(frame)
 
     def pictures(self, frames: Sequence[int], threads: int, *, stepping: bool) -> Iterator[Picture]:
-        """The pictures of rising, distinct `frames`. With `stepping`, neighbours are kept for later calls."""
-        step, kept = frames[0] - self.last_frame, self._kept
+        """Yield the pictures of rising, distinct `frames`, from the cache or else by decoding.
+
+        With `stepping`, the pictures are cached for later calls. A step back then also decodes and caches the
+        frames before the one asked for, since further steps back are likely.
+        """
+        step = frames[0] - self.last_frame
         self.has_jumped = abs(step) > STEP_FRAMES
         if self.has_jumped:
-            self.left_at.append(self.last_frame)
-        capacity = (
-            self.room_bytes // self.stream.picture_bytes if stepping and abs(step) <= STEP_FRAMES else 0
-        )
-        if step > 0:
-            capacity = min(
-                capacity, max(self._most_kept, FORWARD_BYTES // self.stream.picture_bytes, LEAST_FORWARD)
-            )
-        while len(frames) and frames[0] in kept:
-            self.last_frame, frames = frames[0], frames[1:]
-            yield kept[self.last_frame]
-        wanted = frames
+            self.jumped_from.append(self.last_frame)
+        capacity = self._cache_capacity(step) if stepping and not self.has_jumped else 0
+
+        while len(frames) and frames[0] in self._cache:
+            self.last_frame = frames[0]
+            frames = frames[1:]
+            yield self._cache[self.last_frame]
         if len(frames) and (not capacity or self.cursor.distance(frames[0]) is None):
-            kept.clear()
-        if len(frames) == 1 and capacity and step < 0:  # the next steps back come with this one
-            wanted = range(max(frames[0] - capacity + 1, self.stream.keyframe_for(frames[0])), frames[0] + 1)
-        for picture in self.cursor.pictures(wanted, threads, reads_on=stepping and step == 1):
+            self._cache.clear()
+
+        frames_to_decode = frames
+        if len(frames) == 1 and capacity and step < 0:
+            first_to_cache = max(frames[0] - capacity + 1, self.stream.keyframe_for(frames[0]))
+            frames_to_decode = range(first_to_cache, frames[0] + 1)
+        for picture in self.cursor.pictures(frames_to_decode, threads, reads_on=stepping and step == 1):
             if stepping:
-                kept[picture.frame] = picture
-                while len(kept) > max(1, capacity):
-                    del kept[next(iter(kept))]
-                self._most_kept = max(self._most_kept, min(capacity, len(kept)))
+                self._add_to_cache(picture, capacity)
             if picture.frame >= frames[0]:
                 self.last_frame = picture.frame
                 yield picture
-        self.awaited = not stepping and not self.is_between_gops
+        self.is_reserved = not stepping and not self.is_between_gops
+
+    def _cache_capacity(self, step: int) -> int:
+        """How many pictures to cache for a viewer that has just moved by `step` frames."""
+        picture_bytes = self.stream.picture_bytes
+        capacity = self.room_bytes // picture_bytes
+        if step <= 0:
+            return capacity
+        forward_capacity = max(self._most_cached, FORWARD_BYTES // picture_bytes, LEAST_FORWARD_PICTURES)
+        return min(capacity, forward_capacity)
+
+    def _add_to_cache(self, picture: Picture, capacity: int) -> None:
+        """Cache a picture, and drop the oldest ones beyond `capacity`. The new one stays in any case."""
+        self._cache[picture.frame] = picture
+        while len(self._cache) > max(1, capacity):
+            oldest_frame = next(iter(self._cache))
+            del self._cache[oldest_frame]
+        self._most_cached = max(self._most_cached, min(capacity, len(self._cache)))
