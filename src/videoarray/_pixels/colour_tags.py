@@ -19,17 +19,28 @@ _TAGS = struct.Struct(">?ii")  # whether the format is a "yuvj" one, the range, 
 
 
 def tags_of(picture: av.VideoFrame) -> str:
-    return _TAGS.pack(picture.format.name.startswith("yuvj"), picture.color_range, picture.colorspace).hex()
+    """Encode a picture's colour tags in hex, as the index stores them."""
+    is_yuvj = picture.format.name.startswith("yuvj")
+    return _TAGS.pack(is_yuvj, picture.color_range, picture.colorspace).hex()
 
 
 def restored(picture: av.VideoFrame, packet: int, changes: list[list[Any]]) -> av.VideoFrame:
-    """The picture with the tags that it had in the scan. `changes` are the side data entries of this kind."""
-    tags = changes[max(0, bisect_right(changes, packet, key=lambda entry: entry[0]) - 1)][2]
-    is_yuvj, color_range, colorspace = _TAGS.unpack(bytes.fromhex(tags))
-    stored = picture.format.name
-    played = stored.replace("yuvj", "yuv").replace("yuv", "yuvj" if is_yuvj else "yuv")
-    if played != stored and played in av.video.format.names:
+    """Give the picture of a packet the tags that it had in the scan.
+
+    `changes` are the side data entries of this kind: each is a first packet, the kind, and the tags in hex.
+    """
+    latest_change = bisect_right(changes, packet, key=lambda entry: entry[0]) - 1
+    _, _, hex_tags = changes[max(0, latest_change)]
+    is_yuvj, color_range, colorspace = _TAGS.unpack(bytes.fromhex(hex_tags))
+    decoded_format = picture.format.name
+    scanned_format = decoded_format.replace("yuvj", "yuv")
+    if is_yuvj:
+        scanned_format = scanned_format.replace("yuv", "yuvj")
+    if scanned_format != decoded_format and scanned_format in av.video.format.names:
         picture.color_range = ColorRange.JPEG  # on both sides, so that the values are only copied
-        picture = picture.reformat(None, None, played, "ITU601", "ITU601", threads=1)
-    picture.color_range, picture.colorspace = color_range, colorspace
+        picture = picture.reformat(
+            format=scanned_format, src_colorspace="ITU601", dst_colorspace="ITU601", threads=1
+        )
+    picture.color_range = color_range
+    picture.colorspace = colorspace
     return picture

@@ -6,26 +6,40 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Levels = tuple[float, float]
+Levels = tuple[float, float]  # black and white
 PERCENTILES = (0.1, 99.9)  # of a frame, so that dead and hot pixels don't count
 MOST_SAMPLES = 2**18  # of a frame
 
 
 def levels_of(frames: Iterable[NDArray[Any]]) -> Levels:
-    """The darkest and the brightest level in some frames. The second is always the greater."""
-    ends = []
+    """Measure the values to show as black and as white in some frames. White is always the greater."""
+    # Each has an item for each frame that has any finite value.
+    lows, highs, minima, maxima = [], [], [], []
     for frame in frames:
-        if (values := frame[np.isfinite(frame)] if frame.dtype.kind == "f" else frame.ravel()).size:
-            sample = values[:: values.size // MOST_SAMPLES | 1].astype(np.float64)
-            ends.append([*np.percentile(sample, PERCENTILES, method="nearest"), values.min(), values.max()])
-    lows, highs, least, most = np.array(ends or [[0] * 4], np.float64).T.tolist()
+        values = frame[np.isfinite(frame)] if frame.dtype.kind == "f" else frame.ravel()
+        if not values.size:
+            continue
+        step = (values.size // MOST_SAMPLES) | 1  # odd, so that it does not keep to a few columns
+        low, high = np.percentile(values[::step].astype(np.float64), PERCENTILES, method="nearest")
+        lows.append(float(low))
+        highs.append(float(high))
+        minima.append(float(values.min()))
+        maxima.append(float(values.max()))
+    if not lows:
+        return 0.0, 1.0
     if min(lows) < max(highs):
         return min(lows), max(highs)
-    low, high = min(least), max(most)  # a few spots are all there is to see
-    return (low, high) if low < high else (min(low, 0), max(high, 0) or float(low == 0))
+    if min(minima) < max(maxima):  # a few spots are all there is to see
+        return min(minima), max(maxima)
+
+    only_value = minima[0]
+    if only_value == 0:
+        return only_value, 1.0
+    return (0, only_value) if only_value > 0 else (only_value, 0.0)
 
 
 def to_8_bits(frames: Any, low: float, high: float) -> Any:
-    """An array, lazy or not, as uint8 with `low` as black and `high` as white."""
-    scaled = (frames.astype(np.result_type(frames.dtype, np.float32)) - low) * (255 / (high - low))
+    """Scale an array, lazy or not, to uint8, with `low` as black and `high` as white."""
+    float_type = np.result_type(frames.dtype, np.float32)
+    scaled = (frames.astype(float_type) - low) * (255 / (high - low))
     return np.nan_to_num(scaled).clip(0, 255).round().astype(np.uint8)

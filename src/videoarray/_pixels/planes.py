@@ -12,10 +12,10 @@ _BYTES = np.dtype("uint8")
 
 def first_plane(picture: av.VideoFrame, dtype: str, channels: tuple[int, ...] = ()) -> NDArray[Any]:
     """The samples of the first plane, in the picture's byte order."""
-    kind = _BYTES
+    sample_type = _BYTES
     if dtype != "uint8":
-        kind = np.dtype(dtype).newbyteorder(">" if picture.format.is_big_endian else "<")
-    return _view(VideoPlane(picture, 0), (picture.height, picture.width, *channels), kind)
+        sample_type = np.dtype(dtype).newbyteorder(">" if picture.format.is_big_endian else "<")
+    return _view(VideoPlane(picture, 0), (picture.height, picture.width, *channels), sample_type)
 
 
 def plane_of(picture: av.VideoFrame, number: int, dtype: str) -> NDArray[Any]:
@@ -25,12 +25,18 @@ def plane_of(picture: av.VideoFrame, number: int, dtype: str) -> NDArray[Any]:
 
 
 def byte_rows(plane: VideoPlane) -> NDArray[Any]:
-    """Each row with its padding."""
+    """A plane as rows of bytes, each with its padding."""
     return _view(plane, (plane.height, abs(plane.line_size)), _BYTES)
 
 
-def _view(plane: VideoPlane, shape: tuple[int, ...], kind: np.dtype[Any]) -> NDArray[Any]:
-    line, size = plane.line_size, kind.itemsize
-    strides = (line, size * shape[2], size) if len(shape) == 3 else (line, size)
-    top_row = 0 if line > 0 else -line * (shape[0] - 1)  # in a bottom-up bitmap it comes last
-    return np.ndarray(shape, kind, plane, top_row, strides)
+def _view(plane: VideoPlane, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """View a plane's memory as rows, columns and perhaps channels, stepping over the padding of each row."""
+    row_stride = plane.line_size
+    sample_bytes = dtype.itemsize
+    has_channels = len(shape) == 3
+    strides = (
+        (row_stride, sample_bytes * shape[2], sample_bytes) if has_channels else (row_stride, sample_bytes)
+    )
+    # In a bottom-up bitmap the stride is negative, and the top row comes last.
+    top_row_offset = 0 if row_stride > 0 else -row_stride * (shape[0] - 1)
+    return np.ndarray(shape, dtype, plane, top_row_offset, strides)

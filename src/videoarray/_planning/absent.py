@@ -12,36 +12,44 @@ Mask = NDArray[np.bool_]
 
 
 def taken_apart(key: Any) -> tuple[Ints, Mask, tuple[Any, ...]] | None:
-    """The numbers, their mask and the rest of the key; None unless the key begins with masked numbers.
+    """Split an indexing key that begins with masked frame numbers into the numbers, their mask, and the rest.
 
-    A mask that hides nothing is no mask. Each masked number becomes one that is read anyway, or 0.
+    Returns None for any other key, and for a mask that hides nothing. Each masked number is replaced by one
+    that is read anyway, or by 0 if all are masked.
     """
-    first, *rest = key if isinstance(key, tuple) and key else (key,)
-    if not np.ma.is_masked(first) or (first.dtype.kind not in "iu" and first is not np.ma.masked):
+    frame_key, *other_axes = key if isinstance(key, tuple) and key else (key,)
+    if not np.ma.is_masked(frame_key):
         return None
-    if any(np.ndim(item) for item in rest):
+    if frame_key.dtype.kind not in "iu" and frame_key is not np.ma.masked:
+        return None
+    if any(np.ndim(item) for item in other_axes):
         raise IndexError("with masked frame numbers, the other axes take only integers and slices")
-    mask = np.ma.getmaskarray(first)
-    numbers = np.ma.filled(first, 0).astype(np.int64).ravel()
-    known = np.flatnonzero(~mask)
-    if len(known):
-        numbers = numbers[known[np.maximum(known.searchsorted(np.arange(mask.size), "right") - 1, 0)]]
-    return numbers.reshape(mask.shape), mask, tuple(rest)
+    mask = np.ma.getmaskarray(frame_key)
+    numbers = np.ma.filled(frame_key, 0).astype(np.int64).ravel()
+    unmasked_positions = np.flatnonzero(~mask)
+    if len(unmasked_positions):
+        # Each takes the last unmasked number at or before it, or else the first.
+        latest_unmasked = unmasked_positions.searchsorted(np.arange(mask.size), "right") - 1
+        numbers = numbers[unmasked_positions[np.maximum(latest_unmasked, 0)]]
+    return numbers.reshape(mask.shape), mask, tuple(other_axes)
 
 
 def masked_frames(
     read: Callable[[Any], Any], numbers: Ints, mask: Mask, rest: tuple[Any, ...]
 ) -> NDArray[Any]:
-    if mask.all():  # nothing need be read
-        nothing = read((slice(0), *rest))
-        frames = np.zeros((*mask.shape, *nothing.shape[1:]), nothing.dtype)
+    """Read the frames of a key that was `taken_apart`, as a masked array. `read` indexes the video."""
+    if mask.all():  # an empty read gives the shape and the dtype
+        no_frames = read((slice(0), *rest))
+        frames = np.zeros((*mask.shape, *no_frames.shape[1:]), no_frames.dtype)
     else:
         frames = read((numbers.ravel(), *rest))
         frames = frames.reshape((*mask.shape, *frames.shape[1:]))
-    return blanked(frames, mask.reshape(mask.shape + (1,) * (frames.ndim - mask.ndim)))
+    pixel_axes = (1,) * (frames.ndim - mask.ndim)
+    return blanked(frames, mask.reshape(mask.shape + pixel_axes))
 
 
 def blanked(frames: NDArray[Any], mask: Mask) -> NDArray[Any]:
-    """Masked frames are zeros, so that no other frame shows if the mask is dropped."""
+    """Mask frames and set them to zero, so that no other frame shows there if the mask is dropped."""
     data = np.where(mask, frames.dtype.type(0), np.ma.getdata(frames))
-    return np.ma.masked_array(data, np.broadcast_to(mask, data.shape) | np.ma.getmask(frames), fill_value=0)
+    full_mask = np.broadcast_to(mask, data.shape) | np.ma.getmask(frames)
+    return np.ma.masked_array(data, full_mask, fill_value=0)

@@ -1,6 +1,7 @@
 """Which rows of a video are taken: a number of them spread evenly, or the first rows of clips.
 
 A clip is `length` rows, `step` apart. It stays within one file, since the next may show another scene.
+`edges` always says where the files begin among the rows: 0, the first row of each later file, and the length.
 """
 
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ Clip = tuple[int, int]  # its length and its step
 
 
 def check_clip(clip: object) -> Clip | None:
+    """Return the argument ``clip`` as a pair of ints, or None. Raise if it is invalid."""
     if clip is None:
         return None
     if not isinstance(clip, Sequence) or len(clip) != 2:
@@ -34,68 +36,98 @@ def file_edges(frames: Numbers, starts: Sequence[int] | Ints) -> Ints:
     """Where rows that show these `frames` pass from one file to another: 0, the cuts, and the length."""
     if len(starts) == 1:
         return np.array([0, len(frames)])
-    cuts = np.flatnonzero(np.diff(np.searchsorted(starts, as_array(frames), "right"))) + 1
+    file_of_each_row = np.searchsorted(starts, as_array(frames), "right")
+    cuts = np.flatnonzero(np.diff(file_of_each_row)) + 1
     return np.array([0, *cuts, len(frames)])
 
 
 def room_for(clip: Clip | None, edges: Ints) -> Ints:
-    """File `edges` between which some clip fits.
+    """Return file edges between which at least one clip fits: `edges` themselves, if it does there.
 
     If no file is long enough, all count as one. A video that is still too short is made as long as one clip,
     by repeating its last frame.
     """
-    span = int(clip_offsets(clip)[-1]) + 1
-    return edges if np.diff(edges).max() >= span else np.array([0, max(span, edges[-1])])
+    clip_rows = int(clip_offsets(clip)[-1]) + 1
+    if np.diff(edges).max() >= clip_rows:
+        return edges
+    return np.array([0, max(clip_rows, edges[-1])])
 
 
 def fits(starts: Ints, clip: Clip | None, edges: Ints) -> Any:
-    """For each first row, True if its clip ends in the same file."""
-    return starts + clip_offsets(clip)[-1] < edges[edges.searchsorted(starts, "right")]
+    """For each first row in `starts`, True if its clip ends in the same file."""
+    last_rows = starts + clip_offsets(clip)[-1]
+    file_stops = edges[edges.searchsorted(starts, "right")]
+    return last_rows < file_stops
+
+
+def _start_counts(clip: Clip | None, edges: Ints) -> Any:
+    """For each file, at how many of its rows a clip can start."""
+    return (np.diff(edges) - clip_offsets(clip)[-1]).clip(0)
 
 
 def start_count(clip: Clip | None, edges: Ints) -> int:
-    """At how many rows a clip fits."""
-    return int((np.diff(edges) - clip_offsets(clip)[-1]).clip(0).sum())
+    """At how many rows a clip can start, in all files."""
+    return int(_start_counts(clip, edges).sum())
 
 
 def nth_start(numbers: Any, clip: Clip | None, edges: Ints) -> Any:
-    """Some of the rows at which a clip fits, by their numbers among those."""
-    before = np.append(0, (np.diff(edges) - clip_offsets(clip)[-1]).clip(0).cumsum())
-    file = before.searchsorted(numbers, "right") - 1
-    return edges[file] + numbers - before[file]
+    """For each n in `numbers`, the n-th of the rows at which a clip can start."""
+    starts_before_file = np.append(0, _start_counts(clip, edges).cumsum())
+    files = starts_before_file.searchsorted(numbers, "right") - 1
+    return edges[files] + numbers - starts_before_file[files]
 
 
-def clip_starts(given: Any, clip: Clip | None, edges: Ints, length: int | None = None) -> Ints:
-    """The first rows of the clips that the argument ``frames`` names, or else of those that lie end to end.
+def clip_starts(frames: Any, clip: Clip | None, edges: Ints, length: int | None = None) -> Ints:
+    """Return the first rows of the clips that the argument `frames` picks, or of clips that lie end to end.
 
-    None that was named is left out. `length` is the number of rows, if the `edges` reach beyond them.
+    A clip that the user named must fit in its file, or this raises ValueError. Others that don't fit are left
+    out. `length` is the number of rows, if the `edges` reach beyond them.
     """
-    if given is None:
+    if frames is None:
         stride = int(np.prod(clip or 1))
-        starts = np.concatenate([np.arange(a, b, stride) for a, b in pairwise(edges)])
+        starts = np.concatenate([np.arange(start, stop, stride) for start, stop in pairwise(edges)])
     else:
-        starts = as_array(chosen_frames(given, range(length or edges[-1])).frames)  # type: ignore[arg-type]
-    named = ~(fitting := fits(starts, clip, edges))
-    if fitting.any() and (given is None or (isinstance(given, slice) and given.stop is None)):
-        named = named[: 0 if given is None or given.start is None else 1]  # such a slice names only its start
-    if named.any():
-        first = starts[named.argmax()]
-        end = min(edges[edges.searchsorted(first, "right")], length or edges[-1])
+        selection = chosen_frames(frames, range(length or edges[-1]))
+        starts = as_array(selection.frames)  # type: ignore[arg-type]
+    does_fit = fits(starts, clip, edges)
+
+    # If none fits, that is an error even where none was named.
+    required_count = _named_count(frames, len(starts)) if does_fit.any() else len(starts)
+    is_refused = ~does_fit[:required_count]
+    if is_refused.any():
+        first = starts[is_refused.argmax()]
+        file_stop = min(edges[edges.searchsorted(first, "right")], length or edges[-1])
         raise ValueError(
             f"the clip at frame {first} needs frames up to {first + clip_offsets(clip)[-1]}, but its file "
-            f"ends at {end - 1}. Choose earlier frames or a shorter clip. With a slice that has no stop, "
-            "such as frames=slice(0, None, 8), the clips that don't fit are left out."
+            f"ends at {file_stop - 1}. Choose earlier frames or a shorter clip. With a slice that has no "
+            "stop, such as frames=slice(0, None, 8), the clips that don't fit are left out."
         )
-    found: Ints = starts[fitting]
-    return found
+    fitting_starts: Ints = starts[does_fit]
+    return fitting_starts
+
+
+def _named_count(frames: Any, picked_count: int) -> int:
+    """How many of the rows that the argument `frames` picks, from the first on, the user asked for by name.
+
+    A slice with no stop names only its start, if it has one.
+    """
+    if frames is None:
+        return 0
+    if isinstance(frames, slice) and frames.stop is None:
+        return 0 if frames.start is None else 1
+    return picked_count
 
 
 def spread(count: int, clip: Clip | None, edges: Ints) -> Ints:
-    """The middle rows of `count` equal parts, or the first rows of as many clips, from end to end."""
+    """Pick `count` rows that are spread evenly over the video.
+
+    Without a clip they are the middles of equal parts. With one they are the first rows of clips, from the
+    earliest that fits to the latest; a single clip is the middle one.
+    """
     if clip is None:
         middles: Ints = (2 * np.arange(count) + 1) * edges[-1] // (2 * count)
         return middles
-    last = start_count(clip, edges) - 1
-    numbers = np.linspace(0, last, count).round() if count > 1 else np.array([last // 2])
+    last_number = start_count(clip, edges) - 1
+    numbers = np.linspace(0, last_number, count).round() if count > 1 else np.array([last_number // 2])
     starts: Ints = nth_start(numbers.astype(np.int64), clip, edges)
     return starts
