@@ -18,34 +18,49 @@ THUMBNAILS = 6
 THUMBNAIL_HEIGHT = 96
 TIMELINE_WIDTH = 720
 MOST_TAGS = 12
-KEYFRAME_COLOUR, GAP_COLOUR = "#2a7fd4", "#e4572e"
+KEYFRAME_COLOUR = "#2a7fd4"
+GAP_COLOUR = "#e4572e"
 
 
 def one_line(video: Video) -> str:
-    segments = f" ({len(video.places)} files)" if len(video.places) > 1 else ""
+    """The ``repr`` of a video."""
+    file_count = f" ({len(video.places)} files)" if len(video.places) > 1 else ""
     return (
-        f"<VideoArray {video.short_name!r}{segments} {video.shape} {video.dtype}, "
+        f"<VideoArray {video.short_name!r}{file_count} {video.shape} {video.dtype}, "
         f"{video.info.codec}, {video.fps:.4g} fps, {clock(video.info.duration_seconds)}>"
     )
 
 
 def facts(video: Video) -> dict[str, str]:
-    info, longest = video.info, np.diff(video.keyframes, append=video.shape[0]).max()
-    size = format_bytes(video.shape[0] * video.frame_bytes)
-    made_up = ", a rate that is made up" if video.indexes[0].header.is_of_images else ", timestamps repaired"
-    found = {
-        "array": f"{video.shape} {video.dtype}, {size} decoded",
-        "time": f"{clock(info.duration_seconds)} at {video.fps:.5g} fps"
-        + (f", {len(video.gaps)} gap(s)" if len(video.gaps) else "")
-        + (made_up if info.times_repaired else ""),
-        "coding": f"{info.codec} {info.pixel_format} in {_container(video)}"
-        + (f", turned by {info.rotation} degrees" if info.rotation else ""),
-        "keyframes": f"{len(video.keyframes)}, at most {longest} frames apart",
-        "sound": f"{audio.codec}, {audio.rate} Hz, {audio.channels} channel(s)"
-        if (audio := info.audio)
-        else "none",
+    """Describe a video in a few short texts, by the labels that they are shown with."""
+    info = video.info
+    decoded_size = format_bytes(video.shape[0] * video.frame_bytes)
+    longest_gop = np.diff(video.keyframes, append=video.shape[0]).max()
+    coding = f"{info.codec} {info.pixel_format} in {_container(video)}"
+    if info.rotation:
+        coding += f", turned by {info.rotation} degrees"
+    audio = info.audio
+    texts = {
+        "array": f"{video.shape} {video.dtype}, {decoded_size} decoded",
+        "time": _timing(video),
+        "coding": coding,
+        "keyframes": f"{len(video.keyframes)}, at most {longest_gop} frames apart",
+        "sound": f"{audio.codec}, {audio.rate} Hz, {audio.channels} channel(s)" if audio else "none",
     }
-    return found | ({"segments": str(len(video.streams))} if len(video.streams) > 1 else {})
+    if len(video.streams) > 1:
+        texts["segments"] = str(len(video.streams))
+    return texts
+
+
+def _timing(video: Video) -> str:
+    """Describe the duration and the rate, and say if the times have gaps or are not the file's."""
+    text = f"{clock(video.info.duration_seconds)} at {video.fps:.5g} fps"
+    if len(video.gaps):
+        text += f", {len(video.gaps)} gap(s)"
+    if video.info.times_repaired:
+        is_of_images = video.indexes[0].header.is_of_images
+        text += ", a rate that is made up" if is_of_images else ", timestamps repaired"
+    return text
 
 
 def _container(video: Video) -> str:
@@ -56,22 +71,25 @@ def _container(video: Video) -> str:
 
 
 def card(video: Video) -> str:
+    """The HTML that a notebook shows for a video: its name, thumbnails, timeline, facts and tags."""
     tags = [(key[:80], value[:200]) for key, value in list(video.info.tags.items())[:MOST_TAGS]]
-    more = f"<details><summary>tags</summary>{_table(tags)}</details>" if tags else ""
+    tags_section = f"<details><summary>tags</summary>{_table(tags)}</details>" if tags else ""
     return (
         '<div style="font:13px sans-serif;border:1px solid #8886;border-radius:6px;padding:10px;'
         f'max-width:{TIMELINE_WIDTH}px"><div style="margin-bottom:6px"><b>VideoArray</b> '
         f"<code>{_text(video.short_name)}</code></div>"
         f'<div style="display:flex;gap:4px">{"".join(_thumbnails(video))}</div>'
-        f"{_timeline(video)}{_table(list(facts(video).items()))}{more}</div>"
+        f"{_timeline(video)}{_table(list(facts(video).items()))}{tags_section}</div>"
     )
 
 
 def _text(value: str) -> str:
+    """Make any text safe to put in the card's HTML."""
     return escape(printable(value)).replace("$", "<span>$</span>")  # Jupyter would typeset $...$ as maths
 
 
 def _table(rows: list[tuple[str, str]]) -> str:
+    """Lay out names and their values as an HTML table."""
     style = "text-align:left;padding:1px 12px 1px 0;overflow-wrap:anywhere"
     lines = (
         f'<tr style="background:none"><td style="{style};opacity:.6">{_text(name)}</td>'
@@ -82,15 +100,18 @@ def _table(rows: list[tuple[str, str]]) -> str:
 
 
 def _timeline(video: Video) -> str:
-    times, duration = video.times, video.info.duration_seconds
+    """Draw the video's duration as an SVG bar, with a tick at each keyframe and a box over each gap."""
+    times = video.times
+    duration_seconds = video.info.duration_seconds
 
     def columns(frames: Ints) -> Ints:
-        return np.asarray((times[frames] - times[0]) / duration * (TIMELINE_WIDTH - 1), np.int64)
+        return np.asarray((times[frames] - times[0]) / duration_seconds * (TIMELINE_WIDTH - 1), np.int64)
 
     ticks = "".join(f"M{x + 0.5} 0v14" for x in np.unique(columns(video.keyframes)))
-    starts, first = np.unique(columns(video.gaps - 1), return_index=True)
-    widths = np.maximum(columns(video.gaps[first]) - starts, 2)
-    gaps = "".join(f"M{x} 0h{width}v14h-{width}z" for x, width in zip(starts, widths, strict=True))
+    # A gap is named by the frame after it. Of those that begin in one column, only the first is drawn.
+    gap_starts, drawn_gaps = np.unique(columns(video.gaps - 1), return_index=True)
+    gap_widths = np.maximum(columns(video.gaps[drawn_gaps]) - gap_starts, 2)
+    gaps = "".join(f"M{x} 0h{width}v14h-{width}z" for x, width in zip(gap_starts, gap_widths, strict=True))
     return (
         f'<svg viewBox="0 0 {TIMELINE_WIDTH} 14" preserveAspectRatio="none" '
         'style="display:block;width:100%;height:14px;margin-top:6px;background:#8882">'
@@ -102,16 +123,19 @@ def _timeline(video: Video) -> str:
 
 
 def _thumbnails(video: Video) -> list[str]:
-    starts = video.reader.safe_keyframes
-    chosen = np.unique(starts[np.linspace(0, len(starts) - 1, THUMBNAILS).round().astype(int)]).tolist()
+    """Make the HTML of a few evenly spread thumbnails. They are keyframes, which are cheapest to decode."""
+    keyframes = video.reader.safe_keyframes
+    positions = np.linspace(0, len(keyframes) - 1, THUMBNAILS).round().astype(int)
+    frames = np.unique(keyframes[positions]).tolist()
     return [
         f'<div style="min-width:0;font-size:11px"><img src="data:image/jpeg;base64,{_jpeg(pixels)}" '
         f'alt="frame {frame}" style="display:block;max-width:100%;margin:0">{frame}</div>'
-        for frame, pixels in previews(video, chosen, THUMBNAIL_HEIGHT, None).items()
+        for frame, pixels in previews(video, frames, THUMBNAIL_HEIGHT, None).items()
     ]
 
 
 def _jpeg(pixels: NDArray[Any]) -> str:
+    """Encode a picture as a JPEG, in base64."""
     from PIL import Image
 
     encoded = io.BytesIO()

@@ -15,19 +15,22 @@ if TYPE_CHECKING:
 
 
 def label(video: Video, data: Any) -> "xarray.DataArray":
+    """Wrap an array of all of a video's frames with dimension names, times, frame numbers and attributes."""
     import xarray
 
     coordinates: dict[str, Any] = {
         "time": ("time", video.times, {"units": "s"}),
         "frame": ("time", np.arange(len(video))),
     }
-    if first := video.options.first_date:
-        coordinates["datetime"] = "time", dates_of(video.times, first[0]), zone_attributes(first[1])
+    if video.options.first_date:
+        first_nanoseconds, zone = video.options.first_date
+        coordinates["datetime"] = "time", dates_of(video.times, first_nanoseconds), zone_attributes(zone)
     variable = xarray.Variable(DIMENSIONS[: len(video.shape)], data)
     return xarray.DataArray(variable, coordinates, name="frames", attrs=attributes_of(video))
 
 
 def label_sound(sound: Sound, start: int, stop: int) -> "xarray.DataArray":
+    """Read the samples from `start` up to `stop`, as an array of time by channel with their times."""
     import pandas
     import xarray
 
@@ -45,7 +48,7 @@ def label_sound(sound: Sound, start: int, stop: int) -> "xarray.DataArray":
 
 
 def attributes_of(video: Video) -> dict[str, Any]:
-    """Plain text and numbers, so that they can be written anywhere."""
+    """The facts of a video, as plain text and numbers so that they can be written anywhere."""
     info = video.info
     return {
         "source": video.name,

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, NoReturn, Self
@@ -33,15 +33,16 @@ from videoarray._stores.frame_cache import INDEXES
 from videoarray._views.virtual_sources import allowed_sources, folder_of, resolve
 from videoarray._views.virtual_store import CODEC, FORMAT_VERSION
 
-MOST_OPEN = 16
+MOST_OPEN = 16  # readers
+_CHUNK_PATH = re.compile(r"^(.*?)/?c[./](\d+)(?:[./]0)+$")  # the array's path, and the chunk's number in time
 
-_opening: dict[str, Any] = {}  # futures of readers, shared by all arrays of one store
-after_fork(_opening.clear)
+_reader_futures: dict[str, Future[Reader]] = {}  # oldest first; all arrays of one store use the same
+after_fork(_reader_futures.clear)
 
 
 @cache
 def _threads() -> ThreadPoolExecutor:
-    """Not zarr's own, which these threads wait for when they load the index."""
+    """The threads that open and read videos. zarr's own won't do: loading an index waits for those."""
     return ThreadPoolExecutor(all_cores(), "videoarray-zarr")
 
 
@@ -49,17 +50,20 @@ after_fork(_threads.cache_clear)
 
 
 def frames_codec(configuration: dict[str, Any]) -> "FramesCodec":
+    """Rebuild a `FramesCodec`. Pickles name this function."""
     return FramesCodec(configuration)
 
 
 @dataclass(frozen=True)
 class FramesCodec(ArrayBytesCodec, ArrayBytesCodecPartialDecodeMixin, ArrayBytesCodecPartialEncodeMixin):
-    """Each chunk holds just the number of its first frame."""
+    """A read-only codec whose stored chunks hold just the number of their first frame.
+
+    The pixels come from the video that `configuration` names.
+    """
 
     configuration: dict[str, Any] = field(hash=False)
-    _under_way: dict[Any, int] = field(
-        default_factory=dict, compare=False, repr=False
-    )  # reads, and their chunks
+    # For each read that is under way: a future that is done when it ends, and its chunk's first frame.
+    _under_way: dict[Any, int] = field(default_factory=dict, compare=False, repr=False)
     is_fixed_size = False
 
     @classmethod
@@ -78,45 +82,61 @@ class FramesCodec(ArrayBytesCodec, ArrayBytesCodecPartialDecodeMixin, ArrayBytes
         raise NotImplementedError
 
     async def _decode_partial_single(self, byte_getter: Any, selection: Any, chunk_spec: Any) -> Any:
-        loop, done = asyncio.get_running_loop(), asyncio.get_running_loop().create_future()
-        array, number = re.findall(r"^(.*?)/?c[./](\d+)(?:[./]0)+$", byte_getter.path)[0]
-        self._under_way[done] = first = int(number) * chunk_spec.shape[0]
+        """Read a selection within one chunk from the video. zarr calls this for each chunk that it needs."""
+        array_path, chunk_number = _CHUNK_PATH.findall(byte_getter.path)[0]
+        chunk_frames = chunk_spec.shape[0]
+        first_frame = int(chunk_number) * chunk_frames
+        loop = asyncio.get_running_loop()
+        finished = loop.create_future()
+        self._under_way[finished] = first_frame
         try:
             stored = await byte_getter.get(chunk_spec.prototype)
-            if stored is None or stored.to_bytes() != b"%d" % first:
+            if stored is None or stored.to_bytes() != b"%d" % first_frame:
                 raise VideoError(f"the chunk {byte_getter.path} is absent or garbled. Write the store again.")
-            reader = await self._reader(Place.parse(byte_getter.store, {}), array)
+            reader = await self._reader(Place.parse(byte_getter.store, {}), array_path)
             if reader.frame_shape != tuple(chunk_spec.shape[1:]):
                 raise VideoError("the store's shape is not that of its video. Write the store again.")
-            # A chunk that begins inside a GOP goes on with the decoder of the chunk before.
-            keyframe = reader.safe_keyframes[reader.safe_keyframes.searchsorted(first, "right") - 1]
-            for other, start in list(self._under_way.items()):
-                if keyframe - chunk_spec.shape[0] < start < first and other.get_loop() is loop:
-                    await asyncio.shield(other)
+            await self._wait_for_earlier_chunks(reader, first_frame, chunk_frames)
             frames = await loop.run_in_executor(
-                _threads(), _read, reader, first, chunk_spec.shape[0], selection
+                _threads(), _read_chunk, reader, first_frame, chunk_frames, selection
             )
             return chunk_spec.prototype.nd_buffer.from_numpy_array(frames)
         finally:
-            del self._under_way[done]
-            done.set_result(None)
+            del self._under_way[finished]
+            finished.set_result(None)
 
-    async def _reader(self, store: Place, array: str) -> Reader:
-        if not array:
+    async def _wait_for_earlier_chunks(self, reader: Reader, first_frame: int, chunk_frames: int) -> None:
+        """Wait for any reads of earlier chunks of the same GOP, so as to go on with their decoder."""
+        keyframes = reader.safe_keyframes
+        keyframe = keyframes[keyframes.searchsorted(first_frame, "right") - 1]
+        loop = asyncio.get_running_loop()
+        for other_finished, other_first_frame in list(self._under_way.items()):
+            is_earlier_in_gop = keyframe - chunk_frames < other_first_frame < first_frame
+            if is_earlier_in_gop and other_finished.get_loop() is loop:
+                await asyncio.shield(other_finished)
+
+    async def _reader(self, store: Place, array_path: str) -> Reader:
+        """Return the reader of the store's video. It is opened once, however many chunks ask at a time."""
+        if not array_path:
             raise VideoError(
                 "open the whole store and take its array 'frames', since the index lies beside that."
             )
-        group, allowed = store / array.rpartition("/")[0], allowed_sources()
+        group_path, _, _ = array_path.rpartition("/")
+        group = store / group_path
+        allowed = allowed_sources()
         folder = folder_of(group)
-        key = token_of(self.configuration, folder and (folder.url, folder.options_token), allowed)
-        if (opening := _opening.get(key)) is None:
-            opening = _opening[key] = _threads().submit(_open, self.configuration, group, folder, allowed)
-            for old in list(_opening)[:-MOST_OPEN]:
-                _opening.pop(old, None)
+        folder_key = (folder.url, folder.options_token) if folder else None
+        key = token_of(self.configuration, folder_key, allowed)
+        future = _reader_futures.get(key)
+        if future is None:
+            future = _threads().submit(_open_reader, self.configuration, group, folder, allowed)
+            _reader_futures[key] = future
+            for old_key in list(_reader_futures)[:-MOST_OPEN]:
+                _reader_futures.pop(old_key, None)
         try:
-            reader: Reader = await asyncio.shield(asyncio.wrap_future(opening))
+            reader = await asyncio.shield(asyncio.wrap_future(future))
         except Exception:
-            _opening.pop(key, None)
+            _reader_futures.pop(key, None)  # so that the next read tries again
             raise
         inputs.note(reader)
         return reader
@@ -133,52 +153,69 @@ class FramesCodec(ArrayBytesCodec, ArrayBytesCodecPartialDecodeMixin, ArrayBytes
     _encode_partial_single = _encode_single  # type: ignore[assignment]
 
 
-def _open(
+def _open_reader(
     configuration: dict[str, Any], group: Place, folder: Place | None, allowed: tuple[str, ...]
 ) -> Reader:
-    number, pixels, errors = configuration["options"]
+    """Open the files that a codec's configuration names, with the indexes that are saved in `group`."""
+    stream_number, pixel_options, errors = configuration["options"]
+    pixels = Pixels(*pixel_options)
     streams = []
-    for at, (name, relative) in enumerate(configuration["sources"]):
-        place, home = resolve(name, relative, folder, allowed), group / f"{INDEXES}/{at}"
-        try:
-            source = Source.open(place)
-        except FileNotFoundError:  # which zarr may take for an absent chunk
-            raise _missing(place) from None
-        saved = saved_index.load(home, saved_index.node_at(home), source, number)
-        if not (
-            saved
-            and (
-                saved.is_own
-                or (saved.checksums.is_whole and copies.has_checksums(source, saved.checksums.spans))
-            )
-        ):
-            raise VideoError(
-                f"{place} is not the video that the store was made from, or its index is garbled. Write the "
-                f"store again."
-            )
-        index = (
-            saved.index if saved.scanner_version >= saved_index.SAME_FRAMES_SINCE else scan(source, number)
-        )
-        streams.append(Stream(replace(source, checksums=saved.checksums), alpha.index_for(index, pixels[0])))
-    starts = np.cumsum([0, *(len(stream.index) for stream in streams)])[:-1].tolist()
-    token = token_of([stream.token for stream in streams], pixels, errors)
+    for segment, (name, relative_path) in enumerate(configuration["sources"]):
+        place = resolve(name, relative_path, folder, allowed)
+        streams.append(_open_stream(place, group / f"{INDEXES}/{segment}", stream_number, pixels.format))
+    lengths = [len(stream.index) for stream in streams]
     return Reader(
-        streams, starts, number, Pixels(*pixels), errors, None, token, streams[0].source.place.basename
+        streams=streams,
+        starts=np.cumsum([0, *lengths])[:-1].tolist(),
+        stream_number=stream_number,
+        pixels=pixels,
+        errors=errors,
+        cache=None,
+        token=token_of([stream.token for stream in streams], pixel_options, errors),
+        name=streams[0].source.place.basename,
     )
 
 
-def _read(reader: Reader, first: int, length: int, selection: tuple[Any, ...]) -> NDArray[Any]:
-    """``chunk[selection]``, as NumPy would give it."""
-    time, whole = selection[0], Selection.whole((len(reader.frames), *reader.frame_shape))
-    chunk = replace(whole, frames=reader.frames[first : first + length])
-    time = np.flatnonzero(time) if getattr(time, "dtype", None) == np.bool_ else time
-    chosen, rest = chunk.narrowed((time, *selection[1:]))
+def _open_stream(place: Place, index_place: Place, stream_number: int | None, format: str | None) -> Stream:
+    """Open one file with its saved index. Raise unless it is the file that was indexed, or a copy of that."""
     try:
-        array = arrays.select(reader, chosen)
+        source = Source.open(place)
+    except FileNotFoundError:  # which zarr may take for an absent chunk
+        raise _missing_video_error(place) from None
+    saved = saved_index.load(index_place, saved_index.node_at(index_place), source, stream_number)
+    if not saved or not _is_index_of(saved, source):
+        raise VideoError(
+            f"{place} is not the video that the store was made from, or its index is garbled. Write the "
+            f"store again."
+        )
+    is_up_to_date = saved.scanner_version >= saved_index.SAME_FRAMES_SINCE
+    index = saved.index if is_up_to_date else scan(source, stream_number)
+    return Stream(replace(source, checksums=saved.checksums), alpha.index_for(index, format))
+
+
+def _is_index_of(saved: saved_index.Saved, source: Source) -> bool:
+    """True if the index was made from this very file, or has checksums of all of it that the file passes."""
+    if saved.is_own:
+        return True
+    return saved.checksums.is_whole and copies.has_checksums(source, saved.checksums.spans)
+
+
+def _read_chunk(
+    reader: Reader, first_frame: int, chunk_frames: int, selection: tuple[Any, ...]
+) -> NDArray[Any]:
+    """Read ``chunk[selection]``, as NumPy would give it, for the chunk that begins at `first_frame`."""
+    whole_video = Selection.whole((len(reader.frames), *reader.frame_shape))
+    chunk = replace(whole_video, frames=reader.frames[first_frame : first_frame + chunk_frames])
+    time_key, *pixel_key = selection
+    if getattr(time_key, "dtype", None) == np.bool_:  # the last chunk may have fewer frames than its mask
+        time_key = np.flatnonzero(time_key)
+    to_read, remaining_key = chunk.narrowed((time_key, *pixel_key))
+    try:
+        array = arrays.select(reader, to_read)
     except FileNotFoundError as error:
-        raise _missing(error.filename or reader.name) from None
-    return np.asarray(array if rest is None else array[rest])
+        raise _missing_video_error(error.filename or reader.name) from None
+    return np.asarray(array if remaining_key is None else array[remaining_key])
 
 
-def _missing(video: object) -> VideoError:
+def _missing_video_error(video: object) -> VideoError:
     return VideoError(f"the store's video {video} is missing. Put it back, or write the store again.")
