@@ -4,6 +4,8 @@ Note [Blocks of sound]
     A decoder's output depends on what it decoded before, and many containers round a packet's time to a
     millisecond. So the track is cut into fixed blocks, and each is decoded and placed from its own packets
     and a fixed preroll alone. A sample then has one value and one place, whichever read asks for it.
+
+All positions and times in this file are in samples, on the track's clock.
 """
 
 import math
@@ -15,181 +17,273 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
-from videoarray._audio.track import Stamped, Track, trims_of
+from videoarray._audio.track import AudioTrack, TimedPacket, delay_and_padding
 from videoarray._model.index import Floats, Ints
 
 Samples = NDArray[np.float32]  # with the axes channel and time
 BLOCK_SECONDS = 2
-ROUNDING_SECONDS = 1.01e-3
-LEAST_GAP_SECONDS, JITTERS_IN_A_GAP = 2e-3, 6  # a smaller step in the packets' times is noise
+ROUNDING_SECONDS = 1.01e-3  # how far a clock of milliseconds can move packets against each other
+# A step in the packets' times is noise, and no gap, unless it is larger than both of these.
+LEAST_GAP_SECONDS, JITTERS_IN_A_GAP = 2e-3, 6
 
 
-class Block(NamedTuple):
+class PacketBlock(NamedTuple):
     """The packets whose times fall in one block, and those before that the decoder needs."""
 
-    preroll: list[Stamped]
-    packets: list[Stamped]
-    is_last: bool = False
+    preroll: list[TimedPacket]
+    packets: list[TimedPacket]
+    is_last: bool = False  # of the track
 
 
-class Decoded(NamedTuple):
-    """What the packets of a block gave at the rate of its track."""
+class DecodedBlock(NamedTuple):
+    """The samples that the packets of a block gave at the rate of its track, end to end."""
 
     samples: Samples
-    counts: Ints  # of the samples of each packet
-    failed: list[int]  # the numbers of damaged packets
+    sample_counts: Ints  # for each packet
+    damaged_packets: list[int]  # by their indices in the block
     other_rates: set[int]  # of the frames that were left out
-    is_converted: bool  # some frames had other channels
+    had_other_channels: bool  # some frames had another number of channels, and were converted
 
 
-class Reading(NamedTuple):
-    """What a read of some samples came across."""
+class SoundFaults(NamedTuple):
+    """What a read of some samples had to leave silent."""
 
-    damaged: list[int]  # the places of packets
-    other_rates: set[int]
+    damaged_positions: list[int]  # of packets that could not be decoded
+    other_rates: set[int]  # of sound that does not have the track's rate
 
 
-def blocks(track: Track, start: int, stop: int) -> Iterator[Block]:
-    """The blocks that may hold a sample from `start` up to `stop`."""
-    size, margin = BLOCK_SECONDS * track.rate, 2 * track.longest + track.rate // 50
-    first, last = (start - margin) // size, (stop + track.rate // 50) // size
-    if not track.first < (last + 1) * size:
+def blocks_between(track: AudioTrack, start: int, stop: int) -> Iterator[PacketBlock]:
+    """Yield the blocks that may hold a sample from `start` up to `stop`."""
+    block_samples = BLOCK_SECONDS * track.rate
+    slack = track.rate // 50  # a packet may be placed a little off the time that it states
+    earliest_packet_time = start - 2 * track.most_packet_samples - slack
+    # The edges of the first and the last block that are wanted.
+    wanted_start = earliest_packet_time // block_samples * block_samples
+    wanted_stop = ((stop + slack) // block_samples + 1) * block_samples
+    if not track.first_packet_time < wanted_stop:
         return
-    earlier: list[Stamped] = []
-    own: list[Stamped] = []
-    begin, end = -math.inf, float(first * size)
+    previous_packets: list[TimedPacket] = []
+    packets: list[TimedPacket] = []
+    block_start = -math.inf  # packets before the first wanted block are gathered as one, for its preroll
+    block_stop = float(wanted_start)
 
-    def block(is_last: bool) -> Block:
-        count = sum(stamp >= begin - track.preroll for stamp, _ in earlier) + 1
-        return Block(earlier[-count:], own, is_last)
+    def current_block(is_last: bool) -> PacketBlock:
+        preroll_start = block_start - track.preroll_samples
+        preroll_count = 1 + sum(time >= preroll_start for time, _ in previous_packets)
+        return PacketBlock(previous_packets[-preroll_count:], packets, is_last)
 
-    for stamped in track.packets(first * size - track.preroll, (last + 1) * size):
-        if stamped[0] >= end:
-            if own and begin >= first * size:
-                yield block(False)
-            if stamped[0] >= (last + 1) * size:
+    for timed_packet in track.packets(wanted_start - track.preroll_samples, wanted_stop):
+        time, _ = timed_packet
+        if time >= block_stop:
+            if packets and block_start >= wanted_start:
+                yield current_block(is_last=False)
+            if time >= wanted_stop:
                 return
-            earlier, own, begin = own or earlier, [], stamped[0] // size * size
-            end = begin + size
-        own.append(stamped)
-    if own and begin >= first * size:
-        yield block(True)
+            if packets:
+                previous_packets = packets
+            packets = []
+            block_start = time // block_samples * block_samples
+            block_stop = block_start + block_samples
+        packets.append(timed_packet)
+    if packets and block_start >= wanted_start:
+        yield current_block(is_last=True)
 
 
-def read_into(track: Track, start: int, out: Samples) -> Reading:
-    """Put the samples from `start` on into `out`, which is silent and stays so where the rate is another."""
-    stop, damaged, other_rates = start + out.shape[1], list[int](), set[int]()
-    for block in blocks(track, start, stop):
-        samples, counts, failed, own_rates, _ = decoded(track, block)
-        other_rates |= own_rates
-        offsets = np.cumsum(counts) - counts
-        places = placed(track, block, counts)
-        heard = max(start, round(track.start)), stop
-        if block.is_last and (padding := trims_of(block.packets[-1][1])[1]):
-            heard = heard[0], min(stop, int(places[-1] + counts[-1]) - padding)
-        edges = [0, *(np.flatnonzero(np.diff(places - offsets)) + 1).tolist(), len(counts)]
-        for first, after in pairwise(edges):
-            shift = int(offsets[first] - places[first])
-            begin = max(heard[0], int(places[first]))
-            if begin < (end := min(heard[1], int(places[after - 1] + counts[after - 1]))):
-                out[:, begin - start : end - start] = samples[:, begin + shift : end + shift]
-        # A recording may begin and end in the middle of a packet.
-        stamps = [block.packets[at][0] for at in failed if not (block.is_last and at == len(counts) - 1)]
-        damaged += [round(at) for at in stamps if max(track.origin, start - track.longest) < at < stop]
-    return Reading(damaged, other_rates)
+def read_into(track: AudioTrack, start: int, out: Samples) -> SoundFaults:
+    """Put the track's samples from `start` on into `out`, which must be silent.
+
+    It stays silent in gaps, at damage, and where the sound has another rate than the track.
+    """
+    stop = start + out.shape[1]
+    faults = SoundFaults([], set())
+    for block in blocks_between(track, start, stop):
+        decoded = decode_block(track, block)
+        _copy_samples(track, block, decoded, start, out)
+        faults.other_rates.update(decoded.other_rates)
+        faults.damaged_positions.extend(_damaged_positions(track, block, decoded, start, stop))
+    return faults
 
 
-def decoded(track: Track, block: Block) -> Decoded:
-    decoder, kept, counts, failed, other_rates = track.decoder(), [], [], [], set()
-    for at, (_, packet) in enumerate([*block.preroll, *block.packets], -len(block.preroll)):
-        try:
-            frames = decoder.decode(packet)
-        except av.FFmpegError as error:
-            if isinstance(error, MemoryError):
-                raise
-            frames = []
-            is_pause = track.codec.startswith("amr")  # FFmpeg refuses the packets that stand for silence
-            failed += [at] * (at >= 0 and not is_pause)
-        count = 0
-        for frame in frames:
+def _copy_samples(
+    track: AudioTrack, block: PacketBlock, decoded: DecodedBlock, start: int, out: Samples
+) -> None:
+    """Copy a block's samples to their positions in `out`, which begins at the sample `start`.
+
+    The encoder's delay at the start of the track, and its padding at the end, are left out.
+    """
+    counts = decoded.sample_counts
+    offsets = np.cumsum(counts) - counts  # of each packet in the decoded samples
+    positions = packet_positions(track, block, counts)
+    audible_start = max(start, round(track.audible_start))
+    audible_stop = start + out.shape[1]
+    if block.is_last:
+        _, last_packet = block.packets[-1]
+        _, padding = delay_and_padding(last_packet)
+        if padding:
+            audible_stop = min(audible_stop, int(positions[-1] + counts[-1]) - padding)
+    # Each run of packets with no gap between them is copied at once.
+    packets_after_gaps = (np.flatnonzero(np.diff(positions - offsets)) + 1).tolist()
+    for first_packet, stop_packet in pairwise([0, *packets_after_gaps, len(counts)]):
+        last = stop_packet - 1
+        begin = max(audible_start, int(positions[first_packet]))
+        end = min(audible_stop, int(positions[last] + counts[last]))
+        if begin < end:
+            to_offset = int(offsets[first_packet] - positions[first_packet])
+            out[:, begin - start : end - start] = decoded.samples[:, begin + to_offset : end + to_offset]
+
+
+def _damaged_positions(
+    track: AudioTrack, block: PacketBlock, decoded: DecodedBlock, start: int, stop: int
+) -> list[int]:
+    """The times of a block's damaged packets that reach into the samples from `start` up to `stop`.
+
+    The track's first and last packets don't count, since a recording may begin and end in the middle of one.
+    """
+    after = max(track.origin, start - track.most_packet_samples)
+    positions = []
+    for packet_index in decoded.damaged_packets:
+        time, _ = block.packets[packet_index]
+        ends_track = block.is_last and packet_index == len(block.packets) - 1
+        if after < time < stop and not ends_track:
+            positions.append(round(time))
+    return positions
+
+
+def decode_block(track: AudioTrack, block: PacketBlock) -> DecodedBlock:
+    """Decode a block with a fresh decoder. The sound of its preroll is dropped."""
+    decoder = track.fresh_decoder()
+    other_rates = set()
+    for _, packet in block.preroll:
+        for frame in _decode_packet(decoder, packet) or []:
             if frame.rate != track.rate:
                 other_rates.add(frame.rate)
-            elif at >= 0:
-                kept.append(frame)
-                count += frame.samples
-        if at >= 0:
-            counts.append(count)
-    runs = _joined(kept)
-    is_converted = any(run.layout.nb_channels != track.layout.nb_channels for run in runs)
-    parts = [_as_floats(_with_channels_of(track, run)) for run in runs] or [np.zeros((1, 0), np.float32)]
-    samples = parts[0] if len(parts) == 1 else np.hstack(parts)
-    return Decoded(samples, np.array(counts), failed, other_rates, is_converted)
+    kept_frames = []
+    sample_counts = []
+    damaged_packets = []
+    for packet_index, (_, packet) in enumerate(block.packets):
+        frames = _decode_packet(decoder, packet)
+        # FFmpeg refuses the packets of AMR that stand for silence.
+        if frames is None and not track.codec.startswith("amr"):
+            damaged_packets.append(packet_index)
+        sample_count = 0
+        for frame in frames or []:
+            if frame.rate == track.rate:
+                kept_frames.append(frame)
+                sample_count += frame.samples
+            else:
+                other_rates.add(frame.rate)
+        sample_counts.append(sample_count)
+    runs = _join_like_frames(kept_frames)
+    had_other_channels = any(run.layout.nb_channels != track.layout.nb_channels for run in runs)
+    samples = _samples_of(track, runs)
+    return DecodedBlock(samples, np.array(sample_counts), damaged_packets, other_rates, had_other_channels)
 
 
-def _joined(frames: list[Any]) -> list[Any]:
-    """One frame for each run of frames that are alike. Broadcasts change their channels part-way."""
-    runs = []
+def _decode_packet(decoder: Any, packet: Any) -> list[Any] | None:
+    """The audio frames of a packet, or None if the decoder refuses it."""
+    try:
+        frames: list[Any] = decoder.decode(packet)
+    except MemoryError:
+        raise
+    except av.FFmpegError:
+        return None
+    return frames
+
+
+def _join_like_frames(frames: list[Any]) -> list[Any]:
+    """Join each run of audio frames with one format and layout. Broadcasts change their channels part-way."""
+    joined_frames = []
     for _, run in groupby(frames, lambda frame: (frame.format.name, frame.layout.name)):
-        held = av.AudioFifo()
+        fifo = av.AudioFifo()
         for frame in run:
             frame.pts = None
-            held.write(frame)
-        runs.append(held.read())
-    return [run for run in runs if run]
+            fifo.write(frame)
+        joined = fifo.read()
+        if joined:
+            joined_frames.append(joined)
+    return joined_frames
 
 
-def _with_channels_of(track: Track, frame: Any) -> Any:
-    if frame.layout.name == track.layout.name:
-        return frame
-    return converted(frame, "flt", track.layout, frame.rate)
+def _samples_of(track: AudioTrack, frames: list[Any]) -> Samples:
+    """The samples of these audio frames as one array, with the track's channels."""
+    parts = []
+    for frame in frames:
+        if frame.layout.name != track.layout.name:
+            frame = converted(frame, "flt", track.layout, frame.rate)
+        parts.append(_as_floats(frame))
+    if not parts:
+        return np.zeros((1, 0), np.float32)
+    return parts[0] if len(parts) == 1 else np.hstack(parts)
 
 
 def converted(frame: Any, format: str, layout: Any, rate: int) -> Any:
-    """One frame in another format, layout or rate."""
-    resampler, held = av.AudioResampler(format, layout, rate), av.AudioFifo()
+    """Convert one audio frame to another sample format, layout or rate."""
+    resampler = av.AudioResampler(format, layout, rate)
+    fifo = av.AudioFifo()
     for part in resampler.resample(frame) + resampler.resample(None):
         part.pts = None
-        held.write(part)
-    return held.read()
+        fifo.write(part)
+    return fifo.read()
 
 
 def _as_floats(frame: Any) -> Samples:
+    """The samples of an audio frame. Integers are scaled to run from -1 to 1."""
     # PyAV 18 crashes on eight planes (test_written_audio.py::test_channels_keep_their_order).
     if frame.layout.nb_channels >= 8:
         frame = converted(frame, "flt", frame.layout, frame.rate)
     values = frame.to_ndarray()
-    values = values if frame.format.is_planar else values.reshape(frame.samples, -1).T
+    if not frame.format.is_planar:
+        values = values.reshape(frame.samples, -1).T
     samples: Samples = values.astype(np.float32, copy=False)
     if values.dtype.kind != "f":
-        samples *= np.float32(2.0 ** (1 - 8 * values.itemsize))
-        samples -= np.float32(values.dtype.kind == "u")
+        bits = 8 * values.itemsize
+        samples *= np.float32(2.0 ** (1 - bits))
+    if values.dtype.kind == "u":
+        samples -= np.float32(1)
     return samples
 
 
-def placed(track: Track, block: Block, counts: Ints) -> Ints:
-    """Where each packet's first sample lies. Packets follow each other, but for gaps in their times."""
-    offsets, places = np.cumsum(counts) - counts, np.zeros(len(counts), np.int64)
-    if not len(sounding := np.flatnonzero(counts)):
-        return places
-    lags = np.array([stamp for stamp, _ in block.packets])[sounding] - offsets[sounding]
-    steps = np.abs(np.diff(lags))
-    jitter = np.sort(steps)[(len(steps) - 1) // 2] if len(steps) > 2 else 0
-    gaps = np.flatnonzero(steps > max(LEAST_GAP_SECONDS * track.rate, JITTERS_IN_A_GAP * jitter)) + 1
-    for first, stop in pairwise([0, *gaps.tolist(), len(sounding)]):
-        at = sounding[first] if first else 0
-        unit = math.gcd(track.packet_samples, *counts[sounding[first:stop]][:-1].tolist())
-        places[at:] = offsets[at:] - offsets[at] + _run_start(track, lags[first:stop] + offsets[at], unit)
-    return places
+def packet_positions(track: AudioTrack, block: PacketBlock, sample_counts: Ints) -> Ints:
+    """Find where the first sample of each of a block's packets lies.
+
+    The times that packets state are too coarse for that. So packets are laid end to end, and their times only
+    tell where there is a gap, and where each run between gaps starts.
+    """
+    positions = np.zeros(len(sample_counts), np.int64)
+    sounding = np.flatnonzero(sample_counts)  # the packets that gave samples
+    if not len(sounding):
+        return positions
+    offsets = np.cumsum(sample_counts) - sample_counts  # if all lay end to end from 0
+    stated_times = np.array([time for time, _ in block.packets])
+    lags = stated_times[sounding] - offsets[sounding]  # constant within a run, but for jitter
+    for first, stop in pairwise([0, *_gaps_in(lags, track.rate), len(sounding)]):
+        first_packet = sounding[first] if first else 0
+        counts_but_last = sample_counts[sounding[first : stop - 1]]
+        unit_samples = math.gcd(track.packet_unit_samples, *counts_but_last.tolist())
+        run_start = _run_start(track, lags[first:stop] + offsets[first_packet], unit_samples)
+        positions[first_packet:] = offsets[first_packet:] - offsets[first_packet] + run_start
+    return positions
 
 
-def _run_start(track: Track, guesses: Floats, unit: int) -> int:
-    """The start of a run of packets, from what each one's time says of it.
+def _gaps_in(lags: Floats, rate: int) -> list[int]:
+    """The indices at which the packets' lag jumps by much more than its usual jitter."""
+    jumps = np.abs(np.diff(lags))
+    median_jump = np.sort(jumps)[(len(jumps) - 1) // 2] if len(jumps) > 2 else 0
+    most_jitter = max(LEAST_GAP_SECONDS * rate, JITTERS_IN_A_GAP * median_jump)
+    indices: list[int] = (np.flatnonzero(jumps > most_jitter) + 1).tolist()
+    return indices
+
+
+def _run_start(track: AudioTrack, estimates: Floats, unit_samples: int) -> int:
+    """Settle the sample at which a run of packets starts, from the estimate that each packet's time gives.
 
     Unless there was a gap, it lies a whole number of packets after the track's origin, however coarse the
-    clock is.
+    clock is. So the nearest multiple of `unit_samples` is taken, if the estimates allow it.
     """
-    low, high, rounding = guesses.min(), guesses.max(), ROUNDING_SECONDS * track.rate
-    guess = float((low + high) / 2 if high - low <= rounding else np.median(guesses))
-    doubt = 1 if track.has_fine_clock and high - low <= 1 else max(rounding, high - low)
-    counted = round(track.origin) + round((guess - track.origin) / unit) * unit
-    return counted if abs(counted - guess) <= doubt else round(guess)
+    low, high = estimates.min(), estimates.max()
+    spread = high - low
+    rounding_samples = ROUNDING_SECONDS * track.rate
+    estimate = float((low + high) / 2 if spread <= rounding_samples else np.median(estimates))
+    tolerance = 1 if track.has_fine_clock and spread <= 1 else max(rounding_samples, spread)
+    on_grid = round(track.origin) + round((estimate - track.origin) / unit_samples) * unit_samples
+    return on_grid if abs(on_grid - estimate) <= tolerance else round(estimate)

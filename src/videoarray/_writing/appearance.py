@@ -1,4 +1,4 @@
-"""What a lazy array keeps of its video's looks: the order of channels, the shape of pixels, the colours."""
+"""What a lazy array keeps of its video's appearance: order of channels, shape of pixels and colours."""
 
 import operator
 import struct
@@ -19,16 +19,17 @@ from videoarray._reading.frame_reader import Reader
 from videoarray._reading.reader_spec import ReaderSpec
 
 HDR_TRANSFERS = (16, 18)  # PQ and HLG, by their numbers in H.273
-RESERVED = (0, 3)  # some files have these tags, which encoders refuse
+RESERVED_TAGS = (0, 3)  # some files have these colour tags, which encoders refuse
 SELECTIONS = (operator.getitem, np.take, np.transpose)  # they move pixels, and change none
+Y_AXIS, X_AXIS, CHANNEL_AXIS = 1, 2, 3  # of an array of frames
 
 
-class Planes(NamedTuple):
+class SourcePlanes(NamedTuple):
     """The YCbCr planes that a selection was decoded from."""
 
     coding: Coding
     pixel_format: str
-    siting: int  # of chroma, by FFmpeg's number; 0 if unknown
+    chroma_location: int  # by FFmpeg's number; 0 if unknown
     kind: str  # see `ycbcr.kind_of`; empty unless a copy of the planes is read as the same frames
 
 
@@ -41,65 +42,87 @@ class Appearance(NamedTuple):
     transfer: int = BT709
     mastering: tuple[float, ...] = ()  # x and y of red, green, blue and white; the least and most luminance
     light_levels: tuple[int, ...] = ()  # MaxCLL and MaxFALL
-    planes: Planes | None = None
+    planes: SourcePlanes | None = None
 
     @property
     def is_hdr(self) -> bool:
         return self.transfer in HDR_TRANSFERS
 
 
-class _Axes(NamedTuple):
-    """Where a node has the axes of its video, if at all."""
+class _VideoAxes(NamedTuple):
+    """Which axes of an expression's node are its video's y, x and channel. An axis that is gone is None."""
 
-    read: Read
+    read: Read  # the node that reads the video
     y: int | None
     x: int | None
     channel: int | None
-    colours: str  # for a BGR video a letter a channel, such as "bgr", or "b" once that axis is gone
-    is_selection: bool = True
+    # For a BGR video, a letter for each channel, such as "bgr", or "b" once that axis is gone. Else empty.
+    colours: str
+    is_selection: bool = True  # the video's pixels were only picked or moved, and none was changed
 
 
 def appearance_of(expression: Expression | None) -> Appearance:
-    """For an expression that has time first."""
-    if expression is None or not (axes := _axes_of(expression)):
+    """Work out how the frames of an expression are to be shown. It must have time as its first axis.
+
+    Any result keeps its video's order of channels and shape of pixels. Only a selection keeps colour tags.
+    """
+    if expression is None:
         return Appearance()
-    reader, colours = axes.read.reader, axes.colours if axes.channel == 3 else ""
-    looks = Appearance(
-        is_bgr=len(colours) >= 3 and colours[0] != "r" and colours[2] != "b",
-        aspect_ratio=_aspect_ratio(reader) ** (-1 if axes.y == 2 or axes.x == 1 else 1),
-    )
-    picture = key_picture(reader, int(expression.frames[0])) if axes.is_selection else None
+    axes = _video_axes_of(expression)
+    if axes is None:
+        return Appearance()
+    reader = axes.read.reader
+    aspect_ratio = _pixel_aspect_ratio(reader)
+    is_transposed = axes.y == X_AXIS or axes.x == Y_AXIS
+    appearance = Appearance(_is_bgr(axes), 1 / aspect_ratio if is_transposed else aspect_ratio)
+    if not axes.is_selection:
+        return appearance
+    picture = key_picture(reader, int(expression.frames[0]))
     if picture is None:
-        return looks
-    primaries, transfer = (
-        UNSPECIFIED if tag in RESERVED else int(tag) for tag in (picture.color_primaries, picture.color_trc)
+        return appearance
+    appearance = appearance._replace(
+        primaries=_writable_tag(picture.color_primaries), transfer=_writable_tag(picture.color_trc)
     )
-    looks = looks._replace(primaries=primaries, transfer=transfer)
-    is_colour = axes.channel == 3 and reader.frame_shape[2:] == (3,)
-    planes = _planes(expression, reader, picture) if is_colour else None
-    return looks._replace(planes=planes, **_hdr_metadata(picture) if looks.is_hdr else {})
+    if axes.channel == CHANNEL_AXIS and reader.frame_shape[2:] == (3,):
+        appearance = appearance._replace(planes=_source_planes(expression, reader, picture))
+    if appearance.is_hdr:
+        appearance = appearance._replace(
+            mastering=_mastering_display(picture), light_levels=_light_levels(picture)
+        )
+    return appearance
 
 
 def in_ycbcr(expression: Expression, coding: Coding) -> Expression:
-    """The same selection, of frames with the video's own Y, Cb and Cr in place of RGB."""
+    """Rebuild a selection so that its frames have the video's Y, Cb and Cr in place of RGB."""
 
-    def changes(node: Expression) -> dict[str, Any]:
+    def changed_fields(node: Expression) -> dict[str, Any]:
         fields: dict[str, Any] = {"token": token_of(node.token, coding)}
         if isinstance(node, Read):
-            pixels, token = (
-                replace(node.reader.pixels, format=coding.format),
-                token_of(node.reader.token, coding),
-            )
+            pixels = replace(node.reader.pixels, format=coding.format)
+            token = token_of(node.reader.token, coding)
             reader = replace(node.reader, pixels=pixels, cache=None, token=token)
             fields["spec"] = ReaderSpec(reader, 0, len(node) - 1)
-        return fields | ({} if node.frames is None else {"dtype": np.dtype(coding.dtype)})
+        if node.frames is not None:
+            fields["dtype"] = np.dtype(coding.dtype)
+        return fields
 
-    recoded: Expression = rebuilt([expression], changes)[expression]
+    recoded: Expression = rebuilt([expression], changed_fields)[expression]
     return recoded
 
 
-def _aspect_ratio(reader: Reader) -> Fraction:
-    """The shape of the video's pixels, unless they were stretched to a size of the user's."""
+def _is_bgr(axes: _VideoAxes) -> bool:
+    """True if the frames come from a BGR video, and their red and blue have not been swapped back."""
+    if axes.channel != CHANNEL_AXIS or len(axes.colours) < 3:
+        return False
+    return axes.colours[0] != "r" and axes.colours[2] != "b"
+
+
+def _writable_tag(tag: int) -> int:
+    return UNSPECIFIED if tag in RESERVED_TAGS else int(tag)
+
+
+def _pixel_aspect_ratio(reader: Reader) -> Fraction:
+    """The width over the height of the reader's pixels. Scaling to a height and a width makes them square."""
     pixels = reader.pixels
     if pixels.fit == "stretch" and pixels.height and pixels.width:
         return Fraction(1)
@@ -107,93 +130,148 @@ def _aspect_ratio(reader: Reader) -> Fraction:
     return 1 / ratio if reader.converters[0].transpose else ratio
 
 
-def _planes(expression: Expression, reader: Reader, picture: av.VideoFrame) -> Planes | None:
+def _source_planes(expression: Expression, reader: Reader, picture: av.VideoFrame) -> SourcePlanes | None:
+    """Describe the planes of `picture`, a keyframe of the selection. Gives None unless they are YCbCr."""
     if not ycbcr.is_ycbcr(picture.format) or picture.colorspace not in ycbcr.WEIGHTS:
         return None
-    is_whole = all(isinstance(node, Read | Take) for node in walk(expression)) and all(
-        (own.transpose, own.steps, own.height, own.width) == (False, (1, 1), picture.height, picture.width)
-        for own in reader.converters
-    )
-    is_whole = is_whole and reader.frame_shape[:2] == (picture.height, picture.width)
-    siting = int(
-        getattr(picture, "chroma_location", -1)
-    )  # PyAV 18 does not tell; Matroska has the first five
-    is_exact = is_whole and 0 <= siting <= 4 and not picture.interlaced_frame
-    kind = ycbcr.kind_of(picture) if is_exact else ""
-    return Planes(Coding.of(picture), picture.format.name, max(0, siting) if is_whole else 0, kind)
+    coding = Coding.of(picture)
+    if not _has_whole_pictures(expression, reader, picture):
+        return SourcePlanes(coding, picture.format.name, chroma_location=0, kind="")
+    chroma_location = int(getattr(picture, "chroma_location", -1))  # PyAV 18 does not tell
+    matroska_keeps_location = 0 <= chroma_location <= 4
+    can_copy_exactly = matroska_keeps_location and not picture.interlaced_frame
+    kind = ycbcr.kind_of(picture) if can_copy_exactly else ""
+    return SourcePlanes(coding, picture.format.name, max(0, chroma_location), kind)
 
 
-def _hdr_metadata(picture: av.VideoFrame) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    if (data := picture.side_data.get("MASTERING_DISPLAY_METADATA")) is not None:
-        *terms, has_primaries, has_luminance = struct.unpack_from("22i", bytes(data))
-        if has_primaries and has_luminance and all(terms[1::2]):
-            found["mastering"] = tuple(map(operator.truediv, terms[::2], terms[1::2]))
-    if (data := picture.side_data.get("CONTENT_LIGHT_LEVEL")) is not None:
-        found["light_levels"] = struct.unpack_from("2I", bytes(data))
-    return found
+def _has_whole_pictures(expression: Expression, reader: Reader, picture: av.VideoFrame) -> bool:
+    """True if the frames are the decoded pictures as they are: not cropped, scaled, turned or mirrored."""
+    if not all(isinstance(node, Read | Take) for node in walk(expression)):
+        return False
+    picture_size = (picture.height, picture.width)
+    for converter in reader.converters:
+        is_turned = converter.transpose or converter.steps != (1, 1)
+        if is_turned or (converter.height, converter.width) != picture_size:
+            return False
+    return reader.frame_shape[:2] == picture_size
 
 
-def _axes_of(expression: Expression) -> _Axes | None:
-    """Follow the videos' axes up through the expression."""
-    found: dict[Expression, _Axes | None] = {}
+def _mastering_display(picture: av.VideoFrame) -> tuple[float, ...]:
+    """The value for `Appearance.mastering`, which is empty unless the picture states all of it."""
+    side_data = picture.side_data.get("MASTERING_DISPLAY_METADATA")
+    if side_data is None:
+        return ()
+    # FFmpeg's AVMasteringDisplayMetadata: ten fractions, and two flags.
+    *fractions, has_primaries, has_luminance = struct.unpack_from("22i", bytes(side_data))
+    numerators, denominators = fractions[::2], fractions[1::2]
+    if not (has_primaries and has_luminance and all(denominators)):
+        return ()
+    return tuple(map(operator.truediv, numerators, denominators))
+
+
+def _light_levels(picture: av.VideoFrame) -> tuple[int, ...]:
+    side_data = picture.side_data.get("CONTENT_LIGHT_LEVEL")
+    return () if side_data is None else struct.unpack_from("2I", bytes(side_data))
+
+
+def _video_axes_of(expression: Expression) -> _VideoAxes | None:
+    """Follow the axes of the videos, node by node, to the result. Gives None if it is made from no video."""
+    axes_by_node: dict[Expression, _VideoAxes | None] = {}
     for node in walk(expression):
-        known = [found[operand] for operand in node.operands]
+        operand_axes = [axes_by_node[operand] for operand in node.operands]
+        first_axes = operand_axes[0] if operand_axes else None
         if isinstance(node, Read):
             colours = "bgr" if node.reader.pixels.format == "bgr24" else ""
-            found[node] = _Axes(node, 1, 2, 3 if len(node.shape) == 4 else None, colours)
+            channel = CHANNEL_AXIS if len(node.shape) == 4 else None
+            axes_by_node[node] = _VideoAxes(node, Y_AXIS, X_AXIS, channel, colours)
         elif isinstance(node, Operation):
-            found[node] = _after_operation(node, known)
+            axes_by_node[node] = _axes_after_operation(node, operand_axes)
         elif isinstance(node, Window):
-            found[node] = known[0] and _after_function(node, known[0])
+            axes_by_node[node] = _axes_after_function(node, first_axes) if first_axes else None
         else:
-            found[node] = known[0] if known else None
-    return found[expression]
+            axes_by_node[node] = first_axes
+    return axes_by_node[expression]
 
 
-def _after_function(node: Window, axes: _Axes) -> _Axes:
-    """A user's function is taken to keep the order of channels, and of axes unless its shape says not."""
-    before, after = node.operands[0].shape, node.shape
-    if before[1:3] == after[2:0:-1] != after[1:3]:
+def _axes_after_function(node: Window, axes: _VideoAxes) -> _VideoAxes:
+    """Guess where the video's axes are in the result of a user's function.
+
+    It is taken to keep the order of channels, and to keep y and x unless it swaps the height and the width.
+    """
+    input_shape = node.operands[0].shape
+    input_size, output_size = input_shape[1:3], node.shape[1:3]
+    if output_size != input_size and output_size[::-1] == input_size:
         axes = axes._replace(y=axes.x, x=axes.y)
-    return axes._replace(colours=axes.colours if len(before) == len(after) else "", is_selection=False)
+    colours = axes.colours if len(input_shape) == len(node.shape) else ""
+    return axes._replace(colours=colours, is_selection=False)
 
 
-def _after_operation(node: Operation, known: list[_Axes | None]) -> _Axes | None:
-    moved = [axes and _moved(node, at, axes) for at, axes in enumerate(known)]
-    if not (videos := [axes for axes in moved if axes]):
+def _axes_after_operation(node: Operation, operand_axes: list[_VideoAxes | None]) -> _VideoAxes | None:
+    """Find the video's axes in the result of a NumPy operation, from where they are in each operand."""
+    moved_axes = [
+        _moved_to_result(node, position, axes) if axes else None for position, axes in enumerate(operand_axes)
+    ]
+    candidates = [axes for axes in moved_axes if axes]
+    if not candidates:
         return None
-    # The operand that has most to say leads: a video before the mask that was made from it.
-    axes = max(videos, key=lambda own: (own.y is not None, own.x is not None, len(own.colours)))
-    axis = node.keywords.get("axis")
-    if (
-        node.function is not joined
-        or not axes.colours
-        or axes.channel not in (None, axis)
-        or axis in (axes.y, axes.x)
-    ):
-        return axes
-    is_stack, colours = len(node.shape) > len(node.operands[0].shape), ""
-    for operand, own in zip(node.operands, moved, strict=True):
-        size = 1 if is_stack else operand.shape[node.keywords["axis"]]
-        colours += own.colours if own and len(own.colours) == size else "?" * size
-    return axes._replace(channel=axis, colours=colours)
+    # The operand that has kept the most of its video decides: a video before the mask that was made from it.
+    best = max(candidates, key=lambda axes: (axes.y is not None, axes.x is not None, len(axes.colours)))
+    if node.function is not joined or not best.colours:
+        return best
+    join_axis = node.keywords.get("axis")
+    joins_channels = best.channel in (None, join_axis) and join_axis not in (best.y, best.x)
+    if not joins_channels:
+        return best
+    return best._replace(channel=join_axis, colours=_joined_colours(node, moved_axes))
 
 
-def _moved(node: Operation, at: int, axes: _Axes) -> _Axes:
-    """One operand's axes in the result."""
-    maps, colours, selects = list(node.axes[at]), axes.colours, node.function in SELECTIONS
-    keeps_channels = axes.channel is None or maps[axes.channel] is not None
+def _joined_colours(node: Operation, operand_axes: list[_VideoAxes | None]) -> str:
+    """The letters of the channels that `np.stack` or `np.concatenate` joins, with "?" for any unknown one."""
+    is_stack = len(node.shape) > len(node.operands[0].shape)
+    colours = ""
+    for operand, axes in zip(node.operands, operand_axes, strict=True):
+        channel_count = 1 if is_stack else operand.shape[node.keywords["axis"]]
+        if axes and len(axes.colours) == channel_count:
+            colours += axes.colours
+        else:
+            colours += "?" * channel_count
+    return colours
+
+
+def _moved_to_result(node: Operation, position: int, axes: _VideoAxes) -> _VideoAxes:
+    """Translate `axes`, which are those of the operand at `position`, to the axes of the result."""
+    result_axes = list(node.axes[position])  # for each axis of the operand
+    keeps_channels = axes.channel is None or result_axes[axes.channel] is not None
+    colours = axes.colours
     if node.function is operator.getitem:
-        after = iter(range(len(node.shape)))
-        places = [(item, None if isinstance(item, int) else next(after)) for item in node.arguments[1]]
-        items, maps = map(list, zip(*(pair for pair in places if pair[0] is not None), strict=True))
-        colours = colours[items[axes.channel]] if colours and axes.channel is not None else colours
-    elif len(node.shape) == len(maps):  # an axis that the function needs all of stays where it is
-        maps = [axis if after is None else after for axis, after in enumerate(maps)]
+        key = node.arguments[1]
+        result_axes = _axes_after_indexing(key)
+        if colours and axes.channel is not None:
+            index_by_axis = [item for item in key if item is not None]
+            colours = colours[index_by_axis[axes.channel]]
+    elif len(node.shape) == len(result_axes):  # an axis that the function needs all of stays where it is
+        result_axes = [axis if target is None else target for axis, target in enumerate(result_axes)]
         if node.function is np.take and node.keywords["axis"] == axes.channel and colours:
             colours = "".join(colours[index] for index in node.operands[1].values)  # type: ignore[attr-defined]
     elif not keeps_channels:
         colours = ""
-    y, x, channel = (None if axis is None else maps[axis] for axis in (axes.y, axes.x, axes.channel))
-    return _Axes(axes.read, y, x, channel, colours, axes.is_selection and selects and keeps_channels)
+
+    def moved(axis: int | None) -> int | None:
+        return None if axis is None else result_axes[axis]
+
+    is_selection = axes.is_selection and node.function in SELECTIONS and keeps_channels
+    return _VideoAxes(axes.read, moved(axes.y), moved(axes.x), moved(axes.channel), colours, is_selection)
+
+
+def _axes_after_indexing(key: tuple[Any, ...]) -> list[int | None]:
+    """For each axis of an array, its axis in ``array[key]``, or None if an integer removes it."""
+    result_axes: list[int | None] = []
+    next_axis = 0
+    for item in key:
+        if isinstance(item, int):
+            result_axes.append(None)
+            continue
+        if item is not None:  # None adds an axis that the array lacks
+            result_axes.append(next_axis)
+        next_axis += 1
+    return result_axes

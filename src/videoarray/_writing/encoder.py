@@ -1,4 +1,4 @@
-"""Frames to packets. A packet's pts is its frame's place in the order; times are the muxer's business."""
+"""Encode frames as packets. A packet's pts is its frame's number, and the muxer turns that into a time."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -9,18 +9,18 @@ from av.video.reformatter import Interpolation, VideoReformatter
 from numpy.typing import NDArray
 
 from videoarray._pixels import ycbcr
-from videoarray._pixels.ycbcr import BT709, UNSPECIFIED
+from videoarray._pixels.ycbcr import BT709, UNSPECIFIED, Coding
 from videoarray._runtime.forking import leak_in_children
 from videoarray._runtime.log import warn_at_caller
-from videoarray._writing.frames import checked_frame
-from videoarray._writing.settings import Settings
+from videoarray._writing.frames import checked_frame, swap_red_and_blue
+from videoarray._writing.settings import EncoderSettings
 
-LIMITED, FULL = 1, 2  # FFmpeg's numbers for the ranges
+LIMITED_RANGE, FULL_RANGE = 1, 2  # FFmpeg's numbers for them
 # Without these, swscale tints gray in full range (test_gray_and_white_stay_neutral).
-EXACT = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.BITEXACT
+EXACT_FLAGS = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.BITEXACT
 
 
-class Chunk(NamedTuple):
+class EncodedChunk(NamedTuple):
     """Closed GOPs that a worker has encoded."""
 
     extradata: bytes
@@ -28,104 +28,148 @@ class Chunk(NamedTuple):
     lost_alpha: bool
 
 
-def configure(context: Any, settings: Settings) -> None:
+def configure(context: Any, settings: EncoderSettings) -> None:
+    """Apply the settings to an FFmpeg codec context that is not yet open."""
     context.height, context.width = settings.size
-    context.pix_fmt, context.gop_size = settings.pixel_format, settings.gop
-    context.time_base, context.framerate = 1 / settings.rate, settings.rate
-    context.options, context.bit_rate = dict(settings.options), 0
-    if (looks := settings.appearance).aspect_ratio != 1:
-        context.sample_aspect_ratio = looks.aspect_ratio
-    for name, value in _tags(settings).items():
+    context.pix_fmt = settings.pixel_format
+    context.gop_size = settings.gop
+    context.time_base = 1 / settings.rate
+    context.framerate = settings.rate
+    context.options = dict(settings.options)
+    context.bit_rate = 0
+    if settings.appearance.aspect_ratio != 1:
+        context.sample_aspect_ratio = settings.appearance.aspect_ratio
+    for name, value in _colour_tags(settings).items():
         setattr(context, name, value)
     context.thread_type = "AUTO"
     context.thread_count = settings.threads
 
 
-def _tags(settings: Settings) -> dict[str, int]:
-    """The colour tags, by their names on a picture and on a context."""
-    looks, coding = settings.appearance, settings.coding
-    tags = {"color_primaries": looks.primaries, "color_trc": looks.transfer}
+def _colour_tags(settings: EncoderSettings) -> dict[str, int]:
+    """The colour tags to set, by the names that they have on a picture and on a codec context.
+
+    RGB and gray get none, unless their primaries or transfer are unusual.
+    """
+    tags = {"color_primaries": settings.appearance.primaries, "color_trc": settings.appearance.transfer}
+    coding = settings.coding
     if coding:
-        return tags | {"colorspace": coding.matrix, "color_range": FULL if coding.is_full_range else LIMITED}
-    return {} if set(tags.values()) <= {BT709, UNSPECIFIED} else tags
+        color_range = FULL_RANGE if coding.is_full_range else LIMITED_RANGE
+        return tags | {"colorspace": coding.matrix, "color_range": color_range}
+    are_usual = all(tag in (BT709, UNSPECIFIED) for tag in tags.values())
+    return {} if are_usual else tags
 
 
 class Encoder:
     """Checks frames, converts them and encodes them with an FFmpeg context that `configure` has set up."""
 
-    def __init__(self, context: Any, settings: Settings) -> None:
-        self._context, self._settings = context, settings
-        self._scaler, self._to_rgb = VideoReformatter(), VideoReformatter()
-        self._tags, self.count, self.lost_alpha = _tags(settings), 0, False
+    def __init__(self, context: Any, settings: EncoderSettings) -> None:
+        self._context = context
+        self._settings = settings
+        self._to_stored_format = VideoReformatter()
+        self._to_rgb = VideoReformatter()
+        self._tags = _colour_tags(settings)
+        self.frame_count = 0
+        self.lost_alpha = False  # some frame was not opaque, and the pixel format has no alpha
         leak_in_children(self)
 
     def encode(self, frames: Iterable[Any]) -> Iterator[Any]:
+        """Yield the packets of all the frames, and flush the encoder."""
         for frame in frames:
-            picture = self._picture(self._checked(frame))
+            picture = self._picture(self._prepared_pixels(frame))
             for name, value in self._tags.items():
                 setattr(picture, name, value)
-            picture.pts, picture.time_base, self.count = self.count, self._context.time_base, self.count + 1
+            picture.pts = self.frame_count
+            picture.time_base = self._context.time_base
+            self.frame_count += 1
             yield from self._context.encode(picture)
         yield from self._context.encode(None)
 
-    def _checked(self, frame: Any) -> NDArray[Any]:
+    def _prepared_pixels(self, frame: Any) -> NDArray[Any]:
+        """Check a frame, and give it as contiguous integers in RGB order, padded to the stored size."""
         settings = self._settings
-        pixels = checked_frame(frame, self.count, settings.shape, settings.dtype)
+        pixels = checked_frame(frame, self.frame_count, settings.shape, settings.dtype)
         pixels = pixels * np.uint8(255) if pixels.dtype == bool else pixels.astype(settings.dtype, copy=False)
-        pixels = pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
-        if settings.appearance.is_bgr and settings.given_format != "ycbcr":
-            pixels = pixels[..., [2, 1, 0, 3][: pixels.shape[2]]]
-        if settings.given_format == "rgba" and settings.pixel_format not in ("rgba", "bgra", "argb"):
-            self.lost_alpha = self.lost_alpha or bool(pixels[..., 3].min() < 255)
+        if pixels.shape[2:] == (1,):
+            pixels = pixels[..., 0]
+        if settings.appearance.is_bgr and settings.input_format != "ycbcr":
+            pixels = swap_red_and_blue(pixels)
+        drops_alpha = settings.input_format == "rgba" and settings.pixel_format not in (
+            "rgba",
+            "bgra",
+            "argb",
+        )
+        if drops_alpha and not self.lost_alpha:
+            self.lost_alpha = bool(pixels[..., 3].min() < 255)
         if pixels.shape[:2] != settings.size:
-            extra = [(0, stored - own) for stored, own in zip(settings.size, pixels.shape, strict=False)]
-            pixels = np.pad(pixels, extra + [(0, 0)] * (pixels.ndim - 2), "edge")
+            pixels = _padded(pixels, *settings.size)
         return np.ascontiguousarray(pixels)
 
     def _picture(self, pixels: NDArray[Any]) -> Any:
-        given, stored, coding = (
-            self._settings.given_format,
-            self._settings.pixel_format,
-            self._settings.coding,
-        )
-        if coding and given == "ycbcr":
-            return ycbcr.to_picture(pixels, coding, stored)
-        if stored == "pal8":
-            return _with_palette(pixels)
-        if stored in ("gbrp16le", "gbrap16le") and pixels.itemsize > 1:  # PyAV deals RGB out to the planes
-            return av.VideoFrame.from_ndarray(pixels, stored).reformat()
-        if stored == given:  # an encoder's threads keep it, and the user may reuse it
+        """Convert prepared pixels to a PyAV frame in the pixel format that is stored."""
+        input_format = self._settings.input_format
+        stored_format = self._settings.pixel_format
+        coding = self._settings.coding
+        if coding and input_format == "ycbcr":
+            return ycbcr.to_picture(pixels, coding, stored_format)
+        if stored_format == "pal8":
+            return _picture_with_palette(pixels)
+        if stored_format in ("gbrp16le", "gbrap16le") and pixels.itemsize > 1:
+            return av.VideoFrame.from_ndarray(pixels, stored_format).reformat()  # PyAV splits RGB into planes
+        if stored_format == input_format:  # an encoder's threads keep the array, and the user may reuse it
             pixels = pixels.copy()
-        picture = av.VideoFrame.from_numpy_buffer(pixels, given)
-        if not coding:
-            return self._scaler.reformat(picture, format=stored, threads=1)
-        if given == "gray":  # straight from gray, swscale gives chroma a tint
+        picture = av.VideoFrame.from_numpy_buffer(pixels, input_format)
+        if coding:
+            return self._in_ycbcr(picture, coding)
+        return self._to_stored_format.reformat(picture, format=stored_format, threads=1)
+
+    def _in_ycbcr(self, picture: Any, coding: Coding) -> Any:
+        """Convert an RGB or gray picture to the YCbCr format that is stored."""
+        if self._settings.input_format == "gray":  # straight from gray, swscale gives chroma a tint
             picture = self._to_rgb.reformat(picture, format="rgb24", threads=1)
         matrix = "ITU709" if coding.matrix == BT709 else "ITU601"
-        ranges = {"src_color_range": FULL, "dst_color_range": self._tags["color_range"]}
-        flags = EXACT if coding.is_full_range else None
-        return self._scaler.reformat(picture, None, None, stored, matrix, matrix, flags, **ranges, threads=1)
+        return self._to_stored_format.reformat(
+            picture,
+            format=self._settings.pixel_format,
+            src_colorspace=matrix,
+            dst_colorspace=matrix,
+            interpolation=EXACT_FLAGS if coding.is_full_range else None,
+            src_color_range=FULL_RANGE,
+            dst_color_range=self._tags["color_range"],
+            threads=1,
+        )
 
 
-def _with_palette(pixels: NDArray[Any]) -> Any:
+def _padded(pixels: NDArray[Any], height: int, width: int) -> NDArray[Any]:
+    """Enlarge a frame to this size by repeating its last row and column."""
+    padding = [(0, height - pixels.shape[0]), (0, width - pixels.shape[1])]
+    if pixels.ndim == 3:
+        padding.append((0, 0))
+    return np.pad(pixels, padding, "edge")
+
+
+def _picture_with_palette(pixels: NDArray[Any]) -> Any:
+    """Make a picture of palette indices, as a GIF needs. Gray keeps its levels, and colour is quantised."""
     palette = np.full((256, 4), 255, np.uint8)  # ARGB
     palette[:, 1:] = np.arange(256)[:, None]
+    indices = pixels
     if pixels.ndim == 3:
         from PIL import Image
 
         image = Image.fromarray(pixels[..., :3]).quantize(255)  # FFmpeg takes a spare entry for transparency
-        colours, pixels = np.reshape(image.getpalette() or (), (-1, 3)), np.asarray(image)
+        colours = np.reshape(image.getpalette() or (), (-1, 3))
         palette[: len(colours), 1:] = colours
-    return av.VideoFrame.from_ndarray((pixels, palette), "pal8")
+        indices = np.asarray(image)
+    return av.VideoFrame.from_ndarray((indices, palette), "pal8")
 
 
-def encode_chunk(frames: NDArray[Any], settings: Settings, flags: int) -> Chunk:
+def encode_chunk(frames: NDArray[Any], settings: EncoderSettings, flags: int) -> EncodedChunk:
+    """Encode one chunk of a dask array on a worker. `flags` are those of the client's codec context."""
     context: Any = av.CodecContext.create(settings.codec, "w")
     configure(context, settings)
     context.flags = flags
     encoder = Encoder(context, settings)
     packets = [(bytes(packet), packet.pts, packet.is_keyframe) for packet in encoder.encode(frames)]
-    return Chunk(context.extradata or b"", packets, encoder.lost_alpha)
+    return EncodedChunk(context.extradata or b"", packets, encoder.lost_alpha)
 
 
 def warn_of_lost_alpha() -> None:

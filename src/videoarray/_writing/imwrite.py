@@ -1,42 +1,40 @@
-"""`imwrite`: check the arguments, choose the settings, and encode here or on the cluster."""
+"""`imwrite`: check the arguments, settle the times and the sound, and write a TIFF stack or a video."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from fractions import Fraction
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from dask.base import is_dask_collection
 from numpy.typing import ArrayLike
 
-from videoarray._array import VideoArray
 from videoarray._audio.sound import Sound
 from videoarray._expressions.nodes import Read, walk
 from videoarray._frame_source import FrameSource, check_not_one_frame, frame_source
 from videoarray._io.files import check_spared
 from videoarray._io.place import Place
-from videoarray._model.errors import VideoError
 from videoarray._model.options import PathLike, check_choice
 from videoarray._model.wording import printable
 from videoarray._pixels.ycbcr import PictureChanged
 from videoarray._reading import inputs
-from videoarray._runtime.cluster import scheduler
-from videoarray._runtime.limits import cores, current_worker, limit
-from videoarray._runtime.log import warn_at_caller
 from videoarray._runtime.progress import progress_bar
-from videoarray._writing import audio as sounds
 from videoarray._writing import target as targets
 from videoarray._writing import tiff
-from videoarray._writing.appearance import appearance_of, in_ycbcr
-from videoarray._writing.encoder import Encoder, encode_chunk, warn_of_lost_alpha
-from videoarray._writing.frames import described, in_turn, is_dask_array, length_of
-from videoarray._writing.muxer import Muxer, Soundtrack, muxing
-from videoarray._writing.settings import TIFF, Request, Settings, candidates, checked_request
-from videoarray._writing.timestamps import Timestamps, own_times
-from videoarray._writing.trial import those_that_hold
-
-MOST_THREADS = 16
+from videoarray._writing.appearance import appearance_of
+from videoarray._writing.audio import (
+    SoundEncoding,
+    SoundRange,
+    choose_encoding,
+    range_of_frames,
+    sound_of_frames,
+)
+from videoarray._writing.frames import check_frame_count, counted, frames_in_order, length_of, peek
+from videoarray._writing.settings import TIFF, WriteRequest, candidate_settings, checked_request
+from videoarray._writing.timestamps import Timestamps, source_times_of
+from videoarray._writing.trial import settings_that_work
+from videoarray._writing.video_file import write_video_file
 
 
 def imwrite(
@@ -81,7 +79,7 @@ def imwrite(
     gop : int, optional
         Frames from one keyframe to the next. By default those of a second.
     audio : bool
-        Carry over the sound. The frames must be an unbroken stretch of a video at its own times, processed or
+        Carry over the sound. The frames must be an unbroken range of a video at its own times, processed or
         not. It is off by default, since a blurred face should not keep its voice. Of several
         tracks, the main one is taken. Ultrasound, and many channels that are no surround sound, are written
         without loss.
@@ -117,152 +115,120 @@ def imwrite(
     check_choice("audio", audio, (True, False))
     place = Place.parse(target, storage_options or {})
     request = checked_request(printable(place.basename), codec, crf, lossless, gop)
-    write(
-        place, frame_source(frames), request, fps, times, bool(audio), overwrite=overwrite, progress=progress
-    )
+    source = frame_source(frames)
+    destination = Destination(place, overwrite=overwrite, progress=progress)
+    write(destination, source, request, fps=fps, times=times, audio=bool(audio))
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where a file is written, whether it may replace another, and whether a progress bar is shown."""
+
+    place: Place
+    overwrite: bool
+    progress: bool
+
+    @contextlib.contextmanager
+    def staged(self) -> Iterator[str]:
+        """Give a temporary path to write to, which becomes the file if the block ends well.
+
+        Meanwhile, reading from a video that the file would replace is an error.
+        """
+        targets.check_free(self.place, self.overwrite)
+        check_reader = cache(lambda reader: check_spared(reader.places, self.place))
+        with targets.staged(self.place, self.overwrite) as path, inputs.watched(check_reader):
+            yield path
+
+    def progress_bar(self, frame_count: int | None) -> Any:
+        title = f"Writing {printable(self.place.basename)}"
+        return progress_bar(title, frame_count, disable=not self.progress)
 
 
 def write(
-    place: Place,
-    given: FrameSource,
-    request: Request,
+    destination: Destination,
+    source: FrameSource,
+    request: WriteRequest,
+    *,
     fps: Any,
     times: Any,
-    audio: bool | sounds.Stretch,
-    *,
-    overwrite: bool,
-    progress: bool,
+    audio: bool | SoundRange,
 ) -> None:
-    """`audio` is whether to take the frames' own sound, or else the sound to take."""
-    check_not_one_frame(given)
-    length, video = length_of(given.frames), given.video
-    _spare_inputs(given, place)
-    own = (
-        None if given.times is None else own_times(given.times, given.numbers, video.clock if video else None)
-    )
-    if audio is True:
-        sounds.check_frames(given, request.container)
+    """Write the frames, for `imwrite` and ``videoarray clip``. Times and sound are checked before any work.
+
+    `audio` is True for the sound that belongs to the frames, False for none, or else the range to take.
+    """
+    check_not_one_frame(source)
+    frame_count = length_of(source.frames)
+    _check_is_no_input(destination.place, source)
+    source_times = source_times_of(source)
+    sound = sound_of_frames(source, request.container) if audio is True else None
     if request.container == TIFF:
-        timing = tiff.timing_of(given, fps, times, own)
-        _check_count(length, timing.count)
-        with _staged(place, overwrite) as path, _bar(place, length, progress) as bar:
-            frames = _counted(in_turn(given), timing.count, bar)
-            is_bgr = appearance_of(given.expression).is_bgr
-            _check_count(tiff.write_pages(path, frames, length, timing, is_bgr=is_bgr), timing.count)
-        return
-    timestamps = Timestamps(request.container, fps, times, own)
-    _check_count(length, timestamps.count)
-    stretch = sounds.stretch_for(given, timestamps) if audio is True else audio
-    if stretch:  # so that a refusal comes before any work
-        sounds.encoding_for(Sound(stretch.video), request.container, request.lossless)
-    sound = partial(sounds.encoded, stretch=stretch, lossless=request.lossless) if stretch else None
-    with _staged(place, overwrite) as path:
-        source, shape, dtype = described(given.frames)
-        looks = appearance_of(given.expression)
-        for settings in those_that_hold(candidates(request, shape, dtype, timestamps, looks), request, path):
-            # An exact copy of the planes is given up for RGB if the pictures change part-way.
-            with contextlib.suppress(PictureChanged), _bar(place, length, progress) as bar:
-                return _write(path, given._replace(frames=source), settings, timestamps, sound, bar)
-
-
-@contextlib.contextmanager
-def _staged(place: Place, overwrite: bool) -> Iterator[str]:
-    """A path to write to. The target may be none of the videos that are read meanwhile."""
-    targets.check_free(place, overwrite)
-    spare = cache(lambda reader: check_spared(reader.places, place))
-    with targets.staged(place, overwrite) as path, inputs.watched(spare):
-        yield path
-
-
-def _bar(place: Place, length: int | None, progress: bool) -> Any:
-    return progress_bar(f"Writing {printable(place.basename)}", length, disable=not progress)
-
-
-def _write(
-    path: str,
-    given: FrameSource,
-    settings: Settings,
-    timestamps: Timestamps,
-    sound: Soundtrack | None,
-    bar: Any,
-) -> None:
-    if settings.size != (shape := settings.shape)[:2]:
-        warn_at_caller(
-            f"{settings.pixel_format} needs even sizes, so the last row or column is repeated: frames "
-            f"of {shape[0]} x {shape[1]} are written as {settings.size[0]} x {settings.size[1]}. "
-            "lossless=True keeps any size.",
-            UserWarning,
-        )
-    if given.expression and settings.coding and settings.given_format == "ycbcr":
-        given = given._replace(expression=in_ycbcr(given.expression, settings.coding))
-    frames, client = _for_the_cluster(given, settings) or (in_turn(given), None)
-    settings = replace(settings, threads=_threads(alone=not (client or current_worker())))
-    with muxing(path, settings, timestamps, sound) as muxer:
-        _check_count(_encode(frames, client, muxer, settings, timestamps, bar), timestamps.count)
-
-
-def _check_count(count: int | None, time_count: int | None) -> None:
-    if count == 0:
-        raise ValueError("there are no frames to write")
-    if count is not None and time_count not in (None, count):
-        raise ValueError(f"there are {time_count} times for {count} frames")
-
-
-def _spare_inputs(given: FrameSource, place: Place) -> None:
-    for node in walk(given.expression) if given.expression else ():
-        check_spared(node.video.places if isinstance(node, Read) else [], place)
-    if is_dask_collection(given.frames):
-        from videoarray._views import in_order  # dask.array takes long to import
-
-        check_spared(in_order.places_of(given.frames), place)
-
-
-def _for_the_cluster(given: FrameSource, settings: Settings) -> tuple[Any, Any] | None:
-    """A dask array and the active client, if its workers can encode. A GIF's packets cannot be joined."""
-    if settings.codec == "gif" or not (client := scheduler()[0]):
-        return None
-    if given.expression and (isinstance(given.frames, VideoArray) or settings.given_format == "ycbcr"):
-        from videoarray._views.frame_array import array_of  # dask.array takes long to import
-
-        return array_of(given.expression), client
-    return (given.frames, client) if is_dask_array(given.frames) else None
-
-
-def _threads(alone: bool) -> int:
-    """An encoder that has the machine to itself gets as many threads as x264 would take."""
-    return limit("threads", min(MOST_THREADS, cores() * 3 // 2) if alone else 1)
-
-
-def _encode(
-    frames: Any, client: Any, muxer: Muxer, settings: Settings, timestamps: Timestamps, bar: Any
-) -> int:
-    """Gives the number of frames."""
-    lost_alpha = False
-    if client:
-        from videoarray._views import in_order  # dask.array takes long to import
-
-        for chunk in in_order.on_cluster(frames, client, encode_chunk, settings, muxer.context.flags):
-            muxer.write_chunk(chunk)
-            bar.update(len(chunk.packets))
-            lost_alpha |= chunk.lost_alpha
-        count = len(frames)
+        timing = tiff.timing_of(source, fps, times, source_times)
+        check_frame_count(frame_count, timing.time_count)
+        _write_tiff(destination, source, frame_count, timing)
     else:
-        encoder = Encoder(muxer.context, settings)
-        for packet in encoder.encode(_counted(frames, timestamps.count, bar)):
-            muxer.write(packet)
-        count, lost_alpha = encoder.count, encoder.lost_alpha
-    if muxer.count != count:
-        raise VideoError(
-            f"{settings.codec} gave {muxer.count} packets for {count} frames. Use another codec."
-        )
-    if lost_alpha:
-        warn_of_lost_alpha()
-    return count
+        timestamps = Timestamps(request.container, fps, times, source_times)
+        check_frame_count(frame_count, timestamps.time_count)
+        sound_encoding = _sound_encoding(audio, sound, source, timestamps, request)
+        _write_video(destination, source, frame_count, request, timestamps, sound_encoding)
 
 
-def _counted(frames: Iterable[Any], time_count: int | None, bar: Any) -> Iterator[Any]:
-    for count, frame in enumerate(frames):
-        if count == time_count:
-            raise ValueError(f"there are {time_count} times, but more frames")
-        yield frame
-        bar.update()
+def _check_is_no_input(place: Place, source: FrameSource) -> None:
+    """Raise if writing to `place` would replace a video that the lazy frames are read from."""
+    if source.expression:
+        for node in walk(source.expression):
+            check_spared(node.video.places if isinstance(node, Read) else [], place)
+    if is_dask_collection(source.frames):
+        from videoarray._views import in_order  # dask.array takes long to import
+
+        check_spared(in_order.places_of(source.frames), place)
+
+
+def _sound_encoding(
+    audio: bool | SoundRange,
+    sound: Sound | None,
+    source: FrameSource,
+    timestamps: Timestamps,
+    request: WriteRequest,
+) -> SoundEncoding | None:
+    """Settle which sound the file gets, if any, and its codec.
+
+    If `audio` is a range, it is that range. If `audio` is True, it is the part of `sound` that belongs to the
+    frames. If `audio` is False, `sound` is None too.
+    """
+    if isinstance(audio, SoundRange):
+        return choose_encoding(Sound(audio.video), audio, request.container, request.lossless)
+    if sound is None:
+        return None
+    return choose_encoding(sound, range_of_frames(source, timestamps), request.container, request.lossless)
+
+
+def _write_tiff(
+    destination: Destination, source: FrameSource, frame_count: int | None, timing: tiff.WrittenTiming
+) -> None:
+    with destination.staged() as path, destination.progress_bar(frame_count) as bar:
+        frames = counted(frames_in_order(source), timing.time_count, bar)
+        is_bgr = appearance_of(source.expression).is_bgr
+        written_count = tiff.write_pages(path, frames, frame_count, timing, is_bgr=is_bgr)
+        check_frame_count(written_count, timing.time_count)
+
+
+def _write_video(
+    destination: Destination,
+    source: FrameSource,
+    frame_count: int | None,
+    request: WriteRequest,
+    timestamps: Timestamps,
+    sound: SoundEncoding | None,
+) -> None:
+    """Write the video with the best settings that work."""
+    with destination.staged() as path:
+        frames, shape, dtype = peek(source.frames)
+        source = source._replace(frames=frames)
+        appearance = appearance_of(source.expression)
+        candidates = candidate_settings(request, shape, dtype, timestamps, appearance)
+        for settings in settings_that_work(candidates, request, path):
+            # An exact copy of the planes is given up for RGB if the pictures change part-way.
+            with contextlib.suppress(PictureChanged), destination.progress_bar(frame_count) as bar:
+                write_video_file(path, source, settings, timestamps, sound, bar)
+                return

@@ -6,64 +6,101 @@ no place for.
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import av
 import numpy as np
 
 from videoarray._writing.encoder import Encoder
 from videoarray._writing.muxer import muxing
-from videoarray._writing.settings import Request, Settings
+from videoarray._writing.settings import EncoderSettings, WriteRequest
 from videoarray._writing.timestamps import Timestamps
 
-HALVES = np.array([[200, 90, 30], [30, 60, 160]], np.uint8)  # a swap or a flip shows in these colours
-MOST_LEVELS, LEAST_SIDE = 30, 16  # of the mean error, in a frame that is large enough to tell
+# The colours of the top and the bottom half of the trial's frame. A swap of channels or a flip shows in them.
+HALF_COLOURS = np.array([[200, 90, 30], [30, 60, 160]], np.uint8)
+MOST_MEAN_ERROR = 30  # in levels of 8 bits
+LEAST_SIDE = 16  # of a frame that is large enough to judge by that error
 MOST_ASPECT_ERROR = 0.01
 
 
-def those_that_hold(candidates: list[Settings], request: Request, path: str) -> Iterator[Settings]:
-    """Each of the settings whose file, tried at `path`, looks like its frames. After the last, it raises."""
-    looks, problems = candidates[0].appearance, []
-    is_known = request.is_usual and looks.aspect_ratio == 1 and not looks.is_hdr
+class _ReadBack(NamedTuple):
+    """What was read from the file of a trial."""
+
+    mean_error: float  # of the pixels, in levels of 8 bits
+    primaries: int
+    transfer: int
+    aspect_ratio: float  # of a pixel
+
+
+def settings_that_work(
+    candidates: list[EncoderSettings], request: WriteRequest, path: str
+) -> Iterator[EncoderSettings]:
+    """Yield each of the candidates that passes a trial at `path`. Raises ValueError once none is left.
+
+    Ordinary frames in a container's usual codec need no trial.
+    """
+    appearance = candidates[0].appearance
+    needs_trial = not request.is_usual_codec or appearance.aspect_ratio != 1 or appearance.is_hdr
+    problems = []
     for settings in candidates:
-        if problem := not is_known and _problem(settings, path):
+        problem = _problem_in_trial(settings, path) if needs_trial else None
+        if problem:
             problems.append(problem)
         else:
             yield settings
     raise ValueError(f"{settings.codec} in {settings.container} cannot {problems[0]}")
 
 
-def _problem(settings: Settings, path: str) -> str | None:
-    (height, width), looks = settings.size, settings.appearance
-    frame = np.repeat(HALVES[np.arange(height) * 2 // height, None], width, axis=1)
-    given: dict[str, Any] = {"shape": frame.shape, "dtype": "uint8", "given_format": "rgb24"}
-    trial = replace(settings, appearance=looks._replace(is_bgr=False), **given)
-    frames = [frame, 255 - frame]  # a container may keep only the first frame's palette
-    try:
-        with muxing(path, trial, Timestamps(settings.container, 10, None)) as muxer:
-            for packet in Encoder(muxer.context, trial).encode(frames):
-                muxer.write(packet)
-        with av.open(path) as file:
-            stream = file.streams.video[0]
-            stream.codec_context.thread_count = 1
-            (_, picture), ratio = file.decode(stream), float(stream.sample_aspect_ratio or 1)
-            error = np.abs(picture.to_ndarray(format="rgb24", threads=1) - frames[1].astype(np.int16)).mean()
-    except MemoryError:
-        raise
-    except (av.FFmpegError, ValueError, IndexError, AttributeError):  # the last two: no stream, or no decoder
-        error = np.inf
-    is_gray = settings.pixel_format.startswith("gray") and settings.given_format.startswith("gray")
-    if error > (MOST_LEVELS if min(height, width) >= LEAST_SIDE and not is_gray else 255):
+def _problem_in_trial(settings: EncoderSettings, path: str) -> str | None:
+    """Try the settings. Gives None if they work, or else the end of a sentence "... cannot ..."."""
+    height, width = settings.size
+    appearance = settings.appearance
+    read_back = _write_and_read_back(settings, path)
+    is_gray = settings.pixel_format.startswith("gray") and settings.input_format.startswith("gray")
+    can_judge_colours = min(height, width) >= LEAST_SIDE and not is_gray
+    if read_back is None or (can_judge_colours and read_back.mean_error > MOST_MEAN_ERROR):
         return (
             f"hold frames of {height} x {width} at {float(settings.rate):g} fps so that they read back. Try "
             "another size, rate, codec or extension."
         )
-    if looks.is_hdr and (picture.color_primaries, picture.color_trc) != (looks.primaries, looks.transfer):
+    keeps_tags = read_back.primaries == appearance.primaries and read_back.transfer == appearance.transfer
+    if appearance.is_hdr and not keeps_tags:
         return "hold the tags of HDR. Leave codec out, and write .mp4 or .mkv."
-    ratio = 1.0 if settings.container == "gif" else ratio  # it has a field for that, which browsers ignore
-    if abs(ratio / float(looks.aspect_ratio) - 1) > MOST_ASPECT_ERROR:
+    # A GIF has a field for the shape of pixels, but browsers ignore it.
+    shown_ratio = 1.0 if settings.container == "gif" else read_back.aspect_ratio
+    if abs(shown_ratio / float(appearance.aspect_ratio) - 1) > MOST_ASPECT_ERROR:
         return (
-            f"hold pixels that are {float(looks.aspect_ratio):.3g} times as wide as high. Write .mp4 or "
+            f"hold pixels that are {float(appearance.aspect_ratio):.3g} times as wide as high. Write .mp4 or "
             ".mkv, or open the video with both height= and width=, which makes its pixels square."
         )
     return None
+
+
+def _write_and_read_back(settings: EncoderSettings, path: str) -> _ReadBack | None:
+    """Write two RGB frames with these settings, and read the second back. Gives None if either step fails."""
+    height, width = settings.size
+    half_of_row = np.arange(height) * 2 // height
+    first_frame = np.repeat(HALF_COLOURS[half_of_row, None], width, axis=1)
+    second_frame = 255 - first_frame  # a container may keep only the first frame's palette
+    trial_settings = replace(
+        settings,
+        appearance=settings.appearance._replace(is_bgr=False),
+        shape=first_frame.shape,
+        dtype="uint8",
+        input_format="rgb24",
+    )
+    try:
+        with muxing(path, trial_settings, Timestamps(settings.container, fps=10, times=None)) as muxer:
+            for packet in Encoder(muxer.context, trial_settings).encode([first_frame, second_frame]):
+                muxer.write(packet)
+        with av.open(path) as file:
+            stream = file.streams.video[0]
+            stream.codec_context.thread_count = 1
+            _, picture = file.decode(stream)
+            aspect_ratio = float(stream.sample_aspect_ratio or 1)
+            errors = np.abs(picture.to_ndarray(format="rgb24", threads=1) - second_frame.astype(np.int16))
+    except MemoryError:
+        raise
+    except (av.FFmpegError, ValueError, IndexError, AttributeError):  # the last two: no stream, or no decoder
+        return None
+    return _ReadBack(errors.mean(), picture.color_primaries, picture.color_trc, aspect_ratio)
