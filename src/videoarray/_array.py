@@ -162,30 +162,38 @@ class VideoArray:
 
     @cached_property
     def _video(self) -> Video:
-        """An unpickled array opens its files when it is first used."""
-        if not (video := Video(self._places, self._options)).matches(self._identity):
+        """The opened video. An unpickled array opens its files here, when it is first used."""
+        video = Video(self._places, self._options)
+        if not video.matches(self._identity):
             raise VideoError(f"{video.name}: the video changed after it was opened. Open it again.")
         return video
 
     def __getstate__(self) -> dict[str, Any]:
+        """Pickle only where the video is, its options and its identity, under earlier releases' keys."""
         options = {**vars(self._options), "pixels": astuple(self._options.pixels)}
-        options |= {name: None for name in ("index", "frame_cache") if not travels(options[name])}
-        places = [place.plain() for place in self._places]
-        version, _, sampled_hash, inodes, _ = self._identity  # under the keys that released pickles have
-        return {"places": places, "options": options, "id": version, "likeness": (sampled_hash, inodes)}
+        for name in ("index", "frame_cache"):
+            if not travels(options[name]):  # a store that another process could not use
+                options[name] = None
+        return {
+            "places": [place.plain() for place in self._places],
+            "options": options,
+            "id": self._identity.version,
+            "likeness": (self._identity.sampled_hash, self._identity.inodes),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = state if "places" in state else _legacy.array_state(state)
+        if "places" not in state:
+            state = _legacy.array_state(state)
         self._places = [Place(*plain) for plain in state["places"]]
-        self._identity = Identity(state["id"], "", *(state.get("likeness") or ()))
-        self._options = Options(**{**state["options"], "pixels": Pixels(*state["options"]["pixels"])})
+        sampled_hash, inodes = state.get("likeness") or ("", "")
+        self._identity = Identity(state["id"], sampled_hash=sampled_hash, inodes=inodes)
+        pixels = Pixels(*state["options"]["pixels"])
+        self._options = Options(**{**state["options"], "pixels": pixels})
 
     def __dask_tokenize__(self) -> tuple[Any, ...]:
-        return (
-            self._video.reader.token,
-            self._options.timestamps is not None and self.times.tobytes(),
-            self._options.first_date,
-        )
+        """What dask hashes to name tasks: the frames, and any times and date that the user gave them."""
+        users_times = False if self._options.timestamps is None else self.times.tobytes()
+        return self._video.reader.token, users_times, self._options.first_date
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -236,15 +244,17 @@ class VideoArray:
 
     def __getitem__(self, key: Any) -> NDArray[Any]:
         """Decode just the frames that `key` selects, in file order and each GOP at most once."""
-        reader, length = self._video.reader, len(self)
+        reader = self._video.reader
+        length = len(self)
         inputs.note(reader)
         if type(key) is int and -length <= key < length:  # the commonest key needs no taking apart
             return single_frames.one_frame(reader, key % length)
-        if masked := absent.taken_apart(key):
-            return absent.masked_frames(self.__getitem__, *masked)
-        selection, rest = Selection.whole(self.shape).narrowed(key)
+        masked_key = absent.taken_apart(key)
+        if masked_key:
+            return absent.masked_frames(self.__getitem__, *masked_key)
+        selection, remaining_key = Selection.whole(self.shape).narrowed(key)
         array = arrays.select(reader, selection)
-        return array if rest is None else array[rest]
+        return array if remaining_key is None else array[remaining_key]
 
     def __iter__(self) -> Iterator[NDArray[Any]]:
         """Every frame in turn, in bounded memory."""
@@ -282,20 +292,20 @@ class VideoArray:
         """
         check_choice("method", method, ("previous", "nearest"))
         check_choice("missing", missing, ("raise", "mask"))
-        frames, found = timeline.frames_at(self._video.clock, seconds, method == "nearest", tolerance)
+        frames, has_frame = timeline.frames_at(self._video.clock, seconds, method == "nearest", tolerance)
         if missing == "mask":  # no frame has the number under the mask, so that code which drops it fails
-            return np.ma.masked_array(np.where(found, frames, len(self)), ~found)
-        if not found.all():
-            raise timeline.refusal(self._video.clock, seconds, found, tolerance)
+            return np.ma.masked_array(np.where(has_frame, frames, len(self)), ~has_frame)
+        if not has_frame.all():
+            raise timeline.refusal(self._video.clock, seconds, has_frame, tolerance)
         return frames if frames.ndim else int(frames)
 
     @property
     def segments(self) -> tuple[Segment, ...]:
         """For each file, its `source` (without credentials) and its `frames`, a range."""
-        edges = pairwise([*self._video.reader.file_starts.tolist(), len(self)])
-        return tuple(
-            Segment(place.name, range(*edge)) for place, edge in zip(self._video.places, edges, strict=True)
-        )
+        edges = [*self._video.reader.file_starts.tolist(), len(self)]
+        names = [place.name for place in self._video.places]
+        ranges = [range(start, stop) for start, stop in pairwise(edges)]
+        return tuple(Segment(name, frames) for name, frames in zip(names, ranges, strict=True))
 
     @overload
     def locate(self, frame: int) -> tuple[str, int]: ...
@@ -305,12 +315,13 @@ class VideoArray:
         """The path or URL (without credentials) of the file that holds each frame, and its number there."""
         if np.ma.is_masked(frame):
             raise ValueError("a masked frame number lies in no file. Pass numbers.compressed().")
-        given: Any = frame
-        numbers = normalise(
-            np.asarray(given).tolist() if np.ndim(given) else operator.index(given), self.shape[:1]
-        )[0]
-        sources, own = self._video.reader.locate_each(np.asarray(numbers, np.int64))
-        return (sources, own) if np.ndim(own) else (sources, int(own))
+        key: Any = frame
+        key = np.asarray(key).tolist() if np.ndim(key) else operator.index(key)
+        numbers, *_ = normalise(key, self.shape[:1])
+        sources, numbers_in_file = self._video.reader.locate_each(np.asarray(numbers, np.int64))
+        if np.ndim(numbers_in_file) == 0:
+            return sources, int(numbers_in_file)
+        return sources, numbers_in_file
 
     def batches(
         self,
@@ -335,13 +346,13 @@ class VideoArray:
             Make each item a clip of this length and step, within one segment. One that `frames` names and
             that doesn't fit is a ValueError. A slice with no stop gives those that fit.
         shuffle : bool
-            Visit GOPs in random order and mix their items in ``videoarray.shuffle-buffer``. With a warm frame
+            Take GOPs in random order and mix their items in ``videoarray.shuffle-buffer``. With a warm frame
             cache, or where GOPs are so short that it costs about the same, shuffle fully.
         seed : int, optional
             The same seed gives the same order, whatever the threads.
         shard : (int, int)
-            ``(i, n)`` gives the i-th of n shares, which together hold every item once and have the same
-            number of batches. With `shuffle` the seed deals the GOPs among them, so all shares need the same
+            ``(i, n)`` gives the i-th of n shards, which together hold every item once and have the same
+            number of batches. With `shuffle` the seed deals the GOPs among them, so all shards need the same
             seed.
         start : int
             Leave out so many batches of the same order, to resume an epoch. ``len()`` counts the others.
@@ -359,7 +370,7 @@ class VideoArray:
         """The sound between two times, as float32 on the dimensions ``time`` and ``channel``.
 
         Sample ``k`` is heard at ``k / rate`` seconds on the clock of `times`, and has the same value in every
-        stretch that holds it. Only the part of the file near the stretch is read. Where the file has no
+        range that holds it. Only the part of the file near the range is read. Where the file has no
         sound, as in a gap or outside its ends, there is silence. Damage is silent too, and follows `errors`.
         Sound whose clock drifts against the file's is put back in step every two seconds. Of several tracks,
         the main one is read. One that changes its rate or its channels is converted to those of `info`.
@@ -378,8 +389,8 @@ class VideoArray:
             more than a constant.
         """
         sound = Sound(self._video, None if rate is None else whole_number("rate", rate, 1))
-        first, after = timeline.stretch(self._video.clock, start, stop)
-        return labelled.label_sound(sound, sound.sample_at(first), sound.sample_at(after))
+        start_seconds, stop_seconds = timeline.stretch(self._video.clock, start, stop)
+        return labelled.label_sound(sound, sound.sample_at(start_seconds), sound.sample_at(stop_seconds))
 
     def to_dask(self, chunks: int | str = "auto") -> "dask.array.Array":
         """The frames as a dask array. See `imread` for `chunks`."""
@@ -471,5 +482,20 @@ def imread(
         Passed to fsspec.
     """
     check_chunks(chunks)
-    options = {name: value for name, value in locals().items() if name != "chunks"}
-    return VideoArray(**options).to_dask(chunks)
+    video = VideoArray(
+        source,
+        format=format,
+        height=height,
+        width=width,
+        fit=fit,
+        rotate=rotate,
+        stream=stream,
+        plane=plane,
+        errors=errors,
+        index=index,
+        frame_cache=frame_cache,
+        timestamps=timestamps,
+        recover=recover,
+        storage_options=storage_options,
+    )
+    return video.to_dask(chunks)

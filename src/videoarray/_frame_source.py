@@ -27,27 +27,47 @@ class FrameSource(NamedTuple):
 
     @property
     def video(self) -> Video | None:
+        """The video that the frames are made from, if that is known."""
         return None if self.expression is None else self.expression.origin.video
 
 
 def frame_source(video: Any) -> FrameSource:
+    """Turn whatever a user passed as frames into a `FrameSource`. A path or the like is opened as a video."""
     if _is_source(video):
         video = VideoArray(video)
     if isinstance(video, VideoArray):
         return FrameSource(video, Read.of(video._video, None, video), np.arange(len(video)), video.times)
     times = None
-    if "xarray" in sys.modules and isinstance(video, sys.modules["xarray"].DataArray):
-        times, video = _taken_from_xarray(video)
-    if "dask.array" not in sys.modules or not isinstance(video, sys.modules["dask.array"].Array):
-        return FrameSource(video, times=times)
+    if _is_instance(video, "xarray", "DataArray"):
+        labelled = _with_time_first(video)
+        times = _seconds_of(labelled)
+        video = _unloaded_data_of(labelled)
+    if _is_instance(video, "dask.array", "Array"):
+        return _from_dask_array(video, times)
+    return FrameSource(video, times=times)
+
+
+def _is_instance(value: Any, module_name: str, class_name: str) -> bool:
+    """`isinstance` for a class whose module is slow to import. If nobody has imported it, nothing is one."""
+    return module_name in sys.modules and isinstance(value, getattr(sys.modules[module_name], class_name))
+
+
+def _from_dask_array(array: Any, times: Floats | None) -> FrameSource:
+    """Describe a dask array, with its expression if it is made from a video.
+
+    Any `times` replace the video's.
+    """
     from videoarray._views import frame_array
 
-    if not (expression := frame_array.expression_of(video)):
-        return FrameSource(video, times=times)
-    frames = np.moveaxis(video, expression.axis, 0) if expression.axis else video
-    expression, rows = moved(expression, 0), range(len(expression))
-    if expression.masked or (expression.absent is not None and expression.absent.any()):  # it has no number
+    expression = frame_array.expression_of(array)
+    if not expression:
+        return FrameSource(array, times=times)
+    frames = np.moveaxis(array, expression.axis, 0) if expression.axis else array
+    expression = moved(expression, 0)
+    has_absent_rows = expression.absent is not None and expression.absent.any()
+    if expression.masked or has_absent_rows:  # such a row has no frame number
         return FrameSource(frames, expression, None, times)
+    rows = range(len(expression))
     if times is not None and not np.array_equal(times, times_of(expression, rows)):
         expression = take(expression, rows, times)
     return FrameSource(frames, expression, as_array(expression.frames), times_of(expression, rows))
@@ -55,8 +75,9 @@ def frame_source(video: Any) -> FrameSource:
 
 def expression_of(video: Any) -> Expression:
     """The expression, with time first, of a source, a `VideoArray` or an array that knows its frames."""
-    is_array = isinstance(video, VideoArray) or getattr(getattr(video, "dtype", None), "kind", "O") in "biufc"
-    expression = frame_source(video if is_array else VideoArray(video)).expression
+    if not isinstance(video, VideoArray) and not _is_array_of_numbers(video):
+        video = VideoArray(video)
+    expression = frame_source(video).expression
     if expression is None:
         raise TypeError(
             "video must be a source, a VideoArray, the array from imread or to_xarray, or a selection or "
@@ -72,38 +93,54 @@ def expression_of(video: Any) -> Expression:
     return expression
 
 
+def _is_array_of_numbers(value: Any) -> bool:
+    dtype = getattr(value, "dtype", None)
+    return getattr(dtype, "kind", "O") in "biufc"
+
+
 def _is_source(video: Any) -> bool:
-    first = (
-        video[0]
-        if isinstance(video, Sequence)
-        and not isinstance(video, str | bytes | bytearray | memoryview)
-        and video
-        else video
-    )
-    return isinstance(first, str | bytes | bytearray | memoryview | os.PathLike) or (
-        hasattr(first, "read") and not hasattr(first, "shape")
-    )
+    """True for a path, a URL, bytes or an open file, and for a list that begins with one."""
+    is_list = isinstance(video, Sequence) and not isinstance(video, str | bytes | bytearray | memoryview)
+    first = video[0] if is_list and video else video
+    if isinstance(first, str | bytes | bytearray | memoryview | os.PathLike):
+        return True
+    return hasattr(first, "read") and not hasattr(first, "shape")
 
 
-def _taken_from_xarray(labelled: Any) -> tuple[Floats | None, Any]:
-    """Its times in seconds, and its data without loading it."""
-    times = None
-    if "time" in labelled.dims:
-        labelled = labelled if labelled.dims[0] == "time" else labelled.transpose("time", ...)
-        if "time" in labelled.coords and (values := labelled["time"].values).dtype.kind in "iufmM":
-            times = (
-                (values - values[:1]) / np.timedelta64(1, "s")
-                if values.dtype.kind in "mM"
-                else values.astype(float)
-            )
-    lazy = (
-        labelled.variable.as_dask() if hasattr(labelled.variable, "as_dask") and not labelled.chunks else None
-    )
-    return times, labelled.data if labelled.chunks else labelled.variable if lazy is None else lazy
+def _with_time_first(labelled: Any) -> Any:
+    """The DataArray with its dimension ``time``, if it has one, as the first."""
+    if "time" in labelled.dims and labelled.dims[0] != "time":
+        return labelled.transpose("time", ...)
+    return labelled
+
+
+def _seconds_of(labelled: Any) -> Floats | None:
+    """A DataArray's times in seconds, or None if it has none. Dates and time spans count from the first."""
+    if "time" not in labelled.dims or "time" not in labelled.coords:
+        return None
+    values = labelled["time"].values
+    seconds: Floats | None = None
+    if values.dtype.kind in "mM":
+        seconds = (values - values[:1]) / np.timedelta64(1, "s")
+    elif values.dtype.kind in "iuf":
+        seconds = values.astype(float)
+    return seconds
+
+
+def _unloaded_data_of(labelled: Any) -> Any:
+    """A DataArray's data without loading it: a dask array if it has or can give one, or else its variable."""
+    if labelled.chunks:
+        return labelled.data
+    variable = labelled.variable
+    dask_array = variable.as_dask() if hasattr(variable, "as_dask") else None  # from the engine "videoarray"
+    return variable if dask_array is None else dask_array
 
 
 def check_not_one_frame(source: FrameSource) -> None:
-    """One colour frame has the shape of many gray frames that are 3 or 4 pixels wide."""
+    """Raise if the array looks like one colour frame.
+
+    It would pass for gray frames that are 3 or 4 pixels wide.
+    """
     shape = tuple(getattr(source.frames, "shape", ()))
     if source.times is None and shape[2:] in ((3,), (4,)) and min(shape[:2]) >= LEAST_FRAME_SIDE:
         raise ValueError(

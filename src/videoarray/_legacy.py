@@ -11,7 +11,7 @@ from videoarray._model.facts import Info, Report, Segment
 
 
 def _loaded_variable(values: Any) -> Any:
-    """A variable of the results of `map_videos`. The pickle holds its values, and may be their only copy."""
+    """Rebuild a variable of the results of `map_videos`. The pickle may hold the only copy of its values."""
     from xarray.core import indexing
 
     return indexing.NumpyIndexingAdapter(values)  # type: ignore[no-untyped-call]
@@ -26,12 +26,22 @@ _OLD_NAMES: dict[str, dict[str, Any]] = {
     # 0.2.0
     "_pickled": {"Segment": Segment, "loaded_variable": _loaded_variable},
 }
-for _name, _classes in _OLD_NAMES.items():
-    vars(sys.modules.setdefault(f"videoarray.{_name}", ModuleType(f"videoarray.{_name}"))).update(_classes)
+
+
+def _register_old_modules() -> None:
+    """Put a stand-in for each old module in `sys.modules`, where `pickle` looks for it."""
+    for name, members in _OLD_NAMES.items():
+        full_name = f"videoarray.{name}"
+        module = sys.modules.setdefault(full_name, ModuleType(full_name))
+        vars(module).update(members)
+
+
+_register_old_modules()
 
 
 def array_state(old: dict[str, Any]) -> dict[str, Any]:
-    """The state of a `VideoArray` of 0.1.0, in today's form."""
+    """Convert the pickled state of a `VideoArray` of 0.1.0 to today's form."""
     places = [(place.url, place.local, dict(place.options), place.options_token) for place in old["_places"]]
-    options = {**vars(old["_options"]), "pixels": tuple(vars(old["_options"].pixels).values())}
+    options = dict(vars(old["_options"]))
+    options["pixels"] = tuple(vars(options["pixels"]).values())
     return {"places": places, "options": options, "id": old["_identity"]}

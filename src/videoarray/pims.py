@@ -9,7 +9,7 @@ from videoarray._array import VideoArray
 from videoarray._io.finding import RARE_EXTENSIONS, VIDEO_EXTENSIONS
 
 __all__ = ["VideoReader"]
-_OWN_READERS = (".cine",)  # PIMS gives this camera's raw values and its metadata
+_LEFT_TO_PIMS = (".cine",)  # PIMS gives this camera's raw values and its metadata
 
 
 class VideoReader(pims.FramesSequence):  # type: ignore[misc]
@@ -32,7 +32,8 @@ class VideoReader(pims.FramesSequence):  # type: ignore[misc]
 
     @classmethod
     def class_exts(cls) -> set[str]:
-        return {ending[1:] for ending in VIDEO_EXTENSIONS + RARE_EXTENSIONS if ending not in _OWN_READERS}
+        """The extensions, without their dots, for which ``pims.open`` takes this reader."""
+        return {ending[1:] for ending in VIDEO_EXTENSIONS + RARE_EXTENSIONS if ending not in _LEFT_TO_PIMS}
 
     @property
     def frame_shape(self) -> tuple[int, ...]:
@@ -50,5 +51,5 @@ class VideoReader(pims.FramesSequence):  # type: ignore[misc]
         return len(self.video)
 
     def get_frame(self, ind: int) -> Any:
-        number = range(len(self))[ind]
+        number = range(len(self))[ind]  # a negative index counts from the end
         return pims.Frame(self.video[number], number, {"timestamp": float(self.video.times[number])})

@@ -56,8 +56,10 @@ class _Parser(argparse.ArgumentParser):
     """An argument parser whose errors, which may quote arguments, show no secret or control character."""
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        given = sys.argv[1:] if args is None else args
-        self._urls = [found[0] for text in given if (found := re.search(r"(?s)\w+://.*", text))]
+        """Note the URLs among the arguments, so that `error` can hide their secrets, and parse as usual."""
+        texts = sys.argv[1:] if args is None else args
+        matches = [re.search(r"(?s)\w+://.*", text) for text in texts]
+        self._urls = [match.group() for match in matches if match]
         return super().parse_known_args(args, namespace)
 
     def error(self, message: str) -> NoReturn:
@@ -65,26 +67,13 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parser() -> argparse.ArgumentParser:
-    main = _Parser("videoarray", description=" ".join(ABOUT.split()))
+    """Build the parser of the command and all its subcommands."""
+    main = _Parser("videoarray", description=_on_one_line(ABOUT))
     main.add_argument("--version", action="version", version=version("videoarray"))
     commands = main.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, **videos: Any) -> argparse.ArgumentParser:
-        summary, more = COMMANDS[name]
-        described = f"{summary[0].upper()}{summary[1:]}. {' '.join(more.split())}"
-        sub = commands.add_parser(name, help=summary, description=described)
-        sub.add_argument("video", metavar="VIDEO", help=VIDEO_HELP, **videos)
-        if name != "index":
-            sub.add_argument(
-                "--recover", action="store_true", help="leave out unreadable segments at the end"
-            )
-            sub.add_argument(
-                "--plane", type=_plane, metavar="C=0,Z=3", help="of a TIFF that has other axes besides time"
-            )
-        return sub
-
-    sub = command("demo", nargs="?")
-    sub.add_argument(
+    demo = _add_command(commands, "demo", video_count="?")
+    demo.add_argument(
         "-o",
         "--output",
         type=Path,
@@ -92,55 +81,87 @@ def parser() -> argparse.ArgumentParser:
         metavar="PNG",
         help="by default videoarray-demo.png",
     )
-    sub = command("info")
-    sub.add_argument("--json", action="store_true", help="print one JSON object")
-    sub = command("check", nargs="+")
-    sub.add_argument("--json", action="store_true", help="print a JSON list, one object a video")
-    sub = command("clip")
-    sub.add_argument("output", metavar="OUT", help="a path or URL; its extension picks the container")
-    which = sub.add_mutually_exclusive_group()
-    which.add_argument("--frames", metavar="A:B", help="from frame A up to, but without, frame B")
-    which.add_argument("--seconds", metavar="A:B", help="the frames whose times are from A on and before B")
-    _add_size(sub)
-    sub.add_argument("--fps", type=float, help="drop or repeat frames for an even rate; the length stays")
-    sub.add_argument("--lossless", action="store_true", help="keep every bit of the decoded frames")
-    sub.add_argument("--copy", action="store_true", help="cut without encoding again, to .mp4 or .mov")
-    sub.add_argument("--no-audio", dest="audio", action="store_false", help="leave out the sound")
-    sub.add_argument("--overwrite", action="store_true", help="replace OUT if it exists")
-    sub = command("index", nargs="+")
-    sub.add_argument(
+    info = _add_command(commands, "info")
+    info.add_argument("--json", action="store_true", help="print one JSON object")
+    check = _add_command(commands, "check", video_count="+")
+    check.add_argument("--json", action="store_true", help="print a JSON list, one object a video")
+    _add_clip_arguments(_add_command(commands, "clip"))
+    index = _add_command(commands, "index", video_count="+")
+    index.add_argument(
         "-o", "--output", metavar="PLACE", help="save it here instead; a folder for several videos"
     )
-    sub = command("cache", nargs="?")
-    sub.add_argument(
-        "store", metavar="STORE", nargs="?", help="a path or URL; by default the user's cache folder"
-    )
-    sub.add_argument("--format", choices=FORMATS[1:], help="as for VideoArray")
-    _add_size(sub)
-    sub.add_argument("--stream", type=int, help="which video stream, from 0")
-    sub.add_argument("--no-rotate", dest="rotate", action="store_false", help="keep frames as stored")
-    sub.add_argument("--list", action="store_true", help="list what the user's cache folder holds")
-    sub.add_argument("--clear", action="store_true", help="delete the frames and indexes in it")
+    _add_cache_arguments(_add_command(commands, "cache", video_count="?"))
     return main
 
 
-def _plane(text: str) -> dict[str, int | str]:
-    pairs = [re.fullmatch(r"\s*(\w+)\s*=\s*(\d+|time)\s*", pair) for pair in text.split(",")]
-    if not all(pairs):
-        raise argparse.ArgumentTypeError(f"give a number for each axis, as in C=0,Z=3, not {text!r}")
-    return {pair[1]: int(pair[2]) if pair[2].isdecimal() else pair[2] for pair in filter(None, pairs)}
+def _on_one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def _add_command(commands: Any, name: str, video_count: str | None = None) -> argparse.ArgumentParser:
+    """Add a subcommand with the arguments that most have in common. `video_count` is argparse's ``nargs``."""
+    summary, details = COMMANDS[name]
+    description = f"{summary[0].upper()}{summary[1:]}. {_on_one_line(details)}"
+    command: argparse.ArgumentParser = commands.add_parser(name, help=summary, description=description)
+    command.add_argument("video", metavar="VIDEO", help=VIDEO_HELP, nargs=video_count)
+    if name != "index":
+        command.add_argument(
+            "--recover", action="store_true", help="leave out unreadable segments at the end"
+        )
+        command.add_argument(
+            "--plane", type=_parse_plane, metavar="C=0,Z=3", help="of a TIFF that has other axes besides time"
+        )
+    return command
+
+
+def _add_clip_arguments(clip: argparse.ArgumentParser) -> None:
+    clip.add_argument("output", metavar="OUT", help="a path or URL; its extension picks the container")
+    ranges = clip.add_mutually_exclusive_group()
+    ranges.add_argument("--frames", metavar="A:B", help="from frame A up to, but without, frame B")
+    ranges.add_argument("--seconds", metavar="A:B", help="the frames whose times are from A on and before B")
+    _add_size_arguments(clip)
+    clip.add_argument("--fps", type=float, help="drop or repeat frames for an even rate; the length stays")
+    clip.add_argument("--lossless", action="store_true", help="keep every bit of the decoded frames")
+    clip.add_argument("--copy", action="store_true", help="cut without encoding again, to .mp4 or .mov")
+    clip.add_argument("--no-audio", dest="audio", action="store_false", help="leave out the sound")
+    clip.add_argument("--overwrite", action="store_true", help="replace OUT if it exists")
+
+
+def _add_cache_arguments(cache: argparse.ArgumentParser) -> None:
+    cache.add_argument(
+        "store", metavar="STORE", nargs="?", help="a path or URL; by default the user's cache folder"
+    )
+    cache.add_argument("--format", choices=FORMATS[1:], help="as for VideoArray")
+    _add_size_arguments(cache)
+    cache.add_argument("--stream", type=int, help="which video stream, from 0")
+    cache.add_argument("--no-rotate", dest="rotate", action="store_false", help="keep frames as stored")
+    cache.add_argument("--list", action="store_true", help="list what the user's cache folder holds")
+    cache.add_argument("--clear", action="store_true", help="delete the frames and indexes in it")
+
+
+def _add_size_arguments(command: argparse.ArgumentParser) -> None:
+    for name in ("--height", "--width"):
+        command.add_argument(name, type=int, help="of the result; one alone keeps the proportions")
+    command.add_argument("--fit", choices=get_args(Fit), default="stretch", help="with both sides")
+
+
+def _parse_plane(text: str) -> dict[str, int | str]:
+    """Parse ``C=0,Z=time`` as ``{"C": 0, "Z": "time"}``."""
+    plane: dict[str, int | str] = {}
+    for pair in text.split(","):
+        match = re.fullmatch(r"\s*(\w+)\s*=\s*(\d+|time)\s*", pair)
+        if not match:
+            raise argparse.ArgumentTypeError(f"give a number for each axis, as in C=0,Z=3, not {text!r}")
+        axis, value = match.groups()
+        plane[axis] = int(value) if value.isdecimal() else value
+    return plane
 
 
 def as_arguments(message: str) -> str:
-    """A message in which each ``plane={"C": 0}`` has become ``--plane C=0``."""
-    return re.sub(
-        r"plane=\{(.*?)\}",
-        lambda plane: "--plane " + re.sub(r'[" ]', "", plane[1]).replace(":", "="),
-        message,
-    )
+    """Reword a message of the library for the command: each ``plane={"C": 0}`` becomes ``--plane C=0``."""
 
+    def as_option(match: re.Match[str]) -> str:
+        items = re.sub(r'[" ]', "", match.group(1))
+        return "--plane " + items.replace(":", "=")
 
-def _add_size(sub: argparse.ArgumentParser) -> None:
-    for name in ("--height", "--width"):
-        sub.add_argument(name, type=int, help="of the result; one alone keeps the proportions")
-    sub.add_argument("--fit", choices=get_args(Fit), default="stretch", help="with both sides")
+    return re.sub(r"plane=\{(.*?)\}", as_option, message)

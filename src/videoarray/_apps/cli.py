@@ -32,43 +32,46 @@ from videoarray._stores import saved_index, user_cache
 from videoarray._video_sets.sources import checked_options
 from videoarray._views.card import facts
 
-SOUND, DAMAGED, UNREADABLE, INTERRUPTED = 0, 1, 2, 130
-FAILURES = (VideoError, OSError, ValueError, ImportError, MemoryError)
+SOUND, DAMAGED, UNREADABLE, INTERRUPTED = 0, 1, 2, 130  # the exit statuses, which each subcommand returns
+EXPECTED_ERRORS = (VideoError, OSError, ValueError, ImportError, MemoryError)  # any other is a bug
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command with these arguments, or else those of the process, and give its exit status."""
     arguments = parser().parse_args(argv)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
+    commands = {
+        "demo": _demo,
+        "info": _info,
+        "check": _check,
+        "clip": _clip,
+        "index": _index,
+        "cache": _cache,
+    }
     with warnings.catch_warnings():
-        warnings.showwarning = _warned
+        warnings.showwarning = _print_warning
         try:
-            runs = {
-                "demo": _demo,
-                "info": _info,
-                "check": _check,
-                "clip": _clip,
-                "index": _index,
-                "cache": _cache,
-            }
-            return runs[arguments.command](arguments)
-        except Exception as error:
-            return _failed(error)
+            return commands[arguments.command](arguments)
+        except Exception as error:  # even a bug, since Python's own exit status would mean "damaged"
+            _print_error(error)
+            return UNREADABLE
         except KeyboardInterrupt:
             return INTERRUPTED
 
 
-def _warned(message: Warning | str, *where: object, **more: object) -> None:
+def _print_warning(message: Warning | str, *where: object, **more: object) -> None:
     print(f"warning: {printable(message)}", file=sys.stderr)
 
 
-def _failed(error: Exception) -> int:
-    """Print an error, even a bug in the library, since Python's own exit status would mean "damaged"."""
-    if not isinstance(error, FAILURES):
+def _print_error(error: Exception) -> None:
+    """Print an error without its secrets. An unexpected one also gets its traceback and its type."""
+    prefix = ""
+    if not isinstance(error, EXPECTED_ERRORS):
         traceback.print_tb(error.__traceback__)
-    kind = "" if isinstance(error, FAILURES) else f"{type(error).__name__}: "
-    print(f"error: {kind}{as_arguments(urls.scrubbed(error_text(error)))}", file=sys.stderr)
-    return UNREADABLE
+        prefix = f"{type(error).__name__}: "
+    message = as_arguments(urls.scrubbed(error_text(error)))
+    print(f"error: {prefix}{message}", file=sys.stderr)
 
 
 def _reading_options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -87,17 +90,19 @@ def _demo(arguments: argparse.Namespace) -> int:
 def _info(arguments: argparse.Namespace) -> int:
     video = VideoArray(arguments.video, **_reading_options(arguments))._video
     if arguments.json:
-        print(json.dumps(_described(video)))
+        print(json.dumps(_json_facts(video)))
     else:
         print(video.name)
         for name, value in facts(video).items():
             print(f"  {name:<10} {printable(value)}")
         for row, (key, value) in enumerate(video.info.tags.items()):
-            print(f"  {'' if row else 'tags':<10} {printable(key)}: {printable(value)}")
+            heading = "tags" if row == 0 else ""
+            print(f"  {heading:<10} {printable(key)}: {printable(value)}")
     return DAMAGED if video.cut_short else SOUND
 
 
-def _described(video: Video) -> dict[str, Any]:
+def _json_facts(video: Video) -> dict[str, Any]:
+    """The object that ``info --json`` prints."""
     return {
         "source": video.places[0].name,
         "segments": [place.name for place in video.places],
@@ -107,31 +112,32 @@ def _described(video: Video) -> dict[str, Any]:
         "fps": video.fps,
         **asdict(video.info),
         "sample_aspect_ratio": float(video.info.sample_aspect_ratio),
-        "audio": video.audio and video.audio._asdict(),
+        "audio": video.audio._asdict() if video.audio else None,
         "crop": [[axis.start, axis.stop] for axis in video.info.crop],
         "keyframes": video.keyframes.tolist(),
     }
 
 
 def _check(arguments: argparse.Namespace) -> int:
+    """Check each video, print the verdicts, and give the worst status."""
     warnings.simplefilter("ignore", DecodeWarning)  # the report says it all
-    results = []
+    verdicts = []
     for source in arguments.video:
-        results.append(result := checking.checked(source, _reading_options(arguments), _failed))
+        verdict = checking.check_source(source, _reading_options(arguments), _print_error)
+        verdicts.append(verdict)
         if not arguments.json:
-            print(
-                *checking.lines(result),
-                sep="\n",
-                end="\n" * (result["status"] != "unreadable" or "files" in result),
-                flush=True,
-            )
+            for line in checking.lines(verdict):
+                print(line)
+            sys.stdout.flush()
     if arguments.json:
-        print(json.dumps(results))
-    return max(checking.STATUSES.index(result["status"]) for result in results)
+        print(json.dumps(verdicts))
+    return max(checking.STATUSES.index(verdict["status"]) for verdict in verdicts)
 
 
 def _index(arguments: argparse.Namespace) -> int:
-    places, status = [], SOUND
+    """Save the index of each file of each video. One that fails does not stop the others."""
+    status = SOUND
+    places = []
     for source in arguments.video:
         try:
             files = find_files(source, {})
@@ -139,32 +145,38 @@ def _index(arguments: argparse.Namespace) -> int:
                 print(f"{urls.scrubbed(printable(source))}: single images need no index")
             else:
                 places += files
-        except FAILURES as error:
-            status = _failed(error)
+        except EXPECTED_ERRORS as error:
+            _print_error(error)
+            status = UNREADABLE
+    is_one_of_several = len(places) > 1 or len(arguments.video) > 1
     for place in places:
         try:
-            stream = reuse.with_checksums(
-                reuse.open_stream(place, checked_options("index", {}), False, SAMPLE_BYTES)
-            )
-            home = saved_index.sidecar(place)
-            if arguments.output:
-                home = reuse.place_in(
-                    Place.parse(arguments.output, {}),
-                    stream.source,
-                    None,
-                    max(len(places), len(arguments.video)) > 1,
-                )
-            reuse.save(home, stream, None)
-            index = stream.index
-            print(f"{home}: {len(index)} frames, {len(index.keyframes)} keyframes")
-            status = max(status, DAMAGED if index.header.cut_short else SOUND)
-        except FAILURES as error:
-            status = _failed(error)
+            status = max(status, _save_index(place, arguments.output, is_one_of_several))
+        except EXPECTED_ERRORS as error:
+            _print_error(error)
+            status = UNREADABLE
     return status
 
 
+def _save_index(file: Place, output: str | None, is_one_of_several: bool) -> int:
+    """Save a file's index beside it, or at `output`, which is a folder if it serves several.
+
+    Gives the status.
+    """
+    stream = reuse.open_stream(file, checked_options("index", {}), False, SAMPLE_BYTES)
+    stream = reuse.with_checksums(stream)
+    index_place = saved_index.sidecar(file)
+    if output:
+        index_place = reuse.place_in(Place.parse(output, {}), stream.source, None, is_one_of_several)
+    reuse.save(index_place, stream, None)
+    index = stream.index
+    print(f"{index_place}: {len(index)} frames, {len(index.keyframes)} keyframes")
+    return DAMAGED if index.header.cut_short else SOUND
+
+
 def _cache(arguments: argparse.Namespace) -> int:
-    if bool(arguments.video) + arguments.list + arguments.clear != 1:
+    """Fill a video's frame cache, or list or clear the user's cache folder."""
+    if [bool(arguments.video), arguments.list, arguments.clear].count(True) != 1:
         raise ValueError("give one of VIDEO [STORE], --list and --clear")
     if arguments.video:
         return _fill_cache(arguments)
@@ -183,20 +195,25 @@ def _cache(arguments: argparse.Namespace) -> int:
 
 
 def _fill_cache(arguments: argparse.Namespace) -> int:
+    """Decode the frames that a video's cache lacks, and store them."""
     options = {
         name: getattr(arguments, name)
         for name in ("format", "height", "width", "fit", "stream", "rotate", "recover", "plane")
     }
     video = VideoArray(arguments.video, frame_cache=arguments.store or True, **options)._video
-    size = video.shape[0] * video.frame_bytes
-    if not arguments.store and size > limit("disk-cache"):
+    frame_count = video.shape[0]
+    size_bytes = frame_count * video.frame_bytes
+    if not arguments.store and size_bytes > limit("disk-cache"):
         raise ValueError(
-            f"{video.name} takes {format_bytes(size)}, over the limit videoarray.disk-cache. Give a STORE."
+            f"{video.name} takes {format_bytes(size_bytes)}, over the limit videoarray.disk-cache. Give a "
+            "STORE."
         )
     assert video.cache is not None
-    absent, damaged = passes.fill_cache(video, video.cache)
-    cached = video.shape[0] - absent - len(damaged)
-    print(f"{video.cache.place}: {cached} of {video.shape[0]} frames cached")
-    if len(damaged):
-        print(f"Damage in {frame_ranges(damaged)}: left out.")
-    return UNREADABLE if absent > 0 else DAMAGED if len(damaged) else SOUND
+    unsaved_count, damaged_frames = passes.fill_cache(video, video.cache)
+    cached_count = frame_count - unsaved_count - len(damaged_frames)
+    print(f"{video.cache.place}: {cached_count} of {frame_count} frames cached")
+    if len(damaged_frames):
+        print(f"Damage in {frame_ranges(damaged_frames)}: left out.")
+    if unsaved_count > 0:
+        return UNREADABLE
+    return DAMAGED if len(damaged_frames) else SOUND

@@ -14,51 +14,72 @@ from videoarray._tiff.planes import NoSuchPlane
 
 
 class PlaneStack:
-    """Its axes are time, then those of `values`, and then those of a frame.
+    """A lazy array of all the planes of one channel. Its axes are time, the sliders, and those of a frame.
 
-    A plane is opened when it is first shown. What was not recorded, as the end of a last volume, is black.
+    `sliders` has the values along each of the recording's other axes, such as depth. A plane is opened when
+    it is first shown. What was not recorded, such as the end of a last volume, is black.
     """
 
-    def __init__(self, source: Any, channel: Mapping[str, int], values: Mapping[str, list[int]]) -> None:
-        self._source, self._channel, self._values = source, channel, values
-        self._opened: dict[tuple[int, ...], VideoArray | None] = {}
-        sizes = tuple(map(len, values.values()))
-        self.first = next(video for place in np.ndindex(sizes) if (video := self._plane(place)) is not None)
-        self.shape = (len(self.first), *sizes, *self.first.shape[1:])
-        self.dtype, self.ndim, self.size = self.first.dtype, len(self.shape), math.prod(self.shape)
+    def __init__(self, source: Any, channel: Mapping[str, int], sliders: Mapping[str, list[int]]) -> None:
+        self._source = source
+        self._channel = channel
+        self._sliders = sliders
+        self._planes: dict[tuple[int, ...], VideoArray | None] = {}  # by the sliders' positions
+        slider_lengths = tuple(map(len, sliders.values()))
+        planes = map(self._plane_at, np.ndindex(slider_lengths))
+        self.first_plane = next(plane for plane in planes if plane is not None)
+        self.shape = (len(self.first_plane), *slider_lengths, *self.first_plane.shape[1:])
+        self.dtype = self.first_plane.dtype
+        self.ndim = len(self.shape)
+        self.size = math.prod(self.shape)
 
     def __len__(self) -> int:
         return self.shape[0]
 
     def __getitem__(self, key: Any) -> NDArray[Any]:
-        """It takes numbers and slices, as napari gives them."""
-        keys = list(key) if isinstance(key, tuple) else [key]
-        if any(one is ... for one in keys):
-            at = keys.index(...)
-            keys[at : at + 1] = [slice(None)] * (self.ndim - len(keys) + 1)
-        keys += [slice(None)] * (self.ndim - len(keys))
-        outer = 1 + len(self._values)
-        chosen = [np.arange(size)[own] for size, own in zip(self.shape[:outer], keys, strict=False)]
-        frames, *along = [np.atleast_1d(numbers) for numbers in chosen]
-        part = np.broadcast_to(0, self.shape[outer:])[tuple(keys[outer:])].shape
+        """Read the part that `key` selects. It may have numbers and slices, as napari gives them."""
+        keys = _key_for_each_axis(key, self.ndim)
+        y_axis = 1 + len(self._sliders)  # the first axis of a frame
+        crop = tuple(keys[y_axis:])
+        cropped_shape = np.broadcast_to(0, self.shape[y_axis:])[crop].shape
+        # For time and each slider, the chosen positions: an array, or a scalar if the key drops that axis.
+        chosen = [np.arange(self.shape[axis])[keys[axis]] for axis in range(y_axis)]
+        frames, *slider_positions = [np.atleast_1d(positions) for positions in chosen]
+        slider_shape = tuple(map(len, slider_positions))
 
-        shape = (len(frames), *map(len, along), *part)
+        shape = (len(frames), *slider_shape, *cropped_shape)
         check_fits(shape, self.dtype)
         result = np.zeros(shape, self.dtype)
-        for slot, place in zip(np.ndindex(result.shape[1:outer]), itertools.product(*along), strict=True):
-            if (video := self._plane(place)) is not None:
-                is_recorded = frames < len(video)
-                result[(is_recorded, *slot)] = video[frames[is_recorded]][:, *keys[outer:]]
-        return result.reshape([*(size for numbers in chosen for size in numbers.shape), *part])
+        for slot, positions in zip(
+            np.ndindex(slider_shape), itertools.product(*slider_positions), strict=True
+        ):
+            plane = self._plane_at(positions)
+            if plane is not None:
+                is_recorded = frames < len(plane)
+                result[(is_recorded, *slot)] = plane[frames[is_recorded]][:, *crop]
+        kept_lengths = itertools.chain.from_iterable(positions.shape for positions in chosen)
+        return result.reshape([*kept_lengths, *cropped_shape])
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         return np.asarray(self[:], dtype)
 
-    def _plane(self, place: tuple[int, ...]) -> VideoArray | None:
-        if place not in self._opened:
-            plane = {axis: values[at] for (axis, values), at in zip(self._values.items(), place, strict=True)}
+    def _plane_at(self, positions: tuple[int, ...]) -> VideoArray | None:
+        """The plane at these positions of the sliders, or None if it was not recorded."""
+        if positions not in self._planes:
+            plane = dict(self._channel)
+            for (axis, values), position in zip(self._sliders.items(), positions, strict=True):
+                plane[axis] = values[position]
             try:
-                self._opened[place] = VideoArray(self._source, plane={**self._channel, **plane}, recover=True)
+                self._planes[positions] = VideoArray(self._source, plane=plane, recover=True)
             except NoSuchPlane:
-                self._opened[place] = None
-        return self._opened[place]
+                self._planes[positions] = None
+        return self._planes[positions]
+
+
+def _key_for_each_axis(key: Any, ndim: int) -> list[Any]:
+    """Spell out an index, with a whole slice for each axis that it leaves out or covers by an ellipsis."""
+    keys = list(key) if isinstance(key, tuple) else [key]
+    if any(item is ... for item in keys):
+        position = keys.index(...)
+        keys[position : position + 1] = [slice(None)] * (ndim - len(keys) + 1)
+    return keys + [slice(None)] * (ndim - len(keys))

@@ -13,17 +13,21 @@ FPS = 30
 
 
 def write_image(path: str, data: Any, settings: dict[str, Any]) -> list[str]:
-    """uint8 and bool are saved as they are, and other dtypes by the layer's contrast limits."""
+    """Save a layer as a video, and give the list of files that were written.
+
+    uint8 and bool are saved as they are, and other dtypes are scaled by the layer's contrast limits.
+    """
     frames = data[0] if settings.get("multiscale") else data
-    known = settings.get("metadata") or {}
-    if frames.ndim != 3 + bool(settings.get("rgb")):
+    metadata = settings.get("metadata") or {}
+    expected_ndim = 4 if settings.get("rgb") else 3
+    if frames.ndim != expected_ndim:
         raise ValueError(
             f"a video is saved from a layer with three axes: time, y and x. This one has the shape "
             f"{frames.shape}."
         )
-    times = known.get("times", frame_source(frames).times)
+    times = metadata.get("times", frame_source(frames).times)
     is_timed = times is not None and len(times) == len(frames) and bool((np.diff(times) > 0).all())
-    if not is_timed and "fps" not in known:
+    if not is_timed and "fps" not in metadata:
         warnings.warn(
             f'The layer has no times, so it is saved at {FPS} fps. Set layer.metadata["fps"] for another.',
             stacklevel=1,
@@ -32,6 +36,6 @@ def write_image(path: str, data: Any, settings: dict[str, Any]) -> list[str]:
         import dask.array
 
         frames = to_8_bits(dask.array.asanyarray(frames), *settings["contrast_limits"])
-    timing = {"times": times} if is_timed else {"fps": known.get("fps", FPS)}
+    timing = {"times": times} if is_timed else {"fps": metadata.get("fps", FPS)}
     imwrite(path, frames, overwrite=True, **timing)  # napari's dialog has asked
     return [path]

@@ -38,14 +38,20 @@ class VideoBackend(BackendEntrypoint):
     def open_dataset(
         self, filename_or_obj: Any, *, drop_variables: Any = None, **options: Any
     ) -> xarray.Dataset:
-        """The `options` are those of `VideoArray`, and xarray's decoders, which find nothing to decode."""
-        array = VideoArray(filename_or_obj, **{k: v for k, v in options.items() if k not in CF_DECODERS})
+        """Open a video as a dataset with the one lazy variable ``frames``.
+
+        The `options` are those of `VideoArray`. xarray's decoders are ignored, having nothing to decode.
+        """
+        video_options = {name: value for name, value in options.items() if name not in CF_DECODERS}
+        array = VideoArray(filename_or_obj, **video_options)
         variable = lazy_variable(array, array._video.reader)
         frames = label(array._video, variable)
-        sizes = np.diff(array._video.chunk_boundaries("auto"))
+        chunk_lengths = np.diff(array._video.chunk_boundaries("auto"))
         variable.attrs = frames.attrs
-        variable.encoding["preferred_chunks"] = {**frames.sizes, "time": tuple(sizes.tolist())}
-        dataset = xarray.Dataset({"frames": variable}, frames.coords, frames.attrs)  # keeps its class
+        variable.encoding["preferred_chunks"] = {**frames.sizes, "time": tuple(chunk_lengths.tolist())}
+        dataset = xarray.Dataset(
+            {"frames": variable}, frames.coords, frames.attrs
+        )  # `variable` keeps its class
         dataset = dataset.drop_vars(drop_variables or (), errors="ignore")
         dataset.encoding["source"] = array._video.name  # or xarray would keep the URL, secrets and all
         dataset.set_close(array.close)
@@ -54,8 +60,5 @@ class VideoBackend(BackendEntrypoint):
     def guess_can_open(self, filename_or_obj: Any) -> bool:
         if not isinstance(filename_or_obj, str | os.PathLike):
             return False
-        return (
-            Place.parse(os.fsdecode(filename_or_obj), {})
-            .basename.lower()
-            .endswith(VIDEO_EXTENSIONS + RARE_EXTENSIONS)
-        )
+        name = Place.parse(os.fsdecode(filename_or_obj), {}).basename
+        return name.lower().endswith(VIDEO_EXTENSIONS + RARE_EXTENSIONS)

@@ -14,7 +14,7 @@ from videoarray._model.errors import DecodeWarning
 from videoarray._model.wording import printable
 from videoarray._pixels.levels import Levels, to_8_bits
 from videoarray._player.contrast import Contrast
-from videoarray._player.rows import Rows
+from videoarray._player.rows import PlayedRows
 
 WIDTH, HEIGHT = 720, 540  # the most on screen, in CSS pixels
 MOST_DENSITY = 3  # of a screen's own pixels to each of those
@@ -32,81 +32,115 @@ class Drawing(NamedTuple):
 
 
 class Screen:
-    """Draws the frames of one source."""
+    """Draws the frames of one source. `size` is their width and height on screen, in CSS pixels."""
 
     def __init__(self, source: FrameSource, levels: Levels | None) -> None:
         frames: Any = np.asarray(source.frames) if isinstance(source.frames, list | tuple) else source.frames
         shape = tuple(getattr(frames, "shape", ()))
-        if (
-            len(shape) not in (3, 4)
-            or shape[3:] not in ((), (1,), (3,), (4,))
-            or not all(size > 0 for size in shape)
-        ):
-            raise ValueError(
-                f"video must have the shape (frames, height, width) or (frames, height, width, 3 or 4), not "
-                f"{shape}"
-            )
-        self._frames, self._expression = frames, source.expression
-        self.rows, self.contrast = Rows(int(shape[0]), source.numbers, source.times), Contrast(levels)
-        scale = min(WIDTH / shape[2], HEIGHT / shape[1])
-        scale = min(scale, max(1, scale // 2))  # a small frame is enlarged, by whole steps
-        self.size = max(1, round(shape[2] * scale)), max(1, round(shape[1] * scale))
+        _check_shape(shape)
+        length, height, width = shape[:3]
+        self._frames = frames
+        self._expression = source.expression
+        self.rows = PlayedRows(int(length), source.numbers, source.times)
+        self.contrast = Contrast(levels)
+        self.size = _size_on_screen(width, height)
 
     def draw(self, row: int, density: float = 1, *, may_raise: bool = False) -> Drawing:
-        picture, kind, levels, notes = b"", "", None, []
+        """Read a row, and draw it for a screen with `density` pixels to a CSS pixel.
+
+        Unless `may_raise`, an error becomes the drawing's note.
+        """
+        picture = b""
+        media_type = ""
+        levels = None
+        notes = []
         try:
-            with warnings.catch_warnings(record=True) as said:
+            with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", DecodeWarning)
-                pixels, levels = self._in_8_bits(self._frame(row), density)
-                picture, kind = _encoded(pixels, self.size, density)
-            notes += ["damaged"] * any(warning.category is DecodeWarning for warning in said)
+                pixels, levels = self._in_8_bits(self._read_frame(row), density)
+                picture, media_type = _encoded(pixels, self.size, density)
+            if any(warning.category is DecodeWarning for warning in caught):
+                notes.append("damaged")
         except Exception as error:  # the kernel would drop it in silence
             if may_raise:
                 raise
             notes.append(printable(f"{type(error).__name__}: {error}"))
-        notes += [f"levels {levels[0]:.5g} to {levels[1]:.5g}"] if levels else []
+        if levels:
+            black, white = levels
+            notes.append(f"levels {black:.5g} to {white:.5g}")
         can_reset = bool(levels) and not self.contrast.is_fixed
-        return Drawing(row, self.rows.label(row), ", ".join(notes), picture, kind, can_reset)
+        return Drawing(row, self.rows.label(row), ", ".join(notes), picture, media_type, can_reset)
 
-    def _frame(self, row: int) -> NDArray[Any]:
+    def _read_frame(self, row: int) -> NDArray[Any]:
         if self._expression is None:
             frame = self._frames[row]
-            whole: NDArray[Any] = np.asanyarray(frame.compute() if hasattr(frame, "compute") else frame)
-            return whole
+            computed: NDArray[Any] = np.asanyarray(frame.compute() if hasattr(frame, "compute") else frame)
+            return computed
         self._expression = resolved(self._expression, 0)  # so that a lazy background is computed once
         (batch,) = stream(self._expression, [range(row, row + 1)])
         pixels: NDArray[Any] = batch.pixels[0]
         return pixels
 
     def _in_8_bits(self, frame: NDArray[Any], density: float) -> tuple[NDArray[np.uint8], Levels | None]:
+        """Convert a frame to uint8. Gives it, and the levels that became black and white if it was scaled."""
         frame = np.ma.filled(frame[..., 0] if frame.shape[2:] == (1,) else frame, 0)
         if frame.dtype.kind not in "biuf":
             raise TypeError(f"frames of dtype {frame.dtype} cannot be shown. Convert them to real numbers.")
-        if frame.dtype not in (np.uint8, bool):  # scaling costs by the pixel
-            step = max(1, int(frame.shape[1] / (self.size[0] * density)))
+        if frame.dtype not in (np.uint8, bool):  # scaling costs by the pixel, so drop those that won't show
+            screen_width, _ = self.size
+            step = max(1, int(frame.shape[1] / (screen_width * density)))
             frame = frame[::step, ::step]
         has_alpha = frame.shape[2:] == (4,)
         colour = frame[..., :3] if has_alpha else frame
-        if not (levels := self.contrast.levels_for(colour)):
-            return (frame * np.uint8(255) if frame.dtype == bool else frame), None
+        levels = self.contrast.levels_for(colour)
+        if not levels:
+            pixels = frame * np.uint8(255) if frame.dtype == bool else frame
+            return pixels, None
         pixels = to_8_bits(colour, *levels)
-        return (np.dstack([pixels, _opacity(frame[..., 3])]) if has_alpha else pixels), levels
+        if has_alpha:
+            pixels = np.dstack([pixels, _alpha_in_8_bits(frame[..., 3])])
+        return pixels, levels
 
 
-def _opacity(alpha: NDArray[Any]) -> Any:
-    """Alpha has a scale of its own, whatever the levels. Opaque is 1, 255 or the largest value."""
-    most = float(np.max(alpha, where=np.isfinite(alpha), initial=0))
-    return to_8_bits(alpha, 0, 1 if most <= 1 else max(most, 255))
+def _check_shape(shape: tuple[int, ...]) -> None:
+    is_of_frames = len(shape) in (3, 4) and shape[3:] in ((), (1,), (3,), (4,))
+    if not is_of_frames or not all(size > 0 for size in shape):
+        raise ValueError(
+            f"video must have the shape (frames, height, width) or (frames, height, width, 3 or 4), not "
+            f"{shape}"
+        )
+
+
+def _size_on_screen(width: int, height: int) -> tuple[int, int]:
+    """The width and height at which a frame is shown.
+
+    A large frame shrinks to fit the player. A small one grows by a whole factor, to at most half of it.
+    """
+    scale = min(WIDTH / width, HEIGHT / height)
+    if scale > 1:
+        scale = max(1, scale // 2)
+    return max(1, round(width * scale)), max(1, round(height * scale))
+
+
+def _alpha_in_8_bits(alpha: NDArray[Any]) -> Any:
+    """Scale alpha by itself, whatever the levels of the colours. Opaque is 1, 255 or the largest value."""
+    largest = float(np.max(alpha, where=np.isfinite(alpha), initial=0))
+    opaque = 1 if largest <= 1 else max(largest, 255)
+    return to_8_bits(alpha, 0, opaque)
 
 
 def _encoded(pixels: NDArray[np.uint8], size: tuple[int, int], density: float) -> tuple[bytes, str]:
+    """Shrink a frame to what the screen can show, and compress it. Gives the bytes and their media type."""
     from PIL import Image
 
-    image, file = Image.fromarray(np.ascontiguousarray(pixels)), io.BytesIO()
+    width, height = size
     density = min(max(density, 1), MOST_DENSITY)
+    image = Image.fromarray(np.ascontiguousarray(pixels))
     image.thumbnail(
-        (round(size[0] * density), round(size[1] * density)), Image.Resampling.BILINEAR, reducing_gap=1
+        (round(width * density), round(height * density)), Image.Resampling.BILINEAR, reducing_gap=1
     )
-    kind = "png" if image.mode == "RGBA" or image.width < size[0] else "jpeg"  # enlarged pixels stay sharp
-    image.save(file, kind, quality=88, compress_level=1)
-    return file.getvalue(), f"image/{kind}"
+    is_enlarged = image.width < width  # by the browser; in a PNG its pixels stay sharp
+    image_format = "png" if image.mode == "RGBA" or is_enlarged else "jpeg"
+    file = io.BytesIO()
+    image.save(file, image_format, quality=88, compress_level=1)
+    return file.getvalue(), f"image/{image_format}"

@@ -55,10 +55,10 @@ def show(video: Any, *, frame: int | None = None, levels: tuple[float, float] | 
     (360, 480, 3)
     """
     number = None if frame is None else checked_number(frame)
-    ends = None if levels is None else checked_levels(levels)
+    fixed_levels = None if levels is None else checked_levels(levels)
     source = _with_frame_coordinate(frame_source(video), video)
     check_not_one_frame(source)
-    screen = Screen(source, ends)
+    screen = Screen(source, fixed_levels)
     row = 0 if number is None else screen.rows.find(number)
     try:
         from videoarray._player.widget import Player
@@ -70,10 +70,10 @@ def show(video: Any, *, frame: int | None = None, levels: tuple[float, float] | 
 
 
 def _with_frame_coordinate(source: FrameSource, video: Any) -> FrameSource:
-    """A DataArray has its frame numbers as a coordinate, even where its data does not know them."""
-    numbers = getattr(video, "coords", {}).get("frame") if hasattr(video, "dims") else None
-    if source.numbers is not None or numbers is None:
+    """If the frames have no numbers and `video` is a DataArray, take them from its coordinate ``frame``."""
+    if source.numbers is not None or not hasattr(video, "dims"):
         return source
-    if numbers.dims != ("time",) or numbers.dtype.kind not in "iu":
+    coordinate = getattr(video, "coords", {}).get("frame")
+    if coordinate is None or coordinate.dims != ("time",) or coordinate.dtype.kind not in "iu":
         return source
-    return source._replace(numbers=numbers.values.astype("int64"))
+    return source._replace(numbers=coordinate.values.astype("int64"))

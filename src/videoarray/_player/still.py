@@ -17,15 +17,20 @@ STYLE = (
 
 
 def still(drawing: Drawing, name: str, width: int) -> dict[str, str]:
-    """The forms of the output, by media type. `name` is the CSS class by which its player hides it."""
-    caption = ", ".join(filter(None, [drawing.label, drawing.note]))
-    forms, image = {"text/plain": caption}, ""
+    """Give the still as a notebook's output: its content for each media type.
+
+    `name` is the CSS class by which its player hides it.
+    """
+    caption = f"{drawing.label}, {drawing.note}" if drawing.note else drawing.label
+    forms = {"text/plain": caption}
+    image = ""
     if drawing.picture:
-        forms[drawing.kind] = encoded = base64.b64encode(drawing.picture).decode()
+        encoded = base64.b64encode(drawing.picture).decode()
+        forms[drawing.kind] = encoded
+        rendering = "pixelated" if drawing.kind == "image/png" else "auto"
         image = (
             f'<img src="data:{drawing.kind};base64,{encoded}" alt="{html.escape(drawing.label)}" '
-            f'width="{width}" style="display:block;max-width:100%;image-rendering:'
-            f'{"pixelated" if drawing.kind == "image/png" else "auto"}">'
+            f'width="{width}" style="display:block;max-width:100%;image-rendering:{rendering}">'
         )
     text = html.escape(caption).replace("$", "<span>$</span>")  # Jupyter would typeset what lies between two
     forms["text/html"] = (

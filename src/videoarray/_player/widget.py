@@ -15,8 +15,8 @@ from videoarray._player.screen import Drawing, Screen
 from videoarray._player.still import still
 
 
-def _text_of(*names: str) -> str:
-    return "\n".join(files("videoarray._player").joinpath(name).read_text(encoding="utf-8") for name in names)
+def _read_asset(name: str) -> str:
+    return files("videoarray._player").joinpath(name).read_text(encoding="utf-8")
 
 
 class Player(anywidget.AnyWidget):
@@ -37,23 +37,23 @@ class Player(anywidget.AnyWidget):
 
     frame: Any = traitlets.Any()
 
-    _esm = _text_of(
-        "playback.js", "view.js"
-    )  # anywidget takes one module, which cannot import its neighbours
-    _css = _text_of("view.css")
-    _facts: Any = traitlets.Dict().tag(sync=True)
-    _shown: Any = traitlets.Dict().tag(sync=True)
+    # anywidget takes one module, which cannot import its neighbours.
+    _esm = _read_asset("playback.js") + "\n" + _read_asset("view.js")
+    _css = _read_asset("view.css")
+    _facts: Any = traitlets.Dict().tag(sync=True)  # what the browser needs to lay out the player
+    _shown: Any = traitlets.Dict().tag(sync=True)  # the latest `_message`
 
     def __init__(self, screen: Screen, row: int) -> None:
-        self._screen, self._drawing = screen, screen.draw(row, may_raise=True)
-        self._density = 1.0
+        self._screen = screen
+        self._drawing = screen.draw(row, may_raise=True)
+        self._density = 1.0  # of the screen that `_drawing` was made for
         self._moves = 0  # how often `frame` was set from Python
         self._name = f"videoarray-{uuid.uuid4().hex}"
         self._still: Drawing | None = None  # the one in the notebook
         self._lock = threading.Lock()  # JupyterLab can be set to send requests while a cell runs
         rows = screen.rows
         super().__init__(
-            frame=self._number,
+            frame=self._drawn_number,
             _facts={"length": rows.length, "unit": rows.unit, "size": screen.size, "name": self._name},
             _shown=self._message(),
         )
@@ -63,24 +63,29 @@ class Player(anywidget.AnyWidget):
         return f"<videoarray player, {self._screen.rows.length} frames>"
 
     @property
-    def _number(self) -> int:
+    def _drawn_number(self) -> int:
+        """The frame number of the latest drawing."""
         return int(self._screen.rows.numbers[self._drawing.row])
 
-    def _message(self, **more: Any) -> dict[str, Any]:
+    def _message(self, **extra_fields: Any) -> dict[str, Any]:
+        """What the browser is told of the latest drawing: its picture, its label, and when it is played."""
         start, stop = self._screen.rows.span(self._drawing.row)
-        place = {"number": self._number, "start": start, "stop": stop, "moves": self._moves}
-        return self._drawing._asdict() | place | more
+        position = {"number": self._drawn_number, "start": start, "stop": stop, "moves": self._moves}
+        return self._drawing._asdict() | position | extra_fields
 
     @traitlets.validate("frame")
     def _check_frame(self, proposal: Any) -> int:
-        if (number := checked_number(proposal["value"])) != self._number:
+        """Refuse a value for `frame` unless it is the number of a frame that the player has."""
+        number = checked_number(proposal["value"])
+        if number != self._drawn_number:
             self._screen.rows.find(number)
         return number
 
     @traitlets.observe("frame")
     def _move(self, change: Any) -> None:
+        """Draw and send the frame that Python has set `frame` to."""
         with self._lock:
-            if self.frame == self._number:  # the browser moved, and has its picture
+            if self.frame == self._drawn_number:  # the browser moved, and has its picture
                 return
             self._moves += 1
             self._drawing = self._screen.draw(self._screen.rows.find(self.frame), self._density)
@@ -88,24 +93,26 @@ class Player(anywidget.AnyWidget):
         self._update_still()
 
     def _answer(self, _: object, request: dict[str, Any], buffers: object) -> None:
+        """Handle a message from the browser, which asks for a frame or says that the player is at rest."""
         if request.get("at_rest"):
             self._update_still()
             return
         with self._lock:
-            began, row = time.monotonic(), self._row_for(request)
-            if is_reset := request.get("reset_levels"):
+            start_time = time.monotonic()
+            row = self._row_for(request)
+            density = request["density"]
+            resets_levels = request.get("reset_levels")
+            if resets_levels:
                 self._screen.contrast.reset()
-            is_drawn = self._drawing.picture and (row, request["density"]) == (
-                self._drawing.row,
-                self._density,
-            )
-            if is_reset or not is_drawn:
-                self._density = request["density"]
-                self._drawing = self._screen.draw(row, self._density)
-            self._shown = self._message(request=request["id"], took=time.monotonic() - began)
-        self.frame = self._number
+            is_drawn = self._drawing.picture and row == self._drawing.row and density == self._density
+            if resets_levels or not is_drawn:
+                self._density = density
+                self._drawing = self._screen.draw(row, density)
+            self._shown = self._message(request=request["id"], took=time.monotonic() - start_time)
+        self.frame = self._drawn_number
 
     def _row_for(self, request: dict[str, Any]) -> int:
+        """The row that the browser asks for, by seconds of playing, by frame number or by row."""
         rows = self._screen.rows
         if request.get("moves", self._moves) != self._moves:  # it was on its way when `frame` was set
             return self._drawing.row
@@ -113,19 +120,22 @@ class Player(anywidget.AnyWidget):
             return rows.at(request["seconds"])
         if "number" in request:
             return rows.nearest(int(request["number"]))
-        return min(max(int(request.get("row", self._drawing.row)), 0), rows.length - 1)
+        row = int(request.get("row", self._drawing.row))
+        return min(max(row, 0), rows.length - 1)
 
     def _ipython_display_(self) -> None:
-        """Two outputs, of which one is seen at a time: see still.py."""
+        """Publish the widget and its still, as two outputs of which one is seen at a time: see still.py."""
         data, metadata = self._repr_mimebundle_() or ({}, {})
         publish_display_data(data, metadata)  # type: ignore[no-untyped-call]
         self._publish_still(update=False)
 
     def _update_still(self) -> None:
+        """Replace the notebook's still, if it has one and that is not the latest drawing."""
         if self._still and self._still != self._drawing:
             self._publish_still(update=True)
 
     def _publish_still(self, *, update: bool) -> None:
         self._still = self._drawing
-        forms = still(self._still, self._name, self._screen.size[0])
+        width, _ = self._screen.size
+        forms = still(self._still, self._name, width)
         publish_display_data(forms, transient={"display_id": self._name}, update=update)  # type: ignore[no-untyped-call]
