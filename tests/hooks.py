@@ -215,14 +215,14 @@ def give_last_frames_the_usual_step(monkeypatch):
 
 def index_no_sound(monkeypatch):
     """As version 0.2.0 did, whose headers had no such field."""
-    real = saved_index.nodes
+    real = saved_index.metadata_for
 
-    def nodes(place, source, stream, index, boundaries):
+    def metadata_for(place, source, stream, index, boundaries):
         del vars(index.header)["audio"]
         vars(index).pop("digest", None)
         return real(place, source, stream, index, boundaries)
 
-    monkeypatch.setattr(saved_index, "nodes", nodes)
+    monkeypatch.setattr(saved_index, "metadata_for", metadata_for)
 
 
 def leave_tiff_to_ffmpeg(monkeypatch):
