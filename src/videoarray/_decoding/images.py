@@ -12,7 +12,7 @@ import numpy as np
 from videoarray._decoding import tiff_pages
 from videoarray._decoding.stream import Stream
 from videoarray._decoding.tiff import SIGNATURES, TiffReader
-from videoarray._decoding.tiff_pages import Unreadable
+from videoarray._decoding.tiff_pages import DamagedImage
 from videoarray._decoding.tiff_stacks import pages
 from videoarray._io.image_files import ImageFiles
 from videoarray._io.place import Place
@@ -21,8 +21,8 @@ from videoarray._model.errors import VideoError
 from videoarray._pixels.convert import Array
 from videoarray._pixels.images import Image
 from videoarray._pixels.planes import first_plane
-from videoarray._runtime.limits import limit
 from videoarray._runtime.look_ahead import map_in_order
+from videoarray._runtime.size_checks import check_frame_size
 
 FORMATS = ("PNG", "JPEG", "BMP")
 DEEP_PNGS = {b"\x10\x02": 3, b"\x10\x04": 2, b"\x10\x06": 4}  # the channels, by bit depth and colour type
@@ -38,11 +38,20 @@ class SeveralFrames(VideoError):
 class _PlainTiff(NamedTuple):
     """The bytes around the pixels of an uncompressed TIFF. Another file that has them needs no parsing."""
 
-    size: int
+    file_size: int
     before: bytes
     after: bytes
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype[Any]  # in the byte order of the file
+
+    def matches(self, data: bytes) -> bool:
+        """True if a file differs from this one in its pixels alone."""
+        return len(data) == self.file_size and data.startswith(self.before) and data.endswith(self.after)
+
+    def pixels_in(self, data: bytes) -> Array:
+        """The pixels of a file that `matches`, in this machine's byte order."""
+        stored: Array = np.ndarray(self.shape, self.dtype, data, len(self.before))
+        return stored.astype(self.dtype.newbyteorder("="), copy=False)
 
 
 _PLAIN_TIFFS: deque[_PlainTiff] = deque(maxlen=4)
@@ -50,91 +59,120 @@ _PLAIN_TIFFS: deque[_PlainTiff] = deque(maxlen=4)
 
 def pictures(stream: Stream, frames: Sequence[int], threads: int, rotate: bool) -> Iterator[Image | None]:
     """The picture of each of these frames of the stream, or None where it is damaged."""
-    if not isinstance(source := stream.source, ImageFiles):
+    source = stream.source
+    if not isinstance(source, ImageFiles):
         return pages(stream, frames, threads)
 
     def picture(frame: int) -> Image | None:
         try:
-            return decoded(source, frame + stream.first_frame, rotate)[0]
-        except Unreadable:
+            image, _ = decode_file(source, frame + stream.first_frame, rotate)
+        except DamagedImage:
             return None
+        return image
 
-    return map_in_order(picture, frames, min(len(frames), threads if source.place.local else REQUESTS))
+    most_threads = threads if source.place.local else REQUESTS
+    return map_in_order(picture, frames, min(len(frames), most_threads))
 
 
-def decoded(source: ImageFiles, number: int, rotate: bool) -> tuple[Image, str]:
-    """The picture in one of the files, and the name of its format."""
-    data, name = source.read_file(number), source.files[number - source.first]
-    if data[:4] not in SIGNATURES:
-        return _by_pillow(data, name, rotate)
-    for known in tuple(_PLAIN_TIFFS):
-        if len(data) == known.size and data.startswith(known.before) and data.endswith(known.after):
-            values: Array = np.ndarray(known.shape, known.dtype, data, len(known.before))
-            return Image.of(values.astype(known.dtype.newbyteorder("="), copy=False)), "tiff"
+def decode_file(source: ImageFiles, number: int, rotate: bool) -> tuple[Image, str]:
+    """The picture in one of the files of a series, and the name of its format, such as "png"."""
+    data = source.read_file(number)
+    name = source.files[number - source.first]
+    if data[:4] in SIGNATURES:
+        return _decode_tiff(data, name), "tiff"
+    return _decode_with_pillow(data, name, rotate)
+
+
+def _decode_tiff(data: bytes, name: Place) -> Image:
+    """The picture in a TIFF of one page. tifffile is not needed if a recent file was laid out the same."""
+    for recent in tuple(_PLAIN_TIFFS):  # a copy, since other threads append
+        if recent.matches(data):
+            return Image.of(recent.pixels_in(data))
     tiff = TiffReader(data, name)
     with tiff.guarded():
         if tiff.is_stack:
             raise _several_frames(name)
-        page = tiff.first
-        values, palette = tiff_pages.values_of(page, name), tiff_pages.palette_of(page)
-    if tiff_pages.is_plain(page) and page.shaped[0] == 1 and palette is None:
-        start, stored = page.dataoffsets[0], values.dtype.newbyteorder(tiff.file.byteorder)
-        around = data[:start], data[start + values.nbytes :]
-        _PLAIN_TIFFS.append(_PlainTiff(len(data), *around, values.shape, stored))
-    return Image.of(values, palette), "tiff"
+        page = tiff.first_image
+        values = tiff_pages.values_of(page, name)
+        palette = tiff_pages.palette_of(page)
+    if tiff_pages.is_plain(page) and tiff_pages.separate_samples_of(page) == 1 and palette is None:
+        start = page.dataoffsets[0]
+        stop = start + values.nbytes
+        stored_dtype = values.dtype.newbyteorder(tiff.file.byteorder)
+        _PLAIN_TIFFS.append(_PlainTiff(len(data), data[:start], data[stop:], values.shape, stored_dtype))
+    return Image.of(values, palette)
 
 
 def _several_frames(name: Place) -> SeveralFrames:
     return SeveralFrames(f"{name}: it has several frames, but the first file has one. Open it on its own.")
 
 
-def _by_pillow(data: bytes, name: Place, rotate: bool) -> tuple[Image, str]:
+def _decode_with_pillow(data: bytes, name: Place, rotate: bool) -> tuple[Image, str]:
+    """The picture in a PNG, JPEG or BMP, and the name of its format. `rotate` applies EXIF's orientation."""
     from PIL import Image as pillow  # slow to import
     from PIL import ImageFile, ImageOps, UnidentifiedImageError
 
     try:
         image: Any = pillow.open(io.BytesIO(data), formats=FORMATS)
-        kind = "jpeg" if image.format == "MPO" else image.format.lower()
-        if image.height * image.width > limit("max-pixels"):
-            raise VideoError(f"{name}: it claims {image.height} x {image.width}, over videoarray.max-pixels.")
-        if kind == "png":
+        codec = "jpeg" if image.format == "MPO" else image.format.lower()
+        check_frame_size(name, image.height, image.width)
+        if codec == "png":
             if image.n_frames > 1:
                 raise _several_frames(name)
             pillow.open(io.BytesIO(data), formats=FORMATS).verify()  # loading checks no checksum
-            if channels := DEEP_PNGS.get(data[24:26]):
-                return Image.of(_deep_png(data, channels)), kind
-        elif ImageFile.LOAD_TRUNCATED_IMAGES and _is_cut_short(data, kind):  # Pillow would not say
+            depth_and_colour_type = data[24:26]
+            if depth_and_colour_type in DEEP_PNGS:
+                return Image.of(_decode_deep_png(data, DEEP_PNGS[depth_and_colour_type])), codec
+        elif ImageFile.LOAD_TRUNCATED_IMAGES and _is_cut_short(data, codec):  # Pillow would not say
             raise EOFError("it is cut short")
         if rotate and "exif" in image.info:
             image = ImageOps.exif_transpose(image)
-        mode = "RGBA" if image.mode == "P" and image.has_transparency_data else MODES.get(image.mode)
-        picture = Image.of(np.asarray(image.convert(mode) if mode else image))
-        return picture._replace(transparent=_transparent_in(image, data) if kind == "png" else None), kind
+        picture = Image.of(_frame_values(image))
+        if codec == "png":
+            picture = picture._replace(transparent=_transparent_in(image, data))
+        return picture, codec
     except (*BAD_BYTES, pillow.DecompressionBombError) as error:
         cause = "it is no PNG, JPEG, BMP or TIFF" if isinstance(error, UnidentifiedImageError) else error
-        raise Unreadable(f"{name}: this image cannot be read: {cause}.") from None
+        raise DamagedImage(f"{name}: this image cannot be read: {cause}.") from None
+
+
+def _frame_values(image: Any) -> Array:
+    """The values of a Pillow image, converted to gray, RGB or RGBA if it has another mode."""
+    if image.mode == "P" and image.has_transparency_data:
+        image = image.convert("RGBA")
+    elif image.mode in MODES:
+        image = image.convert(MODES[image.mode])
+    return np.asarray(image)
 
 
 def _transparent_in(image: Any, data: bytes) -> int | tuple[int, ...] | None:
     """The gray level or the colour that a PNG's tRNS chunk names, on the scale of Pillow's values."""
-    named: int | tuple[int, ...] | None = None if image.mode == "P" else image.info.get("transparency")
-    bits = data[24]
-    if isinstance(named, int) and bits < 8:
-        return min(255, named * 255 // (2**bits - 1))
-    return named
+    if image.mode == "P":  # its transparency has become an alpha channel
+        return None
+    transparent: int | tuple[int, ...] | None = image.info.get("transparency")
+    bit_depth = data[24]
+    if isinstance(transparent, int) and bit_depth < 8:
+        return min(255, transparent * 255 // (2**bit_depth - 1))
+    return transparent
 
 
-def _is_cut_short(data: bytes, kind: str) -> bool:
+def _is_cut_short(data: bytes, codec: str) -> bool:
     """True if a BMP is shorter than it says, or a JPEG's last scan has no end."""
-    if kind == "bmp":
-        return len(data) < int.from_bytes(data[2:6], "little")
-    return data.rfind(b"\xff\xd9") < data.rfind(b"\xff\xda")
+    if codec == "bmp":
+        stated_size = int.from_bytes(data[2:6], "little")
+        return len(data) < stated_size
+    last_scan = data.rfind(b"\xff\xda")
+    end_of_image = data.rfind(b"\xff\xd9")
+    return end_of_image < last_scan
 
 
-def _deep_png(data: bytes, channels: int) -> Array:
-    """A PNG with colours or alpha of 16 bits, of which Pillow keeps only 8."""
-    decoder, packet = av.CodecContext.create("png", "r"), av.Packet(data)
-    decoder.thread_count, packet.is_keyframe = 1, True
+def _decode_deep_png(data: bytes, channels: int) -> Array:
+    """Have FFmpeg decode a PNG with colours or alpha of 16 bits, of which Pillow keeps only 8."""
+    decoder = av.CodecContext.create("png", "r")
+    decoder.thread_count = 1
+    packet = av.Packet(data)
+    packet.is_keyframe = True
     (picture,) = decoder.decode(packet)
     values = first_plane(picture, "uint16", (len(picture.format.components),)).astype(np.uint16)
-    return values[..., [0, 0, 0, 1]] if channels == 2 else values
+    is_gray_with_alpha = channels == 2
+    return values[..., [0, 0, 0, 1]] if is_gray_with_alpha else values

@@ -14,12 +14,15 @@ from videoarray._model.index import Header
 from videoarray._model.options import Pixels
 from videoarray._pixels.convert import TARGETS, Array, Converter, fitted
 
-COLOURS = {(): "gray", (3,): "rgb", (4,): "rgba"}
+COLOURS = {(): "gray", (3,): "rgb", (4,): "rgba"}  # by what follows the height and the width in a shape
+RGB_FORMATS = {"uint8": "rgb24", "uint16": "rgb48"}
 LUMA_WEIGHTS = (0.299, 0.587, 0.114)  # those of BT.601, as in Pillow
 
 
 class Image(NamedTuple):
-    """A picture's values. `read` gives them, if it can in the array that it is passed.
+    """A page of a TIFF or the picture in an image file, whose values may not have been read yet.
+
+    `read(out)` returns the values. It may put them into `out`, if that is an array, and so save a copy.
 
     The `palette` and the `transparent` value say how they are shown, and count only with ``format=``.
     """
@@ -32,11 +35,12 @@ class Image(NamedTuple):
 
     @classmethod
     def of(cls, values: Array, palette: Array | None = None) -> "Image":
+        """An image whose values are in memory."""
         return cls(values.shape, values.dtype, lambda _: values, palette)
 
 
 def pixel_format_of(shape: tuple[int, ...], dtype: np.dtype[Any]) -> str:
-    """A name such as ``gray uint16``."""
+    """The name for images of this shape and dtype in `Header.pixel_format`, such as ``gray uint16``."""
     return f"{COLOURS[shape[2:]]} {dtype.name}"
 
 
@@ -47,7 +51,13 @@ def layout_of(header: Header) -> tuple[tuple[int, ...], np.dtype[Any]]:
     return (header.height, header.width, *channels), np.dtype(dtype)
 
 
+def applies_palette(pixels: Pixels) -> bool:
+    """True if these options show an image through its palette. Others give its values as they are stored."""
+    return pixels.format not in (None, "luma")
+
+
 def converter_for(header: Header, pixels: Pixels, name: str) -> Converter:
+    """The converter for a stream of video or of images. `name` is the file's, for error messages."""
     if not header.is_of_images:
         return Converter.plan(header, pixels, name)
     try:
@@ -65,88 +75,125 @@ class ImageConverter(Converter):
 
     @classmethod
     def for_images(cls, shape: tuple[int, ...], dtype: np.dtype[Any], pixels: Pixels) -> "ImageConverter":
-        channels: tuple[int, ...]
-        is_gray, format = len(shape) == 2, pixels.format
-        if format == "luma" and not is_gray:
-            raise VideoError("format='luma' needs a Y plane, but the image is RGB. Use 'gray'.")
-        if format in (None, "luma"):
-            format = "luma" if is_gray else {"uint8": "rgb24", "uint16": "rgb48"}.get(dtype.name, "rgb")
-            channels, kind = shape[2:] and (3,), dtype.name
-        elif dtype.name in ("bool", "uint8", "uint16"):
-            _, channels, kind = TARGETS[format]
-        else:
-            raise VideoError(
-                f"its values are {dtype.name}, which have no fixed black and white for format={format!r}. "
-                "Leave format out, and scale the array yourself."
-            )
-        size, scaled = fitted(shape[0], shape[1], pixels)
-        frame = (*size, *channels)
-        return cls(format, False, *scaled, False, (1, 1), frame, kind, None, pixels, (shape, dtype.name))
+        """The converter from images of this shape and dtype to the frames that `pixels` asks for."""
+        format, channels, frame_dtype = _frame_format(shape, dtype, pixels.format)
+        frame_size, (scaled_height, scaled_width) = fitted(shape[0], shape[1], pixels)
+        return cls(
+            target=format,
+            plane_only=False,
+            height=scaled_height,
+            width=scaled_width,
+            transpose=False,
+            steps=(1, 1),
+            shape=(*frame_size, *channels),
+            dtype=frame_dtype,
+            pixels=pixels,
+            stored=(shape, dtype.name),
+        )
 
     @property
     def format(self) -> str:
         return self.target
 
     def __call__(self, picture: Any, out: Array | None = None, threads: int = 1) -> Array:
-        if (picture.shape, picture.dtype) == self.stored:
-            is_as_stored = self.stored == (self.shape, self.dtype) and self.target != "bgr24"
-            if is_as_stored and not self._uses_palette(picture):
-                values: Array = picture.read(out if out is None or out.flags.c_contiguous else None)
-                return values
+        """Convert an `Image` to a frame, in `out` if that saves a copy."""
+        if (picture.shape, picture.dtype) != self.stored:
+            return self._for_other_layout(picture)(picture, out, threads)
+        is_as_stored = self.stored == (self.shape, self.dtype) and self.target != "bgr24"
+        if not is_as_stored or self._uses_palette(picture):
             return super().__call__(picture, out, threads)
-        own = self.for_images(picture.shape, picture.dtype, self.pixels)
-        if (own.shape, own.dtype) != (self.shape, self.dtype):
+        can_read_into_out = out is not None and out.flags.c_contiguous
+        values: Array = picture.read(out if can_read_into_out else None)
+        return values
+
+    def _for_other_layout(self, picture: Image) -> "ImageConverter":
+        """The converter for an image whose shape or dtype is not the first's. Raises if its frames differ."""
+        converter = self.for_images(picture.shape, picture.dtype, self.pixels)
+        if (converter.shape, converter.dtype) != (self.shape, self.dtype):
             raise VideoError(
-                f"its frames are {own.shape} {own.dtype}, but those of the first file are {self.shape} "
-                f"{self.dtype}. Leave it out, or pass height=, width= and format= to make them alike."
+                f"its frames are {converter.shape} {converter.dtype}, but those of the first file are "
+                f"{self.shape} {self.dtype}. Leave it out, or pass height=, width= and format= to make them "
+                "alike."
             )
-        return own(picture, out, threads)
+        return converter
 
     def _uses_palette(self, picture: Image) -> bool:
-        return picture.palette is not None and self.pixels.format not in (None, "luma")
+        return picture.palette is not None and applies_palette(self.pixels)
 
     def _unturned(self, picture: Any, out: Array | None, threads: int) -> Array:
+        """Read an image, and give it the frame's dtype and channels and the scaled size."""
+        channel_count = self.shape[2] if len(self.shape) == 3 else 1
         values: Array = picture.read(None)
         if self._uses_palette(picture):
-            values = _looked_up(values, picture.palette, np.dtype(self.dtype))
-        elif picture.transparent is not None and self.shape[2:] == (4,):
+            values = _through_palette(values, picture.palette, np.dtype(self.dtype))
+        elif picture.transparent is not None and channel_count == 4:
             values = _with_alpha(values, picture.transparent)
         values = _with_depth(values, np.dtype(self.dtype))
-        channels = self.shape[2] if len(self.shape) == 3 else 1
+
+        # Channels are dropped before scaling and added after it, so that the fewest are scaled.
         if values.ndim == 3:
-            values = values[..., :channels] if channels > 1 else _gray(values)
+            values = values[..., :channel_count] if channel_count > 1 else _gray(values)
         if values.shape[:2] != (self.height, self.width):
             values = _resized(values, self.height, self.width)
-        if values.ndim == 2 and channels > 1:
+        if values.ndim == 2 and channel_count > 1:
             values = np.stack([values] * 3, axis=-1)
-        if channels == 4 and values.shape[2] == 3:
-            values = np.dstack([values, np.full_like(values[..., 0], np.iinfo(values.dtype).max)])
+        if channel_count == 4 and values.shape[2] == 3:
+            opaque = np.full_like(values[..., 0], np.iinfo(values.dtype).max)
+            values = np.dstack([values, opaque])
         return values[..., ::-1] if self.target == "bgr24" else values
 
 
-def _looked_up(values: Array, palette: Array, dtype: np.dtype[Any]) -> Array:
+def _frame_format(
+    shape: tuple[int, ...], dtype: np.dtype[Any], format: str | None
+) -> tuple[str, tuple[int, ...], str]:
+    """The format, the axis of channels if any, and the dtype of the frames that such images become.
+
+    Without a `format` they keep their dtype, and lose only their alpha.
+    """
+    is_gray = len(shape) == 2
+    if format == "luma" and not is_gray:
+        raise VideoError("format='luma' needs a Y plane, but the image is RGB. Use 'gray'.")
+    if format is None or format == "luma":
+        if is_gray:
+            return "luma", (), dtype.name
+        return RGB_FORMATS.get(dtype.name, "rgb"), (3,), dtype.name
+    if dtype.name not in ("bool", "uint8", "uint16"):
+        raise VideoError(
+            f"its values are {dtype.name}, which have no fixed black and white for format={format!r}. "
+            "Leave format out, and scale the array yourself."
+        )
+    _, channels, frame_dtype = TARGETS[format]
+    return format, channels, frame_dtype
+
+
+def _through_palette(values: Array, palette: Array, dtype: np.dtype[Any]) -> Array:
+    """Replace each value with its entry in the palette. Colours are cut to 8 bits if `dtype` has no more."""
     if palette.ndim == 2 and dtype == np.uint8:  # programs widen 8 bits by 256 or by 257
         palette = (palette >> 8).astype(np.uint8)
     return np.asarray(palette.take(values, axis=0, mode="clip"))
 
 
 def _with_alpha(values: Array, transparent: int | tuple[int, ...]) -> Array:
+    """The image as RGBA, in which the pixels of one gray level or colour are transparent."""
     colours = values if values.ndim == 3 else np.stack([values] * 3, axis=-1)
     is_opaque = (colours != transparent).any(axis=-1)
-    return np.dstack([colours, is_opaque * values.dtype.type(np.iinfo(values.dtype).max)])
+    full_alpha = values.dtype.type(np.iinfo(values.dtype).max)
+    return np.dstack([colours, is_opaque * full_alpha])
 
 
 def _with_depth(values: Array, dtype: np.dtype[Any]) -> Array:
-    """Black stays black, and white stays white."""
+    """Rescale values of 1, 8 or 16 bits to another depth, so that black stays black and white stays white."""
     if values.dtype == dtype:
         return values
     if values.dtype == np.uint16:
         return np.asarray((values + np.uint32(128)) // 257, dtype)
-    deeper: Array = values * dtype.type(np.iinfo(dtype).max // (1 if values.dtype == bool else 255))
+    old_white = 1 if values.dtype == bool else 255
+    deeper: Array = values * dtype.type(np.iinfo(dtype).max // old_white)
     return deeper
 
 
 def _gray(values: Array) -> Array:
+    """The luma of an RGB or RGBA image, in the same dtype."""
     from PIL import Image as pillow
 
     if values.dtype == np.uint8:
@@ -156,6 +203,7 @@ def _gray(values: Array) -> Array:
 
 
 def _resized(values: Array, height: int, width: int) -> Array:
+    """Scale an image bilinearly, and keep its dtype. All but 8-bit gray and RGB go by channel, as float32."""
     from PIL import Image as pillow
 
     dtype = values.dtype
@@ -165,6 +213,9 @@ def _resized(values: Array, height: int, width: int) -> Array:
         return np.dstack([_resized(plane, height, width) for plane in np.moveaxis(values, 2, 0)])
     image = pillow.fromarray(values.astype(np.float32)).resize((width, height), pillow.Resampling.BILINEAR)
     if dtype.kind in "iu":  # float32 may round a large number up, past the end of its range
-        ends = np.iinfo(dtype).min, np.nextafter(float(np.iinfo(dtype).max + 1), 0)
-        return np.asarray(image, np.float64).round().clip(*ends).astype(dtype)
-    return np.asarray(image) >= 0.5 if dtype.kind == "b" else np.asarray(image, dtype)
+        lowest = np.iinfo(dtype).min
+        highest = np.nextafter(float(np.iinfo(dtype).max + 1), 0)
+        return np.asarray(image, np.float64).round().clip(lowest, highest).astype(dtype)
+    if dtype.kind == "b":
+        return np.asarray(image) >= 0.5
+    return np.asarray(image, dtype)

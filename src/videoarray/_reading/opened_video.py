@@ -33,44 +33,59 @@ from videoarray._reading import packet_checksums, recovery
 from videoarray._reading.caching import open_cache
 from videoarray._reading.frame_reader import Reader
 from videoarray._reading.segments import open_segments
-from videoarray._runtime.limits import limit
+from videoarray._runtime.size_checks import check_frame_size
 from videoarray._scanning import describe, reuse
 
 
 class Video:
-    """What is known of a whole video, and the `reader` of its frames."""
+    """What is known of a whole video, and the `reader` of its frames.
+
+    Each segment has an item in `streams`, `indexes` and `contents`, and `starts` has the number of its first
+    frame. `losses` says in sentences what was left out, and `mendings` what else ``recover=True`` did.
+    """
 
     def __init__(self, places: Sequence[Place], options: Options, *, in_bulk: bool = False) -> None:
         """With `in_bulk`, it is one of many that share ``index=``, and will be read from its start."""
-        self.options, self._given_times, self._are_times_spread = options, options.timestamps, False
-        opened, self.losses = open_segments(places, options, in_bulk)
-        self.mendings: list[str] = []  # like `losses`, what ``recover=True`` did, in words
-        *self.starts, length = np.cumsum([0, *(len(stream.index) for stream in opened)]).tolist()
+        self.options = options
+        segments, self.losses = open_segments(places, options, in_bulk)
+        *self.starts, length = np.cumsum([0, *(len(stream.index) for stream in segments)]).tolist()
+        self.mendings: list[str] = []
+        self._given_times = options.timestamps
+        self._are_given_times_made_up = False
         if options.timestamps is not None:
-            self._given_times, self.mendings, self._are_times_spread = recovery.matched(
-                options.timestamps, opened, name_of(places), options.recover
+            self._given_times, self.mendings, self._are_given_times_made_up = recovery.matched(
+                options.timestamps, segments, name_of(places), options.recover
             )
-            count = bisect_left(self.starts, length := len(self._given_times))
-            opened, self.starts = opened[:count], self.starts[:count]
-        self._opened = opened
-        self.contents, self.indexes = [s.source.content for s in opened], [s.index for s in opened]
-        streams = [Stream(s.source, alpha.index_for(s.index, options.pixels.format)) for s in opened]
-        self.streams = streams
-        tokens = [stream.token for stream in streams], options.pixels, options.errors
+            # Frames beyond the last timestamp are dropped, and with them perhaps whole segments.
+            length = len(self._given_times)
+            segment_count = bisect_left(self.starts, length)
+            segments = segments[:segment_count]
+            self.starts = self.starts[:segment_count]
+
+        self._segments = segments  # as they were indexed; `streams` may also decode a hidden alpha channel
+        self.contents = [segment.source.content for segment in segments]
+        self.indexes = [segment.index for segment in segments]
+        self.streams = [
+            Stream(segment.source, alpha.index_for(segment.index, options.pixels.format))
+            for segment in segments
+        ]
+        # The frame cache needs the frames' shape, which takes a reader to know. So that gets its cache last.
         reader = Reader(
-            streams, self.starts, options.stream, options.pixels, options.errors, None, "", "", length
+            self.streams, self.starts, options.stream, options.pixels, options.errors, None, "", "", length
         )
         self.places = reader.places
         self.shape = (length, *reader.frame_shape)
         self.dtype = reader.dtype
         self.frame_bytes = reader.frame_bytes
-        self._check(reader)
+        self._check_frames(reader)
         self.cache = None
         if options.frame_cache:
             self.cache = open_cache(
-                opened, lambda: self.checksummed, options, self.shape, self.dtype.name, self.times
+                segments, lambda: self.checksummed, options, self.shape, self.dtype.name, self.times
             )
-        token = token_of(*tokens, self.cache and self.cache.token)
+        stream_tokens = [stream.token for stream in self.streams]
+        cache_token = self.cache.token if self.cache else None
+        token = token_of(stream_tokens, options.pixels, options.errors, cache_token)
         self.reader = replace(reader, cache=self.cache, token=token, name=self.short_name)
 
     def __len__(self) -> int:
@@ -78,7 +93,8 @@ class Video:
 
     @cached_property
     def checksummed(self) -> list[Stream]:
-        return [reuse.with_checksums(stream) for stream in self._opened]
+        """The segments with the checksums of their files, which may take reading them."""
+        return [reuse.with_checksums(stream) for stream in self._segments]
 
     @cached_property
     def content_hash(self) -> str:
@@ -88,41 +104,57 @@ class Video:
     @cached_property
     def identity(self) -> Identity:
         """As much of the video's identity as is known without reading anything."""
-        sources = [stream.source for stream in self._opened]
-        hashes = [s.checksums.content_hash if s.checksums.spans else s.content.id for s in sources]
-        partial = [
-            s for s in sources if not s.checksums.is_whole and s.place.protocol not in ("http", "https")
-        ]
+        hashes_and_samples = []
+        inodes = []  # of the files whose checksums could miss an edit
+        for segment in self._segments:
+            source = segment.source
+            file_hash = source.checksums.content_hash if source.checksums.spans else source.content.id
+            hashes_and_samples.append((file_hash, source.content.samples))
+            if not source.checksums.is_whole and source.place.protocol not in ("http", "https"):
+                inodes.append(source.content.inode)
         return Identity(
             version_of(self.contents),
-            sampled_hash=digest_of(*zip(hashes, (s.content.samples for s in sources), strict=True)),
-            inodes=digest_of([s.content.inode for s in partial]) if partial else "",
+            sampled_hash=digest_of(*hashes_and_samples),
+            inodes=digest_of(inodes) if inodes else "",
         )
 
     def matches(self, recorded: Identity) -> bool:
         """True if this is the video that was recorded, or a copy of it."""
-        own = self.identity
-        if recorded.version == own.version:
+        current = self.identity
+        if recorded.version == current.version:
             return True
-        if recorded.sampled_hash:  # with another modification time, the same inode means an edit in place
-            return recorded.sampled_hash == own.sampled_hash and not (
-                own.inodes and recorded.inodes == own.inodes
-            )
+        if recorded.sampled_hash:
+            # With another modification time, the same inode means an edit in place.
+            was_edited_in_place = bool(current.inodes) and recorded.inodes == current.inodes
+            return recorded.sampled_hash == current.sampled_hash and not was_edited_in_place
         if not recorded.content_hash or recorded.content_hash != self.content_hash:
             return False
         return packet_checksums.match(self.reader, recorded.packet_checksums)
 
     @property
     def name(self) -> str:
+        """The first file's path or URL, and how many more there are, for messages."""
         return name_of(self.places)
 
     @property
     def how_read(self) -> dict[str, Any]:
-        """The pixel options, the size before scaling and whether times were made up, for results."""
-        pixels, header = self.options.pixels, self.indexes[0].header
-        whole = converter_for(header, replace(pixels, height=None, width=None, fit="stretch"), self.name)
-        values = pixels.format or whole.format, *self.shape[1:3], pixels.fit, int(pixels.rotate)
-        return dict(zip(HOW_READ, (*values, *whole.shape[:2], int(self.times_repaired)), strict=True))
+        """What results record of the reading: pixel options, the unscaled size, and if times are made up."""
+        pixels = self.options.pixels
+        unscaled_pixels = replace(pixels, height=None, width=None, fit="stretch")
+        unscaled = converter_for(self.indexes[0].header, unscaled_pixels, self.name)
+        height, width = self.shape[1:3]
+        unscaled_height, unscaled_width = unscaled.shape[:2]
+        values = (
+            pixels.format or unscaled.format,
+            height,
+            width,
+            pixels.fit,
+            int(pixels.rotate),
+            unscaled_height,
+            unscaled_width,
+            int(self.times_repaired),
+        )
+        return dict(zip(HOW_READ, values, strict=True))
 
     @property
     def is_series(self) -> bool:
@@ -134,29 +166,35 @@ class Video:
         """The bits of a value as the first file stores it."""
         header = self.indexes[0].header
         if header.is_of_images:
-            return 8 * layout_of(header)[1].itemsize
+            return _image_bits(header)
         return int(av.VideoFormat(header.pixel_format).components[0].bits)
 
     @property
     def short_name(self) -> str:
         """The file's name, or that of the segments' folder."""
         first = self.places[0]
-        folder = Place(first.name[: -len(first.basename) - 1], first.local)
-        return (first if len(self.places) == 1 else folder).basename
+        if len(self.places) == 1:
+            return first.basename
+        folder_name = first.name[: -len(first.basename) - 1]
+        return Place(folder_name, first.local).basename
 
     @cached_property
     def times(self) -> NDArray[np.float64]:
+        """Each frame's time in seconds: the user's timestamps, or else the segments' times in a row."""
         times = self._given_times
         if times is None:
-            starts = np.cumsum([0, *(index.header.duration_seconds for index in self.indexes)])
-            times = np.concatenate([i.times + start for i, start in zip(self.indexes, starts, strict=False)])
+            start_seconds = np.cumsum([0, *(index.header.duration_seconds for index in self.indexes)])
+            times = np.concatenate(
+                [index.times + start for index, start in zip(self.indexes, start_seconds, strict=False)]
+            )
         times.flags.writeable = False
         return times
 
     @cached_property
     def keyframes(self) -> Ints:
+        """The numbers of the keyframes of all segments, counted through the whole video."""
         keyframes = np.concatenate(
-            [i.keyframes + at for i, at in zip(self.indexes, self.starts, strict=True)]
+            [index.keyframes + start for index, start in zip(self.indexes, self.starts, strict=True)]
         )
         keyframes = keyframes[keyframes < len(self)]
         keyframes.flags.writeable = False
@@ -168,31 +206,38 @@ class Video:
 
     @cached_property
     def clock(self) -> timeline.Timeline:
-        has_own_times = self.options.timestamps is None
-        rounding = (
-            max(timeline.clock_rounding(index.times) for index in self.indexes) if has_own_times else 0.0
-        )
-        return timeline.Timeline(self.times, self.duration, rounding, self.options.first_date)
+        """The timeline by which frames are looked up.
+
+        It allows for the rounding of a file's own timestamps.
+        """
+        rounding_seconds = 0.0
+        if self.options.timestamps is None:
+            rounding_seconds = max(timeline.clock_rounding(index.times) for index in self.indexes)
+        return timeline.Timeline(self.times, self.duration, rounding_seconds, self.options.first_date)
 
     @cached_property
     def duration(self) -> float:
-        if (given := self._given_times) is not None and len(given) > 1:
-            return float(given[-1] - given[0] + np.median(np.diff(given)))
+        """In seconds. With the user's timestamps, the last frame lasts for their median step."""
+        times = self._given_times
+        if times is not None and len(times) > 1:
+            return float(times[-1] - times[0] + np.median(np.diff(times)))
         return sum(index.header.duration_seconds for index in self.indexes)
 
     @property
     def times_repaired(self) -> bool:
+        """True if some of the `times` are made up, and are not the file's or the user's."""
         if self._given_times is not None:
-            return self._are_times_spread
+            return self._are_given_times_made_up
         return any(index.header.times_repaired for index in self.indexes)
 
     @cached_property
     def audios(self) -> list[Audio | None]:
-        """For each segment, the facts about its sound."""
-        return [Audio(*own) if (own := _audio_of(stream)) else None for stream in self.streams]
+        """For each segment, the facts about its sound, or None if it has none."""
+        return [_audio_of(stream) for stream in self.streams]
 
     @property
     def audio(self) -> Audio | None:
+        """The facts about the sound of the first segment that has any."""
         return next(filter(None, self.audios), None)
 
     @cached_property
@@ -218,47 +263,63 @@ class Video:
 
     @property
     def cut_short(self) -> bool:
+        """True if a file ends early, or if any file or page was left out."""
         return bool(self.losses) or any(index.header.cut_short for index in self.indexes)
 
     def chunk_boundaries(self, chunks: Chunks) -> Ints:
         return chunk_boundaries(self.keyframes, len(self), self.frame_bytes, chunks)
 
-    def _check(self, reader: Reader) -> None:
+    def _check_frames(self, reader: Reader) -> None:
+        """Raise if the frames would be too large, or would not be alike in all segments."""
         first, *others = reader.converters
-        if first.height * first.width > limit("max-pixels"):
-            size = " x ".join(map(str, first.shape[:2]))
-            raise ValueError(f"{self.places[0]}: frames of {size} are over the limit videoarray.max-pixels")
-        for place, own in zip(self.places[1:], others, strict=False):
-            if (own.shape, own.dtype) != (first.shape, first.dtype):
+        # The limit holds for the scaled picture, before it is turned and fitted.
+        check_frame_size(self.places[0], first.height, first.width, ValueError)
+        for place, other in zip(self.places[1:], others, strict=False):
+            if (other.shape, other.dtype) != (first.shape, first.dtype):
                 raise VideoError(
-                    f"{place}: its frames are {own.shape} {own.dtype}, but those of {self.places[0]} are "
+                    f"{place}: its frames are {other.shape} {other.dtype}, but those of {self.places[0]} are "
                     f"{first.shape} {first.dtype}. Leave it out, or pass height=, width= and format= to make "
                     "them alike."
                 )
-        levels = [_levels(index.header) for index in self.indexes] if first.plane_only and others else []
-        for place, own_levels in zip(self.places, levels, strict=False):
-            if own_levels != levels[0]:
+        if first.plane_only and others:
+            self._check_same_levels()
+
+    def _check_same_levels(self) -> None:
+        """Raise unless the segments' values are on one scale, since frames of luma are not converted."""
+        first_levels, *other_levels = [_describe_levels(index.header) for index in self.indexes]
+        for place, levels in zip(self.places[1:], other_levels, strict=False):
+            if levels != first_levels:
                 raise VideoError(
-                    f"{place}: its levels are {own_levels}, but those of {self.places[0]} are {levels[0]}. "
+                    f"{place}: its levels are {levels}, but those of {self.places[0]} are {first_levels}. "
                     "Leave it out, or pass format='gray16' to put them on one scale."
                 )
 
 
-def _audio_of(stream: Stream) -> Sequence[Any]:
-    """An index of an earlier release does not tell, so then the file is asked."""
-    if (header := stream.index.header).audio is not None:
-        return header.audio
-    with contextlib.closing(Demuxer(SourceFile(stream.source, header.patches))) as demuxer:
-        return describe.audio_of(demuxer.container)
+def _audio_of(stream: Stream) -> Audio | None:
+    """The facts about a segment's sound.
+
+    An index of an earlier release lacks them, so then the file is opened.
+    """
+    header = stream.index.header
+    fields = header.audio
+    if fields is None:
+        with contextlib.closing(Demuxer(SourceFile(stream.source, header.patches))) as demuxer:
+            fields = describe.audio_of(demuxer.container)
+    return Audio(*fields) if fields else None
 
 
-def _levels(header: Header) -> str:
-    """The scale of the values in a stream's first plane, in words."""
+def _image_bits(header: Header) -> int:
+    """The bits of a value in a TIFF or a series of images."""
+    _, dtype = layout_of(header)
+    return 8 * dtype.itemsize
+
+
+def _describe_levels(header: Header) -> str:
+    """The scale of the values in a stream's first plane, in words, such as "8 bits of limited range"."""
     if header.is_of_images:
-        return f"{8 * layout_of(header)[1].itemsize} bits of full range"
+        return f"{_image_bits(header)} bits of full range"
     stored = av.VideoFormat(header.pixel_format)
-    is_full = header.decoder_settings.get("color_range") == ColorRange.JPEG
-    is_limited = (
-        stored.name.startswith(("yuv", "yuy", "uyv", "nv")) and "yuvj" not in stored.name and not is_full
-    )
-    return f"{stored.components[0].bits} bits of {'limited' if is_limited else 'full'} range"
+    is_yuv = stored.name.startswith(("yuv", "yuy", "uyv", "nv"))
+    is_tagged_full = "yuvj" in stored.name or header.decoder_settings.get("color_range") == ColorRange.JPEG
+    extent = "limited" if is_yuv and not is_tagged_full else "full"
+    return f"{stored.components[0].bits} bits of {extent} range"

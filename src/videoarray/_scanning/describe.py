@@ -19,20 +19,24 @@ HEADER_READ_BYTES = 2**14  # a remote request goes on for this many, since the n
 
 
 def clock_of(stream: Any, read: Read, reorders: bool) -> StreamClock:
+    """How to read the timestamps of PyAV's `stream`. `reorders` says that it may have B-frames."""
     container = stream.container.format
-    rates = [stream.average_rate, stream.guessed_rate]
+    stated_rates = [stream.average_rate, stream.guessed_rate]
     kind = "slots" if container.name == "avi" else "pts"
     if container.flags & av.format.Flags.no_timestamps.value:
-        kind, rates = "none", [stream.codec_context.framerate, *rates]
-    rate = next((rate for rate in map(_fraction, rates) if 0 < rate < HIGHEST_RATE), 0)
-    made_up = stamps.are_made_up(container.name, read)
-    return StreamClock(abs(_fraction(stream.time_base)) or Fraction(1), float(rate), kind, made_up, reorders)
+        kind = "none"
+        stated_rates.insert(0, stream.codec_context.framerate)
+    rate = next((rate for rate in map(_fraction, stated_rates) if 0 < rate < HIGHEST_RATE), 0)
+    tick = abs(_fraction(stream.time_base)) or Fraction(1)
+    return StreamClock(tick, float(rate), kind, stamps.are_made_up(container.name, read), reorders)
 
 
-def header_of(stream: Any, head: Playback) -> "partial[Header]":
+def header_of(stream: Any, first_pictures: Playback) -> "partial[Header]":
     """A header with all fields filled in but those that depend on the packets."""
-    container, context, first = stream.container, stream.codec_context, head.first
-    assert first is not None
+    container = stream.container
+    context = stream.codec_context
+    picture = first_pictures.first_picture
+    assert picture is not None
     aspect = _fraction(stream.sample_aspect_ratio) or _fraction(context.sample_aspect_ratio) or 1
     tags = {**stream.metadata, **container.metadata}
     return partial(
@@ -42,14 +46,14 @@ def header_of(stream: Any, head: Playback) -> "partial[Header]":
         stream_position=stream.index,
         codec=context.codec.canonical_name,
         decoder=context.name,
-        decoder_settings=head.decoder_settings(container.format.name),
-        extradata=head.extradata.hex(),
-        pixel_format=first.format.name,
-        height=first.height,
-        width=first.width,
-        display_matrix=head.display_matrix(),
+        decoder_settings=first_pictures.decoder_settings(container.format.name),
+        extradata=first_pictures.extradata.hex(),
+        pixel_format=picture.format.name,
+        height=picture.height,
+        width=picture.width,
+        display_matrix=first_pictures.display_matrix(),
         sample_aspect_ratio=[aspect.numerator, aspect.denominator],
-        tags={_text(key): _text(value) for key, value in tags.items()},
+        tags={_clean_tag(key): _clean_tag(value) for key, value in tags.items()},
         audio=audio_of(container),
     )
 
@@ -58,8 +62,11 @@ def audio_streams_of(container: Any) -> list[Any]:
     """The audio streams that can be decoded, beginning with the one that a player would take."""
     best = container.streams.best("audio") if container.streams.audio else None
     streams = sorted(container.streams.audio, key=lambda stream: best is None or stream.index != best.index)
-    contexts = ((stream, stream.codec_context) for stream in streams)
-    return [stream for stream, own in contexts if own and own.sample_rate and own.channels]
+    return [stream for stream in streams if _can_decode_audio(stream.codec_context)]
+
+
+def _can_decode_audio(context: Any) -> bool:
+    return bool(context and context.sample_rate and context.channels)
 
 
 def audio_stream_of(container: Any) -> Any:
@@ -68,8 +75,9 @@ def audio_stream_of(container: Any) -> Any:
 
 
 def audio_of(container: Any) -> list[Any]:
-    """The fields of `Audio`, or none."""
-    if (stream := audio_stream_of(container)) is None:
+    """The fields of `Audio` for the main audio stream, or an empty list if there is no such stream."""
+    stream = audio_stream_of(container)
+    if stream is None:
         return []
     context = stream.codec_context
     return [context.sample_rate, context.channels, context.codec.canonical_name]
@@ -87,7 +95,8 @@ def crop_of(source: Source, header: Header) -> tuple[int, ...]:
         crop = matroska.crop(read, source.size, header.stream_position)
     else:
         return NO_CROP
-    fits = min(crop) >= 0 and sum(crop[:2]) < header.height and sum(crop[2:]) < header.width
+    top, bottom, left, right = crop
+    fits = min(crop) >= 0 and top + bottom < header.height and left + right < header.width
     return tuple(crop) if fits else NO_CROP
 
 
@@ -98,6 +107,6 @@ def _fraction(value: Any) -> Fraction:
     return Fraction(value.numerator, value.denominator)
 
 
-def _text(tag: str) -> str:
-    """PyAV 19 hands over the bytes that are not UTF-8 as surrogates."""
+def _clean_tag(tag: str) -> str:
+    """Shorten a tag, and replace its bytes that are not UTF-8, which PyAV 19 hands over as surrogates."""
     return tag[:LONGEST_TAG].encode(errors="surrogateescape").decode(errors="replace")

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,116 +13,186 @@ from videoarray._bitstream.syntax import Syntax
 from videoarray._io.source import Source
 from videoarray._model.index import EDITED_OUT, INCOMPLETE, Ints
 from videoarray._runtime.limits import limit
-from videoarray._scanning.table import Keys, Row, Table
+from videoarray._scanning.table import DemuxedPacket, KeyPackets, PacketTable
 
-KEY, DISCARD = 1, 2  # FFmpeg's flags on an index entry
+# FFmpeg's flags on an index entry.
+KEY = 1
+DISCARD = 2
+
 PEEK_BYTES = 4096  # x265 can put 2.5 kB of its settings before each keyframe's slices
-AVI_CHUNK_HEADER = 8
+AVI_CHUNK_HEADER_BYTES = 8  # four for its name, and four for its size
 BATCH_ENTRIES = 1024
 
 
-def entries_of(stream: Any) -> Ints:
-    """Position, size, dts and flags of each packet that the demuxer knows of."""
-    listed = stream.index_entries
-    columns = np.empty((4, len(listed)), np.int64)
-    for start in range(0, len(listed), BATCH_ENTRIES):
-        batch = listed[start : start + BATCH_ENTRIES]
-        positions, sizes, dts, flags = columns[:, start : start + BATCH_ENTRIES]
-        positions[:] = array("q", [entry.pos for entry in batch])
-        sizes[:] = array("q", [entry.size for entry in batch])
-        dts[:] = array("q", [entry.timestamp for entry in batch])
-        flags[:] = array("q", [entry.flags for entry in batch])
-    is_packet = columns[1] > 0
-    found: Ints = (columns if is_packet.all() else columns[:, is_packet]).T
-    return found
+class HeaderEntries(NamedTuple):
+    """The packets that the demuxer knows of without reading them, as parallel arrays."""
+
+    positions: Ints
+    sizes: Ints
+    dts: Ints
+    flags: Ints  # KEY and DISCARD
 
 
-def mp4_table(source: Source, track: mp4.Track, stream: Any, head: Table, syntax: Syntax) -> Table | None:
-    """The table, if the file is whole and its header agrees with the packets in `head`. `syntax` is fresh."""
-    positions, sizes, dts, flags = np.ascontiguousarray(entries_of(stream).T)
-    count = len(head.sizes)
-    if not head.by_position or len(sizes) < count:
+def entries_of(stream: Any) -> HeaderEntries:
+    """Copy FFmpeg's index entries for PyAV's `stream`, but for those that have no bytes."""
+    entries = stream.index_entries
+    columns = np.empty((4, len(entries)), np.int64)
+    for start in range(0, len(entries), BATCH_ENTRIES):
+        batch = entries[start : start + BATCH_ENTRIES]
+        part = HeaderEntries(*columns[:, start : start + BATCH_ENTRIES])
+        part.positions[:] = array("q", [entry.pos for entry in batch])
+        part.sizes[:] = array("q", [entry.size for entry in batch])
+        part.dts[:] = array("q", [entry.timestamp for entry in batch])
+        part.flags[:] = array("q", [entry.flags for entry in batch])
+    all_entries = HeaderEntries(*columns)
+    has_bytes = all_entries.sizes > 0
+    if has_bytes.all():
+        return all_entries
+    return HeaderEntries(*(column[has_bytes] for column in all_entries))
+
+
+def mp4_table(
+    source: Source, track: mp4.Track, stream: Any, demuxed: PacketTable, syntax: Syntax
+) -> PacketTable | None:
+    """The table of an MP4's packets from its header alone, or None if they must be read after all.
+
+    They must if the file is not whole, if a packet may give no picture, or if the header disagrees with the
+    first few packets, which are those in `demuxed`. `syntax` must not have seen any packet yet.
+    """
+    positions, sizes, dts, entry_flags = entries_of(stream)
+    demuxed_count = len(demuxed.sizes)
+    if not demuxed.by_position or len(sizes) < demuxed_count:
         return None
     if positions.min() < 0 or (positions + sizes).max() > source.size:
         return None
     if isinstance(syntax, Mpeg4) and sizes.min() <= NOT_CODED_BYTES:
         return None
-    if (offsets := track.composition_offsets(positions, limit("max-frames"))) is None:
+    pts_offsets = track.composition_offsets(positions, limit("max-frames"))
+    if pts_offsets is None:
         return None
-    pts = dts + offsets + (head.pts[0] - dts[0] - offsets[0])
-    key_packets = np.flatnonzero(flags & KEY)
-    table_flags = np.where(flags & DISCARD, EDITED_OUT, 0)
-    pairs = ((positions, head.positions), (sizes, head.sizes), (pts, head.pts), (table_flags, head.flags))
-    if not all(np.array_equal(ours[:count], theirs) for ours, theirs in pairs):
+    demuxer_shift = demuxed.pts[0] - dts[0] - pts_offsets[0]
+    pts = dts + pts_offsets + demuxer_shift
+    key_packets = np.flatnonzero(entry_flags & KEY)
+    flags = np.where(entry_flags & DISCARD, EDITED_OUT, 0)
+
+    listed_and_demuxed = [
+        (positions, demuxed.positions),
+        (sizes, demuxed.sizes),
+        (pts, demuxed.pts),
+        (flags, demuxed.flags),
+    ]
+    if not all(np.array_equal(listed[:demuxed_count], actual) for listed, actual in listed_and_demuxed):
         return None
-    if not head.keys.packets or key_packets[key_packets < count].tolist() != head.keys.packets:
+    if not demuxed.keys.packets or key_packets[key_packets < demuxed_count].tolist() != demuxed.keys.packets:
         return None
-    if offsets.any() and may_lose_pictures(source, positions, sizes, key_packets, syntax):
+    if pts_offsets.any() and may_lose_pictures(source, positions, sizes, key_packets, syntax):
         return None
-    keys = _inspect_keys(source, positions, sizes, key_packets, syntax)
-    return Table(positions, sizes, pts, dts.astype(float), table_flags, sizes[:0], keys, head.side_data)
+    return PacketTable(
+        positions,
+        sizes,
+        pts,
+        dts.astype(float),
+        flags,
+        checksums=sizes[:0],
+        keys=_inspect_keys(source, positions, sizes, key_packets, syntax),
+        side_data=demuxed.side_data,
+    )
 
 
-def may_lose_pictures(source: Source, positions: Ints, sizes: Ints, keys: Ints, syntax: Syntax) -> bool:
-    """True if an HEVC stream ends a sequence before a keyframe, or has one that discards waiting pictures."""
+def may_lose_pictures(
+    source: Source, positions: Ints, sizes: Ints, key_packets: Ints, syntax: Syntax
+) -> bool:
+    """True if an HEVC decoder may give fewer pictures than there are packets.
+
+    It may if a sequence ends before a keyframe, or if a keyframe discards the pictures that wait to be shown.
+    """
     if not isinstance(syntax, Hevc):
         return False
-    keys, ends = keys[keys > 0], positions + sizes
-    tails = ((end - TAIL_BYTES, end) for end in ends[keys - 1].tolist())
-    if sizes.min() <= NOT_CODED_BYTES or any(map(syntax.ends_sequence, source.read_each(tails))):
+    if sizes.min() <= NOT_CODED_BYTES:  # such a packet has no room for a picture
         return True
-    starts = _starts(source, positions, sizes, keys, syntax)
-    return any(syntax.discards_pictures(start, False) for start in starts)
+    later_keys = key_packets[key_packets > 0]
+    ends_before_keys = (positions + sizes)[later_keys - 1].tolist()
+    tails = source.read_each((end - TAIL_BYTES, end) for end in ends_before_keys)
+    if any(map(syntax.ends_sequence, tails)):
+        return True
+    beginnings = _read_beginnings(source, positions, sizes, later_keys, syntax)
+    return any(syntax.discards_pictures(beginning, False) for beginning in beginnings)
 
 
-def _starts(source: Source, positions: Ints, sizes: Ints, packets: Ints, syntax: Syntax) -> Iterator[bytes]:
-    """Enough of each packet to reach its picture's header."""
-    spans = list(zip(positions[packets].tolist(), (positions + sizes)[packets].tolist(), strict=True))
-    peeks = source.read_each((start, min(stop, start + PEEK_BYTES)) for start, stop in spans)
-    for span, peek in zip(spans, peeks, strict=True):
-        yield source.read(*span) if syntax.starts_cleanly(peek) is None else peek
+def _read_beginnings(
+    source: Source, positions: Ints, sizes: Ints, packets: Ints, syntax: Syntax
+) -> Iterator[bytes]:
+    """Read enough of each packet to reach its picture's header: a few kilobytes, or else all of it."""
+    ranges = list(zip(positions[packets].tolist(), (positions + sizes)[packets].tolist(), strict=True))
+    peeks = source.read_each((start, min(stop, start + PEEK_BYTES)) for start, stop in ranges)
+    for (start, stop), peek in zip(ranges, peeks, strict=True):
+        has_header = syntax.starts_cleanly(peek) is not None
+        yield peek if has_header else source.read(start, stop)
 
 
-def _inspect_keys(source: Source, positions: Ints, sizes: Ints, packets: Ints, syntax: Syntax) -> Keys:
-    """Read the start of each keyframe. Of a remote file only two are read, unless they look suspect."""
-    keys = Keys()
+def _inspect_keys(
+    source: Source, positions: Ints, sizes: Ints, key_packets: Ints, syntax: Syntax
+) -> KeyPackets:
+    """Read the start of each keyframe, for its parameter sets and to learn whether it is safe.
 
-    def inspect(numbers: Ints) -> None:
-        starts = _starts(source, positions, sizes, numbers, syntax)
-        for number, packet in zip(numbers.tolist(), starts, strict=True):
-            syntax.note_headers(packet)
-            keys.add(number, packet, syntax)
+    Of a remote file only two are read, unless they carry parameter sets or one is unsafe. None is read for a
+    codec that has no parameter sets.
+    """
+    keys = KeyPackets()
+
+    def inspect(packets: Ints) -> None:
+        beginnings = _read_beginnings(source, positions, sizes, packets, syntax)
+        for number, beginning in zip(packets.tolist(), beginnings, strict=True):
+            syntax.note_headers(beginning)
+            keys.add(number, beginning, syntax)
 
     if syntax.has_preambles:
-        inspect(packets[:2])
+        inspect(key_packets[:2])
         if source.place.local or syntax.has_parameters_in_band or False in keys.clean:
-            inspect(packets[2:])
-    rest = packets[len(keys.packets) :].tolist()
-    keys.inspected = not (rest and syntax.has_preambles)
-    keys.packets += rest
-    keys.clean += [None] * len(rest)
-    keys.preambles += [syntax.preamble()] * len(rest)
+            inspect(key_packets[2:])
+    unread = key_packets[len(keys.packets) :].tolist()
+    keys.inspected = not (unread and syntax.has_preambles)
+    keys.packets += unread
+    keys.clean += [None] * len(unread)
+    keys.preambles += [syntax.preamble()] * len(unread)
     return keys
 
 
-def avi_rows(source: Source, entries: Ints, demuxed: Table) -> Iterator[Row] | None:
-    """The rows by an AVI's own index, if the demuxer lost packets to a hole. That keeps their places."""
-    starts = entries[:, 0] + AVI_CHUNK_HEADER
-    entries, starts = (values[starts + entries[:, 1] <= source.size] for values in (entries, starts))
-    found = np.isin(starts, demuxed.positions)
-    if not demuxed.by_position or not found.any() or found.all() or (np.diff(starts) <= 0).any():
+def avi_packets(
+    source: Source, entries: HeaderEntries, demuxed: PacketTable
+) -> Iterator[DemuxedPacket] | None:
+    """Read an AVI's packets by the file's own index, if the demuxer lost some to a hole.
+
+    The result is None if it lost none. The lost packets then keep their numbers, and are flagged as
+    incomplete if the hole reaches into them.
+    """
+    is_in_file = entries.positions + AVI_CHUNK_HEADER_BYTES + entries.sizes <= source.size
+    chunk_positions, sizes, slots, entry_flags = (column[is_in_file] for column in entries)
+    starts = chunk_positions + AVI_CHUNK_HEADER_BYTES
+    was_demuxed = np.isin(starts, demuxed.positions)
+    lost_some = was_demuxed.any() and not was_demuxed.all()
+    if not demuxed.by_position or not lost_some or (np.diff(starts) <= 0).any():
         return None
-    _, sizes, slots, flags = entries.T
-    torn = ~found
-    lost = zip(starts[torn].tolist(), sizes[torn].tolist(), strict=True)
-    torn[torn] = [source.read(at - 4, at) != size.to_bytes(4, "little") for at, size in lost]
+
+    # A chunk that the demuxer lost is still whole if its header has the size that the index gives.
+    is_torn = np.zeros(len(starts), bool)
+    lost_chunks = zip(starts[~was_demuxed].tolist(), sizes[~was_demuxed].tolist(), strict=True)
+    is_torn[~was_demuxed] = [
+        source.read(start - 4, start) != size.to_bytes(4, "little") for start, size in lost_chunks
+    ]
     # A hole that took a chunk's header reaches into that chunk, and into one that ends just before it.
-    torn[:-1] |= torn[1:] & (np.diff(starts) - sizes[:-1] <= AVI_CHUNK_HEADER + 1)
-    listed = np.column_stack([starts, sizes, slots, flags & KEY, torn * INCOMPLETE])
-    are_keys = np.isin(np.arange(len(demuxed.sizes)), demuxed.keys.packets)
-    columns = demuxed.positions, demuxed.sizes, np.nan_to_num(demuxed.dts).astype(np.int64), are_keys
-    unlisted = np.column_stack([*columns, demuxed.flags])[demuxed.positions > starts[-1]]
+    touches_next = np.diff(starts) - sizes[:-1] <= AVI_CHUNK_HEADER_BYTES + 1
+    is_torn[:-1] |= is_torn[1:] & touches_next
+    listed_rows = np.column_stack([starts, sizes, slots, entry_flags & KEY, is_torn * INCOMPLETE])
+
+    # The demuxer may have found more packets after the last that the index lists.
+    demuxed_slots = np.nan_to_num(demuxed.dts).astype(np.int64)
+    demuxed_is_key = np.isin(np.arange(len(demuxed.sizes)), demuxed.keys.packets)
+    demuxed_rows = np.column_stack(
+        [demuxed.positions, demuxed.sizes, demuxed_slots, demuxed_is_key, demuxed.flags]
+    )
+    rows = np.concatenate([listed_rows, demuxed_rows[demuxed.positions > starts[-1]]])
     return (
-        Row(source.read(at, at + size), at, dts=slot, is_key=bool(is_key), flags=flags)
-        for at, size, slot, is_key, flags in np.concatenate([listed, unlisted]).tolist()
+        DemuxedPacket(source.read(start, start + size), start, dts=slot, is_key=bool(is_key), flags=flags)
+        for start, size, slot, is_key, flags in rows.tolist()
     )

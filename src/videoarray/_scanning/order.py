@@ -8,91 +8,142 @@ import numpy as np
 from videoarray._bitstream.syntax import Ordering
 from videoarray._model.index import EDITED_OUT, Ints
 from videoarray._scanning.playback import Playback
-from videoarray._scanning.table import Table
+from videoarray._scanning.table import PacketTable
 from videoarray._scanning.timing import StreamClock
 
 FARTHEST_REORDER = 64
 
 
-class Order(NamedTuple):
+class DisplayOrder(NamedTuple):
     """The packets in the order of display, those that show nothing, and how that was found."""
 
     packets: Ints  # one for each picture, those that an edit list hides included
     undecodable: Ints
     method: str
 
-    def without(self, packet: int) -> "Order":
-        return Order(self.packets[self.packets != packet], np.append(self.undecodable, packet), self.method)
+    def without(self, packet: int) -> "DisplayOrder":
+        """The same order, but with this packet among those that show nothing."""
+        other_packets = self.packets[self.packets != packet]
+        return DisplayOrder(other_packets, np.append(self.undecodable, packet), self.method)
 
 
-def predict(table: Table, ordering: Ordering | None, head: Playback, clock: StreamClock) -> Order | None:
-    """The order by timestamps or headers, or None if only decoding the whole file can tell."""
-    for packets, method in _candidates(table, ordering, clock):
-        if (hidden := _hidden_at_start(packets, table, head, headers_read=ordering is not None)) is not None:
-            return Order(packets[~np.isin(packets, hidden)] if len(hidden) else packets, hidden, method)
+def predict(
+    table: PacketTable, ordering: Ordering | None, first_pictures: Playback, clock: StreamClock
+) -> DisplayOrder | None:
+    """The order by timestamps or headers, or None if only decoding the whole file can tell.
+
+    `ordering` is what the packets' own headers give, if they were read.
+    """
+    for packets, method in _candidate_orders(table, ordering, clock):
+        hidden = _hidden_at_start(packets, table, first_pictures, were_headers_read=ordering is not None)
+        if hidden is not None:
+            shown = packets[~np.isin(packets, hidden)] if len(hidden) else packets
+            return DisplayOrder(shown, hidden, method)
     return None
 
 
-def observed(playback: Playback, packet_count: int) -> Order:
-    """The order that a full decode showed. A packet that failed keeps a place after those before it."""
+def observed(playback: Playback, packet_count: int) -> DisplayOrder:
+    """The order that decoding the whole file has shown.
+
+    A packet that failed after the first picture still counts as a frame. It comes just after the pictures of
+    all earlier packets.
+    """
     shown = np.array(playback.shown, np.int64)
     lost = np.setdiff1d(np.array(playback.failed, np.int64), shown)
     lost = lost[lost > shown.min()]
-    rank = np.full(packet_count, -1)
-    rank[shown] = np.arange(len(shown))
-    places = np.concatenate([np.arange(len(shown)), np.maximum.accumulate(rank)[lost] + 0.5])
-    packets = np.concatenate([shown, lost])[np.argsort(places, kind="stable")]
-    return Order(packets, np.setdiff1d(np.arange(packet_count), packets), "decoding")
+    shown_ranks = np.arange(len(shown))
+    rank_of_packet = np.full(packet_count, -1)
+    rank_of_packet[shown] = shown_ranks
+    lost_ranks = np.maximum.accumulate(rank_of_packet)[lost] + 0.5
+    by_rank = np.argsort(np.concatenate([shown_ranks, lost_ranks]), kind="stable")
+    packets = np.concatenate([shown, lost])[by_rank]
+    return DisplayOrder(packets, np.setdiff1d(np.arange(packet_count), packets), "decoding")
 
 
-def _candidates(table: Table, ordering: Ordering | None, clock: StreamClock) -> Iterator[tuple[Ints, str]]:
+def _candidate_orders(
+    table: PacketTable, ordering: Ordering | None, clock: StreamClock
+) -> Iterator[tuple[Ints, str]]:
+    """The orders of display that are worth trying, the best first, each with the name of its method."""
     by_headers = None if ordering is None else np.array(ordering.packets, np.int64)
-    pictures = np.arange(len(table.sizes)) if by_headers is None else np.sort(by_headers)
-    if not len(pictures):
+    picture_packets = np.arange(len(table.sizes)) if by_headers is None else np.sort(by_headers)
+    if not len(picture_packets):
         return
-    if clock.reorders and clock.kind == "pts" and (by_pts := _by_pts(table, pictures)) is not None:
-        yield by_pts, "timestamps"
+    if clock.reorders and clock.kind == "pts":
+        by_pts = _order_by_pts(table, picture_packets)
+        if by_pts is not None:
+            yield by_pts, "timestamps"
     # In a stream that does not reorder, a picture or two out of place are garbled headers.
     if by_headers is not None and (clock.reorders or np.count_nonzero(np.diff(by_headers) < 0) > 2):
         yield by_headers, "picture headers"
     elif not clock.reorders:
-        yield pictures, "packet order"
+        yield picture_packets, "packet order"
 
 
-def _by_pts(table: Table, pictures: Ints) -> Ints | None:
-    """The order by pts, if they are complete, distinct, and show that the muxer knew of the reordering."""
-    pts = table.pts[pictures]
+def _order_by_pts(table: PacketTable, picture_packets: Ints) -> Ints | None:
+    """These packets sorted by pts, or None if the pts cannot be believed.
+
+    They must be complete and distinct, and show that the muxer knew of the reordering.
+    """
+    pts = table.pts[picture_packets]
     if np.isnan(pts).any():
         return None
     # A keyframe is shown after all earlier packets, so one with an earlier pts begins a new clock.
-    keys = np.flatnonzero(np.isin(pictures, table.keys.readable()))
-    starts = np.union1d(keys, [0])
-    restarts = np.zeros(len(pts), np.int64)
-    restarts[starts[1:]] = pts[starts[1:]] <= np.maximum.reduceat(pts, starts)[:-1]
-    clocks = np.cumsum(restarts)
-    order = np.lexsort((pts, clocks))
-    moved = np.abs(order - np.arange(len(order)))
-    shown = order[table.flags[pictures[order]] & EDITED_OUT == 0]
-    repeats = (np.diff(pts[shown]) == 0) & (np.diff(clocks[shown]) == 0)
-    if repeats.any() or moved.max() > FARTHEST_REORDER or (moved.max() == 0 and len(order) > 2):
+    key_rows = np.flatnonzero(np.isin(picture_packets, table.keys.readable()))
+    gop_starts = np.union1d(key_rows, [0])
+    highest_pts_in_gop = np.maximum.reduceat(pts, gop_starts)
+    restarts_clock = np.zeros(len(pts), np.int64)
+    restarts_clock[gop_starts[1:]] = pts[gop_starts[1:]] <= highest_pts_in_gop[:-1]
+    clock_numbers = np.cumsum(restarts_clock)
+    order = np.lexsort((pts, clock_numbers))
+
+    shown = order[table.flags[picture_packets[order]] & EDITED_OUT == 0]
+    is_repeated = (np.diff(pts[shown]) == 0) & (np.diff(clock_numbers[shown]) == 0)
+    farthest_move = np.abs(order - np.arange(len(order))).max()
+    ignores_reordering = farthest_move == 0 and len(order) > 2
+    if is_repeated.any() or farthest_move > FARTHEST_REORDER or ignores_reordering:
         return None
-    return pictures[order]
+    return picture_packets[order]
 
 
-def _hidden_at_start(packets: Ints, table: Table, head: Playback, headers_read: bool) -> Ints | None:
-    """The packets at the start that show nothing, or None if `head` contradicts this order."""
-    places = [np.flatnonzero(packets[: max(head.shown) + 256] == packet) for packet in head.shown]
-    if any(len(place) != 1 for place in places) or (np.diff(np.concatenate(places)) <= 0).any():
+def _hidden_at_start(
+    packets: Ints, table: PacketTable, first_pictures: Playback, were_headers_read: bool
+) -> Ints | None:
+    """Check an order of `packets` against the first decoded pictures. None if they contradict it.
+
+    Otherwise this gives the packets at the start that show nothing, as where a file begins within a GOP.
+    """
+    shown_ranks = _ranks_in(packets, first_pictures.shown)
+    if shown_ranks is None:
         return None
-    prefix = packets[: places[-1][0] + 1]
-    unseen = ~np.isin(prefix, head.shown)
+    expected = packets[: shown_ranks[-1] + 1]  # up to the last picture that was decoded
+    is_unseen = ~np.isin(expected, first_pictures.shown)
     first_key = table.keys.packets[0] if table.keys.packets else len(table.sizes)
-    before_key = np.cumsum(prefix == first_key) == 0
-    hidden = unseen & before_key
-    if table.keys.clean[:1] == [False] or not (table.keys.clean[:1] == [True] or head.failed):
-        hidden |= np.arange(len(prefix)) < places[0][0]  # a recovery point shows nothing for a while
+    is_before_first_key = np.cumsum(expected == first_key) == 0
+    is_hidden = is_unseen & is_before_first_key
+
+    # A recovery point shows nothing for a while. A keyframe with no verdict may be one, unless a packet
+    # failed.
+    starts_cleanly = table.keys.clean[0] if table.keys.clean else None
+    may_be_recovery_point = not first_pictures.failed if starts_cleanly is None else not starts_cleanly
+    if may_be_recovery_point:
+        is_hidden[: shown_ranks[0]] = True
     # What else is unseen is damaged, unless the codec may have hidden pictures that nobody looked for.
-    if (unseen & ~hidden).any() and not (headers_read or head.failed):
+    if (is_unseen & ~is_hidden).any() and not (were_headers_read or first_pictures.failed):
         return None
-    found: Ints = prefix[hidden]
-    return found
+    hidden: Ints = expected[is_hidden]
+    return hidden
+
+
+def _ranks_in(packets: Ints, shown: list[int]) -> list[int] | None:
+    """Where each of the `shown` packets comes in `packets`.
+
+    The result is None unless each comes once, and in that order.
+    """
+    near_start = packets[: max(shown) + 256]
+    ranks: list[int] = []
+    for packet in shown:
+        matches = np.flatnonzero(near_start == packet)
+        if len(matches) != 1 or (ranks and matches[0] <= ranks[-1]):
+            return None
+        ranks.append(int(matches[0]))
+    return ranks

@@ -5,8 +5,6 @@ import zlib
 from collections import defaultdict
 from dataclasses import replace
 from fractions import Fraction
-from itertools import groupby
-from operator import itemgetter
 from typing import Any
 
 import av
@@ -23,123 +21,191 @@ from videoarray._model.index import Index
 from videoarray._model.wording import printable
 from videoarray._pixels import colour_tags
 from videoarray._runtime.progress import scan_bar
-from videoarray._scanning.table import Row
+from videoarray._scanning.table import DemuxedPacket
 
 ENOUGH_PICTURES = 3  # B-frames without timestamps, fields and a start mid-GOP all show within these
-MOST_PASSES = 4  # over the video, by all trials of keyframes together; those then left stay unsafe
-CHROMA_LOCATIONS, SITING_CONTAINERS = range(7), ("matroska,webm", "mxf", "yuv4mpegpipe")
+MOST_PASSES = 4  # over the video, by all trials of keyframes together; those not tried by then stay unsafe
+CHROMA_LOCATIONS = range(7)
+CONTAINERS_WITH_CHROMA_LOCATION = ("matroska,webm", "mxf", "yuv4mpegpipe")
 
 
 class Playback:
-    """A plain playback, by the demuxer's own decoder, which alone knows the display matrix."""
+    """Decodes packets in the order of the file, as a player would, and notes which of them give pictures.
+
+    It uses the demuxer's own decoder, which alone knows the display matrix.
+    """
 
     def __init__(self, stream: Any, *, with_checksums: bool = False) -> None:
-        self._with_checksums, self._scaler = with_checksums, VideoReformatter()
-        self.checksums: dict[int, list[int]] = defaultdict(list)  # of each packet's pictures
-        self._context = context = stream.codec_context
+        context = stream.codec_context
         self.settings = settings_of(context)
         self.extradata: bytes = context.extradata or b""
         context.thread_count = 1
+        options = limiting_options()
         needs_pixels = with_checksums or context.name not in ("h264", "hevc")
-        context.options = limiting_options() | ({} if needs_pixels else {"skip_loop_filter": "all"})
-        self.shown: list[int] = []  # packet numbers, one for each picture
-        self.failed: list[int] = []
-        self._tags: list[str] = []  # one for each picture
-        self.first: av.VideoFrame | None = None
-        self._first_row: Row | None = None
-        self._seen: set[int] = set()
-        self._count = 0
+        if not needs_pixels:
+            options = options | {"skip_loop_filter": "all"}
+        context.options = options
+        self._context = context
+
+        self.shown: list[int] = []  # the number of each picture's packet, in the order of display
+        self.failed: list[int] = []  # the packets at which the decoder raised an error
+        self.checksums: dict[int, list[int]] = defaultdict(list)  # of each packet's pictures, if asked for
+        self.first_picture: av.VideoFrame | None = None
+        self._with_checksums = with_checksums
+        self._scaler = VideoReformatter()
+        self._colour_tags: list[str] = []  # of each picture
+        self._first_packet: DemuxedPacket | None = None
+        self._packets_with_pictures: set[int] = set()
+        self._packet_count = 0
 
     @property
-    def enough(self) -> bool:
+    def has_enough_pictures(self) -> bool:
+        """True once there are enough pictures to check a predicted order of display against."""
         return len(self.shown) >= (1 if self._context.codec.intra_only else ENOUGH_PICTURES)
 
-    def feed(self, row: Row | None) -> None:
-        """Decode a packet, or with None take the pictures that are left."""
-        self._first_row = self._first_row or row
+    def feed(self, packet: DemuxedPacket | None) -> None:
+        """Decode the next packet, or with None take the pictures that the decoder still holds."""
+        number = self._packet_count
+        if self._first_packet is None:
+            self._first_packet = packet
         try:
-            packet = row and make_packet(row.data, self._count, row.side_data, is_key=row.is_key)
-            pictures = self._context.decode(packet)
+            numbered_packet = None
+            if packet is not None:
+                numbered_packet = make_packet(packet.data, number, packet.side_data, is_key=packet.is_key)
+            pictures = self._context.decode(numbered_packet)
         except av.FFmpegError as error:
             check_memory(self._context.height * self._context.width, error)
             pictures = []
-            self.failed += [self._count] if row else []
+            if packet is not None:
+                self.failed.append(number)
         for picture in pictures:
-            self.first = self.first or picture
-            self._tags.append(sys.intern(colour_tags.tags_of(picture)))
-            if picture.pts is not None and picture.pts not in self._seen and 0 <= picture.pts <= self._count:
-                self._seen.add(picture.pts)
-                self.shown.append(picture.pts)
-            else:  # a further picture from the same packet
-                self.shown.append(self.shown[-1] if self.shown else 0)
-            if self._with_checksums:
-                self.checksums[self.shown[-1]].append(self.checksum(picture))
-        self._count += row is not None
+            self._note_picture(picture)
+        if packet is not None:
+            self._packet_count += 1
+
+    def _note_picture(self, picture: av.VideoFrame) -> None:
+        """Record a picture under the number of its packet, which it carries as its pts."""
+        if self.first_picture is None:
+            self.first_picture = picture
+        self._colour_tags.append(sys.intern(colour_tags.tags_of(picture)))
+        packet = picture.pts
+        if (
+            packet is not None
+            and packet not in self._packets_with_pictures
+            and 0 <= packet <= self._packet_count
+        ):
+            self._packets_with_pictures.add(packet)
+        else:  # it is a further picture from the same packet as the last
+            packet = self.shown[-1] if self.shown else 0
+        self.shown.append(packet)
+        if self._with_checksums:
+            self.checksums[packet].append(self.checksum(picture))
 
     def checksum(self, picture: av.VideoFrame) -> int:
         """A checksum of a picture's colours, not of its planes, whose padding may hold anything."""
-        plain = self._scaler.reformat(picture, None, None, "rgba", "ITU601", "ITU601", "POINT", threads=1)
-        return zlib.crc32(plain.to_ndarray().tobytes())
+        rgba = self._scaler.reformat(picture, None, None, "rgba", "ITU601", "ITU601", "POINT", threads=1)
+        return zlib.crc32(rgba.to_ndarray().tobytes())
 
     def colour_changes(self) -> list[list[Any]]:
-        """Entries for `Header.side_data`: see Note [Changing colour tags]."""
-        runs = groupby(sorted(zip(self.shown, self._tags, strict=True)), key=itemgetter(1))
-        return [[next(run)[0], colour_tags.KIND, tags] for tags, run in runs]
+        """An entry of `Header.side_data` for the first packet, and for each at which the colour tags change.
+
+        See Note [Changing colour tags].
+        """
+        changes = []
+        previous_tags = None
+        for packet, tags in sorted(zip(self.shown, self._colour_tags, strict=True)):
+            if tags != previous_tags:
+                changes.append([packet, colour_tags.KIND, tags])
+            previous_tags = tags
+        return changes
 
     def display_matrix(self) -> list[int]:
-        assert self.first is not None
+        """The four entries of the first picture's display matrix that turn and flip it.
+
+        The result is empty if it has none.
+        """
+        picture = self.first_picture
+        assert picture is not None
         try:
-            side_data = SideDataContainer(self.first)  # type: ignore[call-arg]
+            side_data = SideDataContainer(picture)  # type: ignore[call-arg]
         except ValueError:
-            side_data = SideDataContainer(_with_known_side_data(self.first))  # type: ignore[call-arg]
-        found = side_data.get(Type.DISPLAYMATRIX)
-        matrix = memoryview(bytes(found)).cast("i") if found is not None else []
+            side_data = SideDataContainer(_with_known_side_data(picture))  # type: ignore[call-arg]
+        matrix_data = side_data.get(Type.DISPLAYMATRIX)
+        if matrix_data is None:
+            return []
+        matrix = memoryview(bytes(matrix_data)).cast("i")  # 3 x 3
         return [matrix[i] for i in (0, 1, 3, 4)] if matrix else []
 
     def decoder_settings(self, container: str) -> dict[str, Any]:
-        """The decoder's settings. PyAV 18 hides the chroma's location, so that is found by trial."""
-        context, row, first = self._context, self._first_row, self.first
-        if container not in SITING_CONTAINERS or context.name in ("h264", "hevc"):
-            return self.settings
-        if "chroma_sample_location" in self.settings or not row or not first or first.pts != 0:
-            return self.settings
+        """The settings with which a new decoder gives the same pictures as this one.
 
-        def look(picture: av.VideoFrame) -> bytes:
-            return picture.to_ndarray(format="rgb24", width=62, height=62, threads=1).tobytes()
+        PyAV 18 hides the chroma location that a container states. So the first packet is decoded with each
+        location in turn, until the picture is the same.
+        """
+        decoder_name = self._context.name
+        packet = self._first_packet
+        picture = self.first_picture
+        if container not in CONTAINERS_WITH_CHROMA_LOCATION or decoder_name in ("h264", "hevc"):
+            return self.settings
+        if "chroma_sample_location" in self.settings or not packet or not picture or picture.pts != 0:
+            return self.settings
 
         for location in CHROMA_LOCATIONS:
             settings = {**self.settings, "chroma_sample_location": location}
-            decoder = Decoder(context.name, settings, self.extradata, 1, strict=False)
+            decoder = Decoder(decoder_name, settings, self.extradata, 1, strict=False)
             try:
-                packet = make_packet(row.data, 0, row.side_data, is_key=True)
-                pictures = decoder.decode(packet) or decoder.decode(None)
-                if pictures and look(pictures[0]) == look(first):
+                pictures = decoder.decode(make_packet(packet.data, 0, packet.side_data, is_key=True))
+                if not pictures:
+                    pictures = decoder.decode(None)
+                if pictures and _thumbnail(pictures[0]) == _thumbnail(picture):
                     return settings
             except av.FFmpegError:
                 break
         return self.settings
 
 
-def with_proven_keys(source: Source, index: Index, played: Playback) -> Index:
-    """The index with a keyframe safe only if decoding from it matches `played` up to the next safe one."""
-    cursor, safe = Cursor(Stream(source, index)), np.zeros_like(index.key_safe)
-    safe[0], stop, budget = 1, len(index), MOST_PASSES * len(index)
-    damage = np.flatnonzero(np.isin(index.frame_packets, played.failed))  # what follows it proves nothing
+def _thumbnail(picture: av.VideoFrame) -> bytes:
+    """The picture scaled to a small RGB image, whose values depend on the location of its chroma."""
+    return picture.to_ndarray(format="rgb24", width=62, height=62, threads=1).tobytes()
+
+
+def with_proven_keys(source: Source, index: Index, playback: Playback) -> Index:
+    """The index with only those keyframes marked safe that pass a trial.
+
+    From the last to the first, each is decoded up to the next safe one. It passes if every picture is the
+    same as in `playback`, which played the whole file and took checksums.
+    """
+    cursor = Cursor(Stream(source, index))
+    is_safe = np.zeros_like(index.key_safe)
+    is_safe[0] = 1
+    next_safe_frame = len(index)
+    frame_budget = MOST_PASSES * len(index)
+    damaged_frames = np.flatnonzero(np.isin(index.frame_packets, playback.failed))
+
+    def count_matching(key: int, frames: range) -> int:
+        """Decode from a keyframe, and count the pictures up to the first that differs from the playback's."""
+        count = 0
+        for picture in cursor.pictures_from(key, frames):
+            packet = index.frame_packets.item(picture.frame)
+            if not picture.pixels or playback.checksum(picture.pixels) not in playback.checksums[packet]:
+                break
+            count += 1
+        return count
+
     label = f"Trying the keyframes of {printable(source.place.basename)}"
-    with scan_bar(label, len(safe) - 1, "keyframes") as bar:
-        for key in range(len(safe) - 1, 0, -1):
-            first = int(index.keyframes[key])
-            frames, agreeing = range(first, int(damage[damage >= first].min(initial=stop))), 0
-            for picture in cursor.pictures_from(key, frames if budget > 0 else ()):
-                packet = index.frame_packets.item(picture.frame)
-                if not picture.pixels or played.checksum(picture.pixels) not in played.checksums[packet]:
-                    break
-                agreeing += 1
-            budget -= agreeing
-            if agreeing == len(frames) > 0:
-                safe[key], stop = 1, first
+    with scan_bar(label, len(is_safe) - 1, "keyframes") as bar:
+        for key in range(len(is_safe) - 1, 0, -1):
+            keyframe = int(index.keyframes[key])
+            # A trial also ends at a damaged frame, since what follows that proves nothing.
+            stop = int(damaged_frames[damaged_frames >= keyframe].min(initial=next_safe_frame))
+            frames = range(keyframe, stop)
+            matching = count_matching(key, frames) if frame_budget > 0 else 0
+            frame_budget -= matching
+            if frames and matching == len(frames):
+                is_safe[key] = 1
+                next_safe_frame = keyframe
             bar.update()
-    return replace(index, key_safe=safe)
+    return replace(index, key_safe=is_safe)
 
 
 def _with_known_side_data(picture: av.VideoFrame) -> Any:
@@ -147,11 +213,13 @@ def _with_known_side_data(picture: av.VideoFrame) -> Any:
 
     EXIF is one for PyAV 18 (test_sound_oddities.py::test_pictures_with_exif_open_and_are_turned).
     """
-    graph, unknown = Graph(), max(kind.value for kind in Type) + 1
+    first_unknown_kind = max(kind.value for kind in Type) + 1
+    unknown_kinds = range(first_unknown_kind, first_unknown_kind + 16)
+    graph = Graph()
     source = graph.add_buffer(
         width=picture.width, height=picture.height, format=picture.format, time_base=Fraction(1)
     )
-    deletions = [graph.add("sidedata", f"mode=delete:type={kind}") for kind in range(unknown, unknown + 16)]
+    deletions = [graph.add("sidedata", f"mode=delete:type={kind}") for kind in unknown_kinds]
     graph.link_nodes(source, *deletions, graph.add("buffersink")).configure()
     graph.push(picture)
     return graph.pull()

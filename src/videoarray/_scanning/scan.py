@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 from av.stream import Discard
@@ -18,16 +18,24 @@ from videoarray._decoding.stream import Stream
 from videoarray._decoding.tiff import is_tiff
 from videoarray._io.source import Source
 from videoarray._model.errors import VideoError
-from videoarray._model.index import EDITED_OUT, Index, Ints
+from videoarray._model.index import EDITED_OUT, Header, Index
 from videoarray._model.status import MISSING
 from videoarray._model.wording import printable
 from videoarray._runtime.progress import scan_bar
+from videoarray._runtime.size_checks import check_frame_count, check_frame_size
 from videoarray._scanning import describe, duration, edits, headers, losses, order
 from videoarray._scanning.assemble import assemble
-from videoarray._scanning.opening import check_limits, open_demuxer, part_of_a_stream, pick_stream
-from videoarray._scanning.order import Order
+from videoarray._scanning.headers import HeaderEntries
+from videoarray._scanning.opening import open_demuxer, part_of_a_stream, pick_stream
+from videoarray._scanning.order import DisplayOrder
 from videoarray._scanning.playback import Playback, with_proven_keys
-from videoarray._scanning.table import ColourWatch, Row, Table, TableBuilder, rows_of
+from videoarray._scanning.table import (
+    ColourChangeDetector,
+    DemuxedPacket,
+    PacketTable,
+    TableBuilder,
+    copy_packets,
+)
 from videoarray._scanning.tiff import scan_tiff
 from videoarray._scanning.timing import StreamClock
 
@@ -36,25 +44,35 @@ READ_AHEAD_BYTES = 2**23
 
 
 def scan(source: Source, stream: int | None) -> Index:
+    """Build the index of a file's video stream of this number, or with None of its main one.
+
+    An MP4 is scanned again if the first pass finds holes in it, or an edit list that FFmpeg must apply.
+    """
     if is_tiff(source):
         return scan_tiff(source, stream)
     moov = mp4.read_moov(source.read, source.size)
-    with contextlib.closing(_Scan(source, stream, moov, [])) as done:
-        index = done.index()
-    if holes := done.fragment_holes:
-        with contextlib.closing(_Scan(source, stream, moov, holes)) as done:
-            index = done.index()
-    if done.edits and index.header.by_position:
-        stretches = list(edits.shown_stretches(index, done.edits))
-        if not stretches:
-            raise _hides_every_frame(source)
-        check_limits(source, frames=sum(len(frames) for _, frames, *_ in stretches))
-        index = edits.edited(index, stretches)
-    elif done.edits:  # packets that only the demuxer can give must come in its order
-        with contextlib.closing(_Scan(source, stream, moov, holes, own_edits=False)) as done:
-            index = done.index()
-    index = duration.with_last_frame(source, index, done.last_seconds)
+    with contextlib.closing(_Scan(source, stream, moov, patches=[])) as last_pass:
+        index = last_pass.build_index()
+    holes = last_pass.fragment_holes
+    if holes:
+        with contextlib.closing(_Scan(source, stream, moov, patches=holes)) as last_pass:
+            index = last_pass.build_index()
+    if last_pass.unapplied_edits and index.header.by_position:
+        index = _apply_edits(source, index, last_pass.unapplied_edits)
+    elif last_pass.unapplied_edits:  # packets that only the demuxer can give must come in its order
+        with contextlib.closing(_Scan(source, stream, moov, holes, demuxer_applies_edits=True)) as last_pass:
+            index = last_pass.build_index()
+    index = duration.with_last_frame(source, index, last_pass.last_frame_seconds)
     return replace(index, header=replace(index.header, crop=describe.crop_of(source, index.header)))
+
+
+def _apply_edits(source: Source, track: Index, edit_list: list[mp4.Edit]) -> Index:
+    """The index of the movie that an edit list makes of a track: see Note [Edits]."""
+    ranges = list(edits.shown_ranges(track, edit_list))
+    if not ranges:
+        raise _hides_every_frame(source)
+    check_frame_count(source.place, sum(len(shown.frames) for shown in ranges))
+    return edits.movie_index(track, ranges)
 
 
 def _hides_every_frame(source: Source) -> VideoError:
@@ -62,179 +80,266 @@ def _hides_every_frame(source: Source) -> VideoError:
 
 
 class _Scan:
-    """One pass of the demuxer over a file. With `own_edits`, it leaves several `edits` unapplied."""
+    """One pass of the demuxer over a file, which `build_index` makes.
+
+    `moov` is the header of an MP4, and `patches` are holes for the demuxer to step over. An edit list of
+    several entries is left in `unapplied_edits`, unless `demuxer_applies_edits`.
+    """
+
+    # These are set by `build_index`, once the first pictures are decoded.
+    first_pictures: Playback
+    clock: StreamClock
+    make_header: "partial[Header]"
 
     def __init__(
-        self, source: Source, wanted: int | None, moov: bytes | None, patches: Holes, own_edits: bool = True
+        self,
+        source: Source,
+        stream_number: int | None,
+        moov: bytes | None,
+        patches: Holes,
+        *,
+        demuxer_applies_edits: bool = False,
     ) -> None:
-        self.source, self.wanted, self.moov, self.patches = source, wanted, moov, patches
-        self.fragmented = bool(moov and mp4.find(moov, b"mvex"))
-        self.fragment_holes: Holes = []
-        self.cut_short = False
-        self.last_seconds = 0.0  # how long the demuxer says that the last frame lasts
-        self.edits: list[mp4.Edit] = []
+        self.source = source
+        self.stream_number = stream_number
+        self.moov = moov
+        self.patches = patches
+        self.is_fragmented = bool(moov and mp4.find(moov, b"mvex"))
+        self.fragment_holes: Holes = []  # that this pass has found
+        self.is_cut_short = False
+        self.last_frame_seconds = 0.0  # how long the demuxer says that the last frame lasts
+        self.unapplied_edits: list[mp4.Edit] = []
         self._open()
         self.track = mp4.Track(source.read, source.size if moov else 0, self.stream.id)
-        if own_edits and edits.are_several(listed := self.track.edits()):
-            self.edits = listed
+        edit_list = [] if demuxer_applies_edits else self.track.edits()
+        if edits.are_several(edit_list):
+            self.unapplied_edits = edit_list
             self.close()
             self._open()
 
     def _open(self) -> None:
-        # Left to itself, FFmpeg visits every fragment before the first packet, and so reads a file twice.
-        options = {"fflags": "+ignidx+genpts"} if self.fragmented else {}
-        options |= {"ignore_editlist": "1"} if self.edits else {}
+        """Open the demuxer at the start of the file, and pick the stream."""
+        options = {}
+        if (
+            self.is_fragmented
+        ):  # or FFmpeg reads every fragment before the first packet, and so the file twice
+            options["fflags"] = "+ignidx+genpts"
+        if self.unapplied_edits:
+            options["ignore_editlist"] = "1"
         self.demuxer = open_demuxer(SourceFile(self.source, self.patches), **options)
         try:
-            self.stream = pick_stream(self.demuxer, self.wanted)
+            self.stream = pick_stream(self.demuxer, self.stream_number)
         except BaseException:
             self.close()
             raise
         self.container: str = self.demuxer.container.format.name
         self.codec: str = self.stream.codec_context.codec.canonical_name
-        self.needs_proof = needs_proof(self.codec, self.stream.codec_context.name)
-        if self.moov:
+        self.keys_need_proof = needs_proof(self.codec, self.stream.codec_context.name)
+        if self.moov:  # so that the demuxer does not read the packets of other tracks
             for other in self.demuxer.container.streams:
                 other.discard = Discard.default if other.index == self.stream.index else Discard.all
 
     def close(self) -> None:
         self.demuxer.close()
 
-    def index(self) -> Index:
-        # FFmpeg adds to an AVI's entries as it demuxes.
+    def build_index(self) -> Index:
+        """Decode the first pictures, then index the file by its header or else by its packets."""
+        # This comes first, since FFmpeg adds to an AVI's entries as it demuxes.
         avi_entries = headers.entries_of(self.stream) if self.container == "avi" else None
-        self.head = Playback(self.stream)
-        builder = self._builder(self.container)
-        self._play_head(builder)
-        reorders = bool(self.stream.codec_context.has_b_frames or self.head.settings["reorder_depth"])
+        self.first_pictures = Playback(self.stream)
+        builder = self._new_builder(self.container)
+        self._play_first_pictures(builder)
+        reorders = bool(
+            self.stream.codec_context.has_b_frames or self.first_pictures.settings["reorder_depth"]
+        )
         self.clock = describe.clock_of(self.stream, self.source.read, reorders)
-        claimed = 0 if self.fragmented else self.stream.frames
-        self.header = partial(describe.header_of(self.stream, self.head), frames_from_header=claimed)
-        return self._from_header(builder.table()) or self._from_packets(self._read_all(builder, avi_entries))
+        claimed_frames = 0 if self.is_fragmented else self.stream.frames
+        self.make_header = partial(
+            describe.header_of(self.stream, self.first_pictures), frames_from_header=claimed_frames
+        )
+        index = self._index_from_header(builder.table())
+        if index is None:
+            index = self._index_from_packets(self._read_all_packets(builder, avi_entries))
+        return index
 
-    def _builder(self, container: str) -> TableBuilder:
-        colours = ColourWatch(self.stream.codec_context.name, self.head.extradata)
-        return TableBuilder(self.source, container, syntax_for(self.codec, self.head.extradata), colours)
+    def _new_builder(self, container: str) -> TableBuilder:
+        extradata = self.first_pictures.extradata
+        colours = ColourChangeDetector(self.stream.codec_context.name, extradata)
+        return TableBuilder(self.source, container, syntax_for(self.codec, extradata), colours)
 
-    def _play_head(self, builder: TableBuilder) -> None:
-        head = self.head
-        for row in self._rows(batch=1):
-            builder.add(row)
-            head.feed(row)
-            if head.enough:
+    def _play_first_pictures(self, builder: TableBuilder) -> None:
+        """Decode packets, and add them to the table, until there are enough pictures.
+
+        Raises if there is none.
+        """
+        playback = self.first_pictures
+        for packet in self._demux(batch=1):
+            builder.add(packet)
+            playback.feed(packet)
+            if playback.has_enough_pictures:
                 break
-        else:
-            head.feed(None)
-        if self.fragmented and not len(builder):
+        else:  # the file has ended
+            playback.feed(None)
+        if self.is_fragmented and not len(builder):
             raise part_of_a_stream(self.source, "the init file")
-        if head.first is None:
+        if playback.first_picture is None:
             raise VideoError(
                 f"{self.source.place}: none of its {len(builder)} {self.codec} packets gives a picture. "
                 "The file is encrypted, damaged throughout or no video; check whether a player shows it."
             )
-        check_limits(self.source, head.first.height, head.first.width)
+        check_frame_size(self.source.place, playback.first_picture.height, playback.first_picture.width)
 
-    def _from_header(self, start: Table) -> Index | None:
-        syntax = syntax_for(self.codec, self.head.extradata)
-        # An edit must start at a safe keyframe, so all their headers are read.
-        if not self.moov or self.fragmented or (self.edits and syntax.tells_keyframes):
+    def _index_from_header(self, first_packets: PacketTable) -> Index | None:
+        """The index of a plain MP4 from its header, or None if the file's packets must be read."""
+        syntax = syntax_for(self.codec, self.first_pictures.extradata)
+        if not self.moov or self.is_fragmented:
             return None
-        table = headers.mp4_table(self.source, self.track, self.stream, start, syntax)
+        # An edit must start at a safe keyframe, so all their headers are read.
+        if self.unapplied_edits and syntax.tells_keyframes:
+            return None
+        table = headers.mp4_table(self.source, self.track, self.stream, first_packets, syntax)
         # Parameter sets that change may bring B-frames or fields with them.
         if table is None or len(set(table.keys.preambles)) > 1:
             return None
-        if self.needs_proof and len(table.keys.packets) > 1:
+        if self.keys_need_proof and len(table.keys.packets) > 1:
             return None
-        found = order.predict(table, None, self.head, self.clock._replace(kind="pts"))
-        assert self.head.first is not None
-        return found and self._assemble(table, found, may_skip=not self.head.first.interlaced_frame)
+        display_order = order.predict(table, None, self.first_pictures, self.clock._replace(kind="pts"))
+        if display_order is None:
+            return None
+        picture = self.first_pictures.first_picture
+        assert picture is not None
+        return self._assemble(table, display_order, may_skip=not picture.interlaced_frame)
 
-    def _read_all(self, builder: TableBuilder, avi_entries: Ints | None) -> TableBuilder:
-        builder.read_ahead = self.demuxer.file.read_ahead = READ_AHEAD_BYTES
-        for row in self._with_progress("Indexing", self._rows(batch=256)):
-            builder.add(row)
-        if avi_entries is not None and (rows := headers.avi_rows(self.source, avi_entries, builder.table())):
-            builder = self._builder("avi by its index")
-            for row in self._with_progress("Indexing", rows):
-                builder.add(row)
+    def _read_all_packets(self, builder: TableBuilder, avi_entries: HeaderEntries | None) -> TableBuilder:
+        """Add the remaining packets to the builder, and return it.
+
+        For an AVI in which the demuxer lost packets, a new builder is filled from the file's own index
+        instead.
+        """
+        builder.read_ahead_bytes = READ_AHEAD_BYTES
+        self.demuxer.file.read_ahead = READ_AHEAD_BYTES
+        for packet in self._with_progress("Indexing", self._demux(batch=256)):
+            builder.add(packet)
+        if avi_entries is None:
+            return builder
+        listed_packets = headers.avi_packets(self.source, avi_entries, builder.table())
+        if listed_packets is None:
+            return builder
+        builder = self._new_builder("avi by its index")  # under this name, its framing is not checked
+        for packet in self._with_progress("Indexing", listed_packets):
+            builder.add(packet)
         return builder
 
-    def _from_packets(self, builder: TableBuilder) -> Index:
-        losses.note_garbled_start(builder, self.head)
-        table, syntax = builder.table(), builder.syntax
+    def _index_from_packets(self, builder: TableBuilder) -> Index:
+        """The index from all the file's packets. The file is also played if they leave anything in doubt."""
+        losses.note_garbled_start(builder, self.first_pictures)
+        table = builder.table()
+        syntax = builder.syntax
         ordering = syntax.ordering()
         self._note_losses(table, ordering)
-        end = int(table.positions[-1] + table.sizes[-1])
-        if own := stamps.own_stamps(self.container, self.source.read, len(table.sizes), end):
-            table.pts = table.dts = own[0]
-            self.clock = StreamClock(own[1], 0, "pts", reorders=self.clock.reorders)
-        found = order.predict(table, ordering, self.head, self.clock)
-        are_unread = syntax.tells_keyframes and set(table.keys.clean) == {None}
-        to_prove = (self.needs_proof or are_unread) and table.keys.packets not in ([], [0])
-        played = cache(partial(self._play_all, len(table.sizes), to_prove))
+        self._use_ignored_timestamps(table)
+        predicted_order = order.predict(table, ordering, self.first_pictures, self.clock)
+
+        are_key_headers_unreadable = syntax.tells_keyframes and set(table.keys.clean) == {None}
+        has_later_keys = table.keys.packets not in ([], [0])
+        must_prove_keys = has_later_keys and (self.keys_need_proof or are_key_headers_unreadable)
+        may_lose_pictures = syntax.loses_pictures and (self.clock.reorders or self.codec != "hevc")
+        if predicted_order is None or may_lose_pictures or must_prove_keys:
+            playback = self._play_all(len(table.sizes), with_checksums=must_prove_keys)
+            if builder.colours.found_change:
+                table.side_data += playback.colour_changes()
+            return self._index_from_playback(table, playback, must_prove_keys)
         if builder.colours.found_change:
-            table.side_data += played().colour_changes()
-        loses_pictures = syntax.loses_pictures and (self.clock.reorders or self.codec != "hevc")
-        if to_prove:
-            table.keys.clean = [False] * len(table.keys.clean)
-        if found is None or loses_pictures or to_prove:
-            found = order.observed(played(), len(table.sizes))
-            losses.mark_lost_start(table, self.head, found)
-            index = self._assemble(table, found, may_skip=False)
-            return with_proven_keys(self.source, index, played()) if to_prove else index
+            table.side_data += self._play_all(len(table.sizes), with_checksums=False).colour_changes()
+
         if isinstance(syntax, NalSyntax):  # its packets without a picture are no damage
-            found = found._replace(undecodable=np.setdiff1d(np.arange(len(table.sizes)), found.packets))
+            without_pictures = np.setdiff1d(np.arange(len(table.sizes)), predicted_order.packets)
+            predicted_order = predicted_order._replace(undecodable=without_pictures)
         may_skip = ordering is None or ordering.regular
-        index = self._assemble(table, found, may_skip)
-        if self.cut_short and self._last_packet_fails(index):
-            return self._assemble(table, found.without(len(table.sizes) - 1), may_skip)
+        index = self._assemble(table, predicted_order, may_skip)
+        if self.is_cut_short and self._last_packet_fails(index):
+            return self._assemble(table, predicted_order.without(len(table.sizes) - 1), may_skip)
         return index
 
-    def _note_losses(self, table: Table, ordering: Ordering | None) -> None:
-        listed = headers.entries_of(self.stream) if self.moov and not self.fragmented else None
-        self.cut_short = losses.is_cut_short(self.source, self.container, table, listed)
-        self.cut_short |= losses.ends_in_a_hole(self.source, self.container, table)
-        if self.fragmented:
-            self.fragment_holes, cut = losses.fragment_holes(self.source, table)
-            self.cut_short |= cut
+    def _index_from_playback(self, table: PacketTable, playback: Playback, must_prove_keys: bool) -> Index:
+        """The index with the order that playing the file has shown, and if asked with each keyframe tried."""
+        if must_prove_keys:
+            table.keys.clean = [False] * len(table.keys.clean)
+        display_order = order.observed(playback, len(table.sizes))
+        losses.mark_lost_start(table, self.first_pictures, display_order)
+        index = self._assemble(table, display_order, may_skip=False)
+        return with_proven_keys(self.source, index, playback) if must_prove_keys else index
+
+    def _note_losses(self, table: PacketTable, ordering: Ordering | None) -> None:
+        """Find out whether the file is cut short or has holes, and flag the packets that are affected."""
+        mp4_entries = headers.entries_of(self.stream) if self.moov and not self.is_fragmented else None
+        self.is_cut_short = losses.is_cut_short(self.source, self.container, table, mp4_entries)
+        self.is_cut_short |= losses.ends_in_a_hole(self.source, self.container, table)
+        if self.is_fragmented:
+            self.fragment_holes, is_last_fragment_cut = losses.fragment_holes(self.source, table)
+            self.is_cut_short |= is_last_fragment_cut
         if self.container == "mpegts":
             losses.mark_lost_transport(self.source, table)
         losses.mark_holes(table, self.patches, ordering)
+
+    def _use_ignored_timestamps(self, table: PacketTable) -> None:
+        """Put the file's timestamps into the table where FFmpeg ignores them, as in SER and CINE."""
+        end_of_packets = int(table.positions[-1] + table.sizes[-1])
+        recorded = stamps.own_stamps(self.container, self.source.read, len(table.sizes), end_of_packets)
+        if recorded is None:
+            return
+        ticks, tick_seconds = recorded
+        table.pts = ticks
+        table.dts = ticks
+        self.clock = StreamClock(tick_seconds, 0, "pts", reorders=self.clock.reorders)
 
     def _last_packet_fails(self, index: Index) -> bool:
         """True if the last packet of a file that is cut short gives no picture, which only decoding tells."""
         frame = int(index.packet_frames[-1])
         if frame < 0 or len(index) == 1:
             return False
-        return next(Cursor(Stream(self.source, index)).pictures([frame], 1)).status == MISSING
+        picture = next(Cursor(Stream(self.source, index)).pictures([frame], 1))
+        return picture.status == MISSING
 
     def _play_all(self, packet_count: int, with_checksums: bool) -> Playback:
+        """Open the file again and decode all of it.
+
+        `packet_count` is how many packets the first reading gave.
+        """
         self.close()
         self._open()
         self.demuxer.file.read_ahead = READ_AHEAD_BYTES
         playback = Playback(self.stream, with_checksums=with_checksums)
-        for row in self._with_progress("Decoding to index", self._rows(batch=64)):
-            playback.feed(row)
+        for packet in self._with_progress("Decoding to index", self._demux(batch=64)):
+            playback.feed(packet)
         playback.feed(None)
         if not playback.shown or max(playback.shown) >= packet_count:
             raise VideoError(f"{self.source.place}: it does not read the same twice; its framing is damaged.")
         return playback
 
-    def _rows(self, batch: int) -> Iterator[Row]:
-        return rows_of(self.demuxer.packets([self.stream], batch))
+    def _demux(self, batch: int) -> Iterator[DemuxedPacket]:
+        """The stream's packets from where the demuxer stands, which reads `batch` of them at a time."""
+        return copy_packets(self.demuxer.packets([self.stream], batch))
 
-    def _with_progress(self, label: str, rows: Iterable[Row]) -> Iterator[Row]:
+    def _with_progress(self, label: str, packets: Iterable[DemuxedPacket]) -> Iterator[DemuxedPacket]:
+        """Pass the packets on under a progress bar, and raise once there are more than the limit allows."""
         with scan_bar(f"{label} {printable(self.source.place.basename)}", self.source.size, "B") as bar:
-            for count, row in enumerate(rows):
+            for count, packet in enumerate(packets):
                 if count % 32 == 0:
-                    check_limits(self.source, frames=count)
-                    bar.update(max(0, row.position - bar.n))
-                yield row
+                    check_frame_count(self.source.place, count)
+                    bar.update(max(0, packet.position - bar.n))
+                yield packet
 
-    def _assemble(self, table: Table, found: Order, may_skip: bool) -> Index:
-        check_limits(self.source, frames=len(found.packets))
-        if (table.flags[found.packets] & EDITED_OUT).all():
+    def _assemble(self, table: PacketTable, display_order: DisplayOrder, may_skip: bool) -> Index:
+        """Check the number of frames, and build the index.
+
+        With `may_skip`, reads may skip unneeded pictures.
+        """
+        check_frame_count(self.source.place, len(display_order.packets))
+        if (table.flags[display_order.packets] & EDITED_OUT).all():
             raise _hides_every_frame(self.source)
-        self.last_seconds = float(table.last_ticks * self.clock.tick)
-        header = partial(self.header, may_skip=may_skip, cut_short=self.cut_short, patches=self.patches)
-        return assemble(table, found, self.clock, header)
+        self.last_frame_seconds = float(table.last_ticks * self.clock.tick)
+        make_header = partial(
+            self.make_header, may_skip=may_skip, cut_short=self.is_cut_short, patches=self.patches
+        )
+        return assemble(table, display_order, self.clock, make_header)

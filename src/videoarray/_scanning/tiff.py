@@ -10,49 +10,51 @@ from dataclasses import replace
 import numpy as np
 
 from videoarray._decoding.tiff import TiffReader
-from videoarray._decoding.tiff_pages import Unreadable, compression_of, palette_of
+from videoarray._decoding.tiff_pages import DamagedImage, compression_of, palette_of, separate_samples_of
 from videoarray._io.source import Source
 from videoarray._model.errors import VideoError
 from videoarray._model.index import Index
-from videoarray._scanning.images import check_stream, index_of
+from videoarray._scanning.images import ImagePackets, check_stream, index_of_images
 from videoarray._tiff import scanimage
 from videoarray._tiff.listing import list_pages
-from videoarray._tiff.stack import described
+from videoarray._tiff.stack import describe_stack
 
 CLASSIC_BYTES = 2**32  # that the offsets of a file reach, unless it is a BigTIFF
 
 
 def scan_tiff(source: Source, stream: int | None) -> Index:
+    """List and label the pages of a TIFF, and return the index of all of them."""
     check_stream(source.place, stream)
     tiff = TiffReader(source, source.place)
     with tiff.guarded():
         listing = list_pages(tiff, source, trusted_bytes=_trusted_bytes(tiff, source))
         if not len(listing):
-            raise Unreadable(f"{source.place}: this TIFF is cut short, and has no whole page.")
-        stack, first = described(tiff, source, listing), tiff.first
-        has_palette = palette_of(first) is not None
+            raise DamagedImage(f"{source.place}: this TIFF is cut short, and has no whole page.")
+        stack = describe_stack(tiff, source, listing)
+        first_page = tiff.first_image
+        has_palette = palette_of(first_page) is not None
     shape, dtype = listing.layouts[listing.layout_numbers[0]]
-    index = index_of(
+    index = index_of_images(
         shape,
         np.dtype(dtype),
-        np.stack([listing.positions, listing.sizes, listing.flags, listing.coded]),
+        ImagePackets(listing.positions, listing.sizes, listing.flags, listing.coded_offsets),
         container="tiff",
-        method="header" if listing.is_in_a_row else "packets",
-        codec=compression_of(first),
+        method="header" if listing.is_one_run else "packets",
+        codec=compression_of(first_page),
         decoder_settings={
             "byteorder": tiff.file.byteorder,
-            "planar": first.shaped[0] > 1 and len(shape) == 3,
+            "planar": separate_samples_of(first_page) > 1 and len(shape) == 3,
             "has_palette": has_palette,
         },
-        frames_from_header=listing.claimed,
+        frames_from_header=listing.claimed_frames,
         cut_short=listing.is_cut_short or stack.labels.is_cut_short,
-        stack=stack.plain(),
+        stack=stack.to_json(),
     )
     return replace(index, times=np.array(stack.labels.times, np.float64))
 
 
 def _trusted_bytes(tiff: TiffReader, source: Source) -> int | None:
-    """How far the offsets in a file can be trusted, if its program lets them overflow."""
+    """How far a file's offsets can be trusted, if its program lets them overflow. None if all of them can."""
     if tiff.file.is_bigtiff:
         return None
     if tiff.head.is_lsm and source.size >= CLASSIC_BYTES:

@@ -13,6 +13,7 @@ from videoarray._model.index import STARTS_EDIT, Header, Index
 from videoarray._model.options import Pixels
 from videoarray._pixels import workarounds
 from videoarray._pixels.convert import Converter
+from videoarray._pixels.images import applies_palette
 from videoarray._scanning import duration, edits, headers
 from videoarray._scanning.describe import crop_of
 
@@ -24,25 +25,33 @@ def upgraded(source: Source, index: Index, scanner_version: int) -> Index | None
     """An earlier version's index as a scan would make it now, or None if it takes that scan to know."""
     if scanner_version >= 4:  # version 5 differs only for TIFFs, whose earlier indexes are never used
         return index
-    known = index if scanner_version >= 3 else _as_of_version_3(source, index, scanner_version)
+    if scanner_version < 3:
+        if _may_be_wrong(source, index, scanner_version):
+            return None
+        index = _as_of_version_3(source, index)
     # Up to version 3, the last frame always got the usual step.
-    return (
-        None
-        if not known or duration.needs_demuxer(source, known)
-        else duration.with_last_frame(source, known)
-    )
+    if duration.needs_demuxer(source, index):
+        return None
+    return duration.with_last_frame(source, index)
 
 
-def _as_of_version_3(source: Source, index: Index, scanner_version: int) -> Index | None:
+def _may_be_wrong(source: Source, index: Index, scanner_version: int) -> bool:
+    """True if the file is of a kind that version 1 or 2 of the scanner may have indexed wrongly."""
     header = index.header
-    changes = len(header.preambles) > 1 or any(kind == "new_extradata" for _, kind, _ in header.side_data)
+    has_new_extradata = any(kind == "new_extradata" for _, kind, _ in header.side_data)
+    headers_change = len(header.preambles) > 1 or has_new_extradata
     # Version 1 missed changing colour tags. For these codecs, the index does not show whether headers change.
-    if scanner_version == 1 and (changes or header.codec in ("av1", "mjpeg")):
-        return None
-    if has_doubtful_keys(index) or _has_doubtful_times(source, index) or _has_doubtful_order(source, index):
-        return None
-    if header.container.startswith("mov") and (header.patches or header.cut_short):  # or an unknown box
-        return None
+    if scanner_version == 1 and (headers_change or header.codec in ("av1", "mjpeg")):
+        return True
+    if _has_doubtful_keys(index) or _has_doubtful_times(source, index) or _has_doubtful_order(source, index):
+        return True
+    # What those versions took for a hole or for the end of an MP4 may be a box that they did not know.
+    return header.container.startswith("mov") and bool(header.patches or header.cut_short)
+
+
+def _as_of_version_3(source: Source, index: Index) -> Index:
+    """Add to an older index what version 3 began to note: the crop, and an FLV or TS that is cut short."""
+    header = index.header
     if header.container in ("flv", "mpegts"):
         is_cut = framing.is_cut_short(header.container, source.read, source.size)
         header = replace(header, cut_short=header.cut_short or is_cut)
@@ -58,17 +67,18 @@ def was_misread(index: Index, pixels: Pixels) -> bool:
         return True
     if header.codec in ("png", "apng") or (index.packet_flags & STARTS_EDIT).any():
         return True
-    unproven = needs_proof(header.codec, header.decoder)
-    if unproven and 1 < len(index.keyframes) == len(index):
+    keys_need_proof = needs_proof(header.codec, header.decoder)
+    if keys_need_proof and _are_all_keyframes(index):
         return True
-    return (unproven or header.codec in IS_INTRA) and not index.key_safe.all()
+    return (keys_need_proof or header.codec in IS_INTRA) and not index.key_safe.all()
 
 
 def was_shown_wrongly(header: Header, pixels: Pixels) -> bool:
     """True for images whose palette, white-is-zero or transparent colour 0.3.0 ignored with these options."""
     settings = header.decoder_settings
-    uses_palette = settings.get("has_palette") and pixels.format not in (None, "luma")
-    return bool(uses_palette or (settings.get("has_trns") and pixels.format == "rgba"))
+    uses_palette = settings.get("has_palette") and applies_palette(pixels)
+    uses_transparency = settings.get("has_trns") and pixels.format == "rgba"
+    return bool(uses_palette or uses_transparency)
 
 
 def was_converted_wrongly(header: Header, pixels: Pixels) -> bool:
@@ -78,7 +88,8 @@ def was_converted_wrongly(header: Header, pixels: Pixels) -> bool:
     assumed. Raises what `Converter.plan` does.
     """
     plan = Converter.plan(header, pixels, "the video")
-    stored, target = av.VideoFormat(header.pixel_format), plan.target
+    stored = av.VideoFormat(header.pixel_format)
+    target = plan.target
     same_size = (plan.height, plan.width) == (header.height, header.width)
     if stored.name == "pal8" or stored.name.startswith(workarounds.FEW_BITS):
         return target in workarounds.GRAY_OR_DEEP
@@ -87,9 +98,8 @@ def was_converted_wrongly(header: Header, pixels: Pixels) -> bool:
     if stored.name.startswith("mono"):
         return not same_size
     if stored.is_bayer:
-        return header.width % 2 == 1 or (
-            stored.name.endswith("8") and target == workarounds.RGB48 and same_size
-        )
+        is_only_deepened = stored.name.endswith("8") and target == workarounds.RGB48 and same_size
+        return header.width % 2 == 1 or is_only_deepened
     if stored.name.startswith("ya16"):
         return plan.plane_only
     if plan.plane_only or target.startswith("gray"):
@@ -101,22 +111,30 @@ def was_converted_wrongly(header: Header, pixels: Pixels) -> bool:
     return is_odd_rgb48 and workarounds.may_garble_odd_rgb48(stored, height, plan.height)
 
 
-def has_doubtful_keys(index: Index) -> bool:
-    """True if the keyframes want proof, or if all packets are flagged and reads would have to try each."""
-    header, count = index.header, len(index.keyframes)
+def _are_all_keyframes(index: Index) -> bool:
+    """True if there are several frames, and each of them is flagged as a keyframe."""
+    return len(index) > 1 and len(index.keyframes) == len(index)
+
+
+def _has_doubtful_keys(index: Index) -> bool:
+    """True if the keyframes need proof, or if all packets are flagged and reads would have to try each."""
+    header = index.header
     if needs_proof(header.codec, header.decoder):
-        return count > 1
-    return header.codec in IS_INTRA and 1 < count == len(index)
+        return len(index.keyframes) > 1
+    return header.codec in IS_INTRA and _are_all_keyframes(index)
 
 
 def _has_doubtful_times(source: Source, index: Index) -> bool:
-    header, steps = index.header, np.diff(index.times)
+    """True if an AVI's first step may be an encoder's delay, or if made-up times are not marked as such."""
+    header = index.header
+    steps = np.diff(index.times)
     if header.container == "avi" and len(steps) > 1 and steps[0] > 1.5 * np.median(steps):
         return True
     return not header.times_repaired and stamps.are_made_up(header.container, source.read)
 
 
 def _has_doubtful_order(source: Source, index: Index) -> bool:
+    """True for an MP4 with several edits, and for HEVC that may discard pictures but was not played."""
     header = index.header
     is_mp4 = header.container.startswith("mov")
     if is_mp4 and edits.are_several(mp4.Track(source.read, source.size, header.stream_id).edits()):
@@ -124,5 +142,8 @@ def _has_doubtful_order(source: Source, index: Index) -> bool:
     if header.codec != "hevc" or header.method in ("decoding", "packet order"):
         return False
     syntax = syntax_for(header.codec, bytes.fromhex(header.extradata))
-    packets = index.packet_positions, index.packet_sizes, index.key_packets
-    return not header.by_position or headers.may_lose_pictures(source, *packets, syntax)
+    if not header.by_position:  # its packets cannot be looked into
+        return True
+    return headers.may_lose_pictures(
+        source, index.packet_positions, index.packet_sizes, index.key_packets, syntax
+    )

@@ -11,10 +11,9 @@ from videoarray._bitstream.tiff import DESCRIPTION, Chain, Directory, as_text
 from videoarray._decoding import tiff_pages
 from videoarray._decoding.tiff import TiffReader, array_in, is_truncated, samples_are_frames
 from videoarray._io.source import Source
-from videoarray._model.errors import VideoError
 from videoarray._model.index import INCOMPLETE, Ints
-from videoarray._runtime.limits import limit
 from videoarray._runtime.progress import scan_bar
+from videoarray._runtime.size_checks import check_frame_count
 
 MICRO_MANAGER_TAG = 51123
 MOST_TEXT_BYTES = 2**20  # of the metadata of one page
@@ -22,243 +21,315 @@ MOST_TEXT_BYTES = 2**20  # of the metadata of one page
 Layout = tuple[tuple[int, ...], str]  # the shape and the dtype of a frame
 
 
-class Array(NamedTuple):
-    """An array of several frames that tifffile has described. Its axes include those of a frame."""
+class StoredArray(NamedTuple):
+    """An array of several frames that tifffile has written to the file. Its axes include those of a frame."""
 
-    first: int  # the number of its first frame in the file
-    length: int
+    first_frame: int
+    frame_count: int
     axes: str
     shape: tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Listing:
-    """Parallel arrays with a row for each frame: a page, or one of its samples if they are no colours."""
+    """Where the frames of a TIFF lie, as parallel arrays with a row for each.
 
-    positions: Ints
+    A frame is a page, or one of a page's samples if those are not colours.
+    """
+
+    positions: Ints  # of its pixels in the file
     sizes: Ints
-    flags: Ints
-    coded: Ints  # the offset of its directory if it needs decoding, or else 0
+    flags: Ints  # as `Index.packet_flags`
+    coded_offsets: Ints  # the offset of its directory if it needs decoding, or else 0
     directories: Ints  # the number of its directory, in which previews count too
-    layout_numbers: Ints
+    layout_numbers: Ints  # which of the `layouts` it has
     samples: Ints  # which sample of its page it is
-    texts: Ints  # the start and the stop of its own metadata
+    text_spans: Ints  # the start and the stop of its page's metadata
     layouts: list[Layout]
-    arrays: list[Array]
-    claimed: int  # the frames that the file says it has
-    is_broken: bool  # its last directory links to another
-    has_loop: bool
-    has_lost_metadata: bool  # the description of its first page is cut off
-    is_in_a_row: bool  # one directory has told where all frames lie
+    arrays: list[StoredArray]
+    claimed_frames: int  # how many the file says that it has
+    is_broken: bool  # the last directory links to another, which is not there
+    has_loop: bool  # a directory links to an earlier one
+    has_lost_metadata: bool  # the description of the first page is cut off
+    is_one_run: bool  # one directory has told where all frames lie
 
     def __len__(self) -> int:
         return len(self.positions)
 
     @property
     def is_cut_short(self) -> bool:
-        return self.claimed > len(self) or self.is_broken or self.has_lost_metadata
+        return self.claimed_frames > len(self) or self.is_broken or self.has_lost_metadata
 
 
-class _Run(NamedTuple):
-    """Frames of one size that follow each other without a gap."""
+class _FrameRun(NamedTuple):
+    """Frames of one size that follow each other in the file without a gap."""
 
     position: int
-    size: int
-    length: int
-    coded: int
+    frame_bytes: int
+    frame_count: int
+    coded_offset: int
     directory: int
     layout_number: int
     first_sample: int
-    samples: int
+    frames_per_page: int
     text_start: int
     text_stop: int
 
 
-class _Format(NamedTuple):
-    """What tifffile has made of the first of some pages whose bytes are read in the same way."""
+class _PageFormat(NamedTuple):
+    """How to read the pages whose tags for size, samples and coding are the same."""
 
-    page: Any
+    page: Any  # the first such page, as tifffile has parsed it
     layout_number: int
-    samples: int  # the frames in a page
+    frames_per_page: int
     frame_bytes: int
-    is_plain: bool  # its frames are read straight from their positions, in the way of the file's first
+    is_plain: bool  # its frames need no decoding, and are stored like those of the file's first page
 
 
 def list_pages(tiff: TiffReader, source: Source, *, trusted_bytes: int | None = None) -> Listing:
+    """Walk the directories of a TIFF and list its frames. `trusted_bytes` is as for `Chain.walk`."""
     with source.kept_open() as read, scan_bar(f"Indexing {source.place}", source.size, "bytes") as bar:
         lister = _Lister(tiff, source, Chain(read, source.size))
-        for count, directory in enumerate(lister.images(trusted_bytes), 1):
+        for count, directory in enumerate(lister.image_directories(trusted_bytes), 1):
             lister.add(directory)
             if count % 256 == 0:
                 bar.update(max(0, directory.offset - bar.n))
-    return lister.finished()
+    return lister.finish()
 
 
-def texts_of(listing: Listing, source: Source, most_bytes: int = MOST_TEXT_BYTES) -> Iterator[str]:
-    """The metadata of each page: Micro-Manager's JSON, or else its description."""
-    spans = listing.texts[listing.samples == 0].tolist()
+def page_texts(listing: Listing, source: Source, most_bytes: int = MOST_TEXT_BYTES) -> Iterator[str]:
+    """Read the metadata of each page: Micro-Manager's JSON, or else its description."""
+    spans = listing.text_spans[listing.samples == 0].tolist()
     for data in source.read_each((start, min(stop, start + most_bytes)) for start, stop in spans):
         yield as_text(data)
 
 
 class _Lister:
-    """Takes one directory after another."""
+    """Builds a `Listing` from one directory after another. tifffile parses only one page of each format."""
 
     def __init__(self, tiff: TiffReader, source: Source, chain: Chain) -> None:
-        self._tiff, self._source, self._chain = tiff, source, chain
-        self._runs: list[_Run] = []
-        self._formats: dict[tuple[object, ...], _Format] = {}
-        self._first_format: tuple[object, ...] | None = None
-        self._layouts: dict[Layout, int] = {}
-        self._arrays: list[Array] = []
-        self._length = self._claimed = 0
-        self._samples_are_frames = self._has_lost_metadata = False
-        self._listed_ahead = 0  # directories to come whose pages have been listed
+        self._tiff = tiff
+        self._source = source
+        self._chain = chain
+        self._runs: list[_FrameRun] = []
+        self._formats: dict[tuple[tuple[object, ...], bool], _PageFormat] = {}
+        self._first_format_tags: tuple[object, ...] | None = None
+        self._layout_numbers: dict[Layout, int] = {}
+        self._arrays: list[StoredArray] = []
+        self._frame_count = 0
+        self._claimed_frames = 0  # up to the end of the current array
+        self._samples_are_frames = False  # in the current array
+        self._has_lost_metadata = False
+        self._directories_to_skip = 0  # their pages were listed along with an earlier one
 
-    def images(self, trusted_bytes: int | None) -> Iterator[Directory]:
+    def image_directories(self, trusted_bytes: int | None) -> Iterator[Directory]:
         """The directories of the pages, without previews unless there is nothing else."""
-        walk = self._chain.walk(trusted_bytes=trusted_bytes)
-        return walk if self._tiff.first.is_reduced else filter(None, map(self._chain.image_of, walk))
+        directories = self._chain.walk(trusted_bytes=trusted_bytes)
+        if self._tiff.first_image.is_reduced:
+            return directories
+        return filter(None, map(self._chain.image_of, directories))
 
     def add(self, directory: Directory) -> None:
-        if self._listed_ahead:
-            self._listed_ahead -= 1
+        """List the frames of this directory's page, or of a whole array if its pixels lie in one block."""
+        if self._directories_to_skip:
+            self._directories_to_skip -= 1
             return
         offsets, sizes = directory.segments
         if not offsets:  # it is cut off, or holds only metadata
             return
         if not self._runs:
             self._has_lost_metadata = directory.is_cut_off(DESCRIPTION)
-        begins_an_array = self._length >= self._claimed
-        description = self._description(directory) if begins_an_array else ""
-        format = self._format(directory, description)
-        page_count = self._begin_array(format, description) if begins_an_array else 1
-        page_bytes = format.frame_bytes * format.samples
-        if format.is_plain and self._lies_in_a_row(directory, offsets[0], page_count, page_bytes):
-            fitting = min(page_count, (self._source.size - offsets[0]) // page_bytes)
-            self._append(directory, format, offsets[0], format.frame_bytes, max(0, fitting) * format.samples)
-            self._listed_ahead = 0 if is_truncated(description) else page_count - 1
-        elif format.is_plain and _is_contiguous(offsets, sizes, page_bytes):
-            self._append(directory, format, offsets[0], format.frame_bytes, format.samples)
-        else:
-            each = len(offsets) // format.samples
-            for sample in range(format.samples):
-                own = slice(sample * each, (sample + 1) * each)
-                start = offsets[own.start] if format.samples > 1 else min(offsets)
-                stop = max(map(sum, zip(offsets[own], sizes[own], strict=False)), default=start)
-                self._append(directory, format, start, stop - start, 1, directory.offset, sample)
 
-    def _description(self, directory: Directory) -> str:
-        """The page's description, if tifffile may have written it."""
+        begins_an_array = self._frame_count >= self._claimed_frames
+        description = self._json_description(directory) if begins_an_array else ""
+        format = self._format_of(directory, description, begins_an_array)
+        page_count = self._begin_array(format, description) if begins_an_array else 1
+
+        start = offsets[0]
+        page_bytes = format.frame_bytes * format.frames_per_page
+        if format.is_plain and page_count > 1 and _is_one_block(directory, start, page_count * page_bytes):
+            pages_in_file = max(0, min(page_count, (self._source.size - start) // page_bytes))
+            self._append(directory, format, start, format.frame_bytes, pages_in_file * format.frames_per_page)
+            self._directories_to_skip = 0 if is_truncated(description) else page_count - 1
+        elif format.is_plain and _is_contiguous(offsets, sizes, page_bytes):
+            self._append(directory, format, start, format.frame_bytes, format.frames_per_page)
+        else:
+            self._add_coded_page(directory, format, offsets, sizes)
+
+    def _add_coded_page(
+        self, directory: Directory, format: _PageFormat, offsets: tuple[int, ...], sizes: tuple[int, ...]
+    ) -> None:
+        """List the frames of a page that tifffile must decode.
+
+        Each covers the bytes of its strips or tiles.
+        """
+        segments_per_frame = len(offsets) // format.frames_per_page
+        for sample in range(format.frames_per_page):
+            segments = slice(sample * segments_per_frame, (sample + 1) * segments_per_frame)
+            start = offsets[segments.start] if format.frames_per_page > 1 else min(offsets)
+            segment_ends = map(sum, zip(offsets[segments], sizes[segments], strict=False))
+            stop = max(segment_ends, default=start)
+            self._append(
+                directory, format, start, stop - start, 1, coded_offset=directory.offset, first_sample=sample
+            )
+
+    def _json_description(self, directory: Directory) -> str:
+        """The page's description if it begins like the JSON that tifffile writes, or else an empty string."""
         start, stop = directory.span(DESCRIPTION)
         if start == stop or self._chain.read(start, start + 1, stop) != b"{":
             return ""
         return as_text(directory.value(DESCRIPTION))
 
-    def _format(self, directory: Directory, description: str) -> _Format:
-        """Three unnamed frames in a page look just like RGB, so they count only alone or after gray ones."""
-        key = directory.format
-        format = self._formats.get(key) or self._new_format(directory, key, apart=False)
-        if format.page.shaped[0] == 1:
+    def _format_of(self, directory: Directory, description: str, begins_an_array: bool) -> _PageFormat:
+        """How to read a page. Whether its samples are frames is decided at the first page of each array."""
+        format_tags = directory.format
+        format = self._cached_format(directory, format_tags, split_samples=False)
+        if tiff_pages.separate_samples_of(format.page) == 1:
             return format
-        if self._length >= self._claimed:  # it holds for the whole array that begins here
-            verdict = samples_are_frames(format.page, description)
-            may_be_gray = len(self._first_layout[0]) == 2 if self._runs else not directory.link
-            self._samples_are_frames = verdict == "yes" or (verdict == "perhaps" and may_be_gray)
-        if not self._samples_are_frames:
-            return format
-        return self._formats.get((*key, "apart")) or self._new_format(directory, (*key, "apart"), apart=True)
+        if begins_an_array:
+            self._samples_are_frames = self._takes_samples_for_frames(directory, format.page, description)
+        if self._samples_are_frames:
+            return self._cached_format(directory, format_tags, split_samples=True)
+        return format
 
-    @property
-    def _first_layout(self) -> Layout:
-        return list(self._layouts)[self._runs[0].layout_number]
+    def _takes_samples_for_frames(self, directory: Directory, page: Any, description: str) -> bool:
+        """True if each separately stored sample of the page is to be a gray frame.
 
-    def _new_format(self, directory: Directory, key: tuple[object, ...], *, apart: bool) -> _Format:
+        Three unnamed frames in a page look just like RGB. They count as frames only if the page is the file's
+        only one, or if the file's first frame is gray.
+        """
+        verdict = samples_are_frames(page, description)
+        if verdict != "perhaps":
+            return verdict == "yes"
+        if not self._runs:
+            return not directory.link
+        first_shape, _ = list(self._layout_numbers)[self._runs[0].layout_number]
+        return len(first_shape) == 2
+
+    def _cached_format(
+        self, directory: Directory, format_tags: tuple[object, ...], *, split_samples: bool
+    ) -> _PageFormat:
+        key = (format_tags, split_samples)
+        format = self._formats.get(key)
+        if format is None:
+            format = self._parse_format(directory, split_samples)
+            self._formats[key] = format
+        return format
+
+    def _parse_format(self, directory: Directory, split_samples: bool) -> _PageFormat:
+        """Have tifffile parse a page. Separate samples that are not colours are always split into frames."""
         page = self._tiff.page_at(directory.offset)
-        apart = apart or (page.shaped[0] > 1 and tiff_pages.colours_of(page) is None)
-        shape, dtype = tiff_pages.layout_of(page, self._source.place, apart=apart)
-        pixel_count = math.prod(shape)
-        if (
-            MICRO_MANAGER_TAG in directory.tags
-            and sum(page.databytecounts) == pixel_count == page.nbytes // 2
-        ):
-            dtype = np.dtype(np.uint8)  # NDTiff's writer for Python gives all gray pages 16 bits
-        self._first_format = self._first_format or directory.format
-        is_plain = tiff_pages.is_plain(page) and directory.format == self._first_format
-        layout_number = self._layouts.setdefault((shape, dtype.name), len(self._layouts))
-        samples = page.shaped[0] if apart else 1
-        self._formats[key] = _Format(page, layout_number, samples, pixel_count * dtype.itemsize, is_plain)
-        return self._formats[key]
+        sample_count = tiff_pages.separate_samples_of(page)
+        if sample_count > 1 and tiff_pages.colours_of(page) is None:
+            split_samples = True
+        shape, dtype = tiff_pages.layout_of(page, self._source.place, split_samples=split_samples)
+        value_count = math.prod(shape)
+        is_micro_manager = MICRO_MANAGER_TAG in directory.tags
+        if is_micro_manager and sum(page.databytecounts) == value_count == page.nbytes // 2:
+            dtype = np.dtype(np.uint8)  # NDTiff's writer for Python says that all gray pages have 16 bits
+        if not self._first_format_tags:
+            self._first_format_tags = directory.format
+        return _PageFormat(
+            page,
+            layout_number=self._layout_numbers.setdefault((shape, dtype.name), len(self._layout_numbers)),
+            frames_per_page=sample_count if split_samples else 1,
+            frame_bytes=value_count * dtype.itemsize,
+            is_plain=tiff_pages.is_plain(page) and directory.format == self._first_format_tags,
+        )
 
-    def _begin_array(self, format: _Format, description: str) -> int:
-        """The number of pages that the metadata describes from this one on."""
-        file, page_count = self._tiff.file, 1
-        if array := array_in(description):
-            page_count = max(1, math.prod(array[1]) // format.page.size)
-            if page_count * format.samples > 1:
-                self._arrays.append(Array(self._length, page_count * format.samples, *array))
-        elif not self._runs and self._tiff.head.is_stk:
-            page_count = file.stk_metadata["NumberPlanes"]
-        elif not self._runs and self._tiff.head.is_imagej and not self._tiff.head.is_micromanager:
-            page_count = max(1, int(file.imagej_metadata.get("images", 1)))
-        self._claimed = self._length + page_count * format.samples
-        if self._claimed > limit("max-frames"):
-            raise VideoError(
-                f"{self._source.place}: it claims {self._claimed} frames, over the limit of "
-                f"{limit('max-frames')}. If that is real, raise videoarray.max-frames in dask.config."
-            )
+    def _begin_array(self, format: _PageFormat, description: str) -> int:
+        """Note how many pages the metadata describes from this one on, and return that number."""
+        tiff = self._tiff
+        array = array_in(description)
+        is_first_page = not self._runs
+        if array:
+            page_count: int = max(1, math.prod(array.shape) // format.page.size)
+        elif is_first_page and tiff.head.is_stk:
+            page_count = tiff.file.stk_metadata["NumberPlanes"]
+        elif is_first_page and tiff.head.is_imagej and not tiff.head.is_micromanager:
+            page_count = max(1, int(tiff.file.imagej_metadata.get("images", 1)))
+        else:
+            page_count = 1
+        frame_count = page_count * format.frames_per_page
+        if array and frame_count > 1:
+            self._arrays.append(StoredArray(self._frame_count, frame_count, array.axes, array.shape))
+        self._claimed_frames = self._frame_count + frame_count
+        check_frame_count(self._source.place, self._claimed_frames)
         return page_count
-
-    def _lies_in_a_row(self, directory: Directory, start: int, page_count: int, page_bytes: int) -> bool:
-        """ImageJ and tifffile put all pixels behind the first directory, and the others last or nowhere."""
-        stop = start + page_count * page_bytes
-        is_followed = directory.link and directory.link < stop
-        return page_count > 1 and not is_followed and not start < directory.offset < stop
 
     def _append(
         self,
         directory: Directory,
-        format: _Format,
+        format: _PageFormat,
         position: int,
-        size: int,
-        length: int,
-        coded: int = 0,
+        frame_bytes: int,
+        frame_count: int,
+        *,
+        coded_offset: int = 0,
         first_sample: int = 0,
     ) -> None:
-        text = directory.span(MICRO_MANAGER_TAG if MICRO_MANAGER_TAG in directory.tags else DESCRIPTION)
-        kind = format.layout_number, first_sample, format.samples
-        self._runs.append(_Run(position, size, length, coded, directory.number, *kind, *text))
-        self._length += length
+        """List a run of frames that begins in this directory's page."""
+        text_tag = MICRO_MANAGER_TAG if MICRO_MANAGER_TAG in directory.tags else DESCRIPTION
+        text_start, text_stop = directory.span(text_tag)
+        run = _FrameRun(
+            position,
+            frame_bytes,
+            frame_count,
+            coded_offset,
+            directory.number,
+            format.layout_number,
+            first_sample,
+            format.frames_per_page,
+            text_start,
+            text_stop,
+        )
+        self._runs.append(run)
+        self._frame_count += frame_count
 
-    def finished(self) -> Listing:
-        table = np.array(self._runs, np.int64).reshape(-1, len(_Run._fields))
-        lengths = table[:, _Run._fields.index("length")]
-        run = dict(zip(_Run._fields, np.repeat(table, lengths, axis=0).T, strict=True))
-        within = np.arange(self._length) - np.repeat(np.cumsum(lengths) - lengths, lengths)
-        positions = run["position"] + within * run["size"]
-        is_whole = positions + run["size"] <= self._source.size
+    def finish(self) -> Listing:
+        """Expand the runs to a row for each frame, and flag the frames that reach beyond the file's end."""
+        runs = np.array(self._runs, np.int64).reshape(-1, len(_FrameRun._fields))
+        run_lengths = runs[:, _FrameRun._fields.index("frame_count")]
+        # Each field of `_FrameRun`, with a value for each frame.
+        columns = dict(zip(_FrameRun._fields, np.repeat(runs, run_lengths, axis=0).T, strict=True))
+        run_starts = np.cumsum(run_lengths) - run_lengths
+        number_in_run = np.arange(self._frame_count) - np.repeat(run_starts, run_lengths)
+        positions = columns["position"] + number_in_run * columns["frame_bytes"]
+        is_whole = positions + columns["frame_bytes"] <= self._source.size
         # Those after the last whole frame were cut off, or never written.
         kept = slice(np.flatnonzero(is_whole).max(initial=-1) + 1)
         return Listing(
             positions=np.where(is_whole, positions, 0)[kept],
-            sizes=np.where(is_whole, run["size"], 0)[kept],
+            sizes=np.where(is_whole, columns["frame_bytes"], 0)[kept],
             flags=np.where(is_whole, 0, INCOMPLETE)[kept],
-            coded=run["coded"][kept].copy(),
-            directories=(run["directory"] + within // run["samples"])[kept],
-            layout_numbers=run["layout_number"][kept],
-            samples=((run["first_sample"] + within) % run["samples"])[kept],
-            texts=np.stack([run["text_start"], run["text_stop"]], axis=1)[kept],
-            layouts=list(self._layouts),
+            coded_offsets=columns["coded_offset"][kept].copy(),
+            directories=(columns["directory"] + number_in_run // columns["frames_per_page"])[kept],
+            layout_numbers=columns["layout_number"][kept],
+            samples=((columns["first_sample"] + number_in_run) % columns["frames_per_page"])[kept],
+            text_spans=np.stack([columns["text_start"], columns["text_stop"]], axis=1)[kept],
+            layouts=list(self._layout_numbers),
             arrays=self._arrays,
-            claimed=max(self._claimed, self._length),
-            is_broken=self._chain.is_broken and not self._listed_ahead,
+            claimed_frames=max(self._claimed_frames, self._frame_count),
+            is_broken=self._chain.is_broken and not self._directories_to_skip,
             has_lost_metadata=self._has_lost_metadata,
             has_loop=self._chain.has_loop,
-            is_in_a_row=len(self._runs) == 1,
+            is_one_run=len(self._runs) == 1,
         )
 
 
+def _is_one_block(directory: Directory, start: int, array_bytes: int) -> bool:
+    """True if an array's pixels can be one block from `start` on, with no directory among them.
+
+    ImageJ and tifffile put all pixels behind the first directory, and the other directories last or nowhere.
+    """
+    stop = start + array_bytes
+    next_comes_too_soon = 0 < directory.link < stop
+    return not next_comes_too_soon and not start < directory.offset < stop
+
+
 def _is_contiguous(offsets: tuple[int, ...], sizes: tuple[int, ...], page_bytes: int) -> bool:
+    """True if a page's strips follow each other without a gap, and have all its bytes."""
     if len(offsets) != len(sizes) or sum(sizes) < page_bytes:
         return False
-    return all(start + size == after for start, size, after in zip(offsets, sizes, offsets[1:], strict=False))
+    strips = zip(offsets, sizes, offsets[1:], strict=False)
+    return all(start + size == next_start for start, size, next_start in strips)

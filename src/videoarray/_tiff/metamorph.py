@@ -9,66 +9,87 @@ import numpy as np
 from numpy.typing import NDArray
 
 from videoarray._model.index import Ints
-from videoarray._tiff.labels import Labels, number, numbered
+from videoarray._tiff.labels import Labels, as_float, to_numbers
 
 LEAST_STEP_MICRONS = 0.09
 _PROPERTY = re.compile(r'prop id="([^"]*)" type="\w+" value="([^"]*)"')
 _DATE = re.compile(r"(\d{4})(\d\d)(\d\d) (\d\d:\d\d:\d\d)(?:\.(\d{1,3}))?")
 
 
-def of_stk(labels: Labels, said: dict[str, Any]) -> Labels:
-    """The `labels` of the series, with what the tags of an STK say of each plane."""
-    wavelengths = np.asarray(said.get("Wavelengths", ()))[: len(labels)]
+def stk_labels(labels: Labels, stk_metadata: dict[str, Any]) -> Labels:
+    """Add to the labels from tifffile's series what the tags of an STK say: wavelengths and dates.
+
+    Pages of several wavelengths are channels.
+    """
+    wavelengths = np.asarray(stk_metadata.get("Wavelengths", ()))[: len(labels)]
     if len(wavelengths) == len(labels) and len(np.unique(np.nan_to_num(wavelengths))) > 1:
-        channels, names = numbered([f"{wavelength:g}" for wavelength in wavelengths])
-        along = "Z" if "Z" in labels.axes else "T"
-        labels = Labels.of({along: _repeats(channels), "C": channels}, names={"C": names})
-    dates = said.get("DatetimeCreated")
-    return labels if dates is None else _dated(labels, dates[: len(labels)])
+        channels, names = to_numbers([f"{wavelength:g}" for wavelength in wavelengths])
+        other_axis = "Z" if "Z" in labels.axes else "T"
+        labels = Labels.of({other_axis: _count_earlier_equals(channels), "C": channels}, names={"C": names})
+    dates = stk_metadata.get("DatetimeCreated")
+    if dates is None:
+        return labels
+    return _with_dates(labels, dates[: len(labels)])
 
 
-def of_metaseries(texts: Iterable[str]) -> Labels:
-    pages = [dict(_PROPERTY.findall(text)) for text in texts]
-    axes, names = {}, {}
+def metaseries_labels(descriptions: Iterable[str]) -> Labels:
+    """Label MetaSeries pages by the stage, illumination, focus and date in their descriptions."""
+    pages = [dict(_PROPERTY.findall(description)) for description in descriptions]
+    axes: dict[str, Ints] = {}
+    names: dict[str, list[str]] = {}
     for axis, key in (("R", "stage-label"), ("C", "_IllumSetting_")):
-        usual = next((page[key] for page in pages if key in page), "")  # a damaged page has none
-        axes[axis], names[axis] = numbered([page.get(key, usual) for page in pages])
-    planes = axes["R"] * len(names["C"]) + axes["C"]
-    heights = np.array([number(page.get("z-position")) for page in pages])
-    axes["T"], axes["Z"] = np.divmod(_repeats(planes), _slices(heights[planes == planes[0]]))
-    dates = np.array([_date(page.get("acquisition-time-local", "")) for page in pages], "datetime64[ms]")
-    return _dated(Labels.of(axes, names={axis: own for axis, own in names.items() if any(own)}), dates)
+        first_value = next((page[key] for page in pages if key in page), "")  # a damaged page has none
+        axes[axis], names[axis] = to_numbers([page.get(key, first_value) for page in pages])
+
+    # The pages of each pair of a position and a channel go through the depths, and then through time.
+    pairs = axes["R"] * len(names["C"]) + axes["C"]
+    focus_heights = np.array([as_float(page.get("z-position")) for page in pages])
+    slice_count = _slice_count(focus_heights[pairs == pairs[0]])
+    axes["T"], axes["Z"] = np.divmod(_count_earlier_equals(pairs), slice_count)
+
+    dates = np.array([_iso_date(page.get("acquisition-time-local", "")) for page in pages], "datetime64[ms]")
+    stated_names = {axis: axis_names for axis, axis_names in names.items() if any(axis_names)}
+    return _with_dates(Labels.of(axes, names=stated_names), dates)
 
 
-def _slices(heights: NDArray[np.float64]) -> int:
-    """The depths that the focus steps through evenly, once or again and again. One that drifts has one."""
-    steps = np.diff(heights)
-    if not len(steps) or not abs(steps[0]) >= LEAST_STEP_MICRONS:
+def _slice_count(focus_heights: NDArray[np.float64]) -> int:
+    """How many depths the focus steps through evenly, once or again and again.
+
+    The result is 1 if it stays or only drifts.
+    """
+    steps = np.diff(focus_heights)
+    if not len(steps) or not abs(steps[0]) >= LEAST_STEP_MICRONS:  # this form is also true for NaN
         return 1
-    is_a_step = np.abs(steps - steps[0]) < abs(steps[0]) / 4
-    slices = len(heights) if is_a_step.all() else int(is_a_step.argmin()) + 1
-    is_within_a_volume = np.arange(1, len(heights)) % slices > 0
+    is_like_first = np.abs(steps - steps[0]) < abs(steps[0]) / 4
+    slice_count = len(focus_heights) if is_like_first.all() else int(is_like_first.argmin()) + 1
+    is_within_a_volume = np.arange(1, len(focus_heights)) % slice_count > 0
     flies_back = steps[~is_within_a_volume] * steps[0] < 0
-    return slices if is_a_step[is_within_a_volume].all() and flies_back.all() else 1
+    if is_like_first[is_within_a_volume].all() and flies_back.all():
+        return slice_count
+    return 1
 
 
-def _repeats(planes: Ints) -> Ints:
-    """For each page, how many before it are of the same plane."""
-    order = np.argsort(planes, kind="stable")
-    repeats = np.empty_like(planes)
-    repeats[order] = np.arange(len(planes)) - planes[order].searchsorted(planes[order])
-    return repeats
+def _count_earlier_equals(values: Ints) -> Ints:
+    """For each value, how many before it are equal to it: [5, 7, 5, 7, 5] gives [0, 0, 1, 1, 2]."""
+    order = np.argsort(values, kind="stable")
+    in_order = values[order]
+    counts = np.empty_like(values)
+    counts[order] = np.arange(len(values)) - in_order.searchsorted(in_order)
+    return counts
 
 
-def _date(text: str) -> str:
-    """MetaSeries writes milliseconds without their leading zeros."""
-    found = _DATE.fullmatch(text)
-    return f"{found[1]}-{found[2]}-{found[3]}T{found[4]}.{int(found[5] or 0):03}" if found else "NaT"
+def _iso_date(text: str) -> str:
+    """A date of MetaSeries in ISO form, or "NaT". It writes milliseconds without their leading zeros."""
+    match = _DATE.fullmatch(text)
+    if match is None:
+        return "NaT"
+    year, month, day, time, milliseconds = match.groups()
+    return f"{year}-{month}-{day}T{time}.{int(milliseconds or 0):03}"
 
 
-def _dated(labels: Labels, dates: NDArray[np.datetime64]) -> Labels:
+def _with_dates(labels: Labels, dates: NDArray[np.datetime64]) -> Labels:
+    """The labels with times from each page's date. The clock's zero is the first date that is known."""
     second = np.timedelta64(1, "s")
-    first = dates[np.isnat(dates).argmin()]
-    return replace(
-        labels, times=(dates - first) / second, date=float((first - np.datetime64(0, "s")) / second)
-    )
+    first_date = dates[np.isnat(dates).argmin()]
+    seconds_since_1970 = float((first_date - np.datetime64(0, "s")) / second)
+    return replace(labels, times=(dates - first_date) / second, date=seconds_since_1970)

@@ -1,4 +1,4 @@
-"""The labels of files that have one page each and are no set, where each says when or where it was taken."""
+"""Label TIFFs of one page each that are not a set, if each says when or where it was taken."""
 
 import contextlib
 import math
@@ -9,7 +9,7 @@ import numpy as np
 
 from videoarray._bitstream.tiff import DESCRIPTION, Chain, as_text
 from videoarray._decoding.tiff import TiffReader
-from videoarray._decoding.tiff_pages import Unreadable
+from videoarray._decoding.tiff_pages import DamagedImage
 from videoarray._io.image_files import ImageFiles
 from videoarray._io.place import Place
 from videoarray._io.source import REQUESTS, Source
@@ -21,47 +21,58 @@ from videoarray._tiff.ome import Ome, is_ome
 
 
 def labels_of(places: Sequence[Place]) -> Labels | None:
-    """None if the first file has no such metadata. Then no other is read."""
-    with contextlib.suppress(Unreadable):
+    """Labels with a row for each file, from the metadata of OME, ScanImage or MetaSeries.
+
+    None if the first file has no such metadata. Then no other is read.
+    """
+    with contextlib.suppress(DamagedImage):
         tiff = TiffReader(Source.open(places[0]), places[0])
         with tiff.guarded():
             if is_ome(tiff.head):
-                is_timed = any(map(math.isfinite, _moment(tiff.head.description)))
-                return _of_ome(_descriptions(places)) if is_timed else None
+                date, seconds = _ome_time(tiff.head.description)
+                has_time = math.isfinite(date) or math.isfinite(seconds)
+                return _ome_labels(_read_descriptions(places)) if has_time else None
             if scanimage.is_scanimage(tiff) and not tiff.head.is_imagej:
-                return scanimage.labels_of(tiff, _descriptions(places))
+                return scanimage.labels_of(tiff, _read_descriptions(places))
             if tiff.head.is_metaseries:
-                return metamorph.of_metaseries(_descriptions(places))
+                return metamorph.metaseries_labels(_read_descriptions(places))
     return None
 
 
-def _descriptions(places: Sequence[Place]) -> Iterator[str]:
+def _read_descriptions(places: Sequence[Place]) -> Iterator[str]:
+    """Read the description of each file's first page, under a progress bar."""
     files = ImageFiles.listed(places)
 
-    def description(number: int) -> str:
+    def read_description(number: int) -> str:
         source = files.source_of(number)
         with source.kept_open() as read:
-            first = next(Chain(read, source.size).walk(), None)
-            return as_text(first.value(DESCRIPTION)) if first else ""
+            first_directory = next(Chain(read, source.size).walk(), None)
+            return as_text(first_directory.value(DESCRIPTION)) if first_directory else ""
 
+    threads = 1 if places[0].local else REQUESTS
     with scan_bar("Opening", len(places), "files") as bar:
-        for text in map_in_order(description, range(len(places)), 1 if places[0].local else REQUESTS):
-            yield text
+        for description in map_in_order(read_description, range(len(places)), threads):
+            yield description
             bar.update()
 
 
-def _of_ome(texts: Iterator[str]) -> Labels:
-    """Either all files count their seconds from one start, or each from its own date."""
-    dates, seconds = np.array(list(map(_moment, texts))).T
-    if not (np.diff(seconds) > 0).all() and np.isfinite(dates).any():
+def _ome_labels(descriptions: Iterator[str]) -> Labels:
+    """A time series from each file's OME-XML.
+
+    If the files' seconds rise, they all count from one start. Otherwise each counts from its file's date.
+    """
+    dates, seconds = np.array([_ome_time(description) for description in descriptions]).T
+    are_rising = (np.diff(seconds) > 0).all()
+    if not are_rising and np.isfinite(dates).any():
         seconds = dates - np.nanmin(dates) + np.nan_to_num(seconds)
-    return Labels.in_time(len(seconds), seconds)
+    return Labels.time_series(len(seconds), seconds)
 
 
-def _moment(text: str) -> tuple[float, float]:
-    """The date of a file's one page, and its seconds since then."""
+def _ome_time(description: str) -> tuple[float, float]:
+    """The date in a file's OME-XML, and the seconds from then to its one page. Either may be NaN."""
     with contextlib.suppress(ParseError, ValueError):
-        if (ome := Ome(text, 1)).is_of_one_file:
+        ome = Ome(description, samples_per_pixel=1)
+        if ome.is_of_one_file:
             labels = ome.labels(np.zeros(1, np.int64))
             return labels.date, float(labels.times[0])
     return math.nan, math.nan
