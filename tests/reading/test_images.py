@@ -8,6 +8,7 @@ import struct
 import zlib
 
 import clips
+import dask
 import hooks
 import numpy as np
 import pytest
@@ -327,3 +328,18 @@ def test_hundreds_of_wells_are_no_recording(tmp_path):
     write(tmp_path, GRAY[:1, :2, :2].repeat(384, 0), "well{}.png")
     with pytest.raises(ValueError, match="not one recording"):
         va.VideoArray(tmp_path)
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+def test_frames_over_the_limit_are_the_fault_of_the_file_or_of_the_options(suffix, tmp_path):
+    path = tmp_path / f"image.{suffix}"
+    Image.fromarray(GRAY[0]).save(path)
+    with (
+        dask.config.set({"videoarray.max-pixels": 32 * 48 - 1}),
+        pytest.raises(va.VideoError, match="frames of 32 x 48 are over the limit of 1535 pixels"),
+    ):
+        va.VideoArray(path)
+    with dask.config.set({"videoarray.max-pixels": 32 * 48}):
+        assert va.VideoArray(path).shape == (1, 32, 48)
+        with pytest.raises(ValueError, match="frames of 64 x 96 are over the limit of 1536 pixels"):
+            va.VideoArray(path, height=64)
