@@ -8,11 +8,11 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 from urllib.parse import unquote
 
 from videoarray._io import listing, series
-from videoarray._io.listing import Entry
+from videoarray._io.listing import ListedPath
 from videoarray._io.place import Place
 from videoarray._model.identity import digest_of
 from videoarray._model.options import PathLike
@@ -24,8 +24,6 @@ VIDEO_EXTENSIONS = tuple(
     ".264 .265 .3gp .asf .avi .dv .flv .h264 .h265 .hevc .ivf .m2ts .m2v .m4v .mj2 .mjpeg .mjpg "  # noqa: SIM905
     ".mkv .mov .mp4 .mpeg .mpg .mts .mxf .nut .ogv .rm .ts .vob .webm .wmv .y4m".split()
 )
-
-
 # A folder is searched for these only if it has none of the kinds before, so a preview never joins a
 # recording.
 RARE_EXTENSIONS = tuple(
@@ -44,8 +42,17 @@ _KINDS = {
 }
 MOST_NAMED = 8  # files in a message
 
+OrderByMetadata = Callable[[list[Place]], list[Place] | None]
 
-def segments_of(items: list[Place], by_metadata: Callable[[list[Place]], list[Place] | None]) -> list[Place]:
+
+class _FoundFiles(NamedTuple):
+    """The files that a folder, a glob or a file's name stands for."""
+
+    root: Place  # the folder that was searched, or the file itself
+    entries: list[ListedPath]  # in no particular order
+
+
+def segments_of(items: list[Place], by_metadata: OrderByMetadata) -> list[Place]:
     """The files of one recording, in order. Raises ValueError where their names leave that in doubt.
 
     `by_metadata` puts the files of a folder or a glob in order if it can, and their names do so otherwise.
@@ -56,33 +63,41 @@ def segments_of(items: list[Place], by_metadata: Callable[[list[Place]], list[Pl
 
 def find_files(source: Sources, storage_options: Mapping[str, Any]) -> list[Place]:
     """The files that a source names, whether or not they are one recording."""
-    return [entry.place for item in given_places(source, storage_options) for entry in _expand(item)[1]]
+    places = []
+    for item in given_places(source, storage_options):
+        places += [entry.place for entry in _sorted_files(item)]
+    return places
 
 
 def find_videos(place: Place, *, may_be_absent: bool) -> list[Place]:
-    """Videos of every kind that stand alone. A broken link is one too, and so is what `may_be_absent`."""
-    return [entry.place for entry in _expand(place, True, may_be_absent)[1]]
+    """The files in a folder or matching a glob, where each is a video by itself and kinds may be mixed.
+
+    A broken link counts as a video. With `may_be_absent`, a place where nothing is found stands for itself.
+    """
+    return [entry.place for entry in _sorted_files(place, all_kinds=True, may_be_absent=may_be_absent)]
 
 
 def given_places(source: Sources, storage_options: Mapping[str, Any]) -> list[Place]:
-    """The items of a source, which may still be folders and globs."""
-    one = isinstance(source, str | os.PathLike) or is_content(source) or not isinstance(source, Iterable)
-    items: list[Any] = [source] if one else list(source)  # type: ignore[arg-type]
+    """A place for each item of a source. These may still be folders and globs."""
+    is_single = _is_path(source) or is_content(source) or not isinstance(source, Iterable)
+    items: list[Any] = [source] if is_single else list(source)  # type: ignore[arg-type]
     if not items:
         raise FileNotFoundError("the list of videos is empty")
     for item in items:
-        if not (isinstance(item, str | os.PathLike) or is_content(item)):
+        if not (_is_path(item) or is_content(item)):
             raise TypeError(
                 f"source must be a path, a URL, bytes, an open file or a list of them, not "
                 f"{type(item).__name__}"
             )
-        if isinstance(item, str | os.PathLike) and not os.fspath(item):
+        if _is_path(item) and not os.fspath(item):
             raise FileNotFoundError("the path of the video is empty")
     return [_in_memory(item) if is_content(item) else Place.parse(item, storage_options) for item in items]
 
 
 def is_image(place: Place) -> bool:
-    return (place.url if place.local else place.basename).lower().endswith(IMAGE_EXTENSIONS)
+    """True if the file's extension is that of a still image or a TIFF."""
+    name = place.url if place.local else place.basename
+    return name.lower().endswith(IMAGE_EXTENSIONS)
 
 
 def is_tiff_name(place: Place) -> bool:
@@ -90,160 +105,224 @@ def is_tiff_name(place: Place) -> bool:
 
 
 def is_content(source: object) -> bool:
-    return isinstance(source, bytes | bytearray | memoryview) or (
-        hasattr(source, "read") and not isinstance(source, os.PathLike)
-    )
+    """True for bytes or an open file, which hold a video and do not name one."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        return True
+    return hasattr(source, "read") and not isinstance(source, os.PathLike)
+
+
+def _is_path(source: object) -> bool:
+    return isinstance(source, str | os.PathLike)
 
 
 def _in_memory(source: Any) -> Place:
-    """All of an open file, from its start if it can seek."""
+    """A place that holds the given bytes, or all those of an open file. It is named by their hash."""
     name = getattr(source, "name", None) or getattr(source, "path", None)
     if isinstance(source, io.TextIOBase):
         raise TypeError("the file is open as text. Open it with mode 'rb'.")
-    if hasattr(source, "read"):
-        position = source.tell() if getattr(source, "seekable", bool)() else None
-        if position is not None:
-            source.seek(0)
-        file, source = source, source.read()
-        if position is not None:
-            file.seek(position)
-    digest = digest_of(data := bytes(source))
-    basename = re.split(r"[/\\]", name.partition("?")[0])[-1] if isinstance(name, str) else ""
-    origin = {"path": os.path.abspath(name)} if isinstance(name, str) and os.path.isfile(name) else {}
-    return Place(f"bytes://{digest[:12]}/{basename}".rstrip("/"), False, origin, digest, data)
+    data = bytes(_read_all(source) if hasattr(source, "read") else source)
+    digest = digest_of(data)
+    basename = ""
+    options = {}
+    if isinstance(name, str):
+        without_query = name.partition("?")[0]
+        basename = re.split(r"[/\\]", without_query)[-1]
+        if os.path.isfile(name):
+            options["path"] = os.path.abspath(name)
+    url = f"bytes://{digest[:12]}/{basename}".rstrip("/")
+    return Place(url, local=False, options=options, options_token=digest, holder=data)
 
 
-def _expand(place: Place, apart: bool = False, may_be_absent: bool = False) -> tuple[Place, list[Entry]]:
-    """The folder that was searched, and the files that one item of a source stands for, in natural order."""
-    root, found = _search(place, apart, may_be_absent)
-    return root, series.natural_order(found, lambda entry: entry.name)
+def _read_all(file: Any) -> Any:
+    """Read an open file to its end. One that can seek is read from its start, and left where it was."""
+    can_seek = hasattr(file, "seekable") and file.seekable()
+    if not can_seek:
+        return file.read()
+    position = file.tell()
+    file.seek(0)
+    data = file.read()
+    file.seek(position)
+    return data
 
 
-def _search(place: Place, apart: bool = False, may_be_absent: bool = False) -> tuple[Place, list[Entry]]:
-    """As `_expand`, in any order."""
-    itself = place, [Entry("", place, "file")]
+def _sorted_files(place: Place, *, all_kinds: bool = False, may_be_absent: bool = False) -> list[ListedPath]:
+    """The files that `_search` finds, in natural order."""
+    entries = _search(place, all_kinds=all_kinds, may_be_absent=may_be_absent).entries
+    return series.natural_order(entries, lambda entry: entry.name)
+
+
+def _search(place: Place, *, all_kinds: bool = False, may_be_absent: bool = False) -> _FoundFiles:
+    """Find the videos in a folder or matching a glob. Any other place stands for itself.
+
+    If there are none, this raises FileNotFoundError, unless they `may_be_absent`.
+    """
+    itself = _FoundFiles(place, [ListedPath("", place, "file")])
     if place.holder is not None:
         return itself
-    if pattern := listing.split_glob(place):
-        root, found = pattern[0], listing.matches(*pattern)
-        found = _videos_among(found, apart) or found  # ``rig/*`` also matches a CSV of times
-    elif listing.is_folder(place, bool(_videos_among(itself[1], apart))):
-        root, found = place, _videos_among(listing.files_in(place), apart)
+    glob_parts: list[str] = []
+    root_and_parts = listing.split_glob(place)
+    if root_and_parts:
+        root, glob_parts = root_and_parts
+        matches = listing.matches(root, glob_parts)
+        videos = _videos_among(matches, all_kinds) or matches  # ``rig/*`` also matches a CSV of times
+    elif listing.is_folder(place, has_video_extension=bool(_videos_among(itself.entries, all_kinds))):
+        root = place
+        videos = _videos_among(listing.files_in(place), all_kinds)
     else:
         return itself
-    if not found and not may_be_absent:
-        problem = "No video file in this folder or matching this pattern"
-        if deeper := _glob_below(root, pattern[1] if pattern else []):
-            problem += (
-                f", but the folders in it have some. The glob {deeper!r} gives each of those files. To take "
-                "each folder as one recording, pass map_videos a mapping of names to folders"
-            )
-        raise FileNotFoundError(errno.ENOENT, problem, place.name)
-    return (root, found) if found else itself
+    if videos:
+        return _FoundFiles(root, videos)
+    if may_be_absent:
+        return itself
+    raise _nothing_found(place, root, glob_parts)
 
 
-def _glob_below(root: Place, parts: list[str]) -> str | None:
-    """A glob for the nearest videos in the folders below those that `parts` match."""
+def _nothing_found(place: Place, root: Place, glob_parts: list[str]) -> FileNotFoundError:
+    """The error for a folder or a glob without videos. It points to any that lie deeper."""
+    problem = "No video file in this folder or matching this pattern"
+    deeper_glob = _glob_below(root, glob_parts)
+    if deeper_glob:
+        problem += (
+            f", but the folders in it have some. The glob {deeper_glob!r} gives each of those files. To take "
+            "each folder as one recording, pass map_videos a mapping of names to folders"
+        )
+    return FileNotFoundError(errno.ENOENT, problem, place.name)
+
+
+def _glob_below(root: Place, glob_parts: list[str]) -> str | None:
+    """A glob for the nearest videos in the folders below those that `glob_parts` match."""
     with contextlib.suppress(OSError, ValueError):
-        for depth, entries in enumerate(listing.levels(root, parts), 1):
-            if found := _videos_among(entries, True):
-                endings = {os.path.splitext(entry.name)[1] for entry in found}
-                last = f"*{endings.pop()}" if len(endings) == 1 else "*"
-                return (root / "/".join([*parts, *"*" * (depth - 1), last])).name
+        for depth, entries in enumerate(listing.levels(root, glob_parts)):
+            videos = _videos_among(entries, all_kinds=True)
+            if videos:
+                extensions = {os.path.splitext(entry.name)[1] for entry in videos}
+                file_pattern = f"*{extensions.pop()}" if len(extensions) == 1 else "*"
+                folder_patterns = ["*"] * depth
+                return (root / "/".join([*glob_parts, *folder_patterns, file_pattern])).name
     return None
 
 
-def _videos_among(entries: list[Entry], apart: bool) -> list[Entry]:
-    """Those of the commonest kinds that are there, or all videos if they stand `apart`."""
-    kinds: dict[str | None, list[Entry]] = defaultdict(list)
+def _videos_among(entries: list[ListedPath], all_kinds: bool) -> list[ListedPath]:
+    """Pick the entries to read, by their extensions.
+
+    Usual videos are preferred to rare ones, and those to animations or images, whichever there are more of.
+    With `all_kinds`, videos of both kinds and animations are taken together.
+    """
+    by_kind: dict[str | None, list[ListedPath]] = defaultdict(list)
     for entry in entries:
         _, dot, extension = (entry.name or entry.place.basename).rpartition(".")
-        kinds[_KINDS.get(dot + extension.lower())].append(entry)
-    videos, rare, animations, images = (kinds[kind] for kind in ("video", "rare", "animation", "image"))
-    if apart and (videos or rare):
-        return videos + rare + animations
-    return videos or rare or max(animations, images, key=len)
+        by_kind[_KINDS.get(dot + extension.lower())].append(entry)
+    if all_kinds and (by_kind["video"] or by_kind["rare"]):
+        return by_kind["video"] + by_kind["rare"] + by_kind["animation"]
+    if by_kind["video"]:
+        return by_kind["video"]
+    if by_kind["rare"]:
+        return by_kind["rare"]
+    return max(by_kind["animation"], by_kind["image"], key=len)
 
 
-def _segments(item: Place, by_metadata: Callable[[list[Place]], list[Place] | None]) -> list[Place]:
+def _segments(item: Place, by_metadata: OrderByMetadata) -> list[Place]:
+    """The files of one item of a source, in the order of the recording."""
     root, entries = _search(item)
+    _refuse_dangling_links(item, entries)
     places = {entry.name: entry.place for entry in entries}
     names = sorted(sorted(places), key=len)  # near to natural order, and far quicker
-    if links := [entry.name for entry in entries if entry.kind == "dangling link"]:
-        problem = (
-            f"{item}: these are links to nothing: {some_of(series.natural_order(links))}. Mend or remove them"
-        )
-        if others := [places[name] for name in series.natural_order(names) if name not in links]:
-            problem += f". To join the others all the same, pass {_as_list(others)}"
-        raise ValueError(printable(problem))
-    if len(places) > 1 and (ordered := by_metadata([places[name] for name in names])):
-        return ordered
-    allow_gaps = is_image(entries[0].place)
-    with contextlib.suppress(series.NotOneRecording):
-        return [places[name] for name in series.in_order(names, allow_gaps=allow_gaps)]
-    try:  # again, so that the refusal names them in natural order
-        return [places[name] for name in series.in_order(series.natural_order(names), allow_gaps=allow_gaps)]
+    if len(places) > 1:
+        ordered = by_metadata([places[name] for name in names])
+        if ordered:
+            return ordered
+    try:
+        return [places[name] for name in series.in_order(names, allow_gaps=is_image(entries[0].place))]
     except series.NotOneRecording as refusal:
         kept = {name: places[name] for name in refusal.kept}
-        part = "them" if len(kept) == len(places) else f"{len(kept)} of the {len(places)} files"
-        raise ValueError(
-            printable(
-                f"{item} is not one recording by its names: {refusal.reason}: {some_of(refusal.odd)}. A list "
-                f"is joined as given, and map_videos takes separate videos. To open {part}, pass "
-                + (_as_glob(root, kept) or _as_list(list(kept.values())))
-            )
-        ) from None
+        which = "them" if len(kept) == len(places) else f"{len(kept)} of the {len(places)} files"
+        remedy = _as_glob(root, kept) or _as_list(list(kept.values()))
+        message = (
+            f"{item} is not one recording by its names: {refusal.reason}: {some_of(refusal.odd)}. A list "
+            f"is joined as given, and map_videos takes separate videos. To open {which}, pass {remedy}"
+        )
+        raise ValueError(printable(message)) from None
+
+
+def _refuse_dangling_links(item: Place, entries: list[ListedPath]) -> None:
+    links = [entry.name for entry in entries if entry.kind == "dangling link"]
+    if not links:
+        return
+    link_names = some_of(series.natural_order(links))
+    problem = f"{item}: these are links to nothing: {link_names}. Mend or remove them"
+    entries = series.natural_order(entries, lambda entry: entry.name)
+    others = [entry.place for entry in entries if entry.kind != "dangling link"]
+    if others:
+        problem += f". To join the others all the same, pass {_as_list(others)}"
+    raise ValueError(printable(problem))
 
 
 def _refuse_text_order(items: list[Place]) -> None:
+    """Raise ValueError if the user's list was sorted as text, so that part 10 comes before part 2."""
     # An open file is known by its path.
     places = [Place(item.options["path"], True) if item.holder and item.options else item for item in items]
     if len(places) < 2 or any(place.holder is not None for place in places):
         return
     names = [place.name.replace(os.sep, "/") if place.local else unquote(place.name) for place in places]
-    if (mended := series.mended_order(names)) != names:
-        by_name = dict(zip(names, places, strict=True))
-        early, late = next((by_name[a], by_name[b]) for a, b in zip(names, mended, strict=True) if a != b)
-        raise ValueError(
-            printable(
-                f"The list is sorted as text, with {early} before {late}. For the order of the numbers, pass "
-                + _as_list([by_name[name] for name in mended])
-            )
-        )
+    mended = series.mended_order(names)
+    if mended == names:
+        return
+    by_name = dict(zip(names, places, strict=True))
+    position = next(number for number, name in enumerate(names) if name != mended[number])
+    remedy = _as_list([by_name[name] for name in mended])
+    message = (
+        f"The list is sorted as text, with {by_name[names[position]]} before {by_name[mended[position]]}. "
+        f"For the order of the numbers, pass {remedy}"
+    )
+    raise ValueError(printable(message))
 
 
 def _as_glob(root: Place, kept: dict[str, Place]) -> str | None:
-    """A glob, in Python's syntax, that has been tried and gives just these files."""
+    """A glob, as a Python string literal, that has been tried and opens just these files. None if none does.
+
+    `kept` has the files by their names below `root`.
+    """
     if len(kept) == 1:
-        return repr(next(iter(kept.values())).name)
+        (only_file,) = kept.values()
+        return repr(only_file.name)
+    wanted = {place.name for place in kept.values()}
     for pattern in _globs(list(kept)):
-        found = _expand(root / pattern, may_be_absent=True)[1]
-        if {entry.place.name for entry in found} == {place.name for place in kept.values()}:
-            with contextlib.suppress(series.NotOneRecording):
-                series.in_order([entry.name for entry in found], allow_gaps=is_image(found[0].place))
-                return repr((root / pattern).name)
+        matches = _sorted_files(root / pattern, may_be_absent=True)
+        if {entry.place.name for entry in matches} != wanted:
+            continue
+        try:
+            series.in_order([entry.name for entry in matches], allow_gaps=is_image(matches[0].place))
+        except series.NotOneRecording:
+            continue
+        return repr((root / pattern).name)
     return None
 
 
 def _globs(names: list[str]) -> Iterator[str]:
     """Globs that match all the names, the plainest first."""
-    pieces = [re.split(r"(\d+)", name) for name in names]
-    if len(set(map(len, pieces))) == 1:
+    # First with a wildcard for each number or text that varies.
+    split_names = [re.split(r"(\d+)", name) for name in names]
+    if len(set(map(len, split_names))) == 1:
+        columns = list(zip(*split_names, strict=True))
         for wildcard in ("*", "[0-9]*", "*[0-9]"):
-            columns = zip(*pieces, strict=True)
-            yield "".join(glob.escape(own[0]) if len(set(own)) == 1 else wildcard for own in columns)
+            yield "".join(glob.escape(column[0]) if len(set(column)) == 1 else wildcard for column in columns)
+    # Then with one for each character that varies.
     if len(set(map(len, names))) == 1:
-        letters = ["".join(sorted(set(own))) for own in zip(*names, strict=True)]
-        yield "".join(glob.escape(own) if len(own) == 1 else "?" for own in letters)
-        yield "".join(glob.escape(own) if len(own) == 1 else f"[{own}]" for own in letters)
+        choices = ["".join(sorted(set(column))) for column in zip(*names, strict=True)]
+        yield "".join(glob.escape(letters) if len(letters) == 1 else "?" for letters in choices)
+        yield "".join(glob.escape(letters) if len(letters) == 1 else f"[{letters}]" for letters in choices)
 
 
 def _as_list(places: list[Place]) -> str:
-    """Python's expression for a list of the places, kept short where they count by one."""
+    """Python's expression for a list of the places. Many that count up by one become a comprehension."""
     names = [place.name for place in places]
-    start = os.path.commonprefix(names).rstrip("0123456789")  # noqa: RUF071
-    if len(names) > MOST_NAMED and (parts := re.fullmatch(r"(\d+)(.*)", names[0][len(start) :])):
-        numbers = range(int(parts[1]), int(parts[1]) + len(names))
-        if names == [start + str(n).zfill(len(parts[1])) + parts[2] for n in numbers]:
-            return f"[{start!r} + str(n).zfill({len(parts[1])}) + {parts[2]!r} for n in {numbers}]"
+    if len(names) <= MOST_NAMED:
+        return repr(names)
+    prefix = os.path.commonprefix(names).rstrip("0123456789")  # noqa: RUF071
+    rest_of_first = re.fullmatch(r"(\d+)(.*)", names[0][len(prefix) :])
+    if rest_of_first:
+        digits, suffix = rest_of_first.groups()
+        numbers = range(int(digits), int(digits) + len(names))
+        if names == [prefix + str(number).zfill(len(digits)) + suffix for number in numbers]:
+            return f"[{prefix!r} + str(n).zfill({len(digits)}) + {suffix!r} for n in {numbers}]"
     return repr(names)
