@@ -42,6 +42,7 @@ class Fence(NamedTuple):
 
 
 def get(place: Place) -> bytes | None:
+    """All bytes of a file, or None if there is no such file."""
     if place.store:
         return zarr_stores.get(place.store, place)
     if place.protocol in ranges.CACHES and "::" in place.url:  # it would serve a store's replaced files
@@ -84,6 +85,7 @@ def create(place: Place, data: bytes) -> bool:
 
 
 def _put_fenced(place: Place, parts: tuple[bytes | memoryview, ...], fence: Fence) -> None:
+    """Stage a file, check that the store is still the writer's, and move it into place: see `Fence`."""
     staged = fence.folder / f"{fence.prefix}{uuid.uuid4().hex}{PARTIAL}"
     put(staged, *parts)
     try:
@@ -96,37 +98,50 @@ def _put_fenced(place: Place, parts: tuple[bytes | memoryview, ...], fence: Fenc
 
 
 def _move(staged: Place, place: Place) -> None:
+    """Move a staged file to its place. Raises FileNotFoundError if it has been deleted meanwhile."""
     if place.local:
-        if not os.path.isdir(folder := os.path.dirname(place.url)) and os.path.exists(staged.url):
+        folder = os.path.dirname(place.url)
+        if not os.path.isdir(folder) and os.path.exists(staged.url):
             os.makedirs(folder, exist_ok=True)
-        return _rename(staged.url, place.url)
-    target = place.connect()[1]
-    staged.call(lambda filesystem, path: _move_remote(filesystem, path, target))
+        _rename(staged.url, place.url)
+    else:
+        _, target = place.connect()
+        staged.call(lambda filesystem, path: _move_remote(filesystem, path, target))
 
 
 def _move_remote(filesystem: Any, path: str, target: str) -> None:
-    if not filesystem.async_impl:
-        filesystem.makedirs(target.rpartition("/")[0], exist_ok=True)
-        inner = filesystem
-        while isinstance(getattr(inner, "fs", None), AbstractFileSystem):
-            inner = inner.fs
-        if type(inner).mv is not AbstractFileSystem.mv:  # it renames, where the inherited one expands globs
+    """Rename a file where the filesystem can. Otherwise copy it and delete the original."""
+    if not _is_object_store(filesystem):
+        filesystem.makedirs(_parent(target), exist_ok=True)
+        if _can_rename(filesystem):
             filesystem.mv(path, target)
             return
-    s3.copy(filesystem, path, target) if _is_s3(filesystem) else filesystem.cp_file(path, target)
+    if _is_s3(filesystem):
+        s3.copy(filesystem, path, target)
+    else:
+        filesystem.cp_file(path, target)
     with contextlib.suppress(OSError):
         filesystem.rm_file(path)
 
 
+def _can_rename(filesystem: Any) -> bool:
+    """True if the filesystem behind any wrappers has its own `mv`. The inherited one expands globs."""
+    while isinstance(getattr(filesystem, "fs", None), AbstractFileSystem):
+        filesystem = filesystem.fs
+    return type(filesystem).mv is not AbstractFileSystem.mv
+
+
 def upload(local_path: str, place: Place) -> None:
     """Copy a local file to a remote place atomically."""
+    staged_name = f".{uuid.uuid4().hex}{PARTIAL}"
 
     def send(filesystem: Any, target: str) -> None:
-        if filesystem.async_impl:  # an object appears only once it is whole
+        if _is_object_store(filesystem):
             filesystem.put_file(local_path, target)
             return
-        filesystem.makedirs(folder := target.rpartition("/")[0], exist_ok=True)
-        staged = f"{folder}/{name}"
+        folder = _parent(target)
+        filesystem.makedirs(folder, exist_ok=True)
+        staged = f"{folder}/{staged_name}"
         try:
             filesystem.put_file(local_path, staged)
             _move_remote(filesystem, staged, target)
@@ -135,12 +150,13 @@ def upload(local_path: str, place: Place) -> None:
                 filesystem.rm_file(staged)
             raise
 
-    name = f".{uuid.uuid4().hex}{PARTIAL}"
     place.call(send)
 
 
 def _put_local(place: Place, parts: tuple[bytes | memoryview, ...], replace: bool) -> bool:
-    if not os.path.isdir(folder := os.path.dirname(place.url)):
+    """Write under a temporary name, then move into place. False if a file is there and must stay."""
+    folder = os.path.dirname(place.url)
+    if not os.path.isdir(folder):
         os.makedirs(folder, exist_ok=True)
     partial = os.path.join(folder, f".{uuid.uuid4().hex}{PARTIAL}")
     try:
@@ -169,8 +185,9 @@ def _rename(partial: str, path: str) -> None:
 
 
 def _put_remote(filesystem: Any, path: str, data: bytes, replace: bool) -> bool:
-    if not filesystem.async_impl:  # object stores have no folders
-        filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
+    """Write a remote file. False if a file is there and must stay."""
+    if not _is_object_store(filesystem):
+        filesystem.makedirs(_parent(path), exist_ok=True)
     if not replace:
         with contextlib.suppress(OSError, TypeError, NotImplementedError):  # it exists, or the store can't
             filesystem.pipe_file(path, data, mode="create")
@@ -183,72 +200,89 @@ def _put_remote(filesystem: Any, path: str, data: bytes, replace: bool) -> bool:
 
 
 def children(place: Place, *, partial: bool = False) -> list[str]:
-    """The names in a folder, or none if there is no such folder. Unfinished writes only with `partial`."""
+    """The names in a folder, or none if there is no such folder. For a file, its own name.
+
+    Unfinished writes are listed only with `partial`.
+    """
     if place.store:
-        return [
-            name for name in zarr_stores.children(place.store, place) if partial or not name.endswith(PARTIAL)
-        ]
-    if place.local and os.path.isfile(place.url):
+        names = zarr_stores.children(place.store, place)
+    elif place.local and os.path.isfile(place.url):
         return [place.basename]
-    try:
-        names = os.listdir(place.url) if place.local else place.call(_listing)
-    except FileNotFoundError:
-        return []
-    except NotADirectoryError:
-        return [place.basename]
+    else:
+        try:
+            names = os.listdir(place.url) if place.local else place.call(_remote_children)
+        except FileNotFoundError:
+            return []
+        except NotADirectoryError:
+            return [place.basename]
     return [name for name in names if partial or not name.endswith(PARTIAL)]
+
+
+def _remote_children(filesystem: Any, path: str) -> list[str]:
+    filesystem.invalidate_cache(path)
+    return [child.rstrip("/").rpartition("/")[2] for child in filesystem.ls(path, detail=False)]
 
 
 def is_empty(place: Place) -> bool:
     """True if there is no file, and no folder with anything but unfinished writes."""
     if place.protocol in s3.PROTOCOLS and not place.store:
-        return place.call(lambda *where: all(key.endswith(PARTIAL) for key in s3.keys_under(*where)))
+        return place.call(_is_empty_on_s3)
     return not children(place)
 
 
-def _listing(filesystem: Any, path: str) -> list[str]:
-    filesystem.invalidate_cache(path)
-    return [name.rstrip("/").rpartition("/")[2] for name in filesystem.ls(path, detail=False)]
+def _is_empty_on_s3(filesystem: Any, path: str) -> bool:
+    return all(key.endswith(PARTIAL) for key in s3.keys_under(filesystem, path))
 
 
 def tree(place: Place) -> list[str]:
-    """The paths of all files in and under a folder, in one listing."""
+    """The relative paths of all files in and under a folder, in one listing."""
     if place.store:
         return zarr_stores.tree(place.store, place)
-    if place.local:
-        walked = ((Path(folder).relative_to(place.url), names) for folder, _, names in os.walk(place.url))
-        return [(folder / name).as_posix() for folder, names in walked for name in names]
-
-    def find(filesystem: Any, path: str) -> list[str]:
-        filesystem.invalidate_cache()
-        if filesystem.async_impl:
-            names = filesystem.find(path)
-        else:
-            names = [
-                name for name, is_folder in _walk(filesystem, path, {"type": "directory"}) if not is_folder
-            ]
-        return [name[len(path.rstrip("/")) + 1 :] for name in names]
-
-    return place.call(find)
+    if not place.local:
+        return place.call(_remote_tree)
+    paths = []
+    for folder, _, names in os.walk(place.url):
+        relative_folder = Path(folder).relative_to(place.url)
+        paths += [(relative_folder / name).as_posix() for name in names]
+    return paths
 
 
-def _walk(filesystem: Any, path: str, info: dict[str, Any]) -> Iterator[tuple[str, bool]]:
-    """Each path, and whether it is a folder, which follows its contents. `find` skips a failed listing."""
-    if is_folder := info["type"] == "directory":
+def _remote_tree(filesystem: Any, root: str) -> list[str]:
+    filesystem.invalidate_cache()
+    if _is_object_store(filesystem):
+        paths = filesystem.find(root)
+    else:
+        paths = [path for path, is_folder in _walk(filesystem, root, is_folder=True) if not is_folder]
+    prefix_length = len(root.rstrip("/")) + 1
+    return [path[prefix_length:] for path in paths]
+
+
+def _walk(filesystem: Any, path: str, is_folder: bool) -> Iterator[tuple[str, bool]]:
+    """Yield this path and all under it, each with whether it is a folder. A folder follows its contents.
+
+    fsspec's `find` would skip a folder whose listing fails.
+    """
+    if is_folder:
         with contextlib.suppress(FileNotFoundError):
             for child in filesystem.ls(path, detail=True):
-                if (name := child["name"].rstrip("/")) != path.rstrip("/"):
-                    yield from _walk(filesystem, name, child)
+                child_path = child["name"].rstrip("/")
+                if child_path != path.rstrip("/"):
+                    yield from _walk(filesystem, child_path, child["type"] == "directory")
     yield path, is_folder
 
 
 def remove_files(folder: Place, paths: list[str]) -> None:
     """Delete some of the files that `tree` gave, with the folders that they are in."""
+
+    def remove_objects(filesystem: Any, root: str) -> None:
+        _remove_objects(filesystem, [f"{root}/{path}" for path in paths])
+
     if not _has_folders(folder) and not folder.store:
-        return folder.call(
-            lambda filesystem, root: _remove_objects(filesystem, [f"{root}/{p}" for p in paths])
-        )
-    for name in sorted({path.split("/")[0] for path in paths}, key=lambda name: name == "zarr.json"):
+        folder.call(remove_objects)
+        return
+    top_names = {path.split("/")[0] for path in paths}
+    metadata_last = sorted(top_names, key=lambda name: name == "zarr.json")
+    for name in metadata_last:
         remove(folder / name)
 
 
@@ -263,31 +297,52 @@ def remove_if_empty(*folders: Place) -> None:
 
 
 def _has_folders(place: Place) -> bool:
-    return place.local or not (place.store or place.connect()[0].async_impl)
+    """False in a zarr Store or an object store, where a folder is only the common start of some keys."""
+    if place.local:
+        return True
+    if place.store:
+        return False
+    filesystem, _ = place.connect()
+    return not _is_object_store(filesystem)
 
 
 def remove(place: Place) -> None:
     """Delete a file or a folder, though others may be deleting it too."""
     if place.store:
-        return zarr_stores.remove(place.store, place, is_file=place.key.endswith("zarr.json"))
-    if not place.local:
+        zarr_stores.remove(place.store, place, is_file=place.key.endswith("zarr.json"))
+    elif place.local:
+        _remove_local(place.url)
+    else:
         with contextlib.suppress(FileNotFoundError):
             place.call(_remove_remote)
-    while place.local and os.path.lexists(place.url):
+
+
+def _remove_local(path: str) -> None:
+    while os.path.lexists(path):  # `rmtree` stops at a file that someone else has just deleted
         with contextlib.suppress(FileNotFoundError):
-            shutil.rmtree(place.url) if os.path.isdir(place.url) else os.remove(place.url)
+            if os.path.isdir(path):
+                shutil.rmtree(path)
+            else:
+                os.remove(path)
 
 
-def _remove_remote(filesystem: Any, path: str) -> None:
+def _remove_remote(filesystem: Any, root: str) -> None:
     filesystem.invalidate_cache()
-    if filesystem.async_impl:
-        return _remove_objects(filesystem, filesystem.find(path))
-    for name, is_folder in list(_walk(filesystem, path, filesystem.info(path))):
+    if _is_object_store(filesystem):
+        _remove_objects(filesystem, filesystem.find(root))
+        return
+    root_is_folder = filesystem.info(root)["type"] == "directory"
+    for path, is_folder in list(_walk(filesystem, root, root_is_folder)):
         with contextlib.suppress(FileNotFoundError):
-            filesystem.rmdir(name) if is_folder else filesystem.rm_file(name)
+            if is_folder:
+                filesystem.rmdir(path)
+            else:
+                filesystem.rm_file(path)
 
 
 def _remove_objects(filesystem: Any, paths: list[str]) -> None:
+    """Delete many files of an object store: in bulk on S3, and side by side elsewhere."""
+
     def remove_one(path: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             filesystem.rm_file(path)
@@ -298,38 +353,57 @@ def _remove_objects(filesystem: Any, paths: list[str]) -> None:
         list(map_in_order(remove_one, paths, DELETES_AT_ONCE))
 
 
+def _is_object_store(filesystem: Any) -> bool:
+    """True for fsspec's asynchronous filesystems. They have no folders, and show only whole files."""
+    return bool(filesystem.async_impl)
+
+
 def _is_s3(filesystem: Any) -> bool:
     return bool(filesystem.protocol == s3.PROTOCOLS)
+
+
+def _parent(path: str) -> str:
+    return path.rpartition("/")[0]
 
 
 def check_spared(inputs: Iterable[Place], output: Place) -> None:
     """Raise if `output` is one of the `inputs`, or a folder that holds one, under any name."""
     if output.local and not os.path.exists(output.url):
         return
-    is_in = cache(lambda folder: _is_in(output, folder))  # a series of images has few folders
+
+    @cache  # a series of images has few folders
+    def output_holds(folder: str) -> bool:
+        return _is_or_holds_folder(output, folder)
+
     for place in inputs:
-        if output.local and (file := _outermost(place)).local:
-            is_link = os.path.islink(file.url)
-            paths = [file.url, os.path.realpath(file.url)] if is_link else [file.url]
-            is_lost = _is_same(output, file.url) or any(is_in(os.path.dirname(path)) for path in paths)
+        file = _underlying_file(place)
+        if output.local and file.local:
+            paths = [file.url]
+            if os.path.islink(file.url):
+                paths.append(os.path.realpath(file.url))
+            is_lost = _is_same(output, file.url) or any(output_holds(os.path.dirname(path)) for path in paths)
         else:
-            is_lost = f"{_outermost(place).name}/".startswith(f"{_outermost(output).name.rstrip('/')}/")
+            output_prefix = _underlying_file(output).name.rstrip("/") + "/"
+            is_lost = f"{file.name}/".startswith(output_prefix)
         if is_lost:
             raise ValueError(
                 f"writing {output} would destroy the video {place}. Give another place, or move the video."
             )
 
 
-def _outermost(place: Place) -> Place:
+def _underlying_file(place: Place) -> Place:
     """The file at the end of a chain of caches and archives, or the one that bytes were read from."""
     if isinstance(place.holder, bytes) and "path" in place.options:
         return Place(place.options["path"], True)
     return place if place.local else Place.parse(place.url.split("::")[-1], {})
 
 
-def _is_in(output: Place, folder: str) -> bool:
-    ways = Path(folder), Path(os.path.realpath(folder))
-    return any(_is_same(output, path) for way in ways for path in (way, *way.parents))
+def _is_or_holds_folder(output: Place, folder: str) -> bool:
+    """True if `output` is this local folder or one above it, before or after links are resolved."""
+    for spelling in (Path(folder), Path(os.path.realpath(folder))):
+        if any(_is_same(output, path) for path in (spelling, *spelling.parents)):
+            return True
+    return False
 
 
 def _is_same(output: Place, path: str | Path) -> bool:

@@ -29,31 +29,35 @@ _ARCHIVES = ("zip", "tar", "libarchive")
 
 @dataclass(frozen=True)
 class Place:
-    """An absolute local path, an fsspec URL with its options, a key in a zarr Store, or bytes in memory."""
+    """An absolute local path, an fsspec URL with its options, a key in a zarr Store, or bytes in memory.
+
+    A URL may be a *chain*, whose *links* are joined by ``::``, as in ``zip://clip.mp4::s3://bucket/all.zip``.
+    """
 
     url: str = field(repr=False)
     local: bool
     options: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
-    options_token: str = field(default="", repr=False)
+    options_token: str = field(default="", repr=False)  # stands for `options` or `holder` in comparisons
     holder: "Store | bytes | None" = field(default=None, repr=False, compare=False)
     key: str = ""  # within a Store
 
     @classmethod
     def parse(cls, where: StoreLike, storage_options: Mapping[str, Any]) -> "Place":
+        """The place for a path, a URL or a zarr Store that the user gave."""
         if is_store(where):
             label = type(where).__name__ if "\n" in str(where) else str(where)
-            return cls(label, False, {}, str(id(where)), where)
+            return cls(label, local=False, options_token=str(id(where)), holder=where)
         text = os.fsdecode(cast(PathLike, where))
         if text.startswith(("file://", "local://")):
-            return cls(os.path.abspath(fsspec.core.url_to_fs(text)[1]), True)
-        if not _URL.match(text) or os.path.exists(text):
-            return cls(os.path.abspath(text if os.path.exists(text) else os.path.expanduser(text)), True)
-        text, options = urls.checked(text), dict(storage_options)
-        if options and all(key in fsspec.available_protocols() for key in options):
-            chain = [link.split("://")[0] for link in text.split("::")]
-            options = {key: value for key, value in options.items() if key in chain}
-            options = options if len(chain) > 1 else options.get(chain[0], {})
-        return cls(text, False, options, tokenize(options))
+            _, path = fsspec.core.url_to_fs(text)
+            return cls(os.path.abspath(path), local=True)
+        if os.path.exists(text):  # even if it looks like a URL, or begins with a tilde
+            return cls(os.path.abspath(text), local=True)
+        if not _URL.match(text):
+            return cls(os.path.abspath(os.path.expanduser(text)), local=True)
+        url = urls.checked(text)
+        options = _options_for(url, storage_options)
+        return cls(url, local=False, options=options, options_token=tokenize(options))
 
     def plain(self) -> tuple[Any, ...]:
         """The arguments that make this place again, for a pickle."""
@@ -61,14 +65,15 @@ class Place:
 
     @property
     def store(self) -> "Store | None":
+        """The zarr Store that this place is in, if any."""
         return None if isinstance(self.holder, bytes) else self.holder
 
     def beside(self, where: StoreLike, storage_options: Mapping[str, Any]) -> "Place":
         """Another place for the same job. Options meant for one protocol are not handed to another."""
-        by_protocol = all(key in fsspec.available_protocols() for key in storage_options)
-        is_alike = str(where).split("://")[0] == self.url.split("://")[0]
-        shared = by_protocol or self.local or self.holder is not None or is_alike
-        return Place.parse(where, storage_options if shared else {})
+        is_same_protocol = urls.protocol_of(str(where)) == urls.protocol_of(self.url)
+        needs_no_options = self.local or self.holder is not None  # so they were meant for the other place
+        options_apply = _is_keyed_by_protocol(storage_options) or needs_no_options or is_same_protocol
+        return Place.parse(where, storage_options if options_apply else {})
 
     @property
     def name(self) -> str:
@@ -79,12 +84,15 @@ class Place:
     def basename(self) -> str:
         if self.local:
             return os.path.basename(self.url)
-        inner = next((link for link in self.name.split("::") if "://" in link), self.name)
-        return inner.rstrip("/").rsplit("/", 1)[-1]
+        link_with_path = next((link for link in self.name.split("::") if "://" in link), self.name)
+        return link_with_path.rstrip("/").rsplit("/", 1)[-1]
 
     @property
     def folder(self) -> "Place":
-        return self.edited(os.path.dirname if self.local else lambda path: path.rpartition("/")[0])
+        """The folder that this place is in."""
+        if self.local:
+            return self.edited(os.path.dirname)
+        return self.edited(lambda path: path.rpartition("/")[0])
 
     @property
     def has_query(self) -> bool:
@@ -117,14 +125,16 @@ class Place:
         return self.edited(lambda path: f"{path.rstrip('/')}/{child}" if path else child)
 
     def edited(self, change: Callable[[str], str]) -> "Place":
-        """The place whose innermost path is ``change(path)``."""
+        """The place whose path is ``change(path)``. In a chain that is the first path. A query stays."""
         if self.local:
             return Place(change(self.url), True)
         links = self.url.split("::")
-        at = next((i for i, link in enumerate(links) if "://" in link), len(links) - 1)
-        protocol, separator, path = links[at].rpartition("://")
-        path, mark, query = path.partition("?") if protocol.startswith("http") else (path, "", "")
-        links[at] = protocol + separator + change(path) + mark + query
+        position = next((number for number, link in enumerate(links) if "://" in link), len(links) - 1)
+        protocol, separator, path = links[position].rpartition("://")
+        question_mark = query = ""
+        if protocol.startswith("http"):
+            path, question_mark, query = path.partition("?")
+        links[position] = protocol + separator + change(path) + question_mark + query
         return replace(self, url="::".join(links))
 
     def connect(self) -> tuple[Any, str]:
@@ -133,11 +143,11 @@ class Place:
             return fsspec.filesystem("file"), self.url
         for link in self.url.split("::"):
             if "://" in link:
-                fsspec.get_filesystem_class(link.split("://")[0])  # its errors say what to install
+                fsspec.get_filesystem_class(urls.protocol_of(link))  # its errors say what to install
         return self.retry(self._connection)
 
     def call(self, action: Callable[[Any, str], T]) -> T:
-        """``action(filesystem, path)``, with retries."""
+        """Call ``action(filesystem, path)`` with retries, and return its result."""
         self.connect()
 
         def attempt() -> T:
@@ -159,9 +169,9 @@ class Place:
             try:
                 yield filesystem, path
             except Exception as error:
-                if self.protocol not in connections.SESSIONS or (
-                    isinstance(error, PERMANENT + BUGS) and connections.is_alive(filesystem)
-                ):
+                if self.protocol not in connections.SESSIONS:
+                    raise
+                if isinstance(error, PERMANENT + BUGS) and connections.is_alive(filesystem):
                     raise
                 filesystem.clear_instance_cache()
                 _connect_once.cache_clear()
@@ -176,14 +186,36 @@ class Place:
         return printable(urls.scrubbed(text, [self.url], _strings(self.options)))
 
     def _connection(self) -> tuple[Any, str]:
-        return (_connect if self.protocol in _ARCHIVES else _connect_once)(self, limit("timeout-seconds"))
+        timeout_seconds = limit("timeout-seconds")
+        if self.protocol in _ARCHIVES:
+            return _connect(self, timeout_seconds)
+        return _connect_once(self, timeout_seconds)
+
+
+def _is_keyed_by_protocol(storage_options: Mapping[str, Any]) -> bool:
+    """True for options such as ``{"s3": {...}, "https": {...}}``."""
+    return all(key in fsspec.available_protocols() for key in storage_options)
+
+
+def _options_for(url: str, storage_options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The options that apply to a URL, as fsspec takes them: by protocol for a chain, and else directly."""
+    if not storage_options or not _is_keyed_by_protocol(storage_options):
+        return dict(storage_options)
+    protocols = [urls.protocol_of(link) for link in url.split("::")]
+    if len(protocols) > 1:
+        return {protocol: value for protocol, value in storage_options.items() if protocol in protocols}
+    options: Mapping[str, Any] = storage_options.get(protocols[0], {})
+    return options
 
 
 def _strings(value: object) -> Iterator[str]:
+    """All strings among the values of nested mappings, lists and tuples."""
     if isinstance(value, str):
         yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
+    elif isinstance(value, Mapping):
+        yield from _strings(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
             yield from _strings(item)
 
 

@@ -1,9 +1,13 @@
-"""The text of a URL: which parts are secret, which pick the file, and how it is spelled in a request."""
+"""The text of a URL: which parts are secret, which pick the file, and how it is spelled in a request.
+
+A URL may be a *chain*, whose *links* are joined by ``::``, as in ``zip://a.mp4::s3://bucket/all.zip``.
+"""
 
 import re
 from collections.abc import Iterable
 from urllib.parse import parse_qsl, quote, unquote
 
+# The names of query parameters that only grant access, and so do not pick the file.
 _SIGNATURE = (
     r"(x-amz|x-goog|x-oss|x-obs|x-cos|x-tos|response)-.*|temp_url_.*|q-(sign-.*|ak|key-time|.*-list|signature)"
     r"|(aws|oss)?accesskeyid|googleaccessid|key-pair-id|keyname|policy|expires?|exp|signature|sig|hmac"
@@ -12,6 +16,7 @@ _SIGNATURE = (
 _AZURE = r"s(v|s|r|rt|p|t|e|i|ip|pr|dd|es|k\w+|[au]oid|cid|duoid)|rsc[cdelt]"  # only beside `sig`
 _TOKEN = r"token|auth|jwt|api_?key"  # only after a file's name: `download?token=` may be all that picks it
 _FILE_NAME = re.compile(r"://[^/]*/.*\.(?!php|aspx?|ashx|jsp|cgi)\w+$", re.IGNORECASE)
+# The characters that `escaped` leaves as they are.
 _KEPT = "%/:=&?~#+!$,;'@()*[]"
 _KEPT_IN_A_QUERY = _KEPT + "|{}^`"  # as browsers keep them
 
@@ -34,29 +39,47 @@ def checked(url: str) -> str:
     return "::".join(link.partition("#")[0] if _is_http(link) else link for link in url.split("::"))
 
 
+def protocol_of(link: str) -> str:
+    """What stands before ``://``, or all of a link such as ``simplecache``."""
+    return link.partition("://")[0]
+
+
 def _is_http(link: str) -> bool:
     return link.lower().startswith(("http://", "https://"))
 
 
 def _unescaped_password(link: str) -> str:
-    """The user and password, if a character in them ends the host where no valid port stands."""
-    found = re.search(r"://(\[[^]/]*\]|.)*?(?=[/?#]|::|$)", link, re.DOTALL)
-    if not found or _NO_HOST.match(link) or "@" not in (rest := link[found.end() :]):
+    """Find a ``user:password`` whose password holds a ``/``, ``?``, ``#`` or ``::``. Empty if there is none.
+
+    A parser ends the host at such a character, and takes the start of the password for a port. The signs
+    are thus a colon that no valid port follows, and an ``@`` further on.
+    """
+    authority = re.search(r"://(\[[^]/]*\]|.)*?(?=[/?#]|::|$)", link, re.DOTALL)
+    if not authority or _NO_HOST.match(link):
         return ""
-    _, colon, port = found[0][3:].rpartition("@")[2].rpartition("]")[2].partition(":")
-    has_port = port.isascii() and port.isdigit() and len(port) <= 5 and int(port) < 2**16
-    if not colon or (has_port and rest.startswith("/")):
+    rest = link[authority.end() :]
+    if "@" not in rest:
         return ""
-    return link[found.start() + 3 : link.rindex("@")]
+    authority_start = authority.start() + len("://")
+    _, _, host_and_port = link[authority_start : authority.end()].rpartition("@")
+    _, _, after_ipv6_address = host_and_port.rpartition("]")
+    _, colon, port = after_ipv6_address.partition(":")
+    is_valid_port = port.isascii() and port.isdigit() and len(port) <= 5 and int(port) < 2**16
+    if not colon or (is_valid_port and rest.startswith("/")):
+        return ""
+    return link[authority_start : link.rindex("@")]
 
 
 def redacted(url: str) -> str:
     """A URL, or a chain of them, without user, password, query and fragment."""
-    links = (
-        link.replace(f"{login}@", "", 1) if (login := _unescaped_password(link)) else link
-        for link in _LINKS.split(url)
-    )
-    return "::".join(map(_redacted_link, "::".join(links).split("::")))
+    # Only once unescaped passwords are gone does every "::" part two links.
+    url = "::".join(map(_without_unescaped_password, _LINKS.split(url)))
+    return "::".join(map(_redacted_link, url.split("::")))
+
+
+def _without_unescaped_password(link: str) -> str:
+    login = _unescaped_password(link)
+    return link.replace(f"{login}@", "", 1) if login else link
 
 
 def _redacted_link(link: str) -> str:
@@ -68,35 +91,60 @@ def _redacted_link(link: str) -> str:
 
 def shown(url: str) -> str:
     """The URL for a message: `redacted`, and with stars for what may be a password."""
-    links = (
-        link if _NO_HOST.match(link) or _unescaped_password(link) else _POSSIBLE_PASSWORD.sub("://\0", link)
-        for link in _LINKS.split(url)
-    )
-    return redacted("::".join(links)).replace("://\0", "://***@")
+    placeholder = "://\0"  # `redacted` would remove the stars as a login
+    links = []
+    for link in _LINKS.split(url):
+        if not (_NO_HOST.match(link) or _unescaped_password(link)):
+            link = _POSSIBLE_PASSWORD.sub(placeholder, link)
+        links.append(link)
+    return redacted("::".join(links)).replace(placeholder, "://***@")
 
 
 def scrubbed(text: str, urls: Iterable[str] = (), secrets: Iterable[str] = ()) -> str:
-    """A client's message without the secrets of any URL in it, of the `urls`, and without the `secrets`."""
-    hidden, names = set(secrets), ""
+    """A client's message without the secrets of any URL in it, of the `urls`, and without the `secrets`.
+
+    A secret stays if it is very short, or also occurs in the part of the `urls` that is shown anyway.
+    """
+    all_secrets = set(secrets)
+    shown_anyway = ""
     for url in urls:
-        names += shown(url)
-        text = text.replace(url, shown(url)).replace(repr(url)[1:-1], shown(url))
-        for login in (*re.findall(r"://([^/?]+)@", url), *(f[0] for f in _POSSIBLE_PASSWORD.findall(url))):
-            password = login.partition(":")[2]
-            hidden |= {login, password, unquote(password), *re.split("[/@]", password)}
-        hidden |= {*re.findall(r"\?([^:]+)", url), *(found[0] for found in _SECRET_FRAGMENT.finditer(url))}
-    text = re.sub(r"\w+://[^\s'\"]+", lambda found: found[0] if "***@" in found[0] else shown(found[0]), text)
-    for secret in sorted(hidden, key=len, reverse=True):
-        if len(secret) > 3 and secret not in names:
+        safe_url = shown(url)
+        shown_anyway += safe_url
+        as_in_a_repr = repr(url)[1:-1]
+        text = text.replace(url, safe_url).replace(as_in_a_repr, safe_url)
+        all_secrets |= _secrets_in(url)
+    text = re.sub(r"\w+://[^\s'\"]+", _shown_once, text)
+    for secret in sorted(all_secrets, key=len, reverse=True):
+        if len(secret) > 3 and secret not in shown_anyway:
             text = text.replace(secret, "***")
     return text
 
 
+def _shown_once(match: re.Match[str]) -> str:
+    """`shown` of a URL that was found in a text, unless it has its stars already."""
+    url = match[0]
+    return url if "***@" in url else shown(url)
+
+
+def _secrets_in(url: str) -> set[str]:
+    """A URL's logins, passwords, queries and secret fragments, in each form that a client might quote."""
+    logins = re.findall(r"://([^/?]+)@", url)
+    logins += [match[1] for match in _POSSIBLE_PASSWORD.finditer(url)]
+    secrets = set(logins)
+    for login in logins:
+        _, _, password = login.partition(":")
+        secrets.update([password, unquote(password), *re.split("[/@]", password)])
+    secrets.update(re.findall(r"\?([^:]+)", url))
+    secrets.update(match[0] for match in _SECRET_FRAGMENT.finditer(url))
+    return secrets
+
+
 def escaped(url: str) -> str:
     """The URL as it is spelled, since a signature covers that. Only what no URL may hold is escaped."""
-    path, mark, query = re.sub(r"%(?![0-9A-Fa-f]{2})", "%25", url).partition("?")
+    url = re.sub(r"%(?![0-9A-Fa-f]{2})", "%25", url)  # a percent sign that begins no escape
+    path, question_mark, query = url.partition("?")
     path = quote(path, _KEPT, errors="surrogateescape")
-    return path + mark + quote(query, _KEPT_IN_A_QUERY, errors="surrogateescape")
+    return path + question_mark + quote(query, _KEPT_IN_A_QUERY, errors="surrogateescape")
 
 
 def has_query(url: str) -> bool:
@@ -109,10 +157,12 @@ def selectors(url: str) -> list[tuple[str, str]]:
     if not has_query(url):
         return []
     path, _, query = url.partition("?")
-    parameters, patterns = parse_qsl(query, keep_blank_values=True, errors="surrogateescape"), [_SIGNATURE]
+    parameters = parse_qsl(query, keep_blank_values=True, errors="surrogateescape")
+    patterns = [_SIGNATURE]
     if "sig" in dict(parameters):
         patterns.append(_AZURE)
     if _FILE_NAME.search(path):
         patterns.append(_TOKEN)
-    kept = [pair for pair in parameters if not re.fullmatch("|".join(patterns), pair[0], re.IGNORECASE)]
+    grants_access = re.compile("|".join(patterns), re.IGNORECASE)
+    kept = [(name, value) for name, value in parameters if not grants_access.fullmatch(name)]
     return sorted(kept, key=lambda pair: pair[0])

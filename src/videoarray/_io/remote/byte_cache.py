@@ -23,37 +23,54 @@ class ByteCache:
     def read(
         self, token: str, start: int, stop: int, reach: int, fetch: Callable[[int, int], bytes]
     ) -> bytes:
-        """The bytes from `start` to `stop`, in at most one request, which may go on up to `reach`."""
-        head, tail = [], []
-        while start < stop and (found := self._around(token, start)):
-            head.append(found[1][start - found[0] : stop - found[0]])
-            start += len(head[-1])
-        if start < stop:
-            while reach > start and (found := self._around(token, reach - 1)):
-                reach = found[0]
-                if reach < stop:
-                    tail.append(found[1][: stop - reach])
-                    stop = reach
-            data = fetch(start, max(reach, start))
-            self.keep(token, start, data)
-            head.append(data[: stop - start])
-        return b"".join(head + tail[::-1])
+        """The bytes from `start` to `stop`, in at most one call of `fetch`, which may go on up to `reach`.
 
-    def _around(self, token: str, position: int) -> tuple[int, bytes] | None:
+        Cached bytes at either end of the range are not fetched again.
+        """
+        parts = []
+        while start < stop:
+            cached = self._range_around(token, start)
+            if cached is None:
+                break
+            cached_start, data = cached
+            parts.append(data[start - cached_start : stop - cached_start])
+            start += len(parts[-1])
+        if start >= stop:
+            return b"".join(parts)
+
+        cached_tail: list[bytes] = []
+        while reach > start:
+            cached = self._range_around(token, reach - 1)
+            if cached is None:
+                break
+            cached_start, data = cached
+            reach = cached_start
+            if cached_start < stop:
+                cached_tail.insert(0, data[: stop - cached_start])
+                stop = cached_start
+
+        fetched = fetch(start, max(reach, start))
+        self.keep(token, start, fetched)
+        return b"".join([*parts, fetched[: stop - start], *cached_tail])
+
+    def _range_around(self, token: str, position: int) -> tuple[int, bytes] | None:
+        """The start and the bytes of a cached range that holds this position. It then counts as used."""
         with self._lock:
-            for key, data in reversed(self._ranges.items()):
-                if key[1] <= position < key[1] + len(data) and key[0] == token:
-                    self._ranges.move_to_end(key)
-                    return key[1], data
+            for (range_token, start), data in reversed(self._ranges.items()):
+                if start <= position < start + len(data) and range_token == token:
+                    self._ranges.move_to_end((token, start))
+                    return start, data
         return None
 
     def keep(self, token: str, start: int, data: bytes) -> None:
-        budget = limit("byte-cache")
+        """Add a range, and drop others until the cache is within its limits."""
+        budget_bytes = limit("byte-cache")
         with self._lock:
             self._ranges[token, start] = data
-            held = sum(map(len, self._ranges.values()))
-            while len(self._ranges) > 1 and (held > budget or len(self._ranges) > MOST_RANGES):
-                held -= len(self._ranges.popitem(last=False)[1])
+            held_bytes = sum(map(len, self._ranges.values()))
+            while len(self._ranges) > 1 and (held_bytes > budget_bytes or len(self._ranges) > MOST_RANGES):
+                _, dropped = self._ranges.popitem(last=False)
+                held_bytes -= len(dropped)
 
 
 BYTE_CACHE = ByteCache()

@@ -35,39 +35,55 @@ _SHARING = (
 )
 
 _locks: "weakref.WeakValueDictionary[object, Any]" = weakref.WeakValueDictionary()
-_choosing = [threading.Lock()]
-_loops: set[Any] = set()
+_locks_guard = threading.Lock()
+_loops: set[Any] = set()  # the event loops of the filesystems that were made here
 
 
-def connect(url: str, given: Mapping[str, Any], timeout_seconds: int) -> tuple[Any, str]:
+def connect(url: str, storage_options: Mapping[str, Any], timeout_seconds: int) -> tuple[Any, str]:
     """The filesystem and the path. Every request of it gives up after `timeout_seconds` without a reply."""
-    options, links = dict(given), url.split("::")
-    seconds = timeout_seconds if 0 < timeout_seconds < 2**21 else None
-    for at, link in enumerate(links):
-        protocol = link.split("://")[0]
-        own = options if len(links) == 1 else dict(options.get(protocol, {}))
-        if protocol in ("s3", "s3a"):
-            if len(links) == 1:
-                own.setdefault("use_listings_cache", False)  # other processes write to the same stores
-            s3 = fsspec.get_filesystem_class(protocol)  # it retries by itself, so shorter timeouts stay
-            usual = {name: getattr(s3, name) for name in ("connect_timeout", "read_timeout")}
-            usual = {name: seconds for name, value in usual.items() if seconds and seconds < value}
-            own["config_kwargs"] = usual | (own.get("config_kwargs") or {})
-        elif protocol in ("http", "https"):
-            links[at] = urls.escaped(link)
-            own.setdefault("encoded", True)
-            own["client_kwargs"] = _http_options(seconds) | (own.get("client_kwargs") or {})
-        elif protocol in SESSIONS:
-            own.setdefault("timeout", seconds)
-        if own and len(links) > 1:
-            options[protocol] = own
+    timeout = timeout_seconds if 0 < timeout_seconds < 2**21 else None
+    links = url.split("::")
+    options = dict(storage_options)
+    if len(links) == 1:
+        _add_defaults(options, urls.protocol_of(url), timeout, is_chained=False)
+    else:  # a chain's options are keyed by protocol
+        for protocol in map(urls.protocol_of, links):
+            link_options = dict(options.get(protocol, {}))
+            _add_defaults(link_options, protocol, timeout, is_chained=True)
+            if link_options:
+                options[protocol] = link_options
+    links = [urls.escaped(link) if urls.protocol_of(link) in ("http", "https") else link for link in links]
     filesystem, path = fsspec.core.url_to_fs("::".join(links), **options)
-    if hasattr(session := getattr(filesystem, "ftp", None), "get_channel"):  # paramiko's is only to connect
-        session.get_channel().settimeout(filesystem.ssh_kwargs.get("timeout"))  # type: ignore[union-attr]
+
+    is_sftp = hasattr(getattr(filesystem, "ftp", None), "get_channel")
+    if is_sftp:  # paramiko applies its timeout only to connecting
+        filesystem.ftp.get_channel().settimeout(filesystem.ssh_kwargs.get("timeout"))
     if getattr(filesystem, "async_impl", False) and not filesystem.asynchronous:
         _loops.add(filesystem.loop)
         leak_in_children(filesystem)  # to close its session, a child would wait for the parent's loop
     return filesystem, path
+
+
+def _add_defaults(options: dict[str, Any], protocol: str, timeout: int | None, *, is_chained: bool) -> None:
+    """Add this library's settings to the options of one filesystem. What the user has set stays."""
+    if protocol in ("s3", "s3a"):
+        if not is_chained:
+            options.setdefault("use_listings_cache", False)  # other processes write to the same stores
+        options["config_kwargs"] = _s3_timeouts(protocol, timeout) | (options.get("config_kwargs") or {})
+    elif protocol in ("http", "https"):
+        options.setdefault("encoded", True)
+        options["client_kwargs"] = _http_options(timeout) | (options.get("client_kwargs") or {})
+    elif protocol in SESSIONS:
+        options.setdefault("timeout", timeout)
+
+
+def _s3_timeouts(protocol: str, seconds: int | None) -> dict[str, int]:
+    """Settings that cut s3fs's timeouts down to `seconds`. It retries by itself, so shorter ones stay."""
+    s3_class = fsspec.get_filesystem_class(protocol)
+    if seconds is None:
+        return {}
+    names = ("connect_timeout", "read_timeout")
+    return {name: seconds for name in names if seconds < getattr(s3_class, name)}
 
 
 def _http_options(seconds: int | None) -> dict[str, Any]:
@@ -111,24 +127,33 @@ def wait(filesystem: Any, request: Coroutine[Any, Any, T]) -> T:
 
 
 def lock_for(filesystem: Any, path: str = "") -> contextlib.AbstractContextManager[Any]:
-    """A lock for I/O on a path: its connection's, its kind of filesystem's, or else its own."""
+    """The lock to hold during I/O on a path.
+
+    There is one for each FTP or SFTP connection, one for each class of filesystem whose instances share
+    files, and otherwise one for each path. Asynchronous filesystems need none.
+    """
     if isinstance(filesystem, AsyncFileSystem):
         return contextlib.nullcontext()
     protocols = {filesystem.protocol} if isinstance(filesystem.protocol, str) else set(filesystem.protocol)
-    key = (
-        id(filesystem)
-        if protocols.intersection(SESSIONS)
-        else (type(filesystem), not protocols.intersection(_SHARING) and path)
-    )
-    with _choosing[0]:
+    key: object
+    if protocols.intersection(SESSIONS):
+        key = id(filesystem)
+    elif protocols.intersection(_SHARING):
+        key = type(filesystem)
+    else:
+        key = (type(filesystem), path)
+    with _locks_guard:
         lock: contextlib.AbstractContextManager[Any] = _locks.setdefault(key, threading.RLock())
     return lock
 
 
 def is_alive(filesystem: Any) -> bool:
-    """For FTP, which calls every file absent once the server has hung up, and for SFTP."""
+    """True if an FTP or SFTP connection still answers. FTP calls every file absent once it has dropped."""
     try:
-        filesystem.ftp.pwd() if hasattr(filesystem.ftp, "pwd") else filesystem.ftp.stat(".")
+        if hasattr(filesystem.ftp, "pwd"):
+            filesystem.ftp.pwd()
+        else:
+            filesystem.ftp.stat(".")
     except Exception:
         return False
     return True
@@ -147,13 +172,14 @@ def _leave_parent() -> None:
     the socket off that instance, and the parent waits for a reply that it is never told of
     (test_load.py::test_forked_children).
     """
+    global _locks_guard
     _locks.clear()
-    _choosing[0] = threading.Lock()
+    _locks_guard = threading.Lock()
     while _loops:
         selector = getattr(_loops.pop(), "_selector", None)  # asyncio has no public way to it
         if hasattr(select, "epoll") and selector is not None:
-            with select.epoll() as own:
-                os.dup2(own.fileno(), selector.fileno(), inheritable=False)
+            with select.epoll() as new_epoll:
+                os.dup2(new_epoll.fileno(), selector.fileno(), inheritable=False)
 
 
 after_fork(_leave_parent)

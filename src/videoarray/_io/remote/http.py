@@ -15,7 +15,7 @@ from videoarray._io.retries import raise_for_status
 from videoarray._model.errors import VideoError
 from videoarray._runtime.limits import limit
 
-_CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-(\d+)|\*)/(\d+|\*)", re.IGNORECASE)
+_CONTENT_RANGE = re.compile(r"bytes (?:(?P<first>\d+)-(?P<last>\d+)|\*)/(?P<size>\d+|\*)", re.IGNORECASE)
 _AS_STORED = {"Accept-Encoding": "identity"}
 _PRIVATE_HEADERS = ("authorization", "cookie", "proxy-authorization")  # as aiohttp drops them in a redirect
 
@@ -32,34 +32,49 @@ class HttpFile:
     """A file on an HTTP server. If the server ignores Range, it is downloaded once to a temporary file."""
 
     def __init__(self, place: Place, filesystem: Any, url: str) -> None:
-        self._place, self._filesystem, self._url = place, filesystem, url
+        self._place = place
+        self._filesystem = filesystem
+        self._url = url
         self._lock = threading.Lock()
-        self._has_ranges = False
-        self._copy: IO[bytes] | None = None
-        self._copied = Reply(b"", 0, "")
-        self._target: Any = None  # where the URL last led, if elsewhere
-        self._sizes: dict[str, int] = {}  # by version, for a server that does not tell
+        self._serves_ranges = False  # False also until the server has first been asked
+        self._copy: IO[bytes] | None = None  # the temporary file
+        self._copy_size = 0
+        self._copy_version = ""
+        self._redirect_target: Any = None  # where the URL last led, if elsewhere
+        self._size_by_version: dict[str, int] = {}  # for a server that does not tell the size
 
     def stat(self) -> Reply:
+        """The size and version of the file as it is now."""
         return self.begin(1)  # signed URLs allow GET only, so HEAD won't do
 
     def begin(self, stop: int) -> Reply:
+        """The first bytes of the file as it is now. What was known of its redirect and size is forgotten."""
         with self._lock:
-            self._target, self._sizes = None, {}
-            reply = self._ask(0, stop)
-        return reply or self.read(0, stop)
+            self._redirect_target = None
+            self._size_by_version = {}
+            reply = self._range_or_download(0, stop)
+        if reply is None:
+            return self.read(0, stop)
+        return reply
 
     def read(self, start: int, stop: int) -> Reply:
-        if self._has_ranges and (reply := wait(self._filesystem, self._range(start, stop, download=False))):
-            return reply
-        with self._lock:  # until the server is known, other threads wait: each would start a download
-            if self._copy is None and (reply := self._ask(start, stop)):
+        """A range of bytes, from the server if it serves ranges, and else from the temporary file."""
+        if self._serves_ranges:
+            reply = wait(self._filesystem, self._request_range(start, stop, may_download=False))
+            if reply is not None:
                 return reply
+        with self._lock:  # until the server is known, other threads wait: each would start a download
+            if self._copy is None:
+                reply = self._range_or_download(start, stop)
+                if reply is not None:
+                    return reply
             assert self._copy is not None
             self._copy.seek(start)
-            return self._copied._replace(data=self._copy.read(stop - start))
+            return Reply(self._copy.read(stop - start), self._copy_size, self._copy_version)
 
     def whole(self) -> bytes:
+        """All of the file, in one request."""
+
         async def get() -> bytes:
             async with await self._get({}) as response:
                 if response.status != 200:
@@ -69,98 +84,123 @@ class HttpFile:
         return wait(self._filesystem, get())
 
     def __del__(self) -> None:
-        self._keep(None)
+        self._replace_copy(None)
 
-    def _ask(self, start: int, stop: int) -> Reply | None:
-        reply = wait(self._filesystem, self._range(start, stop, download=True))
-        self._has_ranges = reply is not None
-        if self._has_ranges:
-            self._keep(None)
+    def _range_or_download(self, start: int, stop: int) -> Reply | None:
+        """Ask for a range. If the server sends the whole file instead, save that, and return None."""
+        reply = wait(self._filesystem, self._request_range(start, stop, may_download=True))
+        self._serves_ranges = reply is not None
+        if self._serves_ranges:
+            self._replace_copy(None)
         return reply
 
-    async def _get(self, own_headers: dict[str, str]) -> Any:
-        """A response. A redirect's target is asked directly until it refuses, as a signed one will."""
-        settings, url = dict(self._filesystem.kwargs), self._filesystem.encode_url(self._url)
+    async def _get(self, extra_headers: dict[str, str]) -> Any:
+        """Send a GET. A redirect's target is asked directly until it refuses, as a signed one will."""
+        settings = dict(self._filesystem.kwargs)
+        url = self._filesystem.encode_url(self._url)
         session = await self._filesystem.set_session()
-        headers = {**settings.pop("headers", {}), **own_headers}
-        if target := self._target:
-            is_own = target.origin() == url.origin()
-            sent = {
-                key: value for key, value in headers.items() if is_own or key.lower() not in _PRIVATE_HEADERS
-            }
-            kept = {
-                key: value
-                for key, value in settings.items()
-                if key != "params" and (is_own or key not in ("auth", "cookies"))
-            }
-            try:
-                response = await session.get(target, headers=sent, **kept)
-            except Exception:
-                self._target = None
-                raise
-            is_a_page = response.status == 200 and "Range" in headers and self._has_ranges  # such as a login
-            must_wait = response.status == 429 or "Retry-After" in response.headers
-            if must_wait or response.status == 416 or (response.status < 400 and not is_a_page):
+        headers = {**settings.pop("headers", {}), **extra_headers}
+        if self._redirect_target:
+            response = await self._get_from_redirect_target(session, url, headers, settings)
+            if response is not None:
                 return response
-            response.release()
         response = await session.get(url, headers=headers, **settings)
         # The session would send its own credentials to any host that is asked directly.
-        may_keep = response.url.origin() == url.origin() or not self._filesystem.client_kwargs.keys() & {
-            "auth",
-            "headers",
-        }
-        self._target = response.url if response.history and may_keep else None
+        session_has_credentials = bool(self._filesystem.client_kwargs.keys() & {"auth", "headers"})
+        may_ask_directly = response.url.origin() == url.origin() or not session_has_credentials
+        self._redirect_target = response.url if response.history and may_ask_directly else None
         return response
 
-    async def _range(self, start: int, stop: int, download: bool) -> Reply | None:
-        """The reply for a range, or None if the server offers the whole file instead."""
+    async def _get_from_redirect_target(
+        self, session: Any, url: Any, headers: dict[str, str], settings: dict[str, Any]
+    ) -> Any:
+        """The response from where `url` last led, or None if that refuses. Other hosts get no secrets."""
+        target = self._redirect_target
+        settings = {key: value for key, value in settings.items() if key != "params"}
+        if target.origin() != url.origin():
+            headers = {key: value for key, value in headers.items() if key.lower() not in _PRIVATE_HEADERS}
+            settings = {key: value for key, value in settings.items() if key not in ("auth", "cookies")}
+        try:
+            response = await session.get(target, headers=headers, **settings)
+        except Exception:
+            self._redirect_target = None
+            raise
+        is_a_page = response.status == 200 and "Range" in headers and self._serves_ranges  # such as a login
+        must_wait = response.status == 429 or "Retry-After" in response.headers
+        is_past_the_end = response.status == 416
+        if must_wait or is_past_the_end or (response.status < 400 and not is_a_page):
+            return response
+        response.release()
+        return None
+
+    async def _request_range(self, start: int, stop: int, may_download: bool) -> Reply | None:
+        """The reply for a range, or None if the server offers the whole file instead.
+
+        With `may_download`, that whole file is saved.
+        """
         parts: list[bytes] = []
         versions = set()
         while True:  # a server may answer with less than the range that was asked for
             async with await self._get({"Range": f"bytes={start}-{stop - 1}", **_AS_STORED}) as response:
                 version = response.headers.get("ETag") or response.headers.get("Last-Modified", "")
                 if response.status == 200:
-                    if download:
+                    if may_download:
                         await self._download(response, version)
                     return None
-                found = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
-                if response.status == 416:
-                    return Reply(b"", int(found[3]) if found and found[3] != "*" else 0, version)
+                content_range = _content_range(response)
+                if response.status == 416:  # the range begins past the end
+                    if content_range and content_range["size"] != "*":
+                        return Reply(b"", int(content_range["size"]), version)
+                    return Reply(b"", 0, version)
                 if response.status != 206:
                     raise_for_status(response.status, response.headers)
                 body = await response.read()
-            if not (found and body and found.group(1, 2) == (str(start), str(start + len(body) - 1))):
+
+            first_and_last = (str(start), str(start + len(body) - 1))
+            if not body or not content_range or content_range.group("first", "last") != first_and_last:
                 raise OSError("the reply does not hold the range that was asked for")
             versions.add(version)
             if len(versions) > 1:
                 raise OSError("the file changed between two parts of a range")
             parts.append(body[: stop - start])
             start += len(body)
-            if found[3] == "*" and version not in self._sizes:
-                self._sizes = {version: await self._find_size(start)}
-            size = self._sizes[version] if found[3] == "*" else int(found[3])
+            size = await self._file_size(content_range["size"], version, at_least=start)
             if start >= min(stop, size):
                 return Reply(b"".join(parts), size, version)
 
-    async def _find_size(self, known: int) -> int:
+    async def _file_size(self, stated_size: str, version: str, at_least: int) -> int:
+        """The size that a Content-Range states. Where that is ``*``, it is found out once a version."""
+        if stated_size != "*":
+            return int(stated_size)
+        if version not in self._size_by_version:
+            self._size_by_version = {version: await self._find_size(at_least)}
+        return self._size_by_version[version]
+
+    async def _find_size(self, at_least: int) -> int:
         """Ask for all the rest, and read only where it ends, until the server says that there is no more."""
+        size = at_least
         while True:
-            async with await self._get({"Range": f"bytes={known}-", **_AS_STORED}) as response:
-                found = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
-                if response.status not in (206, 416):
+            async with await self._get({"Range": f"bytes={size}-", **_AS_STORED}) as response:
+                if response.status == 416:
+                    return size
+                if response.status != 206:
                     raise_for_status(response.status, response.headers)
-                if response.status == 416 or not (found and found[2]) or int(found[2]) < known:
-                    return known
-                known = int(found[2]) + 1
+                content_range = _content_range(response)
+                if not content_range or not content_range["last"] or int(content_range["last"]) < size:
+                    return size
+                size = int(content_range["last"]) + 1
 
     async def _download(self, response: Any, version: str) -> None:
-        if self._copy and version and (response.content_length, version) == self._copied[1:]:
+        """Save the body of a response as the temporary file, unless that already has this version."""
+        is_unchanged = version == self._copy_version and response.content_length == self._copy_size
+        if self._copy and version and is_unchanged:
             return
-        file, most = tempfile.TemporaryFile(), limit("disk-cache")  # noqa: SIM115 (`_keep` closes it)
+        most_bytes = limit("disk-cache")
+        file = tempfile.TemporaryFile()  # noqa: SIM115 (`_replace_copy` closes it)
         try:
             async for block in response.content.iter_chunked(2**20):
                 file.write(block)
-                if max(file.tell(), response.content_length or 0) > most:
+                if max(file.tell(), response.content_length or 0) > most_bytes:
                     raise VideoError(
                         f"{self._place}: the server ignores Range requests and the file is larger than "
                         "videoarray.disk-cache. Download the file, or raise that limit."
@@ -169,10 +209,16 @@ class HttpFile:
         except BaseException:
             file.close()
             raise
-        self._keep(file)
-        self._copied = Reply(b"", file.tell(), version)
+        self._replace_copy(file)
+        self._copy_size = file.tell()
+        self._copy_version = version
 
-    def _keep(self, copy: IO[bytes] | None) -> None:
+    def _replace_copy(self, copy: IO[bytes] | None) -> None:
+        """Close the temporary file, which deletes it, and keep this one instead."""
         if self._copy:
             self._copy.close()
         self._copy = copy
+
+
+def _content_range(response: Any) -> re.Match[str] | None:
+    return _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))

@@ -19,11 +19,12 @@ from videoarray._model.identity import LATER_VERSION
 from videoarray._runtime.forking import after_fork
 from videoarray._runtime.limits import limit
 
-_FILE_CACHES, _BLOCK_CACHES = ("simplecache", "filecache"), ("blockcache", "cached")
+_FILE_CACHES = ("simplecache", "filecache")
+_BLOCK_CACHES = ("blockcache", "cached")
 CACHES = _FILE_CACHES + _BLOCK_CACHES
 _VERSION_KEYS = ("ETag", "etag", "generation", "CRC", "mtime", "LastModified", "last_modified", "created")
 _LATER_KEYS = ("modify", "modificationTime", "blob_id")  # of FTP, WebHDFS and Hugging Face
-CHECK_SECONDS = 2.0
+CHECK_SECONDS = 2.0  # how often a `_BufferedFile` asks for its version
 
 
 def stat(place: Place) -> Reply:
@@ -32,10 +33,14 @@ def stat(place: Place) -> Reply:
 
 
 def version_in(info: dict[str, Any]) -> str:
-    """The version among what fsspec says of a file."""
-    versions = [str(info[key]) for key in _VERSION_KEYS if info.get(key)]
-    versions += [f"{LATER_VERSION}{info[key]}" for key in _LATER_KEYS if info.get(key)]
-    return next(iter(versions), "")
+    """The ETag, date or other version in fsspec's `info` of a file, or an empty string."""
+    for key in _VERSION_KEYS:
+        if info.get(key):
+            return str(info[key])
+    for key in _LATER_KEYS:
+        if info.get(key):
+            return f"{LATER_VERSION}{info[key]}"
+    return ""
 
 
 def begin(place: Place, stop: int) -> Reply:
@@ -44,11 +49,13 @@ def begin(place: Place, stop: int) -> Reply:
 
 
 def fetch(place: Place, start: int, stop: int) -> Reply:
-    """One request, or several after failures; never fewer bytes than the file has in that range."""
+    """A range of the file, in one request unless that fails. It has all the bytes that the file has there."""
     return _whole_reply(place, lambda: _file(place).read(start, stop), start, stop)
 
 
 def _whole_reply(place: Place, ask: Callable[[], Reply], start: int, stop: int) -> Reply:
+    """Call `ask` with retries, where a reply with the wrong number of bytes counts as a failure."""
+
     def attempt() -> Reply:
         reply = ask()
         if len(reply.data) != max(0, min(stop, reply.size) - start):
@@ -63,11 +70,16 @@ def whole(place: Place) -> bytes:
     return place.retry(_new_file(place).whole)
 
 
-class _File:
-    """A file on any fsspec filesystem. Each read costs a second request, for the version."""
+class _FsspecFile:
+    """A file on any fsspec filesystem. Each read costs a second request, for the version.
+
+    Its methods are those of `HttpFile`. The subclasses serve filesystems that allow or need something else.
+    """
 
     def __init__(self, place: Place, filesystem: Any, path: str) -> None:
-        self._place, self._filesystem, self._path = place, filesystem, path
+        self._place = place
+        self._filesystem = filesystem
+        self._path = path
 
     def stat(self) -> Reply:
         with self._place.in_use() as (filesystem, path):
@@ -78,12 +90,15 @@ class _File:
         return Reply(b"", int(info["size"]), version_in(info))
 
     def begin(self, stop: int) -> Reply:
-        return self.read(0, min(stop, now.size)) if (now := self.stat()).size else now
+        current = self.stat()
+        if current.size == 0:
+            return current
+        return self.read(0, min(stop, current.size))
 
     def read(self, start: int, stop: int) -> Reply:
         with self._place.in_use() as (filesystem, path):
-            exactly = {"cache_type": "none"} if self._place.protocol == "ftp" else {}
-            data = filesystem.cat_file(path, start=start, end=stop, **exactly)
+            no_read_ahead = {"cache_type": "none"} if self._place.protocol == "ftp" else {}
+            data = filesystem.cat_file(path, start=start, end=stop, **no_read_ahead)
         return self.stat()._replace(data=bytes(data))
 
     def whole(self) -> bytes:
@@ -93,35 +108,40 @@ class _File:
             return bytes(filesystem.cat_file(path))
 
 
-class _BufferedFile(_File):
+class _BufferedFile(_FsspecFile):
     """A file on a filesystem that has only buffered files. Its version is asked for at intervals."""
 
-    _open: Any = None
-    _known, _asked_at = Reply(b"", 0, ""), -math.inf
+    _open_file: Any = None
+    _last_stat = Reply(b"", 0, "")
+    _last_stat_time = -math.inf
 
     def stat(self) -> Reply:
-        if (now := super().stat()) != self._known:
-            self._open = None
-        self._known, self._asked_at = now, time.monotonic()
-        return now
+        current = super().stat()
+        if current != self._last_stat:
+            self._open_file = None
+        self._last_stat = current
+        self._last_stat_time = time.monotonic()
+        return current
 
     def begin(self, stop: int) -> Reply:
-        self._open, now = None, self.stat()
-        return now._replace(data=self.read(0, stop).data)
+        current = self.stat()
+        self._open_file = None
+        return current._replace(data=self.read(0, stop).data)
 
     def read(self, start: int, stop: int) -> Reply:
         with self._place.in_use() as (filesystem, path):
-            file, self._open = self._open, None  # a failure leaves it in an unknown state
-            file = file or filesystem.open(path, "rb", cache_type="none")
+            file = self._open_file or filesystem.open(path, "rb", cache_type="none")
+            self._open_file = None  # a failure leaves it in an unknown state
             file.seek(start)
-            data, self._open = bytes(file.read(stop - start)), file
-        is_short = len(data) < min(stop, self._known.size) - start
-        if is_short or time.monotonic() - self._asked_at > CHECK_SECONDS:
+            data = bytes(file.read(stop - start))
+            self._open_file = file
+        is_short = len(data) < min(stop, self._last_stat.size) - start
+        if is_short or time.monotonic() - self._last_stat_time > CHECK_SECONDS:
             return self.stat()._replace(data=data)
-        return Reply(data, self._known.size, None)
+        return Reply(data, self._last_stat.size, None)
 
 
-class _S3File(_File):
+class _S3File(_FsspecFile):
     """A file on S3, where a reply tells its version."""
 
     def begin(self, stop: int) -> Reply:
@@ -133,38 +153,43 @@ class _S3File(_File):
         except (FileNotFoundError, PermissionError):
             raise
         except OSError:
-            if (now := self.stat()).size <= start:  # replaced by a shorter file
-                return now
+            current = self.stat()
+            if current.size <= start:  # replaced by a shorter file
+                return current
             raise
-        return Reply(data, int(response["ContentRange"].rpartition("/")[2]), response["ETag"])
+        _, _, size = response["ContentRange"].rpartition("/")
+        return Reply(data, int(size), response["ETag"])
 
     def whole(self) -> bytes:
-        return s3.get(self._filesystem, self._path)[0]
+        data, _ = s3.get(self._filesystem, self._path)
+        return data
 
 
-class _CopiedFile(_File):
+class _CopiedFile(_FsspecFile):
     """A file behind one of fsspec's caches, read from the local copy.
 
     The caches of whole files download straight to the copy's final name, and then take what a broken
     download left for the file (test_remote.py::test_a_broken_download_is_not_taken_for_the_file).
     """
 
-    _size: int | None = None
+    _checked_size: int | None = None  # of the copy, once the remote file was found to have the same
 
     def stat(self) -> Reply:
-        self._size = None
+        self._checked_size = None
         return self.read(0, 0)
 
     def read(self, start: int, stop: int) -> Reply:
         try:
             return self._read(start, stop)
         except FileNotFoundError:  # fsspec says so of any failure over HTTP, so the host is asked why
-            if (origin := self._place.inner).protocol not in ("http", "https"):
+            remote = self._place.inner
+            if remote.protocol not in ("http", "https"):
                 raise
-            _file(origin).stat()
+            _file(remote).stat()
             raise OSError("the download failed") from None
 
-    def _open(self) -> Any:
+    def _open_copy(self) -> Any:
+        """Open the local copy, which fsspec first downloads if need be. A broken download is deleted."""
         try:
             return self._filesystem.open(self._path, "rb")
         except BaseException:
@@ -176,24 +201,29 @@ class _CopiedFile(_File):
 
     def _read(self, start: int, stop: int) -> Reply:
         with lock_for(self._filesystem):
-            with self._open() as file:
+            with self._open_copy() as file:
                 size = file.seek(0, os.SEEK_END)
                 file.seek(start)
                 data = file.read(stop - start)
-            if size != self._size and not self._filesystem.compression:
-                if self._filesystem.size(self._path) not in (None, size):
-                    if self._place.protocol in _BLOCK_CACHES:  # which cannot forget just one file
-                        raise VideoError(
-                            f"{self._place}: the file has changed since fsspec cached its blocks. Delete "
-                            f"{self._filesystem.storage[-1]} and start again, or use simplecache::."
-                        )
-                    os.remove(file.name)
-                    raise OSError("the local copy is incomplete or out of date")
-                self._size = size
+            if size != self._checked_size and not self._filesystem.compression:
+                self._check_copy(file, size)
+                self._checked_size = size
         return Reply(data, size, "")
 
+    def _check_copy(self, copy: Any, copy_size: int) -> None:
+        """Raise if the remote file has another size. The copy is deleted, so that a retry downloads it."""
+        if self._filesystem.size(self._path) in (None, copy_size):
+            return
+        if self._place.protocol in _BLOCK_CACHES:  # which cannot forget just one file
+            raise VideoError(
+                f"{self._place}: the file has changed since fsspec cached its blocks. Delete "
+                f"{self._filesystem.storage[-1]} and start again, or use simplecache::."
+            )
+        os.remove(copy.name)
+        raise OSError("the local copy is incomplete or out of date")
 
-class _Member(_File):
+
+class _ArchiveMember(_FsspecFile):
     """A file in an archive. It stays open, since seeking in a freshly opened one reads it from its start."""
 
     _member: Any = None
@@ -205,13 +235,16 @@ class _Member(_File):
     def read(self, start: int, stop: int) -> Reply:
         version = self._archive_version()
         with lock_for(self._filesystem):
-            member, self._member = self._member, None  # a failure leaves it at an unknown position
+            member = self._member
+            self._member = None  # a failure leaves it at an unknown position
             if member is None or version != self._version:
-                self._filesystem, self._version = self._place.connect()[0], version
+                self._filesystem, _ = self._place.connect()
+                self._version = version
                 self._filesystem.info(self._path)  # `open` raises KeyError for an absent member
                 member = self._filesystem.open(self._path, "rb")
             member.seek(start)
-            data, self._member = member.read(stop - start), member
+            data = member.read(stop - start)
+            self._member = member
             return Reply(data, self._filesystem.size(self._path), version)
 
     def _archive_version(self) -> str:
@@ -224,7 +257,8 @@ class _Member(_File):
         return f"{reply.size} {reply.version}"
 
 
-def _new_file(place: Place) -> HttpFile | _File:
+def _new_file(place: Place) -> HttpFile | _FsspecFile:
+    """Make the kind of remote file that suits the place's filesystem."""
     filesystem, path = place.connect()
     protocol = place.protocol
     if protocol in ("http", "https"):
@@ -234,17 +268,20 @@ def _new_file(place: Place) -> HttpFile | _File:
     if protocol in CACHES:
         return _CopiedFile(place, filesystem, path)
     if place.archive:
-        return _Member(place, filesystem, path)
+        return _ArchiveMember(place, filesystem, path)
     is_buffered = type(filesystem).cat_file is AbstractFileSystem.cat_file and not filesystem.async_impl
-    return (_BufferedFile if is_buffered else _File)(place, filesystem, path)
+    if is_buffered:
+        return _BufferedFile(place, filesystem, path)
+    return _FsspecFile(place, filesystem, path)
 
 
-def _file(place: Place) -> HttpFile | _File:
+def _file(place: Place) -> HttpFile | _FsspecFile:
+    """The remote file for a place. It is kept between reads, with what it has learned of the server."""
     return _kept_file(place, limit("timeout-seconds"))
 
 
 @lru_cache(maxsize=64)
-def _kept_file(place: Place, timeout_seconds: int) -> HttpFile | _File:
+def _kept_file(place: Place, timeout_seconds: int) -> HttpFile | _FsspecFile:
     """The timeout is part of the key, since a file keeps the connection that it was made with."""
     return _new_file(place)
 
