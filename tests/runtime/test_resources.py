@@ -96,7 +96,7 @@ def test_the_memory_guard_follows_the_cgroups(clip, tmp_path, monkeypatch, own, 
         (folder := tmp_path / "cgroup" / group).mkdir(parents=True, exist_ok=True)
         for name, value in files.items():
             (folder / name).write_text(str(value))
-    monkeypatch.setattr(memory, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(memory, "PROCESS_CGROUPS", tmp_path / "own")
     monkeypatch.setattr(memory, "CGROUPS", tmp_path / "cgroup")
     monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: type("Memory", (), {"available": 64 * GIB}))
     with pytest.raises(MemoryError, match=f"there is room for {room} GiB"):

@@ -48,14 +48,14 @@ class Content(NamedTuple):
 
     @property
     def id(self) -> str:
-        """What stores of format 1 know the file by."""
-        return digest_of(
-            self.size, "" if self.version.startswith(LATER_VERSION) else self.version, self.samples
-        )
+        """The hash by which stores of format 1 know the file."""
+        version = "" if self.version.startswith(LATER_VERSION) else self.version
+        return digest_of(self.size, version, self.samples)
 
     @property
     def origin(self) -> str:
-        return digest_of(*self[:4])
+        """A hash of the file as it lies, with its modification time or ETag: see Note [Copies]."""
+        return digest_of(self.size, self.version, self.samples, self.query)
 
 
 class Checksums(NamedTuple):
@@ -66,17 +66,21 @@ class Checksums(NamedTuple):
 
     @classmethod
     def from_plain(cls, spans: Iterable[Sequence[int]], is_whole: bool) -> "Checksums":
+        """Build them from lists or arrays. They become plain tuples and ints, since their repr is hashed."""
         return cls(tuple((int(start), int(stop), int(crc)) for start, stop, crc in spans), bool(is_whole))
 
     @property
     def content_hash(self) -> str:
-        return digest_of(*self)
+        """The hash that all copies of the file have in common: see Note [Copies]."""
+        return digest_of(self.spans, self.is_whole)
 
     def within(self, start: int, stop: int) -> tuple[Span, ...]:
+        """The spans that overlap a range of bytes."""
         return tuple(span for span in self.spans if span[0] < stop and start < span[1])
 
 
 def version_of(contents: Sequence[Content]) -> str:
+    """The `Identity.version` of a video that is made of these files."""
     return digest_of(*(content.id for content in contents))
 
 
@@ -88,19 +92,21 @@ def query_id(contents: Sequence[Content]) -> str:
 
 def frames_id(video: str, indexes: Sequence[Index], pixels: Pixels) -> str:
     """An id that two videos share if every frame has the same number and the same pixels."""
-    numbering = [
-        (index.header.stream_position, len(index), digest_of(index.frame_packets.astype("<i8").tobytes()))
-        for index in indexes
-    ]
+    numbering = []
+    for index in indexes:
+        frame_packets_hash = digest_of(index.frame_packets.astype("<i8").tobytes())
+        numbering.append((index.header.stream_position, len(index), frame_packets_hash))
     planes = [sorted(index.header.plane.items()) for index in indexes if index.header.plane]
     return digest_of(video, numbering, tuple(pixels.terms.values()), *planes)
 
 
 def token_of(*parts: object) -> str:
+    """A shorter hash, for keys in memory and the names of dask's tasks."""
     return digest_of(*parts)[:32]
 
 
 def digest_of(*parts: object) -> str:
+    """The SHA-1, in hex, of some values: of bytes as they are, and of anything else by its repr."""
     digest = hashlib.sha1(usedforsecurity=False)
     for part in parts:
         digest.update(part if isinstance(part, bytes) else ascii(part).encode())

@@ -69,6 +69,7 @@ class Header:
 
     @property
     def is_of_images(self) -> bool:
+        """True for a TIFF stack or a series of images, which FFmpeg does not decode."""
         return self.decoder == IMAGE_DECODER
 
 
@@ -82,12 +83,12 @@ class Index:
     packet_flags: Ints
     packet_checksums: Ints  # these two are empty where packets are read by position, but see `_scanning.tiff`
     packet_ticks: Ints
-    frame_packets: Ints
-    times: Floats
-    keyframes: Ints
-    key_packets: Ints
-    key_safe: Ints
-    key_preambles: Ints
+    frame_packets: Ints  # for each frame, the packet that shows it
+    times: Floats  # for each frame, in seconds
+    keyframes: Ints  # their frame numbers
+    key_packets: Ints  # for each keyframe, its packet
+    key_safe: Ints  # for each keyframe, whether decoding can start there without earlier packets
+    key_preambles: Ints  # for each keyframe, which of `header.preambles` it needs
 
     def __post_init__(self) -> None:
         for array in self.arrays().values():
@@ -97,13 +98,14 @@ class Index:
         return len(self.frame_packets)
 
     def arrays(self) -> dict[str, NDArray[Any]]:
+        """All the arrays, by name."""
         return {name: getattr(self, name) for name in ARRAY_NAMES}
 
     @cached_property
     def packet_frames(self) -> Ints:
-        """The first frame that each packet shows, or -1."""
+        """For each packet, the first frame that it shows, or -1."""
         frames = np.full(len(self.packet_sizes), -1, np.int64)
-        frames[self.frame_packets[::-1]] = np.arange(len(self))[::-1]
+        frames[self.frame_packets[::-1]] = np.arange(len(self))[::-1]  # backwards, so the first one stays
         return frames
 
     @cached_property
@@ -113,11 +115,12 @@ class Index:
 
     @cached_property
     def safe_keys(self) -> Ints:
-        """Which of the keyframes are safe to start from."""
+        """The positions in `keyframes` of those from which decoding can safely start."""
         return np.flatnonzero(self.key_safe)
 
     @cached_property
     def safe_keyframes(self) -> Ints:
+        """The frame numbers of the keyframes from which decoding can safely start."""
         return self.keyframes[self.safe_keys]
 
     @cached_property
@@ -126,6 +129,7 @@ class Index:
 
     @cached_property
     def digest(self) -> str:
+        """A hash of the header and all arrays."""
         return self.digest_with(vars(self.header))
 
     def digest_with(self, header: dict[str, Any]) -> str:
@@ -138,26 +142,29 @@ class Index:
 
     def part(self, first_key: int, stop_key: int) -> "Index":
         """The index of the GOPs from `first_key` up to `stop_key`, numbered from 0, without times."""
+        keys = slice(first_key, stop_key)
         first_frame = int(self.keyframes[first_key])
-        first = int(self.key_packets[first_key])
         stop_frame = int(self.keyframes[stop_key]) if stop_key < len(self.keyframes) else len(self)
         frame_packets = self.frame_packets[first_frame:stop_frame]
-        packets = slice(first, int(frame_packets.max()) + 2)
-        keys = slice(first_key, stop_key)
-        header, key_preambles = self.header, self.key_preambles[keys]
+        first_packet = int(self.key_packets[first_key])
+        packets = slice(first_packet, int(frame_packets.max()) + 2)  # with the one after the last frame's
+
+        header = self.header
+        key_preambles = self.key_preambles[keys]
         if len(header.preambles) > 1 or header.side_data:
-            used, key_preambles = np.unique(key_preambles, return_inverse=True)
-            earlier = {kind: data for packet, kind, data in header.side_data if packet <= first}
-            later = [[p - first, *rest] for p, *rest in header.side_data if first < p < packets.stop]
-            side_data = [[0, *item] for item in earlier.items()] + later
-            header = replace(header, preambles=[header.preambles[i] for i in used], side_data=side_data)
+            used_preambles, key_preambles = np.unique(key_preambles, return_inverse=True)
+            header = replace(
+                header,
+                preambles=[header.preambles[number] for number in used_preambles],
+                side_data=_side_data_of_part(header.side_data, packets),
+            )
         return Index(
             header=header,
             **{name: array[packets] for name, array in self.arrays().items() if name.startswith("packet_")},
-            frame_packets=frame_packets - first,
+            frame_packets=frame_packets - first_packet,
             times=self.times[:0],
             keyframes=self.keyframes[keys] - first_frame,
-            key_packets=self.key_packets[keys] - first,
+            key_packets=self.key_packets[keys] - first_packet,
             key_safe=self.key_safe[keys],
             key_preambles=key_preambles,
         )
@@ -167,26 +174,44 @@ ARRAY_NAMES = tuple(field.name for field in fields(Index) if field.name != "head
 _PACKED_NAMES = tuple(name for name in ARRAY_NAMES if name != "times")
 
 
+def _side_data_of_part(side_data: list[list[Any]], packets: slice) -> list[list[Any]]:
+    """The side data of a range of packets, renumbered. The first also gets the latest of each kind so far."""
+    latest_by_kind = {}
+    later = []
+    for packet, kind, data in side_data:
+        if packet <= packets.start:
+            latest_by_kind[kind] = data
+        elif packet < packets.stop:
+            later.append([packet - packets.start, kind, data])
+    return [[0, kind, data] for kind, data in latest_by_kind.items()] + later
+
+
 def pack(index: Index) -> bytes:
     """The arrays that decoding needs, at about four bytes a packet, for sending to a worker."""
     arrays = [getattr(index, name) for name in _PACKED_NAMES]
-    return pack_numbers(np.concatenate([[len(array) for array in arrays], *arrays]))
-
-
-def pack_numbers(values: Ints) -> bytes:
-    """Numbers that differ little from one to the next, in few bytes."""
-    steps = np.diff(values, prepend=0).astype("<i8")
-    unsigned = (steps << 1) ^ (steps >> 63)  # small steps either way get zeros in their high bytes
-    return zlib.compress(unsigned.view(np.uint8).reshape(-1, 8).T.tobytes(), 1)
-
-
-def unpack_numbers(packed: bytes, dtype: str = "i8") -> NDArray[Any]:
-    """The numbers, or their bits as another `dtype`."""
-    unsigned = np.frombuffer(zlib.decompress(packed), np.uint8).reshape(8, -1).T.copy().view("<u8")[:, 0]
-    return np.cumsum((unsigned >> 1).astype(np.int64) ^ -(unsigned & 1).astype(np.int64)).view(dtype)
+    lengths = [len(array) for array in arrays]
+    return pack_numbers(np.concatenate([lengths, *arrays]))
 
 
 def unpack(header: Header, packed: bytes) -> Index:
+    """The inverse of `pack`. The index has no times."""
     values = unpack_numbers(packed)
-    arrays = np.split(values[len(_PACKED_NAMES) :], np.cumsum(values[: len(_PACKED_NAMES) - 1]))
+    lengths = values[: len(_PACKED_NAMES)]
+    arrays = np.split(values[len(_PACKED_NAMES) :], np.cumsum(lengths[:-1]))
     return Index(header, times=np.zeros(0), **dict(zip(_PACKED_NAMES, arrays, strict=True)))
+
+
+def pack_numbers(values: Ints) -> bytes:
+    """Compress integers that differ little from one to the next: by delta, zigzag, byte shuffle and zlib."""
+    deltas = np.diff(values, prepend=0).astype("<i8")
+    zigzag = (deltas << 1) ^ (deltas >> 63)  # small steps either way get zeros in their high bytes
+    shuffled = zigzag.view(np.uint8).reshape(-1, 8).T  # all lowest bytes, then all second bytes, and so on
+    return zlib.compress(shuffled.tobytes(), 1)
+
+
+def unpack_numbers(packed: bytes, dtype: str = "i8") -> NDArray[Any]:
+    """The inverse of `pack_numbers`. The numbers' bits may be viewed as another `dtype`."""
+    shuffled = np.frombuffer(zlib.decompress(packed), np.uint8).reshape(8, -1)
+    zigzag = shuffled.T.copy().view("<u8")[:, 0]
+    deltas = (zigzag >> 1).astype(np.int64) ^ -(zigzag & 1).astype(np.int64)
+    return np.cumsum(deltas).view(dtype)

@@ -11,7 +11,7 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal, TypeGuard, Union
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from videoarray._model import dates
 from videoarray._model.dates import FirstDate
@@ -41,8 +41,11 @@ class Pixels:
 
     @property
     def terms(self) -> dict[str, Any]:
-        """The fields as stores record them. Those of 0.1.0 lack `fit`."""
-        return {name: value for name, value in vars(self).items() if (name, value) != ("fit", "stretch")}
+        """The fields as stores record them. The default `fit` is left out, as in the stores of 0.1.0."""
+        recorded = dict(vars(self))
+        if recorded.get("fit") == "stretch":
+            del recorded["fit"]
+        return recorded
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +80,7 @@ def check_options(
     recover: bool,
     storage_options: Mapping[str, Any] | None,
 ) -> Options:
+    """Check the keyword arguments of `VideoArray`, and return them as one value."""
     check_choice("format", format, FORMATS)
     check_choice("errors", errors, ("warn", "raise"))
     check_choice("rotate", rotate, (True, False))
@@ -88,18 +92,22 @@ def check_options(
     if fit != "stretch" and None in (height, width):
         raise ValueError(f"fit={fit!r} needs both height and width")
     check_choice("recover", recover, (True, False))
-    times, first_date = (None, None) if timestamps is None else rising_times(timestamps, recover)
+    times = first_date = None
+    if timestamps is not None:
+        times, first_date = rising_times(timestamps, recover)
+    if frame_cache is False:
+        frame_cache = None
     return Options(
         pixels=Pixels(format, height, width, bool(rotate), fit),
         stream=None if stream is None else whole_number("stream", stream, 0),
         errors=errors,
-        index=_place("index", index, flag=False),
-        frame_cache=_place("frame_cache", None if frame_cache is False else frame_cache, flag=True),
+        index=_checked_store("index", index, allowed_flag=False),
+        frame_cache=_checked_store("frame_cache", frame_cache, allowed_flag=True),
         timestamps=times,
         first_date=first_date,
         recover=bool(recover),
         storage_options=dict(storage_options or {}),
-        plane=_plane(plane),
+        plane=_checked_plane(plane),
     )
 
 
@@ -109,17 +117,20 @@ def is_store(value: object) -> "TypeGuard[Store]":
 
 
 def whole_number(name: str, value: object, least: int) -> int:
+    """The option `name` as an int. Raises ValueError unless it is an integer of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"{name} must be a whole number of {least} or more, not {value!r}")
     return int(value)
 
 
 def check_choice(name: str, value: object, allowed: tuple[object, ...]) -> None:
+    """Raise ValueError unless the option `name` has one of the `allowed` values."""
     if not isinstance(value, str | bool | np.bool_ | None) or value not in allowed:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
 
 
-def _plane(plane: object) -> Plane | None:
+def _checked_plane(plane: object) -> Plane | None:
+    """The ``plane=`` option, sorted by axis, or None if it is empty."""
     example = 'such as {"C": 0, "Z": 3}'
     if not isinstance(plane, Mapping | None):
         raise TypeError(f"plane must be a dict, {example}, or None, not {type(plane).__name__}")
@@ -134,50 +145,73 @@ def _plane(plane: object) -> Plane | None:
     return dict(sorted(checked.items())) or None
 
 
-def _place(name: str, value: object, flag: bool) -> "str | Store | bool | None":
-    if value is None or value is flag:
-        return None if value is None else flag
+def _checked_store(name: str, value: object, allowed_flag: bool) -> "str | Store | bool | None":
+    """An option that says where to store something. It may also be None, or one of True and False."""
+    if value is None:
+        return None
+    if value is allowed_flag:
+        return allowed_flag
     if is_store(value):
         return value
     if isinstance(value, str | os.PathLike) and os.fspath(value):
         return str(os.fspath(value))
-    raise ValueError(f"{name} must be a path, a URL, a zarr Store, {flag} or None, not {value!r}")
+    raise ValueError(f"{name} must be a path, a URL, a zarr Store, {allowed_flag} or None, not {value!r}")
 
 
 def rising_times(
     timestamps: ArrayLike, recover: bool, name: str = "timestamps"
 ) -> tuple[Floats, FirstDate | None]:
-    """With `recover`, times may repeat, and those at the end may be unknown."""
-    given, first_date = np.asarray(timestamps), None
-    if given.ndim == 1 and len(given) and dates.are_dates(given):
-        given, zone = dates.parsed(given)
-        first_date = int(given[0].astype("datetime64[ns]").astype(np.int64)), zone
-        given = dates.since(given, first_date[0])
-    elif given.dtype.kind == "O" and any(isinstance(item, datetime.timedelta) for item in given.flat):
-        given = in_seconds(given, None)[0]
-    if given.dtype.kind == "m":
-        given = given / np.timedelta64(1, "s")
-    if given.ndim != 1 or given.dtype.kind not in "iufO":
-        found = f"an array of {given.dtype} with shape {given.shape}"
-        raise ValueError(f"{name} must be one number of seconds or one date a frame, not {found}")
-    times = given.astype(np.float64)
+    """Check the user's time for each frame. Returns them in seconds, and the first date if they were dates.
+
+    They must be finite and rise. With `recover`, times may repeat, and those at the end may be unknown.
+    """
+    numbers, first_date = _as_seconds(np.asarray(timestamps))
+    if numbers.ndim != 1 or numbers.dtype.kind not in "iufO":
+        description = f"an array of {numbers.dtype} with shape {numbers.shape}"
+        raise ValueError(f"{name} must be one number of seconds or one date a frame, not {description}")
+    times = numbers.astype(np.float64)
     if np.ma.isMaskedArray(timestamps):
         times[np.ma.getmaskarray(timestamps)] = np.nan
-    known = times[: np.flatnonzero(np.isfinite(times)).max(initial=0) + 1]
-    if (unknown := np.flatnonzero(~np.isfinite(known if recover else times))).size:
-        remedy = (
-            ". Pass recover=True to leave out those at the end."
-            if unknown[0] >= len(known) and name == "timestamps"
-            else ""
-        )
-        raise ValueError(f"{name} must be finite, but {name}[{unknown[0]}] is {times[unknown[0]]}{remedy}")
-    if (falls := np.flatnonzero(np.diff(known) < 0 if recover else np.diff(known) <= 0)).size:
-        at = falls[0] + 1
-        remedy = (
-            ". Pass recover=True to spread equal ones."
-            if times[at] == times[at - 1] and name == "timestamps"
-            else ""
-        )
-        raise ValueError(f"{name} must rise, but {name}[{at}] is {times[at]} after {times[at - 1]}{remedy}")
+    last_finite = int(np.flatnonzero(np.isfinite(times)).max(initial=0))
+    checked = times[: last_finite + 1] if recover else times
+    _check_finite(checked, name, last_finite)
+    _check_rising(checked, name, may_repeat=recover)
     times.flags.writeable = False
     return times, first_date
+
+
+def _as_seconds(values: NDArray[Any]) -> tuple[NDArray[Any], FirstDate | None]:
+    """Turn time spans into seconds, and dates into seconds since the first. Other values stay as they are."""
+    if values.ndim == 1 and len(values) and dates.are_dates(values):
+        parsed_dates, zone = dates.parsed(values)
+        first_nanoseconds = int(parsed_dates[0].astype("datetime64[ns]").astype(np.int64))
+        return dates.since(parsed_dates, first_nanoseconds), (first_nanoseconds, zone)
+    if values.dtype.kind == "O" and any(isinstance(item, datetime.timedelta) for item in values.flat):
+        seconds, _ = in_seconds(values, None)
+        return seconds, None
+    if values.dtype.kind == "m":
+        return values / np.timedelta64(1, "s"), None
+    return values, None
+
+
+def _check_finite(times: Floats, name: str, last_finite: int) -> None:
+    not_finite = np.flatnonzero(~np.isfinite(times))
+    if not not_finite.size:
+        return
+    frame = not_finite[0]
+    message = f"{name} must be finite, but {name}[{frame}] is {times[frame]}"
+    if frame > last_finite and name == "timestamps":  # only that option comes with `recover`
+        message += ". Pass recover=True to leave out those at the end."
+    raise ValueError(message)
+
+
+def _check_rising(times: Floats, name: str, may_repeat: bool) -> None:
+    steps = np.diff(times)
+    bad_steps = np.flatnonzero(steps < 0 if may_repeat else steps <= 0)
+    if not bad_steps.size:
+        return
+    frame = bad_steps[0] + 1
+    message = f"{name} must rise, but {name}[{frame}] is {times[frame]} after {times[frame - 1]}"
+    if times[frame] == times[frame - 1] and name == "timestamps":
+        message += ". Pass recover=True to spread equal ones."
+    raise ValueError(message)

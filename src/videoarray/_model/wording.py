@@ -16,13 +16,13 @@ def valid_unicode(text: str) -> str:
 
 
 def name_of(files: Sequence[object]) -> str:
-    return str(files[0]) + (f" and {len(files) - 1} more" if len(files) > 1 else "")
+    """Name a video by its first file, as in ``"a.mp4 and 2 more"``."""
+    return str(files[0]) + _and_more(len(files) - 1)
 
 
 def some_of(names: Sequence[str], most: int = 8) -> str:
-    return printable(
-        ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
-    )
+    """List the first `most` names, and count the others."""
+    return printable(", ".join(names[:most]) + _and_more(len(names) - most))
 
 
 def frame_ranges(frames: Iterable[int], most: int = 8) -> str:
@@ -30,19 +30,26 @@ def frame_ranges(frames: Iterable[int], most: int = 8) -> str:
     numbers = np.unique(np.fromiter(frames, np.int64))
     runs = np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1)
     named = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:most])
-    rest = sum(map(len, runs[most:]))
-    return f"{'frame' if len(numbers) == 1 else 'frames'} {named}" + (f" and {rest} more" if rest else "")
+    unnamed_count = sum(map(len, runs[most:]))
+    noun = "frame" if len(numbers) == 1 else "frames"
+    return f"{noun} {named}{_and_more(unnamed_count)}"
+
+
+def _and_more(count: int) -> str:
+    return f" and {count} more" if count > 0 else ""
 
 
 def clock(seconds: float) -> str:
     """Give ``"4.00 s"`` below a minute and ``"1:02:03"`` above."""
     if seconds < 60:
         return f"{seconds:.2f} s"
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
+    minutes, whole_seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{whole_seconds:02}"
 
 
 def error_text(error: Exception) -> str:
     """An error's message, without the number that Python puts before that of an OSError."""
-    is_plain = isinstance(error, OSError) and error.filename and error.strerror
-    return printable(f"{error.filename}: {error.strerror}" if is_plain else error)  # type: ignore[attr-defined]
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return printable(f"{error.filename}: {error.strerror}")
+    return printable(error)

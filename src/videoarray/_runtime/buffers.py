@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from videoarray._runtime.forking import after_fork
 
 STEP_BYTES = 2**24  # larger sizes are rounded up to this, so that chunks of about one size share buffers
-SMALLEST_BYTES, LARGEST_BYTES = 2**18, 2**29  # smaller arrays are made sooner than lent
+SMALLEST_BYTES = 2**18  # it is quicker to allocate a smaller array than to lend one
+LARGEST_BYTES = 2**29
 IDLE_SECONDS = 1.0
 
 
@@ -25,37 +26,52 @@ class Buffers:
 
     def reset(self) -> None:
         self._idle: deque[NDArray[np.uint8]] = deque()
-        self._keeping, self._until = threading.Lock(), 0.0
+        self._timer_running = threading.Lock()  # held while a thread waits to free the idle buffers
+        self._keep_until = 0.0
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-        size = math.prod(shape) * dtype.itemsize
-        if not SMALLEST_BYTES <= size <= LARGEST_BYTES:
+        """Like `np.empty`, but a large array may use the memory of one that is no longer referred to."""
+        item_count = math.prod(shape)
+        size_bytes = item_count * dtype.itemsize
+        if not SMALLEST_BYTES <= size_bytes <= LARGEST_BYTES:
             return np.empty(shape, dtype)
-        try:
-            buffer = self._idle.pop()
-        except IndexError:
-            buffer = None
-        rounded = size if size < STEP_BYTES else (size // STEP_BYTES + 2) * STEP_BYTES
-        if buffer is None or not size <= buffer.size <= max(2 * size, rounded):
-            del buffer  # before its successor is made, so that memory peaks no higher than without reuse
-            buffer = np.empty(rounded, np.uint8)
-        self._until = time.monotonic() + IDLE_SECONDS
-        if self._keeping.acquire(blocking=False):
-            threading.Thread(target=self._expire, name="videoarray-buffers", daemon=True).start()
+        buffer = self._reuse_or_allocate(size_bytes)
+        self._keep_until = time.monotonic() + IDLE_SECONDS
+        if self._timer_running.acquire(blocking=False):
+            threading.Thread(target=self._free_after_pause, name="videoarray-buffers", daemon=True).start()
         # Through a memoryview, every later view refers to `lease` and not to the buffer behind it.
-        lease = np.frombuffer(buffer.data, dtype, math.prod(shape))
+        lease = np.frombuffer(buffer.data, dtype, item_count)
         weakref.finalize(lease, self._give_back, buffer).atexit = False
         return lease.reshape(shape)
 
+    def _reuse_or_allocate(self, size_bytes: int) -> NDArray[np.uint8]:
+        """The latest idle buffer, unless it is too small or far too large. Then a new one replaces it."""
+        rounded_bytes = size_bytes
+        if size_bytes >= STEP_BYTES:
+            rounded_bytes = (size_bytes // STEP_BYTES + 2) * STEP_BYTES
+        try:
+            buffer = self._idle.pop()
+        except IndexError:
+            return np.empty(rounded_bytes, np.uint8)
+        if size_bytes <= buffer.size <= max(2 * size_bytes, rounded_bytes):
+            return buffer
+        del buffer  # before its successor is made, so that memory peaks no higher than without reuse
+        return np.empty(rounded_bytes, np.uint8)
+
     def _give_back(self, buffer: NDArray[np.uint8]) -> None:
-        if time.monotonic() < self._until:
+        if time.monotonic() < self._keep_until:
             self._idle.append(buffer)
 
-    def _expire(self) -> None:
-        idle, keeping = self._idle, self._keeping
-        while (left := self._until - time.monotonic()) > -0.1:
-            time.sleep(left + 0.2)
-        keeping.release()
+    def _free_after_pause(self) -> None:
+        """Wait until no array has been asked for in `IDLE_SECONDS`, and then free the idle buffers."""
+        idle = self._idle  # `reset` may replace these two meanwhile
+        timer_running = self._timer_running
+        while True:
+            seconds_left = self._keep_until - time.monotonic()
+            if seconds_left <= -0.1:  # a little late, so that no `_give_back` is still under way
+                break
+            time.sleep(seconds_left + 0.2)
+        timer_running.release()
         idle.clear()
 
 

@@ -13,12 +13,14 @@ _inherited_clients: list[Any] = []
 
 
 def scheduler() -> tuple[Any, Any]:
-    """The active client or None, and the local scheduler that the user has set or None."""
-    # Inside a task, waiting for more tasks could take the cluster's last thread.
-    get = None if current_worker() else dask.base.get_scheduler()
+    """The active client, and the ``get`` of a local scheduler that the user has set. One or both are None."""
+    if current_worker():  # inside a task, waiting for more tasks could take the cluster's last thread
+        return None, None
+    get = dask.base.get_scheduler()
     client = getattr(get, "__self__", None)
     if "distributed" in sys.modules and isinstance(client, sys.modules["distributed"].Client):
-        return None if client in _inherited_clients else client, None
+        usable_client = None if client in _inherited_clients else client
+        return usable_client, None
     return None, get
 
 

@@ -13,45 +13,49 @@ from types import FrameType
 
 
 @contextlib.contextmanager
-def intercepted(hear: Callable[[BaseException], None]) -> Iterator[None]:
-    """A block in which the main thread's Ctrl-C goes, as its exception, to `hear`, which may raise it."""
+def intercepted(on_interrupt: Callable[[BaseException], None]) -> Iterator[None]:
+    """Within this block, the exception of a Ctrl-C is passed to `on_interrupt`, which may raise it.
+
+    It does nothing outside the main thread, which alone gets signals.
+    """
     in_main_thread = threading.current_thread() is threading.main_thread()
-    previous = signal.getsignal(signal.SIGINT) if in_main_thread else None
-    if not callable(previous):
+    previous_handler = signal.getsignal(signal.SIGINT) if in_main_thread else None
+    if not callable(previous_handler):
         yield
         return
 
-    def handle(number: int, frame: FrameType | None) -> None:
+    def handle(signal_number: int, frame: FrameType | None) -> None:
         try:
-            previous(number, frame)
+            previous_handler(signal_number, frame)
         except BaseException as error:
-            hear(error)
+            on_interrupt(error)
 
     signal.signal(signal.SIGINT, handle)
     try:
         yield
     finally:
         if signal.getsignal(signal.SIGINT) is handle:  # else the user's code has set one of its own
-            signal.signal(signal.SIGINT, previous)
+            signal.signal(signal.SIGINT, previous_handler)
 
 
 @contextlib.contextmanager
 def remembered(*, hold_first: bool) -> Iterator[Callable[[], None]]:
-    """A block that gives a check, for any thread, which raises once Ctrl-C has come. So does its end.
+    """Remember a Ctrl-C within this block, and raise it at the block's end even if it was dropped.
 
-    With `hold_first`, only a second Ctrl-C is raised where it lands.
+    The block gets a function that any thread may call, and that raises once a Ctrl-C has come. With
+    `hold_first`, the first Ctrl-C is only remembered, and not raised where it lands.
     """
-    heard: list[BaseException] = []
+    interrupts: list[BaseException] = []
 
-    def hear(error: BaseException) -> None:
-        heard.append(error)
-        if not hold_first or len(heard) > 1:
+    def on_interrupt(error: BaseException) -> None:
+        interrupts.append(error)
+        if not hold_first or len(interrupts) > 1:
             raise error
 
     def check() -> None:
-        if heard:
-            raise heard[0]
+        if interrupts:
+            raise interrupts[0]
 
-    with intercepted(hear):
+    with intercepted(on_interrupt):
         yield check
     check()

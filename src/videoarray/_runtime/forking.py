@@ -18,14 +18,21 @@ def leak_in_children(owner: object) -> None:
     It is held from before the fork, since Python frees other threads' locals in the child before any hook
     runs (test_load.py::test_forked_children).
     """
-    _owners.add(weakref.ref(owner, _owners.discard))
+    _to_leak.add(weakref.ref(owner, _to_leak.discard))
 
 
-_owners: set["weakref.ref[object]"] = set()
-_held: list[list[object]] = []
+_to_leak: set["weakref.ref[object]"] = set()
+_held: list[list[object]] = []  # strong references to those, in one list for each fork that is under way
+
+
+def _hold_before_fork() -> None:
+    _held.append([reference() for reference in _to_leak.copy()])
+
+
+def _leak_held() -> None:
+    """Add a reference that is never given up, so that not even the child's exit frees the objects."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_held.copy()))
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=lambda: _held.append([reference() for reference in _owners.copy()]),
-        after_in_parent=_held.pop,
-        after_in_child=lambda: ctypes.pythonapi.Py_IncRef(ctypes.py_object(_held.copy())),
-    )
+    os.register_at_fork(before=_hold_before_fork, after_in_parent=_held.pop, after_in_child=_leak_held)

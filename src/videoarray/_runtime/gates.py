@@ -20,10 +20,12 @@ class Gate(NamedTuple):
 
     @property
     def is_exclusive(self) -> bool:
+        """True if only one thread at a time can pass."""
         return bool(self.keys) and self.width == 1
 
     @contextlib.contextmanager
     def passed(self) -> Iterator[None]:
+        """Wait until the gate has room, and count as one of its threads for the length of the block."""
         with contextlib.ExitStack() as stack:
             for key in sorted(self.keys):  # in one order, so that two threads never wait for each other
                 stack.enter_context(_semaphores.get(key, self.width))

@@ -33,8 +33,10 @@ class IdlePool(Generic[Item]):
             return list(self._deadlines)
 
     def take(self, choose: Callable[[list[Item]], Item | None]) -> Item | None:
+        """Remove and return the item that `choose` picks from the idle ones, or None if it picks none."""
         with self._lock:
-            if (item := choose(list(self._deadlines))) is not None:
+            item = choose(list(self._deadlines))
+            if item is not None:
                 del self._deadlines[item]
             return item
 
@@ -48,17 +50,22 @@ class IdlePool(Generic[Item]):
         self.drop(surplus)
 
     def drop(self, unwanted: Callable[[list[Item]], list[Item]]) -> None:
+        """Drop the items that `unwanted` picks from the idle ones."""
         with self._lock:
             dropped = unwanted(list(self._deadlines))  # freed after the lock, since that may wait for threads
             for item in dropped:
                 del self._deadlines[item]
 
     def _sweep(self) -> None:
-        own = self._deadlines
-        while own is self._deadlines:
+        """On a thread of its own, drop items as they expire, until the pool is empty or is cleared."""
+        deadlines = self._deadlines  # `clear` replaces the dict
+        while deadlines is self._deadlines:
             time.sleep(SWEEP_SECONDS)
-            self.drop(lambda items: [item for item in items if self._deadlines[item] <= time.monotonic()])
+            self.drop(self._expired)
             with self._lock:
-                if not own and own is self._deadlines:
+                if not deadlines and deadlines is self._deadlines:
                     self._sweeping = False
                     return
+
+    def _expired(self, items: list[Item]) -> list[Item]:
+        return [item for item in items if self._deadlines[item] <= time.monotonic()]

@@ -56,6 +56,6 @@ def current_worker() -> Any:
 
 
 def cores() -> int:
-    """The cores for this process's work: one in a worker, since a pool or a cluster has shared them out."""
+    """The cores for this process's work: one in a worker, since a pool or a cluster has divided them up."""
     is_pooled = multiprocessing.parent_process() is not None and multiprocessing.current_process().daemon
     return 1 if is_pooled or current_worker() else all_cores()

@@ -9,8 +9,10 @@ LOG.addHandler(logging.NullHandler())
 
 
 def warn_at_caller(message: str, category: type[Warning]) -> None:
-    """Warn at the user's own line."""
-    frame, level = sys._getframe(), 1
+    """Issue a warning that points to the nearest caller outside this package."""
+    frame = sys._getframe()
+    level = 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("videoarray."):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level += 1
     warnings.warn(message, category, stacklevel=level)

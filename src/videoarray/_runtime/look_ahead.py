@@ -14,8 +14,8 @@ from videoarray._runtime.threads import Unwanted, until
 
 Item = TypeVar("Item")
 Job = TypeVar("Job")
-NEXT_ITEMS = 2  # of the stream that the caller is at, so many may wait whatever the others hold
-GROWTH_ITEMS = 4
+NEXT_ITEMS = 2  # the stream that the caller is reading may have so many ready, whatever the others hold
+GROWTH_ITEMS = 4  # each time that the caller has to wait, the room grows by so many items a thread
 LINGER_SECONDS = 0.02  # starting a thread for each item would cost a slow caller a tenth of its time
 JOBS_A_THREAD = 8  # so many may be done before their turn
 
@@ -29,32 +29,39 @@ class Sized(NamedTuple, Generic[Item]):
 
 @dataclass
 class _Lane(Generic[Item]):
-    """One stream, and its items that wait for their turn."""
+    """One stream, and its items that are made and wait for their turn."""
 
     items: Iterator[Item]
     item_size: int = 1
     next_items: int = NEXT_ITEMS
     ready: deque[Item] = field(default_factory=deque)
-    taken: bool = False  # by a thread, or for good once it has ended
-    ended: bool = False
+    is_claimed: bool = False  # by a thread that is making its next item, or for good once it has ended
+    has_ended: bool = False
     failure: BaseException | None = None
 
 
 def _lanes(streams: Iterable[Iterator[Item] | Sized[Item]]) -> Iterator[_Lane[Item]]:
-    """Any thread may ask for the next stream, so a failure of that waits for its turn like any other."""
+    """Yield a lane for each stream.
+
+    Any thread may be the one that asks for the next stream. If that fails, the error therefore becomes a last
+    lane, and is raised to the caller in its turn.
+    """
     try:
         for stream in streams:
-            yield _Lane(stream.items, stream.size, 1) if isinstance(stream, Sized) else _Lane(stream)
+            if isinstance(stream, Sized):
+                yield _Lane(stream.items, item_size=stream.size, next_items=1)
+            else:
+                yield _Lane(stream)
     except (Exception, Unwanted) as error:
-        yield _Lane(iter(()), taken=True, failure=error)
+        yield _Lane(iter(()), is_claimed=True, failure=error)
 
 
 class LookAhead(Generic[Item]):
-    """As ``chain(*streams)``, where no item is None.
+    """Iterates like ``chain(*streams)``, while threads make items ahead of the caller. No item may be None.
 
-    Up to `most_items` are made before their turn, where an item of a `Sized` stream counts as its size.
-    Unless `eager`, that room is taken only as the caller is found waiting, so a slow caller costs little
-    memory, and one that stops early little work.
+    There is *room* for up to `most_items` to be made before their turn, where an item of a `Sized` stream
+    counts as its size. Unless `eager`, the room starts at nothing and grows whenever the caller has to wait.
+    So a slow caller costs little memory, and one that stops early little work.
     """
 
     def __init__(
@@ -65,17 +72,25 @@ class LookAhead(Generic[Item]):
         *,
         eager: bool = False,
     ) -> None:
-        self._unbegun = _lanes(streams)
-        self._lanes: deque[_Lane[Item]] = deque()
-        self._most_threads, self._most_items = threads, most_items
-        self._threads, self._held, self._room, self._paused = 0, 0, most_items * eager, False
-        self._changed = threading.Condition(lock := threading.Lock())
-        self._has_room = threading.Condition(lock)
+        self._future_lanes = _lanes(streams)
+        self._lanes: deque[_Lane[Item]] = deque()  # those begun. The caller reads the first
+        self._most_threads = threads
+        self._thread_count = 0
+        self._most_room = most_items
+        self._room = most_items if eager else 0
+        self._room_used = 0  # by items that are ready or being made
+        self._paused = False
+        lock = threading.Lock()  # guards all the above
+        self._changed = threading.Condition(lock)  # the caller waits on this
+        self._has_room = threading.Condition(lock)  # idle threads wait on this
         self._given_up = threading.Event()
 
     def __iter__(self) -> Iterator[Item]:
         try:
-            while (item := self._take()) is not None:
+            while True:
+                item = self._take()
+                if item is None:
+                    return
                 yield item
                 del item  # so that its memory can serve a later one
         finally:
@@ -84,7 +99,7 @@ class LookAhead(Generic[Item]):
     def start(self) -> Self:
         """Begin before the first item is asked for."""
         with self._changed:
-            self._begin()
+            self._begin_next_lane()
             self._start_threads()
         return self
 
@@ -93,86 +108,112 @@ class LookAhead(Generic[Item]):
         with self._changed:
             self._paused = True
             self._has_room.notify_all()
-            while self._threads:
+            while self._thread_count:
                 self._changed.wait(0.25)
 
     def _take(self) -> Item | None:
+        """Wait for the next item in order, and return it. None after the last."""
         with self._changed:
-            while self._lanes or self._begin():
+            while self._lanes or self._begin_next_lane():
                 lane = self._lanes[0]
                 if lane.ready:
-                    item, self._held = lane.ready.popleft(), self._held - lane.item_size
+                    item = lane.ready.popleft()
+                    self._room_used -= lane.item_size
                     self._start_threads()
                     return item
                 if lane.failure:
                     raise lane.failure
-                if lane.ended:
+                if lane.has_ended:
                     self._lanes.popleft()
                     continue
+                # The caller has to wait, so let the threads work further ahead.
                 growth = GROWTH_ITEMS * self._most_threads * lane.item_size
-                self._room = min(self._most_items, self._room + growth)
+                self._room = min(self._most_room, self._room + growth)
                 self._start_threads()
                 self._changed.wait(0.25)  # on Windows, Ctrl-C cannot end a wait without a limit
         return None
 
-    def _begin(self) -> _Lane[Item] | None:
-        if lane := next(self._unbegun, None):
+    def _begin_next_lane(self) -> _Lane[Item] | None:
+        """Add the next stream to the lanes, and return its lane. None if there are no more."""
+        lane = next(self._future_lanes, None)
+        if lane:
             self._lanes.append(lane)
         return lane
 
     def _start_threads(self) -> None:
+        """Wake the idle threads, and start one for each lane that can be claimed, up to their limit."""
         self._has_room.notify_all()
-        while self._threads < self._most_threads and (lane := self._claim()):
-            self._threads += 1
+        while self._thread_count < self._most_threads:
+            lane = self._claim()
+            if lane is None:
+                return
+            self._thread_count += 1
             context = until(self._given_up)
             threading.Thread(target=context.run, args=(self._work, lane), name="videoarray").start()
 
     def _claim(self) -> _Lane[Item] | None:
-        """The earliest lane that there is room to advance by one item."""
+        """Reserve for one thread the earliest lane that may make another item, and room for that item."""
         if self._given_up.is_set() or self._paused or not self._lanes:
             return None
         first = self._lanes[0]
-        lane: _Lane[Item] | None = None
-        if not first.taken and len(first.ready) < first.next_items:
-            lane = first
-        elif self._held < self._room:
-            lane = next((lane for lane in self._lanes if not lane.taken), None) or self._begin()
-            if lane and (lane.taken or self._held + lane.item_size > self._room):
-                return None
+        first_needs_item = not first.is_claimed and len(first.ready) < first.next_items
+        lane = first if first_needs_item else self._free_lane_with_room()
         if lane:
-            lane.taken, self._held = True, self._held + lane.item_size
+            lane.is_claimed = True
+            self._room_used += lane.item_size
+        return lane
+
+    def _free_lane_with_room(self) -> _Lane[Item] | None:
+        """The earliest lane that no thread has, or else a new one. None unless its next item fits."""
+        if self._room_used >= self._room:
+            return None
+        lane = next((lane for lane in self._lanes if not lane.is_claimed), None)
+        if lane is None:
+            lane = self._begin_next_lane()
+        if lane is None or lane.is_claimed or self._room_used + lane.item_size > self._room:
+            return None
         return lane
 
     def _work(self, lane: _Lane[Item] | None) -> None:
+        """The body of a thread: make one item of the claimed lane, then claim again, while there is work."""
         while lane:
             try:
                 item = next(lane.items, None)
             except BaseException as error:
-                item, lane.failure = None, error
+                item = None
+                lane.failure = error
             with self._changed:
                 if item is None:
-                    lane.ended, self._held = True, self._held - lane.item_size
+                    lane.has_ended = True
+                    self._room_used -= lane.item_size
                 else:
                     lane.ready.append(item)
-                    lane.taken = False
+                    lane.is_claimed = False
                 if self._lanes and lane is self._lanes[0]:
                     self._changed.notify()
-                while not (lane := self._claim()) and self._linger():
-                    pass
-                self._threads -= lane is None
+
+                lane = self._claim()
+                while lane is None and self._linger():
+                    lane = self._claim()
+                if lane is None:
+                    self._thread_count -= 1
                 if self._paused:
                     self._changed.notify()
 
     def _linger(self) -> bool:
         """Wait a moment for room, unless no stream can need this thread. False if none was made."""
-        if self._paused or self._given_up.is_set() or all(lane.taken for lane in self._lanes):
+        if self._paused or self._given_up.is_set() or all(lane.is_claimed for lane in self._lanes):
             return False
         return self._has_room.wait(LINGER_SECONDS)
 
 
 def map_in_order(work: Callable[[Job], Item], jobs: Iterable[Job], threads: int) -> Iterator[Item]:
-    """As ``map(work, jobs)``, on threads."""
+    """Like ``map(work, jobs)``, but on threads, which work ahead of the caller."""
     if threads == 1:
         return map(work, jobs)
-    streams = (((work(job),) for job in [job]) for job in jobs)
-    return (result for (result,) in LookAhead(streams, threads, JOBS_A_THREAD * threads, eager=True))
+
+    def stream_of(job: Job) -> Iterator[tuple[Item]]:
+        yield (work(job),)  # in a tuple, since a result may be None
+
+    results = LookAhead(map(stream_of, jobs), threads, JOBS_A_THREAD * threads, eager=True)
+    return (result for (result,) in results)

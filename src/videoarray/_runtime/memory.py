@@ -12,11 +12,12 @@ from numpy.typing import DTypeLike
 
 from videoarray._runtime.limits import limit
 
-SURELY_FITS = 2**27
+SURELY_FITS_BYTES = 2**27
 FEWER_FRAMES = (
     "Select fewer frames, pass a smaller height= or width=, or work chunk by chunk with dask or map_frames."
 )
-OWN_CGROUPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+PROCESS_CGROUPS = Path("/proc/self/cgroup")
+CGROUPS = Path("/sys/fs/cgroup")
 # By controller, for versions 2 and 1: the files with the limit and the use, and the prefix in memory.stat.
 CGROUP_FILES = {
     "": ("memory.max", "memory.current", ""),
@@ -25,29 +26,49 @@ CGROUP_FILES = {
 
 
 def check_fits(shape: tuple[int, ...], dtype: DTypeLike, copies: int = 1, remedy: str = FEWER_FRAMES) -> None:
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    allowed = limit("max-read", SURELY_FITS if size <= SURELY_FITS else _available() // copies)
-    if size > allowed:
+    """Raise MemoryError if an array is over ``videoarray.max-read``.
+
+    By default that is the memory that is available, divided among so many `copies` of the array.
+    """
+    size_bytes = math.prod(shape) * np.dtype(dtype).itemsize
+    # Finding out what is available takes time, so small arrays do without it.
+    default_bytes = SURELY_FITS_BYTES if size_bytes <= SURELY_FITS_BYTES else _available_bytes() // copies
+    allowed_bytes = limit("max-read", default_bytes)
+    if size_bytes > allowed_bytes:
         raise MemoryError(
-            f"An array of shape {shape} takes {format_bytes(size)}, and there is room for "
-            f"{format_bytes(allowed)}. {remedy} The limit is videoarray.max-read in dask.config."
+            f"An array of shape {shape} takes {format_bytes(size_bytes)}, and there is room for "
+            f"{format_bytes(allowed_bytes)}. {remedy} The limit is videoarray.max-read in dask.config."
         )
 
 
-def _available() -> int:
-    return max(0, int(min([psutil.virtual_memory().available, *_room_in_cgroups()])))
+def _available_bytes() -> int:
+    """The least that is free on the machine or in any cgroup that limits this process."""
+    free_bytes = [psutil.virtual_memory().available]
+    for controller, folder in _memory_cgroups():
+        with contextlib.suppress(OSError, ValueError):  # it is hidden, or its limit is "max"
+            free_bytes.append(_free_bytes_in_cgroup(controller, folder))
+    return max(0, int(min(free_bytes)))
 
 
-def _room_in_cgroups() -> Iterator[int]:
-    """What is left in this process's cgroup and in each above it. Cached files can be dropped for it."""
-    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
+def _memory_cgroups() -> Iterator[tuple[str, Path]]:
+    """The controller and the folder of this process's memory cgroup, and of each one above it."""
+    if not PROCESS_CGROUPS.exists():
+        return
+    for line in PROCESS_CGROUPS.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
+        innermost = Path(path.lstrip("/"))
         for controller in CGROUP_FILES.keys() & controllers.split(","):
-            (most, used, prefix), own = CGROUP_FILES[controller], Path(path.lstrip("/"))
-            for folder in (CGROUPS / controllers / group for group in (own, *own.parents)):
-                with contextlib.suppress(OSError, ValueError):  # it is hidden, or its limit is "max"
-                    room = int((folder / most).read_text()) - int((folder / used).read_text())
-                    with contextlib.suppress(OSError):
-                        stat = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                        room += sum(int(stat.get(f"{prefix}{k}_file", 0)) for k in ("active", "inactive"))
-                    yield room
+            for group in (innermost, *innermost.parents):
+                yield controller, CGROUPS / controllers / group
+
+
+def _free_bytes_in_cgroup(controller: str, folder: Path) -> int:
+    """What is left under a cgroup's limit. Cached files count as free, since they can be dropped."""
+    limit_file, usage_file, prefix = CGROUP_FILES[controller]
+    free_bytes = int((folder / limit_file).read_text()) - int((folder / usage_file).read_text())
+    with contextlib.suppress(OSError):
+        lines = (folder / "memory.stat").read_text().splitlines()
+        statistics = dict(line.split() for line in lines)
+        for key in ("active_file", "inactive_file"):
+            free_bytes += int(statistics.get(prefix + key, 0))
+    return free_bytes

@@ -11,12 +11,16 @@ from typing import Any
 from videoarray._runtime.forking import after_fork
 
 QUIET_SECONDS = 2.0
-LOG_SECONDS, LOG_GROWTH, MOST_LOG_SECONDS = 2.0, 4, 600  # a log gets a line after ever longer pauses
+# A log gets a line after ever longer pauses.
+LOG_SECONDS = 2.0
+LOG_GROWTH = 4
+MOST_LOG_SECONDS = 600
 
 
 def progress_bar(label: str, total: int | None, unit: str = "frames", **settings: Any) -> Any:
     """A tqdm bar with the count, the rate and the time left."""
-    return _bar_class()(desc=label, total=total, unit=f" {unit}", **{"miniters": 1} | settings)
+    settings.setdefault("miniters", 1)
+    return _bar_class()(desc=label, total=total, unit=f" {unit}", **settings)
 
 
 def scan_bar(label: str, total: int, unit: str, *, disable: bool = False) -> Any:
@@ -28,6 +32,7 @@ def scan_bar(label: str, total: int, unit: str, *, disable: bool = False) -> Any
 
 @cache
 def _bar_class() -> Any:
+    """The class of the bars. It is made on first use, so that importing this module does not import tqdm."""
     from tqdm import tqdm
 
     class Bar(tqdm):  # type: ignore[type-arg]
@@ -39,33 +44,41 @@ def _bar_class() -> Any:
             shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
             self._in_notebook = getattr(shell, "kernel", None) is not None
             self._is_terminal = not self._in_notebook and getattr(sys.stderr, "isatty", bool)()
-            self._log, self._due = sys.stderr, 0.0
-            self._output: Any = None
-            super().__init__(**settings if self._is_terminal else settings | {"file": _Nowhere(), "ncols": 0})
+            self._log = sys.stderr
+            self._next_log_seconds = 0.0
+            self._notebook_output: Any = None
+            if not self._is_terminal:
+                settings |= {"file": _Nowhere(), "ncols": 0}
+            super().__init__(**settings)
 
         def display(self, msg: str | None = None, pos: int | None = None) -> Any:
+            """tqdm calls this to draw the bar, or with an empty `msg` to clear it."""
             if self._is_terminal:
                 return super().display(msg, pos)
-            text, seconds = str(self) if msg is None else msg, self.format_dict["elapsed"]
+            text = str(self) if msg is None else msg
             if self._in_notebook:
-                self._show(text)
-            elif text and self._log and (seconds >= self._due or self.disable):  # it is disabled as it closes
-                self._due = seconds + min(MOST_LOG_SECONDS, max(LOG_SECONDS, seconds * (LOG_GROWTH - 1)))
-                self._log.write(f"{text}\n")
+                self._show_in_notebook(text)
+            elif text and self._log:
+                self._log_if_due(text)
             return None
 
-        def _show(self, text: str) -> None:
-            value = f' value="{self.n}" max="{self.total}"' if self.total else ""
-            bundle = {
-                "text/plain": text,
-                "text/html": text and f"<progress{value}></progress> <code>{escape(text)}</code>",
-            }
-            if self._output:
-                self._output.update(bundle, raw=True)
+        def _log_if_due(self, text: str) -> None:
+            elapsed_seconds = self.format_dict["elapsed"]
+            is_closing = self.disable  # tqdm disables a bar before it draws it for the last time
+            if elapsed_seconds >= self._next_log_seconds or is_closing:
+                pause_seconds = min(MOST_LOG_SECONDS, max(LOG_SECONDS, elapsed_seconds * (LOG_GROWTH - 1)))
+                self._next_log_seconds = elapsed_seconds + pause_seconds
+                self._log.write(f"{text}\n")
+
+        def _show_in_notebook(self, text: str) -> None:
+            attributes = f' value="{self.n}" max="{self.total}"' if self.total else ""
+            html = f"<progress{attributes}></progress> <code>{escape(text)}</code>" if text else ""
+            bundle = {"text/plain": text, "text/html": html}
+            if self._notebook_output:
+                self._notebook_output.update(bundle, raw=True)
             else:
-                self._output = importlib.import_module("IPython.display").display(
-                    bundle, raw=True, display_id=True
-                )
+                display = importlib.import_module("IPython.display").display
+                self._notebook_output = display(bundle, raw=True, display_id=True)
 
     Bar.set_lock(threading.RLock())  # tqdm's own lock is shared with forked children
     return Bar

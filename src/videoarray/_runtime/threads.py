@@ -1,4 +1,4 @@
-"""Share out the cores among reads, and end a thread's work when nobody waits for it any more."""
+"""Divide the cores among reads, and end a thread's work when nobody waits for it any more."""
 
 import contextlib
 import threading
@@ -11,9 +11,9 @@ import numpy as np
 from videoarray._runtime.forking import after_fork
 from videoarray._runtime.limits import cores, limit
 
-_busy: list[None] = []
-after_fork(_busy.clear)
-_giving_up: ContextVar[tuple["Signal", ...]] = ContextVar("giving_up", default=())
+_reads_under_way: list[None] = []  # a count, kept as a list because changing one is atomic
+after_fork(_reads_under_way.clear)
+_stop_signals: ContextVar[tuple["Signal", ...]] = ContextVar("stop_signals", default=())
 
 
 class Signal(Protocol):
@@ -32,44 +32,51 @@ def divide_threads(runs: int, threads: int = 0) -> tuple[int, int]:
     A core for each run scales best, so decoders get only the cores that are left over. The cores are
     `threads`, or by default ``videoarray.threads`` shared with the reads that are under way.
     """
-    rivals, threads = (1, threads) if threads else (len(_busy) + 1, limit("threads", cores()))
-    return max(1, min(runs, threads // rivals)), max(1, threads // max(runs, rivals))
+    concurrent_reads = 1
+    if not threads:
+        concurrent_reads += len(_reads_under_way)
+        threads = limit("threads", cores())
+    runs_side_by_side = max(1, min(runs, threads // concurrent_reads))
+    threads_a_run = max(1, threads // max(runs, concurrent_reads))
+    return runs_side_by_side, threads_a_run
 
 
 @contextlib.contextmanager
 def busy() -> Iterator[None]:
     """Marks a read as under way, for `divide_threads`."""
-    _busy.append(None)
+    _reads_under_way.append(None)
     try:
         yield
     finally:
-        del _busy[-1:]
+        del _reads_under_way[-1:]
 
 
 def check_wanted() -> None:
     """Raise `Unwanted` if this thread's caller has given up. Only the main thread hears of Ctrl-C."""
-    if any(signal.is_set() for signal in _giving_up.get()):
+    if any(signal.is_set() for signal in _stop_signals.get()):
         raise Unwanted
 
 
 def push_signal(signal: Signal) -> None:
-    """Until `pop_signal`, `check_wanted` raises once this is set, also in the threads that are started."""
-    _giving_up.set((*_giving_up.get(), signal))
+    """Make `check_wanted` raise once `signal` is set, until `pop_signal`. So it does in `until`'s threads."""
+    _stop_signals.set((*_stop_signals.get(), signal))
 
 
 def pop_signal() -> Any:
-    *others, last = _giving_up.get()
-    _giving_up.set(tuple(others))
+    """Remove and return the signal that was pushed last."""
+    *others, last = _stop_signals.get()
+    _stop_signals.set(tuple(others))
     return last
 
 
 def until(given_up: threading.Event) -> Context:
-    """A context for another thread, where `check_wanted` raises once it does here or the event is set.
+    """A context in which to run a helper thread, so that it can be told to stop.
 
-    It has this thread's `np.errstate`.
+    There `check_wanted` raises once `given_up` is set, or once it would raise in this thread. The context
+    also has this thread's `np.errstate`.
     """
     context = Context()
-    context.run(_giving_up.set, (*_giving_up.get(), given_up))
+    context.run(_stop_signals.set, (*_stop_signals.get(), given_up))
     context.run(np.seterr, **np.geterr())
     context.run(np.seterrcall, np.geterrcall())
     return context
