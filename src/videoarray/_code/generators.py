@@ -12,36 +12,38 @@ import numpy as np
 
 
 def rewinder(objects: Iterable[Any]) -> Callable[[], None]:
-    """A function that gives their present states to the generators among the objects, and to the shared ones.
+    """Save the present states of random generators, and return a function that restores them.
 
-    Those are Python's, NumPy's, torch's and OpenCV's. OpenCV's cannot be read, so it gets a new seed.
+    It covers the generators among `objects`, and the global ones of Python, NumPy, torch and OpenCV. OpenCV's
+    state cannot be read, so it gets a new seed now, and the same seed again at each rewind.
     """
-    steps: list[Callable[[], object]] = [
+    restorers: list[Callable[[], object]] = [
         partial(random.setstate, random.getstate()),
         partial(np.random.set_state, np.random.get_state()),
     ]
     if "cv2" in sys.modules:
-        steps.append(partial(sys.modules["cv2"].setRNGSeed, secrets.randbits(31)))
-        steps[-1]()
+        seed_opencv = partial(sys.modules["cv2"].setRNGSeed, secrets.randbits(31))
+        seed_opencv()
+        restorers.append(seed_opencv)
     torch = sys.modules.get("torch")
     if torch:
         objects = [*objects, torch.default_generator, *torch.cuda.default_generators]
     for value in objects:
-        kind = type(value)
-        if kind is random.Random:
-            steps.append(partial(value.setstate, value.getstate()))
-        elif issubclass(kind, np.random.RandomState) or (torch and kind is torch.Generator):
-            steps.append(partial(value.set_state, value.get_state()))
-        elif issubclass(kind, np.random.Generator):
-            steps.append(partial(_set_back, value.bit_generator, copy.deepcopy(value.bit_generator)))
+        value_type = type(value)
+        if value_type is random.Random:
+            restorers.append(partial(value.setstate, value.getstate()))
+        elif issubclass(value_type, np.random.RandomState) or (torch and value_type is torch.Generator):
+            restorers.append(partial(value.set_state, value.get_state()))
+        elif issubclass(value_type, np.random.Generator):
+            restorers.append(partial(_set_back, value.bit_generator, copy.deepcopy(value.bit_generator)))
 
     def rewind() -> None:
-        for step in steps:
-            step()
+        for restore in restorers:
+            restore()
 
     return rewind
 
 
 def _set_back(generator: np.random.BitGenerator, earlier: np.random.BitGenerator) -> None:
-    """Its `state` alone would leave out how many generators it has spawned."""
+    """Make a generator like an earlier copy. Its `state` alone leaves out how many it has spawned."""
     generator.__setstate__(copy.deepcopy(earlier).__getstate__())  # type: ignore[attr-defined]

@@ -19,7 +19,7 @@ from typing import Any
 
 THIS_PACKAGE = Path(__file__).parents[1]
 PROJECT_FILES = (".git", "pyproject.toml", "setup.py", "hubconf.py", "requirements.txt", "LICENSE")
-MOST_OWN_MODULES = 64  # a package with more is taken for a checkout, wherever it lies
+MOST_USER_MODULES = 64  # a package with more is taken for a checkout, wherever it lies
 
 
 def package_of(value: Any) -> str:
@@ -28,8 +28,10 @@ def package_of(value: Any) -> str:
         module = value.__name__
     elif isinstance(value, FunctionType):  # a decorator may have given it another's `__module__`
         module = value.__globals__.get("__name__", "")
+    elif isinstance(value, type) or inspect.isbuiltin(value):
+        module = value.__module__
     else:
-        module = (value if isinstance(value, type) or inspect.isbuiltin(value) else type(value)).__module__
+        module = type(value).__module__
     return str(module or "").partition(".")[0]
 
 
@@ -37,37 +39,56 @@ def file_of(value: Any) -> str | None:
     """The file that defines a module, a function, a class, or an object's class. None for the script."""
     if isinstance(value, FunctionType):
         return None if package_of(value) == "__main__" else value.__code__.co_filename
-    if not isinstance(value, ModuleType):
-        kind = value if isinstance(value, type) else type(value)
-        module = sys.modules.get(str(kind.__module__))
-        is_compiled = not isinstance(vars(kind).get("__module__"), str)
-        return (module and file_of(module)) or ("built-in" if is_compiled else None)
-    if value.__name__ == "__main__":
+    if isinstance(value, ModuleType):
+        return _file_of_module(value)
+    return _file_of_class(value if isinstance(value, type) else type(value))
+
+
+def _file_of_class(cls: type) -> str | None:
+    """The file of a class's module, or ``"built-in"`` for a compiled class whose module has none."""
+    module = sys.modules.get(str(cls.__module__))
+    path = file_of(module) if module else None
+    if path:
+        return path
+    is_compiled = not isinstance(vars(cls).get("__module__"), str)
+    return "built-in" if is_compiled else None
+
+
+def _file_of_module(module: ModuleType) -> str | None:
+    """A module's file, or else an origin such as ``"frozen"``, or else the folder of a namespace package."""
+    if module.__name__ == "__main__":
         return None
-    members = vars(value)
+    members = vars(module)
     origin = getattr(members.get("__spec__"), "origin", None)
-    path = next(filter(None, (members.get("__file__"), origin, *members.get("__path__", ()))), None)
-    top = sys.modules.get(package_of(value), value)
-    return file_of(top) if path is None and top is not value else path  # a compiled library made the module
+    candidates: list[str | None] = [members.get("__file__"), origin, *members.get("__path__", ())]
+    for path in candidates:
+        if path:
+            return path
+    # A compiled library has made the module, so that library's file stands in.
+    top_package = sys.modules.get(package_of(module), module)
+    return None if top_package is module else file_of(top_package)
 
 
 def is_installed(value: Any) -> bool:
+    """True if an installed library defines this module, function or class, or this object's class."""
     path = file_of(value)
     return path is not None and is_installed_file(path)
 
 
 @cache
 def is_installed_file(path: str) -> bool:
-    if path.startswith("<") or path in ("built-in", "frozen"):
-        return path.startswith(("<frozen", "built-in", "frozen"))
-    folders: list[Any] = [sysconfig.get_path("stdlib"), *site.getsitepackages(), THIS_PACKAGE]
+    """True if a path from `file_of` is that of Python itself, of this package or of an installed library."""
+    if path.startswith("<frozen") or path in ("built-in", "frozen"):
+        return True
+    if path.startswith("<"):  # such as <stdin> or a notebook's cell
+        return False
     file = Path(path).resolve()
-    return (
-        not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
-        or file.suffix in (".so", ".pyd")
-        or any(file.is_relative_to(Path(folder).resolve()) for folder in folders if folder != sys.prefix)
-        or any(part.name in _installed_in(part.parent) for part in (file, *file.parents))
-    )
+    if "site-packages" in file.parts or "dist-packages" in file.parts or file.suffix in (".so", ".pyd"):
+        return True
+    folders: list[Any] = [sysconfig.get_path("stdlib"), *site.getsitepackages(), THIS_PACKAGE]
+    if any(file.is_relative_to(Path(folder).resolve()) for folder in folders if folder != sys.prefix):
+        return True
+    return any(ancestor.name in _installed_in(ancestor.parent) for ancestor in (file, *file.parents))
 
 
 @cache
@@ -76,11 +97,13 @@ def _installed_in(folder: Path) -> set[str]:
     names = set()
     for record in folder.glob("*.dist-info/RECORD"):
         rows = csv.reader(record.read_text(encoding="utf-8").splitlines())
-        names |= {row[0].partition("/")[0] for row in rows if row}
+        installed_paths = [row[0] for row in rows if row]
+        names |= {path.partition("/")[0] for path in installed_paths}
     return names
 
 
 def is_in_large_package(path: str) -> bool:
+    """True if the outermost package that holds this file has over `MOST_USER_MODULES` modules."""
     file = Path(path)
     packages = [folder for folder in file.parents if _is_package(folder)]
     return file.is_file() and bool(packages) and _is_large(packages[-1])
@@ -93,14 +116,17 @@ def _is_package(folder: Path) -> bool:
 
 @cache
 def _is_large(package: Path) -> bool:
-    return next(islice(package.rglob("*.py"), MOST_OWN_MODULES, None), None) is not None
+    first_modules = list(islice(package.rglob("*.py"), MOST_USER_MODULES + 1))
+    return len(first_modules) > MOST_USER_MODULES
 
 
 @cache
 def project_of(path: Path) -> Path | None:
     """The nearest folder, from `path` upwards, that is the root of a project."""
-    folders = (path, *path.parents)
-    return next((at for at in folders if any(os.path.exists(at / name) for name in PROJECT_FILES)), None)
+    for folder in (path, *path.parents):
+        if any(os.path.exists(folder / name) for name in PROJECT_FILES):
+            return folder
+    return None
 
 
 def calling_file() -> Path:
@@ -113,8 +139,11 @@ def calling_file() -> Path:
 
 def is_in_checkout(path: str, caller: Path) -> bool:
     """For a file that is not installed: True if it is of a large package, or not of the caller's project."""
-    if not os.path.exists(path) or (file := Path(path).resolve()) == caller:
+    if not os.path.exists(path):
+        return False
+    file = Path(path).resolve()
+    if file == caller:
         return False
     project = project_of(file)
-    is_callers = project is None or (project == project_of(caller))
-    return not is_callers or is_in_large_package(path)
+    is_in_other_project = project is not None and project != project_of(caller)
+    return is_in_other_project or is_in_large_package(path)

@@ -21,17 +21,17 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if id(value) in self._names:
             return _definition, (self._names[id(value)],)
-        if (
-            type(value) is itertools.count
-        ):  # Python 3.14 no longer pickles it, and only its repr has its state
-            return itertools.count, tuple(map(int, repr(value).removeprefix("count(")[:-1].split(",")))
+        if type(value) is itertools.count:  # Python 3.14 no longer pickles it
+            arguments = repr(value).removeprefix("count(").removesuffix(")")  # only the repr has its state
+            return itertools.count, tuple(map(int, arguments.split(",")))
         reduced = super().reducer_override(value)
-        self.holds_code |= isinstance(value, type | FunctionType) and reduced is not NotImplemented
+        if isinstance(value, type | FunctionType) and reduced is not NotImplemented:
+            self.holds_code = True
         return reduced
 
 
 class Unpickler(pickle.Unpickler):
-    """Takes the names in a pickle for today's values."""
+    """Loads what `Pickler` saved. A value that was saved by name becomes the one that `named` has now."""
 
     def __init__(self, file: io.BytesIO, named: Mapping[str, Any]) -> None:
         super().__init__(file)
@@ -39,11 +39,12 @@ class Unpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         if module.startswith("videoarray.") and name == _definition.__name__:  # it has been in other modules
-            return lambda name: _definition(name, self._named)
+            return lambda saved_name: _definition(saved_name, self._named)
         return super().find_class(module, name)
 
 
 def _definition(name: str, named: Mapping[str, Any]) -> Any:
+    """Look up a value that was saved by name. Stored pickles refer to this function, so it keeps its name."""
     if name not in named:
         raise ValueError(f"the code no longer has {name}")
     return named[name]

@@ -13,29 +13,34 @@ from videoarray._code.libraries import is_installed_file
 MOST_SOURCE_BYTES = 2**20  # compiling and hashing so much takes about a second
 
 
-class Sources:
+class SourceHasher:
     """Hashes modules that are not installed, and those that they import, nearest first. It imports none."""
 
     def __init__(self) -> None:
         self._seen: set[str] = set()
-        self._bytes = 0
+        self._hashed_bytes = 0
 
     def hashes(self, imported: Import, package: str | None) -> dict[str, str]:
-        """By name, the modules that an import in `package` runs, but for those that were hashed before."""
+        """A hash for each module that an import in `package` runs, but for those that were hashed before."""
         hashes = {}
-        waiting = deque(_names(imported, package))
+        waiting = deque(_module_names(imported, package))
         while waiting:
             name = waiting.popleft()
-            if name in self._seen or not (spec := find_source(name)):
+            if name in self._seen:
+                continue
+            spec = find_source(name)
+            if spec is None:
                 continue
             self._seen.add(name)
             with contextlib.suppress(ImportError, OSError, SyntaxError):  # the user's own import will say so
                 source = Path(str(spec.origin)).read_bytes()
                 hashes[name], imports = _hash_and_imports(source)
-                self._bytes += len(source)
-                parent = name if spec.submodule_search_locations else name.rpartition(".")[0]
-                waiting += [module for statement in imports for module in _names(statement, parent)]
-            if self._bytes > MOST_SOURCE_BYTES:
+                self._hashed_bytes += len(source)
+                is_package = bool(spec.submodule_search_locations)
+                base_of_imports = name if is_package else name.rpartition(".")[0]
+                for statement in imports:
+                    waiting += _module_names(statement, base_of_imports)
+            if self._hashed_bytes > MOST_SOURCE_BYTES:
                 break
         return hashes
 
@@ -46,8 +51,8 @@ def _hash_and_imports(source: bytes) -> tuple[str, list[Import]]:
     return code_hash(code), [reference for reference in references(code) if isinstance(reference, Import)]
 
 
-def _names(imported: Import, package: str | None) -> list[str]:
-    """The module, and its members, which may be modules too."""
+def _module_names(imported: Import, package: str | None) -> list[str]:
+    """The full names of the imported module and of its imported members, which may be modules too."""
     try:
         name = importlib.util.resolve_name(imported.module, package)
     except ImportError:
@@ -56,7 +61,10 @@ def _names(imported: Import, package: str | None) -> list[str]:
 
 
 def find_source(name: str) -> ModuleSpec | None:
-    """The spec of a module that is not installed. Python's own search would import its parents."""
+    """The spec of a module that has Python source and is not installed, or else None.
+
+    It searches package by package, since Python's own search would import the module's parents.
+    """
     top, *parts = name.split(".")
     try:
         spec = importlib.util.find_spec(top)

@@ -36,6 +36,7 @@ HARMLESS_MODULES = {
     "numpy.ma.core",
     "uarray",  # the functions of `scipy.fft`
 }
+# Names by which code is seen to write files, to read them or run a program, and to make temporary ones.
 FILE_WRITERS = {
     *("dump", "imsave", "imwrite", "save", "savemat", "savetxt", "savez", "to_csv", "tofile"),
     *("write", "write_bytes", "write_text"),
@@ -70,7 +71,7 @@ def _may_share_a_file(reach: Reach) -> bool:
         value for value in reach.values.values() if isinstance(value, FunctionType | BuiltinFunctionType)
     ]
     names = reach.names_used | {function.__name__ for function in functions}
-    opens_image = "open" in names and not any(value is open for value in functions)
+    opens_image = "open" in names and not any(value is open for value in functions)  # as ``Image.open`` does
     reads = opens_image or not names.isdisjoint(FILE_READERS)
     return reads and not names.isdisjoint(FILE_WRITERS) and names.isdisjoint(FILES_OF_ONE_CALL)
 
@@ -81,18 +82,20 @@ def stateful_values(reach: Reach) -> list[Any]:
 
 
 def keeps_no_state(value: Any) -> bool:
+    """True if this value itself is known to keep no state. What it leads to is judged separately."""
     if isinstance(value, type | FunctionType | ModuleType) and is_users(value):
         return True
-    if isinstance(value, BuiltinFunctionType):  # OpenCV's name no module, and a method's object is judged too
-        is_indirect = any(value is function for function in INDIRECTIONS)
-        return not is_indirect and (package_of(value) in STATELESS_PACKAGES or not package_of(value))
+    if isinstance(value, BuiltinFunctionType):
+        if any(value is function for function in INDIRECTIONS):
+            return False
+        # OpenCV's functions name no module. Nor do methods, whose object is judged by itself.
+        package = package_of(value)
+        return not package or package in STATELESS_PACKAGES
     if isinstance(value, type | FunctionType | ModuleType):
         return package_of(value) in STATELESS_PACKAGES
-    if (
-        isinstance(value, (*values.IMMUTABLE, *HOLDERS, *CONTAINERS))
-        or value is os.environ
-        or value is NotImplemented
-    ):
+    if isinstance(value, (*values.IMMUTABLE, *HOLDERS, *CONTAINERS)):
+        return True
+    if value is os.environ or value is NotImplemented:
         return True
     if values.is_array(value):
         return package_of(value) in values.ARRAY_PACKAGES
@@ -106,7 +109,7 @@ def _is_library_function(value: Any) -> bool:
     if isinstance(value, np.ufunc):
         return "vectorized" not in value.__name__  # `np.frompyfunc` hides its function
     is_cython = type(value).__name__ in ("cython_function_or_method", "fused_cython_function")
-    if not (is_cython or "__wrapped__" in getattr(value, "__dict__", ())):
+    if not is_cython and "__wrapped__" not in getattr(value, "__dict__", ()):
         return False
     # A cache or another wrapper around the user's own function has that function's module.
     return str(value.__module__).partition(".")[0] in STATELESS_PACKAGES

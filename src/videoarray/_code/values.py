@@ -43,12 +43,13 @@ MOST_OBJECTS = 10_000  # that are searched within a carry or a model
 
 def is_array(value: Any) -> bool:
     """True for a library's array or table, in memory or not. It reads none."""
-    kind, package = type(value), package_of(value)
+    cls = type(value)
+    package = package_of(value)
     if package == "xarray":
-        return hasattr(kind, "variable") or hasattr(kind, "variables")
+        return hasattr(cls, "variable") or hasattr(cls, "variables")
     if isinstance(value, np.ndarray):
         return True
-    has_values = hasattr(kind, "shape") and (hasattr(kind, "__getitem__") or hasattr(kind, "toarray"))
+    has_values = hasattr(cls, "shape") and (hasattr(cls, "__getitem__") or hasattr(cls, "toarray"))
     return has_values and (package in ARRAY_PACKAGES or is_installed(value))
 
 
@@ -63,7 +64,9 @@ def is_lazy_array(value: Any) -> bool:
     if package_of(value) == "xarray":
         variables = value.variables.values() if hasattr(value, "variables") else [value.variable]
         return any(not variable._in_memory or is_lazy_array(variable.data) for variable in variables)
-    return not (isinstance(value, np.generic) or is_tensor(value) or package_of(value) in ("pandas", "scipy"))
+    if isinstance(value, np.generic) or is_tensor(value):
+        return False
+    return package_of(value) not in ("pandas", "scipy")
 
 
 def is_mutable_data(value: Any) -> bool:
@@ -76,13 +79,16 @@ def is_mutable_data(value: Any) -> bool:
 
 def attributes_of(value: Any) -> dict[str, Any]:
     """An object's attributes, from its slots and its `__dict__`."""
-    slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
-    return {name: getattr(value, name, None) for name in slots} | dict(getattr(value, "__dict__", {}))
+    slots = [name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ())]
+    attributes = {name: getattr(value, name, None) for name in slots}
+    attributes.update(getattr(value, "__dict__", {}))
+    return attributes
 
 
 def objects_in(root: Any) -> list[Any]:
     """An object and those that it holds, nearest first, but for code and numbers."""
-    seen, waiting = {id(root): root}, deque([root])
+    seen = {id(root): root}
+    waiting = deque([root])
     while waiting and len(seen) < MOST_OBJECTS:
         for value in gc.get_referents(waiting.popleft()):
             is_left_out = isinstance(value, type | ModuleType | FunctionType | int | float)
@@ -92,12 +98,13 @@ def objects_in(root: Any) -> list[Any]:
     return list(seen.values())
 
 
-def is_pythons_own(name: str) -> bool:
+def is_set_by_python(name: str) -> bool:
     """True for the name of an attribute that Python itself keeps in a module or a class."""
     return name.startswith("__") or name == "_abc_impl"
 
 
 def is_tensor(value: Any) -> bool:
+    """True for a torch tensor. It does not import torch."""
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
