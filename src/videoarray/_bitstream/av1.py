@@ -4,8 +4,13 @@ from collections.abc import Iterator
 
 from videoarray._bitstream.syntax import SelfContained
 
-SEQUENCE_HEADER, FRAME_HEADER, FRAME = 1, 3, 6
-HAS_EXTENSION, HAS_SIZE = 4, 2
+# The types of units, which AV1 calls OBUs.
+SEQUENCE_HEADER = 1
+FRAME_HEADER = 3
+FRAME = 6
+# Flags in a unit's first byte.
+HAS_EXTENSION = 4
+HAS_SIZE = 2
 STILL_PICTURES = 8  # in a sequence header's first byte: frame headers leave out their type
 SHOWN_KEYFRAME = 0b0001  # a frame header's first bits
 
@@ -28,15 +33,25 @@ class Av1(SelfContained):
 
 
 def _units(packet: bytes) -> Iterator[tuple[int, bytes]]:
-    """The type of each unit, and the start of its body."""
-    at = 0
-    while at + 1 < len(packet):
-        header = packet[at]
-        at += 2 if header & HAS_EXTENSION else 1
-        size = 0 if header & HAS_SIZE else len(packet)
-        for place, byte in enumerate(b"" if size else packet[at : at + 8]):
-            size, at = size | (byte & 127) << 7 * place, at + 1
-            if byte < 128:
-                break
-        yield header >> 3, packet[at : at + min(size, 256)]
-        at += size
+    """Yield the type of each unit in a packet, and up to 256 bytes of its body."""
+    position = 0
+    while position + 1 < len(packet):
+        header = packet[position]
+        position += 2 if header & HAS_EXTENSION else 1
+        if header & HAS_SIZE:
+            size, position = _leb128(packet, position)
+        else:
+            size = len(packet)  # it takes all the rest
+        yield header >> 3, packet[position : position + min(size, 256)]
+        position += size
+
+
+def _leb128(packet: bytes, position: int) -> tuple[int, int]:
+    """A number written with 7 bits a byte, lowest first, and the position after it."""
+    value = 0
+    for byte_number, byte in enumerate(packet[position : position + 8]):
+        value |= (byte & 127) << (7 * byte_number)
+        position += 1
+        if byte < 128:
+            break
+    return value, position

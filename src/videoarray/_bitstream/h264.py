@@ -3,34 +3,55 @@
 from typing import NamedTuple
 
 from videoarray._bitstream.bits import Bits
-from videoarray._bitstream.nal import SEI_RECOVERY_POINT, NalSyntax, length_prefixed, sort_by_count, unwrap
+from videoarray._bitstream.nal import (
+    SEI_RECOVERY_POINT,
+    CountedPicture,
+    NalSyntax,
+    length_prefixed,
+    sort_by_count,
+    unwrap,
+)
 from videoarray._bitstream.syntax import Ordering
 
-NON_IDR, IDR, SEI, SPS, PPS = 1, 5, 6, 7, 8
+# The types of NAL units.
+NON_IDR = 1
+IDR = 5
+SEI = 6
+SPS = 7
+PPS = 8
+DELIMITER = 9
+FILLER = 12
+
 HIGH_PROFILES = (44, 83, 86, 100, 110, 118, 122, 128, 134, 135, 138, 139, 144, 244)
+INTRA_SLICE_TYPES = (2, 4, 7, 9)  # I and SI, each with two codes
+
+# What a picture covers.
 WHOLE_FRAME = 0
+TOP_FIELD = 1
+BOTTOM_FIELD = 2
+OTHER_FIELD = {TOP_FIELD: BOTTOM_FIELD, BOTTOM_FIELD: TOP_FIELD}
 
 
-class Sequence(NamedTuple):
+class SequenceParameters(NamedTuple):
     """The fields of a sequence parameter set that are needed to read a slice header."""
 
     separate_planes: int
     frame_number_bits: int
-    order_type: int
+    order_type: int  # 0: slices give the low bits of their order count; 2: decoding order; 1: not read here
     order_bits: int
     reference_frames: int
-    gaps_allowed: int
-    frames_only: int
+    gaps_allowed: int  # in the frame numbers
+    frames_only: int  # and no fields
 
 
-class Slice(NamedTuple):
+class SliceHeader(NamedTuple):
     """The fields of a picture's first slice header that decide its place in the order of display."""
 
-    sequence: Sequence
+    sequence: SequenceParameters
     is_idr: bool
     is_reference: bool
-    frame_number: int
-    field: int  # WHOLE_FRAME, 1 for the top field, 2 for the bottom one
+    frame_number: int  # H.264's own, which counts reference pictures and wraps around
+    field: int  # WHOLE_FRAME, TOP_FIELD or BOTTOM_FIELD
     order_low_bits: int
 
 
@@ -43,140 +64,234 @@ class H264(NalSyntax):
     sei_type = SEI
 
     def __init__(self, extradata: bytes) -> None:
-        self._sequences: dict[int, Sequence] = {}
-        self._sequence_ids: dict[int, int] = {}
-        self._slices: list[tuple[int, bool, Slice | None]] = []
-        self._count = 0
+        self._sequences: dict[int, SequenceParameters] = {}  # by the id of the SPS
+        self._sps_id_by_pps_id: dict[int, int] = {}
+        # For each picture: its packet, the container's keyframe flag, and its header if that is readable.
+        self._pictures: list[tuple[int, bool, SliceHeader | None]] = []
+        self._packet_count = 0
         super().__init__(extradata)
 
     def unit_type(self, unit: bytes) -> int:
         return unit[0] & 31
 
     def starts_cleanly(self, packet: bytes) -> bool | None:
+        """True for an IDR picture, and for another intra picture that no later one reaches back past."""
         recovers_at_once = None
         for unit in self.units(packet, 48):
-            if (kind := self.unit_type(unit)) == SEI:
-                for message, payload in self.sei_messages(unit):
-                    if message == SEI_RECOVERY_POINT and payload:
-                        recovers_at_once = bool(payload[0] & 0x80)
-            elif kind == IDR:
+            unit_type = self.unit_type(unit)
+            if unit_type == SEI:
+                for message_type, payload in self.sei_messages(unit):
+                    if message_type == SEI_RECOVERY_POINT and payload:
+                        recovers_at_once = bool(payload[0] & 0x80)  # its count of frames is 0
+            elif unit_type == IDR:
                 return True
-            elif kind == NON_IDR:
-                try:
-                    bits = Bits.unescaped(unit[1:])
-                    is_intra = bits.golomb(0) == 0 and bits.golomb(9) % 5 in (2, 4)
-                except ValueError:
-                    return None
-                # Without a recovery point, later pictures may reach back past this one, if there is room.
-                no_room = max((s.reference_frames for s in self._sequences.values()), default=2) <= 1
-                return is_intra and (no_room if recovers_at_once is None else recovers_at_once)
+            elif unit_type == NON_IDR:
+                return self._non_idr_starts_cleanly(unit, recovers_at_once)
         return None
 
+    def _non_idr_starts_cleanly(self, first_slice: bytes, recovers_at_once: bool | None) -> bool | None:
+        """`recovers_at_once` is what a recovery point before the slice says, or None if there is none."""
+        bits = Bits.unescaped(first_slice[1:])
+        try:
+            bits.golomb(0)  # its first macroblock, which must be the picture's first
+            slice_type = bits.golomb(9)
+        except ValueError:
+            return None
+        if slice_type not in INTRA_SLICE_TYPES:
+            return False
+        if recovers_at_once is not None:
+            return recovers_at_once
+        # Later pictures may reach back past this one, unless the decoder keeps just one reference frame.
+        reference_frames = [sequence.reference_frames for sequence in self._sequences.values()]
+        return max(reference_frames, default=2) <= 1
+
     def is_disposable(self, packet: bytes) -> bool:
-        headers = {unit[0] for unit in self.units(packet, 1)}
-        return NON_IDR in headers and headers <= {NON_IDR, SEI, 9, 12} and not self.is_malformed(packet)
+        # A unit's first byte equals its type only if the bits that mark a reference picture are 0.
+        first_bytes = {unit[0] for unit in self.units(packet, 1)}
+        is_unreferenced = NON_IDR in first_bytes and first_bytes <= {NON_IDR, SEI, DELIMITER, FILLER}
+        return is_unreferenced and not self.is_malformed(packet)
 
     def note_picture(self, packet: bytes, is_key: bool) -> None:
         unit = self.first_slice(packet)
-        if unit is not None or not self.holds_no_picture(packet):
-            self._slices.append((self._count, is_key, self._parse_slice(unit) if unit else None))
-        self._count += 1
+        if unit is not None:
+            self._pictures.append((self._packet_count, is_key, self._parse_slice(unit)))
+        elif not self.holds_no_picture(packet):  # it is garbled
+            self._pictures.append((self._packet_count, is_key, None))
+        self._packet_count += 1
 
     def ordering(self) -> Ordering | None:
-        if any(header and header.sequence.order_type == 1 for _, _, header in self._slices):
+        """The order of display by picture order counts. None if the stream has counts of type 1."""
+        if any(header and header.sequence.order_type == 1 for _, _, header in self._pictures):
             return None
-        pictures: list[tuple[int, int, int | None]] = []
-        jumps, has_fields = [], False
-        sequence = count_before = unread = 0
-        number_before: int | None = None
-        open_field = None
-        for at, (packet, is_key, header) in enumerate(self._slices):
-            if header and header.field and open_field == (3 - header.field, header.frame_number):
-                open_field, has_fields = None, True  # the second field joins the first one's frame
-                continue
-            open_field = (header.field, header.frame_number) if header else None
-            jumped = False
-            if header and not header.is_idr and _skips(header, number_before, unread):
-                after = self._slices[at + 1][2] if at + 1 < len(self._slices) else None
-                jumped = is_key or not after or after.is_idr or _skips(after, number_before, unread + 1)
-                header = header if jumped else None  # a lone stray number is a garbled header
+        counter = _OrderCounter()
+        jumps = []
+        has_fields = False
+        awaited_field = None  # the second field, with its frame number, that would complete the last picture
+        for position, (packet, is_key, header) in enumerate(self._pictures):
+            if header and awaited_field == (header.field, header.frame_number):
+                awaited_field = None
+                has_fields = True
+                continue  # it is part of the first field's frame
+            awaited_field = None
+            if header and header.field != WHOLE_FRAME:
+                awaited_field = (OTHER_FIELD[header.field], header.frame_number)
+
             if header is None:
-                if is_key:
-                    sequence, count_before, number_before = sequence + 1, 0, None
-                pictures.append((packet, sequence, 0 if is_key else None))
-                unread += 1
-                continue
-            if header.is_idr or jumped:
-                sequence, count_before = sequence + 1, header.order_low_bits
-            if jumped and not is_key and header.frame_number > 1:  # a stream may restart its count at 1
-                jumps.append(packet)
-            count = packet
-            if header.sequence.order_type == 0:
-                count = unwrap(header.order_low_bits, 1 << header.sequence.order_bits, count_before)
-            if header.is_reference:
-                count_before, unread = count, 0
-            if header.is_reference or jumped:
-                number_before = header.frame_number
-            pictures.append((packet, sequence, count))
-        order, sound = sort_by_count(pictures)
-        return Ordering(order, jumps, sound and not has_fields)
+                counter.add_unreadable(packet, is_key)
+            elif header.is_idr or not counter.misses_references(header):
+                counter.add(packet, header, follows_jump=False)
+            elif is_key or self._next_confirms_jump(position, counter):
+                counter.add(packet, header, follows_jump=True)
+                if not is_key and header.frame_number > 1:  # a stream may restart its count at 1
+                    jumps.append(packet)
+            else:  # a lone stray frame number is a garbled header
+                counter.add_unreadable(packet, is_key)
+        order, all_counts_valid = sort_by_count(counter.pictures)
+        return Ordering(order, jumps, regular=all_counts_valid and not has_fields)
+
+    def _next_confirms_jump(self, position: int, counter: "_OrderCounter") -> bool:
+        """False only if the next picture's frame number goes on from those before the one at `position`."""
+        if position + 1 == len(self._pictures):
+            return True
+        _, _, header = self._pictures[position + 1]
+        return header is None or header.is_idr or counter.misses_references(header, also_unreadable=1)
 
     def _configuration(self, extradata: bytes) -> tuple[int, list[bytes]]:
-        sequence_sets, at = length_prefixed(extradata, 6, extradata[5] & 31)
-        return (extradata[4] & 3) + 1, sequence_sets + length_prefixed(extradata, at + 1, extradata[at])[0]
+        length_bytes = (extradata[4] & 3) + 1
+        sequence_sets, position = length_prefixed(extradata, 6, count=extradata[5] & 31)
+        picture_sets, _ = length_prefixed(extradata, position + 1, count=extradata[position])
+        return length_bytes, sequence_sets + picture_sets
 
-    def _parse_parameters(self, kind: int, bits: Bits) -> int:
-        if kind == PPS:
-            number = bits.golomb(255)
-            self._sequence_ids[number] = bits.golomb(31)
-            return number
-        profile, number = bits.fixed(24) >> 16, bits.golomb(31)
-        separate_planes = _skip_high_profile_fields(bits) if profile in HIGH_PROFILES else 0
-        frame_number_bits, order_type = bits.golomb(12) + 4, bits.golomb(2)
-        order_bits = bits.golomb(12) + 4 if order_type == 0 else 0
-        if order_type == 1:
-            bits.fixed(1), bits.signed(), bits.signed()
-            for _ in range(bits.golomb(255)):
-                bits.signed()
-        reference_frames, gaps_allowed = bits.golomb(32), bits.fixed(1)
-        bits.golomb(), bits.golomb()  # the size
-        counting = frame_number_bits, order_type, order_bits, reference_frames, gaps_allowed
-        self._sequences[number] = Sequence(separate_planes, *counting, frames_only=bits.fixed(1))
-        return number
+    def _parse_parameters(self, unit_type: int, bits: Bits) -> int:
+        if unit_type == PPS:
+            pps_id = bits.golomb(255)
+            self._sps_id_by_pps_id[pps_id] = bits.golomb(31)
+            return pps_id
+        profile = bits.fixed(8)
+        bits.skip(16)  # the constraints and the level
+        sps_id = bits.golomb(31)
+        self._sequences[sps_id] = _parse_sequence(bits, profile)
+        return sps_id
 
-    def _parse_slice(self, unit: bytes) -> Slice | None:
-        bits, is_idr = Bits.unescaped(unit[1:]), self.unit_type(unit) == IDR
+    def _parse_slice(self, unit: bytes) -> SliceHeader | None:
+        """The header of a slice, or None if it is garbled or its parameter sets are unknown."""
+        bits = Bits.unescaped(unit[1:])
+        is_idr = self.unit_type(unit) == IDR
         try:
             bits.golomb()  # the first macroblock
-            is_intra = bits.golomb(9) % 5 in (2, 4)
-            sequence = self._sequences[self._sequence_ids[bits.golomb(255)]]
-            bits.fixed(2 * sequence.separate_planes)
+            is_intra = bits.golomb(9) in INTRA_SLICE_TYPES
+            pps_id = bits.golomb(255)
+            sequence = self._sequences[self._sps_id_by_pps_id[pps_id]]
+            if sequence.separate_planes:
+                bits.skip(2)  # the plane
             frame_number = bits.fixed(sequence.frame_number_bits)
-            field = WHOLE_FRAME if sequence.frames_only or not bits.fixed(1) else 1 + bits.fixed(1)
+            field = WHOLE_FRAME
+            if not sequence.frames_only and bits.fixed(1):  # the picture is a field
+                field = BOTTOM_FIELD if bits.fixed(1) else TOP_FIELD
             if is_idr:
-                bits.golomb()
+                bits.golomb()  # the IDR picture's id
             order_low_bits = bits.fixed(sequence.order_bits)
         except (ValueError, KeyError):
             return None
-        if unit[0] & 0x80 or (is_idr and (frame_number or not is_intra)):
+        has_forbidden_bit = unit[0] & 0x80
+        if has_forbidden_bit or (is_idr and (frame_number != 0 or not is_intra)):
             return None
-        return Slice(sequence, is_idr, bool(unit[0] & 0x60), frame_number, field, order_low_bits)
+        is_reference = bool(unit[0] & 0x60)
+        return SliceHeader(sequence, is_idr, is_reference, frame_number, field, order_low_bits)
 
 
-def _skips(header: Slice, number_before: int | None, unread: int) -> bool:
-    """True if more reference pictures are missing before this one than were unreadable."""
-    if number_before is None or header.sequence.gaps_allowed:
-        return False
-    return (header.frame_number - number_before) % (1 << header.sequence.frame_number_bits) > 1 + unread
+class _OrderCounter:
+    """Works out the sequence and the full order count of each picture, given them in decoding order."""
+
+    def __init__(self) -> None:
+        self.pictures: list[CountedPicture] = []
+        self._sequence = 0  # goes up wherever the order counts start afresh
+        # Of the last reference picture.
+        self._last_count = 0
+        self._last_frame_number: int | None = None
+        self._unreadable_since = 0
+
+    def add(self, packet: int, header: SliceHeader, follows_jump: bool) -> None:
+        """Add a picture. One that follows a jump in the frame numbers begins a sequence, as an IDR does."""
+        if header.is_idr or follows_jump:
+            self._sequence += 1
+            self._last_count = header.order_low_bits
+        if header.sequence.order_type == 0:
+            count = unwrap(header.order_low_bits, 1 << header.sequence.order_bits, self._last_count)
+        else:
+            count = packet  # pictures are shown in the order of decoding
+        if header.is_reference:
+            self._last_count = count
+            self._unreadable_since = 0
+        if header.is_reference or follows_jump:
+            self._last_frame_number = header.frame_number
+        self.pictures.append((packet, self._sequence, count))
+
+    def add_unreadable(self, packet: int, is_key: bool) -> None:
+        """Add a picture with a garbled header. If it is flagged as a keyframe, it is taken for an IDR."""
+        if is_key:
+            self._sequence += 1
+            self._last_count = 0
+            self._last_frame_number = None
+        self.pictures.append((packet, self._sequence, 0 if is_key else None))
+        self._unreadable_since += 1
+
+    def misses_references(self, header: SliceHeader, also_unreadable: int = 0) -> bool:
+        """True if a frame number skips more reference pictures than the unreadable ones could account for."""
+        if self._last_frame_number is None or header.sequence.gaps_allowed:
+            return False
+        step = (header.frame_number - self._last_frame_number) % (1 << header.sequence.frame_number_bits)
+        return step > 1 + self._unreadable_since + also_unreadable
 
 
-def _skip_high_profile_fields(bits: Bits) -> int:
-    chroma_format = bits.golomb(3)
-    separate_planes = bits.fixed(1) if chroma_format == 3 else 0
-    bits.golomb(), bits.golomb(), bits.fixed(1)  # bit depths and the lossless flag
-    if bits.fixed(1):
-        for matrix in range(12 if chroma_format == 3 else 8):
-            scale = 8 if bits.fixed(1) else 0
-            for _ in range(16 if matrix < 6 else 64):
-                scale = scale and (scale + bits.signed()) % 256
+def _parse_sequence(bits: Bits, profile: int) -> SequenceParameters:
+    """Read a sequence parameter set from just after its id."""
+    separate_planes = _read_high_profile_fields(bits) if profile in HIGH_PROFILES else 0
+    frame_number_bits = bits.golomb(12) + 4
+    order_type = bits.golomb(2)
+    order_bits = bits.golomb(12) + 4 if order_type == 0 else 0
+    if order_type == 1:  # a flag, two offsets, and a cycle of more offsets
+        bits.skip(1)
+        bits.signed()
+        bits.signed()
+        for _ in range(bits.golomb(255)):
+            bits.signed()
+    reference_frames = bits.golomb(32)
+    gaps_allowed = bits.fixed(1)
+    bits.golomb()  # the width
+    bits.golomb()  # the height
+    frames_only = bits.fixed(1)
+    return SequenceParameters(
+        separate_planes,
+        frame_number_bits,
+        order_type,
+        order_bits,
+        reference_frames,
+        gaps_allowed,
+        frames_only,
+    )
+
+
+def _read_high_profile_fields(bits: Bits) -> int:
+    """Read past the fields that only the high profiles have. Returns the flag for separate colour planes."""
+    is_444 = bits.golomb(3) == 3  # the chroma format
+    separate_planes = bits.fixed(1) if is_444 else 0
+    bits.golomb()  # the bit depth of luma
+    bits.golomb()  # and of chroma
+    bits.skip(1)  # the lossless flag
+    has_scaling_lists = bits.fixed(1)
+    if has_scaling_lists:
+        for list_number in range(12 if is_444 else 8):
+            is_present = bits.fixed(1)
+            if is_present:
+                _skip_scaling_list(bits, length=16 if list_number < 6 else 64)
     return separate_planes
+
+
+def _skip_scaling_list(bits: Bits, length: int) -> None:
+    """Each scale is coded as its difference from the one before, and a scale of 0 ends the list early."""
+    scale = 8
+    for _ in range(length):
+        scale = (scale + bits.signed()) % 256
+        if scale == 0:
+            return

@@ -1,6 +1,7 @@
 """MP4 boxes: what PyAV does not expose of a track, and holes between fragments."""
 
 import contextlib
+import os
 import struct
 from collections.abc import Iterator
 from itertools import islice
@@ -19,10 +20,11 @@ SEARCH_BYTES = 2**20
 FIRST_SAMPLES = 12  # FFmpeg's probing and the first pictures need no more
 MOST_BOXES = 256  # side by side, in a header
 VISUAL_ENTRY_BYTES = 78  # of a sample description, before its own boxes
+SAMPLE_TABLES = (b"mdia", b"minf", b"stbl")  # the path from a track to its tables
 
 
 class Box(NamedTuple):
-    """An MP4 box: its type, and where its body starts and stops."""
+    """An MP4 box: its type, and where its body starts and stops in the file."""
 
     kind: bytes
     body: int
@@ -30,7 +32,7 @@ class Box(NamedTuple):
 
 
 class Edit(NamedTuple):
-    """One entry of an edit list: a stretch of the track, or a pause."""
+    """One entry of an edit list: a part of the track, or a pause."""
 
     seconds: float  # how long it is shown
     start_seconds: float | None  # in the track; None for a pause
@@ -38,14 +40,24 @@ class Edit(NamedTuple):
     precision_seconds: float  # of `seconds`
 
 
+class _Samples(NamedTuple):
+    """Where a track's samples, which are its packets, lie in the file. They are in decoding order."""
+
+    starts: Ints
+    sizes: Ints
+
+
 def boxes(read: Read, start: int, stop: int) -> Iterator[Box]:
-    """The boxes from `start` on. The last may reach past `stop`."""
+    """Yield the boxes that follow each other from `start` on. The last may reach past `stop`."""
     while start + 8 <= stop:
         head = read(start, start + 16)
-        size, body = int.from_bytes(head[:4]), start + 8
-        if size == 1:
-            size, body = int.from_bytes(head[8:16]), start + 16
-        size = size or stop - start
+        size = int.from_bytes(head[:4])
+        body = start + 8
+        if size == 1:  # the real size follows, in 8 bytes
+            size = int.from_bytes(head[8:16])
+            body = start + 16
+        if size == 0:  # it takes all the rest
+            size = stop - start
         if start + size < body:
             return
         yield Box(head[4:8], body, start + size)
@@ -54,221 +66,323 @@ def boxes(read: Read, start: int, stop: int) -> Iterator[Box]:
 
 def read_moov(read: Read, size: int) -> bytes | None:
     """The body of the movie header, if this is an MP4 and has one."""
-    return read(box.body, box.stop) if (box := find_moov(read, size)) else None
+    box = find_moov(read, size)
+    return read(box.body, box.stop) if box else None
 
 
 def find_moov(read: Read, size: int) -> Box | None:
-    for count, box in enumerate(boxes(read, 0, size)):
+    """The movie header's box, if this is an MP4 and one of its first boxes is that."""
+    for number, box in enumerate(boxes(read, 0, size)):
         if box.kind == b"moov" and box.stop - box.body <= MOST_MOOV_BYTES:
             return box
-        if count > 64 or (count == 0 and not _is_name(box.kind)):
+        if number > 64 or (number == 0 and not _is_printable(box.kind)):
             break
     return None
 
 
 def find(data: bytes, *path: bytes) -> list[bytes]:
-    """The bodies of all boxes at this path."""
+    """The bodies of all boxes in `data` at this path of types."""
     if not path:
         return [data]
-    inner = (box for box in boxes(lambda a, b: data[a:b], 0, len(data)) if box.kind == path[0])
-    return [found for box in inner for found in find(data[box.body : box.stop], *path[1:])]
+    bodies = []
+    for box in boxes(lambda start, stop: data[start:stop], 0, len(data)):
+        if box.kind == path[0]:
+            bodies += find(data[box.body : box.stop], *path[1:])
+    return bodies
 
 
 class Track:
     """One track's header, read from the file box by box. What is absent or garbled counts as empty."""
 
     def __init__(self, read: Read, size: int, track_id: int) -> None:
-        self._read, nothing = read, Box(b"", 0, 0)
-        self._movie = next(self._inside(Box(b"", 0, size), b"moov"), nothing)
-        tracks = self._inside(self._movie, b"trak")
-        self._track = next((box for box in tracks if self._after_dates(box, b"tkhd") == track_id), nothing)
+        self._read = read
+        empty = Box(b"", 0, 0)
+        whole_file = Box(b"", 0, size)
+        self._movie = next(self._boxes_at(whole_file, b"moov"), empty)
+        self._track = empty
+        for track in self._boxes_at(self._movie, b"trak"):
+            if self._number_after_dates(track, b"tkhd") == track_id:
+                self._track = track
+                break
 
     def edits(self) -> list[Edit]:
+        """The track's edit list, in seconds."""
         table = self._body(self._track, b"edts", b"elst")
-        entry = struct.Struct(">Qqi" if table[:1] == b"\1" else ">Iii")
-        count = min(int.from_bytes(table[4:8]), max(0, len(table) - 8) // entry.size)
-        movie_rate = self._after_dates(self._movie, b"mvhd")
-        if not (count and movie_rate and (rate := self._after_dates(self._track, b"mdia", b"mdhd"))):
+        entry = struct.Struct(">Qqi" if _has_long_fields(table) else ">Iii")
+        entries_present = max(0, len(table) - 8) // entry.size
+        count = min(int.from_bytes(table[4:8]), entries_present)
+        movie_rate = self._number_after_dates(self._movie, b"mvhd")
+        if not count or not movie_rate:
             return []
-        return [
-            Edit(length / movie_rate, None if start < 0 else start / rate, speed / 2**16, 1 / movie_rate)
-            for length, start, speed in entry.iter_unpack(table[8 : 8 + count * entry.size])
-        ]
+        track_rate = self._ticks_a_second()
+        if not track_rate:
+            return []
+        edits = []
+        for movie_ticks, start_ticks, speed in entry.iter_unpack(table[8 : 8 + count * entry.size]):
+            edit = Edit(
+                seconds=movie_ticks / movie_rate,
+                start_seconds=None if start_ticks < 0 else start_ticks / track_rate,
+                speed=speed / 2**16,
+                precision_seconds=1 / movie_rate,
+            )
+            edits.append(edit)
+        return edits
 
     def last_sample_seconds(self) -> float | None:
-        """How long the last frame lasts; None where frames are reordered, and samples step in decoding."""
-        tables = self._track, b"mdia", b"minf", b"stbl"
-        rate = self._after_dates(self._track, b"mdia", b"mdhd")
-        if not rate or next(self._inside(*tables, b"ctts"), None):
+        """How long the last frame lasts, or 0 if the file does not know.
+
+        None if frames are reordered, since the table then has the steps of decoding, and not of display.
+        """
+        rate = self._ticks_a_second()
+        if not rate or next(self._boxes_at(self._track, *SAMPLE_TABLES, b"ctts"), None):
             return None
-        ticks = int.from_bytes(self._body(*tables, b"stts")[8:][-4:], signed=True)
-        return ticks / rate if ticks > 1 or rate <= 100 else 0  # some writers put 0 or 1 for "unknown"
+        duration_runs = self._body(self._track, *SAMPLE_TABLES, b"stts")[8:]  # each a count and a duration
+        ticks = int.from_bytes(duration_runs[-4:], signed=True)
+        is_unknown = ticks <= 1 and rate > 100  # some writers put 0 or 1 for that
+        return 0 if is_unknown else ticks / rate
 
     def codec_tag(self) -> bytes:
+        """The four letters that name the codec, such as ``avc1``."""
         return self._description()[4:8]
 
     def crop(self, height: int, width: int) -> list[int]:
         """The pixels that the clean aperture trims from the top, bottom, left and right."""
         apertures = find(self._description()[8 + VISUAL_ENTRY_BYTES :], b"clap")
-        terms = struct.unpack_from(">8i", apertures[0]) if apertures and len(apertures[0]) >= 32 else ()
-        if not terms or 0 in terms[1::2]:
+        if not apertures or len(apertures[0]) < 32:
             return [0, 0, 0, 0]
-        shown_width, shown_height, right, down = (a / b for a, b in zip(terms[::2], terms[1::2], strict=True))
-        top = int((height - shown_height) / 2 + down)
-        left = int((width - shown_width) / 2 + right)
+        # Four fractions: the size of what is shown, and how far its centre lies from the picture's.
+        fractions = list(struct.iter_unpack(">ii", apertures[0][:32]))
+        if any(denominator == 0 for _, denominator in fractions):
+            return [0, 0, 0, 0]
+        shown_width, shown_height, shift_right, shift_down = (
+            numerator / denominator for numerator, denominator in fractions
+        )
+        top = int((height - shown_height) / 2 + shift_down)
+        left = int((width - shown_width) / 2 + shift_right)
         return [top, height - top - round(shown_height), left, width - left - round(shown_width)]
 
     def composition_offsets(self, positions: Ints, most_samples: int) -> Ints | None:
         """pts minus dts for the samples at `positions`; None unless the tables are plain and consistent."""
         try:
-            return _offsets(self._body(self._track, b"mdia", b"minf", b"stbl"), positions, most_samples)
+            return _composition_offsets(self._body(self._track, *SAMPLE_TABLES), positions, most_samples)
         except (ValueError, IndexError):
             return None
 
     def _description(self) -> bytes:
-        entries = self._body(self._track, b"mdia", b"minf", b"stbl", b"stsd")[8:]
-        return entries[: int.from_bytes(entries[:4])]
+        """The track's first sample description, which is a box, with its header."""
+        entries = self._body(self._track, *SAMPLE_TABLES, b"stsd")[8:]
+        first_entry_bytes = int.from_bytes(entries[:4])
+        return entries[:first_entry_bytes]
 
-    def _after_dates(self, parent: Box, *path: bytes) -> int:
+    def _ticks_a_second(self) -> int:
+        return self._number_after_dates(self._track, b"mdia", b"mdhd")
+
+    def _number_after_dates(self, parent: Box, *path: bytes) -> int:
         """The number that follows the dates in a header box: a track's id, or the ticks in a second."""
-        head = self._body(parent, *path)
-        return int.from_bytes(head[20:24] if head[:1] == b"\1" else head[12:16])
+        header = self._body(parent, *path)
+        return int.from_bytes(header[20:24] if _has_long_fields(header) else header[12:16])
 
     def _body(self, parent: Box, *path: bytes) -> bytes:
-        box = next(self._inside(parent, *path), None)
+        """The body of the first box at this path, or no bytes if there is none."""
+        box = next(self._boxes_at(parent, *path), None)
         return self._read(box.body, min(box.stop, box.body + MOST_MOOV_BYTES)) if box else b""
 
-    def _inside(self, parent: Box, kind: bytes, *rest: bytes) -> Iterator[Box]:
+    def _boxes_at(self, parent: Box, kind: bytes, *deeper_kinds: bytes) -> Iterator[Box]:
+        """Yield the boxes that this path of types leads to from inside `parent`."""
         for box in islice(boxes(self._read, parent.body, parent.stop), MOST_BOXES):
-            if box.kind == kind:
-                yield from self._inside(box, *rest) if rest else [box]
+            if box.kind != kind:
+                continue
+            if deeper_kinds:
+                yield from self._boxes_at(box, *deeper_kinds)
+            else:
+                yield box
+
+
+def _has_long_fields(body: bytes) -> bool:
+    """True for a box of version 1, whose dates and durations take 8 bytes instead of 4."""
+    return body[:1] == b"\1"
 
 
 def shorten(file: BinaryIO, length: int) -> None:
-    """End a finished movie and the edit list of each track after `length` ticks of the movie's clock."""
+    """Edit a finished MP4 in place, so that it ends after `length` ticks of the movie's clock.
+
+    That lowers the durations in the headers of the movie and of each track, and in the edit lists.
+    """
 
     def read(start: int, stop: int) -> bytes:
         file.seek(start)
         return file.read(stop - start)
 
-    def inside(parent: Box, kind: bytes) -> list[Box]:
+    def children(parent: Box, kind: bytes) -> list[Box]:
         return [box for box in boxes(read, parent.body, parent.stop) if box.kind == kind]
 
-    def limit(at: int, size: int, most: int) -> int:
-        value = max(0, min(int.from_bytes(read(at, at + size)), most))
-        file.seek(at)
-        file.write(value.to_bytes(size))
-        return value
+    def time_bytes(box: Box) -> int:
+        return 8 if _has_long_fields(read(box.body, box.body + 1)) else 4
 
-    def width(box: Box) -> int:
-        return 8 if read(box.body, box.body + 1) == b"\1" else 4
+    def lower_duration(position: int, size: int, most_ticks: int) -> int:
+        ticks = max(0, min(int.from_bytes(read(position, position + size)), most_ticks))
+        file.seek(position)
+        file.write(ticks.to_bytes(size))
+        return ticks
 
-    (movie,) = inside(Box(b"", 0, file.seek(0, 2)), b"moov")
-    (head,) = inside(movie, b"mvhd")
-    limit(head.body + 8 + 2 * width(head), width(head), length)
-    for track in inside(movie, b"trak"):
-        (head,), left = inside(track, b"tkhd"), length
-        limit(head.body + 12 + 2 * width(head), width(head), length)
-        for table in (table for edits in inside(track, b"edts") for table in inside(edits, b"elst")):
-            for entry in range(table.body + 8, table.stop, 2 * width(table) + 4):
-                left -= limit(entry, width(table), left)
+    def shorten_header(header: Box, other_bytes: int) -> None:
+        size = time_bytes(header)
+        lower_duration(header.body + other_bytes + 2 * size, size, length)  # two dates come first too
+
+    whole_file = Box(b"", 0, file.seek(0, os.SEEK_END))
+    (movie,) = children(whole_file, b"moov")
+    (movie_header,) = children(movie, b"mvhd")
+    shorten_header(movie_header, other_bytes=8)  # the version and the rate
+    for track in children(movie, b"trak"):
+        (track_header,) = children(track, b"tkhd")
+        shorten_header(track_header, other_bytes=12)  # the version, the id and a reserved field
+        ticks_left = length
+        for edits in children(track, b"edts"):
+            for table in children(edits, b"elst"):
+                size = time_bytes(table)
+                for entry in range(table.body + 8, table.stop, 2 * size + 4):  # a duration, start and speed
+                    ticks_left -= lower_duration(entry, size, ticks_left)
 
 
 def first_reads(moov: bytes, most_samples: int) -> Iterator[tuple[int, int]]:
-    """Where each track's first samples lie, and its second keyframe. A track with odd tables is left out."""
-    for tables in find(moov, b"trak", b"mdia", b"minf"):
+    """Yield the ranges of bytes that opening the file will read, so that they can be fetched ahead.
+
+    Those are a video track's first samples and, as empty ranges, its second keyframe and the start of any
+    other track. A track with odd tables is left out.
+    """
+    for media in find(moov, b"trak", b"mdia", b"minf"):
         with contextlib.suppress(ValueError, IndexError):
-            is_video, tables = find(tables, b"vmhd"), find(tables, b"stbl")[0]
+            tables = find(media, b"stbl")[0]
+            is_video = bool(find(media, b"vmhd"))
             if not is_video:
-                yield (start := int(_chunk_starts(tables)[0])), start
+                track_start = int(_chunk_starts(tables)[0])
+                yield track_start, track_start
                 continue
             starts, sizes = _samples(tables, most_samples)
-            has_keys = bool(find(tables, b"stss"))
-            count = FIRST_SAMPLES if has_keys else 2
+            lists_keyframes = bool(find(tables, b"stss"))  # otherwise every sample is one
+            count = FIRST_SAMPLES if lists_keyframes else 2
             yield int(starts[:count].min()), int((starts + sizes)[:count].max())
-            if has_keys:
-                yield (start := int(starts[_table(tables, b"stss", 1)[1, 0] - 1])), start
+            if lists_keyframes:
+                keyframes = _table(tables, b"stss", 1)[:, 0] - 1  # the table counts from 1
+                second_keyframe_start = int(starts[keyframes[1]])
+                yield second_keyframe_start, second_keyframe_start
 
 
-def _table(tables: bytes, kind: bytes, columns: int, dtype: str = ">u4", skip: int = 4) -> Ints:
+def _table(tables: bytes, kind: bytes, columns: int, dtype: str = ">u4", count_at: int = 4) -> Ints:
+    """The rows of one of a track's sample tables. They follow their count, which is at byte `count_at`."""
     body = find(tables, kind)[0]
-    count = int.from_bytes(body[skip : skip + 4])
-    return np.frombuffer(body, dtype, count * columns, skip + 4).astype(np.int64).reshape(count, columns)
+    row_count = int.from_bytes(body[count_at : count_at + 4])
+    values = np.frombuffer(body, dtype, row_count * columns, offset=count_at + 4)
+    return values.astype(np.int64).reshape(row_count, columns)
 
 
 def _chunk_starts(tables: bytes) -> Ints:
-    return (_table(tables, b"co64", 1, ">i8") if find(tables, b"co64") else _table(tables, b"stco", 1))[:, 0]
+    """The position in the file of each chunk. A chunk is some samples that lie one after the other."""
+    if find(tables, b"co64"):
+        return _table(tables, b"co64", 1, ">i8")[:, 0]
+    return _table(tables, b"stco", 1)[:, 0]
 
 
-def _samples(tables: bytes, most_samples: int) -> tuple[Ints, Ints]:
-    """The position and size of each."""
+def _samples(tables: bytes, most_samples: int) -> _Samples:
+    """Work out where each sample lies. Raises ValueError or IndexError if the tables are faulty."""
     size_table = find(tables, b"stsz")[0]
-    fixed_size, count = int.from_bytes(size_table[4:8]), int.from_bytes(size_table[8:12])
-    chunk_starts, runs = _chunk_starts(tables), _table(tables, b"stsc", 3)
-    if count > most_samples or runs[:, 0].max() > len(chunk_starts):
+    fixed_size = int.from_bytes(size_table[4:8])  # 0 if the sizes differ
+    sample_count = int.from_bytes(size_table[8:12])
+    chunk_starts = _chunk_starts(tables)
+    # Each row begins a run of chunks with equally many samples. It counts chunks from 1.
+    run_first_chunks, run_samples_a_chunk, _ = _table(tables, b"stsc", 3).T
+    if sample_count > most_samples or run_first_chunks.max() > len(chunk_starts):
         raise ValueError("the tables disagree")
-    per_chunk = np.repeat(runs[:, 1], np.diff(runs[:, 0], append=len(chunk_starts) + 1))
-    if per_chunk.sum() != count:
+    run_lengths = np.diff(run_first_chunks, append=len(chunk_starts) + 1)
+    samples_by_chunk = np.repeat(run_samples_a_chunk, run_lengths)
+    if samples_by_chunk.sum() != sample_count:
         raise ValueError("the tables disagree")
-    sizes = np.full(count, fixed_size) if fixed_size else _table(tables, b"stsz", 1, skip=8)[:, 0]
-    before = np.cumsum(sizes) - sizes
-    return before + np.repeat(chunk_starts - before[np.cumsum(per_chunk) - per_chunk], per_chunk), sizes
+
+    sizes = np.full(sample_count, fixed_size) if fixed_size else _table(tables, b"stsz", 1, count_at=8)[:, 0]
+    # Lay all samples end to end, and then move those of each chunk to where the chunk is.
+    packed_starts = np.cumsum(sizes) - sizes
+    first_sample_by_chunk = np.cumsum(samples_by_chunk) - samples_by_chunk
+    shift_by_chunk = chunk_starts - packed_starts[first_sample_by_chunk]
+    return _Samples(packed_starts + np.repeat(shift_by_chunk, samples_by_chunk), sizes)
 
 
-def _offsets(tables: bytes, positions: Ints, most_samples: int) -> Ints:
-    if int.from_bytes(find(tables, b"stsd")[0][4:8]) != 1:
+def _composition_offsets(tables: bytes, positions: Ints, most_samples: int) -> Ints:
+    """pts minus dts for the samples at these positions. Raises ValueError or IndexError for odd tables."""
+    description_count = int.from_bytes(find(tables, b"stsd")[0][4:8])
+    if description_count != 1:
         raise ValueError("the codec's parameters change part-way")
     if not find(tables, b"ctts"):
         return np.zeros(len(positions), np.int64)
-    starts, offsets = _samples(tables, most_samples)[0], _table(tables, b"ctts", 2, ">i4")
-    if offsets[:, 0].sum() != len(starts):
+    starts = _samples(tables, most_samples).starts
+    run_lengths, run_offsets = _table(tables, b"ctts", 2, ">i4").T
+    if run_lengths.sum() != len(starts):
         raise ValueError("the tables disagree")
-    by_position = np.argsort(starts, kind="stable")
-    samples = by_position[np.searchsorted(starts[by_position], positions)]
-    if not np.array_equal(starts[samples], positions) or not np.diff(starts[by_position]).all():
+    file_order = np.argsort(starts, kind="stable")
+    sorted_starts = starts[file_order]
+    sample_numbers = file_order[np.searchsorted(sorted_starts, positions)]
+    starts_are_distinct = np.diff(sorted_starts).all()
+    if not np.array_equal(starts[sample_numbers], positions) or not starts_are_distinct:
         raise ValueError("FFmpeg read the tables otherwise")
-    found: Ints = np.repeat(offsets[:, 1], offsets[:, 0])[samples]
-    return found
+    offsets: Ints = np.repeat(run_offsets, run_lengths)[sample_numbers]
+    return offsets
 
 
 def fragment_holes(read: Read, size: int) -> tuple[list[list[int]], bool]:
-    """[position, size] of each hole that a sound fragment follows, and whether the file is cut short."""
+    """Find the damage in a fragmented MP4.
+
+    Returns the [position, size] of each hole that a fragment follows, and whether the file is cut short.
+    """
     holes: list[list[int]] = []
     start = 0
     while True:
-        good = start
-        for box in boxes(read, start, size):
-            if not _is_sound(read, box, size):
-                break
-            good = good if box.kind == b"moof" else box.stop  # a fragment counts once its data has a header
-        if good >= size:
-            return holes, good > size
-        if (found := _next_fragment(read, good + 8, size)) is None:
+        intact_end = _end_of_intact_boxes(read, start, size)
+        if intact_end >= size:
+            return holes, intact_end > size
+        next_fragment = _next_fragment(read, intact_end + 8, size)
+        if next_fragment is None:
             return holes, True
-        holes.append([good, found - good])
-        start = found
+        holes.append([intact_end, next_fragment - intact_end])
+        start = next_fragment
 
 
-def _is_name(kind: bytes) -> bool:
+def _end_of_intact_boxes(read: Read, start: int, size: int) -> int:
+    """Where the run of well-formed boxes from `start` on ends."""
+    end = start
+    for box in boxes(read, start, size):
+        if not _is_well_formed(read, box, size):
+            break
+        if box.kind != b"moof":  # a fragment counts only once the box of its data has been seen too
+            end = box.stop
+    return end
+
+
+def _is_printable(kind: bytes) -> bool:
+    """True if a box's type is printable ASCII or the copyright sign, as all real ones are."""
     return all(32 <= byte < 127 or byte == 0xA9 for byte in kind)
 
 
-def _is_sound(read: Read, box: Box, size: int) -> bool:
-    """True if a box is well formed. An unknown one is, if it has a plain name or ends at a known box."""
+def _is_well_formed(read: Read, box: Box, size: int) -> bool:
+    """True if a top-level box is intact. An unknown one is, if it has a plain name or a known box follows."""
+    if box.kind == b"moof":
+        return _holds_fragment_header(read, box)
     if box.kind in TOP_LEVEL:
-        return box.kind != b"moof" or _is_fragment(read, box)
-    if box.stop > size or _is_fragment(read, box):  # the latter has lost its name
+        return True
+    if box.stop > size or _holds_fragment_header(read, box):  # the latter is a moof that has lost its name
         return False
-    return _is_name(box.kind) or read(box.stop + 4, box.stop + 8) in TOP_LEVEL
+    return _is_printable(box.kind) or read(box.stop + 4, box.stop + 8) in TOP_LEVEL
 
 
-def _is_fragment(read: Read, box: Box) -> bool:
+def _holds_fragment_header(read: Read, box: Box) -> bool:
+    """True if the box's body is that of a moof: a sequence number, and at least one run of samples."""
     body = read(box.body, min(box.stop, box.body + 16 * SEARCH_BYTES))
     return body[4:8] == b"mfhd" and bool(find(body, b"traf", b"trun"))
 
 
 def _next_fragment(read: Read, start: int, size: int) -> int | None:
-    for at in range(start, size, SEARCH_BYTES):
-        if (found := read(at, at + SEARCH_BYTES + 16).find(b"moof\0\0\0\x10mfhd", 4)) >= 0:
-            return at + found - 4
+    """Search the file from `start` on for the beginning of a moof box."""
+    for block_start in range(start, size, SEARCH_BYTES):
+        block = read(block_start, block_start + SEARCH_BYTES + 16)  # blocks overlap, so none splits a match
+        type_offset = block.find(b"moof\0\0\0\x10mfhd", 4)
+        if type_offset >= 0:
+            return block_start + type_offset - 4  # the box's size comes before its type
     return None

@@ -29,7 +29,7 @@ class Syntax:
     """A reader of one codec's packet headers; this base reads none. Only `note` methods change it."""
 
     has_preambles = False
-    tells_keyframes = False  # `starts_cleanly` answers for every sound packet
+    tells_keyframes = False  # `starts_cleanly` answers for every intact packet
     needs_primer = True  # the first keyframe may hold tables that later ones rely on
     loses_pictures = False  # the scan met something at which the decoder may give fewer pictures
     has_parameters_in_band = False  # a packet has carried parameter sets, and not only the container
@@ -43,6 +43,7 @@ class Syntax:
         return False
 
     def is_malformed(self, packet: bytes) -> bool:
+        """True if the packet plainly lacks the structure of this codec's packets."""
         return False
 
     def has_hole(self, packet: bytes) -> bool:
@@ -59,6 +60,7 @@ class Syntax:
         """Gather what `ordering` needs. Called for every packet in turn."""
 
     def preamble(self) -> bytes:
+        """The headers so far, to put before a keyframe that decoding starts at: see Note [Parameter sets]."""
         return b""
 
     def colour_headers(self, packet: bytes) -> bytes:
@@ -66,6 +68,7 @@ class Syntax:
         return self.preamble()
 
     def ordering(self) -> Ordering | None:
+        """The order of display of the pictures noted so far, or None if their headers do not give it."""
         return None
 
 

@@ -2,6 +2,11 @@
 
 from videoarray._bitstream.syntax import Ordering, SelfContained
 
+# The bits of `Vp9._flags`.
+SHOWS_EXISTING_FRAME = 0b100
+IS_NO_KEYFRAME = 0b010
+IS_SHOWN = 0b001
+
 
 class Vp8(SelfContained):
     """The syntax of VP8."""
@@ -12,14 +17,20 @@ class Vp8(SelfContained):
         self._shown: list[bool] = []
 
     def is_malformed(self, packet: bytes) -> bool:
-        tag = int.from_bytes(packet[:3], "little")
-        return tag >> 1 & 7 > 3 or not 0 < tag >> 5 < len(packet)  # the version, and the first partition
+        frame_tag = int.from_bytes(packet[:3], "little")
+        version = (frame_tag >> 1) & 7
+        first_partition_bytes = frame_tag >> 5
+        return version > 3 or not 0 < first_partition_bytes < len(packet)
 
     def is_shown(self, packet: bytes) -> bool:
-        return bool(packet[0] & 0x10) or self.is_malformed(packet)  # a garbled packet keeps its frame
+        """True if the packet gives a frame. A garbled packet keeps its frame."""
+        return bool(packet[0] & 0x10) or self.is_malformed(packet)
 
     def starts_cleanly(self, packet: bytes) -> bool | None:
-        return None if self.is_malformed(packet) else not packet[0] & 1
+        if self.is_malformed(packet):
+            return None
+        is_inter_frame = packet[0] & 1
+        return not is_inter_frame
 
     def note_picture(self, packet: bytes, is_key: bool) -> None:
         self._shown.append(not packet or self.is_shown(packet))
@@ -32,17 +43,24 @@ class Vp9(Vp8):
     """The syntax of VP9."""
 
     def is_malformed(self, packet: bytes) -> bool:
-        return not packet or packet[0] >> 6 != 2
+        return not packet or packet[0] >> 6 != 2  # every frame begins with the bits 10
 
     def _flags(self, packet: bytes) -> int | None:
-        """Three bits: shows an existing frame, is no keyframe, is shown."""
+        """The three bits of a frame's header that follow its profile, or None if the packet is garbled."""
         if self.is_malformed(packet):
             return None
-        return packet[0] >> (0 if packet[0] & 0x30 == 0x30 else 1) & 7
+        is_profile_3 = packet[0] & 0x30 == 0x30  # which has a reserved bit before the flags
+        return packet[0] & 7 if is_profile_3 else (packet[0] >> 1) & 7
 
     def is_shown(self, packet: bytes) -> bool:
-        is_superframe = packet[-1] & 0xE0 == 0xC0
-        return is_superframe or (flags := self._flags(packet)) is None or bool(flags & 0b101)
+        is_superframe = packet[-1] & 0xE0 == 0xC0  # several frames, of which one is shown
+        if is_superframe:
+            return True
+        flags = self._flags(packet)
+        return flags is None or bool(flags & (SHOWS_EXISTING_FRAME | IS_SHOWN))
 
     def starts_cleanly(self, packet: bytes) -> bool | None:
-        return None if (flags := self._flags(packet)) is None else not flags & 0b110
+        flags = self._flags(packet)
+        if flags is None:
+            return None
+        return not flags & (SHOWS_EXISTING_FRAME | IS_NO_KEYFRAME)
