@@ -7,6 +7,7 @@ import shutil
 import signal
 import tarfile
 import threading
+import time
 import traceback
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -26,6 +27,7 @@ from store_files import cache_folder
 
 import videoarray as va
 from videoarray._decoding.demuxer import SourceFile
+from videoarray._io.remote import ranges
 from videoarray._runtime import progress
 
 pytestmark = pytest.mark.usefixtures("pauses")
@@ -273,6 +275,24 @@ def test_a_server_without_ranges_gets_one_download(clip, truth, lengths):
         with ThreadPoolExecutor(8) as threads:
             assert np.array_equal(list(threads.map(video.__getitem__, range(0, 120, 12))), truth[::12])
         assert server.bytes == 2 * clip.stat().st_size
+
+
+def test_threads_that_connect_at_once_get_one_download(clip, truth, monkeypatch):
+    new_file = ranges._new_file
+
+    def slow_new_file(place):
+        time.sleep(0.2)
+        return new_file(place)
+
+    with serve(clip.parent, ranges=False) as server:
+        video = va.VideoArray(server.url(clip.name))
+        go_cold()
+        forget_connections()
+        server.reset()
+        monkeypatch.setattr(ranges, "_new_file", slow_new_file)
+        with ThreadPoolExecutor(8) as threads:
+            assert np.array_equal(list(threads.map(video.__getitem__, range(0, 120, 12))), truth[::12])
+        assert server.bytes == clip.stat().st_size
 
 
 def test_a_download_over_the_limit_is_refused(clip):

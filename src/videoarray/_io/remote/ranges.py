@@ -277,7 +277,11 @@ def _new_file(place: Place) -> HttpFile | _FsspecFile:
 
 def _file(place: Place) -> HttpFile | _FsspecFile:
     """The remote file for a place. It is kept between reads, with what it has learned of the server."""
-    return _kept_file(place, limit("timeout-seconds"))
+    timeout_seconds = limit("timeout-seconds")
+    # Threads that miss the cache at once each get a file of their own, and each might download all of it. The
+    # cache keeps only the first, so a second look-up gives them all the same one.
+    _kept_file(place, timeout_seconds)
+    return _kept_file(place, timeout_seconds)
 
 
 @lru_cache(maxsize=64)
