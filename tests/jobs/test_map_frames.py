@@ -414,7 +414,7 @@ def test_a_piece_that_was_written_in_part_is_done_again(clip, tmp_path, expected
 
 
 def test_a_failure_while_the_arrays_are_written_loses_nothing(clip, tmp_path, expected, monkeypatch):
-    real = joining._write
+    real = joining._write_column
 
     def write(store, name, *more):
         if name == "boxes":
@@ -422,7 +422,7 @@ def test_a_failure_while_the_arrays_are_written_loses_nothing(clip, tmp_path, ex
         return real(store, name, *more)
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="full"):
-        patch.setattr(joining, "_write", write)
+        patch.setattr(joining, "_write_column", write)
         run(model, clip, tmp_path / "out")
     assert not xr.open_zarr(tmp_path / "out").variables
     xr.testing.assert_identical(forced(pytest.fail, clip, tmp_path / "out"), expected)

@@ -133,10 +133,10 @@ def test_it_goes_on_past_a_video_that_cannot_be_read(clip, tmp_path, monkeypatch
 
 
 def test_a_state_is_not_saved_if_ctrl_c_came_between_a_batch_and_its_rows(clip, tmp_path, monkeypatch):
-    def hold(saver, shares, arrays):
+    def hold(saver, parts, arrays):
         if 60 in arrays["frame"]:
             raise KeyboardInterrupt
-        real(saver, shares, arrays)
+        real(saver, parts, arrays)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(*hooks.SAVE_SECONDS, 1000)

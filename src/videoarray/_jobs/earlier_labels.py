@@ -7,8 +7,9 @@ the others must get them too.
 from dataclasses import replace
 
 from videoarray._expressions.nodes import Expression, Read, Take, distinct, joint_labels, take, walk
-from videoarray._jobs import terms
+from videoarray._jobs import parameters
 from videoarray._model.options import StoreLike
+from videoarray._stores import claiming
 from videoarray._stores.results import ResultStore
 
 
@@ -18,14 +19,20 @@ def labelled_as_in(store: StoreLike, expression: Expression) -> Expression:
     if len(reads) == 1:
         return expression
     video = expression.origin.video
-    found = ResultStore.at(video.places[0].beside(store, video.options.storage_options))
-    if not found or not found.was_begun_by_0_3_or_earlier:
+    existing = claiming.store_at(video.places[0].beside(store, video.options.storage_options))
+    if not existing or not existing.was_begun_by_0_3_or_earlier:
         return expression
     for read in (expression.origin, *reads):
-        is_same_file = found.record.get("identity", {}).get("content_hash") == read.video.content_hash
-        if is_same_file and terms.of_reading(read.video).items() <= found.record["job"].items():
+        if _is_recorded_in(existing, read):
             return _labelled_by(read, expression)
     return expression
+
+
+def _is_recorded_in(store: ResultStore, read: Read) -> bool:
+    """True if the store names this file as its video, read with the same options and times."""
+    if parameters.recorded_identity(store).content_hash != read.video.content_hash:
+        return False
+    return parameters.of_reading(read.video).values.items() <= store.record.job.parameters.values.items()
 
 
 def _labelled_by(origin: Read, expression: Expression) -> Expression:

@@ -1,105 +1,99 @@
-"""What a store has, and which join brings it nearer to having all that is finished."""
+"""The last step of a job: turn its pieces into a Dataset, through the store's arrays if it has a store."""
 
 import contextlib
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
-from videoarray._jobs.assembly import Catalogue
-from videoarray._jobs.outputs import agreeing
-from videoarray._model.pieces import Entry, Piece, Schema, schema_from_plain
-from videoarray._stores import stored_dataset
-from videoarray._stores.joining import Join
-from videoarray._stores.results import ResultStore
-from videoarray._stores.zarr_files import Node
+import xarray
 
+from videoarray._jobs.cataloguing import catalogue_of, merge_schema
+from videoarray._model.entries import JsonObject, TableEntry, VideoEntry
+from videoarray._model.pieces import Arrays, Column
+from videoarray._stores import joining, stored_dataset, tidying
+from videoarray._stores.catalogue import Catalogue
+from videoarray._stores.joining import NewRows
+from videoarray._stores.results import Join, ResultStore
 
-def next_join(store: ResultStore, catalogue: Catalogue, outcomes: list[Entry]) -> Join | None:
-    """None once the store has all that is finished. `outcomes` are this call's videos."""
-    if not store.can_grow:
-        (entry,) = outcomes
-        table = [entry | {"first": 0, "checksums": catalogue.checksums(entry)}]
-        return None if store.joins else Join(catalogue.pieces, table, {})
-    store.check_unchanged()
-    table = [
-        entry if entry.get("error") or catalogue.is_finished(entry) else _lost(entry)
-        for entry in catalogue.videos(outcomes)
-    ]
-    kept = {
-        name: size
-        for name, size in store.record.get("sizes", {}).items()
-        if name in _growing(catalogue.schema)
-    }
-    stale = [
-        old["first"] for old, new in zip(catalogue.table, table, strict=False) if old["first"] != new["first"]
-    ]
-    if stale:
-        return _cut_back(store, catalogue, table, kept, min(stale))
-    added, first = [], kept.get("row", 0)
-    for at, entry in enumerate(table):
-        if entry["first"] is None and "id" in entry:
-            table[at] = entry | {"first": first, "checksums": catalogue.checksums(entry)}
-            added.append(entry)
-            first += entry["rows"]
-    return None if store.joins and table == catalogue.table else Join(catalogue.pieces_of(added), table, kept)
+# Makes the result's variables from a table of videos, with the rows of those at the given positions in it.
+Assemble = Callable[[Catalogue, Sequence[TableEntry], Sequence[int]], dict[str, Column]]
 
 
-def catalogue_of(
-    store: ResultStore, known: Sequence[Piece] = (), *, verify: bool = True
-) -> tuple[Catalogue, dict[str, Node]]:
-    """What a store has, and the listings of the calls that are running or were stopped."""
-    listings = (
-        store.listings() if store.can_grow else {}
-    )  # first, so that a finished call's pieces are all seen
-    catalogue = Catalogue(store.videos(), schema_from_plain(store.record.get("schema", {})))
-    for piece in (
-        agreeing(store.saved_pieces(known, verify=verify)) if store.can_grow or not store.joins else ()
-    ):
-        with contextlib.suppress(ValueError):  # it ended an earlier call with an error
-            catalogue.check(piece)
+class ResultLayout(NamedTuple):
+    """The form that `map_frames` or `map_videos` gives to its result."""
+
+    assemble: Assemble
+    attributes: JsonObject
+    in_memory: Arrays  # the values of some variables, which need not be read back from the store
+    kept_from_join: tuple[str, ...] = ()  # nor need these, which one join writes whole
+
+
+class Finished(NamedTuple):
+    """The result of a job, with every video that its store has."""
+
+    dataset: xarray.Dataset
+    table: Sequence[TableEntry]  # those videos, in the order of the dataset
+
+
+def finish_in_memory(catalogue: Catalogue, videos: Sequence[VideoEntry], layout: ResultLayout) -> Finished:
+    """The result of a job that has no store."""
+    table = catalogue.table_with(videos)
+    columns = layout.assemble(catalogue, table, range(len(table)))
+    dataset = stored_dataset.of_columns(columns, layout.attributes | {"complete": 1}, may_be_lazy=False)
+    return Finished(dataset, table)
+
+
+def finish_in_store(
+    store: ResultStore,
+    catalogue: Catalogue,
+    videos: Sequence[VideoEntry],
+    layout: ResultLayout,
+    *,
+    listings: Collection[str],
+    forced: JsonObject,
+) -> Finished:
+    """Join the pieces of a job's `videos` into the store's arrays, open those, and delete the pieces.
+
+    The `listings` are deleted too. `forced` has the attribute for code that has changed on the way, if any.
+    """
+    joiner = _Joiner(catalogue, videos, layout.assemble)
+    store, added = joining.join_all(store, joiner.propose, joiner.gather, layout.attributes | forced)
+    from_join = {name: added[name].all_rows() for name in layout.kept_from_join if name in added}
+    dataset = stored_dataset.of_store(store, layout.in_memory | from_join, forced)
+    with contextlib.suppress(OSError):  # a worker of an interrupted run may be writing a piece
+        tidying.tidy(store, joiner.catalogue, listings)
+    return Finished(dataset, joiner.catalogue.table)
+
+
+class _Joiner:
+    """Tells `joining` which joins a job needs, and gathers their rows."""
+
+    def __init__(self, catalogue: Catalogue, videos: Sequence[VideoEntry], assemble: Assemble) -> None:
+        self.catalogue = catalogue  # from which the last join was proposed
+        self._videos = videos
+        self._assemble = assemble
+
+    def propose(self, store: ResultStore) -> Join | None:
+        """The next join, or None once the store's arrays have all that is finished."""
+        work = store.work_of_all_runs(self.catalogue.pieces)
+        if work is not None:
+            self.catalogue = catalogue_of(work)
+        return store.next_join(self.catalogue, self._videos)
+
+    def gather(self, store: ResultStore, join: Join) -> NewRows:
+        """The rows that a join adds. They come from its pieces alone, as it may be another run's."""
+        catalogue = Catalogue(schema=store.record.schema)
+        for piece in join.pieces:
+            merge_schema(catalogue, piece)
             catalogue.add(piece)
-    for listing in listings.values():
-        for listed in listing.get("videos", ()):
-            catalogue.add_listed(listed)
-    return catalogue, listings
+        return NewRows(catalogue.schema or {}, self._assemble(catalogue, join.table, _added_videos(join)))
 
 
-def _growing(schema: Schema | None) -> set[str]:
-    return {"row", *(f"{kind.group or name}_row" for name, kind in (schema or {}).items() if kind.ragged)}
-
-
-def _lost(entry: Entry) -> Entry:
-    error = "its saved rows went missing. Call again with resume=True."
-    return {"key": entry["key"], "name": entry["name"], "error": error, "first": None}
-
-
-def _cut_back(
-    store: ResultStore, catalogue: Catalogue, table: list[Entry], kept: dict[str, int], start: int
-) -> Join:
-    """End the arrays where a changed video begins, once the rows after it are saved as pieces again."""
-    ids = {entry.get("id") for entry in table}
-    for piece in stored_dataset.stored_pieces(store, list(catalogue.table), start):
-        for dimension in _growing(catalogue.schema) - {"row"}:
-            kept[dimension] -= piece.lengths[f"{dimension.removesuffix('_row')}_frame"]
-        if notes := [note | {"copied_at": store.joins} for note in piece.notes if note["id"] in ids]:
-            store.save(replace(piece, arrays={name: piece.load(name) for name in piece.lengths}, notes=notes))
-    table = [entry if (entry["first"] or 0) < start else entry | {"first": None} for entry in table]
-    return Join([], table, kept | {"row": start})
-
-
-def spent_pieces(store: ResultStore, catalogue: Catalogue) -> list[str]:
-    """The names of the pieces whose videos are all in the arrays, in that version or in a later one."""
-    stored = [entry for entry in catalogue.table if entry["first"] is not None]
-    ids, by_key = {entry["id"] for entry in stored}, {entry["key"]: entry for entry in stored}
-
-    def is_spent(note: Entry) -> bool:
-        own = by_key.get(note["key"])
-        is_outdated = own is not None and (
-            own["generation"] >= note["generation"] or own["stamp"] == note["stamp"]
-        )
-        return (note["id"] in ids or is_outdated) and note.get("copied_at", -1) < store.joins
-
-    return (
-        [piece.name for piece in catalogue.pieces if all(map(is_spent, piece.notes))]
-        if store.can_grow
-        else []
-    )
+def _added_videos(join: Join) -> list[int]:
+    """The positions in its table of the videos whose rows a join adds, in the order of those rows."""
+    kept_rows = join.kept_rows.get("row", 0)
+    first_rows = {
+        position: entry.first_row
+        for position, entry in enumerate(join.table)
+        if entry.first_row is not None and entry.first_row >= kept_rows
+    }
+    return sorted(first_rows, key=lambda position: first_rows[position])

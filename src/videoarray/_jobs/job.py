@@ -1,278 +1,160 @@
-"""The one engine of `map_frames` and `map_videos`: open the store, check it, run the rest, and join it."""
+"""The one engine of `map_frames` and `map_videos`.
+
+Both use a `Job` in this order: `open_store`, if there is one; within `running`, `check_saved_rows` and
+`run`; and last `finish`.
+"""
 
 import contextlib
 import errno
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 from videoarray._code.reach import Reach
 from videoarray._expressions.batching import Batching
 from videoarray._expressions.nodes import Expression, windows_in
 from videoarray._io.place import Place
 from videoarray._io.zarr_stores import shares_writes
-from videoarray._jobs import concurrency, plan, sampling, schedule, terms
-from videoarray._jobs.assembly import Catalogue
+from videoarray._jobs import concurrency, finishing, parameters, plan, sampling, schedule
 from videoarray._jobs.carry import Signer, State, say_replay
+from videoarray._jobs.cataloguing import catalogue_of, merge_schema
 from videoarray._jobs.code_record import IN_VIDEO, CurrentCode
 from videoarray._jobs.concurrency import Watch
 from videoarray._jobs.dispatching import dispatch
-from videoarray._jobs.finishing import catalogue_of, next_join, spent_pieces
-from videoarray._jobs.plan import Done, Task
+from videoarray._jobs.finishing import Finished, ResultLayout
+from videoarray._jobs.plan import Task
 from videoarray._jobs.progress import shown_progress
 from videoarray._jobs.rechecking import Check, run_check
 from videoarray._jobs.rerunning import Sample
-from videoarray._jobs.resuming import CheckTerms, Resume
+from videoarray._jobs.resuming import CheckParameters, Resume
 from videoarray._jobs.sampling import Candidate
 from videoarray._jobs.saved_rows import SavedVideos
 from videoarray._jobs.schedule import Runner
 from videoarray._jobs.shared import Result, Shared
+from videoarray._model.entries import SavedRanges, VideoEntry, saved_prefix
 from videoarray._model.lazy import cached_property
-from videoarray._model.pieces import Arrays, Column, Entry, Piece, Schema, schema_from_plain
-from videoarray._stores import joining, stored_dataset
-from videoarray._stores.joining import Join
+from videoarray._model.pieces import Piece
+from videoarray._stores import claiming
+from videoarray._stores.catalogue import Catalogue
+from videoarray._stores.result_records import Hashes, JobParameters, JobRecord
 from videoarray._stores.results import ResultStore, forced_attribute
-from videoarray._stores.zarr_files import Node
 
-if TYPE_CHECKING:
-    import xarray
-
-Assemble = Callable[[Catalogue, Sequence[Entry], Sequence[int]], dict[str, Column]]
 # Gives the videos whose rows may be computed again. By a video's id, it is told the rows that may not.
-Candidates = Callable[[SavedVideos, Catalogue, Mapping[str, Done]], Sequence[Candidate]]
+FindCandidates = Callable[[SavedVideos, Mapping[str, SavedRanges]], Sequence[Candidate]]
+
+
+@dataclass(frozen=True)
+class Bar:
+    """The progress bar that a job asks for."""
+
+    label: str
+    total: int  # of videos if tasks open those, and else of rows
+    is_shown: bool
 
 
 @dataclass
 class Job:
-    """One call, on its client."""
+    """One run of `map_frames` or `map_videos`, as the process that started it sees it."""
 
+    # The user's arguments.
     func: Callable[..., Any]
     setup: Callable[[], Any] | None
     carry: Callable[[], Any] | None
     resume: bool | str
     overwrite: bool
     concurrency: int | None
+
     expressions: dict[str, Expression] = field(default_factory=dict)  # whose functions are part of the code
-
-    signer: Signer | None = None
+    outcomes: dict[str, VideoEntry] = field(
+        default_factory=dict
+    )  # by key, what is known of each video so far
+    catalogue: Catalogue = field(default_factory=Catalogue)  # of the rows that are done
     store: ResultStore | None = None
-    catalogue: Catalogue = field(default_factory=Catalogue)
-    outcomes: dict[str, Entry] = field(default_factory=dict)  # by key, what each video has turned out to be
-    listings: list[str] = field(default_factory=list)  # this call's, and those that were there before it
-    _place: Place | None = None
+
+    _place: Place | None = None  # of the store
+    _signer: Signer | None = None  # with it, the carry is saved
+    _resume: Resume | None = None  # if it goes on with a store's rows
+    _code_hashes: Hashes = field(default_factory=dict)  # as the store has them
+    _pending_overwrite: Callable[[], ResultStore] | None = None  # until `func` has succeeded once
+    _listings: list[str] = field(default_factory=list)  # this run's, and those that were there before it
     _ended: set[str] = field(default_factory=set)  # the keys of the videos that are finished or unreadable
-    _resume: Resume | None = None  # if it takes up a store
-    _hashes: dict[str, str] = field(default_factory=dict)  # of the code, as the store has them
-    _to_overwrite: Callable[[], ResultStore] | None = None  # until `func` has succeeded once
-
-    def saved_state(self, entry: Entry, how: Batching) -> State | None:
-        """The carry with which an unfinished video goes on, if this user has saved one."""
-        done = plan.saved_prefix(self.catalogue.done(entry))
-        if not (how.is_serial and self.store and 0 < done < entry["rows"]):
-            return None
-        state = self._latest_state(entry, done)
-        if not state:
-            was_saved = any("carry" in note for note in self.catalogue.notes(entry))
-            say_replay(
-                entry, "is not signed with this user's key, or is damaged" if was_saved else "is absent"
-            )
-        elif not state.stop:
-            say_replay(entry, "is absent")
-        return state
-
-    def state_after(self, entry: Entry) -> State | None:
-        """The variables that a finished video has left, as the state with which the next one begins."""
-        state = self._latest_state(entry, entry["rows"])
-        return State(0, state.data, is_inherited=True) if state and state.stop == entry["rows"] else None
-
-    def _latest_state(self, entry: Entry, stop: int) -> State | None:
-        if not (self.signer and self.store):
-            return None
-        return self.signer.latest(self.store, self.catalogue.pieces_of([entry]), entry, stop)
-
-    def open(
-        self, place: Place, inputs: Sequence[Place], record: Node, how: Batching, check: CheckTerms
-    ) -> None:
-        """Claim a new store, or take up one of this job."""
-        self._place, code = place, CurrentCode(self._code, self.expressions, how)
-        record = record | code.record.to_plain()
-        with self._full_disk_explained():
-            self._open(place, inputs, record, code, check)
-        self._hashes = self._resume.hashes if self._resume else code.record.hashes
-        if how.is_serial:
-            own = {name: value for name, value in self._hashes.items() if IN_VIDEO not in name}
-            self.signer = Signer.of((self.store.record if self.store else record)["job"], own)
 
     @property
     def _code(self) -> tuple[Any, Any, Any]:
         return self.func, self.setup, self.carry
 
-    def _open(
-        self, place: Place, inputs: Sequence[Place], record: Node, code: CurrentCode, check: CheckTerms
+    # Opening the store.
+
+    def open_store(
+        self,
+        place: Place,
+        inputs: Sequence[Place],
+        record: JobRecord,
+        batching: Batching,
+        check: CheckParameters,
     ) -> None:
-        store, is_new = ResultStore.open(place, record)
-        if is_new:
-            self.store = store
-            return
-        store.check_spares(inputs, overwrite=self.overwrite)
+        """Claim a new store for the job in `record`, resume the store that is there, or plan to overwrite it.
+
+        None of the `inputs` may lie where the job would write. `check` compares the parameters for a resume.
+        """
+        self._place = place
+        code = CurrentCode(self._code, self.expressions, batching)
+        record = replace(record, code=code.record)
+        with self._full_disk_explained():
+            store, is_new = claiming.open_or_claim(place, record)
+            if is_new:
+                self.store = store
+            else:
+                self._check_may_use(store, inputs)
+                if self.resume:
+                    self._resume_with(store, record, code, check)
+                if not self._resume:
+                    self.catalogue = Catalogue()
+                    self._pending_overwrite = partial(claiming.overwrite, place, record)
+        self._code_hashes = self._resume.hashes if self._resume else code.record.hashes
+        if batching.is_serial:
+            self._signer = self._signer_for(self.store.record.job if self.store else record)
+
+    def _check_may_use(self, store: ResultStore, inputs: Sequence[Place]) -> None:
+        """Raise unless the user has asked to resume or overwrite a store, and that would harm no input."""
+        if self.overwrite:
+            store.check_overwrite_spares(inputs)
+        else:
+            store.check_resume_spares(inputs)
         if not (self.resume or self.overwrite):
             raise FileExistsError(
-                f"{place} holds results already. Pass resume=True to go on, or overwrite=True."
+                f"{store.place} holds results already. Pass resume=True to go on, or overwrite=True."
             )
-        if self.resume:
-            terms.check_terms(store, store.record["job"], {"function": record["job"]["function"]})
-            store, self.catalogue, listings = store.read_whole(lambda now: (now, *catalogue_of(now)))
-            resume = Resume(store, self.catalogue, code, check, is_forced=self.resume == "force")
-            if resume.takes_up_store():
-                self.store, self.listings, self._resume = store, list(listings), resume
-                return
-        self.catalogue = Catalogue()
-        self._to_overwrite = lambda: store.overwritten(record)
+
+    def _resume_with(
+        self, store: ResultStore, record: JobRecord, code: CurrentCode, check: CheckParameters
+    ) -> None:
+        """Go on with a store's work, or raise. If other code saved no row there, it does neither."""
+        function = JobParameters({"function": record.parameters.function})
+        parameters.check_parameters(store, store.record.job.parameters, function)
+        store, work = store.read_consistently(lambda current: (current, current.saved_work()))
+        self.catalogue = catalogue_of(work)
+        resume = Resume(store, self.catalogue, code, check, is_forced=self.resume == "force")
+        if resume.takes_up_store():
+            self.store = store
+            self._listings = list(work.listings)
+            self._resume = resume
+
+    def _signer_for(self, record: JobRecord) -> Signer | None:
+        """The signer of the carry's states. Functions within videos don't count: videos come and go."""
+        hashes = {name: value for name, value in self._code_hashes.items() if IN_VIDEO not in name}
+        return Signer.of(record.parameters, hashes)
 
     @property
     def saves(self) -> bool:
-        return bool(self.store or self._to_overwrite)
-
-    @contextlib.contextmanager
-    def running(self, shared: Shared) -> Iterator[Runner]:
-        """A block in which the code can run, with one `setup` a process for the check and for the tasks."""
-        with schedule.running(shared.call_id, self._code) as runner:
-            try:
-                yield runner
-            finally:
-                if self.store and runner.has_run:
-                    left = CurrentCode(self._code, self.expressions, shared.batching)
-                    left.remember_as_left(self.store, self._hashes)
-
-    def check_saved_rows(
-        self, runner: Runner, shared: Shared, candidates: Candidates, progress: bool
-    ) -> None:
-        """Raise unless the code still gives the rows that the store has. Nothing is written before that."""
-        if not (resume := self._resume):
-            return
-        if (forced := resume.forced_rows) is not None:
-
-            def samples_of(store: ResultStore) -> list[Sample]:
-                catalogue = self.catalogue if store is resume.store else catalogue_of(store)[0]
-                found = candidates(SavedVideos(store, catalogue), catalogue, forced)
-                return sampling.samples(found, shared.batching, may_lose_state=self._may_lose_state)
-
-            if samples := resume.store.read_whole(samples_of):
-                check = self._check_of(samples, resume, shared, progress=progress and runner.is_here)
-                shared = replace(shared, concurrency=1, signer=self.signer, client_id=runner.client_id)
-                if difference := runner.call(run_check, shared, check):
-                    raise resume.refusal(self.func, difference, may_lose_state=check.may_lose_state)
-        with self._full_disk_explained():
-            resume.record_code()
-
-    @property
-    def _may_lose_state(self) -> bool:
-        """True if the code may keep a state, and has no carry to save it."""
-        may_keep_state = self._default_concurrency == 1 or concurrency.needs_trial(self._reach)
-        return may_keep_state and self.carry is None
-
-    def _check_of(self, samples: list[Sample], resume: Resume, shared: Shared, *, progress: bool) -> Check:
-        may_be_regrouped = bool(shared.opening or windows_in(*self.expressions.values()))
-        videos = self.catalogue.latest.values() if shared.opening else ()
-        return Check(
-            samples,
-            has_same_batches=resume.knows_batch_size and not may_be_regrouped,
-            has_other_batch_size=resume.has_other_batch_size,
-            has_run_here=resume.has_run_here,
-            is_finished=bool(resume.store.joins) and all(map(self.catalogue.is_finished, videos)),
-            may_lose_state=self._may_lose_state,
-            progress=progress,
-        )
-
-    def run(
-        self, runner: Runner, shared: Shared, tasks: list[Task], label: str, total: int, progress: bool
-    ) -> None:
-        """Run the tasks, and those that they give. `total` counts videos if they open any, and else rows."""
-        with self._full_disk_explained():
-            self._list_videos()
-            if not tasks:
-                self._take_over()
-        count, needs_trial = self._concurrency(shared.batching) if tasks else (1, False)
-        may_be_cut = shared.opening and not shared.batching.is_serial
-        task_count = max(len(tasks), plan.FIRST_TASKS if may_be_cut else 1)
-        shared = replace(shared, task_count=task_count, signer=self.signer, client_id=runner.client_id)
-        watch = Watch(self._reach) if needs_trial and runner.is_here else None
-
-        def run_all(at_once: int, *, needs_trial: bool) -> bool:
-            """True if calls may have run side by side."""
-            self._ended.clear()
-            self._note_ended(self.outcomes)
-            videos = (lambda: len(self._ended)) if shared.opening else None
-            initial = 0 if videos else total - sum(len(s.rows) for task in tasks for s in task.stretches)
-            with shown_progress(label, total, initial, progress, videos) as report:
-                runner.report = watch.after_each(report) if watch else report
-                limited = replace(shared, concurrency=at_once)
-                return bool(tasks) and dispatch(self, runner, limited, tasks, needs_trial=needs_trial)
-
-        piece_count = len(self.catalogue.pieces)
-        was_side_by_side = run_all(count, needs_trial=needs_trial)
-        if was_side_by_side and watch and watch.has_seen_change():
-            watch.undo_changes()
-            self._discard(self.catalogue.pieces[piece_count:])
-            run_all(1, needs_trial=False)
-
-    def _discard(self, pieces: list[Piece]) -> None:
-        """Drop the rows that this call has computed."""
-        if not self.store:
-            self.catalogue = Catalogue()
-            return
-        for piece in pieces:
-            self.store.pieces.delete(piece.name)
-        self.catalogue = catalogue_of(self.store, self.catalogue.pieces)[0]
-
-    @cached_property
-    def _reach(self) -> Reach:
-        return Reach({"func": self.func, "carry": self.carry})
-
-    @property
-    def _default_concurrency(self) -> int:
-        return concurrency.default(self._reach, self.setup is not None, self.expressions.values())
-
-    def _concurrency(self, how: Batching) -> tuple[int, bool]:
-        """How many calls may run at once, and whether a trial must confirm that."""
-        if how.is_serial and len(self.outcomes) == 1:  # one carry sees all the rows
-            return 1, False
-        if self.concurrency:
-            return self.concurrency, False
-        count = self._default_concurrency
-        return count, count == concurrency.ONE_A_THREAD and concurrency.needs_trial(self._reach)
-
-    @property
-    def waits_to_overwrite(self) -> bool:
-        return self._to_overwrite is not None
-
-    def for_tasks(self, shared: Shared, *, is_here: bool) -> Shared:
-        store = self.store if self.store and (is_here or shares_writes(self.store.place)) else None
-        return replace(shared, store=store and replace(store, root={}), schema=self.catalogue.schema)
-
-    def take_in(self, result: Result) -> None:
-        """Other threads may be adding to the result meanwhile."""
-        keys = set()
-        while result.outcomes:
-            outcome = result.outcomes.pop(0)
-            keys.add(outcome["key"])
-            if not self.outcomes[outcome["key"]].get("error"):
-                self.outcomes[outcome["key"]] = outcome
-        while result.pieces:
-            piece = result.pieces.pop(0)
-            keys |= {note["key"] for note in piece.notes}
-            with self._full_disk_explained():
-                self._keep(piece)
-        self._note_ended(keys)
-
-    def _note_ended(self, keys: Iterable[str]) -> None:
-        for key in keys:
-            if self.outcomes[key].get("error") or self.catalogue.is_finished(self.outcomes[key]):
-                self._ended.add(key)
+        """True if the job has a store, or will have one once it overwrites."""
+        return bool(self.store or self._pending_overwrite)
 
     @contextlib.contextmanager
     def _full_disk_explained(self) -> Iterator[None]:
+        """A block whose error for a full disk also says how to go on."""
         try:
             yield
         except OSError as error:
@@ -284,60 +166,257 @@ class Job:
                 "space, and call again with resume=True to go on from there.",
             ) from error
 
-    def _list_videos(self) -> None:
-        if self.store and self.store.can_grow:
-            self.listings.append(self.store.prepared().add_listing(list(self.outcomes.values())))
+    # The saved states of the carry.
 
-    def _take_over(self) -> None:
-        if self._to_overwrite:
-            self.store, self._to_overwrite = self._to_overwrite(), None
-            self._list_videos()
+    def saved_state(self, video: VideoEntry, batching: Batching) -> State | None:
+        """The state with which an unfinished video goes on. It warns if the video must be replayed."""
+        saved_rows = saved_prefix(self.catalogue.saved_ranges(video))
+        if not (batching.is_serial and self.store and 0 < saved_rows < video.row_count):
+            return None
+        state = self._latest_state(video, saved_rows)
+        if not state and any(rows.carry_bytes for rows in self.catalogue.rows_in_pieces(video)):
+            say_replay(video, "is not signed with this user's key, or is damaged")
+        elif not state or state.stop == 0:  # a state for row 0 has only the variables
+            say_replay(video, "is absent")
+        return state
+
+    def state_after(self, video: VideoEntry) -> State | None:
+        """The variables that a finished video has left, as the state with which the next one begins."""
+        state = self._latest_state(video, video.row_count)
+        if state and state.stop == video.row_count:
+            return State(0, state.data, is_inherited=True)
+        return None
+
+    def _latest_state(self, video: VideoEntry, stop: int) -> State | None:
+        if not (self._signer and self.store):
+            return None
+        return self._signer.latest(self.store, self.catalogue.pieces_of([video]), video, stop)
+
+    # Running the user's code.
+
+    @contextlib.contextmanager
+    def running(self, shared: Shared) -> Iterator[Runner]:
+        """A block in which the code can run, with one `setup` a process for the check and for the tasks."""
+        with schedule.running(shared.call_id, self._code) as runner:
+            try:
+                yield runner
+            finally:
+                if self.store and runner.has_run:
+                    code_afterwards = CurrentCode(self._code, self.expressions, shared.batching)
+                    code_afterwards.remember_as_left(self.store, self._code_hashes)
+
+    def check_saved_rows(
+        self, runner: Runner, shared: Shared, find_candidates: FindCandidates, progress: bool
+    ) -> None:
+        """Raise unless the code still gives the rows that the store has. Nothing is written before that."""
+        resume = self._resume
+        if not resume:
+            return
+        samples = self._samples(resume, shared.batching, find_candidates)
+        if samples:
+            check = self._check_of(samples, resume, shared, progress=progress and runner.is_here)
+            one_at_a_time = replace(shared, concurrency=1, signer=self._signer, client_id=runner.client_id)
+            difference = runner.call(run_check, one_at_a_time, check)
+            if difference:
+                raise resume.refusal(self.func, difference, may_lose_state=check.may_lose_state)
+        with self._full_disk_explained():
+            resume.record_code()
+
+    def _samples(self, resume: Resume, batching: Batching, find_candidates: FindCandidates) -> list[Sample]:
+        """Choose and read the saved batches that are to be computed again."""
+        forced_rows = resume.forced_rows
+        if forced_rows is None:
+            return []
+
+        def read_samples(store: ResultStore) -> list[Sample]:
+            catalogue = self.catalogue if store is resume.store else catalogue_of(store.saved_work())
+            candidates = find_candidates(SavedVideos(store, catalogue), forced_rows)
+            return sampling.samples(candidates, batching, may_lose_state=self._may_lose_state)
+
+        return resume.store.read_consistently(read_samples)
+
+    def _check_of(self, samples: list[Sample], resume: Resume, shared: Shared, *, progress: bool) -> Check:
+        """The samples, with what is known of the batches that their saved rows came from."""
+        may_be_regrouped = bool(shared.opening or windows_in(*self.expressions.values()))
+        # The one join of `map_frames` shows that its video is finished. Those of `map_videos` must be asked.
+        videos = self.catalogue.latest.values() if shared.opening else ()
+        return Check(
+            samples,
+            has_same_batches=resume.knows_batch_size and not may_be_regrouped,
+            has_other_batch_size=resume.has_other_batch_size,
+            has_run_here=resume.has_run_here,
+            is_finished=bool(resume.store.joins) and all(map(self.catalogue.is_finished, videos)),
+            may_lose_state=self._may_lose_state,
+            progress=progress,
+        )
+
+    @cached_property
+    def _reach(self) -> Reach:
+        return Reach({"func": self.func, "carry": self.carry})
+
+    @property
+    def _default_concurrency(self) -> int:
+        return concurrency.default(self._reach, self.setup is not None, self.expressions.values())
+
+    @property
+    def _may_lose_state(self) -> bool:
+        """True if the code may keep a state, and has no carry to save it."""
+        may_keep_state = self._default_concurrency == 1 or concurrency.needs_trial(self._reach)
+        return may_keep_state and self.carry is None
+
+    def _choose_concurrency(self, batching: Batching) -> tuple[int, bool]:
+        """How many calls of `func` may run at once, and whether a trial must confirm that."""
+        if batching.is_serial and len(self.outcomes) == 1:  # one carry sees all the rows
+            return 1, False
+        if self.concurrency:
+            return self.concurrency, False
+        calls_at_once = self._default_concurrency
+        return calls_at_once, calls_at_once == concurrency.ONE_A_THREAD and concurrency.needs_trial(
+            self._reach
+        )
+
+    def run(self, runner: Runner, shared: Shared, tasks: list[Task], bar: Bar) -> None:
+        """Run the tasks, and those that they hand back.
+
+        If `func` has changed a variable while its calls ran side by side, all tasks run again in order.
+        """
+        with self._full_disk_explained():
+            self._add_listing()
+            if not tasks:
+                self._overwrite_if_pending()
+        calls_at_once, needs_trial = self._choose_concurrency(shared.batching) if tasks else (1, False)
+        shared = replace(
+            shared,
+            concurrency=calls_at_once,
+            task_count=_expected_task_count(shared, tasks),
+            signer=self._signer,
+            client_id=runner.client_id,
+        )
+        watch = Watch(self._reach) if needs_trial and runner.is_here else None
+
+        earlier_piece_count = len(self.catalogue.pieces)
+        ran_side_by_side = self._dispatch(runner, shared, tasks, bar, watch, needs_trial=needs_trial)
+        if ran_side_by_side and watch and watch.has_seen_change():
+            watch.undo_changes()
+            self._discard(self.catalogue.pieces[earlier_piece_count:])
+            self._dispatch(runner, replace(shared, concurrency=1), tasks, bar, watch, needs_trial=False)
+
+    def _dispatch(
+        self,
+        runner: Runner,
+        shared: Shared,
+        tasks: list[Task],
+        bar: Bar,
+        watch: Watch | None,
+        *,
+        needs_trial: bool,
+    ) -> bool:
+        """Run all the tasks once, under a progress bar. True if calls of `func` may have run side by side."""
+        self._ended.clear()
+        self._note_ended(self.outcomes)
+        if shared.opening:
+            progress = shown_progress(bar.label, bar.total, 0, bar.is_shown, lambda: len(self._ended))
+        else:
+            rows_to_do = sum(len(row_range.rows) for task in tasks for row_range in task.row_ranges)
+            progress = shown_progress(bar.label, bar.total, bar.total - rows_to_do, bar.is_shown)
+        with progress as report:
+            runner.report = watch.after_each(report) if watch else report
+            if not tasks:
+                return False
+            return dispatch(self, runner, shared, tasks, needs_trial=needs_trial)
+
+    def _discard(self, pieces: list[Piece]) -> None:
+        """Drop the rows that this run has computed, which are in these `pieces`."""
+        if not self.store:
+            self.catalogue = Catalogue()
+            return
+        for piece in pieces:
+            self.store.pieces.delete(piece.name)
+        self.catalogue = catalogue_of(self.store.saved_work(self.catalogue.pieces))
+
+    def _add_listing(self) -> None:
+        """Record in the store which videos this run sets out to do."""
+        if not self.store:
+            return
+        name = self.store.add_listing(list(self.outcomes.values()))
+        if name is not None:
+            self._listings.append(name)
+
+    def _overwrite_if_pending(self) -> None:
+        if self._pending_overwrite:
+            self.store = self._pending_overwrite()
+            self._pending_overwrite = None
+            self._add_listing()
+
+    # What `dispatch` asks of a job.
+
+    @property
+    def waits_to_overwrite(self) -> bool:
+        """True until `func` has worked once, if a store is to be overwritten."""
+        return self._pending_overwrite is not None
+
+    def for_tasks(self, shared: Shared, *, is_here: bool) -> Shared:
+        """`shared` with the schema so far, and with the store if the tasks' processes can write to it."""
+        store = None
+        if self.store and (is_here or shares_writes(self.store.place)):
+            store = self.store.without_root()
+        return replace(shared, store=store, schema=self.catalogue.schema)
+
+    def take_in(self, result: Result) -> None:
+        """Empty a task's result of its outcomes and pieces. Other threads may be adding to it meanwhile."""
+        keys = set()
+        while result.outcomes:
+            outcome = result.outcomes.pop(0)
+            keys.add(outcome.key)
+            if not self.outcomes[outcome.key].error:  # a video's first error stays
+                self.outcomes[outcome.key] = outcome
+        while result.pieces:
+            piece = result.pieces.pop(0)
+            keys.update(rows.video.key for rows in piece.contents)
+            with self._full_disk_explained():
+                self._keep(piece)
+        self._note_ended(keys)
+
+    def _note_ended(self, keys: Iterable[str]) -> None:
+        """Count those of these videos that are finished or unreadable, for the progress bar."""
+        self._ended.update([key for key in keys if self.catalogue.has_ended(self.outcomes[key])])
 
     def _keep(self, piece: Piece) -> None:
-        self.catalogue.check(piece)
-        self._take_over()
+        """Add a piece to the catalogue, and save it if its task could not."""
+        merge_schema(self.catalogue, piece)
+        self._overwrite_if_pending()
         if self.store and not piece.name:
-            has_state, piece = bool(piece.carry), self.store.save(piece)
-            earlier = self.catalogue.pieces_of(piece.notes[-1:]) if has_state else []
-            for other in [other for other in earlier if "carry" in other.notes[-1]][-1:]:
-                self.store.pieces.drop_carry(other.name)
+            has_state = bool(piece.carry)
+            piece = self.store.save(piece)
+            if has_state:
+                self._drop_last_state(self.store, piece.contents[-1].video)
         self.catalogue.add(piece)
 
-    def result(
-        self, assemble: Assemble, attributes: Node, in_memory: Arrays
-    ) -> tuple["xarray.Dataset", list[Entry]]:
-        """The finished result, with every video that the store has, and the table of those."""
+    def _drop_last_state(self, store: ResultStore, video: VideoEntry) -> None:
+        """Delete the last state of a video among the catalogue's pieces, now that a later one is saved."""
+        with_state = [piece for piece in self.catalogue.pieces_of([video]) if piece.has_saved_carry]
+        if with_state:
+            store.pieces.drop_carry(with_state[-1].name)
+
+    # The result.
+
+    def finish(self, layout: ResultLayout) -> Finished:
+        """Make the result once all tasks are done. With a store, that joins the pieces into its arrays."""
+        videos = list(self.outcomes.values())
         if not self.store:
-            table = self.catalogue.videos(list(self.outcomes.values()))
-            columns = assemble(self.catalogue, table, range(len(table)))
-            return stored_dataset.of_columns(columns, attributes | {"complete": 1}, may_be_lazy=False), table
-
-        def gather(store: ResultStore, join: Join) -> tuple[Schema, dict[str, Column]]:
-            catalogue = Catalogue((), schema_from_plain(store.record.get("schema", {})))
-            for piece in join.pieces:
-                catalogue.check(piece)
-                catalogue.add(piece)
-            firsts = {at: e["first"] for at, e in enumerate(join.videos) if e["first"] is not None}
-            added = sorted(
-                (at for at in firsts if firsts[at] >= join.kept.get("row", 0)), key=firsts.__getitem__
-            )
-            return catalogue.schema or {}, assemble(catalogue, join.videos, added)
-
+            return finishing.finish_in_memory(self.catalogue, videos, layout)
         forced = forced_attribute(self._resume.changes if self._resume else [])
         with self._full_disk_explained():
-            store, added = joining.finish(self.store, self._next_join, gather, attributes | forced)
-        if added and not store.can_grow:
-            in_memory = in_memory | {"status": added["status"].rows(0, added["status"].shape[0])}
-        dataset = stored_dataset.of_store(store, in_memory, forced)
-        with contextlib.suppress(OSError):  # a worker of an interrupted call may be writing a piece
-            joining.tidy(store, [*self.listings, *spent_pieces(store, self.catalogue)])
-        return dataset, list(self.catalogue.table)
-
-    def _next_join(self, store: ResultStore) -> Join | None:
-        if store.can_grow:
-            self.catalogue = catalogue_of(store, self.catalogue.pieces)[0]
-        return next_join(store, self.catalogue, list(self.outcomes.values()))
+            return finishing.finish_in_store(
+                self.store, self.catalogue, videos, layout, listings=self._listings, forced=forced
+            )
 
 
-def new_call_id(name: str) -> str:
+def _expected_task_count(shared: Shared, tasks: Sequence[Task]) -> int:
+    """How many tasks will divide the cores among them. A video that is yet to be opened may give several."""
+    may_be_cut = shared.opening and not shared.batching.is_serial
+    return max(len(tasks), plan.FIRST_TASKS if may_be_cut else 1)
+
+
+def new_job_id(name: str) -> str:
     return f"{name}-{uuid.uuid4().hex}"

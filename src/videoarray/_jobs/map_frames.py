@@ -3,31 +3,13 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from videoarray._expressions.batching import Batching, keywords_of
-from videoarray._expressions.nodes import Expression, Read, Take, labels, resolved, walk
-from videoarray._frame_source import expression_of
-from videoarray._jobs import arguments, assembly, plan, terms
-from videoarray._jobs.earlier_labels import labelled_as_in
-from videoarray._jobs.shared import Shared
-from videoarray._model.errors import DecodeError
-from videoarray._model.identity import Identity, digest_of
-from videoarray._model.index import Ints
+from videoarray._jobs import arguments
 from videoarray._model.options import StoreLike
-from videoarray._model.wording import frame_ranges, printable, valid_unicode
-from videoarray._planning.sampling import clip_starts, file_edges, room_for
-from videoarray._planning.selecting import Numbers, as_array, chosen_frames
-from videoarray._reading import policy
-from videoarray._reading.frame_reader import task_name
-from videoarray._stores.results import ResultStore
-from videoarray._stores.zarr_files import Node
 
 if TYPE_CHECKING:
     import xarray
-
-    from videoarray._jobs.saved_rows import SavedVideos
 
 
 def map_frames(
@@ -135,142 +117,22 @@ def map_frames(
     variable that you add to a finished store is kept. If a remote store cannot create a file only where there
     is none, as S3 can, run one call on it at a time.
     """
+    from videoarray._jobs import frames_job  # they import xarray, which is slow
     from videoarray._jobs.concurrency import checked as checked_concurrency
-    from videoarray._jobs.job import Job, new_call_id  # they import xarray, which is slow
-    from videoarray._jobs.sampling import Candidate
+    from videoarray._jobs.job import Job
 
     arguments.check(func, setup, store, version, resume, overwrite)
     job = Job(func, setup, carry, resume, overwrite, checked_concurrency(concurrency))
-    how = arguments.batching(func, carry, batch_size, overlap, clip, warmup, pad)
-    expression = resolved(expression_of(video))
-    if resume and store is not None:
-        expression = labelled_as_in(store, expression)
-    expression, rows, order = _chosen(expression, frames, how)
-    opened, how = expression.origin.video, how.fitted(len(expression), expression.row_bytes)
-    own = labels(expression, rows)
-    first_date = (
-        opened.options.first_date if np.array_equal(own["times"], opened.times[own["frames"]]) else None
-    )
-    known = assembly.frame_coordinates(own["frames"][order], own["times"][order], first_date)
-    job.expressions[""], job.outcomes[""] = expression, (entry := assembly.ONLY_VIDEO | {"rows": len(rows)})
-    attributes = {"source": valid_unicode(opened.name)} | opened.how_read
+    batching = arguments.batching(func, carry, batch_size, overlap, clip, warmup, pad)
+
+    chosen = frames_job.choose_rows(video, frames, batching, resumed_store=store if resume else None)
+    job.expressions = {"": chosen.expression}
+    job.outcomes = {"": chosen.entry}
     if store is not None:
-        started: Node = {"function": "map_frames", "version": version} | terms.of_batches(how)
-        started |= terms.of_frames(func, expression, as_array(rows)[order], how.needed(as_array(rows)))
-        started["first date"] = first_date and list(first_date)
+        frames_job.open_store(job, chosen, store, version)
 
-        def check(found: ResultStore, recorded: Node) -> Node:
-            terms.check_video(found, opened, job.catalogue.checksums(entry))
-            more = {name: started[name] for name in started.keys() - recorded.keys()}
-            if _has_earlier_signature(found, recorded, expression, own["frames"], order, job.catalogue):
-                more[terms.SELECTION] = started[terms.SELECTION]
-            numbering = terms.of_video(opened, Identity(**found.record["identity"]))
-            terms.check_terms(found, recorded | more, started | numbering)
-            for piece in job.catalogue.pieces if opened.options.errors == "raise" else ():
-                _check_status(expression, piece.load("_number"), piece.load("status"))
-            return more
+    frames_job.run(job, chosen, progress)
 
-        identity = {"content_hash": opened.content_hash}
-        record = {"job": started | terms.of_video(opened, Identity(**identity)), "identity": identity}
-        record["attributes"] = attributes
-        inputs = [place for node in walk(expression) if isinstance(node, Read) for place in node.video.places]
-        job.open(opened.places[0].beside(store, opened.options.storage_options), inputs, record, how, check)
-    call_id = new_call_id(task_name("map_frames", opened.reader).partition("-")[0])
-    shared = Shared(call_id, how, keywords_of(func), tuple(known), None, job.saves)
-    is_finished = bool(job.store and job.store.joins)
-    state = None if is_finished else job.saved_state(entry, how)
-
-    def candidates(saved: "SavedVideos", catalogue: assembly.Catalogue, forced: Any) -> list[Candidate]:
-        if not (len(rows) and catalogue.done(entry)):
-            return []
-        edges = plan.edges_of_tasks(expression, rows, how, plan.task_rows(len(rows), how))
-        is_replayed = how.is_serial and not is_finished and not (state and state.stop)
-        return [
-            Candidate(
-                entry,
-                expression,
-                rows,
-                edges,
-                saved.video(entry, order),
-                forced.get("", ()),
-                state,
-                is_replayed,
-            )
-        ]
-
-    with job.running(shared) as runner:
-        job.check_saved_rows(runner, shared, candidates, progress)
-        if not is_finished:
-            tasks = plan.tasks_of_frames(entry, expression, rows, job.catalogue.done(entry), how, state)
-            job.run(runner, shared, tasks, printable(opened.short_name), len(rows), progress)
-    in_memory = {name: column.rows(0, len(order)) for name, column in known.items()}
-    result, _ = job.result(
-        lambda catalogue, *_: assembly.of_frames(catalogue, entry, order, known),
-        attributes,
-        in_memory,
-    )
-    if len(damaged := _check_status(expression, result["frame"].values, result["status"].values)):
-        policy.warn(f"{opened.name}: damage in {frame_ranges(damaged)}; the result's status marks them.")
+    result = frames_job.labelled_result(job, chosen)
+    frames_job.report_damage(chosen, result)
     return result
-
-
-def _chosen(expression: Expression, frames: Any, how: Batching) -> tuple[Expression, Numbers, Ints]:
-    """The expression to run, the rows to do, and the index that puts them as asked for.
-
-    The rows are distinct and rise, unless a carry must see them as they were given.
-    """
-    among: Numbers = range(len(expression))
-    if how.clip and among:
-        edges = room_for(how.clip, file_edges(expression.frames, expression.origin.reader.starts))
-        frames = clip_starts(frames, how.clip, edges, len(among))
-    # A plain selection is the same job as its video with ``frames=``, unless neighbours are asked for.
-    is_plain = expression.times is None and not any(how.overlap) and not how.clip
-    if is_plain and isinstance(expression, Take) and isinstance(expression.operands[0], Read):
-        among, expression = expression.rows, expression.operands[0]
-    chosen = chosen_frames(slice(None) if frames is None else frames, among)
-    rows, reorder = chosen.in_file_order()
-    if how.carries and reorder is not None:
-        rows, reorder = as_array(rows)[reorder].reshape(-1), None
-    order = np.arange(len(rows))
-    return expression, rows, order if reorder is None else order[reorder]
-
-
-def _has_earlier_signature(
-    store: ResultStore,
-    recorded: Node,
-    expression: Expression,
-    frames: Ints,
-    order: Ints,
-    saved: assembly.Catalogue,
-) -> bool:
-    """True if format 2 recorded a processed array with these frames.
-
-    It did so by dask's names, which cannot be made again. So, as for its code, the first resume is believed.
-    """
-    from videoarray._stores import stored_dataset
-
-    if store.record.get("started_in") != 2 or isinstance(expression, Read) or store.code_changes():
-        return False
-    if recorded[terms.SELECTION] == digest_of(frames[order].astype("<i8").tobytes()):  # it was not processed
-        return False
-    if store.joins:
-        return np.array_equal(stored_dataset.of_store(store, {}, {})["frame"], frames[order])
-    return all(
-        np.array_equal(piece.load("_number"), frames[piece.start : piece.stop]) for piece in saved.pieces
-    )
-
-
-def _check_status(expression: Expression, frames: Ints, status: Any) -> Ints:
-    """The frames whose rows are damaged. With ``errors="raise"`` not even a saved one may be."""
-    damaged: Ints = frames[status != 0]
-    policies = {node.reader.errors for node in walk(expression) if isinstance(node, Read)}
-    has_damaged_operand = any(getattr(node, "status", 0) for node in walk(expression))
-    if len(damaged) and policies == {"raise"} and not has_damaged_operand:
-        place = expression.origin.reader.locate(int(damaged[0]))[0]
-        raise DecodeError(
-            f"{place}: damage in {frame_ranges(damaged)}, of which rows are saved. Pass errors='warn' to "
-            "have them, marked in the result's status.",
-            place.name,
-            damaged.tolist(),
-        )
-    return damaged

@@ -15,10 +15,10 @@ from videoarray._code.statelessness import STATELESS_PACKAGES
 from videoarray._code.values import objects_in
 from videoarray._code.variables import Variables
 from videoarray._jobs import carry as carries
-from videoarray._jobs.carry import Carry, Signer, State
+from videoarray._jobs.carry import Carry, LoadedState, Signer, State
 from videoarray._jobs.plan import RowRange
+from videoarray._model.entries import VideoEntry
 from videoarray._model.lazy import cached_property
-from videoarray._model.pieces import Entry
 from videoarray._model.wording import error_text
 
 Code = tuple[Any, Any, Any] | bytes  # func, setup and carry, perhaps pickled
@@ -27,19 +27,21 @@ LIVE = b""  # the data of a `State` that stands for the carry which this process
 
 
 class Model:
-    """Calls `func` with what `setup` has made, which it makes at once."""
+    """The user's `func`, together with what `setup` has made for it. Creating it runs `setup`."""
 
     def __init__(self, code: Code) -> None:
-        self._func, self._setup, self._make_carry = (
-            cloudpickle.loads(code) if isinstance(code, bytes) else code
-        )
-        self._made = [self._setup()] if self.has_setup else []
+        functions: tuple[Any, Any, Any] = cloudpickle.loads(code) if isinstance(code, bytes) else code
+        self._func, self._setup, self._make_carry = functions
+        self._setup_results = [self._setup()] if self.has_setup else []  # the arguments after the batch
         self._kept: dict[str, Carry] = {}  # by the id of its video
-        self._last_carry: Carry | None = None
-        self._inherited: set[bytes] = set()  # the states that a video has taken over here
+        self._last_carry: Carry | None = None  # whose values the variables have now
+        self._inherited: set[bytes] = set()  # the data of the states that a video has taken over here
+        self._loaded: dict[
+            bytes, LoadedState
+        ] = {}  # by their data, states that were tried and await their use
 
     def __call__(self, batch: Any, **keywords: Any) -> Any:
-        return self._func(batch, *self._made, **keywords)
+        return self._func(batch, *self._setup_results, **keywords)
 
     @property
     def has_setup(self) -> bool:
@@ -47,76 +49,114 @@ class Model:
 
     def set_up_again(self) -> None:
         """Replace what `setup` has made. The old goes first, since a GPU may have no room for both."""
-        if self.has_setup:
-            self._made = []
-            vars(self).pop("variables", None)
-            gc.collect()
-            self._made = [self._setup()]
+        if not self.has_setup:
+            return
+        self._setup_results = []
+        self._loaded.clear()
+        for cached in ("variables", "_reach", "_setup_reach"):
+            vars(self).pop(cached, None)
+        gc.collect()
+        self._setup_results = [self._setup()]
 
     def objects(self) -> list[Any]:
         """What `setup` has made and what the variables hold, with the objects within those."""
-        return [*objects_in(self._made), *objects_in(self.variables.held())]
+        return [*objects_in(self._setup_results), *objects_in(self.variables.held())]
+
+    @cached_property
+    def _reach(self) -> Reach:
+        """All that func, carry and the user's classes in the model refer to."""
+        users_classes = filter(is_users, classes_in(self._setup_results))
+        classes = {f"class {kind.__name__}": kind for kind in users_classes}
+        roots = {"func": self._func, "carry": self._make_carry} | dict(sorted(classes.items()))
+        return Reach(roots, imports_modules=True)
+
+    @cached_property
+    def _setup_reach(self) -> Reach:
+        return Reach({"setup": self._setup})
 
     @cached_property
     def variables(self) -> Variables:
         """Those of func, carry and the user's classes in the model. Changes count from its first use."""
-        classes = {f"class {kind.__name__}": kind for kind in classes_in(self._made) if is_users(kind)}
-        roots = {"func": self._func, "carry": self._make_carry} | dict(sorted(classes.items()))
-        variables = Variables(Reach(roots, imports_modules=True), self._made)
-        variables.named = Reach({"setup": self._setup}).definitions() | variables.named
+        variables = Variables(self._reach, self._setup_results)
+        variables.named = self._setup_reach.definitions() | variables.named
         return variables
 
     def may_run_network(self, video_functions: Sequence[Any]) -> bool:
         """True if a library for neural networks is loaded, and the code uses a library that may call it."""
         if not any(name in sys.modules for name in NETWORK_LIBRARIES):
             return False
-        reach = Reach({"code": [self._func, self._setup, self._make_carry, *video_functions]})
-        kinds = [base for kind in classes_in(self._made) for base in kind.__mro__]
-        packages = {package_of(value) for value in (*reach.values.values(), *kinds) if not is_users(value)}
-        packages |= {module.partition(".")[0] for module in reach.imports}
+        values = [base for kind in classes_in(self._setup_results) for base in kind.__mro__]
+        packages = set()
+        for reach in (self._reach, self._setup_reach, Reach({"functions": list(video_functions)})):
+            values += reach.values.values()
+            packages |= {module.partition(".")[0] for module in reach.imports}
+        packages |= {package_of(value) for value in values if not is_users(value)}
         return not packages <= {*STATELESS_PACKAGES, ""}  # OpenCV's functions name no package
 
-    def keep(self, entry: Entry, carry: Carry) -> None:
+    def keep(self, video: VideoEntry, carry: Carry) -> None:
         """Keep a carry for the next task of its video, in case that runs in this process."""
-        self._kept[entry["id"]] = carry
+        self._kept[video.id] = carry
 
-    def has_kept(self, entry: Entry) -> bool:
-        return entry["id"] in self._kept
+    def has_kept(self, video: VideoEntry) -> bool:
+        return video.id in self._kept
 
-    def usable_state(self, entry: Entry, state: State | None, signer: Signer | None) -> State | None:
-        """The latest state from which a video can go on here: the carry that was kept, `state`, or none."""
-        kept = self._kept.get(entry.get("id", "none"))
-        if kept and kept.stop is not None and kept.stop >= (state.stop if state else 0):
+    def usable_state(
+        self, video: VideoEntry | None, state: State | None, signer: Signer | None
+    ) -> State | None:
+        """The latest state from which a video can go on here: the carry that was kept, `state`, or none.
+
+        It loads `state` to find out, and warns if that fails. `video` is None if the store has no rows of it.
+        """
+        kept = self._kept.get(video.id) if video else None
+        saved_stop = state.stop if state else 0
+        if kept and kept.stop is not None and kept.stop >= saved_stop:
             return State(kept.stop, LIVE)
         if not (state and signer):
             return None
         try:
-            carries.loads(state, signer, self._make_carry, self.variables)
+            self._loaded[state.data] = self._load(state, signer)
         except Exception as error:
-            carries.say_replay(entry, f"cannot be loaded ({error_text(error)})")
+            carries.say_replay(video, f"cannot be loaded ({error_text(error)})")
             return None
         return state
 
-    def carry_for(self, stretch: RowRange, signer: Signer | None) -> Carry:
-        """The carry with which a stretch begins. Its state must be a `usable_state`."""
-        state = stretch.state
+    def _load(self, state: State, signer: Signer) -> LoadedState:
+        """Unpickle a state, unless `usable_state` has. That copy serves once, as `func` changes it."""
+        loaded = self._loaded.pop(state.data, None)
+        if loaded is None:
+            loaded = carries.loads(state, signer, self._make_carry, self.variables)
+        return loaded
+
+    def carry_for(self, row_range: RowRange, signer: Signer | None) -> Carry:
+        """The carry with which a range of rows begins. Its state must be a `usable_state`."""
+        state = row_range.state
         if state and state.data == LIVE:
-            return self._kept.pop(stretch.entry["id"])
-        if not signer:
-            return Carry(self._make_carry(), stretch.start - len(stretch.before))
-        if state and state.is_inherited and state.data in self._inherited:
-            state = None
-        elif state and state.is_inherited:
-            self._inherited.add(state.data)
-        value, snapshot = (
-            carries.loads(state, signer, self._make_carry, self.variables) if state else (None, {})
-        )
-        if state and value is not None:
-            self.variables.restore(snapshot)
-            self._last_carry = Carry(value, state.stop, state.piece)
+            return self._kept.pop(row_range.entry.id)
+        if not signer:  # nothing is saved, so the variables need no watching
+            return Carry(self._make_carry(), row_range.start - len(row_range.before))
+        if state and state.is_inherited:
+            state = self._inherit_once(state)
+        if state:
+            self._last_carry = self._carry_from(state, signer)
         else:
-            self._last_carry = Carry.new(self._make_carry, self.variables, snapshot)
+            self._last_carry = Carry.new(self._make_carry, self.variables, {})
         return self._last_carry
+
+    def _inherit_once(self, state: State) -> State | None:
+        """The state for the first video here that asks. Later ones go on from what that video has left."""
+        if state.data in self._inherited:
+            self._loaded.pop(state.data, None)
+            return None
+        self._inherited.add(state.data)
+        return state
+
+    def _carry_from(self, state: State, signer: Signer) -> Carry:
+        """Set the variables from a state, and give its carry, or a new one if it holds only variables."""
+        value, snapshot = self._load(state, signer)
+        if value is None:
+            return Carry.new(self._make_carry, self.variables, snapshot)
+        self.variables.restore(snapshot)
+        return Carry(value, state.stop, state.piece)
 
     @contextlib.contextmanager
     def variables_of(self, carry: Carry) -> Iterator[None]:

@@ -2,12 +2,15 @@
 
 Files are opened by tasks, which do the short ones at once, and hand the long ones, and those that they have
 no time for, back to the client as new tasks. The client plans the videos that it was given open.
+
+Ranges of rows come out of this module in a stream. A None in that stream ends a batch.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,22 +20,25 @@ from videoarray._io.finding import is_tiff_name
 from videoarray._io.place import Place
 from videoarray._io.remote import ranges
 from videoarray._io.source import Source
-from videoarray._jobs import plan, terms
-from videoarray._jobs.plan import Done, RowRange, Task, Unopened, saved_prefix
+from videoarray._jobs import parameters, plan
+from videoarray._jobs.plan import RowRange, Task, Unopened
 from videoarray._model import timeline
+from videoarray._model.entries import FileStamp, PacketChecksums, SavedRanges, VideoEntry, saved_prefix
 from videoarray._model.identity import Identity, digest_of, frames_id
 from videoarray._model.options import Options
-from videoarray._model.pieces import Entry
 from videoarray._model.wording import error_text
 from videoarray._planning import sampling
 from videoarray._planning.sampling import Clip
 from videoarray._planning.selecting import Numbers
+from videoarray._reading.opened_video import Video
 from videoarray._runtime.limits import DEFAULTS, limit
 from videoarray._runtime.look_ahead import LookAhead
 from videoarray._video_sets.formats import DefaultFormat
 from videoarray._video_sets.sources import Listed, is_bad_file
 
-LONG_FRAMES = 256, 2048  # a longer video is split: the first in a job of few videos, the second of many
+# A long video is split into tasks of a number of frames between these: fewer in a job of few videos.
+LEAST_SPLIT_FRAMES = 256
+MOST_SPLIT_FRAMES = 2048
 TASK_FRAMES = 4096  # a task opens no more videos once they add up to this
 OPENS_AHEAD = 8  # of remote videos
 
@@ -43,178 +49,262 @@ class Opening(NamedTuple):
     options: Options
     fps: float | None
     row_count: int | None  # the option ``count``
-    generation: int  # counts the calls on one store
+    generation: int  # counts the runs on one store
     video_count: int
     first_format: DefaultFormat | None  # in which videos are read if they were given none
 
 
-class _Opened(NamedTuple):
-    """A video's entry and, unless it is unreadable or finished, its rows and which of them are done."""
+class OpenedRows(NamedTuple):
+    """A video's entry and, unless it is unreadable or finished, its rows and which of them are saved."""
 
-    entry: Entry
+    entry: VideoEntry
     expression: Expression | None = None
     rows: Numbers = range(0)
-    done: Done = ()
+    saved: SavedRanges = ()
 
 
-def opened(
-    videos: Sequence[Unopened], opening: Opening, how: Batching, outcomes: list[Entry], later: list[Task]
+def ranges_to_do_now(
+    videos: Sequence[Unopened],
+    opening: Opening,
+    batching: Batching,
+    outcomes: list[VideoEntry],
+    later: list[Task],
 ) -> Iterator[RowRange | None]:
-    """The stretches to do now. Each video's entry goes to `outcomes`, and other work to `later`.
+    """Open a task's videos, and give the short ones' rows. Entries go to `outcomes`, other work to `later`.
 
-    None stands where such work was left out. It ends a batch, so that batches are those of `in_order`.
+    None stands where such work was left out, so that the batches are those of `ranges_in_order`.
     """
-    for work in _work_of(videos, _each_opened(videos, opening, how, 1), opening, how, outcomes):
+    opened = _open_each(videos, opening, batching, threads=1)
+    for work in _work_of(videos, opened, opening, batching, outcomes):
         if isinstance(work, Task):
             later.append(work)
-        yield None if isinstance(work, Task) else work
+            yield None
+        else:
+            yield work
 
 
-def in_order(
-    tasks: Sequence[Task], opening: Opening | None, how: Batching, outcomes: list[Entry], threads: int
+def ranges_in_order(
+    tasks: Sequence[Task],
+    opening: Opening | None,
+    batching: Batching,
+    outcomes: list[VideoEntry],
+    threads: int,
 ) -> Iterator[RowRange | None]:
-    """The stretches of some tasks and of all that those give, in their videos' order. None ends a task."""
+    """The rows of some tasks and of all that they hand back, in their videos' order. None ends a task."""
     videos = [video for task in tasks for video in task.videos]
-    coming = _each_opened(videos, opening, how, threads) if opening else iter(())
+    opened = _open_each(videos, opening, batching, threads) if opening else iter(())
 
-    def stretches_of(task: Task) -> Iterator[RowRange | None]:
-        yield from task.stretches
-        for work in _work_of(task.videos, coming, opening, how, outcomes) if opening else ():
-            if isinstance(work, Task):
-                yield None
-                yield from stretches_of(work)
-            else:
-                yield work
+    def ranges_of(task: Task) -> Iterator[RowRange | None]:
+        yield from task.row_ranges
+        if opening:
+            for work in _work_of(task.videos, opened, opening, batching, outcomes):
+                if isinstance(work, Task):
+                    yield None
+                    yield from ranges_of(work)
+                else:
+                    yield work
         yield None
 
-    return chain.from_iterable(map(stretches_of, tasks))
+    return chain.from_iterable(map(ranges_of, tasks))
 
 
 def first_tasks(
-    videos: Sequence[Unopened], opening: Opening, how: Batching
-) -> tuple[list[Task], list[Entry]]:
+    videos: Sequence[Unopened], opening: Opening, batching: Batching
+) -> tuple[list[Task], list[VideoEntry]]:
     """The tasks that a job begins with, and the entries of the videos that were given open."""
-    size, tasks, outcomes = plan.videos_a_task(len(videos), how), list[Task](), list[Entry]()
-    for is_open, group in groupby(videos, lambda given: given.video.opened is not None):
-        unopened = plan.tasks_of_videos(list(group), size)
-        if not is_open:
-            tasks += unopened
-            continue
-        for is_end, stretches in groupby(in_order(unopened, opening, how, outcomes, 1), lambda s: s is None):
-            tasks += [] if is_end else [Task(list(filter(None, stretches)))]
+    videos_a_task = plan.videos_a_task(len(videos), batching)
+    tasks: list[Task] = []
+    outcomes: list[VideoEntry] = []
+    for is_open, group in groupby(videos, lambda unopened: unopened.video.opened is not None):
+        group_tasks = plan.tasks_of_videos(list(group), videos_a_task)
+        if is_open:
+            tasks += _as_tasks(ranges_in_order(group_tasks, opening, batching, outcomes, threads=1))
+        else:
+            tasks += group_tasks
     return tasks, outcomes
 
 
-def _each_opened(
-    videos: Sequence[Unopened], opening: Opening, how: Batching, threads: int
-) -> Iterator[_Opened]:
-    """Remote videos are opened ahead in any case, since that is mostly waiting."""
-    places = [place for given in videos for place in given.video.places]
-    _check_settings(places)
-    if any(not place.local for given in videos if given.video.opened is None for place in given.video.places):
+def _as_tasks(row_ranges: Iterable[RowRange | None]) -> Iterator[Task]:
+    """A task for each series of ranges that a None ends."""
+    of_task: list[RowRange] = []
+    for row_range in row_ranges:
+        if row_range is not None:
+            of_task.append(row_range)
+        elif of_task:
+            yield Task(of_task)
+            of_task = []
+
+
+def _open_each(
+    videos: Sequence[Unopened], opening: Opening, batching: Batching, threads: int
+) -> Iterator[OpenedRows]:
+    """Open the videos in turn, ahead on so many `threads`. Remote ones get more, as they mostly wait."""
+    _check_settings([place for unopened in videos for place in unopened.video.places])
+    closed = [unopened.video for unopened in videos if unopened.video.opened is None]
+    if any(not place.local for video in closed for place in video.places):
         threads = max(threads, OPENS_AHEAD)
-    streams = ((_open(given, opening, how.clip) for given in [given]) for given in videos)
-    return (
-        map(next, streams)
-        if threads == 1
-        else iter(LookAhead(streams, threads, max(threads, OPENS_AHEAD), eager=True))
-    )
+    if threads == 1:
+        return (_open(unopened, opening, batching.clip) for unopened in videos)
 
+    def open_when_asked(unopened: Unopened) -> Iterator[OpenedRows]:
+        yield _open(unopened, opening, batching.clip)
 
-def _work_of(
-    videos: Sequence[Unopened],
-    coming: Iterator[_Opened],
-    opening: Opening,
-    how: Batching,
-    outcomes: list[Entry],
-) -> Iterator[RowRange | Task]:
-    """A stretch for each short video, and tasks for the long ones and for those that there is no time for."""
-    work = 0
-    for count, given in enumerate(videos, 1):
-        entry, expression, rows, done = next(coming)
-        outcomes.append(entry)
-        if expression:
-            own = how.fitted(length := len(expression), expression.row_bytes)
-            share = length * opening.video_count // plan.TASKS_OF_A_SMALL_JOB
-            most = min(max(share, LONG_FRAMES[0]), LONG_FRAMES[1])
-            target = max(own.size, len(rows) * most // length)
-            is_as_saved = given.entry is None or given.entry["id"] == entry["id"]
-            found = plan.stretches(
-                entry, expression, rows, done, own, target, given.state if is_as_saved else None
-            )
-            work += length
-            if len(found) > 1 or (how.is_serial and target < len(rows)):
-                yield from (Task([stretch]) for stretch in found)
-            else:
-                yield from found
-        if work >= TASK_FRAMES:
-            yield from plan.tasks_of_videos(videos[count:], count)
-            return
-
-
-def reopened(
-    listed: Listed, entry: Entry, checksums: Sequence[Any], opening: Opening, clip: Clip | None
-) -> tuple[Entry, Expression, Numbers] | None:
-    """A video that has saved rows, with all its rows. None if it has changed since, or cannot be read."""
-    found = _open(Unopened(listed, entry, (), checksums), opening, clip)
-    return (
-        (found.entry, found.expression, found.rows)
-        if found.expression and found.entry["id"] == entry["id"]
-        else None
-    )
+    streams = (open_when_asked(unopened) for unopened in videos)
+    return iter(LookAhead(streams, threads, max(threads, OPENS_AHEAD), eager=True))
 
 
 def _check_settings(places: Sequence[Place]) -> None:
     """Raise now for a bad limit or bad ``storage_options``, which opening would blame on each file."""
     for key in DEFAULTS:
         limit(key)
-    for place in {place.protocol: place for place in places}.values():
+    one_of_each_protocol = {place.protocol: place for place in places}.values()
+    for place in one_of_each_protocol:
         if place.holder is None and not place.archive:
             place.connect()
 
 
-def unreadable(entry: Entry, error: Exception) -> Entry:
-    return {"key": entry["key"], "name": entry["name"], "error": error_text(error)}
+def _work_of(
+    videos: Sequence[Unopened],
+    opened: Iterator[OpenedRows],
+    opening: Opening,
+    batching: Batching,
+    outcomes: list[VideoEntry],
+) -> Iterator[RowRange | Task]:
+    """A range for each short video, and tasks for the long ones and for those that there is no time for.
+
+    It takes the next of the `opened` for each video that it gets to, and adds its entry to `outcomes`.
+    """
+    frame_count = 0
+    for opened_count, unopened in enumerate(videos, 1):
+        video = next(opened)
+        outcomes.append(video.entry)
+        if video.expression is not None:
+            frame_count += len(video.expression)
+            yield from _work_of_video(unopened, video, video.expression, opening, batching)
+        if frame_count >= TASK_FRAMES:
+            yield from plan.tasks_of_videos(videos[opened_count:], opened_count)
+            return
 
 
-def _open(given: Unopened, opening: Opening, clip: Clip | None) -> _Opened:
-    listed, entry, done = given.video, given.entry, given.done
-    names = {"key": listed.key, "name": listed.name}
+def _work_of_video(
+    unopened: Unopened, video: OpenedRows, expression: Expression, opening: Opening, batching: Batching
+) -> Sequence[RowRange | Task]:
+    """What is left to do of one video: its one range if it is short, and else a task for each range."""
+    frame_count = len(expression)
+    batching = batching.fitted(frame_count, expression.row_bytes)
+    frames_in_job = frame_count * opening.video_count  # if the other videos are like this one
+    task_frames = min(max(frames_in_job // plan.TASKS_OF_A_SMALL_JOB, LEAST_SPLIT_FRAMES), MOST_SPLIT_FRAMES)
+    task_size = max(batching.size, len(video.rows) * task_frames // frame_count)
+
+    has_changed = unopened.entry is not None and unopened.entry.id != video.entry.id
+    state = None if has_changed else unopened.state
+    row_ranges = plan.missing_ranges(
+        video.entry, expression, video.rows, video.saved, batching, task_size, state
+    )
+    is_long = len(row_ranges) > 1 or (batching.is_serial and task_size < len(video.rows))
+    if is_long:
+        return [Task([row_range]) for row_range in row_ranges]
+    return row_ranges
+
+
+def reopened(
+    listed: Listed, entry: VideoEntry, checksums: PacketChecksums, opening: Opening, clip: Clip | None
+) -> tuple[VideoEntry, Expression, Numbers] | None:
+    """Open a video that has saved rows, and give all its rows. None if it has changed, or cannot be read."""
+    video = _open(Unopened(listed, entry, checksums=checksums), opening, clip)
+    if video.expression is None or video.entry.id != entry.id:
+        return None
+    return video.entry, video.expression, video.rows
+
+
+def _open(unopened: Unopened, opening: Opening, clip: Clip | None) -> OpenedRows:
+    """Open one video, and compare it with the version that the store has. A bad file gets an error."""
+    listed = unopened.video
+    saved_entry = unopened.entry
     try:
-        is_finished = entry is not None and saved_prefix(done) == entry["rows"]
-        is_whole = listed.is_file and not is_tiff_name(listed.places[0])  # a TIFF may stand for a set
-        if entry and is_finished and is_whole and _is_unchanged(listed.places[0], entry["stamp"]):
-            return _Opened(entry | names)
-        expression = listed.open(opening.options, opening.first_format)
-        video, rows = expression.origin.video, _rows(expression, opening, clip)
-        made = [] if isinstance(expression, Read) else [terms.of_expression(expression)]
-        content = digest_of(
-            frames_id(video.content_hash, video.indexes, video.options.pixels), video.times.tobytes(), *made
-        )
-        file = video.contents[0]
-        stamp = [file.size, file.version, file.origin]
-        if not listed.is_file:  # such a video is opened at each call, since its options may be others
-            stamp = [-1, "", digest_of([file.origin for file in video.contents])]
-        identity = Identity("", video.content_hash, packet_checksums=given.checksums)
-        is_same = entry and (entry["content"], entry["rows"]) == (content, len(rows))
-        if not (entry and is_same and video.matches(identity)):
-            id = digest_of(content, stamp[2], listed.key, opening.generation)[:20]
-            entry, done = {"id": id, "content": content, "rows": len(rows), "cut_short": video.cut_short}, ()
+        if saved_entry and _is_finished_and_untouched(listed, saved_entry, unopened.saved):
+            return OpenedRows(replace(saved_entry, key=listed.key, name=listed.name))
+        expression = _expression_of(unopened, opening)
+        video = expression.origin.video
+        rows = _rows(expression, opening, clip)
+        entry = _new_entry(listed, expression, len(rows), opening.generation)
+        saved: SavedRanges = ()
+        if saved_entry and _has_same_rows(saved_entry, unopened.checksums, entry, video):
+            entry = replace(
+                entry,
+                id=saved_entry.id,
+                cut_short=saved_entry.cut_short,
+                first_format=saved_entry.first_format,
+            )
+            saved = unopened.saved
     except Exception as error:
         if not is_bad_file(error):
             raise
-        return _Opened(unreadable(names, error))
-    entry = entry | names | {"stamp": stamp, "generation": opening.generation, "read": video.how_read}
+        return OpenedRows(VideoEntry(listed.key, listed.name, error_text(error)))
+
+    entry = replace(entry, how_read=video.how_read)
     if listed.has_default_format(opening.options):
-        entry["first_format"] = list(opening.first_format or DefaultFormat.of(video))
-    return _Opened(entry) if saved_prefix(done) == len(rows) else _Opened(entry, expression, rows, done)
+        entry = replace(entry, first_format=list(opening.first_format or DefaultFormat.of(video)))
+    if saved_prefix(saved) == len(rows):
+        return OpenedRows(entry)
+    return OpenedRows(entry, expression, rows, saved)
 
 
-def _is_unchanged(place: Place, stamp: list[Any]) -> bool:
+def _is_finished_and_untouched(listed: Listed, entry: VideoEntry, saved: SavedRanges) -> bool:
+    """True if all the rows of a video are saved, and its stamp shows that it need not be opened."""
+    if saved_prefix(saved) != entry.row_count:
+        return False
+    if not listed.is_file or is_tiff_name(listed.places[0]):  # a TIFF may stand for a set of files
+        return False
+    return _has_stamp(listed.places[0], entry.stamp)
+
+
+def _has_stamp(place: Place, stamp: FileStamp) -> bool:
     """True if the file has the size and version of then. A remote one is not fetched to find out."""
     if place.local or place.holder is not None:
-        return bool(Source.open(place).content.origin == stamp[2])
-    return bool(stamp[1]) and list(ranges.stat(place)[1:]) == stamp[:2]
+        return Source.open(place).content.origin == stamp.origin
+    if not stamp.version:
+        return False
+    _, size, version = ranges.stat(place)
+    return size == stamp.size and version == stamp.version
+
+
+def _expression_of(unopened: Unopened, opening: Opening) -> Expression:
+    """Open a video's frames, unless this process has done so already."""
+    if unopened.opened_here and unopened.opened_here.expression is not None:
+        return unopened.opened_here.expression
+    return unopened.video.open(opening.options, opening.first_format)
+
+
+def _new_entry(listed: Listed, expression: Expression, row_count: int, generation: int) -> VideoEntry:
+    """The entry of a video that was just opened, with the id that it gets unless the store knows it."""
+    video = expression.origin.video
+    operations = [] if isinstance(expression, Read) else [parameters.expression_hash(expression)]
+    frames_hash = frames_id(video.content_hash, video.indexes, video.options.pixels)
+    content = digest_of(frames_hash, video.times.tobytes(), *operations)
+    if listed.is_file:
+        file = video.contents[0]
+        stamp = FileStamp(file.size, file.version, file.origin)
+    else:  # such a video is opened in each run, since its options may be others
+        stamp = FileStamp(-1, "", digest_of([file.origin for file in video.contents]))
+    return VideoEntry(
+        key=listed.key,
+        name=listed.name,
+        is_opened=True,
+        id=digest_of(content, stamp.origin, listed.key, generation)[:20],
+        content=content,
+        row_count=row_count,
+        cut_short=video.cut_short,
+        stamp=stamp,
+        generation=generation,
+    )
+
+
+def _has_same_rows(saved: VideoEntry, checksums: PacketChecksums, current: VideoEntry, video: Video) -> bool:
+    """True if the rows of the `saved` version, whose packets have these checksums, hold for the `current`."""
+    if saved.content != current.content or saved.row_count != current.row_count:
+        return False
+    return video.matches(Identity(content_hash=video.content_hash, packet_checksums=checksums))
 
 
 def _rows(expression: Expression, opening: Opening, clip: Clip | None) -> Numbers:
@@ -228,15 +318,20 @@ def _rows(expression: Expression, opening: Opening, clip: Clip | None) -> Number
         return sampling.clip_starts(None, clip, edges) if clip else range(len(expression))
     clock = _timeline(expression)
     times = np.arange(math.ceil(clock.duration * opening.fps)) / opening.fps + clock.times[0]
-    rows, found = timeline.frames_at(clock, times)
-    kept: Numbers = rows[found][sampling.fits(rows[found], clip, edges)]
-    return kept if len(kept) else np.array([sampling.nth_start(0, clip, edges)])
+    rows, is_shown = timeline.frames_at(clock, times)
+    rows = rows[is_shown]
+    fitting: Numbers = rows[sampling.fits(rows, clip, edges)]
+    if len(fitting):
+        return fitting
+    return np.array([sampling.nth_start(0, clip, edges)])  # every video gets at least one row
 
 
 def _timeline(expression: Expression) -> timeline.Timeline:
+    """When each row of an expression is on screen."""
     video = expression.origin.video
     if isinstance(expression, Read):
         return video.clock
-    if not (np.diff(times := times_of(expression, range(len(expression)))) > 0).all():
+    times = times_of(expression, range(len(expression)))
+    if not (np.diff(times) > 0).all():
         raise ValueError(f"{video.name}: fps needs frames whose times rise")
     return video.clock._replace(times=times, duration=times[-1] - times[0] + 1 / video.fps)

@@ -15,32 +15,31 @@ from videoarray._expressions.batching import Batching
 from videoarray._expressions.nodes import Expression, at, compact
 from videoarray._expressions.parts import ROWS_A_NEIGHBOUR, Subexpression, task_edges
 from videoarray._jobs.carry import State
+from videoarray._model.entries import PacketChecksums, SavedRanges, VideoEntry
 from videoarray._model.index import Ints
-from videoarray._model.pieces import Entry
 from videoarray._planning.sampling import clip_offsets
 from videoarray._planning.selecting import Numbers, as_array
 from videoarray._video_sets.sources import Listed
 
 TASKS_OF_A_SMALL_JOB = 64
 MOST_TASK_ROWS = 1024  # of `map_frames`
-FIRST_TASKS, TASK_VIDEOS = 32, (8, 128)
-WARMUPS_A_TASK = 4, 12  # the fewest in a video that is cut at all, and the usual number in a task
-
-Done = Sequence[tuple[int, int]]  # stretches of a video's rows that are saved
+FIRST_TASKS = 32  # among which `map_videos` divides its videos, within these two limits
+LEAST_TASK_VIDEOS = 8
+MOST_TASK_VIDEOS = 128
+# With ``warmup``, each task but the first does that many rows twice. So these count a length in warmups.
+LEAST_WARMUPS_TO_CUT = 4  # a shorter video is one task
+USUAL_WARMUPS_A_TASK = 12
 
 
 class RowRange(NamedTuple):
-    """Some `rows` of an expression, which are its video's rows in the result from `start` on.
+    """Consecutive rows of one video's result, which one task computes."""
 
-    A new carry must first see the rows `before`. One that is loaded from `state` needs only those after that.
-    """
-
-    entry: Entry
-    part: Subexpression
-    rows: Numbers
-    start: int
-    before: Numbers = range(0)
-    state: State | None = None
+    entry: VideoEntry
+    part: Subexpression  # as much of the video's expression as they need
+    rows: Numbers  # of that expression
+    start: int  # the position of the first among all the video's rows in the result
+    before: Numbers = range(0)  # the rows of the expression that a new carry must see first
+    state: State | None = None  # a saved carry, which has seen some or all of those
 
     @property
     def lead(self) -> Numbers:
@@ -48,131 +47,167 @@ class RowRange(NamedTuple):
         unseen = self.start - self.state.stop if self.state else len(self.before)
         return self.before[len(self.before) - unseen :]
 
-    def after(self, count: int, how: Batching) -> "RowRange":
+    def after(self, count: int, batching: Batching) -> "RowRange":
         """What is left once `count` rows are done."""
         seen = compact(np.concatenate([as_array(self.before), as_array(self.rows[:count])]))
-        return self._replace(rows=self.rows[count:], start=self.start + count, before=how.lead(seen))
+        return self._replace(rows=self.rows[count:], start=self.start + count, before=batching.lead(seen))
+
+
+class OpenedHere:
+    """A video that this process has opened already. It pickles as empty, so a worker opens it again."""
+
+    def __init__(self, expression: Expression | None = None) -> None:
+        self.expression = expression
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OpenedHere, ()
 
 
 class Unopened(NamedTuple):
     """A video of `map_videos` that has yet to be planned, and what the store has of it."""
 
     video: Listed
-    entry: Entry | None = None
-    done: Done = ()
-    checksums: Sequence[Any] = ()
-    state: State | None = None
+    entry: VideoEntry | None = None  # of the version that has saved rows
+    saved: SavedRanges = ()
+    checksums: PacketChecksums = ()  # of the packets that those rows came from
+    state: State | None = None  # with which its carry begins
+    opened_here: OpenedHere | None = None  # if it was opened to learn the job's format
 
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    """The work of one task: stretches to do, and videos to open."""
+    """The work of one task: ranges of rows to compute, and videos to open."""
 
-    stretches: Sequence[RowRange] = ()
+    row_ranges: Sequence[RowRange] = ()
     videos: Sequence[Unopened] = ()
     number: int = 0
     is_trial: bool = False  # it tries `func` on one batch or one short video, and hands the rest back
 
 
-def stretches(
-    entry: Entry,
+def missing_ranges(
+    entry: VideoEntry,
     expression: Expression,
     rows: Numbers,
-    done: Done,
-    how: Batching,
-    target: int,
+    saved: SavedRanges,
+    batching: Batching,
+    task_size: int,
     state: State | None,
 ) -> list[RowRange]:
-    """The rows that are not `done`, in stretches that each have about `target` rows.
+    """Those of a video's `rows` that are not `saved`, in ranges of about `task_size` rows.
 
     Pieces end where batches do, so a resumed job has the batches of one that was never stopped.
     """
-    missing = np.ones(len(rows), bool)
-    for start, stop in done:
-        missing[start:stop] = False
-    if not missing.any():
+    is_missing = np.ones(len(rows), bool)
+    for start, stop in saved:
+        is_missing[start:stop] = False
+    if not is_missing.any():
         return []
-    if how.is_serial:
-        missing[missing.argmax() :] = True
-    cuts = np.union1d(
-        edges_of_tasks(expression, rows, how, target), np.flatnonzero(np.diff(missing)) + 1
-    ).tolist()
-    found = []
-    for start, stop in pairwise(cuts):
-        if missing[start]:
-            before = how.lead(rows[:start])
-            part = Subexpression(expression, how.needed(as_array(rows[start - len(before) : stop])))
-            found.append(RowRange(entry, part, rows[start:stop], start, before, state))
-    return found
+    if batching.is_serial:  # the carry cannot skip rows
+        is_missing[is_missing.argmax() :] = True
+    edges_of_gaps = np.flatnonzero(np.diff(is_missing)) + 1
+    edges = np.union1d(edges_of_tasks(expression, rows, batching, task_size), edges_of_gaps)
+    return [
+        range_of_rows(entry, expression, rows, range(start, stop), batching, state)
+        for start, stop in pairwise(edges.tolist())
+        if is_missing[start]
+    ]
 
 
-def edges_of_tasks(expression: Expression, rows: Numbers, how: Batching, target: int) -> Ints:
-    """Where the tasks of a video begin if none of its rows are done, and then its length."""
-    is_one_task = target >= len(rows) or how.is_serial
-    return np.union1d([0, len(rows)], [0] if is_one_task else _edges(expression, rows, how, target))
+def range_of_rows(
+    entry: VideoEntry,
+    expression: Expression,
+    rows: Numbers,
+    positions: range,
+    batching: Batching,
+    state: State | None,
+) -> RowRange:
+    """The `RowRange` that computes a video's `rows` at these `positions`."""
+    start, stop = positions.start, positions.stop
+    before = batching.lead(rows[:start])
+    needed = batching.needed(as_array(rows[start - len(before) : stop]))
+    return RowRange(entry, Subexpression(expression, needed), rows[start:stop], start, before, state)
 
 
-def _edges(expression: Expression, rows: Numbers, how: Batching, target: int) -> Ints:
-    """Where tasks begin: at keyframes, unless the function's own work is what they must share evenly."""
+def edges_of_tasks(expression: Expression, rows: Numbers, batching: Batching, task_size: int) -> Ints:
+    """Where among its `rows` the tasks of a video begin if none are saved, and last the number of rows."""
+    if task_size >= len(rows) or batching.is_serial:
+        starts = np.array([0])
+    elif batching.warmup:
+        starts = _even_edges(expression, rows, batching.size, batching.warmup, task_size)
+    else:
+        starts = _edges_at_keyframes(expression, rows, batching, task_size)
+    return np.union1d([0, len(rows)], starts)
+
+
+def _even_edges(expression: Expression, rows: Numbers, batch_size: int, warmup: int, task_size: int) -> Ints:
+    """Where tasks with a warmup begin. The function's work outweighs decoding, so they are of equal length.
+
+    Their number is a power of two, and each begins where a batch does.
+    """
+    if len(rows) < LEAST_WARMUPS_TO_CUT * warmup:
+        return np.array([0])
     frames = as_array(at(expression.frames, rows))
-    if how.warmup:
-        gops = np.count_nonzero(
-            np.diff(expression.origin.reader.safe_keyframes.searchsorted(frames, "right"))
-        )
-        count = max(2, min(int(gops) + 1, len(rows) // max(target, WARMUPS_A_TASK[1] * how.warmup)))
-        count = 2 ** int(math.log2(count)) if len(rows) >= WARMUPS_A_TASK[0] * how.warmup else 1
-        even: Ints = np.arange(count) * len(rows) // count // how.size * how.size
-        return even
-    span, stride = int(clip_offsets(how.clip)[-1]), (np.ptp(frames) + 1) / len(rows)
-    if how.clip and stride <= math.prod(how.clip):  # frames at the end of a task are decoded by two
-        return task_edges(expression, rows, max(target, math.ceil(ROWS_A_NEIGHBOUR * span / stride)))
-    edges = task_edges(expression, rows, target)
-    if stride > 1 and not any(how.overlap):
-        # The GOPs of a sparse selection hold few rows each, so it is cut where batches end.
-        edges = np.minimum(-(-edges // how.size) * how.size, len(rows))
+    gop_numbers = expression.origin.reader.safe_keyframes.searchsorted(frames, "right")
+    gop_count = int(np.count_nonzero(np.diff(gop_numbers))) + 1
+    most_tasks = min(gop_count, len(rows) // max(task_size, USUAL_WARMUPS_A_TASK * warmup))
+    task_count = 2 ** int(math.log2(max(2, most_tasks)))
+    starts: Ints = np.arange(task_count) * len(rows) // task_count
+    return starts // batch_size * batch_size
+
+
+def _edges_at_keyframes(expression: Expression, rows: Numbers, batching: Batching, task_size: int) -> Ints:
+    """Where tasks begin so that each decodes whole GOPs."""
+    frames = as_array(at(expression.frames, rows))
+    frames_a_row = (np.ptp(frames) + 1) / len(rows)
+    if batching.clip and frames_a_row <= math.prod(batching.clip):
+        # Clips reach into the next task, so two tasks decode those frames. Longer tasks dilute that.
+        reach_frames = int(clip_offsets(batching.clip)[-1])
+        least_rows = math.ceil(ROWS_A_NEIGHBOUR * reach_frames / frames_a_row)
+        return task_edges(expression, rows, max(task_size, least_rows))
+    edges = task_edges(expression, rows, task_size)
+    if frames_a_row > 1 and not any(batching.overlap):
+        # The GOPs of a sparse selection hold few rows each, so each edge moves on to where a batch ends.
+        edges = np.minimum(-(-edges // batching.size) * batching.size, len(rows))
     return edges
 
 
-def task_rows(count: int, how: Batching) -> int:
-    """About how many of the `count` rows of `map_frames` go into a task."""
-    most = MOST_TASK_ROWS // how.clip[0] if how.clip else MOST_TASK_ROWS
-    return max(how.size, min(most, count // TASKS_OF_A_SMALL_JOB))
+def task_rows(row_count: int, batching: Batching) -> int:
+    """About how many rows go into a task, if `map_frames` has `row_count` to do."""
+    most_rows = MOST_TASK_ROWS
+    if batching.clip:
+        clip_length, _ = batching.clip
+        most_rows //= clip_length
+    return max(batching.size, min(most_rows, row_count // TASKS_OF_A_SMALL_JOB))
 
 
 def tasks_of_frames(
-    entry: Entry, expression: Expression, rows: Numbers, done: Done, how: Batching, state: State | None
+    entry: VideoEntry,
+    expression: Expression,
+    rows: Numbers,
+    saved: SavedRanges,
+    batching: Batching,
+    state: State | None,
 ) -> list[Task]:
-    target = task_rows(len(rows), how)
-    return [Task([stretch]) for stretch in stretches(entry, expression, rows, done, how, target, state)]
+    """The tasks of `map_frames`, each of which computes one range of the rows that are not `saved`."""
+    task_size = task_rows(len(rows), batching)
+    row_ranges = missing_ranges(entry, expression, rows, saved, batching, task_size, state)
+    return [Task([row_range]) for row_range in row_ranges]
 
 
-def videos_a_task(count: int, how: Batching) -> int:
-    """Short videos share a task so that they can share batches, which those with a carry never do."""
-    return min(max(count // FIRST_TASKS, 1 if how.carries else TASK_VIDEOS[0]), TASK_VIDEOS[1])
+def videos_a_task(video_count: int, batching: Batching) -> int:
+    """How many videos one task opens. Several can fill batches together, unless there is a carry."""
+    least_videos = 1 if batching.carries else LEAST_TASK_VIDEOS
+    return min(max(video_count // FIRST_TASKS, least_videos), MOST_TASK_VIDEOS)
 
 
-def tasks_of_videos(videos: Sequence[Unopened], size: int) -> list[Task]:
-    return [Task(videos=videos[start : start + size]) for start in range(0, len(videos), size)]
+def tasks_of_videos(videos: Sequence[Unopened], videos_a_task: int) -> list[Task]:
+    """Tasks that open the videos, so many each."""
+    starts = range(0, len(videos), videos_a_task)
+    return [Task(videos=videos[start : start + videos_a_task]) for start in starts]
 
 
 def trial_and_rest(task: Task) -> list[Task]:
     """The same work, in tasks of which the first ends as soon as `func` has been tried."""
-    trial = Task(task.stretches[:1], task.videos[:1], is_trial=True)
-    rest = Task(task.stretches[1:], task.videos[1:])
-    return [trial, rest] if rest.stretches or rest.videos else [trial]
-
-
-def merged_ranges(done: Done) -> Done:
-    """The same rows, in as few stretches as can be."""
-    merged: list[tuple[int, int]] = []
-    for start, stop in sorted(done):
-        if merged and start <= merged[-1][1]:
-            start, stop = merged[-1][0], max(stop, merged.pop()[1])
-        merged.append((start, stop))
-    return merged
-
-
-def saved_prefix(done: Done) -> int:
-    """How many rows are done from the first on, with no gap."""
-    merged = merged_ranges(done)
-    return merged[0][1] if merged and merged[0][0] == 0 else 0
+    trial = Task(task.row_ranges[:1], task.videos[:1], is_trial=True)
+    rest = Task(task.row_ranges[1:], task.videos[1:])
+    return [trial, rest] if rest.row_ranges or rest.videos else [trial]

@@ -1,5 +1,6 @@
 """Compute the rows of some saved batches again, in the ways that the check of a resume needs."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,20 +14,21 @@ from videoarray._jobs.comparing import Outputs, Rows
 from videoarray._jobs.model import Model
 from videoarray._jobs.plan import RowRange
 from videoarray._jobs.shared import Shared
+from videoarray._model.entries import VideoEntry
 from videoarray._model.index import Ints
-from videoarray._model.pieces import Entry
 from videoarray._runtime.progress import scan_bar
 from videoarray._runtime.threads import divide_threads
 
-NOISE_ROWS, MOST_RUNS = 64, 16
+NOISE_ROWS = 64  # so many rows must agree before noise is ruled out
+MOST_RUNS = 16  # that are made to reach those
 PERTURBED_VALUES = slice(50, None, 101)  # of a batch. The step is prime, so they lie in no line.
 
 
 class Sample(NamedTuple):
-    """Some saved rows of one video, and the stretch that computes them."""
+    """Some saved rows of one video, and the range of rows that computes them again."""
 
     stretch: RowRange
-    frames: Ints
+    frames: Ints  # the number of each row's frame
     saved: Outputs
     is_replayed: bool  # its video has no saved carry, so the job can go on with the one that this makes
 
@@ -41,63 +43,72 @@ class Rerun:
     def __init__(self, shared: Shared, model: Model, samples: Sequence[Sample], *, progress: bool) -> None:
         self.saved = _joined([sample.saved for sample in samples])
         self.last_carry: Carry | None = None
-        self._shared, self._model, self._progress = shared, model, progress
-        self._stretches = [sample.stretch for sample in samples]
+        self._shared = shared
+        self._model = model
+        self._progress = progress
+        self._row_ranges = [sample.stretch for sample in samples]
 
     @property
     def runs_for_noise(self) -> int:
         """How often to run before noise is ruled out. A few rows may agree by chance."""
-        row_count = sum(len(stretch.rows) for stretch in self._stretches)
-        return min(MOST_RUNS, -(-NOISE_ROWS // row_count))
+        row_count = sum(len(row_range.rows) for row_range in self._row_ranges)
+        return min(MOST_RUNS, math.ceil(NOISE_ROWS / row_count))
 
     @property
     def first_batch_rows(self) -> int:
         """How many of the rows are of their video's first batch."""
-        return len(self._stretches[0].rows) if self._stretches[0].start == 0 else 0
+        first = self._row_ranges[0]
+        return len(first.rows) if first.start == 0 else 0
 
     def as_saved(self) -> Outputs:
-        return self._computed(self._stretches)
+        """The rows from the batches that they were saved from."""
+        return self._run(_each_in_a_batch(self._row_ranges))
 
     def repeated(self) -> Outputs:
         """The rows of `runs_for_noise` runs, one after another."""
-        return self._computed(self._stretches * self.runs_for_noise)
+        return self._run(_each_in_a_batch(self._row_ranges * self.runs_for_noise))
 
     def regrouped(self) -> Outputs:
         """The same rows from other batches: the first of each sample alone, or with others that have one."""
-        groups: list[RowRange | None] = []
-        for stretch in self._stretches:
-            groups.append(stretch._replace(rows=stretch.rows[:1]))
-            if len(stretch.rows) > 1:
-                groups += [None, stretch._replace(rows=stretch.rows[1:], start=stretch.start + 1), None]
-        return self._of_batches(groups)
+        regrouped: list[RowRange | None] = []
+        for row_range in self._row_ranges:
+            regrouped.append(row_range._replace(rows=row_range.rows[:1]))
+            if len(row_range.rows) > 1:
+                rest = row_range._replace(rows=row_range.rows[1:], start=row_range.start + 1)
+                regrouped += [None, rest, None]
+        return self._run(regrouped)
 
     def perturbed(self) -> Outputs:
         """The rows of frames that are changed by about as much as a GPU rounds them."""
-        return self._computed(self._stretches, perturbs=True)
+        return self._run(_each_in_a_batch(self._row_ranges), perturbs=True)
 
-    def _computed(self, stretches: Iterable[RowRange], *, perturbs: bool = False) -> Outputs:
-        """Each stretch is kept out of the others' batches."""
-        return self._of_batches(
-            [part for stretch in stretches for part in (stretch, None)], perturbs=perturbs
-        )
-
-    def _of_batches(self, stretches: Sequence[RowRange | None], *, perturbs: bool = False) -> Outputs:
+    def _run(self, row_ranges: Sequence[RowRange | None], *, perturbs: bool = False) -> Outputs:
+        """Call the model on the batches of these ranges. A None among them ends a batch."""
         caller = Caller(self._shared, None)
-        failures: list[Entry] = []
-        batches = []
-        row_count = sum(len(stretch.lead) + len(stretch.rows) for stretch in stretches if stretch)
+        unreadable: list[VideoEntry] = []
+        outputs = []
+        row_count = sum(len(row_range.lead) + len(row_range.rows) for row_range in row_ranges if row_range)
+        _, threads = divide_threads(1)
         with scan_bar("Checking saved rows", row_count, "frames", disable=not self._progress) as bar:
-            for shares in feeding.batches(self._shared, stretches, failures, divide_threads(1)[1]):
+            for parts in feeding.batches(self._shared, row_ranges, unreadable, threads):
                 if perturbs:
-                    shares = [part._replace(pixels=_perturbed(part.pixels)) for part in shares]
-                output = caller(self._model, shares, 0)
+                    parts = [part._replace(pixels=_perturbed(part.pixels)) for part in parts]
+                output = caller(self._model, parts, 0)
                 if output:
-                    batches.append(_by_row(output))
-                bar.update(sum(part.rows for part in shares))
-        if failures:
+                    outputs.append(_by_row(output))
+                bar.update(sum(part.rows for part in parts))
+        if unreadable:
             raise Unreadable
         self.last_carry = caller.carry
-        return _joined(batches)
+        return _joined(outputs)
+
+
+def _each_in_a_batch(row_ranges: Iterable[RowRange]) -> list[RowRange | None]:
+    """The ranges with a None after each, which keeps it out of the next one's batch."""
+    separated: list[RowRange | None] = []
+    for row_range in row_ranges:
+        separated += [row_range, None]
+    return separated
 
 
 def _perturbed(pixels: NDArray[Any]) -> NDArray[Any]:
@@ -111,15 +122,18 @@ def _perturbed(pixels: NDArray[Any]) -> NDArray[Any]:
 
 
 def _by_row(output: Output) -> Outputs:
-    count, found = len(output.arrays["frame"]), {}
+    """The outputs of one batch, each split into an array for each row."""
+    row_count = len(output.arrays["frame"])
+    outputs = {}
     for name, kind in output.schema.items():
         values = output.arrays[name]
         if kind.ragged:
-            edges = output.arrays[f"{kind.group or name}_frame"].searchsorted(np.arange(1, count))
-            found[name] = Rows(np.split(values, edges), is_ragged=True)
+            item_keys = output.arrays[f"{kind.group or name}_frame"]
+            edges = item_keys.searchsorted(np.arange(1, row_count))
+            outputs[name] = Rows(np.split(values, edges), is_ragged=True)
         else:
-            found[name] = Rows([values[at, ...] for at in range(count)], is_ragged=False)
-    return found
+            outputs[name] = Rows([values[row, ...] for row in range(row_count)], is_ragged=False)
+    return outputs
 
 
 def _joined(batches: Sequence[Outputs]) -> Outputs:

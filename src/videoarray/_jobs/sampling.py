@@ -1,6 +1,7 @@
 """Choose the saved batches that a resume computes again: a few that are cheap to read, and not empty."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice, pairwise
 from typing import NamedTuple
@@ -9,59 +10,60 @@ import numpy as np
 
 from videoarray._expressions.batching import Batching
 from videoarray._expressions.nodes import Expression, labels
-from videoarray._expressions.parts import Subexpression, earliest_frames
+from videoarray._expressions.parts import earliest_frames
 from videoarray._io.place import Place
-from videoarray._jobs import opening, plan
-from videoarray._jobs.assembly import Catalogue
+from videoarray._jobs import plan
 from videoarray._jobs.carry import State
-from videoarray._jobs.opening import Opening
-from videoarray._jobs.plan import Done, RowRange, Unopened
+from videoarray._jobs.opening import Opening, reopened
+from videoarray._jobs.plan import Unopened
 from videoarray._jobs.rerunning import Sample
 from videoarray._jobs.saved_rows import BEST_SCORE, SavedVideo, SavedVideos
+from videoarray._model.entries import SavedRanges, VideoEntry, saved_prefix
 from videoarray._model.index import Ints
-from videoarray._model.pieces import Entry
 from videoarray._planning.selecting import Numbers, as_array
 from videoarray._video_sets.sources import Listed
 
 MOST_BATCHES = 3
 MOST_REPLAYED_ROWS = 1024  # that are decoded or replayed only to reach a batch that tells more
-LEAST_FILLED_SHARE = 1 / 4  # of as many rows as an output fills in its best batch
-VIDEOS_A_SEARCH, MOST_SEARCHES = 32, 4  # another search follows if none of those videos is as it was
+LEAST_FILLED_FRACTION = 1 / 4  # of as many rows as an output fills in its best batch
+VIDEOS_A_SEARCH = 32
+MOST_SEARCHES = 4  # another search follows if none of those videos is as it was
 
 
 class Candidate(NamedTuple):
-    """A video whose saved rows may be computed again. Its tasks began at the `edges`."""
+    """A video whose saved rows may be computed again."""
 
-    entry: Entry
+    entry: VideoEntry
     expression: Expression
     rows: Numbers
-    edges: Ints
+    edges: Ints  # where among those rows its tasks began, and last their number
     saved: SavedVideo
-    forced: Done  # rows that other code made, and that the user has chosen to keep
+    forced: SavedRanges  # rows that other code made, and that the user has chosen to keep
     state: State | None = None  # with which it goes on
-    is_replayed: bool = False
+    is_replayed: bool = False  # it has no saved carry, so the job will run it again from its start
 
 
 def samples(candidates: Sequence[Candidate], batching: Batching, *, may_lose_state: bool) -> list[Sample]:
-    """Up to three batches, shared out among the videos."""
+    """Up to three batches, divided among the videos. With a serial carry, all are of the first."""
     if batching.is_serial:
-        return [sample for candidate in candidates[:1] for sample in _first_batches(candidate, batching)]
-    found: list[Sample] = []
-    for at, candidate in enumerate(candidates):
-        count = (MOST_BATCHES - len(found)) // (len(candidates) - at)
-        chosen = _best_batches(candidate, batching, count, may_lose_state=may_lose_state)
-        found += [_sample(candidate, rows, batching) for rows in chosen]
-    return found
+        return _first_batches(candidates[0], batching) if candidates else []
+    chosen: list[Sample] = []
+    for position, candidate in enumerate(candidates):
+        batch_count = (MOST_BATCHES - len(chosen)) // (len(candidates) - position)
+        batches = _best_batches(candidate, batching, batch_count, may_lose_state=may_lose_state)
+        chosen += [_sample(candidate, batch, batching) for batch in batches]
+    return chosen
 
 
-def _batches(candidate: Candidate, batching: Batching) -> Iterator[range]:
-    """The batches of a video, as ranges of its rows, but for those that cannot be compared."""
+def _comparable_batches(candidate: Candidate, batching: Batching) -> Iterator[range]:
+    """The batches of a video, as ranges of its rows, but for those with an unsaved, damaged or forced row."""
     is_comparable = candidate.saved.is_comparable.copy()
     for start, stop in candidate.forced:
         is_comparable[start:stop] = False
     fitted = batching.fitted(len(candidate.expression), candidate.expression.row_bytes)
-    for start, end in pairwise(candidate.edges.tolist()):
-        for rows, _ in fitted.spans(as_array(candidate.rows[start:end])):
+    for task_start, task_stop in pairwise(candidate.edges.tolist()):
+        start = task_start
+        for rows, _ in fitted.spans(as_array(candidate.rows[task_start:task_stop])):
             stop = start + len(rows)
             if is_comparable[start:stop].all():
                 yield range(start, stop)
@@ -69,50 +71,67 @@ def _batches(candidate: Candidate, batching: Batching) -> Iterator[range]:
 
 
 def _first_batches(candidate: Candidate, batching: Batching) -> list[Sample]:
-    """The first that have something in them, since a carry may have to be replayed up to there."""
+    """One sample of the first batches that have something in them, as a carry may be replayed up to there."""
     batches: list[range] = []
-    for rows in _batches(candidate, batching):
-        if rows.start != (batches[-1].stop if batches else 0):  # the carry has seen rows that may vary
+    next_row = 0
+    for batch in _comparable_batches(candidate, batching):
+        if batch.start != next_row:  # after a gap, the carry has seen rows that may vary
             break
-        batches.append(rows)
+        batches.append(batch)
+        next_row = batch.stop
     if not batches:
         return []
-    starts = np.array([rows.start for rows in batches])
+    best = _fullest_early_batch(candidate, batches)
+    # A tracker treats its first frame unlike the others, so the sample begins a batch early.
+    first = 0 if best < MOST_BATCHES else best - 1
+    chosen = batches[first : first + MOST_BATCHES]
+    return [_sample(candidate, range(chosen[0].start, chosen[-1].stop), batching)]
+
+
+def _fullest_early_batch(candidate: Candidate, batches: Sequence[range]) -> int:
+    """Which of a video's first `batches` fills the most outputs, soon after the first that fills any."""
+    starts = np.array([batch.start for batch in batches])
     is_filled = candidate.saved.scores[:, : batches[-1].stop] > 0
     filled_rows = np.add.reduceat(is_filled, starts, axis=1, dtype=int)  # by output and batch
     first_filled = starts[filled_rows.any(axis=0).argmax()]
     filled_rows = filled_rows[:, starts <= first_filled + MOST_REPLAYED_ROWS]
     # A stray detection does not make a batch worth comparing.
-    is_full = filled_rows > LEAST_FILLED_SHARE * filled_rows.max(axis=1, keepdims=True)
-    best = int(is_full.sum(axis=0).argmax())
-    # A tracker treats its first frame unlike the others, so the sample begins a batch early.
-    chosen = batches[0 if best < MOST_BATCHES else best - 1 :][:MOST_BATCHES]
-    return [_sample(candidate, range(chosen[0].start, chosen[-1].stop), batching)]
+    is_full = filled_rows > LEAST_FILLED_FRACTION * filled_rows.max(axis=1, keepdims=True)
+    return int(is_full.sum(axis=0).argmax())
 
 
 def _best_batches(
     candidate: Candidate, batching: Batching, count: int, *, may_lose_state: bool
 ) -> list[range]:
-    """Those with the most in their rows, and of those the nearest to keyframes, spread over the video."""
-    batches = list(_batches(candidate, batching))
+    """The `count` batches with the most in their rows, and of those the nearest to keyframes.
+
+    Among batches that are equally good, it takes some that are spread over the video.
+    """
+    batches = list(_comparable_batches(candidate, batching))
     if batching.carries:  # only at the start of a task had the carry seen just the rows of its warmup
-        batches = [rows for rows in batches if rows.start in candidate.edges]
+        batches = [batch for batch in batches if batch.start in candidate.edges]
     if not batches:
         return []
     distances = _distances_from_keyframes(candidate, batches)
     chosen: list[range] = []
     if may_lose_state:
-        near = [rows for rows in batches if distances[rows] <= MOST_REPLAYED_ROWS]
-        chosen = _latest_batches(candidate, near)[: max(count - 1, 0)]
+        near_keyframes = [batch for batch in batches if distances[batch] <= MOST_REPLAYED_ROWS]
+        chosen = _latest_batches(candidate, near_keyframes)[: max(count - 1, 0)]
+
     batch_size = max(map(len, batches))
-    ranked: dict[tuple[int, int], list[range]] = {}
-    for rows in batches:
-        if rows not in chosen:
-            ranked.setdefault((-_score(candidate, rows), distances[rows] // batch_size), []).append(rows)
-    for _, equals in sorted(ranked.items()):
-        places = np.linspace(0, len(equals) - 1, min(len(equals), count - len(chosen))).round()
-        chosen += [equals[int(place)] for place in places]
-    return sorted(chosen, key=lambda rows: rows.start)
+    by_rank: dict[tuple[int, int], list[range]] = defaultdict(list)  # the lowest rank is the best
+    for batch in batches:
+        if batch not in chosen:
+            by_rank[-_score(candidate, batch), distances[batch] // batch_size].append(batch)
+    for rank in sorted(by_rank):
+        chosen += _evenly_spread(by_rank[rank], count - len(chosen))
+    return sorted(chosen, key=lambda batch: batch.start)
+
+
+def _evenly_spread(batches: Sequence[range], count: int) -> list[range]:
+    """Up to `count` of the batches, from the first to the last."""
+    positions = np.linspace(0, len(batches) - 1, min(len(batches), count)).round()
+    return [batches[int(position)] for position in positions]
 
 
 def _latest_batches(candidate: Candidate, batches: Sequence[range]) -> list[range]:
@@ -124,100 +143,119 @@ def _latest_batches(candidate: Candidate, batches: Sequence[range]) -> list[rang
     if not batches or candidate.saved.is_complete:
         return []
     last = batches[-1]
-    last_filled = next((rows for rows in reversed(batches) if _score(candidate, rows)), last)
+    last_filled = next((batch for batch in reversed(batches) if _score(candidate, batch)), last)
     return [last] if last_filled == last else [last_filled, last]
 
 
-def _score(candidate: Candidate, rows: range) -> int:
-    """How much a batch has in its rows."""
-    return int(candidate.saved.scores[:, rows.start : rows.stop].max(axis=1).sum())
+def _score(candidate: Candidate, batch: range) -> int:
+    """How much a batch has in its rows: the sum of each output's best score."""
+    return int(candidate.saved.scores[:, batch.start : batch.stop].max(axis=1).sum())
 
 
 def _distances_from_keyframes(candidate: Candidate, batches: Sequence[range]) -> dict[range, int]:
     """For each batch, how many frames must be decoded before its first."""
-    firsts = as_array(candidate.rows)[[rows.start for rows in batches]]
-    frames = as_array(earliest_frames(candidate.expression, firsts)).clip(0)
+    first_rows = as_array(candidate.rows)[[batch.start for batch in batches]]
+    frames = as_array(earliest_frames(candidate.expression, first_rows)).clip(0)
     keyframes = np.union1d(0, candidate.expression.origin.reader.safe_keyframes)
     distances = frames - keyframes[keyframes.searchsorted(frames, "right") - 1]
     return dict(zip(batches, distances.tolist(), strict=True))
 
 
-def _sample(candidate: Candidate, chosen: range, batching: Batching) -> Sample:
-    expression, rows = candidate.expression, candidate.rows[chosen.start : chosen.stop]
+def _sample(candidate: Candidate, positions: range, batching: Batching) -> Sample:
+    """Read the saved outputs of a video's rows at these `positions`, and plan to compute them again."""
+    expression = candidate.expression
     fitted = batching.fitted(len(expression), expression.row_bytes)
-    before = fitted.lead(candidate.rows[: chosen.start])
-    part = Subexpression(
-        expression, fitted.needed(as_array(candidate.rows[chosen.start - len(before) : chosen.stop]))
-    )
-    state = candidate.state if candidate.state and not candidate.state.stop else None
-    stretch = RowRange(candidate.entry, part, rows, chosen.start, before, state)
-    frames = labels(expression, rows)["frames"]
-    return Sample(stretch, frames, candidate.saved.outputs(chosen), candidate.is_replayed)
+    # A state for a later row has seen the sample already. One for row 0 has the variables to begin with.
+    state = candidate.state if candidate.state and candidate.state.stop == 0 else None
+    row_range = plan.range_of_rows(candidate.entry, expression, candidate.rows, positions, fitted, state)
+    frames = labels(expression, row_range.rows)["frames"]
+    return Sample(row_range, frames, candidate.saved.outputs(positions), candidate.is_replayed)
 
 
 def candidates_among(
-    given: Sequence[Unopened],
-    how: Opening,
+    videos: Sequence[Unopened],
+    opening: Opening,
     batching: Batching,
     saved: SavedVideos,
-    catalogue: Catalogue,
-    forced: Mapping[str, Done],
+    forced_rows: Mapping[str, SavedRanges],
 ) -> list[Candidate]:
     """Up to three videos of `map_videos` that still exist unchanged, and whose rows have the most in them.
 
-    Those that this call was `given` come first, and then the small ones.
+    They need not be among the `videos` of this run.
     """
-    listed = [unopened.video for unopened in given]
-    by_id = {unopened.entry["id"]: unopened.video for unopened in given if unopened.entry}
-    entries = [entry for entry in catalogue.latest.values() if catalogue.done(entry)]
-    entries = [entry for entry in entries if plan.saved_prefix(forced.get(entry["id"], ())) < entry["rows"]]
-    entries.sort(
-        key=lambda entry: (not saved.may_have_items(entry), entry["id"] not in by_id, entry["stamp"][0])
-    )
-    videos = ((entry, by_id.get(entry["id"]) or _former(entry, listed)) for entry in entries)
-    existing = ((entry, video) for entry, video in videos if video)
-    found: list[Candidate] = []
+    existing = _existing_videos(videos, saved, forced_rows)
+    candidates: list[Candidate] = []
     for _ in range(MOST_SEARCHES):
-        for entry, video, rows in _fullest_first(islice(existing, VIDEOS_A_SEARCH), saved):
-            if opened := opening.reopened(video, entry, catalogue.checksums(entry), how, batching.clip):
-                edges = np.array([0, entry["rows"]])
-                found.append(Candidate(*opened, edges, rows, forced.get(entry["id"], ())))
-            if len(found) == MOST_BATCHES:
+        for entry, listed, saved_video in _fullest_first(islice(existing, VIDEOS_A_SEARCH), saved):
+            opened = reopened(listed, entry, saved.catalogue.checksums(entry), opening, batching.clip)
+            if opened is None:
+                continue
+            edges = np.array([0, entry.row_count])
+            candidates.append(Candidate(*opened, edges, saved_video, forced_rows.get(entry.id, ())))
+            if len(candidates) == MOST_BATCHES:
                 break
-        if found:
+        if candidates:
             break
-    return found
+    return candidates
+
+
+def _existing_videos(
+    videos: Sequence[Unopened], saved: SavedVideos, forced_rows: Mapping[str, SavedRanges]
+) -> Iterator[tuple[VideoEntry, Listed]]:
+    """The store's videos that have rows to compare, and whose files may still be there.
+
+    Those with items in a ragged output come first, then the `videos` of this run, and then the small files.
+    """
+    catalogue = saved.catalogue
+    listed = [unopened.video for unopened in videos]
+    listed_by_id = {unopened.entry.id: unopened.video for unopened in videos if unopened.entry}
+
+    def has_rows_to_compare(entry: VideoEntry) -> bool:
+        is_all_forced = saved_prefix(forced_rows.get(entry.id, ())) >= entry.row_count
+        return bool(catalogue.saved_ranges(entry)) and not is_all_forced
+
+    def rank(entry: VideoEntry) -> tuple[bool, bool, int]:
+        return not saved.may_have_items(entry), entry.id not in listed_by_id, entry.stamp.size
+
+    for entry in sorted(filter(has_rows_to_compare, catalogue.latest.values()), key=rank):
+        video = listed_by_id.get(entry.id) or _formerly_listed(entry, listed)
+        if video:
+            yield entry, video
 
 
 def _fullest_first(
-    videos: Iterable[tuple[Entry, Listed]], saved: SavedVideos
-) -> Iterator[tuple[Entry, Listed, SavedVideo]]:
-    """A video that has something in every output is given at once, so that the others need not be read."""
-    others = []
-    for entry, video in videos:
-        rows = saved.video(entry)
-        best = rows.scores.max(axis=1, initial=0)
-        if (best == BEST_SCORE).all():
-            yield entry, video, rows
-        else:
-            others.append((int(best.sum()), entry, video, rows))
-    for _, entry, video, rows in sorted(others, key=lambda other: -other[0]):
-        yield entry, video, rows
+    videos: Iterable[tuple[VideoEntry, Listed]], saved: SavedVideos
+) -> Iterator[tuple[VideoEntry, Listed, SavedVideo]]:
+    """The videos with their saved rows, those with the most in their rows first.
 
-
-def _former(entry: Entry, listed: Sequence[Listed]) -> Listed | None:
-    """A file that an earlier call listed, and this one does not.
-
-    A store may come from anyone, so a URL in it is followed only into a folder that this call names.
+    One that has something in every output is given at once, so that the others need not be read.
     """
-    name = entry["name"]
-    if entry["key"] != name or entry["stamp"][0] < 0:  # it is not known by the path of one file
+    by_score = defaultdict(list)
+    for entry, listed in videos:
+        saved_video = saved.video(entry)
+        best_scores = saved_video.scores.max(axis=1, initial=0)  # of each output
+        if (best_scores == BEST_SCORE).all():
+            yield entry, listed, saved_video
+        else:
+            by_score[int(best_scores.sum())].append((entry, listed, saved_video))
+    for score in sorted(by_score, reverse=True):
+        yield from by_score[score]
+
+
+def _formerly_listed(entry: VideoEntry, listed: Sequence[Listed]) -> Listed | None:
+    """The file of a video that an earlier run listed and this one does not, if it can safely be reached.
+
+    A store may come from anyone, so a URL in it is followed only into a folder that this run has `listed`.
+    """
+    name = entry.name
+    if entry.key != name or entry.stamp.size < 0:  # it is not known by the path of one file
         return None
-    if "://" not in name and not name.startswith(("\\\\", "//")):  # nor is it on a server of Windows's
+    is_remote = "://" in name or name.startswith(("\\\\", "//"))  # the latter lie on a server of Windows's
+    if not is_remote:
         return Listed(name, name, [Place(name, True)], is_file=True) if os.path.isfile(name) else None
     folder, _, basename = name.rpartition("/")
-    beside = (
-        video.places[0] for video in listed if video.is_file and video.name.rpartition("/")[0] == folder
-    )
-    place = next(beside, None)
-    return Listed(name, name, [place.folder / basename], is_file=True) if place else None
+    for video in listed:
+        video_folder, _, _ = video.name.rpartition("/")
+        if video.is_file and video_folder == folder:
+            return Listed(name, name, [video.places[0].folder / basename], is_file=True)
+    return None

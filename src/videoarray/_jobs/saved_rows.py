@@ -8,16 +8,18 @@ import numpy as np
 import xarray
 from numpy.typing import NDArray
 
-from videoarray._jobs import assembly
-from videoarray._jobs.assembly import Catalogue
 from videoarray._jobs.comparing import MOST_MIXED_COLUMNS, Outputs, Rows, is_empty
+from videoarray._model.entries import VideoEntry
 from videoarray._model.index import Ints
 from videoarray._model.lazy import cached_property
-from videoarray._model.pieces import TEXT_BYTES, Entry
-from videoarray._stores import stored_dataset
+from videoarray._model.pieces import TEXT_BYTES, ragged_groups
+from videoarray._stores import assembly, stored_dataset
+from videoarray._stores.catalogue import Catalogue
 from videoarray._stores.results import ResultStore
 
-WINDOWS, WINDOW_BYTES = 8, 2**21  # of a larger output, only so much is searched for rows that are not empty
+# Of a large output, only so many windows of so many bytes are searched for rows that are not empty.
+WINDOWS = 8
+WINDOW_BYTES = 2**21
 LARGE_ITEM_BYTES = 2**16  # are assumed of `bytes`, whose size is not known before they are read
 BEST_SCORE = 2  # of one output: see `SavedVideo.scores`
 
@@ -26,19 +28,21 @@ class SavedVideo:
     """The saved outputs of one video. `positions` has each row's place in the `dataset`, or -1."""
 
     def __init__(self, dataset: xarray.Dataset, outputs: Sequence[str], positions: Ints) -> None:
-        self._dataset, self._positions = dataset, positions
+        self._dataset = dataset
+        self._positions = positions
         self._frames = dataset["frame"].values
         self._outputs = {name: dataset[name] for name in outputs}
         self._dimension = dataset["frame"].dims[0]
 
     @property
     def is_complete(self) -> bool:
+        """True if every row of the video is saved."""
         return bool((self._positions >= 0).all())
 
     @cached_property
     def is_comparable(self) -> NDArray[np.bool_]:
         """For each row, True if it is saved and of good frames. Concealed pixels vary between reads."""
-        is_good = np.append(self._dataset["status"].values == 0, False)
+        is_good = np.append(self._dataset["status"].values == 0, False)  # the last is for the position -1
         return np.asarray(is_good[self._positions])
 
     @cached_property
@@ -47,13 +51,14 @@ class SavedVideo:
 
         Each column of a narrow output counts as an output, since it may be one quantity among several.
         """
-        each = np.zeros((0, len(self._frames)), np.int8)
-        each = np.concatenate([each, *map(self._scores_of, self._outputs.values())])
-        each = np.pad(each, [(0, 0), (0, 1)])  # for the position -1
-        return np.asarray(each[:, self._positions] * self.is_comparable)
+        no_scores = np.zeros((0, len(self._frames)), np.int8)
+        scores = np.concatenate([no_scores, *map(self._scores_of, self._outputs.values())])
+        scores = np.pad(scores, [(0, 0), (0, 1)])  # for the position -1
+        return np.asarray(scores[:, self._positions] * self.is_comparable)
 
     def _scores_of(self, output: xarray.DataArray) -> NDArray[np.int8]:
-        if output.dims[0] != self._dimension:
+        """The `scores` of one output, for each of its columns and each row of the dataset."""
+        if self._is_ragged(output):
             has_items = np.isin(self._frames, self._frames_of_items(output))
             return (BEST_SCORE * has_items[None]).astype(np.int8)
         width = math.prod(output.shape[1:])
@@ -71,28 +76,37 @@ class SavedVideo:
         return scores
 
     def outputs(self, rows: range) -> Outputs:
+        """Read the saved outputs of some of the video's rows."""
         positions = self._positions[rows.start : rows.stop]
-        found = {}
+        outputs = {}
         for name, output in self._outputs.items():
-            if output.dims[0] == self._dimension:
-                values = output[positions].values
-                found[name] = Rows([values[at, ...] for at in range(len(values))], is_ragged=False)
+            if self._is_ragged(output):
+                outputs[name] = Rows(self._items(output, self._frames[positions]), is_ragged=True)
             else:
-                found[name] = Rows(self._items(output, self._frames[positions]), is_ragged=True)
-        return found
+                values = output[positions].values
+                outputs[name] = Rows([values[row, ...] for row in range(len(values))], is_ragged=False)
+        return outputs
+
+    def _is_ragged(self, output: xarray.DataArray) -> bool:
+        return output.dims[0] != self._dimension
 
     def _frames_of_items(self, output: xarray.DataArray) -> Ints:
-        return self._dataset[f"{str(output.dims[0]).removesuffix('_row')}_frame"].values
+        """For each item of a ragged output, the number of its frame."""
+        group = str(output.dims[0]).removesuffix("_row")
+        return self._dataset[f"{group}_frame"].values
 
     def _items(self, output: xarray.DataArray, frames: Ints) -> list[NDArray[Any] | None]:
         """The items of each frame. None if several rows have that frame, since an item names no row."""
-        of_items = self._frames_of_items(output)
-        places = np.flatnonzero(np.isin(of_items, frames))
-        items = output[places].values
-        labels = self._frames[np.isin(self._frames, frames)]
-        return [
-            items[of_items[places] == frame] if (labels == frame).sum() == 1 else None for frame in frames
-        ]
+        all_item_frames = self._frames_of_items(output)
+        wanted = np.flatnonzero(np.isin(all_item_frames, frames))
+        items = output[wanted].values
+        item_frames = all_item_frames[wanted]
+        row_frames = self._frames[np.isin(self._frames, frames)]
+        items_by_frame: list[NDArray[Any] | None] = []
+        for frame in frames:
+            is_in_one_row = (row_frames == frame).sum() == 1
+            items_by_frame.append(items[item_frames == frame] if is_in_one_row else None)
+        return items_by_frame
 
 
 def _windows(output: xarray.DataArray) -> list[slice]:
@@ -101,64 +115,75 @@ def _windows(output: xarray.DataArray) -> list[slice]:
     item_bytes = output.dtype.itemsize
     if output.dtype.kind in "OT" and output.size:
         item_bytes = LARGE_ITEM_BYTES if isinstance(output[0].values.flat[0], bytes) else TEXT_BYTES
-    size = max(1, WINDOW_BYTES * length // max(1, output.size * item_bytes))
-    step = max(size, -(-length // WINDOWS))
-    return [slice(start, min(length, start + size)) for start in range(0, length, step)]
+    window_rows = max(1, WINDOW_BYTES * length // max(1, output.size * item_bytes))
+    step = max(window_rows, math.ceil(length / WINDOWS))
+    return [slice(start, min(length, start + window_rows)) for start in range(0, length, step)]
 
 
 class SavedVideos:
     """The videos of a store, as its `catalogue` has them."""
 
     def __init__(self, store: ResultStore, catalogue: Catalogue) -> None:
-        self._store, self._catalogue = store, catalogue
-        self._in_arrays = {e["id"]: at for at, e in enumerate(catalogue.table) if e["first"] is not None}
+        self.catalogue = catalogue
+        self._store = store
+        # By its id, the position in the table of each video that is in the store's arrays.
+        self._in_arrays = {
+            entry.video.id: position for position, entry in enumerate(catalogue.table) if entry.is_in_arrays
+        }
 
     @cached_property
     def _dataset(self) -> xarray.Dataset:
-        return stored_dataset.of_store(self._store, {}, {})
+        return stored_dataset.of_store(self._store)
 
     @cached_property
     def _videos_of_items(self) -> dict[str, Ints]:
-        """By its dimension, the video of each item of a list in the arrays of `map_videos`."""
-        lists = (str(name) for name in self._dataset.dims if str(name).endswith("_row"))
-        names = {dimension: f"{dimension.removesuffix('_row')}_video" for dimension in lists}
-        return {
-            dimension: self._dataset[name].values
-            for dimension, name in names.items()
-            if name in self._dataset
-        }
+        """For each ragged dimension in the arrays of `map_videos`, the video that each item belongs to."""
+        videos = {}
+        for dimension in map(str, self._dataset.dims):
+            coordinate = f"{dimension.removesuffix('_row')}_video"
+            if dimension.endswith("_row") and coordinate in self._dataset:
+                videos[dimension] = self._dataset[coordinate].values
+        return videos
 
     @cached_property
     def _videos_with_items(self) -> set[int]:
         return {video for videos in self._videos_of_items.values() for video in np.unique(videos).tolist()}
 
-    def may_have_items(self, entry: Entry) -> bool:
-        """True if a list, such as of detections, may have an item for this video. It reads no output."""
-        if entry["id"] in self._in_arrays:
-            return self._in_arrays[entry["id"]] in self._videos_with_items
-        pieces = self._catalogue.pieces_of([entry])
-        return any(
-            piece.lengths[name] for piece in pieces for name, kind in piece.schema.items() if kind.ragged
+    def may_have_items(self, video: VideoEntry) -> bool:
+        """True if a ragged output, such as of detections, may have an item for this video. It reads none."""
+        if video.id in self._in_arrays:
+            return self._in_arrays[video.id] in self._videos_with_items
+        pieces = self.catalogue.pieces_of([video])
+        return any(piece.lengths[name] for piece in pieces for name in ragged_groups(piece.schema))
+
+    def video(self, video: VideoEntry, order: Ints | None = None) -> SavedVideo:
+        """The saved rows of a video. For `map_frames`, `order` gives its row for each row of the result."""
+        if video.id not in self._in_arrays:
+            return self._from_pieces(video)
+        if order is None:
+            dataset = self._part_of_arrays(video)
+            order = np.arange(video.row_count)
+        else:
+            dataset = self._dataset
+        positions = np.full(video.row_count, -1)
+        positions[order] = np.arange(len(order))
+        may_be_outputs = set(self._store.record.variables) - {"status", "error"}
+        return SavedVideo(
+            dataset, [str(name) for name in dataset.data_vars if name in may_be_outputs], positions
         )
 
-    def video(self, entry: Entry, order: Ints | None = None) -> SavedVideo:
-        """For `map_frames`, `order` says which of its rows each row of the finished result is."""
-        positions = np.full(entry["rows"], -1)
-        if entry["id"] not in self._in_arrays:
-            is_saved = np.zeros(entry["rows"], bool)
-            for start, stop in self._catalogue.done(entry):
-                is_saved[start:stop] = True
-            positions[is_saved] = np.arange(is_saved.sum())
-            columns = assembly.of_frames(self._catalogue, entry, slice(None), None)
-            dataset = stored_dataset.of_columns(columns, {}, may_be_lazy=True)
-            return SavedVideo(dataset, list(self._catalogue.schema or ()), positions)
-        dataset = self._dataset
-        if order is None:
-            number = self._in_arrays[entry["id"]]
-            first = self._catalogue.table[number]["first"]
-            items = {name: np.flatnonzero(videos == number) for name, videos in self._videos_of_items.items()}
-            dataset = dataset.isel({"row": slice(first, first + entry["rows"]), **items})
-            order = np.arange(entry["rows"])
-        positions[order] = np.arange(len(order))
-        written = set(self._store.record["variables"]) - {"status", "error"}
-        return SavedVideo(dataset, [str(name) for name in dataset.data_vars if name in written], positions)
+    def _from_pieces(self, video: VideoEntry) -> SavedVideo:
+        is_saved = np.zeros(video.row_count, bool)
+        for start, stop in self.catalogue.saved_ranges(video):
+            is_saved[start:stop] = True
+        positions = np.full(video.row_count, -1)
+        positions[is_saved] = np.arange(is_saved.sum())
+        dataset = stored_dataset.of_columns(assembly.of_frames(self.catalogue, video), {}, may_be_lazy=True)
+        return SavedVideo(dataset, list(self.catalogue.schema or ()), positions)
+
+    def _part_of_arrays(self, video: VideoEntry) -> xarray.Dataset:
+        """The rows and the items of one video in the arrays of `map_videos`."""
+        position = self._in_arrays[video.id]
+        first_row = self.catalogue.table[position].first_row or 0
+        items = {name: np.flatnonzero(videos == position) for name, videos in self._videos_of_items.items()}
+        return self._dataset.isel({"row": slice(first_row, first_row + video.row_count), **items})

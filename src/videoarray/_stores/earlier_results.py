@@ -4,16 +4,19 @@ Such a store is changed only by a resume, which adds pieces and joins them as in
 """
 
 import re
+import sys
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from videoarray._model.pieces import Entry, Piece
-from videoarray._stores.zarr_files import Node
+from videoarray._model.entries import NO_STAMP, FileStamp, JsonObject, TableEntry, VideoEntry, VideoRows
+from videoarray._model.pieces import Piece
+from videoarray._stores.result_records import StoreRecord, VideoListing
 
+FORMAT_VERSIONS = (1, 2)
 PIECES = "_pieces"  # the folder in which `map_videos` kept its pieces for good
-LATER_TERMS = {
+# The parameters that those formats may lack, with the values that their jobs had.
+LATER_PARAMETERS = {
     "function": "map_frames",
     "overlap": [0, 0],
     "clip": None,
@@ -22,42 +25,66 @@ LATER_TERMS = {
 }
 
 
-def record(found: Node) -> Node:
-    """The root's record. `started_in` remembers the format."""
-    format, job = found["format_version"], LATER_TERMS | found["job"]
-    job.pop("batch_size", None)
-    identity = {"version" if format == 1 else "content_hash": job.pop("video")} if "video" in job else {}
-    counts = {"joins": int(found["complete"]), "rewrites": 0}
-    return found | counts | {"job": job, "identity": identity, "code": None, "started_in": format}
+def store_record(stored: JsonObject) -> StoreRecord:
+    """Convert the record in a store's root. Its `started_in` remembers the format."""
+    format_version = stored["format_version"]
+    parameters = LATER_PARAMETERS | stored["job"]
+    parameters.pop("batch_size", None)
+    identity = {}
+    if "video" in parameters:
+        kind_of_hash = "version" if format_version == 1 else "content_hash"
+        identity[kind_of_hash] = parameters.pop("video")
+    converted = {
+        "joins": int(stored["complete"]),
+        "rewrites": 0,
+        "job": parameters,
+        "identity": identity,
+        "code": None,
+        "started_in": format_version,
+    }
+    return StoreRecord.from_json(stored | converted)
 
 
-def piece(found: Piece, notes: list[Any]) -> Piece:
-    """A piece of `map_frames` noted only checksums, and one of format 1 had no numbers or times."""
-    if "_number" not in found.lengths:
-        frames = found.load("frame")
-        found = replace(found, arrays={"_number": frames, "_time": np.full(len(frames), np.nan)})
-    if notes and isinstance(notes[0], dict):
-        return replace(found, notes=[_note(note) for note in notes])
-    where = {"start": found.start, "stop": found.stop, "at": 0, "checksums": notes}
-    return replace(found, notes=[{"key": "", "id": "", "generation": 0, "rows": 0} | where])
+def completed_piece(piece: Piece, header: JsonObject) -> Piece:
+    """The piece with what its `header` lacks: whose rows it has and, in format 1, numbers and times."""
+    if "_number" not in piece.lengths:
+        frames = piece.load("frame")
+        piece = replace(piece, arrays={"_number": frames, "_time": np.full(len(frames), np.nan)})
+    notes = header.get("notes", [])
+    if notes and isinstance(notes[0], dict):  # `map_videos` noted the rows of each video
+        return replace(piece, contents=[_video_rows(note) for note in notes])
+    # `map_frames` noted only the checksums of packets.
+    rows = VideoRows(VideoEntry.only_video(0), piece.start, piece.stop, offset=0, checksums=notes)
+    return replace(piece, contents=[rows])
 
 
-def _note(note: Node) -> Entry:
+def _video_rows(note: JsonObject) -> VideoRows:
+    """Convert a note in a piece of `map_videos`. The video's name is its key, less the hash of a query."""
     name = re.sub(r"\?[0-9a-f]{16}$", "", note["key"])
-    return {"name": name, "checksums": note.pop("evidence")} | note
+    return VideoRows.from_json({"name": name, "checksums": note["evidence"]} | note)
 
 
-def videos(copy_of_record: Node) -> list[Entry]:
+def table(copy_of_record: JsonObject) -> list[TableEntry]:
     """The table of a finished store of `map_frames`, from the copy of its record."""
-    return [{"key": "", "id": "", "generation": 0, "first": 0, "checksums": copy_of_record.get("notes", [])}]
+    video = VideoEntry.only_video(sys.maxsize)  # its rows were not counted, and all of them are saved
+    return [TableEntry(video, first_row=0, checksums=copy_of_record.get("notes", []))]
 
 
-def listing(manifest: Node) -> Node:
-    """The last call of `map_videos`, as a list of its videos."""
-    # A finished call has seen each file after its own pieces were saved, and a running one before.
-    seen = manifest.get("generation", 0) + (0.5 if manifest.get("is_finished") else -0.5)
-    listed = [
-        {"name": name, "key": key, "id": id, "stamp": stamp, "error": error, "generation": seen}
-        for name, key, id, stamp, error in manifest.get("videos", ())
+def listing(copy_of_record: JsonObject) -> VideoListing:
+    """The videos of the last run of `map_videos`, from the copy of the store's record."""
+    is_finished = bool(copy_of_record.get("is_finished"))
+    # A finished run has seen each file after its own pieces were saved, and an unfinished one before.
+    generation = copy_of_record.get("generation", 0) + (0.5 if is_finished else -0.5)
+    videos = [
+        VideoEntry(
+            key=key,
+            name=name,
+            error=error or "",
+            is_opened=bool(id),
+            id=id or "",
+            stamp=FileStamp(*(stamp or NO_STAMP)),
+            generation=generation,
+        )
+        for name, key, id, stamp, error in copy_of_record.get("videos", ())
     ]
-    return {"videos": listed, "is_finished": bool(manifest.get("is_finished"))}
+    return VideoListing(videos, is_finished)

@@ -1,73 +1,89 @@
 """Join pieces into plain Zarr arrays, or onto the end of those that are there.
 
 Tasks follow keyframes, so their results don't fall on a regular grid of chunks. Each join takes the store
-from one whole state to the next, and its last write is the root's. The first call to begin a join records
-what goes into it and all others follow that, so all write the same bytes.
+from one whole state to the next, in these steps:
+
+1. A run proposes what goes into the join, and checks that this would harm nothing of the user's.
+2. It records its proposal, unless another run has recorded one. All follow the first record, so all write
+   the same bytes.
+3. It writes the arrays, and then the table of videos.
+4. It writes the root. Until then, readers see the store as it was.
 """
 
 import contextlib
 import itertools
-import json
-import re
 import tempfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from videoarray._io import files
 from videoarray._io.place import Place
+from videoarray._model.entries import JsonObject
 from videoarray._model.errors import VideoError
-from videoarray._model.pieces import BYTES, TEXT, Column, Entry, Piece, Schema, zero_of
+from videoarray._model.pieces import BYTES, TEXT, Column, Schema, zero_of
 from videoarray._stores import stored_dataset, zarr_files
+from videoarray._stores.result_records import FORMAT_VERSION, JoinRecord, StoreRecord
 from videoarray._stores.results import (
-    FORMAT_VERSION,
     JOIN,
-    PIECE_FOLDERS,
     RECORD,
     STAGED,
     UNFINISHED,
+    Join,
     Overtaken,
     ResultStore,
+    record_group,
     write_record,
 )
-from videoarray._stores.zarr_files import Array, Node
+from videoarray._stores.zarr_files import Array, ArrayMetadata, GarbledError, Metadata, Put
 
-CHUNK_BYTES, CHUNK_ROWS = 2**23, 2**18
-GROWING_SHARE = 8  # a growing array has smaller chunks, since each join writes the last one again
-
-
-class Join(NamedTuple):
-    """What goes into the next state of a store."""
-
-    pieces: list[Piece]
-    videos: list[Entry]  # the whole table
-    kept: dict[str, int]  # for each dimension that grows, how many of the stored rows stay
+CHUNK_BYTES = 2**23  # the most in one chunk
+CHUNK_ROWS = 2**18
 
 
-Gather = Callable[[ResultStore, Join], tuple[Schema, dict[str, Column]]]  # gives the rows that a join adds
+class NewRows(NamedTuple):
+    """The rows that a join adds to each variable, and the types of the outputs among those."""
+
+    schema: Schema
+    columns: dict[str, Column]
 
 
-def finish(
-    store: ResultStore, propose: Callable[[ResultStore], Join | None], gather: Gather, attributes: Node
+class _WrittenArray(NamedTuple):
+    """One array as a join has left it."""
+
+    metadata: ArrayMetadata
+    blank_chunks: list[int]  # the numbers of those that are all zeros
+
+
+Propose = Callable[[ResultStore], Join | None]  # gives the next join, or None if none is needed
+Gather = Callable[[ResultStore, Join], NewRows]
+
+
+def join_all(
+    store: ResultStore, propose: Propose, gather: Gather, attributes: JsonObject
 ) -> tuple[ResultStore, dict[str, Column]]:
-    """Make joins, or let other calls make them, until there is nothing to `propose`.
+    """Make joins, or let other runs make them, until there is nothing to `propose`.
 
-    It gives the store as it is then, and the rows that the last join added if this call made that one.
+    It returns the store as it is then, and the columns that the last join added if this run made that one.
     """
+    store = store.before_joining()
     added: dict[str, Column] = {}
-    store = store.reloaded() if store.can_grow else store  # the user may have added to it meanwhile
     while True:
         try:
-            if (join := propose(store)) is None:
+            proposal = propose(store)
+            if proposal is None:
                 return store, added
-            join = _agreed(store, join, gather)
-            schema, added = gather(store, join)
-            store = _commit(store, join, schema, added, attributes)
-        except (Overtaken, FileNotFoundError, zarr_files.GarbledError, VideoError) as error:
-            if (now := store.reloaded()).joins != store.joins:
-                store, added = now, {}
+            join = _agree_on_join(store, proposal, gather(store, proposal).columns)
+            new_rows = gather(store, join)
+            store = _commit(store, join, new_rows, attributes)
+            added = new_rows.columns
+        except (Overtaken, FileNotFoundError, GarbledError, VideoError) as error:
+            current = store.reloaded()
+            if current.joins != store.joins:  # another run has made the join, and cleared its pieces away
+                store = current
+                added = {}
             elif isinstance(error, VideoError):
                 raise
             else:
@@ -75,185 +91,243 @@ def finish(
                 raise VideoError(message) from None
 
 
-def _agreed(store: ResultStore, join: Join, gather: Gather) -> Join:
-    """The first recorded join whose pieces are all still whole."""
-    variables = gather(store, join)[1]
+def _agree_on_join(store: ResultStore, proposal: Join, columns: dict[str, Column]) -> Join:
+    """The join that all runs are to make: this proposal, whose variables are `columns`, or an earlier one."""
     present = set(files.children(store.place))
-    written = set(store.variables() if present - {zarr_files.METADATA, UNFINISHED} else ())
-    if foreign := present.intersection(variables) - written:
-        store.check_unchanged()
-        function = store.record["job"]["function"]
-        raise FileExistsError(
-            f"{store.place} holds {sorted(foreign)}, which {function} did not write. Move it, and resume."
-        )
-    _added_arrays(store, join, variables)
-    for name in files.children(store.pieces.folder) if store.joins else ():
-        if STAGED in name and _is_past(store, name):  # so that no slow call puts an earlier chunk back
-            files.remove(store.pieces.folder / name)
-    own = {piece.name: piece for piece in join.pieces}
-    proposal: Node = {
-        "pieces": list(own),
-        "videos": join.videos,
-        "kept": join.kept,
-        "variables": list(variables),
-    }
-    for attempt in itertools.count():
-        place = store.among_pieces(f"{JOIN}{store.joins}-{attempt}")
-        found = proposal if write_record(place, proposal, files.create) else zarr_files.read_record(place)
-        if not own.keys() >= set(names := found.get("pieces", ())):
-            own |= {piece.name: piece for piece in store.saved_pieces(list(own.values()))}
-        store.check_unchanged()  # the first one may have been cleared away with the pieces
-        if found and own.keys() >= set(names):
-            break
-    for name in present.intersection(written).difference(found["variables"]):
+    may_have_arrays = bool(present - {zarr_files.METADATA, UNFINISHED})
+    our_arrays = present.intersection(store.written_variables()) if may_have_arrays else set()
+    _check_names_are_free(store, present.intersection(columns) - our_arrays)
+    _grown_user_arrays(store, proposal, columns)  # it raises, before anything is recorded, if one cannot grow
+    _remove_stale_staged_files(store)
+
+    join, record = _record_or_follow(store, proposal, list(columns))
+    for name in our_arrays.difference(record.variables):  # left by a join that was never completed
         store.check_unchanged()
         files.remove(store.place / name)
-    return Join([own[name] for name in names], found["videos"], found["kept"])
+    return join
 
 
-def _added_arrays(store: ResultStore, join: Join, variables: dict[str, Column]) -> dict[str, Node]:
-    """The metadata of the arrays that the user has added, grown with NaN to fit the new rows."""
-    found, sizes = {}, _sizes(join, variables)
-    for name, node in stored_dataset.added_arrays(store).items() if store.joins else ():
-        if name not in variables:
-            dimensions, before = node["dimension_names"], store.record["sizes"]
-            shape = [sizes.get(own, size) for own, size in zip(dimensions, node["shape"], strict=True)]
-            are_moved = any(join.kept[own] < before.get(own, 0) for own in dimensions if own in join.kept)
-            if are_moved or (shape != node["shape"] and node["fill_value"] != "NaN"):
-                raise ValueError(
-                    f"{store.place}: the variable {name!r}, which map_videos did not write, would not fit "
-                    "the new or changed videos. Move it out of the store, and resume: their rows are saved."
-                )
-            found[name] = node | {"shape": shape}
-    return found
+def _check_names_are_free(store: ResultStore, taken: set[str]) -> None:
+    """Raise if any of the join's variables has a name that is `taken` by something of the user's."""
+    if taken:
+        store.check_unchanged()  # or else they are the arrays of another run's join
+        raise FileExistsError(
+            f"{store.place} holds {sorted(taken)}, which {store.function} did not write. Move it, and resume."
+        )
 
 
-def _sizes(join: Join, variables: dict[str, Column]) -> dict[str, int]:
-    return {c.dimensions[0]: join.kept.get(c.dimensions[0], 0) + c.shape[0] for c in variables.values()}
+def _remove_stale_staged_files(store: ResultStore) -> None:
+    """Delete what was staged for earlier joins, so that no slow run puts an earlier chunk back."""
+    if not store.joins:
+        return
+    for name in files.children(store.pieces.folder):
+        if STAGED in name and store.is_of_earlier_join(name):
+            files.remove(store.pieces.folder / name)
 
 
-def _commit(
-    store: ResultStore, join: Join, schema: Schema, variables: dict[str, Column], attributes: Node
-) -> ResultStore:
-    fenced = store.fenced(store.check_unchanged)
+def _record_or_follow(store: ResultStore, proposal: Join, variables: list[str]) -> tuple[Join, JoinRecord]:
+    """The first recorded join whose pieces are all still whole, with its record.
+
+    The records are numbered, and the proposal is written under the first number that is free.
+    """
+    pieces = {piece.name: piece for piece in proposal.pieces}
+    proposed = JoinRecord(list(pieces), proposal.table, proposal.kept_rows, variables)
+
+    def has_pieces_of(record: JoinRecord) -> bool:
+        return pieces.keys() >= set(record.piece_names)
+
+    attempts = itertools.count()
+    while True:
+        record = _create_or_read(store.among_pieces(f"{JOIN}{store.joins}-{next(attempts)}"), proposed)
+        if record and not has_pieces_of(record):
+            pieces |= {piece.name: piece for piece in store.saved_pieces(list(pieces.values()))}
+        store.check_unchanged()  # the first record may have been cleared away with the pieces
+        if record and has_pieces_of(record):
+            return Join([pieces[name] for name in record.piece_names], record.table, record.kept_rows), record
+
+
+def _create_or_read(place: Place, record: JoinRecord) -> JoinRecord | None:
+    """Write `record` unless `place` has one. It returns the record that is there, or None if garbled."""
+    if write_record(place, record.to_json(), files.create):
+        return record
+    stored = zarr_files.read_record(place)
+    return JoinRecord.from_json(stored) if stored else None
+
+
+def _sizes_after(join: Join, columns: dict[str, Column]) -> dict[str, int]:
+    """The length that each first dimension has after the join."""
+    sizes = {}
+    for column in columns.values():
+        dimension = column.dimensions[0]
+        sizes[dimension] = join.kept_rows.get(dimension, 0) + column.shape[0]
+    return sizes
+
+
+def _shortened_dimensions(store: ResultStore, join: Join) -> set[str]:
+    """The dimensions from which the join takes stored rows away."""
+    return {name for name, kept in join.kept_rows.items() if kept < store.record.size_of(name)}
+
+
+def _grown_user_arrays(
+    store: ResultStore, join: Join, columns: dict[str, Column]
+) -> dict[str, ArrayMetadata]:
+    """The metadata of the arrays that the user has added, grown to fit the new rows, where they show NaN.
+
+    It raises ValueError for an array that has no NaN to show, or whose rows would no longer match.
+    """
+    if not store.joins:
+        return {}
+    sizes = _sizes_after(join, columns)
+    shortened = _shortened_dimensions(store, join)
+    grown = {}
+    for name, array in stored_dataset.user_arrays(store).items():
+        if name in columns:
+            continue
+        axes = zip(array.dimension_names, array.shape, strict=True)
+        shape = tuple(sizes.get(dimension, size) for dimension, size in axes)
+        cannot_grow = shape != array.shape and array.fill_value != "NaN"
+        if cannot_grow or shortened.intersection(array.dimension_names):
+            raise ValueError(
+                f"{store.place}: the variable {name!r}, which map_videos did not write, would not fit "
+                "the new or changed videos. Move it out of the store, and resume: their rows are saved."
+            )
+        grown[name] = array.with_shape(shape)
+    return grown
+
+
+def _commit(store: ResultStore, join: Join, new_rows: NewRows, attributes: JsonObject) -> ResultStore:
+    """Write the arrays, the table and the root of an agreed join. It returns the store as it is then."""
+    put_fenced = store.fenced(store.check_unchanged)
 
     def put(place: Place, data: bytes) -> None:
         """A new file needs no fence: whoever needs that name next replaces it."""
         if not files.create(place, data):
-            fenced(place, data)
+            put_fenced(place, data)
 
-    old = stored_dataset.own_arrays(store) if store.joins else {}
-    members, blank = {}, {}
-    for name, column in variables.items():
-        kept = join.kept.get(column.dimensions[0], 0)
-        members[name], blank[name] = _write(store, name, column, old.get(name), kept, put)
-    for name, node in _added_arrays(store, join, variables).items():
-        zarr_files.write_node(store.place / name, node, put)
-        members[name] = node
-    is_cut = any(size < store.record.get("sizes", {}).get(name, 0) for name, size in join.kept.items())
-    record = store.record | {
-        "format_version": FORMAT_VERSION,
-        "variables": list(variables),
-        "schema": schema,
-        "blank": {name: numbers for name, numbers in blank.items() if numbers},
-        "sizes": _sizes(join, variables),
-        "complete": all(entry.get("error") or entry["first"] is not None for entry in join.videos),
-        "joins": store.joins + 1,
-        "rewrites": store.record["rewrites"] + is_cut,
-    }
-    table = {"videos": join.videos}
-    if store.can_grow:  # it is long, and the root is read often
-        write_record(store.in_record("videos", store.joins + 1), table, put)
-    members[RECORD] = zarr_files.group_node(
-        {"videoarray": json.dumps(record | ({} if store.can_grow else table))}
+    old_arrays = stored_dataset.library_arrays(store) if store.joins else {}
+    written = {}
+    for name, column in new_rows.columns.items():
+        kept_rows = join.kept_rows.get(column.dimensions[0], 0)
+        written[name] = _write_column(store, name, column, old_arrays.get(name), kept_rows, put)
+    members: dict[str, Metadata] = {name: array.metadata for name, array in written.items()}
+    for name, metadata in _grown_user_arrays(store, join, new_rows.columns).items():
+        metadata.write(store.place / name, put)
+        members[name] = metadata
+
+    joined = replace(store, record=_record_after(store, join, new_rows, written))
+    copy_of_record = joined.record.to_json() | store.save_table(join.table, put)
+    members[RECORD] = record_group(copy_of_record)
+    root = joined.root_metadata(members, store.root.attributes | attributes)
+
+    if old_arrays and store.root_lacks_record:
+        # Readers go by the copy then. Unless the old record is put back, the copy would end the join early.
+        store.root_metadata(old_arrays, store.root.attributes).write(store.place, put_fenced)
+    members[RECORD].write(store.place / RECORD, put)
+    root.write(store.place, put_fenced)
+    return replace(joined, root=root)
+
+
+def _record_after(
+    store: ResultStore, join: Join, new_rows: NewRows, written: dict[str, _WrittenArray]
+) -> StoreRecord:
+    """The store's record once the join has `written` its arrays."""
+    takes_rows_away = bool(_shortened_dimensions(store, join))
+    return replace(
+        store.record,
+        format_version=FORMAT_VERSION,
+        variables=list(new_rows.columns),
+        schema=new_rows.schema,
+        blank_chunks={name: array.blank_chunks for name, array in written.items() if array.blank_chunks},
+        sizes=_sizes_after(join, new_rows.columns),
+        complete=all(entry.video.error or entry.is_in_arrays for entry in join.table),
+        joins=store.joins + 1,
+        rewrites=store.record.rewrites + int(takes_rows_away),
     )
-    root = replace(store, record=record).new_root(members, store.root.get("attributes", {}) | attributes)
-    if old and not zarr_files.own_attributes(
-        store.root
-    ):  # or else the copy of the record would be the last write
-        zarr_files.write_node(store.place, store.new_root(old, store.root["attributes"]), fenced)
-    zarr_files.write_node(store.place / RECORD, members[RECORD], put)
-    zarr_files.write_node(store.place, root, fenced)
-    return ResultStore(store.place, json.loads(json.dumps(record)), root)
 
 
-def _write(
-    store: ResultStore, name: str, column: Column, old: Node | None, kept: int, put: zarr_files.Put
-) -> tuple[Node, list[int]]:
-    """Write `column` after the first `kept` rows of an array. Gives its metadata, and its chunks of zeros."""
-    place, length = store.place / name, kept + column.shape[0]
-    if old and kept:
-        node: Node = old | {"shape": [length, *column.shape[1:]]}
+def _write_column(
+    store: ResultStore, name: str, column: Column, old: ArrayMetadata | None, kept_rows: int, put: Put
+) -> _WrittenArray:
+    """Write `column` after the first `kept_rows` of the `old` array, or else as a new array."""
+    if old and kept_rows:
+        metadata = old.with_shape([kept_rows + column.shape[0], *column.shape[1:]])
     else:
-        most = min(CHUNK_BYTES // column.row_bytes, CHUNK_ROWS)
-        rows = max(1, most // GROWING_SHARE if store.can_grow else min(length, most))
-        separator = zarr_files.separator_for(store.place)
-        node = zarr_files.array_node(column.shape, column.dtype, column.dimensions, separator, rows)
-        node["attributes"] = column.attributes
-    size, separator = node["chunk_grid"]["configuration"]["chunk_shape"][0], zarr_files.separator_of(node)
-    if store.place.store:  # some take no chunk without it
-        zarr_files.write_node(place, node, put)
-    first, before = divmod(kept, size)
-    known = store.record.get("blank", {}).get(name, [])
-    blank = [number for number in known if number < (first if column.shape[0] else kept / size)]
-    for number, stretch in enumerate(_stretches(column, size - before, size), first):
-        chunk = np.full((size, *column.shape[1:]), zero_of(column.dtype), stretch.dtype)
-        start = before if number == first else 0
-        if start and number not in known:
-            chunk[:start] = zarr_files.read_chunk(place, number, chunk.shape, column.dtype, separator)[:start]
-        chunk[start : start + len(stretch)] = stretch
-        if not (any(chunk.flat) if chunk.dtype.hasobject else chunk.any()):
-            blank.append(number)
-        if number > first:
-            store.check_unchanged()
-        put(
-            place / zarr_files.chunk_name(number, chunk.ndim, separator),
-            zarr_files.encode(chunk, column.dtype),
-        )
+        metadata = _new_array(store, column)
+    place = store.place / name
+    # The metadata goes last, except in a zarr Store, since some of those take no chunk without it.
+    if store.place.store:
+        metadata.write(place, put)
+    blank_chunks = _write_chunks(store, name, column, metadata, kept_rows, put)
     if not store.place.store:
-        zarr_files.write_node(place, node, put)
-    return node, blank
+        metadata.write(place, put)
+    return _WrittenArray(metadata, blank_chunks)
 
 
-def _stretches(column: Column, first: int, size: int) -> Iterator[Array]:
-    """The rows of a column: the `first` few, and then `size` at a time. Each piece is read once."""
+def _new_array(store: ResultStore, column: Column) -> ArrayMetadata:
+    """The metadata of an array that holds just this column."""
+    most_rows = min(CHUNK_BYTES // column.row_bytes, CHUNK_ROWS)
+    chunk_rows = store.rows_per_chunk(column.shape[0], most_rows)
+    separator = zarr_files.separator_for(store.place)
+    metadata = ArrayMetadata.new(column.shape, column.dtype, column.dimensions, separator, chunk_rows)
+    return metadata.with_attributes(column.attributes)
+
+
+def _write_chunks(
+    store: ResultStore, name: str, column: Column, metadata: ArrayMetadata, kept_rows: int, put: Put
+) -> list[int]:
+    """Write the chunks that get rows of `column`. It returns which of all the array's chunks are zeros."""
+    place = store.place / name
+    chunk_rows = metadata.chunk_shape[0]
+    chunk_shape = (chunk_rows, *column.shape[1:])
+    first_chunk, kept_in_first_chunk = divmod(kept_rows, chunk_rows)
+    were_blank = store.record.blank_chunks_of(name)
+    # A chunk that is partly kept stays as it is only if no rows are added.
+    untouched_chunks = first_chunk if column.shape[0] else -(-kept_rows // chunk_rows)
+    blank_chunks = [number for number in were_blank if number < untouched_chunks]
+
+    blocks = _blocks_of(column, chunk_rows - kept_in_first_chunk, chunk_rows)
+    for number, block in enumerate(blocks, first_chunk):
+        chunk = np.full(chunk_shape, zero_of(column.dtype), block.dtype)
+        kept = kept_in_first_chunk if number == first_chunk else 0
+        if kept and number not in were_blank:
+            old_chunk = zarr_files.read_chunk(place, number, chunk_shape, column.dtype, metadata.separator)
+            chunk[:kept] = old_chunk[:kept]
+        chunk[kept : kept + len(block)] = block
+        if _is_blank(chunk):
+            blank_chunks.append(number)
+        if number > first_chunk:
+            store.check_unchanged()
+        chunk_name = zarr_files.chunk_name(number, chunk.ndim, metadata.separator)
+        put(place / chunk_name, zarr_files.encode(chunk, column.dtype))
+    return blank_chunks
+
+
+def _is_blank(chunk: Array) -> bool:
+    """True if the chunk holds nothing but zeros or empty strings."""
+    if chunk.dtype.hasobject:
+        return not any(chunk.flat)
+    return not chunk.any()
+
+
+def _blocks_of(column: Column, first_block_rows: int, block_rows: int) -> Iterator[Array]:
+    """The rows of a column in blocks, of which the first may be shorter. Each piece is read once."""
     length = 0 if 0 in column.shape else column.shape[0]
-    with contextlib.ExitStack() as stack:
-        whole: Any = None
-        if column.is_scattered and length > first and column.dtype != BYTES:  # those may not fit
-            spill = None if column.dtype == TEXT else stack.enter_context(tempfile.TemporaryFile())
-            whole = column.rows(0, length, spill and np.memmap(spill, column.dtype, "w+", shape=column.shape))
-        for start, stop in itertools.pairwise(sorted({0, *range(first, length, size), length})):
-            yield column.rows(start, stop) if whole is None else np.array(whole[start:stop])
+    edges = sorted({0, *range(first_block_rows, length, block_rows), length})
+    # Block by block, a scattered column would read each piece many times. But `bytes` may not fit at once.
+    if column.is_scattered and length > first_block_rows and column.dtype != BYTES:
+        with _gathered_whole(column) as whole:
+            for start, stop in itertools.pairwise(edges):
+                yield np.array(whole[start:stop])
+    else:
+        for start, stop in itertools.pairwise(edges):
+            yield column.rows(start, stop)
 
 
-def _is_past(store: ResultStore, name: str) -> bool:
-    """True for what an earlier join has recorded or staged."""
-    found = re.search(rf"({re.escape(JOIN)}|{re.escape(STAGED)})(\d*)", name)
-    return found is not None and int(found[2] or 0) < store.joins
-
-
-def tidy(store: ResultStore, spent: Collection[str]) -> None:
-    """Clear away what joins have left, and the pieces and listings that are `spent`."""
-    paths = sorted(store.paths or ())
-
-    def is_garbage(name: str) -> bool:
-        is_foreign = not name.startswith((store.claim[:8], ".")) and name != zarr_files.METADATA
-        return not store.can_grow or is_foreign or name in spent or _is_past(store, name)
-
-    for folder in PIECE_FOLDERS:
-        left = [path.removeprefix(f"{folder}/") for path in paths if path.startswith(f"{folder}/")]
-        garbage = [path for path in left if is_garbage(path.partition("/")[0])]
-        if set(left) - set(garbage) <= {zarr_files.METADATA}:
-            garbage = left
-        if garbage:
-            # What is staged goes first, so that no call takes the store over as its list of variables goes.
-            files.remove_files(place := store.place / folder, [path for path in garbage if STAGED in path])
-            store.reloaded()
-            files.remove_files(place, [path for path in garbage if STAGED not in path])
-            staged = (store.among_pieces(f"{STAGED}{number}") for number in range(store.joins)[-2:])
-            files.remove_if_empty(*staged, place)
-    for path in paths:
-        found = re.fullmatch(rf"{RECORD}/videos-{store.claim[:8]}-(\d+)/{zarr_files.METADATA}", path)
-        if found and int(found[1]) < store.joins:
-            files.remove(store.in_record("videos", int(found[1])))
+@contextlib.contextmanager
+def _gathered_whole(column: Column) -> Iterator[Array]:
+    """All the rows of a column: numbers in a temporary file, and texts in memory."""
+    if column.dtype == TEXT:
+        yield column.all_rows()
+        return
+    with tempfile.TemporaryFile() as file:
+        yield column.rows(0, column.shape[0], np.memmap(file, column.dtype, "w+", shape=column.shape))

@@ -1,43 +1,82 @@
-"""A store of results, and whose it is. FORMATS.md describes it.
+"""A store of results: what its two kinds have in common. FORMATS.md describes its files.
 
-Several calls may work on one store, and none takes a lock. The root holds a claim, which only an overwrite
-changes, and counts the joins that have made its arrays. Whatever replaces a file goes through a
-`files.Fence`, so that a call whose view of the root is out of date changes nothing.
+Tasks save their rows as *pieces*, and a *join* writes finished videos from the pieces into plain Zarr arrays.
+A `SingleVideoStore`, of `map_frames`, is joined once. A `GrowingStore`, of `map_videos`, is joined again
+whenever videos are added. `claiming` opens a store as the one or the other.
+
+Several runs of a job may work on one store, and none takes a lock. The root holds a claim, which only an
+overwrite changes, and counts the joins. Whatever replaces a file goes through a `files.Fence`, so that a run
+whose view of the root is out of date changes nothing.
 """
 
 import contextlib
-import errno
 import itertools
 import json
-import uuid
-from collections.abc import Callable, Iterable, Sequence
+import re
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from videoarray._io import files
 from videoarray._io.place import Place
 from videoarray._io.zarr_stores import check_deletes
+from videoarray._model.entries import JsonObject, TableEntry, VideoEntry
 from videoarray._model.errors import VideoError
 from videoarray._model.lazy import cached_property
-from videoarray._model.pieces import Entry, Piece
+from videoarray._model.pieces import Piece, Schema
 from videoarray._stores import earlier_results, zarr_files
+from videoarray._stores.catalogue import Catalogue
+from videoarray._stores.result_records import (
+    FORMAT_VERSION,
+    KIND,
+    CodeChange,
+    JoinRecord,
+    StoreRecord,
+    VideoListing,
+)
 from videoarray._stores.saved_pieces import SavedPieces
-from videoarray._stores.zarr_files import Node
+from videoarray._stores.zarr_files import GarbledError, GroupMetadata, Metadata, Put
 
-FORMAT_VERSION = 3
-READER_VERSION = 2  # raise it when a fix changes the pixels of any file
-UNFINISHED = "_unfinished"
+if TYPE_CHECKING:
+    import xarray
+
+UNFINISHED = "_unfinished"  # the folder of the pieces
 PIECE_FOLDERS = (UNFINISHED, earlier_results.PIECES)
 RECORD = "_videoarray"  # a group with what must outlast the root's attributes, which xarray replaces
-JOIN, STAGED, LISTING = ".join", ".staged", ".videos"  # among the pieces, after the claim
-TAKE_OVER_ATTEMPTS = 8
+# Among the pieces, each of these follows the claim's prefix in the name of something else.
+JOIN = ".join"  # a `JoinRecord`
+STAGED = ".staged"  # a folder of files on their way through a fence
+LISTING = ".videos"  # a `VideoListing`
+MOST_ATTEMPTS = 8  # at a write that another process keeps disturbing
+PARTIAL = {
+    "complete": 0,
+    "note": "partial: the job is still running, or was stopped",
+}  # a result's attributes
 
 T = TypeVar("T")
 
 
 class Overtaken(Exception):
-    """Another call changed the store first."""
+    """Another run changed the store first."""
+
+
+class Join(NamedTuple):
+    """What goes into the next state of a store."""
+
+    pieces: list[Piece]
+    table: list[TableEntry]  # all the videos that the store will have
+    kept_rows: dict[str, int]  # for each dimension that grows, how many of the stored rows stay
+
+
+class SavedWork(NamedTuple):
+    """All that a store held at one moment."""
+
+    table: list[TableEntry]
+    schema: Schema | None  # of its arrays
+    pieces: list[Piece]
+    listings: dict[str, VideoListing]  # by name, those of the runs that are going on or were stopped
 
 
 @dataclass(frozen=True)
@@ -45,243 +84,298 @@ class ResultStore:
     """The place where one job saves its results, as it was when its root was last read."""
 
     place: Place
-    record: Node
-    root: Node = field(default_factory=dict, repr=False)  # its metadata; empty for a store that is new
+    record: StoreRecord
+    root: GroupMetadata = field(default_factory=lambda: GroupMetadata({}), repr=False)  # empty if it is new
 
-    @classmethod
-    def at(cls, place: Place) -> "ResultStore | None":
-        """The store of results that is there, if any."""
-        try:
-            root = zarr_files.read_node(place)
-        except zarr_files.GarbledError:
-            return None
-        record = (zarr_files.own_attributes(root) or zarr_files.read_record(place / RECORD)) if root else {}
-        if not root or record.get("kind") != "results":
-            return None
-        if record.get("format_version") not in (1, 2, FORMAT_VERSION):
-            raise VideoError(f"{place} was written by a newer videoarray. Upgrade, or give a new place.")
-        is_current = record["format_version"] == FORMAT_VERSION
-        return cls(place, record if is_current else earlier_results.record(record), root)
+    # What each kind of store does in its own way.
 
-    @classmethod
-    def open(cls, place: Place, job: Node) -> tuple["ResultStore", bool]:
-        """The store that is there, or else one claimed for the `job`, and True if it is new."""
-        if not (found := cls.at(place)):
-            store = cls._new(place, job, [])
-            if files.is_empty(place) and zarr_files.write_node(place, store.new_root(), files.create):
-                return store.prepared(), True
-            if (found := cls.at(place)) and found.claim == store.claim:
-                return store.prepared(), True
-        if not found:
-            function = job["job"]["function"]
-            raise FileExistsError(f"{place} holds something that {function} did not write. Give a new place.")
-        return found, False
+    @property
+    @abstractmethod
+    def is_final(self) -> bool:
+        """True if no further join can follow, so that the store takes no more pieces."""
 
-    @classmethod
-    def _new(cls, place: Place, job: Node, variables: list[str]) -> "ResultStore":
-        record = {"kind": "results", "format_version": FORMAT_VERSION, "reader_version": READER_VERSION}
-        record |= {"claim": uuid.uuid4().hex, "variables": variables, "complete": False}
-        return cls(place, record | {"joins": 0, "rewrites": 0} | job)
+    @property
+    @abstractmethod
+    def may_have_been_rewritten(self) -> bool:
+        """True if the user may have rewritten the arrays with xarray, which leaves out chunks of zeros."""
 
-    def prepared(self) -> "ResultStore":
-        if self.place.store:  # Icechunk lists only what lies in a group
-            zarr_files.write_node(self.pieces.folder, zarr_files.group_node({}))
-        return self
+    @abstractmethod
+    def check_resume_spares(self, inputs: Iterable[Place]) -> None:
+        """Raise if one of the `inputs` lies where a resumed job would write or delete."""
+
+    @abstractmethod
+    def saved_pieces(self, already_read: Sequence[Piece] = (), *, verify: bool = True) -> list[Piece]:
+        """The whole pieces that are there now, as `SavedPieces.all` finds them."""
+
+    @abstractmethod
+    def saved_work(self, already_read: Sequence[Piece] = (), *, verify: bool = True) -> SavedWork:
+        """Read all that the store holds, but for the pieces that are `already_read`.
+
+        With `verify`, a piece counts only if all its arrays pass their checksums.
+        """
+
+    @abstractmethod
+    def add_listing(self, videos: Sequence[VideoEntry]) -> str | None:
+        """Record which videos a run sets out to do. It returns the name of the listing, if one is kept."""
+
+    @abstractmethod
+    def before_joining(self) -> Self:
+        """The state of the store from which a run begins to join."""
+
+    @abstractmethod
+    def work_of_all_runs(self, already_read: Sequence[Piece]) -> SavedWork | None:
+        """The work that the next join must heed, or None if the joining run's own work is enough."""
+
+    @abstractmethod
+    def next_join(self, catalogue: Catalogue, videos: Sequence[VideoEntry]) -> Join | None:
+        """The join that a run with these `videos` needs next, or None once all that is finished is joined."""
+
+    @abstractmethod
+    def rows_per_chunk(self, length: int, most_rows: int) -> int:
+        """How many rows go into a chunk of a new array of this `length`, if `most_rows` fit into one."""
+
+    @abstractmethod
+    def save_table(self, table: Sequence[TableEntry], put: Put) -> JsonObject:
+        """Save the table of the next join. It returns what the copy of the record must hold of it."""
+
+    @abstractmethod
+    def garbage_among(self, names: set[str], catalogue: Catalogue, listings: Collection[str]) -> set[str]:
+        """Of some `names` in a folder of pieces, those that a run may delete once it has finished joining.
+
+        The `catalogue` has the pieces that this run knows, and `listings` names its listings.
+        """
+
+    @abstractmethod
+    def finished_result(self) -> "xarray.Dataset | None":
+        """The result as the arrays have it, or None if some work is not in them yet."""
+
+    @abstractmethod
+    def result_so_far(self, catalogue: Catalogue, listings: Collection[VideoListing]) -> "xarray.Dataset":
+        """The result of a job that is running or was stopped, from the `catalogue` of its saved work."""
+
+    # What the record says.
 
     @property
     def claim(self) -> str:
         """It tells this job from an earlier one in the same place, whose workers may still be writing."""
-        return str(self.record["claim"])
+        return self.record.claim
 
     @property
     def joins(self) -> int:
-        return int(self.record["joins"])
+        return self.record.joins
+
+    @property
+    def function(self) -> str:
+        """The name of the function whose results these are, for messages."""
+        return self.record.job.parameters.function
 
     @property
     def was_begun_by_0_3_or_earlier(self) -> bool:
         """Those releases recorded no version of Python."""
-        return "python" not in self.record
+        code = self.record.job.code
+        return code is None or code.python is None
 
     @property
-    def can_grow(self) -> bool:
-        """True if videos can be added to it."""
-        return bool(self.record["job"]["function"] == "map_videos")
+    def root_lacks_record(self) -> bool:
+        """True if xarray has replaced the root's attributes, so that only the copy of the record is left."""
+        return not self.root.record
+
+    # Where things lie.
 
     @property
-    def members(self) -> Node:
-        """The consolidated metadata of its arrays and groups."""
-        members: Node = (self.root.get("consolidated_metadata") or {}).get("metadata", {})
-        return members
-
-    @cached_property
-    def paths(self) -> set[str] | None:
-        """All its files, or None on a web server, which cannot list them."""
-        return None if self.place.protocol in ("http", "https") else set(files.tree(self.place))
+    def prefix(self) -> str:
+        """The start of the claim. It begins the name of everything that this job puts among the pieces."""
+        return self.claim[:8]
 
     @property
     def pieces(self) -> SavedPieces:
-        return SavedPieces(self.place / UNFINISHED, self.claim[:8])
+        return SavedPieces(self.place / UNFINISHED, self.prefix)
 
     def among_pieces(self, name: str) -> Place:
-        return self.pieces.folder / f"{self.claim[:8]}{name}"
+        """The place of a join's record, a listing or a folder of staged files."""
+        return self.pieces.folder / f"{self.prefix}{name}"
 
     def in_record(self, name: str, number: int) -> Place:
-        return self.place / RECORD / f"{name}-{self.claim[:8]}-{number}"
+        """The place of one of a numbered series of records, such as the changes of the code."""
+        return self.place / RECORD / f"{name}-{self.prefix}-{number}"
 
-    def saved_pieces(self, known: Sequence[Piece] = (), *, verify: bool = True) -> list[Piece]:
-        folders = PIECE_FOLDERS if self.can_grow and "started_in" in self.record else PIECE_FOLDERS[:1]
-        found = (replace(self.pieces, folder=self.place / name).all(known, verify=verify) for name in folders)
-        return [piece for pieces in found for piece in pieces]
+    def is_of_earlier_join(self, name: str) -> bool:
+        """True if this name among the pieces is of something that a completed join recorded or staged."""
+        match = re.search(rf"(?:{re.escape(JOIN)}|{re.escape(STAGED)})(?P<join>\d*)", name)
+        return match is not None and int(match["join"] or 0) < self.joins
 
-    def videos(self) -> list[Entry]:
-        """The table of the videos in its arrays."""
-        if not self.joins:
-            return []
-        if not self.can_grow:  # its one entry lies in the copy of the record
-            copy = zarr_files.own_attributes(self.members.get(RECORD)) or zarr_files.read_record(
-                self.place / RECORD
-            )
-            return list(copy.get("videos") or earlier_results.videos(copy))
-        if "videos" not in (found := zarr_files.read_record(place := self.in_record("videos", self.joins))):
-            self.check_unchanged()
-            raise VideoError(f"{place} is absent or garbled. Restore it from a copy, or pass overwrite=True.")
-        return list(found["videos"])
+    @property
+    def can_be_listed(self) -> bool:
+        """False on a web server."""
+        return self.place.protocol not in ("http", "https")
 
-    def listings(self) -> dict[str, Node]:
-        """By its name, the list of videos of each call that is running or was stopped."""
-        start = f"{self.claim[:8]}{LISTING}"
-        names = sorted(name for name in files.children(self.pieces.folder) if name.startswith(start))
-        found = {name: zarr_files.read_record(self.pieces.folder / name) for name in names}
-        if self.record["format_version"] != FORMAT_VERSION:
-            manifest = zarr_files.read_record(self.place / RECORD)
-            found = {
-                "": earlier_results.listing(manifest if manifest.get("claim") == self.claim else {})
-            } | found
-        return found
+    @cached_property
+    def paths(self) -> set[str] | None:
+        """All its files as they were when first asked for, or None if they cannot be listed."""
+        return set(files.tree(self.place)) if self.can_be_listed else None
 
-    def add_listing(self, videos: list[Entry]) -> str:
-        place = self.among_pieces(f"{LISTING}{uuid.uuid4().hex[:8]}")
-        write_record(place, {"videos": videos})
-        return place.basename
+    def written_variables(self) -> list[str]:
+        """The names of the arrays that the library has written in the store, or has set out to write."""
+        names: set[str] = set()
+        for child in files.children(self.pieces.folder):
+            if JOIN in child:
+                names.update(
+                    JoinRecord.from_json(zarr_files.read_record(self.pieces.folder / child)).variables
+                )
+        # The root is read last, since it lists the variables of a join before that record is cleared away.
+        current = read_root(self.place)
+        if current:
+            names.update(current.record.variables)
+        return sorted(names)
 
-    def code_changes(self) -> list[Node]:
-        """What later calls have recorded of their code, in order."""
-        found: list[Node] = []
-        listed = self.paths if self.joins and not self.can_grow else None  # it needs the listing anyway
-        for place in (self.in_record("code", number) for number in itertools.count(1)):
-            is_absent = (
-                listed is not None and f"{RECORD}/{place.basename}/{zarr_files.METADATA}" not in listed
-            )
-            if is_absent or not (change := zarr_files.read_record(place)):
-                break
-            found.append(change)
-        return found
+    def check_overwrite_spares(self, inputs: Iterable[Place]) -> None:
+        """Raise if an overwrite cannot delete files here, or if it would delete one of the `inputs`."""
+        check_deletes(self.place)
+        self._check_spares(inputs, self.written_variables())
 
-    def add_code_change(self, number: int, change: Node) -> bool:
-        """False if another call has added one first."""
-        return bool(write_record(self.in_record("code", number), change, files.create))
+    def _check_spares(self, inputs: Iterable[Place], variables: Sequence[str]) -> None:
+        """Raise if one of the `inputs` lies in one of these arrays, or in a folder of the library's."""
+        for name in (*PIECE_FOLDERS, RECORD, *variables):
+            files.check_spared(inputs, self.place / name)
 
-    def reloaded(self) -> "ResultStore":
-        """The store as it is now. Raises if it is no longer this job's."""
-        if not (now := self.at(self.place)) or now.claim != self.claim:
+    # Keeping up with other runs.
+
+    def reloaded(self) -> Self:
+        """The store as it is now. It raises VideoError if that is no longer this job's."""
+        current = read_root(self.place)
+        if current is None or current.record.claim != self.claim:
             raise VideoError(f"{self.place} was deleted or overwritten after it was opened.")
-        return now
+        return replace(self, record=current.record, root=current.metadata)
 
     def check_unchanged(self) -> None:
+        """Raise `Overtaken` if another run has made a join since the root was read."""
         if self.reloaded().joins != self.joins:
             raise Overtaken
 
-    def read_whole(self, read: Callable[["ResultStore"], T]) -> T:
-        """What `read` makes of one state of the store. If a join comes between, it is called again."""
+    def read_consistently(self, read: Callable[[Self], T]) -> T:
+        """Call `read` with the store. If a join comes in between, call it again with the new state."""
         store = self
         while True:
             try:
-                found = read(store)
-                if store.can_grow or not store.joins:  # or else no join can follow
+                outcome = read(store)
+                if not store.is_final:
                     store.check_unchanged()
-                return found
-            except (Overtaken, VideoError, zarr_files.GarbledError):
-                if (now := store.reloaded()).joins == store.joins:
+                return outcome
+            except (Overtaken, VideoError, GarbledError):
+                current = store.reloaded()
+                if current.joins == store.joins:  # no join is to blame
                     raise
-                store = now
+                store = current
+
+    def fenced(self, check: Callable[[], object]) -> Put:
+        """A function that stages a file, calls `check`, and moves the file into place unless that raises."""
+        fence = files.Fence(self.among_pieces(f"{STAGED}{self.joins}"), "", check)
+        return partial(files.put, fence=fence)
+
+    # Writing.
+
+    def root_metadata(
+        self, members: Mapping[str, Metadata] | None = None, attributes: JsonObject | None = None
+    ) -> GroupMetadata:
+        """The metadata of a root with this store's record, beside these `members` and other `attributes`."""
+        with_record = {
+            **(attributes or {}),
+            "complete": int(self.record.complete),
+            "videoarray": json.dumps(self.record.to_json()),
+        }
+        return GroupMetadata.new(with_record, members or {})
+
+    def prepare_for_pieces(self) -> None:
+        """In a zarr Store, make the folder of the pieces a group. Icechunk lists only what lies in one."""
+        if self.place.store:
+            GroupMetadata.new({}).write(self.pieces.folder)
 
     def takes_pieces(self) -> bool:
         """True if pieces can be saved: this process sees the store, and the job is still going on."""
-        with contextlib.suppress(OSError, ImportError, VideoError):
-            return not self.reloaded().joins or self.can_grow
-        return False
+        try:
+            return not self.reloaded().is_final
+        except (OSError, ImportError, VideoError):
+            return False
 
     def save(self, piece: Piece) -> Piece:
-        for _ in range(TAKE_OVER_ATTEMPTS):
-            with contextlib.suppress(FileNotFoundError):  # another call is clearing an empty folder away
+        """Save a piece, and return it with its name. It has none if another run has just finished the job."""
+        for _ in range(MOST_ATTEMPTS):
+            with contextlib.suppress(FileNotFoundError):  # another run is clearing an empty folder away
                 return self.pieces.save(piece)
-            if self.reloaded().joins and not self.can_grow:
+            if self.reloaded().is_final:
                 return piece
         return self.pieces.save(piece)
 
-    def fenced(self, check: Callable[[], object]) -> zarr_files.Put:
-        return partial(files.put, fence=files.Fence(self.among_pieces(f"{STAGED}{self.joins}"), "", check))
+    def code_changes(self) -> list[CodeChange]:
+        """What later runs have recorded of their code, in order."""
+        # A final store is listed anyway to open its arrays, and that spares asking for an absent record.
+        paths = self.paths if self.is_final else None
+        changes = []
+        for number in itertools.count(1):
+            place = self.in_record("code", number)
+            if paths is not None and f"{RECORD}/{place.basename}/{zarr_files.METADATA}" not in paths:
+                break
+            stored = zarr_files.read_record(place)
+            if not stored:
+                break
+            changes.append(CodeChange.from_json(stored))
+        return changes
 
-    def new_root(self, members: Node | None = None, attributes: Node | None = None) -> Node:
-        own = {"complete": int(self.record["complete"]), "videoarray": json.dumps(self.record)}
-        return zarr_files.group_node((attributes or {}) | own, members or {})
+    def add_code_change(self, number: int, change: CodeChange) -> bool:
+        """Write the change with this number. It returns False if another run has written that one first."""
+        return bool(write_record(self.in_record("code", number), change.to_json(), files.create))
 
-    def variables(self) -> list[str]:
-        """The names that the library has written in the store, or has set out to."""
-        folder = self.pieces.folder
-        joins = [zarr_files.read_record(folder / name) for name in files.children(folder) if JOIN in name]
-        now = self.at(self.place)  # last, since it lists the names of a join before that is cleared away
-        records = [*joins, now.record if now else {}]
-        return sorted({name for record in records for name in record.get("variables", ())})
+    # Pickling, for workers and within a lazy result. The record is pickled as its JSON, as it always was.
 
-    def check_spares(self, inputs: Iterable[Place], *, overwrite: bool) -> None:
-        """Raise if one of the `inputs` lies where the job would write or delete, or if it cannot delete."""
-        if overwrite:
-            check_deletes(self.place)
-        if overwrite or not self.can_grow:
-            names = self.variables() if overwrite else self.record["variables"]
-            for name in (*PIECE_FOLDERS, RECORD, *names):
-                files.check_spared(inputs, self.place / name)
+    def without_root(self) -> Self:
+        """A copy without the root's metadata, which is large, and which only joins and new Datasets need."""
+        return replace(self, root=GroupMetadata({}))
 
-    def overwritten(self, job: Node) -> "ResultStore":
-        """Claim the place for another job, and delete what earlier calls wrote."""
-        for _ in range(TAKE_OVER_ATTEMPTS):
-            try:
-                owner, is_new = self.open(self.place, job)
-                return owner if is_new else owner._taken_over(job).prepared()
-            except (Overtaken, FileNotFoundError):
-                pass
-            except OSError as error:
-                if error.errno != errno.ENOTEMPTY:  # or else the old job was saving a piece just then
-                    raise
-        raise VideoError(
-            f"cannot overwrite {self.place}: another process keeps using it. Stop that one first."
-        )
+    def __getstate__(self) -> dict[str, Any]:
+        return {"place": self.place, "record": self.record.to_json(), "root": self.root.document}
 
-    def _taken_over(self, job: Node) -> "ResultStore":
-        owner, old = self, self.variables()
-        store = self._new(self.place, job, old)
-
-        def check_unchanged() -> None:
-            now = self.at(self.place)
-            if not now or (now.claim, now.joins, self.variables()) != (owner.claim, owner.joins, old):
-                raise Overtaken
-
-        zarr_files.write_node(self.place, store.new_root(), self.fenced(check_unchanged))
-        owner, present = store, set(files.children(self.place))
-        for name in (UNFINISHED, *sorted(present.intersection([earlier_results.PIECES, RECORD, *old]))):
-            check_unchanged()
-            files.remove(self.place / name)
-        check_unchanged()
-        return store
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        record = StoreRecord.from_json(state["record"])
+        vars(self).update(place=state["place"], record=record, root=GroupMetadata(state["root"]))
 
 
-def forced_attribute(changes: Sequence[Node]) -> Node:
+class StoreRoot(NamedTuple):
+    """The root of a store of results, as it was read."""
+
+    record: StoreRecord
+    metadata: GroupMetadata
+
+
+def read_root(place: Place) -> StoreRoot | None:
+    """The root of the store of results at `place`, or None if there is no such store."""
+    try:
+        metadata = GroupMetadata.read(place)
+    except GarbledError:
+        return None
+    if metadata is None:
+        return None
+    stored = metadata.record or zarr_files.read_record(place / RECORD)
+    if stored.get("kind") != KIND:
+        return None
+    format_version = stored.get("format_version")
+    if format_version == FORMAT_VERSION:
+        return StoreRoot(StoreRecord.from_json(stored), metadata)
+    if format_version in earlier_results.FORMAT_VERSIONS:
+        return StoreRoot(earlier_results.store_record(stored), metadata)
+    raise VideoError(f"{place} was written by a newer videoarray. Upgrade, or give a new place.")
+
+
+def forced_attribute(changes: Sequence[CodeChange]) -> JsonObject:
     """The attribute that names the code which has changed since the first rows were saved, if any has."""
-    names = sorted({name for change in changes for name in change["changed"]})
+    names = sorted({name for change in changes for name in change.changed})
     return {"forced": ", ".join(names)} if names else {}
 
 
-def write_record(place: Place, record: Node, put: zarr_files.Put | None = None) -> object:
-    """Write a group that holds nothing but a record of the library's."""
-    return zarr_files.write_node(place, zarr_files.group_node({"videoarray": json.dumps(record)}), put)
+def record_group(record: JsonObject) -> GroupMetadata:
+    """The metadata of a group that holds nothing but a record of the library's."""
+    return GroupMetadata.new({"videoarray": json.dumps(record)})
+
+
+def write_record(place: Place, record: JsonObject, put: Put | None = None) -> object:
+    """Write a group that holds nothing but this record. It returns what `put` returns."""
+    return record_group(record).write(place, put)

@@ -1,4 +1,4 @@
-"""The pieces of a job in its store. Each is a group with a name of its own, whose rows never change."""
+"""The pieces of a job in its store. Each is a Zarr group with a unique name, whose rows never change."""
 
 import base64
 import contextlib
@@ -7,7 +7,7 @@ import re
 import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import google_crc32c
 import numpy as np
@@ -15,12 +15,60 @@ from numpy.typing import NDArray
 
 from videoarray._io import files
 from videoarray._io.place import Place
-from videoarray._model.pieces import CARRY, OWN_ARRAYS, Piece, schema_from_plain
+from videoarray._model.entries import JsonObject, VideoRows
+from videoarray._model.pieces import (
+    CARRY,
+    OWN_ARRAYS,
+    Arrays,
+    Piece,
+    Schema,
+    schema_from_json,
+    schema_to_json,
+)
 from videoarray._runtime.look_ahead import map_in_order
 from videoarray._stores import earlier_results, zarr_files
+from videoarray._stores.zarr_files import ArrayMetadata, GarbledError, GroupMetadata
 
 INLINE_BYTES = 2**14  # an array of no more lies in the group's metadata, which saves two objects
 REMOTE_THREADS = 8
+
+
+class PieceName(NamedTuple):
+    """The name of a saved piece, and the range of rows that it states."""
+
+    start: int
+    stop: int
+    name: str
+
+
+class PieceHeader(NamedTuple):
+    """What the metadata of a piece's group records."""
+
+    schema: Schema
+    lengths: dict[str, int]
+    contents: list[VideoRows] | None  # None in an earlier format
+    inline: dict[str, str]  # the chunk of each small array, in Base64
+    row_arrays: Arrays  # the key, status, number and time of each row
+
+    def to_json(self) -> JsonObject:
+        return {
+            "schema": schema_to_json(self.schema),
+            "lengths": self.lengths,
+            "videos": [rows.to_json() for rows in self.contents or ()],
+            "inline": self.inline,
+            "rows": {name: values.tolist() for name, values in self.row_arrays.items()},
+        }
+
+    @classmethod
+    def from_json(cls, stored: JsonObject) -> "PieceHeader":
+        row_lists = stored.get("rows", {})
+        return cls(
+            schema=schema_from_json(stored["schema"]),
+            lengths=stored["lengths"],
+            contents=list(map(VideoRows.from_json, stored["videos"])) if "videos" in stored else None,
+            inline=stored.get("inline", {}),
+            row_arrays={name: np.array(values, OWN_ARRAYS[name]) for name, values in row_lists.items()},
+        )
 
 
 @dataclass(frozen=True)
@@ -31,40 +79,25 @@ class SavedPieces:
     prefix: str
 
     def save(self, piece: Piece) -> Piece:
-        """Write a piece, its metadata last, and give it without its outputs."""
+        """Write a piece, its metadata last. It returns the piece with a name, and without its outputs."""
         name = f"{self.prefix}{uuid.uuid4().hex[:8]}-{piece.start}-{piece.stop}"
-        place, members, inline = self.folder / name, {}, {}
-        own = {key: values for key, values in piece.arrays.items() if key in OWN_ARRAYS}
-        for key, values in piece.arrays.items():
-            dtype = piece.kind_of(key).dtype
-            if key in own or not values.size:
-                continue
-            if values.nbytes <= INLINE_BYTES:
-                inline[key] = base64.b64encode(zarr_files.encode(values, dtype)).decode()
-            else:
-                dimensions = [f"{key}_dim_{axis}" for axis in range(values.ndim)]
-                members[key] = zarr_files.array_node(
-                    values.shape, dtype, dimensions, zarr_files.separator_for(place)
-                )
-                zarr_files.write_array(place / key, members[key], [values])
+        place = self.folder / name
+        members, inline = _write_outputs(place, piece)
         if piece.carry:
-            node = zarr_files.array_node(
-                [len(piece.carry)], "uint8", [CARRY], zarr_files.separator_for(place)
-            )
-            zarr_files.write_array(place / CARRY, node, [np.frombuffer(piece.carry, np.uint8)])
-        record = {"schema": piece.schema, "lengths": piece.lengths, "videos": piece.notes, "inline": inline}
-        record |= {"rows": {key: values.tolist() for key, values in own.items()}}
-        text = json.dumps(record)
-        zarr_files.write_node(
-            place, zarr_files.group_node({"videoarray": text, "checksum": _checksum(text)}, members)
-        )
-        return replace(piece, arrays=own, name=name, inline=inline, reader=self._load, carry=b"")
+            _write_array(place / CARRY, np.frombuffer(piece.carry, np.uint8), "uint8", [CARRY])
+        row_arrays = {key: values for key, values in piece.arrays.items() if key in OWN_ARRAYS}
+        header = PieceHeader(piece.schema, piece.lengths, piece.contents, inline, row_arrays)
+        text = json.dumps(header.to_json())
+        GroupMetadata.new({"videoarray": text, "checksum": _checksum(text)}, members).write(place)
+        return replace(piece, arrays=row_arrays, name=name, inline=inline, reader=self._load, carry=b"")
 
     def carry(self, piece: Piece) -> bytes:
-        """The signed state that was saved with a piece, or nothing if it is gone."""
-        with contextlib.suppress(zarr_files.GarbledError):
-            return self._load(replace(piece, lengths={CARRY: piece.notes[-1]["carry"]}), CARRY).tobytes()
-        return b""
+        """The signed state that was saved with a piece, or no bytes if it is gone."""
+        with_length = replace(piece, lengths={CARRY: piece.contents[-1].carry_bytes})
+        try:
+            return self._load(with_length, CARRY).tobytes()
+        except GarbledError:
+            return b""
 
     def drop_carry(self, name: str) -> None:
         """Delete a piece's state, once a later piece has one."""
@@ -74,55 +107,107 @@ class SavedPieces:
     def delete(self, name: str) -> None:
         files.remove(self.folder / name)
 
-    def names(self) -> list[tuple[int, int, str]]:
-        """The start, stop and name of each piece."""
-        pattern = rf"{re.escape(self.prefix)}\w*-(\d+)-(\d+)"
-        matches = (re.fullmatch(pattern, name) for name in files.children(self.folder))
-        return sorted((int(found[1]), int(found[2]), found[0]) for found in matches if found)
+    def names(self) -> list[PieceName]:
+        """The names of the pieces that are there now, in the order of their rows."""
+        pattern = re.compile(rf"{re.escape(self.prefix)}\w*-(?P<start>\d+)-(?P<stop>\d+)")
+        names = []
+        for name in files.children(self.folder):
+            match = pattern.fullmatch(name)
+            if match:
+                names.append(PieceName(int(match["start"]), int(match["stop"]), name))
+        return sorted(names)
 
-    def all(self, known: Iterable[Piece] = (), *, verify: bool = True) -> list[Piece]:
-        """The pieces that are there now. Those that are `known` are not read again."""
-        threads, own = 1 if self.folder.local else REMOTE_THREADS, {piece.name: piece for piece in known}
-        names = [name for *_, name in self.names()]
-        found = map_in_order(lambda name: own.get(name) or self.piece(name, verify=verify), names, threads)
-        return [piece for piece in found if piece]
+    def all(self, already_read: Iterable[Piece] = (), *, verify: bool = True) -> list[Piece]:
+        """The whole pieces that are there now. Those that are `already_read` are not read again."""
+        by_name = {piece.name: piece for piece in already_read}
+
+        def read(saved: PieceName) -> Piece | None:
+            return by_name.get(saved.name) or self.piece(saved.name, verify=verify)
+
+        threads = 1 if self.folder.local else REMOTE_THREADS
+        return [piece for piece in map_in_order(read, self.names(), threads) if piece]
 
     def piece(self, name: str, *, verify: bool = True) -> Piece | None:
-        """A saved piece, if it is there. With `verify`, every array of it must pass its checksum."""
-        with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
-            attributes: Any = zarr_files.read_group(self.folder / name).attrs  # type: ignore[union-attr]
-            record = json.loads(attributes["videoarray"])
-            checksum = _checksum(attributes["videoarray"])
-            if attributes.get("checksum", checksum) != checksum:
-                return None
-            own = {key: np.array(values, OWN_ARRAYS[key]) for key, values in record.get("rows", {}).items()}
-            start, stop = map(int, name.split("-")[1:])
-            schema, inline = schema_from_plain(record["schema"]), record.get("inline", {})
-            piece = Piece(start, stop, schema, record["lengths"], own, name, [], inline, self._load)
-            for array in piece.lengths.keys() - piece.inline.keys() if verify else ():
-                piece.load(array)
-            if "videos" not in record:
-                return earlier_results.piece(piece, record.get("notes", []))
-            return replace(piece, notes=record["videos"])
-        return None
+        """A saved piece, or None if it is absent or garbled. With `verify`, its arrays are checked too."""
+        try:
+            return self._read_piece(name, verify=verify)
+        except (ValueError, KeyError, TypeError, AttributeError):
+            return None
+
+    def _read_piece(self, name: str, *, verify: bool) -> Piece:
+        stored = _read_header(self.folder / name)
+        header = PieceHeader.from_json(stored)
+        start, stop = map(int, name.split("-")[1:])
+        piece = Piece(
+            start,
+            stop,
+            header.schema,
+            header.lengths,
+            arrays=header.row_arrays,
+            name=name,
+            contents=header.contents or [],
+            inline=header.inline,
+            reader=self._load,
+        )
+        if verify:
+            for array_name in piece.lengths.keys() - piece.inline.keys():
+                piece.load(array_name)  # it raises unless the chunk passes its checksum
+        if header.contents is None:
+            return earlier_results.completed_piece(piece, stored)
+        return piece
 
     def _load(self, piece: Piece, name: str) -> NDArray[Any]:
-        kind, place = piece.kind_of(name), self.folder / piece.name / name
+        """Read one array of a saved piece, or raise GarbledError."""
+        kind = piece.kind_of(name)
+        place = self.folder / piece.name / name
         shape = (piece.lengths[name], *kind.shape)
         if name in piece.inline:
             return zarr_files.decode(base64.b64decode(piece.inline[name]), shape, kind.dtype, place)
-        with contextlib.suppress(zarr_files.GarbledError):
+        with contextlib.suppress(GarbledError):
             return zarr_files.read_chunk(place, 0, shape, kind.dtype, zarr_files.separator_for(place))
         # The store may have been written by its path and now be read as a zarr Store, or the other way round.
-        node = zarr_files.read_node(place)
+        metadata = ArrayMetadata.read(place)
+        separator = metadata.separator if metadata else "/"
         try:
-            return zarr_files.read_chunk(
-                place, 0, shape, kind.dtype, zarr_files.separator_of(node) if node else "/"
-            )
-        except zarr_files.GarbledError as error:
-            raise zarr_files.GarbledError(
-                f"{error}. Delete {self.folder / piece.name}, and resume."
-            ) from None
+            return zarr_files.read_chunk(place, 0, shape, kind.dtype, separator)
+        except GarbledError as error:
+            raise GarbledError(f"{error}. Delete {self.folder / piece.name}, and resume.") from None
+
+
+def _write_outputs(place: Place, piece: Piece) -> tuple[dict[str, ArrayMetadata], dict[str, str]]:
+    """Write the large outputs of a piece. It returns their metadata, and the small ones' chunks in Base64."""
+    members = {}
+    inline = {}
+    for name, values in piece.arrays.items():
+        if name in OWN_ARRAYS or not values.size:
+            continue
+        dtype = piece.kind_of(name).dtype
+        if values.nbytes <= INLINE_BYTES:
+            inline[name] = base64.b64encode(zarr_files.encode(values, dtype)).decode()
+        else:
+            dimensions = [f"{name}_dim_{axis}" for axis in range(values.ndim)]
+            members[name] = _write_array(place / name, values, dtype, dimensions)
+    return members, inline
+
+
+def _write_array(place: Place, values: NDArray[Any], dtype: str, dimensions: list[str]) -> ArrayMetadata:
+    """Write an array as one chunk, and return its metadata."""
+    metadata = ArrayMetadata.new(values.shape, dtype, dimensions, zarr_files.separator_for(place))
+    zarr_files.write_array(place, metadata, [values])
+    return metadata
+
+
+def _read_header(place: Place) -> JsonObject:
+    """The header of the piece at `place`, as JSON. It raises GarbledError if that fails its checksum."""
+    group = zarr_files.read_group(place)
+    if group is None:
+        raise GarbledError(f"{place}: no such piece")
+    attributes = group.attrs.asdict()
+    text = str(attributes["videoarray"])
+    if "checksum" in attributes and attributes["checksum"] != _checksum(text):
+        raise GarbledError(f"{place}: its header fails its checksum")
+    header: JsonObject = json.loads(text)
+    return header
 
 
 def _checksum(text: str) -> int:

@@ -1,0 +1,237 @@
+"""What must be the same for a job to be resumed: its video and its parameters.
+
+A store records each parameter under the name by which an error calls it, so neither those names nor the way
+that their values are made may change.
+"""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from videoarray._code.hashing import BLOCK_BYTES, Hasher
+from videoarray._expressions.batching import Batching, keywords_of
+from videoarray._expressions.nodes import (
+    Array,
+    Constant,
+    Expression,
+    Operation,
+    Read,
+    Take,
+    Window,
+    is_lazy,
+    walk,
+    windows_in,
+)
+from videoarray._expressions.parts import needed_rows
+from videoarray._model.entries import PacketChecksums
+from videoarray._model.identity import Identity, digest_of, frames_id, query_id
+from videoarray._model.index import Ints
+from videoarray._model.options import Options
+from videoarray._planning.selecting import Numbers, as_array
+from videoarray._reading import packet_checksums
+from videoarray._reading.opened_video import Video
+from videoarray._runtime.log import warn_at_caller
+from videoarray._scanning.upgrade import was_misread
+from videoarray._stores.result_records import JobParameters
+from videoarray._stores.results import ResultStore
+
+SELECTION = "selection of frames"
+QUOTED = ("version", "fps", "function", "count", "clip", "warmup", "overlap")  # an error gives their values
+
+
+def _by_value(expression: Expression, rows: Numbers, *, reads: bool) -> str:
+    """A hash of how these rows are made, wherever their videos lie. The user's functions are left out.
+
+    Unless it `reads`, so are the packets of large files, and the values of lazy operands.
+    """
+    needed, hasher = needed_rows([(expression, rows)]), Hasher()
+    several = len({node.token for node in walk(expression) if isinstance(node, Read)}) > 1
+    hashes: dict[Expression, str] = {}
+    for node in walk(expression):
+        own: list[Any] = [
+            node.shape,
+            str(node.dtype),
+            node.axis,
+            [hashes[operand] for operand in node.operands],
+        ]
+        if isinstance(node, Read):
+            video = node.video
+            own += [
+                frames_id(video.content_hash, video.indexes, video.options.pixels),
+                hasher.of(video.times),
+            ]
+            own.append(several and video.options.errors)  # or else the saved status tells
+            if reads and node.token != expression.origin.token and len(frames := needed[node.token][1]):
+                # A job keeps checksums of its own video as it goes, so only those of others are read now.
+                own += [spans for *_, spans in packet_checksums.checksums_of(video.reader, frames)]
+        elif isinstance(node, Take):
+            own += [hasher.of(as_array(node.rows).astype("<i8")), hasher.of(node.times)]
+        elif isinstance(node, Operation):
+            own += [
+                getattr(node.function, "__name__", ""),
+                hasher.of((node.arguments, sorted(node.keywords.items()))),
+            ]
+        elif isinstance(node, Window):
+            own += [node.batching.overlap, hasher.of(node.options)]
+        elif is_lazy(node) and not reads:
+            pass
+        elif isinstance(node, Constant):
+            own.append(hasher.of(node.values.read()[0] if hasattr(node.values, "part") else node.values))
+        elif isinstance(node, Array):
+            own.append(_rows_hash(node, needed[node.token][1]))
+        hashes[node] = digest_of(type(node).__name__, *own)
+    return hashes[expression]
+
+
+def _rows_hash(node: Array, rows: Numbers) -> str:
+    """A lazy operand is read a few blocks at a time, and its hash does not depend on them."""
+    values, masks = (hashlib.sha1(usedforsecurity=False) for _ in range(2))
+    step = max(1, BLOCK_BYTES // node.row_bytes, *np.diff(getattr(node.values, "edges", [])).tolist())
+    for start in range(0, len(rows), step):
+        block = node.read(rows[start : start + step])[0]
+        values.update(np.ascontiguousarray(np.ma.filled(block, 0)).tobytes())
+        masks.update(np.ma.getmaskarray(block).tobytes() if node.masked else b"")
+    return digest_of(values.hexdigest(), masks.hexdigest())
+
+
+def expression_hash(expression: Expression, rows: Numbers | None = None) -> str:
+    """A hash of how some rising rows, or all, are made from their videos."""
+    return _by_value(expression, range(len(expression)) if rows is None else rows, reads=True)
+
+
+def unread_expression_hash(expression: Expression) -> str:
+    """As much of that hash as is known without reading a packet or a lazy array."""
+    return _by_value(expression, range(len(expression)), reads=False)
+
+
+def of_map_frames(
+    func: Callable[..., Any],
+    version: str | None,
+    batching: Batching,
+    expression: Expression,
+    rows: Ints,
+    order: Ints,
+    first_date: tuple[int, str] | None,
+) -> JobParameters:
+    """The parameters of `map_frames`, less those `of_identity`. Its result has `rows` in that `order`."""
+    return (
+        JobParameters({"function": "map_frames", "version": version})
+        | _of_batching(batching)
+        | of_reading(expression.origin.video)
+        | _of_selection(expression, rows[order], batching.needed(rows))
+        | _of_paths(func, expression)
+        | JobParameters({"first date": list(first_date) if first_date else None})
+    )
+
+
+def of_map_videos(
+    version: str | None, batching: Batching, options: Options, fps: float | None, count: int | None
+) -> JobParameters:
+    """The parameters of `map_videos`. Its videos are not among them, since those may come and go."""
+    return (
+        JobParameters({"function": "map_videos", "fps": fps, "count": count, "version": version})
+        | _of_batching(batching)
+        | _of_options(options, options.stream, options.plane)
+    )
+
+
+def _of_batching(batching: Batching) -> JobParameters:
+    return JobParameters(
+        {
+            "overlap": list(batching.overlap),
+            "clip": list(batching.clip) if batching.clip else None,
+            "use of carry": batching.carries,
+            "warmup": batching.warmup,
+        }
+    )
+
+
+def _of_options(options: Options, stream: int | None, plane: object) -> JobParameters:
+    """The parameter that says which stream and plane of a file are read, and as what pixels."""
+    values = {**options.pixels.terms, "stream": stream}
+    if plane:
+        values["plane"] = plane
+    return JobParameters({"set of options": values})
+
+
+def of_reading(video: Video) -> JobParameters:
+    """The parameters of `map_frames` that say how its video is read."""
+    header = video.indexes[0].header
+    times = JobParameters({"set of timestamps": digest_of(video.times.astype("<f8").tobytes())})
+    return _of_options(video.options, header.stream_position, header.plane) | times
+
+
+def _of_selection(expression: Expression, rows: Ints, needed: Numbers) -> JobParameters:
+    """The parameter that says which rows are done, and how they are made. `needed` adds their neighbours."""
+    operations = [] if isinstance(expression, Read) else [expression_hash(expression, needed)]
+    return JobParameters({SELECTION: digest_of(rows.astype("<i8").tobytes(), *operations)})
+
+
+def _of_paths(func: Callable[..., Any], expression: Expression) -> JobParameters:
+    """The paths of the videos, which count only if one of the user's functions is told them."""
+    functions = [func, *(node.func for node in windows_in(expression))]
+    if not any("source" in keywords_of(function) for function in functions):
+        return JobParameters()
+    reads = (node for node in walk(expression) if isinstance(node, Read))
+    paths = {place.name for read in reads for place in read.video.places}
+    return JobParameters({"path": digest_of(sorted(paths))})
+
+
+def of_identity(video: Video, identity: Identity) -> JobParameters:
+    """The parameters whose values depend on the kind of `identity` by which a store knows its video."""
+    video_hash = identity.version or identity.content_hash
+    return JobParameters(
+        {
+            "query in the video's URL": query_id(video.contents) if identity.version else None,
+            "numbering of frames": frames_id(video_hash, video.indexes, video.options.pixels),
+        }
+    )
+
+
+def recorded_identity(store: ResultStore) -> Identity:
+    """What a store of `map_frames` knows its video by."""
+    return store.record.job.identity or Identity()
+
+
+def check_video(store: ResultStore, video: Video, checksums: PacketChecksums) -> None:
+    """Raise unless the store's rows, whose packets have these `checksums`, came from this video."""
+    if not video.matches(recorded_identity(store)._replace(packet_checksums=checksums)):
+        raise _refusal(store, "video")
+    is_of_first_release = store.record.reader_version is None
+    if is_of_first_release and any(was_misread(index, video.options.pixels) for index in video.indexes):
+        warn_at_caller(
+            f"{store.place} was computed by a videoarray that may have misread {video.name}. "
+            "Pass overwrite=True to compute it again.",
+            RuntimeWarning,
+        )
+
+
+def check_parameters(store: ResultStore, recorded: JobParameters, current: JobParameters) -> None:
+    """Raise if the `current` parameters differ from those `recorded`. One that was not fits any value."""
+    name = current.first_difference(recorded)
+    if name is not None:
+        raise _refusal(store, name)
+
+
+def _refusal(store: ResultStore, name: str) -> ValueError:
+    """The error for a resume with another video, or with another value of the parameter of this name."""
+    remedy = "Call with the same one, or give a new place."
+    if name == "video" and recorded_identity(store).version:
+        remedy = (
+            "videoarray 0.1.0 started it, and knew a video by its size, samples and modification time. If "
+            "this is a copy, give it the time of the original (touch -r) to go on. Or else give a new place."
+        )
+    elif name == "video":
+        remedy = "This one's bytes differ. Call with the original or a copy of it, or give a new place."
+    elif name == SELECTION:
+        remedy = f"A processed array must also have the same operations and operands. {remedy}"
+    elif name == "path":
+        remedy = f"It counts because the function takes source. {remedy}"
+    elif name in QUOTED:
+        remedy = f"That was {store.record.job.parameters.values[name]!r}. {remedy}"
+    return ValueError(
+        f"cannot resume {store.place}: it was started with another {name}. {remedy} The saved work is "
+        "untouched, and open_results shows it."
+    )
