@@ -17,6 +17,7 @@ from numpy.testing import assert_array_equal
 from probes import Chain, chained
 
 import videoarray as va
+from videoarray._jobs import carry as carries
 
 QUIET = {"batch_size": 5, "progress": False}
 CHECKED = list(range(15))  # the frames that a resume computes again first, if they are saved
@@ -71,6 +72,19 @@ def test_each_frame_is_decoded_once_and_ahead_of_the_function(clip, monkeypatch,
     ds = va.map_frames(follow, clip, carry=lambda: threads_of_func, **QUIET)
     assert (ds["result"] == 1).all() and not threads & threads_of_func
     assert len(counts.conversions) == 120
+
+
+def test_a_saved_state_is_unpickled_once(clip, tmp_path, monkeypatch):
+    rows, real_loads = [], carries.loads
+
+    def counted_loads(state, *arguments):
+        rows.append(state.stop)
+        return real_loads(state, *arguments)
+
+    run(monkeypatch, tmp_path / "out", clip, fails_at=63)
+    monkeypatch.setattr(carries, "loads", counted_loads)
+    run(monkeypatch, tmp_path / "out", clip)
+    assert rows == [60]
 
 
 @pytest.mark.parametrize("fails_at", [0, 5, 63, 119])

@@ -11,6 +11,7 @@ import xarray as xr
 from numpy.testing import assert_array_equal
 
 import videoarray as va
+from videoarray._video_sets.sources import Listed
 
 QUIET = {"progress": False}
 
@@ -55,6 +56,18 @@ def test_one_that_would_lose_is_named_with_the_format_to_pass(files, first, othe
         result = va.map_videos(np.copy, sources, **QUIET)
     assert result.sizes["row"] == 3 and "format=" in result["error"].values[1]
     assert va.map_videos(np.copy, sources, format=format, **QUIET).sizes["row"] == 6
+
+
+def test_the_video_that_sets_the_format_is_opened_once(files, monkeypatch):
+    opened, real_open = [], Listed.open
+
+    def counted_open(video, *arguments):
+        opened.append(video.name)
+        return real_open(video, *arguments)
+
+    monkeypatch.setattr(Listed, "open", counted_open)
+    va.map_videos(np.copy, [files["colour"], files["gray"]], **QUIET)
+    assert len(opened) == len(set(opened)) == 2
 
 
 def test_a_store_keeps_the_format_that_it_began_with(files, tmp_path):

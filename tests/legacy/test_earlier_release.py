@@ -53,10 +53,11 @@ def test_resuming_a_result_warns_only_if_its_video_was_misread(folder):
         return va.map_frames(mean, video, folder / f"{name}.results.zarr", progress=False, **how)
 
     assert len(resume("plain.mp4", resume=True)["result"]) == 12
-    with pytest.warns(RuntimeWarning, match="may have misread"):
+    with pytest.warns(RuntimeWarning, match="may have misread") as caught:
         with pytest.raises(ValueError, match="no longer gives the saved rows"):
             resume("png.mov", resume=True)
         resume("png.mov", resume="force")
+    assert {warning.filename for warning in caught if "misread" in str(warning.message)} == {__file__}
     resume("png.mov", overwrite=True)
     assert np.array_equal(
         resume("png.mov", resume=True)["result"], mean(va.VideoArray(folder / "png.mov", height=4)[:])
