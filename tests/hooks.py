@@ -18,7 +18,8 @@ from videoarray._decoding import pool, tiff_stacks
 from videoarray._decoding.cursor import Cursor
 from videoarray._decoding.decoder import Decoder
 from videoarray._decoding.demuxer import Demuxer, SourceFile
-from videoarray._expressions import reductions, stream, tiles
+from videoarray._expressions import decoded_rows, reduction_kernels, reductions, tiles
+from videoarray._expressions.nodes import base
 from videoarray._io import place, source
 from videoarray._io.place import Place
 from videoarray._io.remote import ranges
@@ -177,19 +178,19 @@ def show_progress_after(monkeypatch, seconds):
 
 
 def set_stream_batch_bytes(monkeypatch, size):
-    monkeypatch.setattr(stream, "BATCH_BYTES", size)
+    monkeypatch.setattr(base, "BATCH_BYTES", size)
 
 
 def set_tile_elements(monkeypatch, elements):
     """Make small frames count as large ones, which are cut into tiles."""
     monkeypatch.setattr(tiles, "TILE_ELEMENTS", elements)
     monkeypatch.setattr(reductions, "SLAB_ELEMENTS", elements)
-    monkeypatch.setattr(reductions, "FEW_ELEMENTS", min(16, elements))
+    monkeypatch.setattr(reduction_kernels, "FEW_ELEMENTS", min(16, elements))
 
 
 def count_frames_alive(monkeypatch):
     """A list that gets, after each read by an expression, how many decoded frames are in memory."""
-    alive, most, read, read_runs = {}, [], stream.arrays.read, stream.read_runs
+    alive, most, read, read_runs = {}, [], decoded_rows.arrays.read, decoded_rows.read_runs
 
     def tracked(pixels):
         alive[key := object()] = len(pixels)
@@ -200,9 +201,9 @@ def count_frames_alive(monkeypatch):
     def tracked_batch(batch):
         return batch._replace(pixels=tracked(batch.pixels))
 
-    monkeypatch.setattr(stream.arrays, "read", lambda *args: tracked(read(*args)))
+    monkeypatch.setattr(decoded_rows.arrays, "read", lambda *args: tracked(read(*args)))
     monkeypatch.setattr(
-        stream, "read_runs", lambda *args, **kwargs: map(tracked_batch, read_runs(*args, **kwargs))
+        decoded_rows, "read_runs", lambda *args, **kwargs: map(tracked_batch, read_runs(*args, **kwargs))
     )
     return most
 

@@ -16,8 +16,10 @@ from videoarray._code.values import SCALARS
 from videoarray._code.variables import Variables
 from videoarray._expressions import batching
 from videoarray._expressions.batching import Batching
-from videoarray._expressions.nodes import Window, labels, window, windows_in
-from videoarray._expressions.stream import each_frame, read_only
+from videoarray._expressions.labels import labels
+from videoarray._expressions.nodes.window import Window, window, windows_in
+from videoarray._expressions.requests import read_only
+from videoarray._expressions.stream import each_frame
 from videoarray._frame_source import expression_of
 from videoarray._jobs import outputs
 from videoarray._jobs.code_record import video_in

@@ -14,7 +14,7 @@ from videoarray import _legacy
 from videoarray._audio.sound import Sound
 from videoarray._decoding import pool
 from videoarray._expressions import epochs
-from videoarray._expressions.nodes import Read
+from videoarray._expressions.nodes.base import Read
 from videoarray._io.finding import Sources, given_places
 from videoarray._io.place import Place
 from videoarray._io.zarr_stores import travels

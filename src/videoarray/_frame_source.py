@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from videoarray._array import VideoArray
-from videoarray._expressions.nodes import Expression, Read, take, times_of
-from videoarray._expressions.operations import moved
+from videoarray._expressions.calls import with_time_on
+from videoarray._expressions.labels import times_of
+from videoarray._expressions.nodes.base import Expression, Read
+from videoarray._expressions.nodes.selection import take
 from videoarray._model.index import Floats, Ints
 from videoarray._planning.selecting import as_array
 from videoarray._reading.opened_video import Video
@@ -63,7 +65,7 @@ def _from_dask_array(array: Any, times: Floats | None) -> FrameSource:
     if not expression:
         return FrameSource(array, times=times)
     frames = np.moveaxis(array, expression.axis, 0) if expression.axis else array
-    expression = moved(expression, 0)
+    expression = with_time_on(expression, 0)
     has_absent_rows = expression.absent is not None and expression.absent.any()
     if expression.masked or has_absent_rows:  # such a row has no frame number
         return FrameSource(frames, expression, None, times)

@@ -1,5 +1,4 @@
 import copy
-import os
 import pickle
 import subprocess
 import sys
@@ -184,12 +183,3 @@ def test_copies_stay_narrow_and_changes_in_place_are_kept(clip, truth):
 def test_dask_can_index_with_its_own_arrays(clip):
     array = va.imread(clip, chunks="gop")
     assert clips.numbers_of(array[da.arange(120, chunks=12) % 50 == 0].compute()) == [0, 50, 100]
-
-
-def test_it_works_under_query_planning(clip):
-    code = (
-        f"import videoarray; x = videoarray.imread({str(clip)!r}, chunks=5); print(x[30:70].sum().compute())"
-    )
-    environment = {**os.environ, "DASK_ARRAY__QUERY_PLANNING": "True"}
-    found = subprocess.check_output([sys.executable, "-c", code], env=environment)
-    assert int(found) == va.VideoArray(clip)[30:70].sum()

@@ -11,7 +11,7 @@ import numpy as np
 from videoarray._array import VideoArray
 from videoarray._audio.track import NoSound
 from videoarray._decoding import alpha
-from videoarray._expressions.nodes import Read
+from videoarray._expressions.nodes.base import Read
 from videoarray._frame_source import frame_source
 from videoarray._io.finding import TIFF_EXTENSIONS
 from videoarray._io.place import Place

@@ -15,9 +15,11 @@ from videoarray._planning.sampling import Clip, check_clip, clip_offsets
 KEYWORDS = ("frames", "times", "source")
 Labels = dict[str, NDArray[Any]]  # by keyword, a value for each row
 
-USUAL_BATCH, USUAL_CLIPS = 32, 8
+USUAL_BATCH = 32
+USUAL_CLIPS = 8
 ROWS_A_NEIGHBOUR = 8  # in a batch that has grown, so that its neighbours add an eighth to the work
-USUAL_BATCH_BYTES, GROWN_BATCH_BYTES = 2**26, 2**28
+USUAL_BATCH_BYTES = 2**26
+GROWN_BATCH_BYTES = 2**28
 
 
 class Batching(NamedTuple):
@@ -42,39 +44,57 @@ class Batching(NamedTuple):
         size = 0 if size is None else whole_number("batch_size", size, 1)
         return cls(size, (before, after), 0, check_clip(clip))
 
-    def fitted(self, length: int, row_bytes: int, least: int = 0) -> "Batching":
-        """The same for an array of such rows. The default size grows from the `least` with the overlap.
+    def fitted(self, length: int, row_bytes: int, least_size: int = 0) -> "Batching":
+        """The same for an array of `length` rows, with a default size if the user has given none.
 
-        Large frames come in smaller batches, unless those are padded for a model of a fixed size.
+        That size is smaller for large frames, unless batches are padded for a model of a fixed size. With a
+        long overlap it grows, so that the neighbours add little to the work.
         """
-        least = least or (USUAL_BATCH if self.pad else rows_within(USUAL_BATCH_BYTES, row_bytes))
-        room, neighbours = GROWN_BATCH_BYTES // row_bytes, sum(self.overlap)
+        if not least_size:
+            least_size = USUAL_BATCH if self.pad else rows_within(USUAL_BATCH_BYTES, row_bytes)
+        most_rows = GROWN_BATCH_BYTES // row_bytes
         if self.clip:
-            size = max(1, min(USUAL_CLIPS, room // self.clip[0]))
+            default_size = max(1, min(USUAL_CLIPS, most_rows // self._clip_length))
         else:
-            size = max(least, min(ROWS_A_NEIGHBOUR * neighbours, room - neighbours))
-        return self._replace(size=self.size or size, length=length)
+            neighbours = sum(self.overlap)
+            default_size = max(least_size, min(ROWS_A_NEIGHBOUR * neighbours, most_rows - neighbours))
+        return self._replace(size=self.size or default_size, length=length)
+
+    @property
+    def _clip_length(self) -> int:
+        """How many rows go into a batch for each row of the result, besides neighbours."""
+        return self.clip[0] if self.clip else 1
 
     @property
     def is_serial(self) -> bool:
         """True if a video's rows can only be done one after another."""
         return self.carries and self.warmup is None
 
-    def lead(self, earlier: Any) -> Any:
-        """Those of all the `earlier` rows that a new state must see."""
-        return earlier if self.is_serial else earlier[max(0, len(earlier) - (self.warmup or 0)) :]
+    def lead(self, earlier_rows: Any) -> Any:
+        """Of all the rows before some row, those that a function must see to rebuild its state there."""
+        if self.is_serial:
+            return earlier_rows
+        return earlier_rows[max(0, len(earlier_rows) - (self.warmup or 0)) :]
 
     def spans(self, rows: Ints) -> Iterator[tuple[Ints, Ints]]:
-        """Each batch's own rows, and all that go into it. With an overlap, a gap begins a new batch."""
-        breaks = (np.flatnonzero(np.diff(rows) != 1) + 1).tolist() if any(self.overlap) else []
-        for start, stop in pairwise([0, *breaks, len(rows)]):
-            for at in range(start, stop, self.size):
-                own = padded = rows[at : min(stop, at + self.size)]
-                if any(self.overlap):
-                    padded = np.arange(own[0] - self.overlap[0], own[-1] + self.overlap[1] + 1)
-                elif self.clip:
-                    padded = (own[:, None] + clip_offsets(self.clip)).ravel()
-                yield own, padded.clip(0, self.length - 1)
+        """Cut rows into batches. For each, yield its rows, and all the rows that the function gets for them.
+
+        With an overlap, a gap in the rows begins a new batch.
+        """
+        gaps = (np.flatnonzero(np.diff(rows) != 1) + 1).tolist() if any(self.overlap) else []
+        for run_start, run_stop in pairwise([0, *gaps, len(rows)]):
+            for start in range(run_start, run_stop, self.size):
+                batch_rows = rows[start : min(run_stop, start + self.size)]
+                yield batch_rows, self._padded(batch_rows)
+
+    def _padded(self, rows: Ints) -> Ints:
+        """The rows with their neighbours, or all rows of their clips. Past an end, the end's row repeats."""
+        if any(self.overlap):
+            before, after = self.overlap
+            rows = np.arange(rows[0] - before, rows[-1] + after + 1)
+        elif self.clip:
+            rows = (rows[:, None] + clip_offsets(self.clip)).ravel()
+        return rows.clip(0, self.length - 1)
 
     def needed(self, rows: Ints) -> Ints:
         """All the rows that go into the batches of these, rising and distinct."""
@@ -83,24 +103,28 @@ class Batching(NamedTuple):
         return rows if (np.diff(rows) > 0).all() else np.unique(rows)
 
     def shaped(self, values: NDArray[Any]) -> NDArray[Any]:
-        """Values for all the rows of a batch, as the function gets them."""
-        return (
-            values.reshape(len(values) // self.clip[0], self.clip[0], *values.shape[1:])
-            if self.clip
-            else values
-        )
+        """Values for all the rows that the function gets, with an axis for the rows of a clip, if any."""
+        if not self.clip:
+            return values
+        return values.reshape(len(values) // self._clip_length, self._clip_length, *values.shape[1:])
 
     def own(self, values: NDArray[Any]) -> NDArray[Any]:
-        """Of values for all the rows of a batch, those for its own."""
-        return values[self.overlap[0] : len(values) - self.overlap[1] : self.clip[0] if self.clip else 1]
+        """Of values for all the rows that the function gets, one for each row of its result.
+
+        Those of the neighbours are left out, and a clip has that of its first row.
+        """
+        before, after = self.overlap
+        return values[before : len(values) - after : self._clip_length]
 
     def worst(self, status: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        """For each of a batch's own rows, the worst `status` among it and its neighbours, or in its clip."""
-        worst: NDArray[np.uint8] = self.own(status)
-        if status.any() and self.clip:
-            worst = self.shaped(status).max(axis=1)
-        elif status.any():
-            worst = np.lib.stride_tricks.sliding_window_view(status, sum(self.overlap) + 1).max(axis=1)
+        """For each row of the result, the worst `status` among it and its neighbours, or in its clip."""
+        if not status.any():
+            return self.own(status)
+        if self.clip:
+            by_row = self.shaped(status)
+        else:
+            by_row = np.lib.stride_tricks.sliding_window_view(status, sum(self.overlap) + 1)
+        worst: NDArray[np.uint8] = by_row.max(axis=1)
         return worst
 
 
@@ -122,19 +146,21 @@ def keywords_of(func: Callable[..., Any]) -> tuple[str, ...]:
 def call(
     func: Callable[..., Any],
     batch: NDArray[Any],
-    known: Labels,
+    labels: Labels,
     keywords: tuple[str, ...],
-    where: Callable[[], str],
+    describe_frames: Callable[[], str],
 ) -> Any:
-    """Call the function with the labels that it asks for. An exception gets a note of `where` it was."""
+    """Call the function with the labels that its `keywords` name. An exception gets a note of the frames."""
     try:
-        return func(batch, **{name: known[name] for name in keywords})
+        return func(batch, **{name: labels[name] for name in keywords})
     except Exception as error:
-        error.add_note(f"func raised this for {where()}")
+        error.add_note(f"func raised this for {describe_frames()}")
         raise
 
 
-def filled(batch: NDArray[Any], known: Labels, extra: int) -> tuple[NDArray[Any], Labels]:
-    """The batch and its labels, with the last frame `extra` more times."""
-    rows = np.minimum(np.arange(len(batch) + extra), len(batch) - 1)
-    return (batch[rows], {name: values[rows] for name, values in known.items()}) if extra else (batch, known)
+def filled(batch: NDArray[Any], labels: Labels, extra_rows: int) -> tuple[NDArray[Any], Labels]:
+    """The batch and its labels, made longer by repeating the last row."""
+    if not extra_rows:
+        return batch, labels
+    rows = np.minimum(np.arange(len(batch) + extra_rows), len(batch) - 1)
+    return batch[rows], {name: values[rows] for name, values in labels.items()}

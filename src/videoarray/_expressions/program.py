@@ -3,131 +3,175 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from videoarray._expressions import tiles
-from videoarray._expressions.nodes import Constant
-from videoarray._expressions.reductions import SHORT_AXIS, Fold, Partial
-from videoarray._expressions.rings import Made, Status, Times, Use, empty_rows
-from videoarray._expressions.tiles import Arrays, Folding, Stage, Value
+from videoarray._expressions.nodes.operands import Constant
+from videoarray._expressions.reduction_kernels import SHORT_AXIS
+from videoarray._expressions.reductions import Partial, Reduction
+from videoarray._expressions.requests import DueTimes, RowsWithStatus, Status
+from videoarray._expressions.rings import Consumer, empty_rows
+from videoarray._expressions.stages import ArraysByValue, RunningFold, Stage, Value
 from videoarray._model.index import Ints
 from videoarray._runtime.threads import busy, divide_threads
 
 MOST_TILE_THREADS = 4  # more would only queue for the GIL
 
 
-class Program:
-    """It is defined from its results downwards, and then run. `when` says when each of its rows is due."""
+class ProgramStep(NamedTuple):
+    """The rows from `start` to `stop` of a program, which it does at once."""
 
-    def __init__(self, when: Times, threads: int) -> None:
-        self.when, self._threads = when, threads
-        self._computed: list[Value] = []
-        self._loads: dict[Value, Use] = {}
-        self._constants: Arrays = {}
-        self._status = 0  # of the constants
+    due: Any
+    program: "Program"
+    start: int
+    stop: int
+
+
+class Program:
+    """Values that all have one row for each of the times that are `due`, and how to compute them.
+
+    It is defined from its results downwards by the `add_` methods, and then run step by step.
+    """
+
+    def __init__(self, due: DueTimes, threads: int) -> None:
+        self.due = due
+        self._threads = threads
+        self._computed: list[Value] = []  # each comes before its inputs
+        self._inputs: dict[Value, Consumer] = {}
+        self._constants: ArraysByValue = {}
+        self._status_of_constants = 0
         self._outputs: list[tuple[Value, NDArray[Any]]] = []
-        self._folds: list[Folding] = []
-        self._work: dict[Value | Stage, list[Value]] = {}  # each with the values that are then done with
+        self._folds: list[RunningFold] = []
+        self._work: dict[Value | Stage, list[Value]] = {}  # in order, each with the values that it uses last
         self._step_rows = 0
 
-    def compute(self, value: Value) -> None:
+    def add_computed(self, value: Value) -> None:
         """Have a value made from its inputs, which are defined later."""
         self._computed.append(value)
 
-    def load(self, value: Value, use: Use) -> None:
-        self._loads[value] = use
+    def add_input(self, value: Value, consumer: Consumer) -> None:
+        """Have a value's rows taken from a ring."""
+        self._inputs[value] = consumer
 
-    def constant(self, value: Value, array: NDArray[Any], status: int) -> None:
-        self._constants[value], self._status = array, max(self._status, status)
+    def add_constant(self, value: Value, array: NDArray[Any], status: int) -> None:
+        self._constants[value] = array
+        self._status_of_constants = max(self._status_of_constants, status)
 
-    def keep(self, value: Value, out: NDArray[Any]) -> None:
+    def add_output(self, value: Value, out: NDArray[Any]) -> None:
         """Have a value's rows put into `out`, which has time first."""
-        value.is_kept = True
+        value.is_needed_whole = True
         self._outputs.append((value, out))
 
-    def fold(self, value: Value, fold: Fold, rows: Ints) -> Partial:
-        """Have a value's rows added to the partial result that this returns."""
-        axes, shape = fold.reduction.axes, value.shape(len(rows))
-        kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
-        total = fold.reduction.empty(kept, math.prod(shape) // math.prod(kept))
-        self._folds.append(Folding(value, fold.reduction, rows, total))
+    def add_fold(self, value: Value, reduction: Reduction, rows: Ints) -> Partial:
+        """Have a value's rows added to a partial result.
+
+        That is returned now, and fills as the program runs.
+        """
+        shape = value.node.shape_with(len(rows))
+        total_shape = tuple(1 if axis in reduction.axes else size for axis, size in enumerate(shape))
+        total = reduction.empty(total_shape, count=math.prod(shape) // math.prod(total_shape))
+        self._folds.append(RunningFold(value, reduction, rows, total))
         return total
 
-    def steps(self, name: int) -> Iterator[tuple[Any, int, int, int]]:
-        """For each step, when it is due, the program's `name`, and the start and stop of its rows."""
-        self._arrange()
-        for start in range(0, len(self.when), self._step_rows):
-            yield self.when[start], name, start, min(len(self.when), start + self._step_rows)
+    def steps(self) -> Iterator[ProgramStep]:
+        """End the definition, and yield the steps that the caller must `run` in turn."""
+        self._prepare()
+        for start in range(0, len(self.due), self._step_rows):
+            yield ProgramStep(self.due[start], self, start, min(len(self.due), start + self._step_rows))
 
-    def batches(self, value: Value, edges: Sequence[int]) -> Iterator[Made]:
-        """The rows of one value, cut at the `edges`."""
-        self.keep(value, np.empty(0))  # each batch has its own array
-        self._arrange()
-        for start, stop in pairwise(edges):
-            self._outputs = [(value, empty_rows(value.node, stop - start))]
-            firsts = range(start, stop, self._step_rows)
-            status = [self.run(first, min(stop, first + self._step_rows), start) for first in firsts]
+    def batches(self, value: Value, edges: Sequence[int]) -> Iterator[RowsWithStatus]:
+        """End the definition with `value` as the only output, and yield its rows between each two `edges`."""
+        self.add_output(value, np.empty(0))  # each batch puts its own array in place of this
+        self._prepare()
+        for batch_start, batch_stop in pairwise(edges):
+            self._outputs = [(value, empty_rows(value.node, batch_stop - batch_start))]
+            status = []
+            for start in range(batch_start, batch_stop, self._step_rows):
+                status.append(self.run(start, min(batch_stop, start + self._step_rows), batch_start))
+            # The array leaves the program as it is yielded, so that it is freed when the caller drops it.
             yield self._outputs.pop()[1], np.concatenate(status)
 
-    def run(self, start: int, stop: int, offset: int = 0) -> Status:
-        """Do one step, and give the status of its rows. The outputs begin at the row `offset`."""
-        wholes, status = dict(self._constants), np.full(stop - start, self._status, np.uint8)
-        for value, use in self._loads.items():
-            rows, own = use.take(start, stop)
-            wholes[value] = _as_in(value, rows)
-            np.maximum(status, own, out=status)
-        outs = [(value, _as_in(value, out[start - offset : stop - offset])) for value, out in self._outputs]
+    def run(self, start: int, stop: int, first_output_row: int = 0) -> Status:
+        """Do the rows from `start` to `stop`, and give their status.
+
+        The outputs begin at `first_output_row`.
+        """
+        wholes, status = self._take_inputs(start, stop)
+        output_rows = slice(start - first_output_row, stop - first_output_row)
+        outputs = [(value, _with_time_as_in(value, out[output_rows])) for value, out in self._outputs]
+
         # Tiles get the cores that decoders and other programs leave idle just now.
-        threads = min(MOST_TILE_THREADS, self._threads or MOST_TILE_THREADS, divide_threads(1)[1])
+        _, idle_threads = divide_threads(1)
+        threads = min(MOST_TILE_THREADS, self._threads or MOST_TILE_THREADS, idle_threads)
         with busy():
-            for work, done in self._work.items():
+            for work, last_used in self._work.items():
                 if isinstance(work, Stage):
-                    work.run(wholes, dict(outs), slice(start, stop), threads)
+                    work.run(wholes, dict(outputs), slice(start, stop), threads)
                 else:
-                    wholes[work] = work.computed([wholes[value] for value in work.inputs])
-                for value in done:
+                    wholes[work] = work.operation.apply([wholes[value] for value in work.inputs])
+                for value in last_used:
                     del wholes[value]
-        for value, out in outs:
-            if wholes[value] is not out:
+
+        for value, out in outputs:
+            if wholes[value] is not out:  # a stage makes its results right in the output
                 out[...] = wholes[value]
         return status
 
-    def _arrange(self) -> None:
+    def _take_inputs(self, start: int, stop: int) -> tuple[ArraysByValue, Status]:
+        """The arrays of the constants and the inputs for one step, and the worst status of each row."""
+        arrays = dict(self._constants)
+        status = np.full(stop - start, self._status_of_constants, np.uint8)
+        for value, consumer in self._inputs.items():
+            rows, input_status = consumer.take(start, stop)
+            arrays[value] = _with_time_as_in(value, rows)
+            np.maximum(status, input_status, out=status)
+        return arrays, status
+
+    def _prepare(self) -> None:
+        """Fix the size of a step, the order of work, and when each value can be dropped."""
         # Once it has freed a block this large, glibc keeps smaller ones for reuse. Otherwise it gives the
         # temporaries of each tile back to the kernel, which can cost three times the arithmetic.
         np.empty(tiles.TILE_ELEMENTS * 2, float)
-        loaded, computed = list(self._loads), self._computed[::-1]
+
+        inputs = list(self._inputs)
+        computed = self._computed[::-1]
         for value in computed:
-            value.inputs = [self._widened(own, value) for own in value.inputs]
-        self._step_rows = tiles.step_rows([*loaded, *computed])
-        self._work = {work: [] for work in tiles.arranged(loaded, computed, self._folds)}
+            value.inputs = [self._repeated_if_short(operand, value) for operand in value.inputs]
+        self._step_rows = tiles.rows_per_step([*inputs, *computed])
+        self._work = {work: [] for work in tiles.order_of_work(inputs, computed, self._folds)}
+
         outputs = {value for value, _ in self._outputs}
-        last_uses = {value: work for work in self._work for value in work.inputs}
-        for value, work in last_uses.items():
+        last_users = {value: work for work in self._work for value in work.inputs}
+        for value, work in last_users.items():
             if value not in outputs:
                 self._work[work].append(value)
 
-    def _widened(self, operand: Value, user: Value) -> Value:
-        """A constant such as one weight a channel is repeated along the width, to give NumPy a long loop."""
-        values, shape = self._constants.get(operand), user.node.shape
-        if (
-            type(values) is not np.ndarray
-            or values.size == 1
-            or values.shape[-2:] == shape[-2:]
-            or not tiles.has_out(user.node)
-            or not 1 < shape[-1] <= SHORT_AXIS
-            or user.node.axis >= len(shape) - 2
-        ):
+    def _repeated_if_short(self, operand: Value, user: Value) -> Value:
+        """The value to use for an operand of `user`: usually the operand itself.
+
+        A constant such as one weight a channel would give NumPy an inner loop of only three elements, which
+        is slow. It is replaced by a copy that is repeated along the width.
+        """
+        array = self._constants.get(operand)
+        operation = user.operation
+        if type(array) is not np.ndarray or array.size == 1 or not operation.is_elementwise:
             return operand
-        values = np.broadcast_to(values, (*values.shape[:-2], *shape[-2:])).copy()
-        wide = Value(Constant(shape=values.shape, dtype=values.dtype, token="", values=None), operand.rows)
-        self._constants[wide] = values
-        return wide
+        last_two_sizes = operation.shape[-2:]
+        is_short = 1 < operation.shape[-1] <= SHORT_AXIS
+        is_time_among_last_two = operation.axis >= len(operation.shape) - 2
+        if not is_short or is_time_among_last_two or array.shape[-2:] == last_two_sizes:
+            return operand
+        repeated = np.broadcast_to(array, (*array.shape[:-2], *last_two_sizes)).copy()
+        value = Value(
+            Constant(shape=repeated.shape, dtype=repeated.dtype, token="", values=None), operand.rows
+        )
+        self._constants[value] = repeated
+        return value
 
 
-def _as_in(value: Value, rows: NDArray[Any]) -> NDArray[Any]:
-    """Rows that have time first, with time where the value has it."""
+def _with_time_as_in(value: Value, rows: NDArray[Any]) -> NDArray[Any]:
+    """A view of rows that have time first, with time on the axis where the value has it."""
     return np.moveaxis(rows, 0, value.node.axis) if value.node.axis else rows

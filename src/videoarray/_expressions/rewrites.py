@@ -6,90 +6,106 @@ tries none that does not name every keyword of a call.
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from videoarray._expressions.nodes import Constant, Expression, Operation, Take, take
-from videoarray._expressions.reductions import is_plain
-from videoarray._expressions.rules import NumpyCall, astype
+from videoarray._expressions.nodes.base import Expression
+from videoarray._expressions.nodes.operands import Constant
+from videoarray._expressions.nodes.operation import Operation
+from videoarray._expressions.rules import NumpyCall
 
-
-def unwidened(node: Expression) -> Expression:
-    """The node before any casts that change no value, such as uint8 to float32."""
-    if isinstance(node, Take) and (inner := unwidened(node.operands[0])) is not node.operands[0]:
-        return take(inner, node.rows, node.times)
-    while isinstance(node, Operation) and node.function is astype:
-        before = node.operands[0].dtype
-        is_wider = before.itemsize < node.dtype.itemsize < 8 + (before.itemsize < 4)
-        if not (is_plain(before) and is_wider and np.can_cast(before, node.dtype)):
-            break
-        node = node.operands[0]
-    return node
+ArrayOf = Callable[[Expression], Any]  # makes the lazy array of a node
 
 
-def rewritten(call: NumpyCall, node: Expression, array_of: Callable[[Expression], Any]) -> Any:
-    """The result of a call on `node` by a quicker way, or None. `array_of` makes a node's array."""
+def rewritten(call: NumpyCall, node: Expression, array_of: ArrayOf) -> Any:
+    """The lazy array for a call on `node`, by a quicker way. None if no identity applies."""
     if not isinstance(node, Operation) or node.keywords or node.masked:
         return None
-    given = {name for name, value in call.keywords.items() if name != "dtype" or value is not None}
-    for functions, keywords, identity in _IDENTITIES:
-        if call.function in functions and given <= keywords:
-            return identity(call, node, array_of)
+    keywords = set(call.keywords)
+    if call.keywords.get("dtype") is None:
+        keywords.discard("dtype")
+    for rewrite in _REWRITES:
+        if call.function in rewrite.functions and keywords <= rewrite.keywords:
+            return rewrite.apply(call, node, array_of)
     return None
 
 
-def _absolute_difference(call: NumpyCall, node: Operation, array_of: Callable[[Expression], Any]) -> Any:
-    """``abs(a - b)`` of unsigned integers that were widened is the larger less the smaller."""
-    if node.function is not np.subtract or node.dtype.kind not in "if":
+def _absolute_difference(call: NumpyCall, difference: Operation, array_of: ArrayOf) -> Any:
+    """``abs(a - b)`` of unsigned integers that were widened, as the larger less the smaller. Else None."""
+    if difference.function is not np.subtract or difference.dtype.kind not in "if":
         return None
-    pair = [unwidened(own) for own in node.operands if own.frames is not None]
-    if len(pair) < 2 or any(
-        own.dtype.kind != "u" or own.dtype.itemsize >= node.dtype.itemsize for own in pair
-    ):
+    pair = [operand.without_widening() for operand in difference.operands if operand.frames is not None]
+    if len(pair) < 2:
         return None
+    for operand in pair:
+        if operand.dtype.kind != "u" or operand.dtype.itemsize >= difference.dtype.itemsize:
+            return None
     first, second = map(array_of, pair)
-    return (np.maximum(first, second) - np.minimum(first, second)).astype(node.dtype)
+    return (np.maximum(first, second) - np.minimum(first, second)).astype(difference.dtype)
 
 
-def _scaled_integers(call: NumpyCall, node: Operation, array_of: Callable[[Expression], Any]) -> Any:
-    """A sum or a mean of integers that are scaled by constants.
+def _sum_of_scaled_integers(call: NumpyCall, scaling: Operation, array_of: ArrayOf) -> Any:
+    """A sum or a mean of small integers that are scaled by constants, as in ``(x / 255).mean(0)``. Else None.
 
-    They can be summed first, exactly, and the sums scaled. That is quicker, and rounds less often.
+    The integers are summed first, exactly, and the sums are scaled. That is quicker, and rounds less often.
     """
-    is_scaled = node.function in (np.multiply, np.true_divide, np.matmul)
-    if not is_scaled or node.dtype not in (np.float32, np.float64) or 0 in node.shape:
+    scaled_and_factors = _scaled_and_factors(scaling)
+    if scaled_and_factors is None:
         return None
-    values = node.bound(
-        getattr(own, "values", own) if isinstance(own, Constant) else own for own in node.operands
-    )
-    if node.function is np.multiply and isinstance(values[1], Expression):
-        values.reverse()
-    if not isinstance(values[0], Expression) or not isinstance(
-        values[1], np.ndarray | np.number | int | float
-    ):
-        return None
-    integers, factor = unwidened(values[0]), np.asarray(values[1], node.dtype).astype(float)
-    summed = [axis for axis, after in enumerate(call.axes[0]) if after is None]
-    maps = dict(zip(node.operands, node.axes, strict=True))
-    own = maps.pop(values[0])
-    # The factors must be the same for all terms of a sum, and positive, so that nothing cancels.
-    varying = {
-        axis for other, axes in maps.items() for size, axis in zip(other.shape, axes, strict=True) if size > 1
-    }
+    scaled, factors = scaled_and_factors
+    integers = scaled.without_widening()
     if integers.frames is None or integers.dtype.kind not in "biu" or integers.dtype.itemsize > 2:
         return None
-    if not {*summed} <= {*own} - varying or not ((factor > 0) & (factor < np.inf)).all():
+    if not ((factors > 0) & (factors < np.inf)).all():  # or else products could cancel
         return None
-    is_mean = call.function in (np.mean, np.nanmean)
-    count = math.prod(node.shape[axis] for axis in summed) if is_mean else 1
-    sums = np.sum(array_of(integers), tuple(map(own.index, summed)), float, keepdims=True)
-    result = (node.function(sums, factor) / count).astype(node.dtype)
-    return result if call.keywords.get("keepdims") else result.squeeze(tuple(summed))
+    summed_axes = [axis for axis, result_axis in enumerate(call.axes[0]) if result_axis is None]
+    if not set(summed_axes) <= _axes_with_one_factor(scaling, scaled):
+        return None
+
+    axis_map = scaling.axes[scaling.operands.index(scaled)]
+    sums = np.sum(array_of(integers), tuple(map(axis_map.index, summed_axes)), float, keepdims=True)
+    count = 1
+    if call.function in (np.mean, np.nanmean):
+        count = math.prod(scaling.shape[axis] for axis in summed_axes)
+    result = (scaling.function(sums, factors) / count).astype(scaling.dtype)
+    return result if call.keywords.get("keepdims") else result.squeeze(tuple(summed_axes))
 
 
-# The functions that each is for, and the keywords that it takes into account.
-_IDENTITIES: list[tuple[tuple[Any, ...], set[str], Callable[..., Any]]] = [
-    ((np.absolute,), set(), _absolute_difference),
-    ((np.sum, np.mean, np.nansum, np.nanmean), {"axis", "keepdims"}, _scaled_integers),
+def _scaled_and_factors(node: Operation) -> tuple[Expression, NDArray[Any]] | None:
+    """If the node multiplies or divides an expression by known numbers, to give floats: those two."""
+    is_scaling = node.function in (np.multiply, np.true_divide, np.matmul)
+    if not is_scaling or node.dtype not in (np.float32, np.float64) or 0 in node.shape:
+        return None
+    scaled, factors = node.arguments_with(
+        operand.values if isinstance(operand, Constant) else operand for operand in node.operands
+    )
+    if node.function is np.multiply and isinstance(factors, Expression):
+        scaled, factors = factors, scaled
+    if isinstance(scaled, Expression) and isinstance(factors, np.ndarray | np.number | int | float):
+        return scaled, np.asarray(factors, node.dtype).astype(float)
+    return None
+
+
+def _axes_with_one_factor(scaling: Operation, scaled: Expression) -> set[int | None]:
+    """The axes of the result that come from `scaled`, and along which the factors do not vary."""
+    axis_maps = dict(zip(scaling.operands, scaling.axes, strict=True))
+    axes = set(axis_maps.pop(scaled))
+    for factors, axis_map in axis_maps.items():
+        axes -= {axis for size, axis in zip(factors.shape, axis_map, strict=True) if size > 1}
+    return axes
+
+
+class _Rewrite(NamedTuple):
+    """An identity, with the `functions` that it is for and the `keywords` that it takes into account."""
+
+    functions: tuple[Any, ...]
+    keywords: set[str]
+    apply: Callable[[NumpyCall, Operation, ArrayOf], Any]
+
+
+_REWRITES = [
+    _Rewrite((np.absolute,), set(), _absolute_difference),
+    _Rewrite((np.sum, np.mean, np.nansum, np.nanmean), {"axis", "keepdims"}, _sum_of_scaled_integers),
 ]

@@ -7,6 +7,7 @@ whether it can run on a tile of a frame.
 """
 
 import inspect
+import itertools
 import math
 import operator
 import string
@@ -17,11 +18,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from videoarray._expressions.nodes import AxisMap, Expression, Operation
+# For each axis of an operand, the axis of the result along which a function works slice by slice. None for an
+# axis of which the function needs all, as a sum does.
+AxisMap = tuple[int | None, ...]
 
 
 class NumpyCall(NamedTuple):
-    """``function(*arguments, **keywords)``. `axes` has each array's map by position: see `Operation`."""
+    """``function(*arguments, **keywords)``. `axes` has the map of each array, by its position."""
 
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
@@ -32,6 +35,7 @@ class NumpyCall(NamedTuple):
 Rule = Callable[..., NumpyCall | None]
 
 
+# Fingerprints record the names of the next three functions, so they must keep them.
 def astype(array: Any, dtype: Any, casting: str = "unsafe") -> Any:
     return array.astype(dtype, casting=casting)
 
@@ -46,66 +50,63 @@ def joined(function: Any, *arrays: Any, **keywords: Any) -> Any:
 
 
 def reshaped(array: Any, shape: tuple[int, ...], axes: AxisMap) -> Any:
-    """The array in `shape`, but for the axes that are kept, which have the array's own sizes."""
-    kept = {after: size for size, after in zip(array.shape, axes, strict=True)}
-    return array.reshape([kept.get(axis, size) for axis, size in enumerate(shape)])
+    """Reshape a tile or some rows of an array whose whole is to get `shape`.
+
+    The axes that `axes` maps into the result keep the sizes that they have in this part.
+    """
+    kept_sizes = {result_axis: size for size, result_axis in zip(array.shape, axes, strict=True)}
+    return array.reshape([kept_sizes.get(axis, size) for axis, size in enumerate(shape)])
 
 
 VIEWS = (operator.getitem, np.transpose, reshaped)  # they cost nothing, where the array allows
 
 
-def is_cheap(node: Expression) -> bool:
-    """True for a view or a cast of a source, which is sooner made twice than kept."""
-    while isinstance(node, Operation):
-        if node.function not in (*VIEWS, astype):
-            return False
-        node = node.operands[0]
-    return True
-
-
-def needs_its_mask(call: NumpyCall, place: int) -> bool:
+def needs_its_mask(call: NumpyCall, position: int) -> bool:
     """True for an argument with masked values, or one that makes NumPy mask what the call cannot compute.
 
     Any other mask counts as none, since netCDF and others give every array one.
     """
-    array = call.arguments[place]
-    if np.ma.is_masked(array) or not np.ma.isMaskedArray(array):
-        return bool(np.ma.is_masked(array))
+    array = call.arguments[position]
+    if not np.ma.isMaskedArray(array):
+        return False
+    if np.ma.is_masked(array):
+        return True
     if call.function in (np.true_divide, np.floor_divide, np.remainder, np.fmod):
-        return place == 0 or not (np.isfinite(array) & (array != 0)).all()
+        is_safe_divisor = position != 0 and (np.isfinite(array) & (array != 0)).all()
+        return not is_safe_divisor
     return call.function in (np.power, operator.pow)
 
 
 def _arrays(*operands: Any) -> tuple[Any, ...]:
+    """The operands, with each list, tuple or range turned into an array."""
     return tuple(np.asarray(item) if isinstance(item, list | tuple | range) else item for item in operands)
 
 
-def _ndim(operand: Any) -> int | None:
-    """None for all but arrays. NumPy's scalars are left among the arguments."""
-    return (
-        operand.ndim
-        if hasattr(operand, "shape") and not isinstance(operand, np.generic | np.dtype | type)
-        else None
-    )
+def _is_array(item: Any) -> bool:
+    """True for an array of any library. NumPy's scalars are none, and stay among the arguments."""
+    return hasattr(item, "shape") and not isinstance(item, np.generic | np.dtype | type)
 
 
 def _are_settings(keywords: dict[str, Any]) -> bool:
-    return not any(_ndim(value) is not None or isinstance(value, list) for value in keywords.values())
+    """True if no keyword is an array or a list, which would have to be cut as the operands are."""
+    return not any(_is_array(value) or isinstance(value, list) for value in keywords.values())
 
 
 def elementwise(function: Any, *operands: Any, out: Any = None, **keywords: Any) -> NumpyCall | None:
+    """The rule for a function of each element of operands that broadcast, such as a ufunc."""
     if out is not None or "where" in keywords or not _are_settings(keywords):
         return None
     operands = _arrays(*operands)
-    ndims = {at: ndim for at, item in enumerate(operands) if (ndim := _ndim(item)) is not None}
-    most = max(ndims.values())
-    return NumpyCall(
-        function, operands, {at: tuple(range(most - own, most)) for at, own in ndims.items()}, keywords
-    )
+    ndims = {position: item.ndim for position, item in enumerate(operands) if _is_array(item)}
+    result_ndim = max(ndims.values())
+    axes: dict[int, AxisMap] = {
+        position: tuple(range(result_ndim - ndim, result_ndim)) for position, ndim in ndims.items()
+    }
+    return NumpyCall(function, operands, axes, keywords)
 
 
 def _unary(function: Any) -> Rule:
-    """For a function of each element, whose other arguments are settings."""
+    """The rule for a function of each element of one array, whose other arguments are settings."""
 
     def rule(array: Any, *args: Any, **kwargs: Any) -> NumpyCall | None:
         return elementwise(function, array, **by_name(function, args, kwargs))
@@ -114,6 +115,8 @@ def _unary(function: Any) -> Rule:
 
 
 def _like(value: Any) -> Rule:
+    """The rule for `np.full_like` with this value, and so for `zeros_like` and `ones_like`."""
+
     def rule(a: Any, dtype: Any = None) -> NumpyCall | None:
         return elementwise(np.full_like, a, fill_value=value, dtype=dtype)
 
@@ -121,7 +124,8 @@ def _like(value: Any) -> Rule:
 
 
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, **bounds: Any) -> NumpyCall | None:
-    low, high = bounds.pop("min", a_min), bounds.pop("max", a_max)
+    low = bounds.pop("min", a_min)
+    high = bounds.pop("max", a_max)
     return elementwise(np.clip, a, low, high, out=out, **bounds)
 
 
@@ -140,36 +144,54 @@ def _astype(array: Any, dtype: Any, casting: str = "unsafe", copy: bool = True) 
 
 
 def by_name(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments after the first, all by their names in the function's signature."""
+    """The arguments that follow a function's array, all as keywords. ``out=None`` is left out."""
     bound = inspect.signature(function).bind(None, *args, **kwargs).arguments
-    return {name: value for name, value in list(bound.items())[1:] if name != "out" or value is not None}
+    _, *others = bound.items()
+    return {name: value for name, value in others if name != "out" or value is not None}
 
 
 def _along(function: Any, *, reduces: bool) -> Rule:
-    """For a function that works along the axes that its argument `axis` names."""
+    """The rule for a function that works along the axes that its argument `axis` names."""
 
     def rule(array: Any, *args: Any, **kwargs: Any) -> NumpyCall | None:
         keywords = by_name(function, args, kwargs)
         if not _are_settings(keywords) or "where" in keywords or keywords.get("returned"):
             return None
-        named = keywords.get("axis")
-        if named is None and not reduces:
+        axis = keywords.get("axis")
+        if axis is None and not reduces:  # it would flatten the array
             return None
-        along = normalize_axis_tuple(range(array.ndim) if named is None else named, array.ndim)
-        drops = reduces and not keywords.get("keepdims")
-        axes = [None if a in along else a - drops * sum(b < a for b in along) for a in range(array.ndim)]
-        return NumpyCall(function, (array,), {0: tuple(axes)}, keywords)
+        worked_axes = normalize_axis_tuple(range(array.ndim) if axis is None else axis, array.ndim)
+        if reduces and not keywords.get("keepdims"):
+            axis_map = _dropping(worked_axes, array.ndim)
+        else:
+            axis_map = _keeping(worked_axes, array.ndim)
+        return NumpyCall(function, (array,), {0: axis_map}, keywords)
 
     return rule
 
 
+def _keeping(worked_axes: Sequence[int], ndim: int) -> AxisMap:
+    """The map for a function that needs all of some axes, and leaves every axis where it is."""
+    return tuple(None if axis in worked_axes else axis for axis in range(ndim))
+
+
+def _dropping(dropped_axes: Sequence[int], ndim: int, first_result_axis: int = 0) -> AxisMap:
+    """The map for a function whose result lacks some axes, so that the others move up."""
+    result_axes = itertools.count(first_result_axis)
+    return tuple(None if axis in dropped_axes else next(result_axes) for axis in range(ndim))
+
+
 def _transpose(a: Any, axes: Any = None) -> NumpyCall | None:
     order = normalize_axis_tuple(range(a.ndim)[::-1] if axes is None else axes, a.ndim)
-    return NumpyCall(np.transpose, (a, order), {0: tuple(map(order.index, range(a.ndim)))}, {})
+    axis_map = tuple(order.index(axis) for axis in range(a.ndim))
+    return NumpyCall(np.transpose, (a, order), {0: axis_map}, {})
 
 
 def _rearranging(function: Any) -> Rule:
-    """Finds the order of the axes by trying the function on an array whose sizes are their numbers."""
+    """The rule for a function that only reorders axes, which makes it a transpose.
+
+    It finds the order by trying the function on an empty array in which the size of each axis is its number.
+    """
 
     def rule(a: Any, *args: Any, **kwargs: Any) -> NumpyCall | None:
         return _transpose(a, function(np.empty(range(a.ndim)), *args, **kwargs).shape)
@@ -178,107 +200,143 @@ def _rearranging(function: Any) -> Rule:
 
 
 def _reshape(a: Any, shape: Any, order: str = "C") -> NumpyCall | None:
-    """An axis is kept if it has the same size, and as many elements before it."""
+    """An axis maps to the first axis of the result that has the same size, and as many elements before it."""
     if order != "C":
         return None
-    shape = np.broadcast_to(False, a.shape).reshape(shape).shape
-    after = {(math.prod(shape[:axis]), size): axis for axis, size in reversed(list(enumerate(shape)))}
-    axes = tuple(after.pop((math.prod(a.shape[:axis]), size), None) for axis, size in enumerate(a.shape))
-    return NumpyCall(reshaped, (a, shape, axes), {0: axes}, {})
+    shape = np.broadcast_to(False, a.shape).reshape(shape).shape  # with any -1 worked out
+    result_axes: dict[tuple[int, int], int] = {}
+    for axis, size in enumerate(shape):
+        result_axes.setdefault((math.prod(shape[:axis]), size), axis)
+    axis_map = tuple(
+        result_axes.pop((math.prod(a.shape[:axis]), size), None) for axis, size in enumerate(a.shape)
+    )
+    return NumpyCall(reshaped, (a, shape, axis_map), {0: axis_map}, {})
 
 
 def _expand_dims(a: Any, axis: Any) -> NumpyCall | None:
     shape = np.expand_dims(np.broadcast_to(False, a.shape), axis).shape
-    new = normalize_axis_tuple(axis, len(shape))
-    axes = tuple(at for at in range(len(shape)) if at not in new)
-    return NumpyCall(reshaped, (a, shape, axes), {0: axes}, {})
+    new_axes = normalize_axis_tuple(axis, len(shape))
+    axis_map = tuple(result_axis for result_axis in range(len(shape)) if result_axis not in new_axes)
+    return NumpyCall(reshaped, (a, shape, axis_map), {0: axis_map}, {})
 
 
 def _squeeze(a: Any, axis: Any = None) -> NumpyCall | None:
     shape = np.broadcast_to(False, a.shape).squeeze(axis).shape
-    ones = [at for at, size in enumerate(a.shape) if size == 1]
-    gone = ones if axis is None else normalize_axis_tuple(axis, a.ndim)
-    axes = tuple(None if at in gone else at - sum(b < at for b in gone) for at in range(a.ndim))
-    return NumpyCall(reshaped, (a, shape, axes), {0: axes}, {})
+    if axis is None:
+        axis = [number for number, size in enumerate(a.shape) if size == 1]
+    axis_map = _dropping(normalize_axis_tuple(axis, a.ndim), a.ndim)
+    return NumpyCall(reshaped, (a, shape, axis_map), {0: axis_map}, {})
 
 
 def basic_index(a: Any, key: tuple[Any, ...]) -> NumpyCall:
-    """For a key of ints, slices and None that has an item for every axis."""
-    axes: list[int | None] = []
-    after = 0
+    """The call ``a[key]``, for a key of ints, slices and None that has an item for every axis.
+
+    Only the axes that are taken whole map into the result.
+    """
+    axis_map: list[int | None] = []
+    result_axis = 0
     for item in key:
         if item is not None:
-            axes.append(after if item == slice(None) else None)
-        after += not isinstance(item, int)
-    return NumpyCall(operator.getitem, (a, key), {0: tuple(axes)}, {})
+            axis_map.append(result_axis if item == slice(None) else None)
+        if not isinstance(item, int):
+            result_axis += 1
+    return NumpyCall(operator.getitem, (a, key), {0: tuple(axis_map)}, {})
 
 
 def _take(a: Any, indices: Any, axis: int) -> NumpyCall | None:
-    (indices,), axis = _arrays(indices), normalize_axis_index(axis, a.ndim)
+    (indices,) = _arrays(indices)
+    axis = normalize_axis_index(axis, a.ndim)
     if not isinstance(indices, np.ndarray):
         return None
     np.empty(a.shape[axis], bool).take(indices)  # raises now for an index that is out of range
-    axes = tuple(None if at == axis else at + (at > axis) * (indices.ndim - 1) for at in range(a.ndim))
-    return NumpyCall(np.take, (a, indices), {0: axes, 1: (None,) * indices.ndim}, {"axis": axis})
+    later_axes = range(axis + indices.ndim, a.ndim - 1 + indices.ndim)  # they follow those of the indices
+    axis_map = (*range(axis), None, *later_axes)
+    return NumpyCall(np.take, (a, indices), {0: axis_map, 1: (None,) * indices.ndim}, {"axis": axis})
 
 
 def _joining(function: Any, *, adds_axis: bool) -> Rule:
+    """The rule for `np.stack`, which adds an axis, or for `np.concatenate`."""
+
     def rule(arrays: Any, axis: int = 0, out: Any = None, **keywords: Any) -> NumpyCall | None:
         if out is not None or not isinstance(arrays, list | tuple):
             return None
         arrays = _arrays(*arrays)
-        axis = normalize_axis_index(axis, arrays[0].ndim + adds_axis)
-        own = [at + (at >= axis) if adds_axis else None if at == axis else at for at in range(arrays[0].ndim)]
-        axes = dict.fromkeys(range(1, len(arrays) + 1), tuple(own))
+        ndim = arrays[0].ndim
+        if adds_axis:
+            axis = normalize_axis_index(axis, ndim + 1)
+            axis_map: AxisMap = (*range(axis), *range(axis + 1, ndim + 1))
+        else:
+            axis = normalize_axis_index(axis, ndim)
+            axis_map = _keeping([axis], ndim)
+        axes = dict.fromkeys(range(1, len(arrays) + 1), axis_map)
         return NumpyCall(joined, (function, *arrays), axes, keywords | {"axis": axis})
 
     return rule
 
 
 def _matmul(a: Any, b: Any, **keywords: Any) -> NumpyCall | None:
+    """The result has the leading axes of both, then the rows of `a`, then the columns of `b`."""
     a, b = _arrays(a, b)
     if keywords.keys() - {"dtype", "casting"}:
         return None
-    stacked = max(a.ndim, b.ndim, 2) - 2
-    first, second = (tuple(range(stacked - max(0, x.ndim - 2), stacked)) for x in (a, b))
-    rows, columns = (stacked,) * (a.ndim > 1), (stacked + (a.ndim > 1),) * (b.ndim > 1)
-    return NumpyCall(np.matmul, (a, b), {0: (*first, *rows, None), 1: (*second, None, *columns)}, keywords)
+    leading_ndim = max(a.ndim, b.ndim, 2) - 2
+    a_leading = range(leading_ndim - max(0, a.ndim - 2), leading_ndim)
+    b_leading = range(leading_ndim - max(0, b.ndim - 2), leading_ndim)
+    rows_axis = [leading_ndim] if a.ndim > 1 else []  # a vector has no such axis
+    columns_axis = [leading_ndim + len(rows_axis)] if b.ndim > 1 else []
+    axes = {0: (*a_leading, *rows_axis, None), 1: (*b_leading, None, *columns_axis)}
+    return NumpyCall(np.matmul, (a, b), axes, keywords)
 
 
 def _tensordot(a: Any, b: Any, axes: Any = 2) -> NumpyCall | None:
+    """The result has the axes of `a` that are not summed, and then those of `b`."""
     a, b = _arrays(a, b)
-    pair = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
-    summed = tuple(normalize_axis_tuple(own, x.ndim) for own, x in zip(pair, (a, b), strict=True))
-    free = iter(range(a.ndim + b.ndim))
-    maps = {
-        at: tuple(None if axis in summed[at] else next(free) for axis in range(x.ndim))
-        for at, x in enumerate((a, b))
-    }
-    return NumpyCall(np.tensordot, (a, b), maps, {"axes": summed})
+    a_axes, b_axes = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
+    a_summed = normalize_axis_tuple(a_axes, a.ndim)
+    b_summed = normalize_axis_tuple(b_axes, b.ndim)
+    a_map = _dropping(a_summed, a.ndim)
+    b_map = _dropping(b_summed, b.ndim, first_result_axis=a.ndim - len(a_summed))
+    return NumpyCall(np.tensordot, (a, b), {0: a_map, 1: b_map}, {"axes": (a_summed, b_summed)})
 
 
 def _dot(a: Any, b: Any) -> NumpyCall | None:
     a, b = _arrays(a, b)
-    return _tensordot(a, b, (-1, max(0, b.ndim - 2))) if _ndim(a) and _ndim(b) else None
+    if not all(_is_array(operand) and operand.ndim for operand in (a, b)):
+        return None
+    return _tensordot(a, b, (-1, max(0, b.ndim - 2)))
 
 
 def _einsum(formula: Any, *operands: Any, **keywords: Any) -> NumpyCall | None:
+    """An axis maps into the result if its letter is in the output, and no operand has that letter twice."""
     if not isinstance(formula, str) or keywords.keys() - {"dtype", "casting", "optimize"}:
         return None
-    operands, (inputs, arrow, output) = _arrays(*operands), formula.replace(" ", "").partition("->")
-    if not arrow:
-        output = "..." + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
-    spare = "".join(c for c in string.ascii_letters if c not in formula)
-    terms = [
-        term.replace("...", spare[len(spare) - ((_ndim(item) or 0) - len(term) + 3) :])
-        for term, item in zip(inputs.split(","), operands, strict=True)
-    ]
-    output = output.replace("...", "".join(c for c in spare if c in "".join(terms)))
-    kept = {c: at for at, c in enumerate(output) if all(term.count(c) < 2 for term in terms)}
-    axes = {
-        at + 1: tuple(map(kept.get, term)) for at, term in enumerate(terms) if _ndim(operands[at]) is not None
-    }
+    operands = _arrays(*operands)
+    ndims = [operand.ndim if _is_array(operand) else 0 for operand in operands]
+    inputs, output = _explicit_subscripts(formula, ndims)
+    result_axes = {}
+    for result_axis, letter in enumerate(output):
+        if all(letters.count(letter) < 2 for letters in inputs):
+            result_axes[letter] = result_axis
+    axes: dict[int, AxisMap] = {}
+    for number, letters in enumerate(inputs):
+        if _is_array(operands[number]):
+            axes[1 + number] = tuple(result_axes.get(letter) for letter in letters)
     return NumpyCall(np.einsum, (formula, *operands), axes, keywords)
+
+
+def _explicit_subscripts(formula: str, ndims: Sequence[int]) -> tuple[list[str], str]:
+    """The letters of each operand and of the output, with unused letters in place of each ``...``."""
+    all_inputs, arrow, output = formula.replace(" ", "").partition("->")
+    if not arrow:  # the output then has the letters that come once, in alphabetical order
+        lone_letters = [letter for letter in all_inputs if letter.isalpha() and all_inputs.count(letter) == 1]
+        output = "..." + "".join(sorted(lone_letters))
+    unused = "".join(letter for letter in string.ascii_letters if letter not in formula)
+    inputs = []
+    for letters, ndim in zip(all_inputs.split(","), ndims, strict=True):
+        unnamed_count = ndim - len(letters.replace("...", ""))
+        inputs.append(letters.replace("...", unused[len(unused) - unnamed_count :]))
+    broadcast_letters = "".join(letter for letter in unused if letter in "".join(inputs))
+    return inputs, output.replace("...", broadcast_letters)
 
 
 REDUCTIONS = [
@@ -316,6 +374,7 @@ RULES: dict[Any, Rule] = {
 
 
 def rule_for(function: Any) -> Rule | None:
+    """The rule of a NumPy function, or None if it is left to dask."""
     if isinstance(function, np.ufunc) and not function.signature and function.nout == 1:
         return partial(elementwise, function)
     return RULES.get(function)

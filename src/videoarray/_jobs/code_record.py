@@ -7,9 +7,11 @@ from typing import Any
 from videoarray._array import VideoArray
 from videoarray._code.hashing import Hasher
 from videoarray._expressions.batching import Batching
-from videoarray._expressions.nodes import Expression, Operation, Window, is_lazy, walk, windows_in
+from videoarray._expressions.fingerprints import fingerprint_of
+from videoarray._expressions.nodes.base import Expression
+from videoarray._expressions.nodes.window import windows_in
+from videoarray._expressions.traversal import has_lazy_operand, walk
 from videoarray._frame_source import frame_source
-from videoarray._jobs import parameters
 from videoarray._model.entries import SavedRanges
 from videoarray._model.identity import digest_of
 from videoarray._stores.result_records import CodeChange, CodeRecord, Hashes, JobParameters
@@ -135,10 +137,7 @@ def forced_rows(changes: Sequence[CodeChange]) -> Mapping[str, SavedRanges] | No
 def _add_functions(hasher: Hasher, expression: Expression) -> None:
     """Hash the user's functions that an expression calls."""
     for node in walk(expression):
-        if isinstance(node, Window):
-            hasher.add("the function in apply", node.func)
-        elif isinstance(node, Operation):
-            hasher.of(node.function)  # it may wrap one of the user's
+        node.hash_functions(hasher)
 
 
 def video_in(value: Any) -> Expression | None:
@@ -159,5 +158,5 @@ def _video_hash(hasher: Hasher, value: Any) -> str | None:
     if expression is None:
         return None
     _add_functions(hasher, expression)
-    hasher.left_something_out |= expression.masked or any(map(is_lazy, walk(expression)))
-    return parameters.unread_expression_hash(expression)
+    hasher.left_something_out |= expression.masked or has_lazy_operand(expression)
+    return fingerprint_of(expression, may_read=False)

@@ -6,8 +6,8 @@ from videoarray._code import values
 from videoarray._code.reach import Reach
 from videoarray._code.statelessness import is_stateless
 from videoarray._code.variables import Variables
-from videoarray._expressions import nodes
-from videoarray._expressions.nodes import Expression
+from videoarray._expressions.nodes.base import Expression
+from videoarray._expressions.nodes.window import may_keep_state
 from videoarray._jobs.carry import say
 from videoarray._jobs.progress import ReportProgress
 from videoarray._model.options import whole_number
@@ -34,8 +34,8 @@ def checked(concurrency: object) -> int | None:
 
 def default(reach: Reach, has_setup: bool, expressions: Iterable[Expression]) -> int:
     """One call at a time if `func`, or a function applied to the videos, may keep a state. Else no limit."""
-    may_keep_state = has_setup or nodes.may_keep_state(*expressions) or not is_stateless(reach)
-    return 1 if may_keep_state else ONE_A_THREAD
+    is_stateful = has_setup or may_keep_state(*expressions) or not is_stateless(reach)
+    return 1 if is_stateful else ONE_A_THREAD
 
 
 def needs_trial(reach: Reach) -> bool:

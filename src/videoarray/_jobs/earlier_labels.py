@@ -4,9 +4,8 @@ Up to version 0.3.0 that was the video whose path sorted first. The saved rows h
 the others must get them too.
 """
 
-from dataclasses import replace
-
-from videoarray._expressions.nodes import Expression, Read, Take, distinct, joint_labels, take, walk
+from videoarray._expressions.nodes.base import Expression, Read
+from videoarray._expressions.traversal import reads_in, walk
 from videoarray._jobs import parameters
 from videoarray._model.options import StoreLike
 from videoarray._stores import claiming
@@ -15,7 +14,7 @@ from videoarray._stores.results import ResultStore
 
 def labelled_as_in(store: StoreLike, expression: Expression) -> Expression:
     """The expression, labelled by the video that an earlier release has recorded in the store, if any."""
-    reads = [node for node in distinct(expression) if isinstance(node, Read)]
+    reads = list({read.token: read for read in reads_in(expression)}.values())
     if len(reads) == 1:
         return expression
     video = expression.origin.video
@@ -36,14 +35,14 @@ def _is_recorded_in(store: ResultStore, read: Read) -> bool:
 
 
 def _labelled_by(origin: Read, expression: Expression) -> Expression:
-    new: dict[Expression, Expression] = {}
+    """A copy of the expression in which `origin` labels every node that is made from it."""
+    copies: dict[Expression, Expression] = {}
     for node in walk(expression):
-        operands = tuple(new[operand] for operand in node.operands)
-        leading = [part for part in operands if part.frames is not None and part.origin.token == origin.token]
-        if not leading or (node.origin.token == origin.token and operands == node.operands):
-            new[node] = node
-        elif isinstance(node, Take):
-            new[node] = take(operands[0], node.rows)
+        operands = tuple(copies[operand] for operand in node.operands)
+        labelled = [operand for operand in operands if operand.frames is not None]
+        of_origin = [operand for operand in labelled if operand.origin.token == origin.token]
+        if not of_origin or (node.origin.token == origin.token and operands == node.operands):
+            copies[node] = node
         else:
-            new[node] = replace(node, operands=operands, **joint_labels([*leading, *operands]))
-    return new[expression]
+            copies[node] = node.relabelled(operands, preferred=of_origin)
+    return copies[expression]

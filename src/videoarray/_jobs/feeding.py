@@ -13,9 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from videoarray._expressions.batching import Batching, Labels
-from videoarray._expressions.nodes import Expression, is_lazy, labels, may_keep_state, walk, windows_in
+from videoarray._expressions.labels import labels
+from videoarray._expressions.nodes.base import Expression
+from videoarray._expressions.nodes.window import may_keep_state, windows_in
 from videoarray._expressions.parts import task_edges
 from videoarray._expressions.stream import RowBatch, stream
+from videoarray._expressions.traversal import has_lazy_operand
 from videoarray._jobs.plan import RowRange, Task
 from videoarray._jobs.shared import Shared
 from videoarray._model.entries import VideoEntry
@@ -91,7 +94,7 @@ def batches_ahead(
     """The same batches, decoded ahead on so many `cores`. The `row_ranges` are those of the `tasks`."""
     whole_runs = _one_run_each(shared.batching, row_ranges, cores)
     expressions = {row_range.part.expression for task in tasks for row_range in task.row_ranges}
-    if may_keep_state(*expressions) or any(map(is_lazy, walk(*expressions))):
+    if may_keep_state(*expressions) or has_lazy_operand(*expressions):
         # Such functions, and operands that dask must compute, need this thread. Only the decoding runs ahead.
         return _gathered(_read_in_turn(shared, whole_runs, ahead=True), outcomes)
     if cores == 1:

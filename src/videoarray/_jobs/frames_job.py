@@ -8,7 +8,10 @@ import numpy as np
 import xarray
 
 from videoarray._expressions.batching import Batching, keywords_of
-from videoarray._expressions.nodes import Expression, Read, Take, labels, resolved, walk
+from videoarray._expressions.labels import labels
+from videoarray._expressions.nodes.base import Expression
+from videoarray._expressions.nodes.operands import operands_in, resolved
+from videoarray._expressions.traversal import reads_in
 from videoarray._frame_source import expression_of
 from videoarray._jobs import parameters, plan
 from videoarray._jobs.carry import State
@@ -95,9 +98,9 @@ def _selected(expression: Expression, frames: Any, batching: Batching) -> tuple[
         frames = clip_starts(frames, batching.clip, edges, len(among))
     # A plain selection is the same job as its video with ``frames=``, unless neighbours are asked for.
     is_plain = expression.times is None and not any(batching.overlap) and not batching.clip
-    if is_plain and isinstance(expression, Take) and isinstance(expression.operands[0], Read):
-        among = expression.rows
-        expression = expression.operands[0]
+    selected_from, selected_rows = expression.without_selection(among)
+    if is_plain and selected_from.is_plain_video:
+        expression, among = selected_from, selected_rows
     rows, reorder = chosen_frames(slice(None) if frames is None else frames, among).in_file_order()
     if reorder is None:
         return expression, rows, np.arange(len(rows))
@@ -121,8 +124,7 @@ def open_store(job: Job, chosen: ChosenRows, store: StoreLike, version: str | No
     )
     identity = Identity(content_hash=video.content_hash)
     record = JobRecord(current | parameters.of_identity(video, identity), identity, chosen.attributes)
-    reads = [node for node in walk(chosen.expression) if isinstance(node, Read)]
-    inputs = [place for read in reads for place in read.video.places]
+    inputs = [place for read in reads_in(chosen.expression) for place in read.video.places]
     place = video.places[0].beside(store, video.options.storage_options)
     job.open_store(place, inputs, record, chosen.batching, partial(_check_store, job, chosen, current))
 
@@ -150,7 +152,7 @@ def _has_selection_of_format_2(
 
     It did so by dask's names, which cannot be made again. So, as for its code, the first resume is believed.
     """
-    if store.record.started_in != 2 or isinstance(chosen.expression, Read) or store.code_changes():
+    if store.record.started_in != 2 or chosen.expression.is_plain_video or store.code_changes():
         return False
     result_frames = chosen.frames[chosen.order]
     was_unprocessed = recorded.values[SELECTION] == digest_of(result_frames.astype("<i8").tobytes())
@@ -241,8 +243,8 @@ def report_damage(chosen: ChosenRows, result: xarray.Dataset) -> None:
 
 def _check_damage_is_allowed(expression: Expression, damaged: Ints) -> None:
     """Raise if there are `damaged` frames under ``errors="raise"``, where not even a saved row may be one."""
-    policies = {node.reader.errors for node in walk(expression) if isinstance(node, Read)}
-    has_damaged_operand = any(getattr(node, "status", 0) for node in walk(expression))
+    policies = {read.reader.errors for read in reads_in(expression)}
+    has_damaged_operand = any(operand.status for operand in operands_in(expression))
     if len(damaged) and policies == {"raise"} and not has_damaged_operand:
         place, *_ = expression.origin.reader.locate(int(damaged[0]))
         raise DecodeError(

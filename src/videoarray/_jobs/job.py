@@ -14,7 +14,8 @@ from typing import Any
 
 from videoarray._code.reach import Reach
 from videoarray._expressions.batching import Batching
-from videoarray._expressions.nodes import Expression, windows_in
+from videoarray._expressions.nodes.base import Expression
+from videoarray._expressions.nodes.window import windows_in
 from videoarray._io.place import Place
 from videoarray._io.zarr_stores import shares_writes
 from videoarray._jobs import concurrency, finishing, parameters, plan, sampling, schedule

@@ -15,12 +15,14 @@ from typing import NamedTuple
 import numpy as np
 
 from videoarray._expressions.batching import Batching
-from videoarray._expressions.nodes import Expression, Read, times_of
+from videoarray._expressions.fingerprints import fingerprint_of
+from videoarray._expressions.labels import times_of
+from videoarray._expressions.nodes.base import Expression
 from videoarray._io.finding import is_tiff_name
 from videoarray._io.place import Place
 from videoarray._io.remote import ranges
 from videoarray._io.source import Source
-from videoarray._jobs import parameters, plan
+from videoarray._jobs import plan
 from videoarray._jobs.plan import RowRange, Task, Unopened
 from videoarray._model import timeline
 from videoarray._model.entries import FileStamp, PacketChecksums, SavedRanges, VideoEntry, saved_prefix
@@ -279,7 +281,7 @@ def _expression_of(unopened: Unopened, opening: Opening) -> Expression:
 def _new_entry(listed: Listed, expression: Expression, row_count: int, generation: int) -> VideoEntry:
     """The entry of a video that was just opened, with the id that it gets unless the store knows it."""
     video = expression.origin.video
-    operations = [] if isinstance(expression, Read) else [parameters.expression_hash(expression)]
+    operations = [] if expression.is_plain_video else [fingerprint_of(expression)]
     frames_hash = frames_id(video.content_hash, video.indexes, video.options.pixels)
     content = digest_of(frames_hash, video.times.tobytes(), *operations)
     if listed.is_file:
@@ -329,7 +331,7 @@ def _rows(expression: Expression, opening: Opening, clip: Clip | None) -> Number
 def _timeline(expression: Expression) -> timeline.Timeline:
     """When each row of an expression is on screen."""
     video = expression.origin.video
-    if isinstance(expression, Read):
+    if expression.is_plain_video:
         return video.clock
     times = times_of(expression, range(len(expression)))
     if not (np.diff(times) > 0).all():

@@ -4,33 +4,19 @@ A store records each parameter under the name by which an error calls it, so nei
 that their values are made may change.
 """
 
-import hashlib
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from videoarray._code.hashing import BLOCK_BYTES, Hasher
 from videoarray._expressions.batching import Batching, keywords_of
-from videoarray._expressions.nodes import (
-    Array,
-    Constant,
-    Expression,
-    Operation,
-    Read,
-    Take,
-    Window,
-    is_lazy,
-    walk,
-    windows_in,
-)
-from videoarray._expressions.parts import needed_rows
+from videoarray._expressions.fingerprints import fingerprint_of
+from videoarray._expressions.nodes.base import Expression
+from videoarray._expressions.nodes.window import windows_in
+from videoarray._expressions.traversal import reads_in
 from videoarray._model.entries import PacketChecksums
 from videoarray._model.identity import Identity, digest_of, frames_id, query_id
 from videoarray._model.index import Ints
 from videoarray._model.options import Options
-from videoarray._planning.selecting import Numbers, as_array
-from videoarray._reading import packet_checksums
+from videoarray._planning.selecting import Numbers
 from videoarray._reading.opened_video import Video
 from videoarray._runtime.log import warn_at_caller
 from videoarray._scanning.upgrade import was_misread
@@ -39,71 +25,6 @@ from videoarray._stores.results import ResultStore
 
 SELECTION = "selection of frames"
 QUOTED = ("version", "fps", "function", "count", "clip", "warmup", "overlap")  # an error gives their values
-
-
-def _by_value(expression: Expression, rows: Numbers, *, reads: bool) -> str:
-    """A hash of how these rows are made, wherever their videos lie. The user's functions are left out.
-
-    Unless it `reads`, so are the packets of large files, and the values of lazy operands.
-    """
-    needed, hasher = needed_rows([(expression, rows)]), Hasher()
-    several = len({node.token for node in walk(expression) if isinstance(node, Read)}) > 1
-    hashes: dict[Expression, str] = {}
-    for node in walk(expression):
-        own: list[Any] = [
-            node.shape,
-            str(node.dtype),
-            node.axis,
-            [hashes[operand] for operand in node.operands],
-        ]
-        if isinstance(node, Read):
-            video = node.video
-            own += [
-                frames_id(video.content_hash, video.indexes, video.options.pixels),
-                hasher.of(video.times),
-            ]
-            own.append(several and video.options.errors)  # or else the saved status tells
-            if reads and node.token != expression.origin.token and len(frames := needed[node.token][1]):
-                # A job keeps checksums of its own video as it goes, so only those of others are read now.
-                own += [spans for *_, spans in packet_checksums.checksums_of(video.reader, frames)]
-        elif isinstance(node, Take):
-            own += [hasher.of(as_array(node.rows).astype("<i8")), hasher.of(node.times)]
-        elif isinstance(node, Operation):
-            own += [
-                getattr(node.function, "__name__", ""),
-                hasher.of((node.arguments, sorted(node.keywords.items()))),
-            ]
-        elif isinstance(node, Window):
-            own += [node.batching.overlap, hasher.of(node.options)]
-        elif is_lazy(node) and not reads:
-            pass
-        elif isinstance(node, Constant):
-            own.append(hasher.of(node.values.read()[0] if hasattr(node.values, "part") else node.values))
-        elif isinstance(node, Array):
-            own.append(_rows_hash(node, needed[node.token][1]))
-        hashes[node] = digest_of(type(node).__name__, *own)
-    return hashes[expression]
-
-
-def _rows_hash(node: Array, rows: Numbers) -> str:
-    """A lazy operand is read a few blocks at a time, and its hash does not depend on them."""
-    values, masks = (hashlib.sha1(usedforsecurity=False) for _ in range(2))
-    step = max(1, BLOCK_BYTES // node.row_bytes, *np.diff(getattr(node.values, "edges", [])).tolist())
-    for start in range(0, len(rows), step):
-        block = node.read(rows[start : start + step])[0]
-        values.update(np.ascontiguousarray(np.ma.filled(block, 0)).tobytes())
-        masks.update(np.ma.getmaskarray(block).tobytes() if node.masked else b"")
-    return digest_of(values.hexdigest(), masks.hexdigest())
-
-
-def expression_hash(expression: Expression, rows: Numbers | None = None) -> str:
-    """A hash of how some rising rows, or all, are made from their videos."""
-    return _by_value(expression, range(len(expression)) if rows is None else rows, reads=True)
-
-
-def unread_expression_hash(expression: Expression) -> str:
-    """As much of that hash as is known without reading a packet or a lazy array."""
-    return _by_value(expression, range(len(expression)), reads=False)
 
 
 def of_map_frames(
@@ -165,7 +86,7 @@ def of_reading(video: Video) -> JobParameters:
 
 def _of_selection(expression: Expression, rows: Ints, needed: Numbers) -> JobParameters:
     """The parameter that says which rows are done, and how they are made. `needed` adds their neighbours."""
-    operations = [] if isinstance(expression, Read) else [expression_hash(expression, needed)]
+    operations = [] if expression.is_plain_video else [fingerprint_of(expression, needed)]
     return JobParameters({SELECTION: digest_of(rows.astype("<i8").tobytes(), *operations)})
 
 
@@ -174,8 +95,7 @@ def _of_paths(func: Callable[..., Any], expression: Expression) -> JobParameters
     functions = [func, *(node.func for node in windows_in(expression))]
     if not any("source" in keywords_of(function) for function in functions):
         return JobParameters()
-    reads = (node for node in walk(expression) if isinstance(node, Read))
-    paths = {place.name for read in reads for place in read.video.places}
+    paths = {place.name for read in reads_in(expression) for place in read.video.places}
     return JobParameters({"path": digest_of(sorted(paths))})
 
 

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from videoarray._expressions.batching import Batching
-from videoarray._expressions.nodes import Expression, at, compact
+from videoarray._expressions.columns import compact, values_at
+from videoarray._expressions.nodes.base import Expression
 from videoarray._expressions.parts import ROWS_A_NEIGHBOUR, Subexpression, task_edges
 from videoarray._jobs.carry import State
 from videoarray._model.entries import PacketChecksums, SavedRanges, VideoEntry
@@ -146,7 +147,7 @@ def _even_edges(expression: Expression, rows: Numbers, batch_size: int, warmup: 
     """
     if len(rows) < LEAST_WARMUPS_TO_CUT * warmup:
         return np.array([0])
-    frames = as_array(at(expression.frames, rows))
+    frames = as_array(values_at(expression.frames, rows))
     gop_numbers = expression.origin.reader.safe_keyframes.searchsorted(frames, "right")
     gop_count = int(np.count_nonzero(np.diff(gop_numbers))) + 1
     most_tasks = min(gop_count, len(rows) // max(task_size, USUAL_WARMUPS_A_TASK * warmup))
@@ -157,7 +158,7 @@ def _even_edges(expression: Expression, rows: Numbers, batch_size: int, warmup: 
 
 def _edges_at_keyframes(expression: Expression, rows: Numbers, batching: Batching, task_size: int) -> Ints:
     """Where tasks begin so that each decodes whole GOPs."""
-    frames = as_array(at(expression.frames, rows))
+    frames = as_array(values_at(expression.frames, rows))
     frames_a_row = (np.ptp(frames) + 1) / len(rows)
     if batching.clip and frames_a_row <= math.prod(batching.clip):
         # Clips reach into the next task, so two tasks decode those frames. Longer tasks dilute that.

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from videoarray._expressions.nodes import windows_in
+from videoarray._expressions.nodes.window import windows_in
 from videoarray._jobs.call_state import state_of
 from videoarray._jobs.comparing import (
     NETWORK,

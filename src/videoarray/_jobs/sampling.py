@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from videoarray._expressions.batching import Batching
-from videoarray._expressions.nodes import Expression, labels
+from videoarray._expressions.labels import labels
+from videoarray._expressions.nodes.base import Expression
 from videoarray._expressions.parts import earliest_frames
 from videoarray._io.place import Place
 from videoarray._jobs import plan

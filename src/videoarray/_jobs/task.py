@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from videoarray._expressions.parts import needed_rows
+from videoarray._expressions.traversal import needed_rows
 from videoarray._jobs import feeding, opening, outputs
 from videoarray._jobs.call_state import CallState, state_of
 from videoarray._jobs.calling import Caller

@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from videoarray._expressions.batching import Batching, keywords_of
-from videoarray._expressions.nodes import Expression
+from videoarray._expressions.nodes.base import Expression
 from videoarray._jobs import parameters, sampling
 from videoarray._jobs.job import Bar, Job, new_job_id
 from videoarray._jobs.opening import Opening, first_tasks

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from videoarray._expressions.nodes import resolved
+from videoarray._expressions.nodes.operands import resolved
 from videoarray._expressions.stream import stream
 from videoarray._frame_source import FrameSource
 from videoarray._model.errors import DecodeWarning

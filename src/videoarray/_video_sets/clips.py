@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from videoarray._expressions.nodes import Expression
+from videoarray._expressions.nodes.base import Expression
 from videoarray._expressions.stream import stream
 from videoarray._model.options import check_choice, whole_number
 from videoarray._model.wording import printable

@@ -8,7 +8,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from videoarray._array import VideoArray
-from videoarray._expressions.nodes import Expression, Read, resolved
+from videoarray._expressions.nodes.base import Expression, Read
+from videoarray._expressions.nodes.operands import resolved
 from videoarray._frame_source import expression_of
 from videoarray._io import finding, urls
 from videoarray._io.place import Place

@@ -1,11 +1,11 @@
 """Compute an array as a plain loop would: on the calling thread and in order, while other cores decode.
 
 That is for a function in `apply` that may keep a state. Dask's threads would call it in any order, and out of
-reach of ``torch.no_grad()``, autocast and a debugger.
+reach of ``torch.no_grad()``, autocast and a debugger. Dask's synchronous scheduler still runs the work, so
+that its progress bar counts it.
 """
 
 import contextlib
-from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -13,37 +13,42 @@ import dask.local
 import numpy as np
 from dask.task_spec import Task, TaskRef
 
-from videoarray._expressions.nodes import Expression, may_keep_state, resolved
-from videoarray._expressions.reductions import Fold
+from videoarray._expressions.nodes.base import Expression
+from videoarray._expressions.nodes.operands import resolved
+from videoarray._expressions.nodes.window import may_keep_state
+from videoarray._expressions.reductions import Partial
 from videoarray._expressions.rings import empty_rows
 from videoarray._expressions.stream import evaluate, stream
+from videoarray._expressions.targets import Fold, Target
 from videoarray._model.index import Ints
 from videoarray._runtime.cluster import scheduler
-from videoarray._views import tasks
 from videoarray._views.layers import ExpressionLayer
 
 
 def is_needed(layer: ExpressionLayer) -> bool:
-    """False also if the user has chosen a cluster or a scheduler."""
-    return may_keep_state(layer.expression) and scheduler() == (None, None)
+    """True if the layer's functions may keep a state, and the user has chosen no cluster or scheduler."""
+    return may_keep_state(layer.target.expression) and scheduler() == (None, None)
 
 
 def compute(layer: ExpressionLayer) -> Any:
-    expression = resolved(layer.expression, 0)
-    if isinstance(layer.target, Fold):
-        fold = replace(layer.target, operand=expression)
-        return dask.local.get_sync({layer.name: Task(layer.name, _folded, fold)}, layer.name)
-    rows = _rows(expression, layer.edges, layer.name)
-    return rows[0, ...] if layer.is_single else np.moveaxis(rows, 0, expression.axis)
+    """The values of a layer's whole array."""
+    target = layer.target
+    expression = resolved(target.expression, 0)
+    if target.fold:
+        graph = {layer.name: Task(layer.name, _folded, expression, target.fold)}
+        return dask.local.get_sync(graph, layer.name)
+    rows = _all_rows(expression, layer.edges, layer.name)
+    return rows[0, ...] if target.is_single else np.moveaxis(rows, 0, expression.axis)
 
 
-def _folded(fold: Fold) -> Any:
-    (partial_result,), _ = evaluate([(fold, range(len(fold.operand)))], 0, {})
-    return tasks.finish(fold, [None], partial_result)
+def _folded(expression: Expression, fold: Fold) -> Any:
+    (total,), _ = evaluate([(Target(expression, fold), range(len(expression)))], threads=0, precomputed={})
+    assert isinstance(total, Partial)
+    return fold.result(total)
 
 
-def _rows(expression: Expression, edges: Ints, name: str) -> Any:
-    """All rows, with time first. Each chunk is a task, so that dask's progress bar counts them."""
+def _all_rows(expression: Expression, edges: Ints, name: str) -> Any:
+    """All rows, with time first, from one stream. Each chunk is a task that waits for the one before."""
     rows = empty_rows(expression, len(expression))
     chunks = [range(start, stop) for start, stop in pairwise(edges.tolist())]
     batches = stream(expression, chunks)
@@ -52,9 +57,9 @@ def _rows(expression: Expression, edges: Ints, name: str) -> Any:
         rows[chunk.start : chunk.stop] = next(batches).pixels
 
     graph = {}
-    for at, chunk in enumerate(chunks):
-        earlier = [TaskRef((name, at - 1))] if at else []
-        graph[name, at] = Task((name, at), fill, chunk, *earlier)
+    for number, chunk in enumerate(chunks):
+        earlier = [TaskRef((name, number - 1))] if number else []
+        graph[name, number] = Task((name, number), fill, chunk, *earlier)
     with contextlib.closing(batches):
         dask.local.get_sync(graph, (name, len(chunks) - 1))
         next(batches, None)  # so that it gives its decoder back

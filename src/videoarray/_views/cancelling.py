@@ -16,10 +16,15 @@ from videoarray._runtime.threads import Unwanted, pop_signal, push_signal
 
 
 def _start(graph: Any) -> None:
+    """A local scheduler calls this as it begins a computation, which gets a signal of its own."""
     push_signal(threading.Event())  # dask's threads run each task in a copy of this thread's context
 
 
 def _finish(graph: Any, state: Any, has_failed: bool) -> None:
+    """A local scheduler calls this as it ends.
+
+    After an error or Ctrl-C, its running tasks are told to stop.
+    """
     signal = pop_signal()
     if has_failed:
         signal.set()
@@ -29,7 +34,10 @@ _CALLBACK = Callback(start=_start, finish=_finish)
 
 
 def watch_local_schedulers() -> None:
-    """From now on, they tell their tasks when they give up. It is the only hook that every `compute` has."""
+    """From now on, dask's local schedulers tell their tasks when they give up.
+
+    A callback for all computations is the only hook that every `compute` has.
+    """
     _CALLBACK.register()
 
 
@@ -37,7 +45,8 @@ class _Cancellation:
     """A signal that is set while a cluster has no use for a task that one of its workers is running."""
 
     def __init__(self, task_state: Any) -> None:
-        self._task_state, self.was_set = task_state, False
+        self._task_state = task_state
+        self.was_set = False
 
     def is_set(self) -> bool:
         is_cancelled: bool = self._task_state.state == "cancelled"
@@ -47,13 +56,13 @@ class _Cancellation:
 
 @contextlib.contextmanager
 def until_cancelled() -> Iterator[None]:
-    """A block of a task, which ends early if that is cancelled on a cluster."""
-    worker = current_worker()
-    state = worker and worker.state.tasks.get(worker.active_threads.get(threading.get_ident()))
-    if not state:
+    """Wrap the work of a task, so that it ends early if a cluster cancels the task."""
+    task_state = _state_of_running_task()
+    if task_state is None:
         yield
         return
-    push_signal(cancellation := _Cancellation(state))
+    cancellation = _Cancellation(task_state)
+    push_signal(cancellation)
     try:
         yield
     except Unwanted:
@@ -64,3 +73,12 @@ def until_cancelled() -> Iterator[None]:
         raise Reschedule from None  # in case it has been asked for again meanwhile
     finally:
         pop_signal()
+
+
+def _state_of_running_task() -> Any:
+    """The worker's record of the task that this thread runs. None outside a cluster's task."""
+    worker = current_worker()
+    if not worker:
+        return None
+    key = worker.active_threads.get(threading.get_ident())
+    return worker.state.tasks.get(key)

@@ -13,35 +13,48 @@ from videoarray._expressions.rules import by_name
 PRODUCTS = (np.einsum, np.tensordot, np.dot, np.vdot, np.matmul)
 
 
-def in_its_place(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """The result by another way, or None if dask's own is right."""
-    array = args[0] if args and isinstance(args[0], da.Array) else None
-    if array is None:
+def by_another_way(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The lazy result of a NumPy function that dask would get wrong. None if dask's own result is right."""
+    if not args or not isinstance(args[0], da.Array):
         return None
-    if function is np.linalg.norm and array.dtype.kind in "biu":  # dask would square integers
-        return function(array.astype(float), *args[1:], **kwargs)
+    array, *other_args = args
+    if function is np.linalg.norm and array.dtype.kind in "biu":  # dask would square integers, which overflow
+        return function(array.astype(float), *other_args, **kwargs)
     if function is np.percentile and array.ndim == 1:  # dask would only estimate
-        keywords = by_name(function, args[1:], dict(kwargs))
-        shares = np.true_divide(keywords.pop("q"), 100)
+        keywords = by_name(function, other_args, dict(kwargs))
+        quantiles = np.true_divide(keywords.pop("q"), 100)
         keywords["axis"] = 0
-        return np.quantile(array, shares, **keywords)
+        return np.quantile(array, quantiles, **keywords)
     return None
 
 
 def corrected(function: Any, result: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Dask's `result` of a function. In a product of integers, it wraps each chunk but widens their sum."""
+    """Dask's `result` of a function, cast to NumPy's dtype if it is a product of integers.
+
+    In such a product, dask lets each chunk wrap around, but then sums the chunks in a wider dtype.
+    """
     if function not in PRODUCTS or not isinstance(result, da.Array):
         return result
-    operands = args[:2]
-    if function is np.einsum:  # its subscripts are a text, or a list after each operand
-        operands = args[1:] if isinstance(args[0], str) else args[: len(args) // 2 * 2 : 2]
-    dtypes = [
-        operand.dtype if hasattr(operand, "dtype") else np.asarray(operand).dtype for operand in operands
-    ]
+    dtypes = [_dtype_of(operand) for operand in _factors(function, args)]
     dtype = np.dtype(kwargs.get("dtype") or np.result_type(*dtypes))
     if dtype.kind not in "biu" or result.dtype.kind not in "biu":
         return result
     return result.map_blocks(_cast, dtype, dtype=dtype)  # its blocks may not have the dtype that it states
+
+
+def _factors(function: Any, args: Sequence[Any]) -> Sequence[Any]:
+    """The arrays among the arguments of a product."""
+    if function is not np.einsum:
+        return args[:2]
+    if isinstance(args[0], str):
+        return args[1:]
+    # Each array is followed by a list of its subscripts, and a last list may give those of the output.
+    pair_count = len(args) // 2
+    return args[: 2 * pair_count : 2]
+
+
+def _dtype_of(operand: Any) -> Any:
+    return operand.dtype if hasattr(operand, "dtype") else np.asarray(operand).dtype
 
 
 def _cast(block: Any, dtype: np.dtype[Any]) -> Any:
@@ -49,17 +62,21 @@ def _cast(block: Any, dtype: np.dtype[Any]) -> Any:
 
 
 def with_dtype(ufunc: np.ufunc, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """A ufunc that computes in its ``dtype=``, where dask only casts the result. None for other calls."""
-    if kwargs.get("dtype") is None or ufunc.nout > 1:
+    """The lazy result of a ufunc that is to compute in its ``dtype=``. None for any other call.
+
+    Dask would compute in the dtype of the inputs, and only cast the result.
+    """
+    dtype = kwargs.get("dtype")
+    if dtype is None or ufunc.nout > 1:
         return None
-    if ufunc.signature:
+    if ufunc.signature:  # such as matmul, which is not elementwise
         others = {name: value for name, value in kwargs.items() if name not in ("dtype", "casting")}
         casting = kwargs.get("casting", "same_kind")
-        arrays = (item if hasattr(item, "astype") else np.asarray(item) for item in inputs)
-        return ufunc(*(array.astype(kwargs["dtype"], casting=casting) for array in arrays), **others)
-    dasks_own = {name: value for name, value in kwargs.items() if name in ("out", "where")}
-    settings = {name: value for name, value in kwargs.items() if name not in dasks_own}
-    return da.core.elemwise(partial(ufunc, **settings), *inputs, dtype=kwargs["dtype"], **dasks_own)
+        arrays = [item if hasattr(item, "astype") else np.asarray(item) for item in inputs]
+        return ufunc(*(array.astype(dtype, casting=casting) for array in arrays), **others)
+    for_dask = {name: value for name, value in kwargs.items() if name in ("out", "where")}
+    for_ufunc = {name: value for name, value in kwargs.items() if name not in for_dask}
+    return da.core.elemwise(partial(ufunc, **for_ufunc), *inputs, dtype=dtype, **for_dask)
 
 
 def overlap_with_new_axes(
@@ -69,22 +86,25 @@ def overlap_with_new_axes(
     boundaries: Mapping[int, Any],
     keywords: Mapping[str, Any],
 ) -> Any:
-    """As `map_overlap` with ``new_axis=``, after which dask trims the wrong axes."""
+    """`map_overlap` with ``new_axis=``, done by its three steps. Dask's own would trim the wrong axes."""
     keywords = dict(keywords)
     keywords.pop("align_arrays", None)
     may_rechunk = keywords.pop("allow_rechunk", True)
-    drop_axis = keywords.get("drop_axis")
-    dropped = normalize_axis_tuple(() if drop_axis is None else drop_axis, array.ndim)
-    kept = [axis for axis in range(array.ndim) if axis not in dropped]
-    ndim = len(kept) + np.size(keywords["new_axis"])
-    keywords["new_axis"] = new = sorted(normalize_axis_tuple(keywords["new_axis"], ndim))
-    origins = dict(zip((axis for axis in range(ndim) if axis not in new), kept, strict=True))
 
-    mapped = da.map_blocks(
-        func, da.overlap.overlap(array, depths, boundaries, allow_rechunk=may_rechunk), **keywords
-    )
-    return da.overlap.trim_internal(
-        mapped,
-        {axis: depths[origins[axis]] if axis in origins else 0 for axis in range(ndim)},
-        {axis: boundaries.get(origins[axis], "none") if axis in origins else "none" for axis in range(ndim)},
-    )
+    drop_axis = keywords.get("drop_axis")
+    dropped_axes = normalize_axis_tuple(() if drop_axis is None else drop_axis, array.ndim)
+    kept_axes = [axis for axis in range(array.ndim) if axis not in dropped_axes]
+    result_ndim = len(kept_axes) + np.size(keywords["new_axis"])
+    new_axes = sorted(normalize_axis_tuple(keywords["new_axis"], result_ndim))
+    keywords["new_axis"] = new_axes
+
+    result_depths: dict[int, Any] = dict.fromkeys(range(result_ndim), 0)
+    result_boundaries: dict[int, Any] = dict.fromkeys(range(result_ndim), "none")
+    old_axes_in_result = [axis for axis in range(result_ndim) if axis not in new_axes]
+    for result_axis, axis in zip(old_axes_in_result, kept_axes, strict=True):
+        result_depths[result_axis] = depths[axis]
+        result_boundaries[result_axis] = boundaries.get(axis, "none")
+
+    padded = da.overlap.overlap(array, depths, boundaries, allow_rechunk=may_rechunk)
+    mapped = da.map_blocks(func, padded, **keywords)
+    return da.overlap.trim_internal(mapped, result_depths, result_boundaries)

@@ -24,33 +24,42 @@ from videoarray._io.place import Place
 from videoarray._runtime.cluster import scheduler
 from videoarray._runtime.limits import cores, current_worker
 from videoarray._runtime.threads import Unwanted
+from videoarray._views.dask_operands import with_futures_fetched
 from videoarray._views.layers import readers_in
-from videoarray._views.operands import with_futures_fetched
-from videoarray._views.tasks import Tasks, turn
+from videoarray._views.query_planning import to_classic
+from videoarray._views.tasks import Tasks, wait
 
 BLOCKS_A_THREAD = 2  # that a cluster may have under way
 
 
 def places_of(array: Any) -> list[Place]:
-    """The videos that an array reads."""
-    places = [place for reader in readers_in(array.dask) for place in reader.places]
-    for layer in getattr(array.dask, "layers", {}).values():
-        for value in layer.values() if isinstance(layer, MaterializedLayer) else ():
-            places += getattr(getattr(value, "value", value), "_places", ())  # a `VideoArray` in `from_array`
+    """The videos that a dask array reads."""
+    graph = to_classic(array).dask
+    places = [place for reader in readers_in(graph) for place in reader.places]
+    for layer in graph.layers.values():
+        if not isinstance(layer, MaterializedLayer):
+            continue
+        for (
+            task
+        ) in layer.values():  # `dask.array.from_array` puts a `VideoArray` here, bare or in a `DataNode`
+            data = getattr(task, "value", task)
+            places += getattr(data, "_places", ())
     return places
 
 
 def frames_of(array: Any) -> Iterator[Any]:
-    """Each frame in turn, computed on other threads or on the cluster while the caller works."""
+    """Yield each frame in turn. Later ones are computed on other threads, or on the cluster, meanwhile."""
     client, get = scheduler()
-    for block in on_cluster(array, client, _first) if client else _locally(array, get):
+    blocks = on_cluster(array, client, _first_argument) if client else _blocks_locally(array, get)
+    for block in blocks:
         yield from block
 
 
 def on_cluster(array: Any, client: Any, function: Callable[..., Any], *args: Any) -> Iterator[Any]:
-    """``function(block, *args)`` for each block in turn, run by the worker that computed it."""
-    ahead = BLOCKS_A_THREAD * max(4, sum(client.nthreads().values()))
-    futures = deque(client.get(*_paced(array, ahead, function, args, in_turn=False), sync=False))
+    """Yield ``function(block, *args)`` for each block in turn, run by the worker that has the block."""
+    most_under_way = BLOCKS_A_THREAD * max(4, sum(client.nthreads().values()))
+    graph, keys = _paced_graph(array, most_under_way, function, args, in_turn=False)
+    futures = deque(client.get(graph, keys, sync=False))
     try:
         while futures:
             yield futures.popleft().result()
@@ -58,68 +67,107 @@ def on_cluster(array: Any, client: Any, function: Callable[..., Any], *args: Any
         client.cancel(list(futures))
 
 
-def _locally(array: Any, get: Any) -> Iterator[Any]:
-    # A task must not wait for other tasks, and only its own thread can tell that it is one.
-    get = dask.local.get_sync if current_worker() else get or dask.threaded.get
-    ahead = 1 + (dask.config.get("num_workers", None) or cores())
-    graph, keys = _paced(array, ahead, _first, (), in_turn=True)
-    graph, handed, wanted = with_futures_fetched(graph), queue.Queue[Any](1), set(keys)
-    given_up, callbacks = threading.Event(), list(Callback.active)
+def _blocks_locally(array: Any, get: Any) -> Iterator[Any]:
+    """Yield each block in turn, from a local scheduler that runs on another thread.
 
-    def finished(key: Any, result: Any, *_: object) -> None:
+    That scheduler is `get`, if the user has chosen one. It hands each block over through a queue of one, and
+    stands still while the queue is full.
+    """
+    # A task must not wait for other tasks, and only its own thread can tell that it is one.
+    if current_worker():
+        get = dask.local.get_sync
+    elif get is None:
+        get = dask.threaded.get
+    most_under_way = 1 + (dask.config.get("num_workers", None) or cores())
+    graph, keys = _paced_graph(array, most_under_way, _first_argument, (), in_turn=True)
+    graph = with_futures_fetched(graph)
+    block_keys = set(keys)
+    handed_over = queue.Queue[Any](1)  # a block, or the error that ended the computation
+    given_up = threading.Event()
+
+    def after_task(key: Any, result: Any, *_: object) -> None:
         if given_up.is_set():
             raise Unwanted
-        if key in wanted:
-            handed.put(result)
+        if key in block_keys:
+            handed_over.put(result)
+
+    callbacks = [*Callback.active, Callback(posttask=after_task)._callback]  # for this computation alone
 
     def compute() -> None:
         try:
-            get(graph, _done(keys[-1]), callbacks=[*callbacks, Callback(posttask=finished)._callback])
+            get(graph, _done_key(keys[-1]), callbacks=callbacks)
         except BaseException as error:
             if not given_up.is_set():
-                handed.put(error)
+                handed_over.put(error)
 
     threading.Thread(target=copy_context().run, args=(compute,), name="videoarray", daemon=True).start()
     try:
         for _ in keys:
-            if isinstance(block := handed.get(), BaseException):
+            block = handed_over.get()
+            if isinstance(block, BaseException):
                 raise block
             yield block
     finally:
         given_up.set()
-        if handed.full():
-            handed.get()
+        if handed_over.full():  # so that the scheduler goes on, and sees that
+            handed_over.get()
 
 
-def _paced(
-    array: Any, ahead: int, function: Callable[..., Any], args: tuple[Any, ...], *, in_turn: bool
+def _paced_graph(
+    array: Any, most_under_way: int, function: Callable[..., Any], args: tuple[Any, ...], *, in_turn: bool
 ) -> tuple[Tasks, list[Any]]:
-    """A graph with a key for each block of whole frames, in which at most `ahead` blocks are under way."""
-    array = array.rechunk(dict.fromkeys(range(1, array.ndim), -1))
-    blocks = [(array.name, at, *[0] * (array.ndim - 1)) for at, size in enumerate(array.chunks[0]) if size]
-    found = dict(array.__dask_optimize__(array.dask, blocks))
-    graph = found | convert_legacy_graph(found)
-    name, seen = f"write-{uuid.uuid4().hex}", set()
-    keys = [(name, at) for at in range(len(blocks))]
-    for at, (block, key) in enumerate(zip(blocks, keys, strict=True)):
-        own, stack = set(), [block]
-        while stack:
-            if (needed := stack.pop()) not in seen and needed in graph:
-                seen.add(needed)
-                own.add(needed)
-                stack += getattr(graph[needed], "dependencies", ())
-        for needed in own if at >= ahead else ():
-            if isinstance(task := graph[needed], Task) and not own & task.dependencies:
-                graph[needed] = Task(needed, _first, task, TaskRef(_done(keys[at - ahead])))
-        waits = [TaskRef(_done(keys[at - 1]))] if in_turn and at else []
-        graph[key] = Task(key, function, TaskRef(block), *args, *waits)
-        graph[_done(key)] = Task(_done(key), turn, TaskRef(key))
+    """A graph that gives ``function(block, *args)`` for each block of whole frames, and those keys.
+
+    Work on a block begins only when the block `most_under_way` before it is done. With `in_turn`, the results
+    also come strictly in order.
+    """
+    array = to_classic(array).rechunk(dict.fromkeys(range(1, array.ndim), -1))
+    numbers = [number for number, length in enumerate(array.chunks[0]) if length]
+    block_keys = [(array.name, number, *[0] * (array.ndim - 1)) for number in numbers]
+    optimised = dict(array.__dask_optimize__(array.dask, block_keys))
+    graph = optimised | convert_legacy_graph(optimised)
+
+    name = f"write-{uuid.uuid4().hex}"
+    keys = [(name, position) for position in range(len(block_keys))]
+    needed_earlier: set[Any] = set()
+    for position, (block_key, key) in enumerate(zip(block_keys, keys, strict=True)):
+        new_keys = _keys_under(block_key, graph, needed_earlier)
+        needed_earlier |= new_keys
+        if position >= most_under_way:
+            _hold_back(graph, new_keys, until=_done_key(keys[position - most_under_way]))
+        previous = [TaskRef(_done_key(keys[position - 1]))] if in_turn and position else []
+        graph[key] = Task(key, function, TaskRef(block_key), *args, *previous)
+        graph[_done_key(key)] = Task(_done_key(key), wait, TaskRef(key))
     return graph, keys
 
 
-def _done(key: tuple[str, int]) -> tuple[str, int]:
+def _keys_under(root: Any, graph: Tasks, excluded: set[Any]) -> set[Any]:
+    """A key and all that it depends on in the graph, without going through the `excluded` keys."""
+    keys: set[Any] = set()
+    stack = [root]
+    while stack:
+        key = stack.pop()
+        if key in graph and key not in keys and key not in excluded:
+            keys.add(key)
+            stack += getattr(graph[key], "dependencies", ())
+    return keys
+
+
+def _hold_back(graph: Tasks, keys: set[Any], until: Any) -> None:
+    """Change the graph so that none of these tasks starts before the key `until` is done.
+
+    It is enough to make those wait that depend on no other of them.
+    """
+    for key in keys:
+        task = graph[key]
+        if isinstance(task, Task) and not keys & task.dependencies:
+            graph[key] = Task(key, _first_argument, task, TaskRef(until))
+
+
+def _done_key(key: tuple[str, int]) -> tuple[str, int]:
+    """The key of an empty task that follows `key`. Waiting for that does not keep the result in memory."""
     return f"after_{key[0]}", key[1]
 
 
-def _first(value: Any, *waits: object) -> Any:
+def _first_argument(value: Any, *dependencies: object) -> Any:
     return value

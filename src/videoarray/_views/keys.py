@@ -1,7 +1,12 @@
-"""Indexing keys for the dask array, and the functions of NumPy that are only indexing."""
+"""Indexing keys for the dask array, and the functions of NumPy that are only indexing.
+
+Note [Order of axes]
+    In ``x[3, :, [1, 2]]``, NumPy puts the list's axis first, because an int and a list lie apart. Dask leaves
+    it where it was. All indexing here gives dask's order, and `FrameArray.__getitem__` then moves the axis.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import dask.array as da
@@ -10,115 +15,178 @@ from dask.base import is_dask_collection
 from dask.tokenize import tokenize
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from videoarray._expressions import operations, rules
-from videoarray._expressions.nodes import Expression, take
+from videoarray._expressions import calls, rules
+from videoarray._expressions.nodes.base import Expression
+from videoarray._expressions.nodes.operands import operand_node
+from videoarray._expressions.nodes.selection import take
+from videoarray._expressions.targets import Target
 from videoarray._planning.selecting import normalise, slice_of
 
 ALL = slice(None)
 
 
 def is_for_dask(item: Any) -> bool:
-    """True for a part of a key that only dask's own indexing handles, such as a lazy array."""
+    """True for an item of a key that only dask's own indexing handles, such as a lazy array."""
     if isinstance(item, slice):  # dask takes floats here, and its own functions rely on that
         return not all(end is None or hasattr(end, "__index__") for end in (item.start, item.stop, item.step))
     return is_dask_collection(item) or isinstance(item, str)
 
 
-def indexed(expression: Expression, is_single: bool, key: list[Any]) -> tuple[Expression, bool]:
-    """The expression after a normalised key with at most one list, and whether it is then a single frame.
-
-    A list keeps its place among the axes, as in dask and unlike in NumPy.
-    """
+def indexed(target: Target, key: list[Any]) -> Target:
+    """The target after indexing with a normalised key that has at most one list."""
+    expression = target.expression
     items = [item for item in key if item is not Ellipsis]
-    places = [at for at, item in enumerate(items) if item is not None]
-    if is_single:
-        items.insert([*places, len(items)][expression.axis], 0)
-        places = [at for at, item in enumerate(items) if item is not None]
-    time, items[places[expression.axis]] = items[places[expression.axis]], ALL
-    rows = range(len(expression))[time] if isinstance(time, slice) else np.ravel(time)
-    for at, size in zip(places, expression.shape, strict=True):
-        if isinstance(items[at], slice):
-            chosen = range(size)[items[at]]
-            items[at] = ALL if chosen == range(size) else slice_of(chosen)
-    basic, lists = in_two_steps(items)
-    axis = sum(not isinstance(item, int) for item in items[: places[expression.axis]])
-    expression = take(expression, rows)
-    if any(item is not ALL for item in basic):
-        expression = operations.operation(rules.basic_index(expression, basic), axis, {0: expression})
-    for at, item in enumerate(lists):
-        if item is not ALL:
-            call = rules.RULES[np.take](np.broadcast_to(False, expression.shape), item, at)
+    if target.is_single:  # the expression still has an axis of time, so the key gets an item for that
+        position = [*_axis_positions(items), len(items)][expression.axis]
+        items.insert(position, 0)
+
+    time_position = _axis_positions(items)[expression.axis]
+    time_item = items[time_position]
+    rows = range(len(expression))[time_item] if isinstance(time_item, slice) else np.ravel(time_item)
+    items[time_position] = ALL
+    for position, size in zip(_axis_positions(items), expression.shape, strict=True):
+        if isinstance(items[position], slice):
+            items[position] = _canonical(items[position], size)
+
+    time_axis = _result_axis(items, time_position)
+    expression = _within_frames(take(expression, rows), items, time_axis)
+    return Target(expression, is_single=isinstance(time_item, int))
+
+
+def _axis_positions(items: Sequence[Any]) -> list[int]:
+    """For each axis of the array, the position of its item in a key. A None in the key is for no axis."""
+    return [position for position, item in enumerate(items) if item is not None]
+
+
+def _result_axis(items: Sequence[Any], position: int) -> int:
+    """The axis of the result that the item at a position of a key gives, in dask's order."""
+    return sum(not isinstance(item, int) for item in items[:position])
+
+
+def _canonical(item: slice, size: int) -> slice:
+    """One spelling for all the slices that take the same elements.
+
+    That for the whole axis is `ALL` itself.
+    """
+    chosen = range(size)[item]
+    return ALL if chosen == range(size) else slice_of(chosen)
+
+
+def _within_frames(expression: Expression, items: list[Any], time_axis: int) -> Expression:
+    """Apply a key that takes all of time. The result has time on `time_axis`."""
+    basic_key, list_key = in_two_steps(items)
+    if any(item is not ALL for item in basic_key):
+        expression = calls.operation(rules.basic_index(expression, basic_key), time_axis, {0: expression})
+    for axis, indices in enumerate(list_key):
+        if indices is not ALL:
+            call = rules.RULES[np.take](np.broadcast_to(False, expression.shape), indices, axis)
             assert call is not None
-            indices = operations.operand(item, item, tokenize(item), None)
-            expression = operations.operation(call, axis, {0: expression, 1: indices})
-    return expression, isinstance(time, int)
+            indices_node = operand_node(indices, indices, tokenize(indices), None)
+            expression = calls.operation(call, time_axis, {0: expression, 1: indices_node})
+    return expression
 
 
 def in_two_steps(items: list[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """A key without its list, and then the list, which NumPy would move to the front beside an int."""
-    basic = tuple(ALL if isinstance(item, np.ndarray) else item for item in items)
-    lists = tuple(
-        item if isinstance(item, np.ndarray) else ALL for item in items if not isinstance(item, int)
-    )
-    return basic, lists
+    """Split a key into one without its list, and one that then applies the list. No axis moves that way."""
+    basic_key = tuple(ALL if isinstance(item, np.ndarray) else item for item in items)
+    remaining_items = [item for item in items if not isinstance(item, int)]
+    list_key = tuple(item if isinstance(item, np.ndarray) else ALL for item in remaining_items)
+    return basic_key, list_key
+
+
+def _is_advanced(item: Any) -> bool:
+    """True for an int or an array in a key, which NumPy treats alike as soon as there is one array."""
+    return item is not None and item is not Ellipsis and not isinstance(item, slice)
+
+
+def _advanced_items_lie_apart(items: Sequence[Any]) -> bool:
+    """True if anything stands between the ints and arrays of a key.
+
+    NumPy then puts the arrays' axes first.
+    """
+    positions = [position for position, item in enumerate(items) if _is_advanced(item)]
+    return positions[-1] - positions[0] >= len(positions)
 
 
 def list_axis_to_move(items: Sequence[Any], ndim: int) -> int:
-    """Where dask puts the axis of a key's one list, if NumPy puts it first for a distant int. Else 0."""
-    is_advanced = [
-        item is not None and item is not Ellipsis and not isinstance(item, slice) for item in items
-    ]
-    advanced, lists = np.flatnonzero(is_advanced), [at for at, item in enumerate(items) if np.ndim(item)]
-    if len(lists) != 1 or advanced[-1] - advanced[0] < len(advanced):
+    """For a key with one list, the axis of dask's result that NumPy would have first.
+
+    It is 0 for other keys.
+    """
+    array_positions = [position for position, item in enumerate(items) if np.ndim(item)]
+    if len(array_positions) != 1 or np.ndim(items[array_positions[0]]) != 1:
         return 0
-    left_out = ndim - sum(item is not None and item is not Ellipsis for item in items)
-    before = zip(items[: lists[0]], is_advanced, strict=False)
-    return sum(left_out if item is Ellipsis else not is_int for item, is_int in before)
+    if not _advanced_items_lie_apart(items):
+        return 0
+    unnamed_axes = ndim - sum(item is not None and item is not Ellipsis for item in items)
+    axis = 0
+    for item in items[: array_positions[0]]:
+        if item is Ellipsis:
+            axis += unnamed_axes
+        elif not _is_advanced(item):
+            axis += 1
+    return axis
 
 
-def by_table(array: Any, key: Any) -> Any:
-    """Index with an array of several dimensions, such as trials by lags or a mask of pixels. dask cannot."""
-    full = normalise(key, array.shape)
-    items = [item for item in full if item is not Ellipsis]
-    first, *more = [at for at, item in enumerate(items) if np.ndim(item)]
-    table, axis = items[first], sum(item is not None for item in items[:first])
-    if more:  # a mask, which has become a list for each of its axes
-        stop, shape = axis + len(more) + 1, array.shape
-        table = np.ravel_multi_index(items[first : more[-1] + 1], shape[axis:stop])
-        array = array.reshape(*shape[:axis], math.prod(shape[axis:stop]), *shape[stop:])
-    flat_key = (*items[:first], table.ravel(), *items[first + len(more) + 1 :])
-    flat = array[flat_key]
-    axis = (
-        0
-        if list_axis_to_move(flat_key, array.ndim)
-        else sum(not isinstance(item, int) for item in items[:first])
-    )
-    advanced = [at for at, item in enumerate(full) if isinstance(item, int | np.ndarray)]
-    if advanced[-1] - advanced[0] >= len(advanced):  # NumPy then puts the table's axes first
-        flat, axis = np.moveaxis(flat, axis, 0), 0
-    shape = *flat.shape[:axis], *table.shape, *flat.shape[axis + 1 :]
+def with_axis_first(array: Any, axis: int) -> Any:
+    """``np.moveaxis(array, axis, 0)``, which dask lacks under query planning."""
+    other_axes = [other for other in range(array.ndim) if other != axis]
+    return array.transpose([axis, *other_axes])
+
+
+def by_nd_array(array: Any, key: Any, index_by_list: Callable[[Any, Any], Any]) -> Any:
+    """Index with an array of several dimensions, such as trials by lags or a mask of pixels, as NumPy does.
+
+    Dask cannot. So the indices are flattened for ``index_by_list(array, key)``, and its result is reshaped.
+    """
+    full_key = normalise(key, array.shape)
+    items = [item for item in full_key if item is not Ellipsis]
+    array_positions = [position for position, item in enumerate(items) if np.ndim(item)]
+    start, stop = array_positions[0], array_positions[-1] + 1
+    indices = items[start]
+    if len(array_positions) > 1:  # a mask, which has become a list for each of its axes: make those one axis
+        first_axis = len(_axis_positions(items[:start]))
+        stop_axis = first_axis + len(array_positions)
+        masked_shape = array.shape[first_axis:stop_axis]
+        indices = np.ravel_multi_index(items[start:stop], masked_shape)
+        array = array.reshape(*array.shape[:first_axis], math.prod(masked_shape), *array.shape[stop_axis:])
+
+    flat = index_by_list(array, (*items[:start], indices.ravel(), *items[stop:]))
+    axis = _result_axis(items, start)
+    if _advanced_items_lie_apart(full_key):
+        flat = with_axis_first(flat, axis)
+        axis = 0
+    shape = (*flat.shape[:axis], *indices.shape, *flat.shape[axis + 1 :])
     if not flat.size:
         return da.empty(shape, dtype=flat.dtype)
     return flat if shape == flat.shape else flat.reshape(shape)
 
 
 def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
-    before = (ALL,) * normalize_axis_index(axis, a.ndim)
+    """`np.diff` as the difference of two shifted selections. None for an `n` that NumPy refuses."""
+    if n < 0:
+        return None
+    earlier_axes = (ALL,) * normalize_axis_index(axis, a.ndim)
     if n and (prepend is not None or append is not None):
-        edge, parts = a[(*before, slice(1))], (part for part in (prepend, a, append) if part is not None)
-        a = np.concatenate(
-            [part if np.ndim(part) else np.full_like(edge, part, np.asarray(part).dtype) for part in parts],
-            axis,
-        )
+        parts = []
+        for part in (prepend, a, append):
+            if part is None:
+                continue
+            if not np.ndim(part):  # a number stands for one slice along the axis
+                part = np.full_like(a[(*earlier_axes, slice(1))], part, np.asarray(part).dtype)
+            parts.append(part)
+        a = np.concatenate(parts, axis)
     for _ in range(n):
-        later, earlier = a[(*before, slice(1, None))], a[(*before, slice(-1))]
+        later = a[(*earlier_axes, slice(1, None))]
+        earlier = a[(*earlier_axes, slice(-1))]
         a = later != earlier if a.dtype == bool else later - earlier
-    return a if n >= 0 else None
+    return a
 
 
 def _flip(m: Any, axis: Any = None) -> Any:
-    axes = normalize_axis_tuple(range(m.ndim) if axis is None else axis, m.ndim)
-    return m[tuple(slice(None, None, -1) if at in axes else ALL for at in range(m.ndim))]
+    """`np.flip` as a selection."""
+    flipped_axes = normalize_axis_tuple(range(m.ndim) if axis is None else axis, m.ndim)
+    return m[tuple(slice(None, None, -1) if number in flipped_axes else ALL for number in range(m.ndim))]
 
 
-SHIFTS: dict[Any, Any] = {np.diff: _diff, np.flip: _flip}
+INDEXING_FUNCTIONS: dict[Any, Any] = {np.diff: _diff, np.flip: _flip}  # NumPy's, and what stands in for each

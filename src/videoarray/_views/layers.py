@@ -4,31 +4,36 @@ Note [Shared reads]
     Each array has a layer that can give its blocks alone. But when dask culls a graph, these layers hand the
     blocks that are asked for to one layer under them, which they all have in common. That one sees them all,
     and so plans tasks that decode each frame once and nothing that is not needed.
+
+    A layer can tell those under it only which keys it depends on. So each request travels as a key of the
+    form ``(SHARED, request)``, which is never in the graph (test_dask_assumptions.py).
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.task_spec import Task, TaskRef
 
-from videoarray._expressions.nodes import Expression, Read, distinct
-from videoarray._expressions.parts import Subexpression, for_scheduler, needed_rows
-from videoarray._expressions.reductions import Fold
+from videoarray._expressions.nodes.base import Expression
+from videoarray._expressions.parts import Subexpression, for_scheduler
+from videoarray._expressions.targets import Fold, Target
+from videoarray._expressions.traversal import needed_rows, reads_in
 from videoarray._model.index import Ints
 from videoarray._model.lazy import cached_property
 from videoarray._reading.frame_reader import Reader
-from videoarray._views.planner import Block, plan
-from videoarray._views.tasks import Input, Tasks, input_keys, turn, worst_of
+from videoarray._views.planner import plan
+from videoarray._views.steps import BlockRequest, Operands, operand_inputs
+from videoarray._views.tasks import Tasks, wait, worst_status
 
-Culled = tuple[Layer, dict[Any, set[Any]]]
+Culled = tuple[Layer, dict[Any, set[Any]]]  # what is left of a layer, and the keys that each key depends on
 SHARED = "videoarray-reads"
-STATUS = (SHARED, "status")  # asks the shared layer for the worst status of all that it reads
+STATUS = (SHARED, "status")  # a key that begins so asks the shared layer for the worst status of its reads
 
 
-class _Tasks(Layer):
-    """A layer of `tasks`, which are made when they are first looked at."""
+class _TaskLayer(Layer):
+    """A layer that is a dict of `tasks`, which may be made when it is first looked at."""
 
     has_legacy_tasks = False
     tasks: Tasks
@@ -49,140 +54,200 @@ class _Tasks(Layer):
         return self.tasks.keys()
 
     def clone(self, keys: Any, seed: Any, bind_to: Any = None) -> Any:
-        """For `dask.graph_manipulation`, which finds dependencies only in tasks that are plain tuples."""
-        plain = {
-            key: (task.func, *(item.key if isinstance(item, TaskRef) else item for item in task.args))
-            for key, task in self.items()
-        }
-        return MaterializedLayer(plain).clone({*keys, *plain}, seed, bind_to)
+        """Copy it for `dask.graph_manipulation`, which finds dependencies only in tasks that are tuples."""
+        as_tuples = {}
+        for key, task in self.items():
+            arguments = [
+                argument.key if isinstance(argument, TaskRef) else argument for argument in task.args
+            ]
+            as_tuples[key] = (task.func, *arguments)
+        return MaterializedLayer(as_tuples).clone({*keys, *as_tuples}, seed, bind_to)
 
 
-class ExpressionLayer(_Tasks):
-    """The blocks of one array: the rows of an expression cut at `edges`, a single row, or a fold."""
+class ExpressionLayer(_TaskLayer):
+    """The blocks of one array: the rows of its `target`, cut at the `edges`."""
 
-    def __init__(
-        self, name: str, target: Expression | Fold, edges: Ints, is_single: bool, inputs: Mapping[str, Input]
-    ) -> None:
+    def __init__(self, name: str, target: Target, edges: Ints, operands: Operands) -> None:
         super().__init__()
-        self.name, self.target = name, target
-        self.edges, self.is_single, self._inputs = edges, is_single, inputs
-        self.expression = target.operand if isinstance(target, Fold) else target
-        self.stage = max((own.stage for own in inputs.values()), default=0)
-        self.is_shared = len(self.expression) > 1  # a frame on its own is read as a viewer's is
-        self._count, self._ndim = len(edges) - 1, len(target.shape) - is_single
-        self._axis = None if is_single or isinstance(target, Fold) else target.axis
+        self.name = name
+        self.target = target
+        self.edges = edges
+        self.operands = operands
+        self.is_shared = len(target.expression) > 1  # a frame on its own is read as a viewer's is
+        self._block_count = len(edges) - 1
+        self._ndim = len(target.shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        part: Any = for_scheduler(self.expression, self._inputs)
-        if not self.is_shared:
-            part = Subexpression(self.expression, range(1), given=self._inputs)
-        fold = replace(self.target, operand=None) if isinstance(self.target, Fold) else None  # type: ignore[arg-type]
+        """A single row pickles with only its part of the index.
+
+        Any other layer is planned by the scheduler.
+        """
+        target = self.target
+        nodes: Subexpression | list[Expression]
+        if self.is_shared:
+            nodes = for_scheduler(target.expression, self.operands)
+        else:
+            nodes = Subexpression(target.expression, range(1), precomputed=self.operands)
+        arguments = (self.name, nodes, target.fold, target.is_single, self.edges, self.operands)
         state = {"annotations": self.annotations, "collection_annotations": self.collection_annotations}
-        return _unpickled, (self.name, part, fold, self.edges, self.is_single, self._inputs), state
+        return _unpickled, arguments, state
 
     @cached_property
     def tasks(self) -> Tasks:  # type: ignore[override]
-        tasks = plan(self.blocks(range(self._count)))
+        """The tasks for all its blocks, for a graph that is not culled."""
+        tasks = plan(self.requests(range(self._block_count)))
         if self.is_shared:  # dask requires a task behind each dependency of one layer on another
             key = f"link_{self.name}"
-            tasks[key] = Task(key, turn, TaskRef(SHARED))
+            tasks[key] = Task(key, wait, TaskRef(SHARED))
         return tasks
 
     def get_output_keys(self) -> set[Any]:
-        return set(map(self._key, range(self._count)))
+        return {self._key(number) for number in range(self._block_count)}
 
     def cull(self, keys: Any, all_hlg_keys: Any) -> Culled:
-        if len(keys) < self._count:
-            own = (key for key in keys if isinstance(key, tuple) and key[0] == self.name)
-            asked = sorted(key[1 + (self._axis or 0)] for key in own)
-        else:
-            asked = [at for at in range(self._count) if self._key(at) in keys]
-        blocks = self.blocks(asked)
-        if not self.is_shared or self.annotations:
-            return _culled(plan(blocks), self.annotations)
-        needed = needed_rows([(self.expression, block.rows) for block in blocks]) if self._inputs else {}
-        needs = _Needs({key for _, _, key in input_keys(needed, self._inputs)})
-        handed = {block.key: {(SHARED, block)} for block in blocks}
-        return needs, handed and handed | needs.cull(keys, all_hlg_keys)[1]
+        """Hand the blocks that are among the `keys` to the shared layer: see Note [Shared reads]."""
+        requests = self.requests(self._block_numbers(keys))
+        if not self.is_shared or self.annotations:  # the shared layer's tasks could not have its annotations
+            return _as_culled(plan(requests), self.annotations)
+        placeholder = _Placeholder(self._operand_keys(requests))
+        if not requests:
+            return placeholder, {}
+        dependencies: dict[Any, set[Any]] = {request.key: {(SHARED, request)} for request in requests}
+        return placeholder, dependencies | placeholder.dependencies
 
-    def blocks(self, numbers: Iterable[int]) -> list[Block]:
-        spans = ((at, range(*self.edges[at : at + 2].tolist())) for at in map(int, numbers))
-        return [Block(self._key(at), self.target, rows, self.is_single, self._inputs) for at, rows in spans]
+    def requests(self, block_numbers: Iterable[int]) -> list[BlockRequest]:
+        requests = []
+        for number in map(int, block_numbers):
+            start, stop = self.edges[number : number + 2].tolist()
+            requests.append(BlockRequest(self._key(number), self.target, range(start, stop), self.operands))
+        return requests
 
-    def _key(self, at: int) -> tuple[Any, ...]:
-        return self.name, *(at if axis == self._axis else 0 for axis in range(self._ndim))
+    def _block_numbers(self, keys: Any) -> list[int]:
+        """The numbers of its blocks that are among the keys.
+
+        It goes through the keys or the blocks, if fewer.
+        """
+        if len(keys) >= self._block_count:
+            return [number for number in range(self._block_count) if self._key(number) in keys]
+        time_axis = self.target.time_axis or 0
+        return sorted(key[1 + time_axis] for key in keys if isinstance(key, tuple) and key[0] == self.name)
+
+    def _operand_keys(self, requests: list[BlockRequest]) -> set[Any]:
+        """The keys of the blocks of dask operands that go into these blocks."""
+        if not self.operands:
+            return set()
+        needed = needed_rows([(self.target.expression, request.rows) for request in requests])
+        return {key for key, _ in operand_inputs(needed, self.operands)}
+
+    def _key(self, block_number: int) -> tuple[Any, ...]:
+        indices = [0] * self._ndim
+        if self.target.time_axis is not None:
+            indices[self.target.time_axis] = block_number
+        return self.name, *indices
 
 
 def _unpickled(
-    name: str, part: Subexpression | list[Expression], fold: Fold | None, *fields: Any
+    name: str,
+    nodes: Subexpression | list[Expression],
+    fold: Fold | None,
+    is_single: bool,
+    edges: Ints,
+    operands: Operands,
 ) -> ExpressionLayer:
-    expression = part.expression if isinstance(part, Subexpression) else part[-1]
-    return ExpressionLayer(name, replace(fold, operand=expression) if fold else expression, *fields)
+    expression = nodes.expression if isinstance(nodes, Subexpression) else nodes[-1]
+    return ExpressionLayer(name, Target(expression, fold, is_single), edges, operands)
 
 
-class _Needs(_Tasks):
-    """What is left of a layer that has handed over its blocks. It keeps their operands in the graph."""
+class _Placeholder(_TaskLayer):
+    """What is left of a layer that has handed over its blocks. It has no tasks, but keeps their operands.
 
-    def __init__(self, keys: set[Any]) -> None:
+    The shared layer cannot ask for those, since they lie above it.
+    """
+
+    def __init__(self, operand_keys: set[Any]) -> None:
         super().__init__()
-        self._keys, self.tasks = keys, {}
+        self.tasks = {}
+        self.dependencies: dict[Any, set[Any]] = {(SHARED, "operands"): operand_keys} if operand_keys else {}
 
     def cull(self, keys: Any, all_hlg_keys: Any) -> Culled:
-        return self, {(SHARED, "operands"): self._keys} if self._keys else {}
+        return self, dict(self.dependencies)
 
 
-class SharedLayer(_Tasks):
+class SharedLayer(_TaskLayer):
     """The layer under all arrays that read videos: see Note [Shared reads]."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.annotations, self.tasks = None, {SHARED: Task(SHARED, turn)}
+        self.annotations = None
+        self.tasks = {SHARED: Task(SHARED, wait)}
 
     def cull(self, keys: Any, all_hlg_keys: Any) -> Culled:
-        asked = [key[1] for key in keys if isinstance(key, tuple) and key[0] == SHARED]
-        status = [key for key in keys if isinstance(key, tuple) and key[:2] == STATUS]
-        return _culled(plan([block for block in asked if isinstance(block, Block)], status), None)
+        """Become a layer with the tasks for all the blocks that the layers above have handed over."""
+        requests, status_keys = [], []
+        for key in keys:
+            if not isinstance(key, tuple) or key[0] != SHARED:
+                continue
+            if isinstance(key[1], BlockRequest):
+                requests.append(key[1])
+            elif key[:2] == STATUS:
+                status_keys.append(key)
+        return _as_culled(plan(requests, status_keys), None)
 
 
-def graph_of(layer: ExpressionLayer, operands: Iterable[Any]) -> HighLevelGraph:
-    """The layer on top of the shared one and of the dask arrays that are its operands."""
-    layers: dict[str, Any] = {SHARED: SharedLayer()} if layer.is_shared else {}
-    dependencies: dict[str, Any] = {name: set() for name in layers}
-    own = set(layers)
-    for array in operands:
-        layers |= array.dask.layers
-        dependencies |= array.dask.dependencies
-        own |= set(array.__dask_layers__())
-    return HighLevelGraph(layers | {layer.name: layer}, dependencies | {layer.name: own})
-
-
-def status_layer(key: tuple[str], graph: HighLevelGraph) -> tuple[Layer, set[str]]:
-    """A layer whose `key` gives the worst status of what is read for `graph`, and the layers under it."""
-    tasks: Tasks = {}
-    keys: list[Any] = [(*STATUS, *key)] if SHARED in graph.layers else []
-    for layer in graph.layers.values():
-        if isinstance(layer, ExpressionLayer) and not layer.is_shared:
-            keys.append((*STATUS, *key, layer.name))
-            tasks |= plan([replace(layer.blocks([0])[0], key=("unused", *keys[-1]))], keys[-1:])
-    tasks[key] = Task(key, worst_of, *map(TaskRef, keys))
-    return MaterializedLayer(tasks), set(graph.layers)
-
-
-def _culled(tasks: Tasks, annotations: Any) -> Culled:
+def _as_culled(tasks: Tasks, annotations: Any) -> Culled:
     layer = MaterializedLayer(tasks)
     layer.annotations = annotations
     return layer, {key: set(task.dependencies) for key, task in tasks.items()}
 
 
-def readers_in(graph: Any) -> list[Reader]:
-    """The readers of a graph's layers, once each."""
-    roots: list[Expression] = []
-    for layer in getattr(graph, "layers", {}).values():
-        if isinstance(layer, ExpressionLayer):
-            roots.append(layer.expression)
-        elif isinstance(layer, MaterializedLayer):
-            arguments = (item for task in layer.values() for item in getattr(task, "args", ()))
-            roots += [
-                root for item in arguments if isinstance(item, Subexpression) for root in item.expressions
-            ]
-    return [node.reader for node in distinct(*roots) if isinstance(node, Read)]
+def graph_of(layer: ExpressionLayer, operand_arrays: Iterable[Any]) -> HighLevelGraph:
+    """The graph of one array: its layer on top of the shared one, and of those of its dask operands."""
+    layers: dict[str, Any] = {}
+    dependencies: dict[str, Any] = {}
+    layers_below: set[str] = set()
+    if layer.is_shared:
+        layers[SHARED] = SharedLayer()
+        dependencies[SHARED] = set()
+        layers_below.add(SHARED)
+    for array in operand_arrays:
+        layers |= array.dask.layers
+        dependencies |= array.dask.dependencies
+        layers_below.update(array.__dask_layers__())
+    layers[layer.name] = layer
+    dependencies[layer.name] = layers_below
+    return HighLevelGraph(layers, dependencies)
+
+
+def expression_layers(graph: HighLevelGraph) -> list[ExpressionLayer]:
+    return [layer for layer in graph.layers.values() if isinstance(layer, ExpressionLayer)]
+
+
+def with_status(graph: HighLevelGraph, name: str) -> HighLevelGraph:
+    """The graph with one more layer, whose key ``(name,)`` gives the worst status of all that is read."""
+    tasks: Tasks = {}
+    status_keys: list[Any] = []
+    if SHARED in graph.layers:
+        status_keys.append((*STATUS, name))
+    for layer in expression_layers(graph):
+        if not layer.is_shared:  # a single row, which is planned again here, with its status
+            status_key = (*STATUS, name, layer.name)
+            (request,) = layer.requests([0])
+            tasks |= plan([replace(request, key=("unused", *status_key))], [status_key])
+            status_keys.append(status_key)
+    tasks[name,] = Task((name,), worst_status, *map(TaskRef, status_keys))
+    layers = {**graph.layers, name: MaterializedLayer(tasks)}
+    return HighLevelGraph(layers, {**graph.dependencies, name: set(graph.layers)})
+
+
+def readers_in(graph: HighLevelGraph) -> list[Reader]:
+    """The readers of the videos in a graph, whether its layers have been culled or not."""
+    roots = [layer.target.expression for layer in expression_layers(graph)]
+    for layer in graph.layers.values():
+        if not isinstance(layer, MaterializedLayer):
+            continue
+        for task in layer.values():
+            for argument in getattr(task, "args", ()):
+                if isinstance(argument, Subexpression):
+                    roots += argument.expressions
+    reads_by_token = {read.token: read for read in reads_in(*roots)}
+    return [read.reader for read in reads_by_token.values()]

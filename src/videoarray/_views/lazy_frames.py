@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from xarray.backends import BackendArray
 from xarray.core import indexing  # not public, but the way that xarray's guide to backends prescribes
 
-from videoarray._expressions.nodes import Read
+from videoarray._expressions.nodes.base import Read
 from videoarray._model.index import Ints
 from videoarray._planning.selecting import Selection
 from videoarray._reading import arrays

@@ -1,57 +1,41 @@
 """What the tasks of a dask graph do. `planner.py` decides which there are."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from dask.sizeof import sizeof
 from numpy.typing import NDArray
 
-from videoarray._expressions.nodes import Constant
-from videoarray._expressions.parts import Subexpression, Wanted
-from videoarray._expressions.reductions import Fold, Partial, Reduction
+from videoarray._expressions.parts import Subexpression
+from videoarray._expressions.reductions import Partial, Reduction
 from videoarray._expressions.stream import evaluate
+from videoarray._expressions.targets import Fold, Target
 from videoarray._model.index import Ints
-from videoarray._planning.selecting import Numbers, as_array
+from videoarray._planning.selecting import Numbers
 from videoarray._runtime.limits import cores, limit
 from videoarray._runtime.threads import divide_threads
 from videoarray._views.cancelling import until_cancelled
 
-Tasks = dict[Any, Any]
+Tasks = dict[Any, Any]  # by key
 
 
-class Input(NamedTuple):
-    """A dask array that is an operand. Only its first axis is cut, at the `edges`."""
+class TaskInput(NamedTuple):
+    """What one input of a task holds: some `rows` of the node with this `token`, or with None a constant."""
 
-    name: str
-    ndim: int
-    edges: Ints
-    stage: int  # how many readings of a video must end before it is there
-
-
-def input_keys(
-    needed: Mapping[str, Wanted], inputs: Mapping[str, Input]
-) -> Iterator[tuple[str, range | None, Any]]:
-    """The blocks of operands that some rows need: the token of each one's node, its rows, and its key."""
-    for token, (node, rows) in needed.items():
-        if own := inputs.get(token):
-            if isinstance(node, Constant):
-                yield token, None, (own.name, *[0] * own.ndim)
-                continue
-            for at in np.unique(own.edges.searchsorted(as_array(rows), "right") - 1).tolist():
-                yield token, range(*own.edges[at : at + 2].tolist()), (own.name, at, *[0] * (own.ndim - 1))
+    token: str
+    rows: Numbers | None
 
 
 @dataclass(frozen=True)
-class Work:
-    """What one task is to evaluate, besides the expressions and their rows."""
+class TaskSpec:
+    """What a task that evaluates must know, besides its expressions and their rows."""
 
-    folds: tuple[Fold | None, ...]  # for each expression, without its operand
-    given: tuple[tuple[str, Numbers | None], ...]  # for each input, its node's token and its rows
-    rivals: int  # the tasks that can read at the same time
-    streams: bool  # it goes through whole GOPs
+    folds: tuple[Fold | None, ...]  # for each expression
+    inputs: tuple[TaskInput, ...]
+    concurrent_reads: int  # how many tasks of the computation can decode at the same time
+    streams_gops: bool
 
 
 @dataclass(frozen=True)
@@ -65,65 +49,94 @@ class Evaluated:
         return int(sizeof(self.results))
 
 
+class BlockPart(NamedTuple):
+    """The rows that one task gives to a block."""
+
+    result_number: int  # among the task's results
+    result_rows: Ints
+    block_rows: Ints  # where each of those goes
+
+
 @dataclass(frozen=True)
-class Picks:
+class BlockLayout:
     """How a block is put together from the results of tasks."""
 
-    axis: int | None  # of time; None for a single frame
-    # For each task: which of its results, and then which rows of that go to which rows of the block.
-    # By default the block is one task's only result.
-    parts: tuple[tuple[int, Any, Any], ...] = ((0, None, None),)
+    time_axis: int | None  # None for a single row, which has no such axis
+    parts: tuple[BlockPart, ...] = ()  # one for each task. With none, it is all of one task's only result.
 
 
-def run(part: Subexpression, work: Work, *inputs: Any) -> Evaluated:
-    """One seek and one run of decoding. Inputs beyond those that are given only make it wait."""
-    given: dict[str, Any] = defaultdict(list)
-    for (token, rows), values in zip(work.given, inputs, strict=False):
-        given[token] = np.asanyarray(values) if rows is None else [*given[token], (rows, values)]
+def run(subexpression: Subexpression, spec: TaskSpec, *inputs: Any) -> Evaluated:
+    """Evaluate a task's expressions. Inputs beyond those that the `spec` lists only made the task wait."""
+    precomputed: dict[str, Any] = {}
+    for (token, rows), values in zip(spec.inputs, inputs, strict=False):
+        if rows is None:
+            precomputed[token] = np.asanyarray(values)
+        else:
+            precomputed.setdefault(token, []).append((rows, values))
     wanted = [
-        (replace(fold, operand=node) if fold else node, rows)
-        for (node, rows), fold in zip(part.wanted, work.folds, strict=True)
+        (Target(expression, fold), rows)
+        for (expression, rows), fold in zip(subexpression.wanted, spec.folds, strict=True)
     ]
-    cut = (threads := divide_threads(work.rivals)[1]) > 1
-    if work.streams:  # such a task is long, so it has a second thread for when the others have ended
-        threads = 0 if work.rivals == 1 else max(threads, min(2, limit("threads", cores())))
+
+    _, threads = divide_threads(spec.concurrent_reads)
+    has_spare_cores = threads > 1
+    if spec.streams_gops and spec.concurrent_reads == 1:
+        threads = 0  # all cores
+    elif spec.streams_gops:  # such a task is long, so it has a second thread for when the others have ended
+        threads = max(threads, min(2, limit("threads", cores())))
     with until_cancelled():
-        return Evaluated(*evaluate(wanted, threads, dict(given), cut=cut))
+        results, status = evaluate(wanted, threads, precomputed, cut=has_spare_cores)
+    return Evaluated(results, status)
 
 
-def block(picks: Picks, *evaluated: Evaluated) -> NDArray[Any]:
-    """A block, which shares its memory with no other."""
-    found = [own.results[at] for (at, _, _), own in zip(picks.parts, evaluated, strict=True)]
-    rows: NDArray[Any] = found[0]
-    if picks.parts[0][1] is not None:
-        rows = (np.ma if np.ma.isMaskedArray(rows) else np).concatenate(
-            [values[own] for values, (_, own, _) in zip(found, picks.parts, strict=True)]
-        )
-        rows = rows[np.argsort(np.concatenate([places for _, _, places in picks.parts]))]
-    return rows[0, ...] if picks.axis is None else np.moveaxis(rows, 0, picks.axis)
+def assemble_block(layout: BlockLayout, *evaluated: Evaluated) -> NDArray[Any]:
+    """A block from the results of tasks. It shares its memory with no other block."""
+    rows: NDArray[Any]
+    if layout.parts:
+        pieces = []
+        for part, task in zip(layout.parts, evaluated, strict=True):
+            pieces.append(task.results[part.result_number][part.result_rows])
+        block_rows = np.concatenate([part.block_rows for part in layout.parts])
+        joined = np.ma.concatenate(pieces) if np.ma.isMaskedArray(pieces[0]) else np.concatenate(pieces)
+        rows = joined[np.argsort(block_rows)]
+    else:
+        rows = evaluated[0].results[0]
+    if layout.time_axis is None:
+        return rows[0, ...]
+    return np.moveaxis(rows, 0, layout.time_axis)
 
 
-def run_for_block(part: Subexpression, work: Work, picks: Picks, *inputs: Any) -> NDArray[Any]:
-    return block(picks, run(part, work, *inputs))
+def run_for_block(
+    subexpression: Subexpression, spec: TaskSpec, layout: BlockLayout, *inputs: Any
+) -> NDArray[Any]:
+    """`run` and `assemble_block` as one task."""
+    return assemble_block(layout, run(subexpression, spec, *inputs))
 
 
-def merge(reduction: Reduction, results: Sequence[int | None], *inputs: Any) -> Partial:
-    """One partial result of several, each of which is given as it is or as one of a task's `results`."""
-    parts = [own if at is None else own.results[at] for at, own in zip(results, inputs, strict=True)]
+def merge(reduction: Reduction, result_numbers: Sequence[int | None], *inputs: Any) -> Partial:
+    """Merge partial results into one.
+
+    An input whose result number is None is a partial result itself. Any other is a task's `Evaluated`, and
+    the number says which of its results to take.
+    """
+    parts = []
+    for number, value in zip(result_numbers, inputs, strict=True):
+        parts.append(value if number is None else value.results[number])
     return reduction.merged(parts)
 
 
-def finish(fold: Fold, results: Sequence[int | None], *inputs: Any) -> Any:
-    total = merge(fold.reduction, results, *inputs)
-    return fold.reduction.result(total, fold.dtype).reshape(fold.shape)[()]
+def finish_fold(fold: Fold, result_numbers: Sequence[int | None], *inputs: Any) -> Any:
+    """The result of a fold, from the partial results of all its rows. The arguments are those of `merge`."""
+    return fold.result(merge(fold.reduction, result_numbers, *inputs))
 
 
-def worst_of(*inputs: Evaluated | np.uint8) -> np.uint8:
-    return np.uint8(max((own.status if isinstance(own, Evaluated) else own for own in inputs), default=0))
+def worst_status(*inputs: Evaluated | np.uint8) -> np.uint8:
+    statuses = [value.status if isinstance(value, Evaluated) else value for value in inputs]
+    return np.uint8(max(statuses, default=0))
 
 
-def turn(*waits: object) -> None:
-    """See Note [Chains]."""
+def wait(*dependencies: object) -> None:
+    """A task that does nothing. Whatever depends on it waits for its dependencies, but does not hold them."""
 
 
 @dataclass

@@ -9,8 +9,11 @@ from typing import Any, NamedTuple
 import av
 import numpy as np
 
-from videoarray._expressions.nodes import Expression, Operation, Read, Take, Window, rebuilt, walk
+from videoarray._expressions.nodes.base import Expression, Read
+from videoarray._expressions.nodes.operation import Operation
+from videoarray._expressions.nodes.window import Window
 from videoarray._expressions.rules import joined
+from videoarray._expressions.traversal import rebuilt, walk
 from videoarray._model.identity import token_of
 from videoarray._pixels import ycbcr
 from videoarray._pixels.ycbcr import BT709, UNSPECIFIED, Coding
@@ -106,8 +109,7 @@ def in_ycbcr(expression: Expression, coding: Coding) -> Expression:
             fields["dtype"] = np.dtype(coding.dtype)
         return fields
 
-    recoded: Expression = rebuilt([expression], changed_fields)[expression]
-    return recoded
+    return rebuilt([expression], changed_fields)[expression]
 
 
 def _is_bgr(axes: _VideoAxes) -> bool:
@@ -146,7 +148,8 @@ def _source_planes(expression: Expression, reader: Reader, picture: av.VideoFram
 
 def _has_whole_pictures(expression: Expression, reader: Reader, picture: av.VideoFrame) -> bool:
     """True if the frames are the decoded pictures as they are: not cropped, scaled, turned or mirrored."""
-    if not all(isinstance(node, Read | Take) for node in walk(expression)):
+    selected_from, _ = expression.without_selection(range(0))
+    if not selected_from.is_plain_video:
         return False
     picture_size = (picture.height, picture.width)
     for converter in reader.converters:

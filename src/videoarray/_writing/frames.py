@@ -8,7 +8,9 @@ import numpy as np
 from dask.base import is_dask_collection
 from numpy.typing import NDArray
 
-from videoarray._expressions.nodes import Array, Expression, is_lazy, walk, windows_in
+from videoarray._expressions.nodes.base import Expression
+from videoarray._expressions.nodes.operands import has_lazy_rows
+from videoarray._expressions.nodes.window import windows_in
 from videoarray._expressions.stream import each_frame
 from videoarray._frame_source import FrameSource
 from videoarray._runtime.cluster import scheduler
@@ -69,7 +71,7 @@ def peek(frames: Any) -> tuple[Any, tuple[int, ...], np.dtype[Any]]:
 
 
 def is_dask_array(frames: Any) -> bool:
-    return hasattr(frames, "chunksize") and is_dask_collection(frames)
+    return hasattr(frames, "numblocks") and is_dask_collection(frames)
 
 
 def active_client() -> Any:
@@ -82,7 +84,8 @@ def frames_in_order(source: FrameSource) -> Any:
     """An iterable of the frames, which computes lazy ones as they are asked for."""
     frames, expression = source.frames, source.expression
     is_on_cluster = is_dask_array(frames) and active_client()  # the workers compute, and the client encodes
-    if expression and not is_on_cluster and not _needs_dask(expression):
+    # Only dask sees what work the rows of a lazy operand share.
+    if expression and not is_on_cluster and not has_lazy_rows(expression):
         # The encoder fills the cores, so more threads would only make a decoder hold more pictures.
         _, decoder_threads = divide_threads(1)
         rows = range(len(expression))
@@ -92,14 +95,6 @@ def frames_in_order(source: FrameSource) -> Any:
     from videoarray._views import in_order  # dask.array takes long to import
 
     return in_order.frames_of(frames)
-
-
-def _needs_dask(expression: Expression) -> bool:
-    """True if an operand is a lazy array with a row for each frame.
-
-    Only dask sees what work its rows share.
-    """
-    return any(isinstance(node, Array) and is_lazy(node) for node in walk(expression))
 
 
 def _may_decode_side_by_side(expression: Expression) -> bool:

@@ -11,7 +11,7 @@ from dask.base import is_dask_collection
 from numpy.typing import ArrayLike
 
 from videoarray._audio.sound import Sound
-from videoarray._expressions.nodes import Read, walk
+from videoarray._expressions.traversal import reads_in
 from videoarray._frame_source import FrameSource, check_not_one_frame, frame_source
 from videoarray._io.files import check_spared
 from videoarray._io.place import Place
@@ -176,8 +176,8 @@ def write(
 def _check_is_no_input(place: Place, source: FrameSource) -> None:
     """Raise if writing to `place` would replace a video that the lazy frames are read from."""
     if source.expression:
-        for node in walk(source.expression):
-            check_spared(node.video.places if isinstance(node, Read) else [], place)
+        for read in reads_in(source.expression):
+            check_spared(read.video.places, place)
     if is_dask_collection(source.frames):
         from videoarray._views import in_order  # dask.array takes long to import
 

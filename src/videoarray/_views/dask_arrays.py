@@ -1,0 +1,38 @@
+"""Build the classic dask array of a target: its chunks, its name and its graph."""
+
+from typing import Any
+
+import numpy as np
+from dask.array.core import Array as ClassicArray
+from dask.array.core import from_array
+
+from videoarray._expressions.nodes.operands import operands_in
+from videoarray._expressions.parts import chunk_edges
+from videoarray._expressions.targets import Target
+from videoarray._reading.frame_reader import task_name
+from videoarray._views.layers import ExpressionLayer, graph_of
+
+
+def classic_array(target: Target) -> Any:
+    """An array that is cut along time alone, and whose graph has one layer besides those of its operands."""
+    if 0 in target.shape:
+        return from_array(np.empty(target.shape, target.dtype), chunks=-1)
+    expression = target.expression
+    chunks: list[tuple[int, ...]] = [(size,) for size in target.shape]
+    if target.time_axis is None:
+        edges = np.array([0, len(expression)])
+    else:
+        edges = chunk_edges(expression, range(len(expression)))
+        chunks[target.time_axis] = tuple(np.diff(edges).tolist())
+
+    reader = expression.origin.reader
+    name = task_name(target.dashboard_name, reader, target.token, edges.tobytes(), target.is_single)
+    dask_operands = {operand.token: operand.values for operand in operands_in(expression) if operand.is_lazy}
+    operand_blocks = {token: operand.blocks for token, operand in dask_operands.items()}
+    layer = ExpressionLayer(name, target, edges, operand_blocks)
+    graph = graph_of(layer, [operand.array for operand in dask_operands.values()])
+
+    meta = np.empty((0,) * len(target.shape), target.dtype)
+    if expression.masked:
+        meta = np.ma.masked_array(meta)
+    return ClassicArray(graph, name, chunks, meta=meta)
