@@ -307,11 +307,9 @@ def read_chunk(array: Place, number: int, shape: Sequence[int], dtype: str, sepa
 
 
 def write_array(
-    place: Place, metadata: "ArrayMetadata | Node", chunks: Iterable[Array], put: Put | None = None
+    place: Place, metadata: ArrayMetadata, chunks: Iterable[Array], put: Put | None = None
 ) -> None:
     """Write an array, its metadata last. A Zarr Store gets that first, as some take no chunk without it."""
-    if isinstance(metadata, dict):
-        metadata = ArrayMetadata(metadata)
     put = put or files.put
     if place.store:
         metadata.write(place, put)
@@ -365,43 +363,3 @@ def _size_in_blosc_header(data: Array) -> int:
 
 def _checksum(data: Array) -> bytes:
     return int(google_crc32c.value(data)).to_bytes(CHECKSUM_BYTES, "little")
-
-
-# The same as plain JSON, for code that does not use `Metadata` yet.
-
-Node = JsonObject
-
-
-def read_node(place: Place) -> Node | None:
-    metadata = Metadata.read(place)
-    return metadata.document if metadata else None
-
-
-def write_node(place: Place, node: Node, put: Put | None = None) -> object:
-    return Metadata(node).write(place, put)
-
-
-def own_attributes(node: Node | None) -> Node:
-    return Metadata(node or {}).record
-
-
-def separator_of(node: Node) -> str:
-    return ArrayMetadata(node).separator
-
-
-def group_node(attributes: Node, members: Node | None = None) -> Node:
-    if members is None:
-        return GroupMetadata.new(attributes).document
-    return GroupMetadata.new(attributes, {path: Metadata(node) for path, node in members.items()}).document
-
-
-def array_node(
-    shape: Sequence[int],
-    dtype: str,
-    dimensions: Sequence[str],
-    separator: str,
-    chunk_rows: int = 0,
-    *,
-    compress: bool = True,
-) -> Node:
-    return ArrayMetadata.new(shape, dtype, dimensions, separator, chunk_rows, compress=compress).document
