@@ -105,7 +105,7 @@ class Caller:
             return frame_ranges(np.concatenate([part.own["_number"] for part in parts]))
         frames_by_video: dict[str, list[int]] = {}
         for part in parts:
-            frames_by_video.setdefault(part.stretch.entry["name"], []).extend(part.own["_number"])
+            frames_by_video.setdefault(part.stretch.entry.name, []).extend(part.own["_number"])
         return "; ".join(
             f"{printable(name)}, {frame_ranges(frames)}" for name, frames in frames_by_video.items()
         )

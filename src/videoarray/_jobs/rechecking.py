@@ -65,7 +65,7 @@ def _earliest_difference(changed: Changed, samples: Sequence[Sample]) -> Differe
     output = min(changed, key=lambda name: changed[name])
     rows = [(sample.stretch.entry, frame) for sample in samples for frame in sample.frames]
     entry, frame = rows[changed[output]]
-    return Difference(output, entry.get("name", ""), int(frame))
+    return Difference(output, entry.name, int(frame))
 
 
 def _changed_with_carry(shared: Shared, model: Model, check: Check) -> Changed:
