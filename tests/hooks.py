@@ -98,7 +98,7 @@ def reset_process(monkeypatch, cache_folder):
         BYTE_CACHE,
     ):
         kept.clear()
-    policy._said.cache_clear()
+    policy._messages_about.cache_clear()
 
 
 def forget_decoders():

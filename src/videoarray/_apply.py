@@ -26,7 +26,7 @@ from videoarray._jobs.code_record import video_in
 from videoarray._jobs.concurrency import CHANGED_IN_APPLY, MOST_FLAG_BYTES, needs_trial
 from videoarray._jobs.concurrency import checked as checked_concurrency
 from videoarray._model.index import Ints
-from videoarray._model.pieces import Kind
+from videoarray._model.pieces import OutputType
 from videoarray._model.wording import frame_ranges
 from videoarray._runtime.gates import Gate
 
@@ -192,5 +192,5 @@ def _checked_output(node: Window, batch: NDArray[Any], rows: Ints, padded_rows: 
     frames = batch_labels["frames"][neighbours_before : neighbours_before + len(rows)].copy()
     output = batching.call(node.func, batch, batch_labels, node.options, partial(frame_ranges, frames))
     is_trial = not node.shape
-    expected = None if is_trial else Kind(ragged=False, shape=node.row_shape, dtype=node.dtype.name)
+    expected = None if is_trial else OutputType(ragged=False, shape=node.row_shape, dtype=node.dtype.name)
     return outputs.one_array(output, frames, node.batching.overlap, expected)

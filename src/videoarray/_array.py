@@ -17,7 +17,7 @@ from videoarray._expressions import epochs
 from videoarray._expressions.nodes.base import Read
 from videoarray._io.finding import Sources, given_places
 from videoarray._io.place import Place
-from videoarray._io.zarr_stores import travels
+from videoarray._io.zarr_stores import can_be_sent
 from videoarray._model import timeline
 from videoarray._model.errors import VideoError
 from videoarray._model.facts import Info, Report, Segment
@@ -172,7 +172,7 @@ class VideoArray:
         """Pickle only where the video is, its options and its identity, under earlier releases' keys."""
         options = {**vars(self._options), "pixels": astuple(self._options.pixels)}
         for name in ("index", "frame_cache"):
-            if not travels(options[name]):  # a store that another process could not use
+            if not can_be_sent(options[name]):  # a store that another process could not use
                 options[name] = None
         return {
             "places": [place.plain() for place in self._places],
@@ -246,10 +246,10 @@ class VideoArray:
         """Decode just the frames that `key` selects, in file order and each GOP at most once."""
         reader = self._video.reader
         length = len(self)
-        inputs.note(reader)
+        inputs.note_use(reader)
         if type(key) is int and -length <= key < length:  # the commonest key needs no taking apart
             return single_frames.one_frame(reader, key % length)
-        masked_key = absent.taken_apart(key)
+        masked_key = absent.split_masked_key(key)
         if masked_key:
             return absent.masked_frames(self.__getitem__, *masked_key)
         selection, remaining_key = Selection.whole(self.shape).narrowed(key)
@@ -296,7 +296,7 @@ class VideoArray:
         if missing == "mask":  # no frame has the number under the mask, so that code which drops it fails
             return np.ma.masked_array(np.where(has_frame, frames, len(self)), ~has_frame)
         if not has_frame.all():
-            raise timeline.refusal(self._video.clock, seconds, has_frame, tolerance)
+            raise timeline.no_frame_error(self._video.clock, seconds, has_frame, tolerance)
         return frames if frames.ndim else int(frames)
 
     @property
@@ -389,7 +389,7 @@ class VideoArray:
             more than a constant.
         """
         sound = Sound(self._video, None if rate is None else whole_number("rate", rate, 1))
-        start_seconds, stop_seconds = timeline.stretch(self._video.clock, start, stop)
+        start_seconds, stop_seconds = timeline.time_range(self._video.clock, start, stop)
         return labelled.label_sound(sound, sound.sample_at(start_seconds), sound.sample_at(stop_seconds))
 
     def to_dask(self, chunks: int | str = "auto") -> "dask.array.Array":

@@ -91,8 +91,8 @@ def _check_can_be_labelled(array: VideoArray) -> None:
         raise ValueError("labels of one plane would not fit the file. Save the plane with imwrite first.")
     if array.dtype != np.uint8:
         raise ValueError(f"sleap-nn takes uint8, not {array.dtype}. Pass a VideoArray with format='gray'.")
-    how_read = array._video.how_read
-    if array.shape[1:3] != (how_read["source_height"], how_read["source_width"]):
+    read_options = array._video.read_options
+    if array.shape[1:3] != (read_options["source_height"], read_options["source_width"]):
         raise ValueError("labels of scaled frames would not fit the file. Leave out height= and width=.")
 
 

@@ -169,7 +169,7 @@ def test_whether_times_are_made_up(container, head, expected):
 
 def test_a_ser_file_has_stamps_after_its_frames():
     def own(*ticks):
-        return stamps.own_stamps("ser", reader(b"frames" + np.array(ticks, "<u8").tobytes()), 3, 6)
+        return stamps.stored_timestamps("ser", reader(b"frames" + np.array(ticks, "<u8").tobytes()), 3, 6)
 
     ticks, tick = own(50, 60, 80)
     assert (ticks.tolist(), tick) == ([0, 10, 30], Fraction(1, 10**7))
@@ -179,6 +179,8 @@ def test_a_ser_file_has_stamps_after_its_frames():
 def test_a_cine_file_has_stamps_in_a_tagged_block():
     blocks = pack("<IHH", 8, 1000, 0) + pack("<IHH2Q", 24, 1002, 0, 4 + 1, 44 + 2)
     data = bytes(28) + pack("<II", 36, 180 + len(blocks)) + bytes(142) + pack("<H", 144) + blocks
-    ticks, tick = stamps.own_stamps("cine", reader(data), 2, 0)
+    ticks, tick = stamps.stored_timestamps("cine", reader(data), 2, 0)
     assert (ticks.tolist(), tick) == ([0, 10], Fraction(1, 2**30))
-    assert all(stamps.own_stamps("cine", reader(data[:size]), 2, 0) is None for size in range(len(data)))
+    assert all(
+        stamps.stored_timestamps("cine", reader(data[:size]), 2, 0) is None for size in range(len(data))
+    )

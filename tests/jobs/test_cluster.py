@@ -34,7 +34,7 @@ from probes import Traced, wait_for
 from servers import serve
 
 import videoarray as va
-from videoarray._jobs.call_state import clients_of_jobs
+from videoarray._jobs.job_state import clients_of_jobs
 from videoarray._jobs.task import REPORT_SECONDS
 
 QUIET = {"batch_size": 5, "progress": False}

@@ -11,7 +11,7 @@ import xarray as xr
 from numpy.testing import assert_array_equal
 
 import videoarray as va
-from videoarray._video_sets.sources import Listed
+from videoarray._video_sets.sources import ListedVideo
 
 QUIET = {"progress": False}
 
@@ -59,13 +59,13 @@ def test_one_that_would_lose_is_named_with_the_format_to_pass(files, first, othe
 
 
 def test_the_video_that_sets_the_format_is_opened_once(files, monkeypatch):
-    opened, real_open = [], Listed.open
+    opened, real_open = [], ListedVideo.open
 
     def counted_open(video, *arguments):
         opened.append(video.name)
         return real_open(video, *arguments)
 
-    monkeypatch.setattr(Listed, "open", counted_open)
+    monkeypatch.setattr(ListedVideo, "open", counted_open)
     va.map_videos(np.copy, [files["colour"], files["gray"]], **QUIET)
     assert len(opened) == len(set(opened)) == 2
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from videoarray._array import VideoArray
-from videoarray._io.files import check_spared
+from videoarray._io.files import check_not_an_input
 from videoarray._io.place import Place
 from videoarray._jobs.map_frames import map_frames
 from videoarray._model.wording import printable
@@ -31,7 +31,7 @@ def demo(source: str | Path, output: Path, options: Mapping[str, Any]) -> bool:
     if not output.parent.is_dir():
         raise FileNotFoundError(f"{output}: there is no folder {output.parent} to save it in")
     video = VideoArray(source, **options)
-    check_spared(video._video.places, Place(str(output.absolute()), True))
+    check_not_an_input(video._video.places, Place(str(output.absolute()), True))
     _print_chunks(video)
 
     can_be_gray = video.dtype.name in ("bool", "uint8", "uint16")  # other dtypes have no format="gray"

@@ -45,7 +45,7 @@ def are_made_up(container: str, read: Read) -> bool:
     return name not in TIMED_CONTAINERS
 
 
-def own_stamps(container: str, read: Read, count: int, end: int) -> tuple[Floats, Fraction] | None:
+def stored_timestamps(container: str, read: Read, count: int, end: int) -> tuple[Floats, Fraction] | None:
     """Read the table of timestamps that a SER or Cine file has and FFmpeg ignores.
 
     Returns the ticks of `count` frames since the first, and the seconds in a tick. None for other files, or

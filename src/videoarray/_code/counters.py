@@ -15,7 +15,7 @@ from typing import Any
 
 from videoarray._code.bytecode import writes
 from videoarray._code.libraries import package_of
-from videoarray._code.reach import Variable, is_users
+from videoarray._code.reach import OuterVariable, is_users
 from videoarray._code.statelessness import STATELESS_PACKAGES
 from videoarray._code.values import objects_in
 
@@ -62,12 +62,12 @@ def is_count(value: Any) -> bool:
     return all(type(count) is int for count in value)
 
 
-def counter_named(name: str) -> Variable:
+def counter_named(name: str) -> OuterVariable:
     """The variable that ``module:name`` or ``module:Class.name`` stands for. It imports the module."""
     module, _, path = name.partition(":")
     class_name, _, key = path.rpartition(".")
     namespace = vars(importlib.import_module(module))
-    return Variable(namespace[class_name] if class_name else namespace, key)
+    return OuterVariable(namespace[class_name] if class_name else namespace, key)
 
 
 def _modules_defining(value: Any) -> list[str]:

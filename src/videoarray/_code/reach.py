@@ -21,7 +21,7 @@ UNSET = object()  # the value of a variable that has none yet
 
 
 @dataclass(frozen=True, eq=False)
-class Variable:
+class OuterVariable:
     """A global, a closure's variable, or an attribute of a class or a function.
 
     A default argument, or the object that is `func` itself, cannot be assigned. It is its own `holder`.
@@ -62,7 +62,7 @@ class Reach:
     def __init__(self, roots: Mapping[str, Any], *, imports_modules: bool = False) -> None:
         self._imports_modules = imports_modules
         self.values: dict[str, Any] = {}  # all but numbers and texts, each by the first name that leads to it
-        self.variables: dict[str, Variable] = {}
+        self.variables: dict[str, OuterVariable] = {}
         self.imports: set[str] = set()  # the modules that functions import when they run
         self.names_used: set[str] = set()  # of all the globals and attributes in its functions
         self._variable_names: dict[tuple[int, str | None], str] = {}  # by the holder's id and the key
@@ -108,7 +108,7 @@ class Reach:
         if identity not in self._variable_names:
             unique_name = self._unique(name)
             self._variable_names[identity] = unique_name
-            self.variables[unique_name] = Variable(holder, key)
+            self.variables[unique_name] = OuterVariable(holder, key)
         unique_name = self._variable_names[identity]
         value = self.variables[unique_name].get()
         if is_read or type(value) not in LOG_TYPES:
@@ -213,7 +213,7 @@ class Reach:
         """
         key = load.name
         attributes = load.attributes
-        value = Variable(holder, key).get()
+        value = OuterVariable(holder, key).get()
         while isinstance(value, ModuleType) and attributes:
             holder = value
             key = attributes[0]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import av
 import numpy as np
+from numpy.typing import NDArray
 
 from videoarray._decoding import tiff_pages
 from videoarray._decoding.stream import Stream
@@ -18,7 +19,6 @@ from videoarray._io.image_files import ImageFiles
 from videoarray._io.place import Place
 from videoarray._io.source import REQUESTS
 from videoarray._model.errors import VideoError
-from videoarray._pixels.convert import Array
 from videoarray._pixels.images import Image
 from videoarray._pixels.planes import first_plane
 from videoarray._runtime.look_ahead import map_in_order
@@ -48,9 +48,9 @@ class _PlainTiff(NamedTuple):
         """True if a file differs from this one in its pixels alone."""
         return len(data) == self.file_size and data.startswith(self.before) and data.endswith(self.after)
 
-    def pixels_in(self, data: bytes) -> Array:
+    def pixels_in(self, data: bytes) -> NDArray[Any]:
         """The pixels of a file that `matches`, in this machine's byte order."""
-        stored: Array = np.ndarray(self.shape, self.dtype, data, len(self.before))
+        stored: NDArray[Any] = np.ndarray(self.shape, self.dtype, data, len(self.before))
         return stored.astype(self.dtype.newbyteorder("="), copy=False)
 
 
@@ -136,7 +136,7 @@ def _decode_with_pillow(data: bytes, name: Place, rotate: bool) -> tuple[Image, 
         raise DamagedImage(f"{name}: this image cannot be read: {cause}.") from None
 
 
-def _frame_values(image: Any) -> Array:
+def _frame_values(image: Any) -> NDArray[Any]:
     """The values of a Pillow image, converted to gray, RGB or RGBA if it has another mode."""
     if image.mode == "P" and image.has_transparency_data:
         image = image.convert("RGBA")
@@ -166,7 +166,7 @@ def _is_cut_short(data: bytes, codec: str) -> bool:
     return end_of_image < last_scan
 
 
-def _decode_deep_png(data: bytes, channels: int) -> Array:
+def _decode_deep_png(data: bytes, channels: int) -> NDArray[Any]:
     """Have FFmpeg decode a PNG with colours or alpha of 16 bits, of which Pillow keeps only 8."""
     decoder = av.CodecContext.create("png", "r")
     decoder.thread_count = 1

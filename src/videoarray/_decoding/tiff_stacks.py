@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from videoarray._decoding.stream import Stream
 from videoarray._decoding.tiff import TiffReader
 from videoarray._decoding.tiff_pages import DamagedImage, palette_of, separate_samples_of, values_of
 from videoarray._io.source import REQUESTS, Source
 from videoarray._model.index import INCOMPLETE
-from videoarray._pixels.convert import Array
 from videoarray._pixels.images import Image, layout_of
 from videoarray._runtime.idle_pool import IdlePool
 from videoarray._runtime.look_ahead import map_in_order
@@ -110,8 +110,8 @@ def _read_plain_page(
     read_ahead_stop: int,
     shape: tuple[int, ...],
     dtype: np.dtype[Any],
-    out: Array | None,
-) -> Array:
+    out: NDArray[Any] | None,
+) -> NDArray[Any]:
     """Read an uncompressed page, straight into `out` unless its colours are stored as planes."""
     settings = stream.index.header.decoder_settings
     if settings["planar"]:

@@ -108,7 +108,7 @@ class Batching(NamedTuple):
             return values
         return values.reshape(len(values) // self._clip_length, self._clip_length, *values.shape[1:])
 
-    def own(self, values: NDArray[Any]) -> NDArray[Any]:
+    def without_neighbours(self, values: NDArray[Any]) -> NDArray[Any]:
         """Of values for all the rows that the function gets, one for each row of its result.
 
         Those of the neighbours are left out, and a clip has that of its first row.
@@ -119,7 +119,7 @@ class Batching(NamedTuple):
     def worst(self, status: NDArray[np.uint8]) -> NDArray[np.uint8]:
         """For each row of the result, the worst `status` among it and its neighbours, or in its clip."""
         if not status.any():
-            return self.own(status)
+            return self.without_neighbours(status)
         if self.clip:
             by_row = self.shaped(status)
         else:

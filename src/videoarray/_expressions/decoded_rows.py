@@ -74,7 +74,7 @@ def _checked_status(reader: Reader, request: RowRequest, frames: Numbers, damage
 
     It also records the video as an input that must not be overwritten, and ends work that nobody waits for.
     """
-    inputs.note(reader)
+    inputs.note_use(reader)
     check_wanted()
     if not damage:
         return np.zeros(len(frames), np.uint8)

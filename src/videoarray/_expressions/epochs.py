@@ -128,7 +128,7 @@ def _numbered_batches(
         return
     expression = resolved(expression)
     for read in reads_in(expression):
-        inputs.note(read.reader)
+        inputs.note_use(read.reader)
     if epoch.order is None:
         values = _in_reading_order(expression, epoch, options.offsets, epoch.edges)
     else:

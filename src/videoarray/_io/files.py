@@ -366,7 +366,7 @@ def _parent(path: str) -> str:
     return path.rpartition("/")[0]
 
 
-def check_spared(inputs: Iterable[Place], output: Place) -> None:
+def check_not_an_input(inputs: Iterable[Place], output: Place) -> None:
     """Raise if `output` is one of the `inputs`, or a folder that holds one, under any name."""
     if output.local and not os.path.exists(output.url):
         return

@@ -55,7 +55,7 @@ class ImageFiles(Source):
             content = content._replace(size=0, version=uuid.uuid4().hex)
         return cls(files[0], content, files=files, stamps=stamps)
 
-    def known_by(self, number: int) -> "ImageFiles":
+    def with_checksum_of(self, number: int) -> "ImageFiles":
         """This source with checksums, and so a content hash: of one file's bytes, and of the sizes of all."""
         span_of_sizes = (0, 0, int(self.content.samples[:8], 16))  # an empty span, which covers no file
         return replace(self, checksums=Checksums((span_of_sizes, self.span(number, number + 1))))

@@ -95,7 +95,7 @@ def unwrapped(store: "Store | None") -> Any:
     return store
 
 
-def travels(holder: object) -> bool:
+def can_be_sent(holder: object) -> bool:
     """False for a store that another process cannot open: one in memory, or an open Icechunk session."""
     try:
         if not is_store(holder):
@@ -114,7 +114,7 @@ def shares_writes(place: Place) -> bool:
         return True
     storage = _zarr("storage")
     writes_directly = isinstance(place.store, storage.LocalStore | storage.FsspecStore | storage.ObjectStore)
-    return writes_directly and travels(place.store)
+    return writes_directly and can_be_sent(place.store)
 
 
 def _zarr(module: str) -> Any:

@@ -14,14 +14,14 @@ from videoarray._jobs.carry import Carry
 from videoarray._jobs.feeding import BatchPart
 from videoarray._jobs.model import Model
 from videoarray._jobs.plan import RowRange
-from videoarray._jobs.shared import Shared
+from videoarray._jobs.shared import SharedSettings
 from videoarray._model.pieces import Arrays, Schema
 from videoarray._model.wording import frame_ranges, printable
 from videoarray._runtime.buffers import BUFFERS
 
 
 class Output(NamedTuple):
-    """The rows that one batch gave. The `arrays` are copies, and include the `OWN_ARRAYS` of a piece."""
+    """The rows that one batch gave. The `arrays` are copies, and include the `ROW_ARRAYS` of a piece."""
 
     schema: Schema
     arrays: Arrays
@@ -30,10 +30,10 @@ class Output(NamedTuple):
 class Caller:
     """Calls `func` on the batches of one task in turn. If the job has a carry, each row range gets one."""
 
-    def __init__(self, shared: Shared, schema: Schema | None) -> None:
+    def __init__(self, shared: SharedSettings, schema: Schema | None) -> None:
         self.schema = schema  # that all outputs so far fit
         self.carry: Carry | None = None
-        self.stretch: RowRange | None = None  # the rows that the carry belongs to
+        self.row_range: RowRange | None = None  # the rows that the carry belongs to
         self._shared = shared
 
     def __call__(self, model: Model, parts: list[BatchPart], first_key: int) -> Output | None:
@@ -43,10 +43,10 @@ class Caller:
         gives None.
         """
         batch = _joined(parts)
-        row_range = batch.stretch
-        if self._shared.batching.carries and row_range is not self.stretch:
+        row_range = batch.row_range
+        if self._shared.batching.carries and row_range is not self.row_range:
             self.carry = model.carry_for(row_range, self._shared.signer)
-            self.stretch = row_range
+            self.row_range = row_range
         gives_rows = batch.offset >= 0
         padding = self._padding(batch) if gives_rows else 0
         describe_batch = partial(self._describe, parts)
@@ -65,7 +65,7 @@ class Caller:
             self.carry.stop = row_range.start + batch.offset + batch.rows
         return output
 
-    def own_variables(self, model: Model) -> AbstractContextManager[None]:
+    def carry_variables(self, model: Model) -> AbstractContextManager[None]:
         """A block in which the variables of the user's code are as the current carry left them.
 
         It does nothing unless those variables are saved with the carry.
@@ -78,7 +78,7 @@ class Caller:
         """How often the last frame must be repeated to fill the batch, if the user asked for ``pad``."""
         if not self._shared.batching.pad:
             return 0
-        expression = batch.stretch.part.expression
+        expression = batch.row_range.part.expression
         full_size = self._shared.batching.fitted(len(expression), expression.row_bytes).size
         return full_size - batch.rows
 
@@ -87,25 +87,25 @@ class Caller:
     ) -> Any:
         pixels, labels = batching.filled(batch.pixels, batch.labels, padding)
         func = partial(model, carry=self.carry.value) if self.carry else model
-        with self.own_variables(model):
+        with self.carry_variables(model):
             return batching.call(func, pixels, labels, self._shared.keywords, describe_batch)
 
     def _checked_output(self, returned: Any, batch: BatchPart, padding: int, first_key: int) -> Output:
         """Turn what `func` returned into arrays. Raise unless they fit the outputs of earlier batches."""
-        frames = batch.own["_number"]
+        frames = batch.row_arrays["_number"]
         keys = np.arange(first_key, first_key + batch.rows)
         overlap = self._shared.batching.overlap
         schema, arrays = outputs.checked(returned, frames, keys, overlap, padding, self._shared.taken)
         self.schema = outputs.merged(self.schema, schema, frames)
-        return Output(schema, {"frame": keys} | batch.own | arrays)
+        return Output(schema, {"frame": keys} | batch.row_arrays | arrays)
 
     def _describe(self, parts: list[BatchPart]) -> str:
         """The frames of a batch, for an error message. In `map_videos` it also names their videos."""
         if not self._shared.opening:
-            return frame_ranges(np.concatenate([part.own["_number"] for part in parts]))
+            return frame_ranges(np.concatenate([part.row_arrays["_number"] for part in parts]))
         frames_by_video: dict[str, list[int]] = {}
         for part in parts:
-            frames_by_video.setdefault(part.stretch.entry.name, []).extend(part.own["_number"])
+            frames_by_video.setdefault(part.row_range.entry.name, []).extend(part.row_arrays["_number"])
         return "; ".join(
             f"{printable(name)}, {frame_ranges(frames)}" for name, frames in frames_by_video.items()
         )
@@ -120,5 +120,7 @@ def _joined(parts: list[BatchPart]) -> BatchPart:
     pixels = BUFFERS.empty((row_count, *first.pixels.shape[1:]), first.pixels.dtype)
     np.concatenate([part.pixels for part in parts], out=pixels)
     labels = {name: np.concatenate([part.labels[name] for part in parts]) for name in first.labels}
-    row_arrays = {name: np.concatenate([part.own[name] for part in parts]) for name in first.own}
-    return first._replace(pixels=pixels, labels=labels, own=row_arrays)
+    row_arrays = {
+        name: np.concatenate([part.row_arrays[name] for part in parts]) for name in first.row_arrays
+    }
+    return first._replace(pixels=pixels, labels=labels, row_arrays=row_arrays)

@@ -35,7 +35,7 @@ PLAIN = Tolerance(2**-9, 1 / 50, allows_shift=False)
 NETWORK = Tolerance(2**-5, 1 / 8, allows_shift=True)
 
 
-class Rows(NamedTuple):
+class OutputRows(NamedTuple):
     """One output of the user's function: for each row an array, or None if that is not to be compared.
 
     A row of a ragged output has any number of *items*, such as detections. Any other row is one item.
@@ -45,7 +45,7 @@ class Rows(NamedTuple):
     is_ragged: bool  # then each array has a row's items along its first axis
 
 
-Outputs = dict[str, Rows]  # by name
+Outputs = dict[str, OutputRows]  # by name
 Changed = dict[str, int]  # the names of some outputs, each with the first row at which it differs
 
 
@@ -79,7 +79,7 @@ def differences(old: Outputs, new: Outputs, tolerance: Tolerance) -> Changed:
     return changed
 
 
-def _first_row_with_items(output: Rows) -> int | None:
+def _first_row_with_items(output: OutputRows) -> int | None:
     """Where an output that only one run has first shows. A list without items may be missing from a run."""
     if not output.is_ragged:
         return 0
@@ -105,7 +105,7 @@ def within_perturbation(run: Outputs, references: Sequence[Outputs], perturbed: 
     return names
 
 
-def _distances(old: Rows, new: Rows | None) -> NDArray[np.float64]:
+def _distances(old: OutputRows, new: OutputRows | None) -> NDArray[np.float64]:
     """Two measures of how far apart two runs of an output are. Both are 1 if they cannot be compared.
 
     They are the fraction of the items that have come or gone, and the `_mean_move` of the rest.
@@ -138,7 +138,7 @@ def is_empty(values: NDArray[Any]) -> NDArray[np.bool_]:
     return np.array([not len(item) for item in values.flat], bool).reshape(values.shape)
 
 
-def _paired(old: Rows, new: Rows) -> _Pairs:
+def _paired(old: OutputRows, new: OutputRows) -> _Pairs:
     """Match up the items of two runs of one output, row by row."""
     before = []
     after = []
@@ -169,7 +169,7 @@ def _dtype_name(array: NDArray[Any]) -> str:
     return array.dtype.name if array.dtype.kind in "biufc" else "object"
 
 
-def _first_differing_row(old: Rows, new: Rows, tolerance: Tolerance) -> int | None:
+def _first_differing_row(old: OutputRows, new: OutputRows, tolerance: Tolerance) -> int | None:
     """The first row at which two runs of one output differ by more than rounding, if they do."""
     if old.is_ragged != new.is_ragged:
         return 0

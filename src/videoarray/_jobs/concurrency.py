@@ -46,7 +46,7 @@ def needs_trial(reach: Reach) -> bool:
     return any(map(values.is_mutable_data, reach.values.values()))
 
 
-class Watch:
+class VariableWatch:
     """Looks for changes to the data that `func` refers to, while its calls run side by side.
 
     A trial of the first batch is not enough, since only some later frame may bring a change.

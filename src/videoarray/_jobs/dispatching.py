@@ -10,7 +10,7 @@ from typing import Protocol
 from videoarray._jobs import plan
 from videoarray._jobs.plan import Task
 from videoarray._jobs.schedule import Runner
-from videoarray._jobs.shared import Result, Shared
+from videoarray._jobs.shared import SharedSettings, TaskResult
 from videoarray._jobs.task import run_in_order, run_task
 
 
@@ -21,15 +21,15 @@ class ResultCollector(Protocol):
     def waits_to_overwrite(self) -> bool:
         """True if a store is to be overwritten, which is put off until `func` has worked once."""
 
-    def for_tasks(self, shared: Shared, *, is_here: bool) -> Shared:
+    def for_tasks(self, shared: SharedSettings, *, is_here: bool) -> SharedSettings:
         """`shared` with the schema so far, and with the store if tasks can write to it where they run."""
 
-    def take_in(self, result: Result) -> None:
+    def take_in(self, result: TaskResult) -> None:
         """Move the pieces and outcomes out of a task's result."""
 
 
 def dispatch(
-    job: ResultCollector, runner: Runner, shared: Shared, tasks: Sequence[Task], *, needs_trial: bool
+    job: ResultCollector, runner: Runner, shared: SharedSettings, tasks: Sequence[Task], *, needs_trial: bool
 ) -> bool:
     """Run the tasks, and all that follow from them. Return True if `func` may have run side by side.
 
@@ -42,7 +42,7 @@ def dispatch(
     def numbered(tasks: Iterable[Task]) -> list[Task]:
         return [replace(task, number=next(task_numbers)) for task in tasks]
 
-    def receive(result: Result) -> list[Task]:
+    def receive(result: TaskResult) -> list[Task]:
         """Take in a result, and return the tasks that follow from it."""
         job.take_in(result)
         runner.report(result.number, result.done)

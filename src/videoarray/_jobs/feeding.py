@@ -20,7 +20,7 @@ from videoarray._expressions.parts import task_edges
 from videoarray._expressions.stream import RowBatch, stream
 from videoarray._expressions.traversal import has_lazy_operand
 from videoarray._jobs.plan import RowRange, Task
-from videoarray._jobs.shared import Shared
+from videoarray._jobs.shared import SharedSettings
 from videoarray._model.entries import VideoEntry
 from videoarray._model.index import Ints
 from videoarray._model.pieces import Arrays
@@ -35,16 +35,16 @@ from videoarray._video_sets.sources import BAD_FILE
 class BatchPart(NamedTuple):
     """What one range of rows puts into a batch: some of its rows, with their neighbours."""
 
-    stretch: RowRange
+    row_range: RowRange
     offset: int  # of its first row in that range. It is negative for rows that only bring a carry up to date.
     pixels: NDArray[Any]
     labels: Labels  # for `func`
-    own: Arrays  # the status, number and time of each of its rows, without the neighbours
+    row_arrays: Arrays  # the status, number and time of each of its rows, without the neighbours
     begins_task: bool  # it is the first part after a None among the ranges
 
     @property
     def rows(self) -> int:
-        return len(self.own["status"])
+        return len(self.row_arrays["status"])
 
 
 class _PartPlan(NamedTuple):
@@ -77,7 +77,7 @@ _Item = tuple[_PartPlan, BatchPart] | _ReadFailure
 
 
 def batches(
-    shared: Shared, row_ranges: Iterable[RowRange | None], outcomes: list[VideoEntry], threads: int
+    shared: SharedSettings, row_ranges: Iterable[RowRange | None], outcomes: list[VideoEntry], threads: int
 ) -> Generator[list[BatchPart], None, None]:
     """Each batch as its parts, read only when it is asked for. A video that fails is added to `outcomes`."""
     runs = _one_run_each(shared.batching, row_ranges, threads)
@@ -85,7 +85,7 @@ def batches(
 
 
 def batches_ahead(
-    shared: Shared,
+    shared: SharedSettings,
     tasks: Sequence[Task],
     row_ranges: Iterable[RowRange | None],
     outcomes: list[VideoEntry],
@@ -164,7 +164,7 @@ class _BatchPlanner:
         return plans
 
 
-def _split_run(shared: Shared, run: _DecoderRun, cores: int) -> list[_DecoderRun]:
+def _split_run(shared: SharedSettings, run: _DecoderRun, cores: int) -> list[_DecoderRun]:
     """Split a run at keyframes. The decoders divide the cores for which there is no run, or no room."""
     expression = run.row_range.part.expression
     plans_of_runs = _cut_at_keyframes(expression, run.batching, run.plans)
@@ -210,11 +210,13 @@ def _largest_part_bytes(run: _DecoderRun) -> int:
     return max(len(plan.padded) for plan in run.plans) * run.row_range.part.expression.row_bytes
 
 
-def _read_in_turn(shared: Shared, runs: Iterable[_DecoderRun], *, ahead: bool = False) -> Iterator[_Item]:
+def _read_in_turn(
+    shared: SharedSettings, runs: Iterable[_DecoderRun], *, ahead: bool = False
+) -> Iterator[_Item]:
     return chain.from_iterable(_read(shared, run, ahead=ahead) for run in runs)
 
 
-def _read(shared: Shared, run: _DecoderRun, *, ahead: bool = False) -> Iterator[_Item]:
+def _read(shared: SharedSettings, run: _DecoderRun, *, ahead: bool = False) -> Iterator[_Item]:
     """Decode the parts of a run. For `map_videos`, a bad file ends them with a failure instead of an error.
 
     It keeps no hold on the pixels that it has given, so that their memory can serve the next.
@@ -231,20 +233,22 @@ def _read(shared: Shared, run: _DecoderRun, *, ahead: bool = False) -> Iterator[
         yield _ReadFailure(run.row_range.entry.with_error(error_text(error)))
 
 
-def _labelled_part(shared: Shared, run: _DecoderRun, plan: _PartPlan, decoded: RowBatch) -> BatchPart:
+def _labelled_part(shared: SharedSettings, run: _DecoderRun, plan: _PartPlan, decoded: RowBatch) -> BatchPart:
     """The decoded rows of a plan in the shape that `func` gets, with labels for it and for the result."""
     batching = run.batching
     row_labels = labels(run.row_range.part.expression, plan.padded)
     for_result = {
         "status": batching.worst(decoded.status),
-        "_number": batching.own(row_labels["frames"]).copy(),
-        "_time": batching.own(row_labels["times"]).copy(),
+        "_number": batching.without_neighbours(row_labels["frames"]).copy(),
+        "_time": batching.without_neighbours(row_labels["times"]).copy(),
     }
     sources = row_labels["source"]
     if shared.is_named:
         sources = np.full(len(plan.padded), run.row_range.entry.name, object)
     for_func = {name: batching.shaped(values) for name, values in row_labels.items()}
-    for_func["source"] = batching.own(sources) if batching.clip else sources  # a clip has one source
+    for_func["source"] = (
+        batching.without_neighbours(sources) if batching.clip else sources
+    )  # a clip has one source
     pixels = batching.shaped(decoded.pixels)
     return BatchPart(run.row_range, plan.offset, pixels, for_func, for_result, plan.begins_task)
 
@@ -263,7 +267,7 @@ def _gathered(items: Iterator[_Item], outcomes: list[VideoEntry]) -> Generator[l
         if parts and plan.batch_number != batch_number:  # the batch before was left short
             yield parts
             parts = []
-        if part.stretch.entry.key not in failed_keys:
+        if part.row_range.entry.key not in failed_keys:
             parts.append(part)
         batch_number = plan.batch_number
         del item, part  # so that their memory can serve the next batch

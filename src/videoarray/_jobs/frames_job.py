@@ -21,7 +21,7 @@ from videoarray._jobs.job import Bar, Job, new_job_id
 from videoarray._jobs.parameters import SELECTION
 from videoarray._jobs.sampling import Candidate
 from videoarray._jobs.saved_rows import SavedVideos
-from videoarray._jobs.shared import Shared
+from videoarray._jobs.shared import SharedSettings
 from videoarray._model.entries import JsonObject, SavedRanges, VideoEntry
 from videoarray._model.errors import DecodeError
 from videoarray._model.identity import Identity, digest_of
@@ -29,7 +29,7 @@ from videoarray._model.index import Ints
 from videoarray._model.options import StoreLike
 from videoarray._model.pieces import Column
 from videoarray._model.wording import frame_ranges, printable, valid_unicode
-from videoarray._planning.sampling import clip_starts, file_edges, room_for
+from videoarray._planning.sampling import clip_starts, edges_that_fit_a_clip, file_edges
 from videoarray._planning.selecting import Numbers, as_array, chosen_frames
 from videoarray._reading import policy
 from videoarray._reading.frame_reader import task_name
@@ -83,7 +83,7 @@ def choose_rows(source: Any, frames: Any, batching: Batching, resumed_store: Sto
         batching=batching.fitted(len(expression), expression.row_bytes),
         first_date=first_date,
         coordinates=assembly.frame_coordinates(numbers[order], times[order], first_date),
-        attributes={"source": valid_unicode(video.name)} | video.how_read,
+        attributes={"source": valid_unicode(video.name)} | video.read_options,
     )
 
 
@@ -94,7 +94,9 @@ def _selected(expression: Expression, frames: Any, batching: Batching) -> tuple[
     """
     among: Numbers = range(len(expression))
     if batching.clip and among:
-        edges = room_for(batching.clip, file_edges(expression.frames, expression.origin.reader.starts))
+        edges = edges_that_fit_a_clip(
+            batching.clip, file_edges(expression.frames, expression.origin.reader.starts)
+        )
         frames = clip_starts(frames, batching.clip, edges, len(among))
     # A plain selection is the same job as its video with ``frames=``, unless neighbours are asked for.
     is_plain = expression.times is None and not any(batching.overlap) and not batching.clip
@@ -169,7 +171,7 @@ def _has_selection_of_format_2(
 def run(job: Job, chosen: ChosenRows, progress: bool) -> None:
     """Check the rows that the store has, and compute the others."""
     name, _, _ = task_name("map_frames", chosen.video.reader).partition("-")
-    shared = Shared(
+    shared = SharedSettings(
         new_job_id(name),
         chosen.batching,
         keywords=keywords_of(job.func),

@@ -22,7 +22,7 @@ from videoarray._jobs import concurrency, finishing, parameters, plan, sampling,
 from videoarray._jobs.carry import Signer, State, say_replay
 from videoarray._jobs.cataloguing import catalogue_of, merge_schema
 from videoarray._jobs.code_record import IN_VIDEO, CurrentCode
-from videoarray._jobs.concurrency import Watch
+from videoarray._jobs.concurrency import VariableWatch
 from videoarray._jobs.dispatching import dispatch
 from videoarray._jobs.finishing import Finished, ResultLayout
 from videoarray._jobs.plan import Task
@@ -33,7 +33,7 @@ from videoarray._jobs.resuming import CheckParameters, Resume
 from videoarray._jobs.sampling import Candidate
 from videoarray._jobs.saved_rows import SavedVideos
 from videoarray._jobs.schedule import Runner
-from videoarray._jobs.shared import Result, Shared
+from videoarray._jobs.shared import SharedSettings, TaskResult
 from videoarray._model.entries import SavedRanges, VideoEntry, saved_prefix
 from videoarray._model.lazy import cached_property
 from videoarray._model.pieces import Piece
@@ -196,9 +196,9 @@ class Job:
     # Running the user's code.
 
     @contextlib.contextmanager
-    def running(self, shared: Shared) -> Iterator[Runner]:
+    def running(self, shared: SharedSettings) -> Iterator[Runner]:
         """A block in which the code can run, with one `setup` a process for the check and for the tasks."""
-        with schedule.running(shared.call_id, self._code) as runner:
+        with schedule.running(shared.job_id, self._code) as runner:
             try:
                 yield runner
             finally:
@@ -207,7 +207,7 @@ class Job:
                     code_afterwards.remember_as_left(self.store, self._code_hashes)
 
     def check_saved_rows(
-        self, runner: Runner, shared: Shared, find_candidates: FindCandidates, progress: bool
+        self, runner: Runner, shared: SharedSettings, find_candidates: FindCandidates, progress: bool
     ) -> None:
         """Raise unless the code still gives the rows that the store has. Nothing is written before that."""
         resume = self._resume
@@ -236,7 +236,9 @@ class Job:
 
         return resume.store.read_consistently(read_samples)
 
-    def _check_of(self, samples: list[Sample], resume: Resume, shared: Shared, *, progress: bool) -> Check:
+    def _check_of(
+        self, samples: list[Sample], resume: Resume, shared: SharedSettings, *, progress: bool
+    ) -> Check:
         """The samples, with what is known of the batches that their saved rows came from."""
         may_be_regrouped = bool(shared.opening or windows_in(*self.expressions.values()))
         # The one join of `map_frames` shows that its video is finished. Those of `map_videos` must be asked.
@@ -276,7 +278,7 @@ class Job:
             self._reach
         )
 
-    def run(self, runner: Runner, shared: Shared, tasks: list[Task], bar: Bar) -> None:
+    def run(self, runner: Runner, shared: SharedSettings, tasks: list[Task], bar: Bar) -> None:
         """Run the tasks, and those that they hand back.
 
         If `func` has changed a variable while its calls ran side by side, all tasks run again in order.
@@ -293,7 +295,7 @@ class Job:
             signer=self._signer,
             client_id=runner.client_id,
         )
-        watch = Watch(self._reach) if needs_trial and runner.is_here else None
+        watch = VariableWatch(self._reach) if needs_trial and runner.is_here else None
 
         earlier_piece_count = len(self.catalogue.pieces)
         ran_side_by_side = self._dispatch(runner, shared, tasks, bar, watch, needs_trial=needs_trial)
@@ -305,10 +307,10 @@ class Job:
     def _dispatch(
         self,
         runner: Runner,
-        shared: Shared,
+        shared: SharedSettings,
         tasks: list[Task],
         bar: Bar,
-        watch: Watch | None,
+        watch: VariableWatch | None,
         *,
         needs_trial: bool,
     ) -> bool:
@@ -356,14 +358,14 @@ class Job:
         """True until `func` has worked once, if a store is to be overwritten."""
         return self._pending_overwrite is not None
 
-    def for_tasks(self, shared: Shared, *, is_here: bool) -> Shared:
+    def for_tasks(self, shared: SharedSettings, *, is_here: bool) -> SharedSettings:
         """`shared` with the schema so far, and with the store if the tasks' processes can write to it."""
         store = None
         if self.store and (is_here or shares_writes(self.store.place)):
             store = self.store.without_root()
         return replace(shared, store=store, schema=self.catalogue.schema)
 
-    def take_in(self, result: Result) -> None:
+    def take_in(self, result: TaskResult) -> None:
         """Empty a task's result of its outcomes and pieces. Other threads may be adding to it meanwhile."""
         keys = set()
         while result.outcomes:
@@ -413,7 +415,7 @@ class Job:
             )
 
 
-def _expected_task_count(shared: Shared, tasks: Sequence[Task]) -> int:
+def _expected_task_count(shared: SharedSettings, tasks: Sequence[Task]) -> int:
     """How many tasks will divide the cores among them. A video that is yet to be opened may give several."""
     may_be_cut = shared.opening and not shared.batching.is_serial
     return max(len(tasks), plan.FIRST_TASKS if may_be_cut else 1)

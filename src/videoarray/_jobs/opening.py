@@ -36,7 +36,7 @@ from videoarray._reading.opened_video import Video
 from videoarray._runtime.limits import DEFAULTS, limit
 from videoarray._runtime.look_ahead import LookAhead
 from videoarray._video_sets.formats import DefaultFormat
-from videoarray._video_sets.sources import Listed, is_bad_file
+from videoarray._video_sets.sources import ListedVideo, is_bad_file
 
 # A long video is split into tasks of a number of frames between these: fewer in a job of few videos.
 LEAST_SPLIT_FRAMES = 256
@@ -210,7 +210,7 @@ def _work_of_video(
 
 
 def reopened(
-    listed: Listed, entry: VideoEntry, checksums: PacketChecksums, opening: Opening, clip: Clip | None
+    listed: ListedVideo, entry: VideoEntry, checksums: PacketChecksums, opening: Opening, clip: Clip | None
 ) -> tuple[VideoEntry, Expression, Numbers] | None:
     """Open a video that has saved rows, and give all its rows. None if it has changed, or cannot be read."""
     video = _open(Unopened(listed, entry, checksums=checksums), opening, clip)
@@ -244,7 +244,7 @@ def _open(unopened: Unopened, opening: Opening, clip: Clip | None) -> OpenedRows
             raise
         return OpenedRows(VideoEntry(listed.key, listed.name, error_text(error)))
 
-    entry = replace(entry, how_read=video.how_read)
+    entry = replace(entry, read_options=video.read_options)
     if listed.has_default_format(opening.options):
         entry = replace(entry, first_format=list(opening.first_format or DefaultFormat.of(video)))
     if saved_prefix(saved) == len(rows):
@@ -252,7 +252,7 @@ def _open(unopened: Unopened, opening: Opening, clip: Clip | None) -> OpenedRows
     return OpenedRows(entry, expression, rows, saved)
 
 
-def _is_finished_and_untouched(listed: Listed, entry: VideoEntry, saved: SavedRanges) -> bool:
+def _is_finished_and_untouched(listed: ListedVideo, entry: VideoEntry, saved: SavedRanges) -> bool:
     """True if all the rows of a video are saved, and its stamp shows that it need not be opened."""
     if saved_prefix(saved) != entry.row_count:
         return False
@@ -278,7 +278,7 @@ def _expression_of(unopened: Unopened, opening: Opening) -> Expression:
     return unopened.video.open(opening.options, opening.first_format)
 
 
-def _new_entry(listed: Listed, expression: Expression, row_count: int, generation: int) -> VideoEntry:
+def _new_entry(listed: ListedVideo, expression: Expression, row_count: int, generation: int) -> VideoEntry:
     """The entry of a video that was just opened, with the id that it gets unless the store knows it."""
     video = expression.origin.video
     operations = [] if expression.is_plain_video else [fingerprint_of(expression)]
@@ -313,7 +313,9 @@ def _rows(expression: Expression, opening: Opening, clip: Clip | None) -> Number
     """The rows that ``fps`` or ``count`` takes, or else all. With a `clip`, the first row of each."""
     if not len(expression):
         raise ValueError(f"{expression.origin.video.name}: the selection has no frames")
-    edges = sampling.room_for(clip, sampling.file_edges(expression.frames, expression.origin.reader.starts))
+    edges = sampling.edges_that_fit_a_clip(
+        clip, sampling.file_edges(expression.frames, expression.origin.reader.starts)
+    )
     if opening.row_count:
         return sampling.spread(opening.row_count, clip, edges)
     if opening.fps is None:

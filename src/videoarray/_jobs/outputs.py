@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from videoarray._jobs.output_arrays import complaint, dtype_of, has_rows, to_array
 from videoarray._model.index import Ints
-from videoarray._model.pieces import OWN_ARRAYS, Arrays, Kind, Piece, Schema, numpy_dtype
+from videoarray._model.pieces import ROW_ARRAYS, Arrays, OutputType, Piece, Schema, numpy_dtype
 from videoarray._model.wording import frame_ranges
 
 RESERVED = ("time", "frame", "status", "zarr.json")
@@ -42,7 +42,7 @@ def merged(earlier: Schema | None, new: Schema, frames: Ints) -> Schema:
     return {name: new[name] if kind.tentative else kind for name, kind in earlier.items()}
 
 
-def _are_compatible(kind: Kind, other: Kind) -> bool:
+def _are_compatible(kind: OutputType, other: OutputType) -> bool:
     """True if one output can have both kinds. A list that was always empty fits any shape and dtype."""
     if kind.ragged != other.ragged or kind.group != other.group:
         return False
@@ -80,7 +80,9 @@ def agreeing(pieces: list[Piece]) -> list[Piece]:
     return kept
 
 
-def one_array(output: Any, frames: Ints, overlap: tuple[int, int], expected: Kind | None) -> NDArray[Any]:
+def one_array(
+    output: Any, frames: Ints, overlap: tuple[int, int], expected: OutputType | None
+) -> NDArray[Any]:
     """Check one batch's output for `apply`: an array of numbers, of the `expected` kind if one is known.
 
     The array that is returned may share memory with `output`.
@@ -94,7 +96,7 @@ def one_array(output: Any, frames: Ints, overlap: tuple[int, int], expected: Kin
     array: NDArray[Any] = _rows_of_frames(with_neighbours, "result", frames, overlap, padding=0)
     if array.dtype.kind == "O":
         raise TypeError(complaint("result", frames, "holds strings: apply takes numbers. Use map_frames."))
-    kind = Kind(ragged=False, shape=array.shape[1:], dtype=array.dtype.name)
+    kind = OutputType(ragged=False, shape=array.shape[1:], dtype=array.dtype.name)
     if expected and kind != expected:
         raise ValueError(complaint("result", frames, f"is {kind}, but for the first frame {expected}"))
     return array.astype(kind.dtype, copy=False)  # in this machine's byte order
@@ -135,7 +137,7 @@ def checked(
                 raise ValueError(complaint(name, frames, fault))
         else:
             rows = _rows_of_frames(to_array(value, name, frames), name, frames, overlap, padding)
-            kind = Kind(ragged=False, shape=rows.shape[1:], dtype=dtype_of(rows), axes=_axes_of(value))
+            kind = OutputType(ragged=False, shape=rows.shape[1:], dtype=dtype_of(rows), axes=_axes_of(value))
             schema[name] = kind
             arrays[name] = np.array(rows, numpy_dtype(kind.dtype))
     _check_axes(schema, list_names, taken)
@@ -282,13 +284,13 @@ def joined(start: int, schema: Schema, batches: list[Arrays]) -> Piece:
     """Concatenate the arrays of consecutive batches into a piece whose first row is `start`."""
     item_key_names = [f"{kind.group or name}_frame" for name, kind in schema.items() if kind.ragged]
     arrays = {}
-    for name in dict.fromkeys([*OWN_ARRAYS, *schema, *item_key_names]):
+    for name in dict.fromkeys([*ROW_ARRAYS, *schema, *item_key_names]):
         # A batch without detections lacks their arrays, or has empty ones of another shape.
         non_empty = [batch[name] for batch in batches if len(batch.get(name, ()))]
         if non_empty:
             arrays[name] = np.concatenate(non_empty)
         else:
-            kind = schema.get(name, Kind(ragged=False, shape=(), dtype="int64"))
+            kind = schema.get(name, OutputType(ragged=False, shape=(), dtype="int64"))
             arrays[name] = np.empty((0, *kind.shape), numpy_dtype(kind.dtype))
     lengths = {name: len(array) for name, array in arrays.items()}
     return Piece(start, start + lengths["frame"], schema, lengths, arrays)
@@ -296,7 +298,7 @@ def joined(start: int, schema: Schema, batches: list[Arrays]) -> Piece:
 
 def _concatenated_items(
     items_by_frame: list[Any], name: str, frames: Ints
-) -> tuple[Kind, NDArray[Any], list[int]]:
+) -> tuple[OutputType, NDArray[Any], list[int]]:
     """Join a ragged output's arrays. Return its kind, all the items, and how many each frame has."""
     arrays = [to_array(items, name, frames[row : row + 1]) for row, items in enumerate(items_by_frame)]
     schema = None
@@ -304,7 +306,7 @@ def _concatenated_items(
         frame = frames[row : row + 1]
         if not array.ndim:
             raise ValueError(complaint(name, frame, "is a single value, but other frames have arrays"))
-        kind = Kind(
+        kind = OutputType(
             ragged=True,
             shape=array.shape[1:],
             dtype=dtype_of(array),

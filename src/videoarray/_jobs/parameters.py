@@ -71,7 +71,7 @@ def _of_batching(batching: Batching) -> JobParameters:
 
 def _of_options(options: Options, stream: int | None, plane: object) -> JobParameters:
     """The parameter that says which stream and plane of a file are read, and as what pixels."""
-    values = {**options.pixels.terms, "stream": stream}
+    values = {**options.pixels.recorded_fields, "stream": stream}
     if plane:
         values["plane"] = plane
     return JobParameters({"set of options": values})

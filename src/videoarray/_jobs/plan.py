@@ -20,7 +20,7 @@ from videoarray._model.entries import PacketChecksums, SavedRanges, VideoEntry
 from videoarray._model.index import Ints
 from videoarray._planning.sampling import clip_offsets
 from videoarray._planning.selecting import Numbers, as_array
-from videoarray._video_sets.sources import Listed
+from videoarray._video_sets.sources import ListedVideo
 
 TASKS_OF_A_SMALL_JOB = 64
 MOST_TASK_ROWS = 1024  # of `map_frames`
@@ -67,7 +67,7 @@ class OpenedHere:
 class Unopened(NamedTuple):
     """A video of `map_videos` that has yet to be planned, and what the store has of it."""
 
-    video: Listed
+    video: ListedVideo
     entry: VideoEntry | None = None  # of the version that has saved rows
     saved: SavedRanges = ()
     checksums: PacketChecksums = ()  # of the packets that those rows came from

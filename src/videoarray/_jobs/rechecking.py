@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from videoarray._expressions.nodes.window import windows_in
-from videoarray._jobs.call_state import state_of
 from videoarray._jobs.comparing import (
     NETWORK,
     PLAIN,
@@ -13,11 +12,12 @@ from videoarray._jobs.comparing import (
     differences,
     within_perturbation,
 )
+from videoarray._jobs.job_state import state_of
 from videoarray._jobs.model import Code, Model
 from videoarray._jobs.plan import RowRange
 from videoarray._jobs.remembering import StateProbe
-from videoarray._jobs.rerunning import Rerun, Sample, Unreadable
-from videoarray._jobs.shared import Shared
+from videoarray._jobs.rerunning import Rerun, Sample, UnreadableSample
+from videoarray._jobs.shared import SharedSettings
 
 
 class Check(NamedTuple):
@@ -40,13 +40,13 @@ class Difference(NamedTuple):
     frame: int
 
 
-def run_check(shared: Shared, code: Code, check: Check) -> Difference | None:
+def run_check(shared: SharedSettings, code: Code, check: Check) -> Difference | None:
     """Compute the samples again, and return the first place where they differ from the saved rows.
 
     Rounding and the function's own noise do not count. If a sample cannot be read, nothing differs.
     """
-    state = state_of(shared.call_id, shared.client_id)
-    with state.working(), contextlib.suppress(Unreadable):
+    state = state_of(shared.job_id, shared.client_id)
+    with state.working(), contextlib.suppress(UnreadableSample):
         model = state.model(code)
         if not model:
             return None
@@ -63,24 +63,24 @@ def run_check(shared: Shared, code: Code, check: Check) -> Difference | None:
 def _earliest_difference(changed: Changed, samples: Sequence[Sample]) -> Difference:
     """Name the output, the video and the frame of the first changed row. Rows count through all samples."""
     output = min(changed, key=lambda name: changed[name])
-    rows = [(sample.stretch.entry, frame) for sample in samples for frame in sample.frames]
+    rows = [(sample.row_range.entry, frame) for sample in samples for frame in sample.frames]
     entry, frame = rows[changed[output]]
     return Difference(output, entry.name, int(frame))
 
 
-def _changed_with_carry(shared: Shared, model: Model, check: Check) -> Changed:
+def _changed_with_carry(shared: SharedSettings, model: Model, check: Check) -> Changed:
     """`_changed_outputs` for a job whose carry must see all earlier rows. Such a job has one sample.
 
     The rows before the sample are mostly empty, so a carry that has not seen them is tried first.
     """
     (sample,) = check.samples
-    row_range = sample.stretch
+    row_range = sample.row_range
     if row_range.state:
         usable_state = model.usable_state(row_range.entry, row_range.state, shared.signer)
         row_range = row_range._replace(state=usable_state)
 
     def changed_in(row_range: RowRange) -> Changed:
-        samples = [sample._replace(stretch=row_range)]
+        samples = [sample._replace(row_range=row_range)]
         return _changed_with_variables_restored(shared, model, check._replace(samples=samples))
 
     if len(row_range.before) and not sample.is_replayed:
@@ -90,7 +90,7 @@ def _changed_with_carry(shared: Shared, model: Model, check: Check) -> Changed:
     return changed_in(row_range)
 
 
-def _changed_with_variables_restored(shared: Shared, model: Model, check: Check) -> Changed:
+def _changed_with_variables_restored(shared: SharedSettings, model: Model, check: Check) -> Changed:
     """`_changed_outputs`, after which the code's variables are set back, unless the job keeps the carry.
 
     A tracker takes ids from its counter while it is checked, and the job must not skip those.
@@ -99,11 +99,11 @@ def _changed_with_variables_restored(shared: Shared, model: Model, check: Check)
     try:
         return _changed_outputs(shared, model, check)
     finally:
-        if not model.has_kept(check.samples[0].stretch.entry):
+        if not model.has_kept(check.samples[0].row_range.entry):
             model.variables.undo_changes(values_before)
 
 
-def _changed_outputs(shared: Shared, model: Model, check: Check) -> Changed:
+def _changed_outputs(shared: SharedSettings, model: Model, check: Check) -> Changed:
     """Compute the samples again, and return the outputs that differ for no harmless reason."""
     comparison = _Comparison(shared, model, check)
     changed = comparison.differing_outputs()
@@ -111,7 +111,7 @@ def _changed_outputs(shared: Shared, model: Model, check: Check) -> Changed:
     if not changed:
         carry = comparison.rerun.last_carry
         if sample.is_replayed and carry:
-            model.keep(sample.stretch.entry, carry)  # so that the job need not replay the video again
+            model.keep(sample.row_range.entry, carry)  # so that the job need not replay the video again
         return {}
     if sample.is_replayed and check.has_run_here and model.variables.unpicklable:
         return changed  # what the last job left in that variable stays, and would spoil the replay
@@ -134,12 +134,12 @@ class _Comparison:
     Making it does the first run. Each ``explained_by`` method returns the names of some outputs.
     """
 
-    def __init__(self, shared: Shared, model: Model, check: Check) -> None:
+    def __init__(self, shared: SharedSettings, model: Model, check: Check) -> None:
         self._shared = shared
         self._model = model
         self._check = check
         self.rerun = Rerun(shared, model, check.samples, progress=check.progress)
-        windows = windows_in(*(sample.stretch.part.expression for sample in check.samples))
+        windows = windows_in(*(sample.row_range.part.expression for sample in check.samples))
         self._may_run_network = model.may_run_network([window.func for window in windows])
         self._tolerance = NETWORK if self._may_run_network else PLAIN
         self._tolerance_without_flips = self._tolerance._replace(flips=0)

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from videoarray._jobs import feeding
 from videoarray._jobs.calling import Caller, Output
 from videoarray._jobs.carry import Carry
-from videoarray._jobs.comparing import Outputs, Rows
+from videoarray._jobs.comparing import OutputRows, Outputs
 from videoarray._jobs.model import Model
 from videoarray._jobs.plan import RowRange
-from videoarray._jobs.shared import Shared
+from videoarray._jobs.shared import SharedSettings
 from videoarray._model.entries import VideoEntry
 from videoarray._model.index import Ints
 from videoarray._runtime.progress import scan_bar
@@ -27,26 +27,28 @@ PERTURBED_VALUES = slice(50, None, 101)  # of a batch. The step is prime, so the
 class Sample(NamedTuple):
     """Some saved rows of one video, and the range of rows that computes them again."""
 
-    stretch: RowRange
+    row_range: RowRange
     frames: Ints  # the number of each row's frame
     saved: Outputs
     is_replayed: bool  # its video has no saved carry, so the job can go on with the one that this makes
 
 
-class Unreadable(Exception):
+class UnreadableSample(Exception):
     """A sample could not be read, so there is nothing to compare."""
 
 
 class Rerun:
     """Runs the model on the samples. Each method gives the rows of all of them, in their order."""
 
-    def __init__(self, shared: Shared, model: Model, samples: Sequence[Sample], *, progress: bool) -> None:
+    def __init__(
+        self, shared: SharedSettings, model: Model, samples: Sequence[Sample], *, progress: bool
+    ) -> None:
         self.saved = _joined([sample.saved for sample in samples])
         self.last_carry: Carry | None = None
         self._shared = shared
         self._model = model
         self._progress = progress
-        self._row_ranges = [sample.stretch for sample in samples]
+        self._row_ranges = [sample.row_range for sample in samples]
 
     @property
     def runs_for_noise(self) -> int:
@@ -98,7 +100,7 @@ class Rerun:
                     outputs.append(_by_row(output))
                 bar.update(sum(part.rows for part in parts))
         if unreadable:
-            raise Unreadable
+            raise UnreadableSample
         self.last_carry = caller.carry
         return _joined(outputs)
 
@@ -130,9 +132,9 @@ def _by_row(output: Output) -> Outputs:
         if kind.ragged:
             item_keys = output.arrays[f"{kind.group or name}_frame"]
             edges = item_keys.searchsorted(np.arange(1, row_count))
-            outputs[name] = Rows(np.split(values, edges), is_ragged=True)
+            outputs[name] = OutputRows(np.split(values, edges), is_ragged=True)
         else:
-            outputs[name] = Rows([values[row, ...] for row in range(row_count)], is_ragged=False)
+            outputs[name] = OutputRows([values[row, ...] for row in range(row_count)], is_ragged=False)
     return outputs
 
 
@@ -144,4 +146,4 @@ def _joined(batches: Sequence[Outputs]) -> Outputs:
         count = max((len(rows.arrays) for rows in batch.values()), default=0)
         for name in arrays:
             arrays[name] += batch[name].arrays if name in batch else [np.empty(0)] * count
-    return {name: Rows(arrays[name], is_ragged[name]) for name in arrays}
+    return {name: OutputRows(arrays[name], is_ragged[name]) for name in arrays}

@@ -22,7 +22,7 @@ from videoarray._jobs.saved_rows import BEST_SCORE, SavedVideo, SavedVideos
 from videoarray._model.entries import SavedRanges, VideoEntry, saved_prefix
 from videoarray._model.index import Ints
 from videoarray._planning.selecting import Numbers, as_array
-from videoarray._video_sets.sources import Listed
+from videoarray._video_sets.sources import ListedVideo
 
 MOST_BATCHES = 3
 MOST_REPLAYED_ROWS = 1024  # that are decoded or replayed only to reach a batch that tells more
@@ -202,7 +202,7 @@ def candidates_among(
 
 def _existing_videos(
     videos: Sequence[Unopened], saved: SavedVideos, forced_rows: Mapping[str, SavedRanges]
-) -> Iterator[tuple[VideoEntry, Listed]]:
+) -> Iterator[tuple[VideoEntry, ListedVideo]]:
     """The store's videos that have rows to compare, and whose files may still be there.
 
     Those with items in a ragged output come first, then the `videos` of this run, and then the small files.
@@ -225,8 +225,8 @@ def _existing_videos(
 
 
 def _fullest_first(
-    videos: Iterable[tuple[VideoEntry, Listed]], saved: SavedVideos
-) -> Iterator[tuple[VideoEntry, Listed, SavedVideo]]:
+    videos: Iterable[tuple[VideoEntry, ListedVideo]], saved: SavedVideos
+) -> Iterator[tuple[VideoEntry, ListedVideo, SavedVideo]]:
     """The videos with their saved rows, those with the most in their rows first.
 
     One that has something in every output is given at once, so that the others need not be read.
@@ -243,7 +243,7 @@ def _fullest_first(
         yield from by_score[score]
 
 
-def _formerly_listed(entry: VideoEntry, listed: Sequence[Listed]) -> Listed | None:
+def _formerly_listed(entry: VideoEntry, listed: Sequence[ListedVideo]) -> ListedVideo | None:
     """The file of a video that an earlier run listed and this one does not, if it can safely be reached.
 
     A store may come from anyone, so a URL in it is followed only into a folder that this run has `listed`.
@@ -253,10 +253,10 @@ def _formerly_listed(entry: VideoEntry, listed: Sequence[Listed]) -> Listed | No
         return None
     is_remote = "://" in name or name.startswith(("\\\\", "//"))  # the latter lie on a server of Windows's
     if not is_remote:
-        return Listed(name, name, [Place(name, True)], is_file=True) if os.path.isfile(name) else None
+        return ListedVideo(name, name, [Place(name, True)], is_file=True) if os.path.isfile(name) else None
     folder, _, basename = name.rpartition("/")
     for video in listed:
         video_folder, _, _ = video.name.rpartition("/")
         if video.is_file and video_folder == folder:
-            return Listed(name, name, [video.places[0].folder / basename], is_file=True)
+            return ListedVideo(name, name, [video.places[0].folder / basename], is_file=True)
     return None

@@ -8,7 +8,7 @@ import numpy as np
 import xarray
 from numpy.typing import NDArray
 
-from videoarray._jobs.comparing import MOST_MIXED_COLUMNS, Outputs, Rows, is_empty
+from videoarray._jobs.comparing import MOST_MIXED_COLUMNS, OutputRows, Outputs, is_empty
 from videoarray._model.entries import VideoEntry
 from videoarray._model.index import Ints
 from videoarray._model.lazy import cached_property
@@ -81,10 +81,10 @@ class SavedVideo:
         outputs = {}
         for name, output in self._outputs.items():
             if self._is_ragged(output):
-                outputs[name] = Rows(self._items(output, self._frames[positions]), is_ragged=True)
+                outputs[name] = OutputRows(self._items(output, self._frames[positions]), is_ragged=True)
             else:
                 values = output[positions].values
-                outputs[name] = Rows([values[row, ...] for row in range(len(values))], is_ragged=False)
+                outputs[name] = OutputRows([values[row, ...] for row in range(len(values))], is_ragged=False)
         return outputs
 
     def _is_ragged(self, output: xarray.DataArray) -> bool:

@@ -20,7 +20,7 @@ import numpy as np
 from dask.callbacks import Callback
 
 from videoarray._code.libraries import package_of
-from videoarray._jobs.call_state import POLL_SECONDS, clients_of_jobs, state_of, stop_on_worker
+from videoarray._jobs.job_state import POLL_SECONDS, clients_of_jobs, state_of, stop_on_worker
 from videoarray._jobs.model import Code
 from videoarray._jobs.progress import ReportProgress
 from videoarray._runtime import ctrl_c

@@ -13,10 +13,10 @@ from videoarray._stores.results import ResultStore
 
 
 @dataclass(frozen=True)
-class Shared:
+class SharedSettings:
     """The settings that all the tasks of one job have in common."""
 
-    call_id: str  # a unique name for this run of the job
+    job_id: str  # a unique name for this run of the job
     batching: Batching
     keywords: tuple[str, ...]  # that `func` asks for
     taken: tuple[str, ...]  # names in the result, besides the usual ones
@@ -33,11 +33,11 @@ class Shared:
     @property
     def gate(self) -> Gate:
         """What a thread passes to run the user's code."""
-        return Gate((self.call_id,), self.concurrency) if self.concurrency else Gate()
+        return Gate((self.job_id,), self.concurrency) if self.concurrency else Gate()
 
 
 @dataclass
-class Result:
+class TaskResult:
     """What a task gives back."""
 
     number: int  # of the task

@@ -14,13 +14,13 @@ import numpy as np
 
 from videoarray._expressions.traversal import needed_rows
 from videoarray._jobs import feeding, opening, outputs
-from videoarray._jobs.call_state import CallState, state_of
 from videoarray._jobs.calling import Caller
 from videoarray._jobs.carry import State
 from videoarray._jobs.feeding import BatchPart
+from videoarray._jobs.job_state import JobState, state_of
 from videoarray._jobs.model import LIVE, Code, Model
 from videoarray._jobs.plan import RowRange, Task
-from videoarray._jobs.shared import Result, Shared
+from videoarray._jobs.shared import SharedSettings, TaskResult
 from videoarray._model.entries import PacketChecksums, VideoRows
 from videoarray._model.pieces import Arrays, Piece, bytes_in
 from videoarray._model.wording import error_text
@@ -38,10 +38,10 @@ REPORT_SECONDS = 0.25  # between a worker's reports of its progress
 LONG_TASK_ROWS = 4096  # a longer task looks for the pieces of a worker that died at it
 
 
-def run_task(shared: Shared, code: Code, task: Task) -> Result:
+def run_task(shared: SharedSettings, code: Code, task: Task) -> TaskResult:
     """Do one task, unless the job has been stopped. The result has any work that it hands back."""
-    process = state_of(shared.call_id, shared.client_id)
-    result = Result(task.number)
+    process = state_of(shared.job_id, shared.client_id)
+    result = TaskResult(task.number)
     with process.working():
         if process.stopped.is_set():
             return result
@@ -75,11 +75,11 @@ def _should_hand_back(task: Task, last_part: BatchPart, saver: "_Saver") -> bool
 
 
 def run_in_order(
-    shared: Shared,
+    shared: SharedSettings,
     code: Code,
     tasks: Sequence[Task],
     number: int,
-    receive: Callable[[Result], object],
+    receive: Callable[[TaskResult], object],
     *,
     ahead: bool,
 ) -> None:
@@ -87,8 +87,8 @@ def run_in_order(
 
     With `ahead`, the other cores open and decode meanwhile.
     """
-    process = state_of(shared.call_id)
-    result = Result(number)
+    process = state_of(shared.job_id)
+    result = TaskResult(number)
     _, cores = divide_threads(1)
     tasks = [_with_usable_states(shared, process, code, task) for task in tasks]
     opening_threads = cores if ahead else 1
@@ -105,7 +105,7 @@ def run_in_order(
             parts.clear()  # so that the batch's memory can serve the next
 
 
-def _without_rows_of_dead_worker(shared: Shared, task: Task, saver: "_Saver") -> Task:
+def _without_rows_of_dead_worker(shared: SharedSettings, task: Task, saver: "_Saver") -> Task:
     """What is left of a long task, if dask has started it again after a worker died that had saved a part."""
     store = shared.store
     if len(task.row_ranges) != 1:
@@ -142,7 +142,7 @@ def _adopt_saved_pieces(store: ResultStore, row_range: RowRange, saver: "_Saver"
     return adopted
 
 
-def _with_usable_states(shared: Shared, process: CallState, code: Code, task: Task) -> Task:
+def _with_usable_states(shared: SharedSettings, process: JobState, code: Code, task: Task) -> Task:
     """The task with only such states as this process can load. That decides which rows must be read."""
     goes_on = any(row_range.state or row_range.start for row_range in task.row_ranges)
     may_have_state = goes_on or any(video.state for video in task.videos)
@@ -163,7 +163,9 @@ def _with_usable_states(shared: Shared, process: CallState, code: Code, task: Ta
     return replace(task, row_ranges=row_ranges, videos=videos)
 
 
-def _batches_of(shared: Shared, task: Task, result: Result) -> Generator[list[BatchPart], None, None]:
+def _batches_of(
+    shared: SharedSettings, task: Task, result: TaskResult
+) -> Generator[list[BatchPart], None, None]:
     """A task's batches. It decodes ahead if it may wait for its turn at `func`, or has spare cores."""
     row_ranges: Iterable[RowRange | None] = task.row_ranges
     if shared.opening and task.videos:
@@ -201,10 +203,10 @@ class _UnsavedRows:
         self.batches.append(arrays)
         for part in parts:
             stop = part.offset + part.rows
-            if self.sources and self.sources[-1].row_range is part.stretch:
+            if self.sources and self.sources[-1].row_range is part.row_range:
                 self.sources[-1] = self.sources[-1]._replace(stop=stop)
             else:
-                self.sources.append(_RowsOfRange(part.stretch, part.offset, stop))
+                self.sources.append(_RowsOfRange(part.row_range, part.offset, stop))
         self.stop += len(arrays["frame"])
         self.size_bytes += sum(map(bytes_in, arrays.values()))
 
@@ -217,11 +219,11 @@ class _Saver:
 
     def __init__(
         self,
-        shared: Shared,
-        process: CallState,
+        shared: SharedSettings,
+        process: JobState,
         code: Code,
-        result: Result,
-        receive: Callable[[Result], object] | None = None,
+        result: TaskResult,
+        receive: Callable[[TaskResult], object] | None = None,
     ) -> None:
         self.unsaved_state: State | None = None  # of the last piece, if that could not be saved from here
         self._shared = shared
@@ -262,7 +264,7 @@ class _Saver:
         if first_part.begins_task:
             self._flush()
         if not self._unsaved.batches:
-            first_row = first_part.stretch.start + first_part.offset
+            first_row = first_part.row_range.start + first_part.offset
             self._unsaved = _UnsavedRows(first_row, first_row)
         with self._shared.gate.passed():
             model = self._process.model(self._code)
@@ -294,13 +296,13 @@ class _Saver:
         elif time.monotonic() - self._reported_at > REPORT_SECONDS:
             worker = current_worker()
             if worker:
-                worker.log_event(self._shared.call_id, (self._result.number, self._result.done))
+                worker.log_event(self._shared.job_id, (self._result.number, self._result.done))
                 self._reported_at = time.monotonic()
 
     def hand_back_rest(self, last_part: BatchPart) -> None:
         """End the task after this part. The client saves the piece, and starts a task for the other rows."""
         self._flush()
-        row_range = last_part.stretch
+        row_range = last_part.row_range
         rest = row_range.after(last_part.offset + last_part.rows, self._shared.batching)
         if not len(rest.rows):
             return
@@ -346,13 +348,13 @@ class _Saver:
     def _state_after(self, last_rows: VideoRows) -> State | None:
         """The state of the carry to save with a piece that ends with these rows, if any."""
         carry = self._caller.carry
-        carrys_range = self._caller.stretch
+        carrys_range = self._caller.row_range
         signer = self._shared.signer
         model = self._model
         if not (carry and carrys_range and signer and model):
             return None
         ends_video = last_rows.stop == last_rows.video.row_count
-        with self._shared.gate.passed(), self._caller.own_variables(model):
+        with self._shared.gate.passed(), self._caller.carry_variables(model):
             if carrys_range.entry.id == last_rows.video.id:
                 return carry.state(last_rows.stop, signer, model.variables, is_last=ends_video)
             # The next video has failed in its first batch. It began with what this one left.
@@ -390,7 +392,7 @@ def _with_carry(piece: Piece, signed_state: bytes, row: int) -> Piece:
     return replace(piece, carry=signed_state, contents=[*earlier_rows, last_rows])
 
 
-def _packet_checksums(shared: Shared, source: _RowsOfRange) -> PacketChecksums:
+def _packet_checksums(shared: SharedSettings, source: _RowsOfRange) -> PacketChecksums:
     """The checksums of the packets that some rows came from, if a store needs them to know the file again."""
     expression = source.row_range.part.expression
     origin = expression.origin

@@ -11,17 +11,17 @@ from videoarray._jobs import parameters, sampling
 from videoarray._jobs.job import Bar, Job, new_job_id
 from videoarray._jobs.opening import Opening, first_tasks
 from videoarray._jobs.plan import OpenedHere, Unopened
-from videoarray._jobs.shared import Shared
+from videoarray._jobs.shared import SharedSettings
 from videoarray._model.entries import NO_STAMP, VideoEntry
 from videoarray._model.options import Options, StoreLike
-from videoarray._model.pieces import HOW_READ
+from videoarray._model.pieces import READ_OPTIONS
 from videoarray._stores.catalogue import Catalogue
 from videoarray._stores.result_records import JobParameters, JobRecord
 from videoarray._stores.results import ResultStore
 from videoarray._video_sets.formats import DefaultFormat
-from videoarray._video_sets.sources import Listed, first_readable
+from videoarray._video_sets.sources import ListedVideo, first_readable
 
-TAKEN = ("source", "error", "finished", "video", "row", "row_video", *HOW_READ)  # names in the result
+TAKEN = ("source", "error", "finished", "video", "row", "row_video", *READ_OPTIONS)  # names in the result
 
 
 class _FirstFormat(NamedTuple):
@@ -31,14 +31,14 @@ class _FirstFormat(NamedTuple):
     opened: dict[str, OpenedHere]
 
 
-def check_caches_can_be_reached(listed: Sequence[Listed], options: Options) -> None:
+def check_caches_can_be_reached(listed: Sequence[ListedVideo], options: Options) -> None:
     """Raise now for a bad place of indexes or cached frames, which opening would blame on each file."""
     for cache in (options.index, options.frame_cache):
         if isinstance(cache, str):
             listed[0].places[0].beside(cache, options.storage_options).connect()
 
 
-def expressions_among(listed: Sequence[Listed]) -> dict[str, Expression]:
+def expressions_among(listed: Sequence[ListedVideo]) -> dict[str, Expression]:
     """By name, the videos that were given as lazy arrays, whose functions are part of the job's code."""
     return {video.name: video.opened for video in listed if isinstance(video.opened, Expression)}
 
@@ -47,7 +47,7 @@ def open_store(
     job: Job,
     store: StoreLike,
     current: JobParameters,
-    listed: Sequence[Listed],
+    listed: Sequence[ListedVideo],
     options: Options,
     batching: Batching,
 ) -> None:
@@ -64,7 +64,7 @@ def open_store(
 
 def plan_opening(
     job: Job,
-    listed: Sequence[Listed],
+    listed: Sequence[ListedVideo],
     options: Options,
     batching: Batching,
     fps: float | None,
@@ -78,7 +78,7 @@ def plan_opening(
     return videos, Opening(options, fps, count, int(last_generation) + 1, len(videos), first_format)
 
 
-def _first_format(job: Job, listed: Sequence[Listed], options: Options) -> _FirstFormat:
+def _first_format(job: Job, listed: Sequence[ListedVideo], options: Options) -> _FirstFormat:
     """That of the first readable video. A store keeps the one that it began with, whichever is first now."""
     if job.store and job.store.was_begun_by_0_3_or_earlier:  # they read each video in its own format
         return _FirstFormat(None, {})
@@ -94,7 +94,7 @@ def _first_format(job: Job, listed: Sequence[Listed], options: Options) -> _Firs
     )
 
 
-def _with_saved_work(job: Job, videos: dict[str, Listed], batching: Batching) -> Iterator[Unopened]:
+def _with_saved_work(job: Job, videos: dict[str, ListedVideo], batching: Batching) -> Iterator[Unopened]:
     """Each of the `videos` with its saved rows, and with the state of the carry from which it goes on."""
     catalogue = job.catalogue
     entries = {key: catalogue.latest[key] for key in videos if key in catalogue.latest}
@@ -160,7 +160,7 @@ def run(
     listed = [unopened.video for unopened in videos]
     job.outcomes = {video.key: VideoEntry(video.key, video.name) for video in listed}
     job.outcomes |= {entry.key: entry for entry in opened}
-    shared = Shared(
+    shared = SharedSettings(
         new_job_id("map_videos"),
         batching,
         keywords=keywords_of(job.func),

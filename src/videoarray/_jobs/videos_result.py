@@ -13,12 +13,12 @@ from videoarray._model.options import Options
 from videoarray._model.wording import frame_ranges, some_of
 from videoarray._reading import policy
 from videoarray._stores import assembly, stored_dataset
-from videoarray._video_sets.sources import Listed
+from videoarray._video_sets.sources import ListedVideo
 
 MOST_NAMED = 10  # videos in one warning
 
 
-def labelled_result(job: Job, listed: Sequence[Listed], options: Options) -> xarray.Dataset:
+def labelled_result(job: Job, listed: Sequence[ListedVideo], options: Options) -> xarray.Dataset:
     """Finish the job, warn of the `listed` videos that are unreadable or damaged, and select their rows."""
     finished = job.finish(ResultLayout(assembly.of_videos, attributes={}, in_memory={}))
     positions = {entry.video.key: position for position, entry in enumerate(finished.table)}
@@ -52,7 +52,7 @@ def _damaged_frames(finished: Finished) -> dict[str, Ints]:
     return dict(zip(keys, np.split(frames[order], starts[1:]), strict=False))
 
 
-def _warn(listed: Sequence[Listed], errors: dict[str, str], damaged: set[str]) -> None:
+def _warn(listed: Sequence[ListedVideo], errors: dict[str, str], damaged: set[str]) -> None:
     """Warn once of the videos that have `errors`, and once of the others whose keys are in `damaged`."""
     unreadable = [video for video in listed if errors[video.key]]
     if unreadable:

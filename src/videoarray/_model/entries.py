@@ -42,7 +42,7 @@ class VideoEntry:
     cut_short: bool = False
     stamp: FileStamp = NO_STAMP
     generation: float = 0  # counts the runs on the store, up to the one that opened this version
-    how_read: Mapping[str, Any] | None = None  # a value for each name in `HOW_READ`
+    read_options: Mapping[str, Any] | None = None  # a value for each name in `READ_OPTIONS`
     first_format: Sequence[Any] | None = (
         None  # the `DefaultFormat` in which it was read, if it was given none
     )
@@ -74,8 +74,8 @@ class VideoEntry:
             "stamp": list(self.stamp),
             "generation": self.generation,
         }
-        if self.how_read is not None:
-            stored["read"] = self.how_read
+        if self.read_options is not None:
+            stored["read"] = self.read_options
         if self.first_format is not None:
             stored["first_format"] = self.first_format
         return stored
@@ -93,15 +93,9 @@ class VideoEntry:
             cut_short=stored.get("cut_short", False),
             stamp=FileStamp(*stored.get("stamp", NO_STAMP)),
             generation=stored.get("generation", 0),
-            how_read=stored.get("read"),
+            read_options=stored.get("read"),
             first_format=stored.get("first_format"),
         )
-
-    def __getitem__(self, field: str) -> Any:
-        return getattr(self, field)
-
-    def get(self, field: str, default: Any) -> Any:
-        return getattr(self, field, default)
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,7 @@ def frames_id(video: str, indexes: Sequence[Index], pixels: Pixels) -> str:
         frame_packets_hash = digest_of(index.frame_packets.astype("<i8").tobytes())
         numbering.append((index.header.stream_position, len(index), frame_packets_hash))
     planes = [sorted(index.header.plane.items()) for index in indexes if index.header.plane]
-    return digest_of(video, numbering, tuple(pixels.terms.values()), *planes)
+    return digest_of(video, numbering, tuple(pixels.recorded_fields.values()), *planes)
 
 
 def token_of(*parts: object) -> str:

@@ -40,7 +40,7 @@ class Pixels:
     fit: str = "stretch"
 
     @property
-    def terms(self) -> dict[str, Any]:
+    def recorded_fields(self) -> dict[str, Any]:
         """The fields as stores record them. The default `fit` is left out, as in the stores of 0.1.0."""
         recorded = dict(vars(self))
         if recorded.get("fit") == "stretch":

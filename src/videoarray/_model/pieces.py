@@ -17,10 +17,10 @@ BYTES = "variable_length_bytes"  # and for that of `bytes`
 TEXT_BYTES = 64  # about what a string takes
 # The arrays that every piece has beside the outputs, with their dtypes. "frame" is a rising key, by which the
 # items of a ragged output name their row. The others hold the frame's status, number and time.
-OWN_ARRAYS = {"frame": "int64", "status": "uint8", "_number": "int64", "_time": "float64"}
+ROW_ARRAYS = {"frame": "int64", "status": "uint8", "_number": "int64", "_time": "float64"}
 CARRY = "_carry"  # the array of a piece that holds a saved state
 # What a result records of how a video was read, each with its value for a video that was not.
-HOW_READ = {
+READ_OPTIONS = {
     "read_format": "",
     "read_height": 0,
     "read_width": 0,
@@ -42,7 +42,7 @@ def zero_of(dtype: str) -> Any:
     return {TEXT: "", BYTES: b""}.get(dtype, 0)
 
 
-class Kind(NamedTuple):
+class OutputType(NamedTuple):
     """The type of one output of the user's function: all but its number of rows."""
 
     ragged: bool  # each frame has any number of rows, which are called items
@@ -54,7 +54,7 @@ class Kind(NamedTuple):
     axes: tuple[tuple[str, tuple[Any, ...]], ...] = ()  # for each axis of a row, its name and its labels
 
     @classmethod
-    def from_json(cls, fields: list[Any]) -> "Kind":
+    def from_json(cls, fields: list[Any]) -> "OutputType":
         """JSON holds the fields as a list, and each tuple within them as a list too."""
         kind = cls(*fields)
         axes = tuple((name, tuple(labels)) for name, labels in kind.axes)
@@ -66,7 +66,7 @@ class Kind(NamedTuple):
         return f"{what} with rows of shape {self.shape} and dtype {self.dtype}{labelled}"
 
 
-Schema = dict[str, Kind]  # the type of each output, by its name
+Schema = dict[str, OutputType]  # the type of each output, by its name
 
 
 def schema_to_json(schema: Schema) -> JsonObject:
@@ -74,7 +74,7 @@ def schema_to_json(schema: Schema) -> JsonObject:
 
 
 def schema_from_json(stored: JsonObject) -> Schema:
-    return {name: Kind.from_json(fields) for name, fields in stored.items()}
+    return {name: OutputType.from_json(fields) for name, fields in stored.items()}
 
 
 def ragged_groups(schema: Schema) -> dict[str, str]:
@@ -90,7 +90,7 @@ class Piece:
     stop: int
     schema: Schema
     lengths: dict[str, int]  # of each of its arrays
-    arrays: Arrays = field(default_factory=dict, repr=False)  # only the `OWN_ARRAYS`, once it is in a store
+    arrays: Arrays = field(default_factory=dict, repr=False)  # only the `ROW_ARRAYS`, once it is in a store
     name: str = ""  # in the store; empty until it is saved
     contents: list[VideoRows] = field(default_factory=list, repr=False)  # whose rows it has, in order
     inline: dict[str, str] = field(default_factory=dict, repr=False)  # small saved chunks, in Base64
@@ -108,13 +108,15 @@ class Piece:
             return self.reader(self, name)
         return self.arrays[name]
 
-    def kind_of(self, name: str) -> Kind:
+    def kind_of(self, name: str) -> OutputType:
         """The type of one of its arrays, whether that is an output or one that the library adds."""
         if name in self.schema:
             return self.schema[name]
         if name == CARRY:
-            return Kind(False, (), "uint8")
-        return Kind(False, (), OWN_ARRAYS.get(name, "int64"))  # any other holds the keys of a ragged output
+            return OutputType(False, (), "uint8")
+        return OutputType(
+            False, (), ROW_ARRAYS.get(name, "int64")
+        )  # any other holds the keys of a ragged output
 
 
 class Column(NamedTuple):

@@ -84,7 +84,7 @@ def _tolerance_in_seconds(tolerance: Any) -> Floats:
     return seconds
 
 
-def stretch(timeline: Timeline, start: Any, stop: Any) -> tuple[float, float]:
+def time_range(timeline: Timeline, start: Any, stop: Any) -> tuple[float, float]:
     """The start and stop of a time range, in seconds. Where one is None, it is that end of the video."""
 
     def to_seconds(moment: Any, default: float) -> float:
@@ -102,7 +102,7 @@ def stretch(timeline: Timeline, start: Any, stop: Any) -> tuple[float, float]:
     return start_seconds, stop_seconds
 
 
-def refusal(
+def no_frame_error(
     timeline: Timeline, moments: ArrayLike, has_frame: NDArray[np.bool_], tolerance: Any
 ) -> ValueError:
     """The error that names the first moment for which `frames_at` found no frame, and says why."""

@@ -38,7 +38,6 @@ WIDEST_BLOCK = 32  # pixels that swscale writes at once
 _SUPPORTED_MATRICES = (0, 1, 2, 4, 5, 6, 7, 9)
 _MATRIX_NAMES = {8: "YCgCo", 10: "BT.2020 constant luminance", 14: "ICtCp", 15: "IPT-C2"}
 _PALETTE_HAS_COLOURS = "format='luma' needs a Y plane, but the file has a palette of colours. Use 'gray'."
-Array = NDArray[Any]
 _Shortcut = Callable[[NDArray[Any], NDArray[Any] | None], NDArray[Any]]  # takes a Y plane and `out`
 
 
@@ -183,8 +182,8 @@ class Converter:
         """
         is_cut_or_padded = self._turned_size != self.shape[:2]
         if not self.transpose and self.steps == (1, 1) and not is_cut_or_padded:
-            return self._unturned(picture, out, threads)
-        array = self._unturned(picture, None, threads)
+            return self._convert_and_scale(picture, out, threads)
+        array = self._convert_and_scale(picture, None, threads)
         if self.transpose:
             array = array.swapaxes(0, 1)
         row_step, column_step = self.steps
@@ -203,7 +202,9 @@ class Converter:
         frame[top : top + array_height, left : left + array_width] = array
         return frame
 
-    def _unturned(self, picture: av.VideoFrame, out: NDArray[Any] | None, threads: int) -> NDArray[Any]:
+    def _convert_and_scale(
+        self, picture: av.VideoFrame, out: NDArray[Any] | None, threads: int
+    ) -> NDArray[Any]:
         """Convert and scale a picture, without turning or fitting it, by the cheapest way that is right."""
         is_unscaled = (picture.height, picture.width) == (self.height, self.width)
         if is_unscaled:
@@ -264,7 +265,7 @@ class Converter:
         for parity in range(min(2, self.height)):
             rows = frame[parity::2]
             field_converter = replace(self, height=len(rows))
-            rows[:] = field_converter._unturned(workarounds.field(picture, parity), None, 1)
+            rows[:] = field_converter._convert_and_scale(workarounds.field(picture, parity), None, 1)
         return frame
 
     def _failure_message(self, picture: av.VideoFrame, error: av.FFmpegError) -> str:

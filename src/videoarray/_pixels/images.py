@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from videoarray._model.errors import VideoError
 from videoarray._model.index import Header
 from videoarray._model.options import Pixels
-from videoarray._pixels.convert import TARGETS, Array, Converter, fitted
+from videoarray._pixels.convert import TARGETS, Converter, fitted
 
 COLOURS = {(): "gray", (3,): "rgb", (4,): "rgba"}  # by what follows the height and the width in a shape
 RGB_FORMATS = {"uint8": "rgb24", "uint16": "rgb48"}
@@ -29,12 +30,12 @@ class Image(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    read: Callable[[Array | None], Array]
-    palette: Array | None = None  # for each value, its gray level or its colour in 16 bits
+    read: Callable[[NDArray[Any] | None], NDArray[Any]]
+    palette: NDArray[Any] | None = None  # for each value, its gray level or its colour in 16 bits
     transparent: int | tuple[int, ...] | None = None
 
     @classmethod
-    def of(cls, values: Array, palette: Array | None = None) -> "Image":
+    def of(cls, values: NDArray[Any], palette: NDArray[Any] | None = None) -> "Image":
         """An image whose values are in memory."""
         return cls(values.shape, values.dtype, lambda _: values, palette)
 
@@ -95,7 +96,7 @@ class ImageConverter(Converter):
     def format(self) -> str:
         return self.target
 
-    def __call__(self, picture: Any, out: Array | None = None, threads: int = 1) -> Array:
+    def __call__(self, picture: Any, out: NDArray[Any] | None = None, threads: int = 1) -> NDArray[Any]:
         """Convert an `Image` to a frame, in `out` if that saves a copy."""
         if (picture.shape, picture.dtype) != self.stored:
             return self._for_other_layout(picture)(picture, out, threads)
@@ -103,7 +104,7 @@ class ImageConverter(Converter):
         if not is_as_stored or self._uses_palette(picture):
             return super().__call__(picture, out, threads)
         can_read_into_out = out is not None and out.flags.c_contiguous
-        values: Array = picture.read(out if can_read_into_out else None)
+        values: NDArray[Any] = picture.read(out if can_read_into_out else None)
         return values
 
     def _for_other_layout(self, picture: Image) -> "ImageConverter":
@@ -120,10 +121,10 @@ class ImageConverter(Converter):
     def _uses_palette(self, picture: Image) -> bool:
         return picture.palette is not None and applies_palette(self.pixels)
 
-    def _unturned(self, picture: Any, out: Array | None, threads: int) -> Array:
+    def _convert_and_scale(self, picture: Any, out: NDArray[Any] | None, threads: int) -> NDArray[Any]:
         """Read an image, and give it the frame's dtype and channels and the scaled size."""
         channel_count = self.shape[2] if len(self.shape) == 3 else 1
-        values: Array = picture.read(None)
+        values: NDArray[Any] = picture.read(None)
         if self._uses_palette(picture):
             values = _through_palette(values, picture.palette, np.dtype(self.dtype))
         elif picture.transparent is not None and channel_count == 4:
@@ -166,14 +167,14 @@ def _frame_format(
     return format, channels, frame_dtype
 
 
-def _through_palette(values: Array, palette: Array, dtype: np.dtype[Any]) -> Array:
+def _through_palette(values: NDArray[Any], palette: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     """Replace each value with its entry in the palette. Colours are cut to 8 bits if `dtype` has no more."""
     if palette.ndim == 2 and dtype == np.uint8:  # programs widen 8 bits by 256 or by 257
         palette = (palette >> 8).astype(np.uint8)
     return np.asarray(palette.take(values, axis=0, mode="clip"))
 
 
-def _with_alpha(values: Array, transparent: int | tuple[int, ...]) -> Array:
+def _with_alpha(values: NDArray[Any], transparent: int | tuple[int, ...]) -> NDArray[Any]:
     """The image as RGBA, in which the pixels of one gray level or colour are transparent."""
     colours = values if values.ndim == 3 else np.stack([values] * 3, axis=-1)
     is_opaque = (colours != transparent).any(axis=-1)
@@ -181,28 +182,28 @@ def _with_alpha(values: Array, transparent: int | tuple[int, ...]) -> Array:
     return np.dstack([colours, is_opaque * full_alpha])
 
 
-def _with_depth(values: Array, dtype: np.dtype[Any]) -> Array:
+def _with_depth(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     """Rescale values of 1, 8 or 16 bits to another depth, so that black stays black and white stays white."""
     if values.dtype == dtype:
         return values
     if values.dtype == np.uint16:
         return np.asarray((values + np.uint32(128)) // 257, dtype)
     old_white = 1 if values.dtype == bool else 255
-    deeper: Array = values * dtype.type(np.iinfo(dtype).max // old_white)
+    deeper: NDArray[Any] = values * dtype.type(np.iinfo(dtype).max // old_white)
     return deeper
 
 
-def _gray(values: Array) -> Array:
+def _gray(values: NDArray[Any]) -> NDArray[Any]:
     """The luma of an RGB or RGBA image, in the same dtype."""
     from PIL import Image as pillow
 
     if values.dtype == np.uint8:
         return np.asarray(pillow.fromarray(values).convert("L"))
-    gray: Array = (values[..., :3] @ np.array(LUMA_WEIGHTS)).round().astype(values.dtype)
+    gray: NDArray[Any] = (values[..., :3] @ np.array(LUMA_WEIGHTS)).round().astype(values.dtype)
     return gray
 
 
-def _resized(values: Array, height: int, width: int) -> Array:
+def _resized(values: NDArray[Any], height: int, width: int) -> NDArray[Any]:
     """Scale an image bilinearly, and keep its dtype. All but 8-bit gray and RGB go by channel, as float32."""
     from PIL import Image as pillow
 

@@ -11,7 +11,7 @@ from videoarray._model.index import Ints
 Mask = NDArray[np.bool_]
 
 
-def taken_apart(key: Any) -> tuple[Ints, Mask, tuple[Any, ...]] | None:
+def split_masked_key(key: Any) -> tuple[Ints, Mask, tuple[Any, ...]] | None:
     """Split an indexing key that begins with masked frame numbers into the numbers, their mask, and the rest.
 
     Returns None for any other key, and for a mask that hides nothing. Each masked number is replaced by one
@@ -37,7 +37,7 @@ def taken_apart(key: Any) -> tuple[Ints, Mask, tuple[Any, ...]] | None:
 def masked_frames(
     read: Callable[[Any], Any], numbers: Ints, mask: Mask, rest: tuple[Any, ...]
 ) -> NDArray[Any]:
-    """Read the frames of a key that was `taken_apart`, as a masked array. `read` indexes the video."""
+    """Read the frames of a key that was `split_masked_key`, as a masked array. `read` indexes the video."""
     if mask.all():  # an empty read gives the shape and the dtype
         no_frames = read((slice(0), *rest))
         frames = np.zeros((*mask.shape, *no_frames.shape[1:]), no_frames.dtype)

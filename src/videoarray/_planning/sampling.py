@@ -41,7 +41,7 @@ def file_edges(frames: Numbers, starts: Sequence[int] | Ints) -> Ints:
     return np.array([0, *cuts, len(frames)])
 
 
-def room_for(clip: Clip | None, edges: Ints) -> Ints:
+def edges_that_fit_a_clip(clip: Clip | None, edges: Ints) -> Ints:
     """Return file edges between which at least one clip fits: `edges` themselves, if it does there.
 
     If no file is long enough, all count as one. A video that is still too short is made as long as one clip,

@@ -16,7 +16,7 @@ from videoarray._scanning import reuse
 from videoarray._scanning.upgrade import was_misread, was_shown_wrongly
 from videoarray._stores import saved_index
 from videoarray._stores.frame_cache import CHECKSUMS, FORMAT_VERSION, INDEXES, FrameCache
-from videoarray._stores.saved_index import Saved
+from videoarray._stores.saved_index import SavedIndex
 from videoarray._stores.zarr_files import Metadata
 
 READ_RIGHTLY = "read rightly"  # hashed into the id of a video whose frames an earlier release got wrong
@@ -140,7 +140,7 @@ def _index_members(
 
 def _complete_index_folder(cache: FrameCache, streams: Sequence[Stream], stream_number: int | None) -> None:
     """Write what the cache's folder of indexes still lacks."""
-    if _needs_gop_checksums(cache, streams) and not saved_index.node_at(cache.place / CHECKSUMS):
+    if _needs_gop_checksums(cache, streams) and not saved_index.metadata_at(cache.place / CHECKSUMS):
         cache.checksums_metadata().write(cache.place / CHECKSUMS)
     for stream in _with_index_to_save(streams):
         if not _index_in_cache(cache, stream, stream_number):
@@ -158,10 +158,10 @@ def _with_index_to_save(streams: Sequence[Stream]) -> list[Stream]:
     return [stream for stream in streams if not isinstance(stream.source, ImageFiles)]
 
 
-def _index_in_cache(cache: FrameCache, stream: Stream, stream_number: int | None) -> Saved | None:
+def _index_in_cache(cache: FrameCache, stream: Stream, stream_number: int | None) -> SavedIndex | None:
     """The index that the cache holds of this stream's file or of a copy of it, if any."""
     for place in saved_index.in_folder(cache.place / INDEXES, stream.source, stream_number):
-        saved = saved_index.load(place, saved_index.node_at(place), stream.source, stream_number)
-        if saved and (saved.is_own or saved.checksums == stream.source.checksums):
+        saved = saved_index.load(place, saved_index.metadata_at(place), stream.source, stream_number)
+        if saved and (saved.is_of_this_file or saved.checksums == stream.source.checksums):
             return saved
     return None

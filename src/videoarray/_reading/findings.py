@@ -27,7 +27,7 @@ def report_of(video: Video, statuses: Ints) -> Report:
         faults.append(f"No picture at all for {frame_ranges(missing)}.")
     faults += video.losses
 
-    notes = list(video.mendings)
+    notes = list(video.repairs)
     if len(video.gaps):
         notes.append(_gaps_note(video))
 
@@ -48,7 +48,7 @@ def file_faults(video: Video) -> list[list[str]]:
 
 def warn_of_losses(video: Video) -> None:
     """Warn of what was left out or mended in opening the video, and of each file that is cut short."""
-    for note in (*video.losses, *video.mendings):
+    for note in (*video.losses, *video.repairs):
         policy.warn(f"{video.name}: {note}")
     for place, index in zip(video.places, video.indexes, strict=False):
         if index.header.cut_short:

@@ -19,7 +19,7 @@ def watched(watcher: Callable[[Reader], None]) -> Iterator[None]:
         _watcher.reset(reset_token)
 
 
-def note(reader: Reader) -> None:
+def note_use(reader: Reader) -> None:
     """Tell the watcher, if there is one, that this reader is being used."""
     watcher = _watcher.get()
     if watcher:

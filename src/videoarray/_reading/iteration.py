@@ -38,7 +38,7 @@ def iterate(reader: Reader) -> Iterator[NDArray[Any]]:
             if damage and damage.damaged_range != reported_range:
                 reported_range = damage.damaged_range
                 policy.apply(reader, {frame: damage}, reader.frames[frame:])
-            inputs.note(reader)
+            inputs.note_use(reader)
             yield batch.pixels.pop(0)  # so that its memory can serve a later frame
 
 

@@ -24,7 +24,7 @@ from videoarray._model.identity import Identity, digest_of, token_of, version_of
 from videoarray._model.index import Header, Ints
 from videoarray._model.lazy import cached_property
 from videoarray._model.options import Options
-from videoarray._model.pieces import HOW_READ
+from videoarray._model.pieces import READ_OPTIONS
 from videoarray._model.wording import name_of
 from videoarray._pixels.convert import rotation_degrees
 from videoarray._pixels.images import converter_for, layout_of
@@ -41,7 +41,7 @@ class Video:
     """What is known of a whole video, and the `reader` of its frames.
 
     Each segment has an item in `streams`, `indexes` and `contents`, and `starts` has the number of its first
-    frame. `losses` says in sentences what was left out, and `mendings` what else ``recover=True`` did.
+    frame. `losses` says in sentences what was left out, and `repairs` what else ``recover=True`` did.
     """
 
     def __init__(self, places: Sequence[Place], options: Options, *, in_bulk: bool = False) -> None:
@@ -49,11 +49,11 @@ class Video:
         self.options = options
         segments, self.losses = open_segments(places, options, in_bulk)
         *self.starts, length = np.cumsum([0, *(len(stream.index) for stream in segments)]).tolist()
-        self.mendings: list[str] = []
+        self.repairs: list[str] = []
         self._given_times = options.timestamps
         self._are_given_times_made_up = False
         if options.timestamps is not None:
-            self._given_times, self.mendings, self._are_given_times_made_up = recovery.matched(
+            self._given_times, self.repairs, self._are_given_times_made_up = recovery.match_timestamps(
                 options.timestamps, segments, name_of(places), options.recover
             )
             # Frames beyond the last timestamp are dropped, and with them perhaps whole segments.
@@ -137,7 +137,7 @@ class Video:
         return name_of(self.places)
 
     @property
-    def how_read(self) -> dict[str, Any]:
+    def read_options(self) -> dict[str, Any]:
         """What results record of the reading: pixel options, the unscaled size, and if times are made up."""
         pixels = self.options.pixels
         unscaled_pixels = replace(pixels, height=None, width=None, fit="stretch")
@@ -154,7 +154,7 @@ class Video:
             unscaled_width,
             int(self.times_repaired),
         )
-        return dict(zip(HOW_READ, values, strict=True))
+        return dict(zip(READ_OPTIONS, values, strict=True))
 
     @property
     def is_series(self) -> bool:

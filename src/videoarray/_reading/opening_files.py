@@ -51,5 +51,5 @@ def open_files(
             for outcome in map_in_order(open_file, places[1:], threads):
                 outcomes.append(outcome)
                 bar.update()
-    streams, losses = recovery.readable(outcomes, options.recover)
+    streams, losses = recovery.readable_segments(outcomes, options.recover)
     return Segments(streams, losses)

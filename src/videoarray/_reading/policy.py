@@ -74,7 +74,7 @@ def _warn_of_damage(place: Place, damaged_ranges: Iterable[range]) -> None:
     """
     damaged_frames = frame_ranges(chain(*damaged_ranges))
     message = f"{place}: damage in {damaged_frames}; pixels there are concealed or zero."
-    earlier_messages = _said(place.name)
+    earlier_messages = _messages_about(place.name)
     if message not in earlier_messages and len(earlier_messages) >= MOST_MESSAGES:
         message = f"{place}: damage in yet more frames; check() lists them all."
     earlier_messages.add(message)
@@ -92,6 +92,6 @@ def warn(message: str) -> None:
 
 
 @lru_cache(maxsize=256)
-def _said(file_name: str) -> set[str]:
+def _messages_about(file_name: str) -> set[str]:
     """The set of the warnings given so far about a file. Callers add to it, and the cache keeps it."""
     return set()

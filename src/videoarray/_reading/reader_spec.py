@@ -8,7 +8,7 @@ from videoarray._decoding.stream import Stream
 from videoarray._io.image_files import ImageFiles
 from videoarray._io.place import Place
 from videoarray._io.source import Source
-from videoarray._io.zarr_stores import travels
+from videoarray._io.zarr_stores import can_be_sent
 from videoarray._model.identity import Checksums, Content
 from videoarray._model.index import Header, Index, pack, unpack
 from videoarray._model.lazy import cached_property
@@ -57,7 +57,7 @@ def _plain_reader(reader: Reader, first: int, last: int) -> Plain:
         for segment in segments
     ]
     cache = None
-    if reader.cache and travels(reader.cache.place.store):  # else another process could not reach it
+    if reader.cache and can_be_sent(reader.cache.place.store):  # else another process could not reach it
         cache = reader.cache.plain()
     return {
         "streams": streams,

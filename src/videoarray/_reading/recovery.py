@@ -11,7 +11,9 @@ from videoarray._model.index import Floats
 from videoarray._model.wording import frame_ranges
 
 
-def readable(outcomes: Sequence[Stream | VideoError], recover: bool) -> tuple[list[Stream], list[str]]:
+def readable_segments(
+    outcomes: Sequence[Stream | VideoError], recover: bool
+) -> tuple[list[Stream], list[str]]:
     """Return the segments that could be opened, and a sentence for each that is left out.
 
     `outcomes` has a stream or an error for each segment. Raises unless `recover` is set and all the errors
@@ -33,7 +35,7 @@ def readable(outcomes: Sequence[Stream | VideoError], recover: bool) -> tuple[li
     return streams, [f"Left out an unreadable segment at the end: {error}" for error in errors]
 
 
-def matched(
+def match_timestamps(
     timestamps: Floats, streams: Sequence[Stream], name: str, recover: bool
 ) -> tuple[Floats, list[str], bool]:
     """Pair the user's timestamps with the frames. With `recover`, drop the surplus of either at the end.

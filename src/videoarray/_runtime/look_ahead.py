@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, Self, TypeVar
 
-from videoarray._runtime.threads import Unwanted, until
+from videoarray._runtime.threads import Unwanted, stoppable_context
 
 Item = TypeVar("Item")
 Job = TypeVar("Job")
@@ -148,7 +148,7 @@ class LookAhead(Generic[Item]):
             if lane is None:
                 return
             self._thread_count += 1
-            context = until(self._given_up)
+            context = stoppable_context(self._given_up)
             threading.Thread(target=context.run, args=(self._work, lane), name="videoarray").start()
 
     def _claim(self) -> _Lane[Item] | None:

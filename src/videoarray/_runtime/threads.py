@@ -58,7 +58,10 @@ def check_wanted() -> None:
 
 
 def push_signal(signal: Signal) -> None:
-    """Make `check_wanted` raise once `signal` is set, until `pop_signal`. So it does in `until`'s threads."""
+    """Make `check_wanted` raise once `signal` is set, until `pop_signal`.
+
+    That also holds for the threads that get a `stoppable_context` from this one.
+    """
     _stop_signals.set((*_stop_signals.get(), signal))
 
 
@@ -69,7 +72,7 @@ def pop_signal() -> Any:
     return last
 
 
-def until(given_up: threading.Event) -> Context:
+def stoppable_context(given_up: threading.Event) -> Context:
     """A context in which to run a helper thread, so that it can be told to stop.
 
     There `check_wanted` raises once `given_up` is set, or once it would raise in this thread. The context

@@ -10,7 +10,7 @@ from videoarray._model.identity import Checksums
 from videoarray._model.index import Index
 
 
-def watched(source: Source) -> tuple[Source, WholeFile]:
+def checksummed_while_read(source: Source) -> tuple[Source, WholeFile]:
     """A source for a scan to read, and an object that takes the whole file's checksums from those reads.
 
     It is not shown the reads of a TIFF or of a large MP4, whose scans read only small parts.

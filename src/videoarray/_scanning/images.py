@@ -66,7 +66,7 @@ def open_series(places: Sequence[Place], options: Options) -> Stream | None:
             "has_trns": first.image.transparent is not None,
         },
     )
-    return Stream(source.known_by(first.number), index)
+    return Stream(source.with_checksum_of(first.number), index)
 
 
 def _decode_first_image(source: ImageFiles, places: Sequence[Place], rotate: bool) -> _FirstImage | None:

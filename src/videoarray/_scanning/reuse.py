@@ -20,7 +20,7 @@ from videoarray._scanning.opening import fetch_mp4_start
 from videoarray._scanning.scan import scan
 from videoarray._scanning.upgrade import upgraded
 from videoarray._stores import copies, frame_cache, saved_index, user_cache, zarr_files
-from videoarray._stores.saved_index import IndexMetadata, Saved
+from videoarray._stores.saved_index import IndexMetadata, SavedIndex
 
 FEW_PACKETS = 600  # a small file with no more is scanned in a few milliseconds
 METADATA_BYTES = 2**13  # about what a saved index takes besides its tables
@@ -40,7 +40,7 @@ class _IndexSearch:
     def __init__(self, place: Place, options: Options, several: bool, first_bytes: int) -> None:
         self._options = options
         self._several = several
-        self._metadata_at = cache(saved_index.node_at)
+        self._metadata_at = cache(saved_index.metadata_at)
         self._sidecar = saved_index.sidecar(place) if _may_have_sidecar(place, options) else None
         self._source = Source.open(place, self._fetch_sidecar, first_bytes)
 
@@ -76,7 +76,7 @@ class _IndexSearch:
         self._try_to_save(stream, named_place)
         return stream
 
-    def _saved_indexes(self, named_place: Place | None) -> Iterator[tuple[Place, Saved]]:
+    def _saved_indexes(self, named_place: Place | None) -> Iterator[tuple[Place, SavedIndex]]:
         """The saved indexes that fit the file, each with its place.
 
         Those that were made from a copy come last, since the file must be read to verify their checksums.
@@ -86,7 +86,7 @@ class _IndexSearch:
             saved = saved_index.load(place, self._metadata_at(place), self._source, self._options.stream)
             if saved is None:
                 continue
-            if saved.is_own:
+            if saved.is_of_this_file:
                 yield place, saved
             elif _can_serve_a_copy(saved):
                 of_copies.append((place, saved))
@@ -156,14 +156,14 @@ def _may_have_sidecar(place: Place, options: Options) -> bool:
     return not place.has_query and not place.url.endswith("/")
 
 
-def _can_serve_a_copy(saved: Saved) -> bool:
+def _can_serve_a_copy(saved: SavedIndex) -> bool:
     """True if the checksums vouch for an index. Those of a large TIFF leave out most of its directories."""
     if not saved.checksums.spans:
         return False
     return saved.checksums.is_whole or not saved.index.header.is_of_images
 
 
-def _usable_index(source: Source, saved: Saved) -> Index | None:
+def _usable_index(source: Source, saved: SavedIndex) -> Index | None:
     """The saved index, upgraded if an earlier scanner made it. None if the file must be scanned again."""
     header = saved.index.header
     if header.codec == "tiff" and is_tiff(source):  # 0.2.0 left TIFF to FFmpeg
@@ -192,7 +192,7 @@ def _scanned(source: Source, stream_number: int | None) -> Stream:
     LOG.info("%s: scanning", source.place)
     if source.size > SMALL_BYTES:
         fetch_mp4_start(source)
-    watched_source, whole_file = checksums.watched(source)
+    watched_source, whole_file = checksums.checksummed_while_read(source)
     index = scan(watched_source, stream_number)
     file_checksums = checksums.checksums_of(source, index, whole_file)
     return Stream(replace(source, checksums=file_checksums), index)
@@ -224,7 +224,7 @@ def place_in(named_place: Place, source: Source, stream_number: int | None, seve
 def place_in_folder(folder: Place, source: Source, stream_number: int | None) -> Place:
     """Where to save a file's index in a folder of indexes, so that another file's is never replaced."""
     for_copies, for_this_file = saved_index.in_folder(folder, source, stream_number)
-    occupant = saved_index.load(for_copies, saved_index.node_at(for_copies), source, stream_number)
+    occupant = saved_index.load(for_copies, saved_index.metadata_at(for_copies), source, stream_number)
     is_another_files = occupant and occupant.checksums.spans and occupant.checksums != source.checksums
     return for_this_file if is_another_files else for_copies
 

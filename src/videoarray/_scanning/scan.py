@@ -285,7 +285,9 @@ class _Scan:
     def _use_ignored_timestamps(self, table: PacketTable) -> None:
         """Put the file's timestamps into the table where FFmpeg ignores them, as in SER and CINE."""
         end_of_packets = int(table.positions[-1] + table.sizes[-1])
-        recorded = stamps.own_stamps(self.container, self.source.read, len(table.sizes), end_of_packets)
+        recorded = stamps.stored_timestamps(
+            self.container, self.source.read, len(table.sizes), end_of_packets
+        )
         if recorded is None:
             return
         ticks, tick_seconds = recorded

@@ -12,11 +12,11 @@ from videoarray._model.entries import JsonObject, TableEntry, VideoEntry
 from videoarray._model.index import Floats, Ints
 from videoarray._model.pieces import (
     BYTES,
-    HOW_READ,
+    READ_OPTIONS,
     TEXT,
     Arrays,
     Column,
-    Kind,
+    OutputType,
     Piece,
     Schema,
     bytes_in,
@@ -75,10 +75,10 @@ def _video_columns(videos: Sequence[VideoEntry]) -> dict[str, Column]:
     errors = np.array([video.error for video in videos], object)
     columns = {
         "source": in_memory("video", names),
-        "error": in_memory("video", errors, coordinates=" ".join(["source", *HOW_READ])),
+        "error": in_memory("video", errors, coordinates=" ".join(["source", *READ_OPTIONS])),
     }
-    for name, default in HOW_READ.items():
-        values = [(video.how_read or {}).get(name, default) for video in videos]
+    for name, default in READ_OPTIONS.items():
+        values = [(video.read_options or {}).get(name, default) for video in videos]
         columns[name] = in_memory("video", np.array(values, type(default)))
     return columns
 
@@ -101,7 +101,7 @@ class _Gatherer:
 
     def values(self, name: str, dtype: str) -> NDArray[Any]:
         """All the values of one of the arrays that every piece has, such as the frames' numbers."""
-        return self._column(name, Kind(False, (), dtype), self._axis, {}).all_rows()
+        return self._column(name, OutputType(False, (), dtype), self._axis, {}).all_rows()
 
     def outputs(self, schema: Schema, coordinates: str, row_labels: Arrays) -> dict[str, Column]:
         """The status and each output, which name their `coordinates` in an attribute.
@@ -110,7 +110,7 @@ class _Gatherer:
         """
         attributes = {"coordinates": coordinates}
         columns = {
-            "status": self._column("status", Kind(False, (), "uint8"), self._axis, STATUS | attributes)
+            "status": self._column("status", OutputType(False, (), "uint8"), self._axis, STATUS | attributes)
         }
         groups = ragged_groups(schema)
         axes_of_groups = {group: self._axis_of_items(group) for group in dict.fromkeys(groups.values())}
@@ -142,7 +142,7 @@ class _Gatherer:
         offsets = np.repeat(first_items - first_positions, item_counts) + np.arange(item_counts.sum())
         return _Axis(f"{group}_row", np.repeat(self._axis.pieces, item_counts), offsets), item_counts
 
-    def _column(self, name: str, kind: Kind, axis: _Axis, attributes: JsonObject) -> Column:
+    def _column(self, name: str, kind: OutputType, axis: _Axis, attributes: JsonObject) -> Column:
         """The column that reads the array `name` of the pieces, row by row along `axis`."""
 
         def read_rows(start: int, stop: int, out: NDArray[Any] | None = None) -> NDArray[Any]:
@@ -169,13 +169,13 @@ class _Gatherer:
         return column
 
 
-def _dimensions_of_a_row(name: str, kind: Kind) -> list[str]:
+def _dimensions_of_a_row(name: str, kind: OutputType) -> list[str]:
     """The names of an output's dimensions after the first: the user's, or else ``<name>_dim_<axis>``."""
     users_names = [axis_name for axis_name, _ in kind.axes] or [""] * len(kind.shape)
     return [axis_name or f"{name}_dim_{axis}" for axis, axis_name in enumerate(users_names, 1)]
 
 
-def _labels_of_axes(column: Column, kind: Kind) -> dict[str, Column]:
+def _labels_of_axes(column: Column, kind: OutputType) -> dict[str, Column]:
     """A coordinate for each dimension of an output that came with labels, such as a DataFrame's columns."""
     return {
         dimension: in_memory(dimension, np.array(labels))

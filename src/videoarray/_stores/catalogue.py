@@ -58,7 +58,7 @@ class Catalogue:
             name=listed.name,
             stamp=listed.stamp,
             generation=listed.generation,
-            how_read=listed.how_read or saved.how_read,
+            read_options=listed.read_options or saved.read_options,
             first_format=listed.first_format or saved.first_format,
         )
         self._note_version(seen_later)

@@ -15,9 +15,10 @@ import itertools
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from videoarray._io import files
 from videoarray._io.place import Place
@@ -37,7 +38,7 @@ from videoarray._stores.results import (
     record_group,
     write_record,
 )
-from videoarray._stores.zarr_files import Array, ArrayMetadata, GarbledError, Metadata, Put
+from videoarray._stores.zarr_files import ArrayMetadata, GarbledError, Metadata, Put
 
 CHUNK_BYTES = 2**23  # the most in one chunk
 CHUNK_ROWS = 2**18
@@ -302,14 +303,14 @@ def _write_chunks(
     return blank_chunks
 
 
-def _is_blank(chunk: Array) -> bool:
+def _is_blank(chunk: NDArray[Any]) -> bool:
     """True if the chunk holds nothing but zeros or empty strings."""
     if chunk.dtype.hasobject:
         return not any(chunk.flat)
     return not chunk.any()
 
 
-def _blocks_of(column: Column, first_block_rows: int, block_rows: int) -> Iterator[Array]:
+def _blocks_of(column: Column, first_block_rows: int, block_rows: int) -> Iterator[NDArray[Any]]:
     """The rows of a column in blocks, of which the first may be shorter. Each piece is read once."""
     length = 0 if 0 in column.shape else column.shape[0]
     edges = sorted({0, *range(first_block_rows, length, block_rows), length})
@@ -324,7 +325,7 @@ def _blocks_of(column: Column, first_block_rows: int, block_rows: int) -> Iterat
 
 
 @contextlib.contextmanager
-def _gathered_whole(column: Column) -> Iterator[Array]:
+def _gathered_whole(column: Column) -> Iterator[NDArray[Any]]:
     """All the rows of a column: numbers in a temporary file, and texts in memory."""
     if column.dtype == TEXT:
         yield column.all_rows()

@@ -236,7 +236,7 @@ class ResultStore:
     def _check_spares(self, inputs: Iterable[Place], variables: Sequence[str]) -> None:
         """Raise if one of the `inputs` lies in one of these arrays, or in a folder of the library's."""
         for name in (*PIECE_FOLDERS, RECORD, *variables):
-            files.check_spared(inputs, self.place / name)
+            files.check_not_an_input(inputs, self.place / name)
 
     # Keeping up with other runs.
 

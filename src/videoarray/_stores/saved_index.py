@@ -28,13 +28,15 @@ TABLES = "tables"
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedIndex:
     """An index that was loaded, with what was saved about its file."""
 
     index: Index
     checksums: Checksums  # none in format 1
     scanner_version: int
-    is_own: bool  # it was made from this very file and no copy; if not, the file must pass the checksums
+    is_of_this_file: (
+        bool  # it was made from this very file and no copy; if not, the file must pass the checksums
+    )
 
 
 class IndexMetadata(NamedTuple):
@@ -90,7 +92,7 @@ class _IndexRecord:
             "header": self.header,
         }
 
-    def load(self, place: Place, source: Source) -> Saved | None:
+    def load(self, place: Place, source: Source) -> SavedIndex | None:
         """Read the tables. None if the file has another size, or if the digest does not match."""
         if self.size_bytes != source.size:
             return None
@@ -104,7 +106,9 @@ class _IndexRecord:
         index = Index(Header(**self.header), **tables)
         if digest_of(index.digest_with(self.header), self.checksums.content_hash) != self.digest:
             return None
-        return Saved(index, self.checksums, self.scanner_version, is_own=self.origin == source.content.origin)
+        return SavedIndex(
+            index, self.checksums, self.scanner_version, is_of_this_file=self.origin == source.content.origin
+        )
 
 
 @dataclass(frozen=True)
@@ -131,7 +135,7 @@ class _Format1IndexRecord:
             header=record["header"],
         )
 
-    def load(self, place: Place, source: Source) -> Saved | None:
+    def load(self, place: Place, source: Source) -> SavedIndex | None:
         """Read the tables. None if they are of another file, or if the digest does not match."""
         if self.identity != source.content.id or self.query != source.content.query:
             return None
@@ -142,7 +146,7 @@ class _Format1IndexRecord:
         index = Index(Header(**self.header), **tables)
         if index.digest_with(self.header) != self.digest:
             return None
-        return Saved(index, Checksums(), self.scanner_version, is_own=True)
+        return SavedIndex(index, Checksums(), self.scanner_version, is_of_this_file=True)
 
 
 def _parsed_record(metadata: GroupMetadata | None) -> _IndexRecord | _Format1IndexRecord | None:
@@ -212,8 +216,10 @@ def kind_at(place: Place) -> str:
 
     It is ``"nothing"``, an ``"index"`` or the remains of one, a ``"folder"``, or another Zarr ``"store"``.
     """
-    names = set() if _recorded_kind(node_at(place)) else set(files.children(place))
-    kind = _recorded_kind(node_at(place))  # read again, since another process may have written it meanwhile
+    names = set() if _recorded_kind(metadata_at(place)) else set(files.children(place))
+    kind = _recorded_kind(
+        metadata_at(place)
+    )  # read again, since another process may have written it meanwhile
     if kind:
         return kind
     if not names:
@@ -224,14 +230,16 @@ def kind_at(place: Place) -> str:
     return "store" if names & {zarr_files.METADATA, ".zgroup", ".zarray"} else "folder"
 
 
-def node_at(place: Place) -> GroupMetadata | None:
+def metadata_at(place: Place) -> GroupMetadata | None:
     """The metadata of the group at a place, or None if it is absent, garbled or cannot be read."""
     with contextlib.suppress(OSError, zarr_files.GarbledError):
         return GroupMetadata.read(place)
     return None
 
 
-def load(place: Place, metadata: GroupMetadata | None, source: Source, stream: int | None) -> Saved | None:
+def load(
+    place: Place, metadata: GroupMetadata | None, source: Source, stream: int | None
+) -> SavedIndex | None:
     """Load the index at `place`, given its `metadata`. None unless it is whole and may be this file's."""
     try:
         record = _parsed_record(metadata)

@@ -18,7 +18,7 @@ from videoarray._io.place import Place
 from videoarray._model.entries import JsonObject, VideoRows
 from videoarray._model.pieces import (
     CARRY,
-    OWN_ARRAYS,
+    ROW_ARRAYS,
     Arrays,
     Piece,
     Schema,
@@ -67,7 +67,7 @@ class PieceHeader(NamedTuple):
             lengths=stored["lengths"],
             contents=list(map(VideoRows.from_json, stored["videos"])) if "videos" in stored else None,
             inline=stored.get("inline", {}),
-            row_arrays={name: np.array(values, OWN_ARRAYS[name]) for name, values in row_lists.items()},
+            row_arrays={name: np.array(values, ROW_ARRAYS[name]) for name, values in row_lists.items()},
         )
 
 
@@ -85,7 +85,7 @@ class SavedPieces:
         members, inline = _write_outputs(place, piece)
         if piece.carry:
             _write_array(place / CARRY, np.frombuffer(piece.carry, np.uint8), "uint8", [CARRY])
-        row_arrays = {key: values for key, values in piece.arrays.items() if key in OWN_ARRAYS}
+        row_arrays = {key: values for key, values in piece.arrays.items() if key in ROW_ARRAYS}
         header = PieceHeader(piece.schema, piece.lengths, piece.contents, inline, row_arrays)
         text = json.dumps(header.to_json())
         GroupMetadata.new({"videoarray": text, "checksum": _checksum(text)}, members).write(place)
@@ -179,7 +179,7 @@ def _write_outputs(place: Place, piece: Piece) -> tuple[dict[str, ArrayMetadata]
     members = {}
     inline = {}
     for name, values in piece.arrays.items():
-        if name in OWN_ARRAYS or not values.size:
+        if name in ROW_ARRAYS or not values.size:
             continue
         dtype = piece.kind_of(name).dtype
         if values.nbytes <= INLINE_BYTES:

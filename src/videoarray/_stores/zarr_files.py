@@ -27,7 +27,6 @@ from videoarray._model.pieces import BYTES, TEXT, numpy_dtype
 if TYPE_CHECKING:
     import zarr
 
-Array = NDArray[Any]
 JsonObject = dict[str, Any]
 Put = Callable[[Place, bytes], object]  # writes one file, as `files.put` and `files.create` do
 
@@ -275,7 +274,7 @@ def _single_chunk_array(memory_store: dict[str, Any], shape: Sequence[int], dtyp
     return array.with_config({"write_empty_chunks": True})
 
 
-def encode(rows: Array, dtype: str) -> bytes:
+def encode(rows: NDArray[Any], dtype: str) -> bytes:
     """Encode `rows` as one compressed chunk with a checksum."""
     if dtype == TEXT:
         rows = rows.astype(np.dtypes.StringDType())
@@ -285,7 +284,7 @@ def encode(rows: Array, dtype: str) -> bytes:
     return bytes(memory_store[chunk_name(0, rows.ndim, ".")].to_bytes())
 
 
-def decode(data: bytes | None, shape: Sequence[int], dtype: str, where: object) -> Array:
+def decode(data: bytes | None, shape: Sequence[int], dtype: str, where: object) -> NDArray[Any]:
     """Decode a chunk that `encode` made. If it is absent or damaged, a GarbledError names `where` it lay."""
     if not data:
         raise GarbledError(f"{where}: no such chunk")
@@ -298,7 +297,7 @@ def decode(data: bytes | None, shape: Sequence[int], dtype: str, where: object) 
         raise GarbledError(f"{where}: the chunk fails its checksum") from None
 
 
-def read_chunk(array: Place, number: int, shape: Sequence[int], dtype: str, separator: str) -> Array:
+def read_chunk(array: Place, number: int, shape: Sequence[int], dtype: str, separator: str) -> NDArray[Any]:
     """Read and decode one chunk of an array. `shape` is that of the chunk."""
     if 0 in shape:
         return np.empty(shape, numpy_dtype(dtype))
@@ -307,7 +306,7 @@ def read_chunk(array: Place, number: int, shape: Sequence[int], dtype: str, sepa
 
 
 def write_array(
-    place: Place, metadata: ArrayMetadata, chunks: Iterable[Array], put: Put | None = None
+    place: Place, metadata: ArrayMetadata, chunks: Iterable[NDArray[Any]], put: Put | None = None
 ) -> None:
     """Write an array, its metadata last. A Zarr Store gets that first, as some take no chunk without it."""
     put = put or files.put
@@ -320,14 +319,14 @@ def write_array(
         metadata.write(place, put)
 
 
-def encode_direct(rows: Array) -> tuple[memoryview, bytes]:
+def encode_direct(rows: NDArray[Any]) -> tuple[memoryview, bytes]:
     """Encode `rows` as an uncompressed chunk, without zarr: its data, and the checksum that follows it."""
     little_endian = np.ascontiguousarray(rows, rows.dtype.newbyteorder("<"))
     data = little_endian.reshape(-1).view(np.uint8)
     return data.data, _checksum(data)
 
 
-def read_direct(place: Place, shape: Sequence[int], dtype: str, *, compressed: bool) -> Array:
+def read_direct(place: Place, shape: Sequence[int], dtype: str, *, compressed: bool) -> NDArray[Any]:
     """Read a chunk of numbers into a writable array, without zarr. GarbledError if absent or damaged."""
     stored_dtype = np.dtype(dtype).newbyteorder("<")
     expected_bytes = math.prod(shape) * stored_dtype.itemsize
@@ -346,7 +345,7 @@ def read_direct(place: Place, shape: Sequence[int], dtype: str, *, compressed: b
     return data.view(stored_dtype).reshape(shape).astype(dtype, copy=False)
 
 
-def _read_writable(place: Place) -> Array:
+def _read_writable(place: Place) -> NDArray[Any]:
     """The bytes of a chunk's file, as an array that may be written to."""
     try:
         if place.local:
@@ -356,10 +355,10 @@ def _read_writable(place: Place) -> Array:
         raise GarbledError(f"{place}: no such chunk") from None
 
 
-def _size_in_blosc_header(data: Array) -> int:
+def _size_in_blosc_header(data: NDArray[Any]) -> int:
     """The number of bytes that Blosc's compressed `data` says that it holds."""
     return int.from_bytes(data[4:8].tobytes(), "little")
 
 
-def _checksum(data: Array) -> bytes:
+def _checksum(data: NDArray[Any]) -> bytes:
     return int(google_crc32c.value(data)).to_bytes(CHECKSUM_BYTES, "little")

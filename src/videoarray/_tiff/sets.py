@@ -117,7 +117,7 @@ def in_recorded_order(places: Sequence[Place]) -> list[Place] | None:
     return [places[row] for row in np.argsort(numbers).tolist()]
 
 
-def further_members(places: Sequence[Place], plane: Plane | None) -> set[Place]:
+def members_opened_with_earlier(places: Sequence[Place], plane: Plane | None) -> set[Place]:
     """Those of the files that opening an earlier one brings in, and that so are not videos of their own."""
     by_folder: dict[Place, dict[str, Place]] = defaultdict(dict)
     for place in places:

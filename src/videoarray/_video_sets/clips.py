@@ -121,7 +121,7 @@ class Clips:
     def _start_of_clip(self, item: int, expression: Expression) -> Any:
         """The row of its video at which an item's clip begins. A clip stays within one file if it can."""
         file_edges = sampling.file_edges(expression.frames, expression.origin.reader.starts)
-        edges = sampling.room_for(self._clip, file_edges)
+        edges = sampling.edges_that_fit_a_clip(self._clip, file_edges)
         if not self._random:
             starts = sampling.spread(self._per_video, self._clip, edges)
             return starts[item % self._per_video]

@@ -14,14 +14,14 @@ from videoarray._frame_source import expression_of
 from videoarray._io import finding, urls
 from videoarray._io.place import Place
 from videoarray._io.retries import PERMANENT
-from videoarray._io.zarr_stores import travels
+from videoarray._io.zarr_stores import can_be_sent
 from videoarray._model.errors import VideoError
 from videoarray._model.identity import digest_of
 from videoarray._model.options import Options, check_options
 from videoarray._model.wording import name_of
 from videoarray._reading.opened_video import Video
 from videoarray._reading.segments import find_segments
-from videoarray._runtime.limits import limit
+from videoarray._runtime.size_checks import check_frame_size
 from videoarray._scanning.images import are_single_images
 from videoarray._tiff import sets
 from videoarray._video_sets.formats import DefaultFormat, format_to_match
@@ -32,7 +32,7 @@ SIZE_OPTIONS = {"height", "width", "fit"}
 READING_OPTIONS = {"stream", "plane", "errors", "frame_cache", "recover"}
 
 
-class Listed(NamedTuple):
+class ListedVideo(NamedTuple):
     """One video of a set, before it is read. Making it decodes nothing."""
 
     key: str  # what a store knows it by
@@ -68,7 +68,7 @@ class Listed(NamedTuple):
         return expression
 
 
-def first_readable(videos: Iterable[Listed], options: Options) -> tuple[int, Expression] | None:
+def first_readable(videos: Iterable[ListedVideo], options: Options) -> tuple[int, Expression] | None:
     """The number and the frames of the first video that can be read, of those that were given no format."""
     for number, video in enumerate(videos):
         try:
@@ -99,15 +99,13 @@ def checked_options(caller: str, options: dict[str, Any]) -> Options:
     checked = check_options(**defaults | options)
     if not isinstance(checked.frame_cache, bool | None):
         raise ValueError("a frame cache holds one video: pass frame_cache=True, which gives each its own")
-    least_pixels = (checked.pixels.height or 1) * (checked.pixels.width or 1)
-    if least_pixels > limit("max-pixels"):
-        raise ValueError("frames of that height and width are over the limit videoarray.max-pixels")
-    if not travels(checked.index):  # such a Zarr Store cannot be sent to another process
+    check_frame_size(caller, checked.pixels.height or 1, checked.pixels.width or 1, ValueError)
+    if not can_be_sent(checked.index):  # such a Zarr Store cannot be sent to another process
         return replace(checked, index=None)
     return checked
 
 
-def listed_videos(sources: Any, options: Options, passed_options: Collection[str]) -> list[Listed]:
+def listed_videos(sources: Any, options: Options, passed_options: Collection[str]) -> list[ListedVideo]:
     """List the videos that `sources` names.
 
     A folder or a glob gives each of its files. Anything else, and each value of a mapping, is one video.
@@ -125,7 +123,7 @@ def listed_videos(sources: Any, options: Options, passed_options: Collection[str
 
 def _named_videos(
     sources: Mapping[Any, Any], options: Options, passed_options: Collection[str]
-) -> list[Listed]:
+) -> list[ListedVideo]:
     """One video for each value of a mapping, named by its key."""
     videos = []
     for key, source in sources.items():
@@ -136,7 +134,7 @@ def _named_videos(
     return videos
 
 
-def _unnamed_videos(sources: Any, options: Options, passed_options: Collection[str]) -> list[Listed]:
+def _unnamed_videos(sources: Any, options: Options, passed_options: Collection[str]) -> list[ListedVideo]:
     """The videos of one source or of several. A list within the list is one video made of several files."""
     is_single = _is_file_like(sources) or _is_array(sources) or not isinstance(sources, Iterable)
     sources = [sources] if is_single else list(sources)
@@ -149,31 +147,33 @@ def _unnamed_videos(sources: Any, options: Options, passed_options: Collection[s
     return _without_further_tiffs_of_a_set(videos, options)
 
 
-def _videos_at(source: Any, options: Options, may_be_absent: bool) -> list[Listed]:
+def _videos_at(source: Any, options: Options, may_be_absent: bool) -> list[ListedVideo]:
     """A video for each file that a path, a folder or a glob gives. Single images make one video a folder."""
     (pattern,) = finding.given_places([source], options.storage_options)
     files = finding.find_videos(pattern, may_be_absent=may_be_absent)
     if not are_single_images(files):
-        return [Listed(_key_of(file), file.name, [file], is_file=True) for file in files]
+        return [ListedVideo(_key_of(file), file.name, [file], is_file=True) for file in files]
     folders = dict.fromkeys(file.folder for file in files)
     if len(folders) == 1:
         image_series = [pattern]
     else:
         image_series = [folder / pattern.basename.replace("**", "*") for folder in folders]
-    return [Listed(_key_of(series), series.name, [series], is_found=False) for series in image_series]
+    return [ListedVideo(_key_of(series), series.name, [series], is_found=False) for series in image_series]
 
 
-def _without_further_tiffs_of_a_set(videos: list[Listed], options: Options) -> list[Listed]:
+def _without_further_tiffs_of_a_set(videos: list[ListedVideo], options: Options) -> list[ListedVideo]:
     """Keep only the first of the TIFFs of one recording, since each of them would give all of it again."""
     files = [video.places[0] for video in videos if video.is_file]
     members = [file for file in files if sets.has_name_of_a_member(file)]
-    further_members = sets.further_members(members, options.plane)
-    return [video for video in videos if not (video.is_file and video.places[0] in further_members)]
+    members_opened_with_earlier = sets.members_opened_with_earlier(members, options.plane)
+    return [
+        video for video in videos if not (video.is_file and video.places[0] in members_opened_with_earlier)
+    ]
 
 
-def check_names(videos: Iterable[Listed]) -> None:
+def check_names(videos: Iterable[ListedVideo]) -> None:
     """Raise if two videos that may differ would be stored under one name. One file may be given twice."""
-    first_by_key: dict[str, Listed] = {}
+    first_by_key: dict[str, ListedVideo] = {}
     for video in videos:
         first = first_by_key.setdefault(video.key, video)
         is_same_video = first is video or (first.is_file and video.is_file)
@@ -193,14 +193,14 @@ def _is_file_like(source: Any) -> bool:
     return isinstance(source, str | os.PathLike) or finding.is_content(source)
 
 
-def _one_video(source: Any, options: Options, passed_options: Collection[str]) -> Listed:
+def _one_video(source: Any, options: Options, passed_options: Collection[str]) -> ListedVideo:
     """List a source as one video, even if it has several files or is an array.
 
     A `VideoArray` whose options differ from the `passed_options` will be opened again with those.
     """
     if not _is_array(source):
         places = finding.given_places(source, options.storage_options)
-        return Listed(_key_of(*places), _name_of(places), places, is_found=False)
+        return ListedVideo(_key_of(*places), _name_of(places), places, is_found=False)
 
     opened: VideoArray | Expression
     if isinstance(source, VideoArray):
@@ -211,7 +211,7 @@ def _one_video(source: Any, options: Options, passed_options: Collection[str]) -
         opened = expression_of(source)
         places = opened.origin.video.places
         video_options = opened.origin.video.options
-    video = Listed(_key_of(*places), _name_of(places), places, options=video_options, opened=opened)
+    video = ListedVideo(_key_of(*places), _name_of(places), places, options=video_options, opened=opened)
 
     changes = _changed_options(video_options, options, passed_options)
     if not changes:

@@ -322,7 +322,7 @@ def _result_of(call: NumpyCall | None) -> Any:
 def _indexed(array: Any, key: Any) -> Any:
     """``array[key]``, in which the axis of a list stays in its place: see Note [Order of axes]."""
     items = key if isinstance(key, tuple) else (key,)
-    masked_key = absent.taken_apart(key)
+    masked_key = absent.split_masked_key(key)
     if any(map(keys.is_for_dask, items)):
         return guarded(da.Array.__getitem__(array, key))
     if masked_key:

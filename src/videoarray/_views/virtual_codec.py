@@ -31,7 +31,7 @@ from videoarray._scanning.scan import scan
 from videoarray._stores import copies, saved_index
 from videoarray._stores.frame_cache import INDEXES
 from videoarray._views.virtual_sources import allowed_sources, folder_of, resolve
-from videoarray._views.virtual_store import CODEC, FORMAT_VERSION
+from videoarray._views.virtual_store import CODEC, FORMAT_VERSION, CodecConfiguration
 
 MOST_OPEN = 16  # readers
 _CHUNK_PATH = re.compile(r"^(.*?)/?c[./](\d+)(?:[./]0)+$")  # the array's path, and the chunk's number in time
@@ -129,7 +129,8 @@ class FramesCodec(ArrayBytesCodec, ArrayBytesCodecPartialDecodeMixin, ArrayBytes
         key = token_of(self.configuration, folder_key, allowed)
         future = _reader_futures.get(key)
         if future is None:
-            future = _threads().submit(_open_reader, self.configuration, group, folder, allowed)
+            configuration = CodecConfiguration.from_json(self.configuration)
+            future = _threads().submit(_open_reader, configuration, group, folder, allowed)
             _reader_futures[key] = future
             for old_key in list(_reader_futures)[:-MOST_OPEN]:
                 _reader_futures.pop(old_key, None)
@@ -138,7 +139,7 @@ class FramesCodec(ArrayBytesCodec, ArrayBytesCodecPartialDecodeMixin, ArrayBytes
         except Exception:
             _reader_futures.pop(key, None)  # so that the next read tries again
             raise
-        inputs.note(reader)
+        inputs.note_use(reader)
         return reader
 
     async def _decode_single(self, chunk_data: Any, chunk_spec: Any) -> NoReturn:
@@ -154,13 +155,13 @@ class FramesCodec(ArrayBytesCodec, ArrayBytesCodecPartialDecodeMixin, ArrayBytes
 
 
 def _open_reader(
-    configuration: dict[str, Any], group: Place, folder: Place | None, allowed: tuple[str, ...]
+    configuration: CodecConfiguration, group: Place, folder: Place | None, allowed: tuple[str, ...]
 ) -> Reader:
     """Open the files that a codec's configuration names, with the indexes that are saved in `group`."""
-    stream_number, pixel_options, errors = configuration["options"]
-    pixels = Pixels(*pixel_options)
+    stream_number = configuration.stream
+    pixels = Pixels(*configuration.pixels)
     streams = []
-    for segment, (name, relative_path) in enumerate(configuration["sources"]):
+    for segment, (name, relative_path) in enumerate(configuration.sources):
         place = resolve(name, relative_path, folder, allowed)
         streams.append(_open_stream(place, group / f"{INDEXES}/{segment}", stream_number, pixels.format))
     lengths = [len(stream.index) for stream in streams]
@@ -169,9 +170,9 @@ def _open_reader(
         starts=np.cumsum([0, *lengths])[:-1].tolist(),
         stream_number=stream_number,
         pixels=pixels,
-        errors=errors,
+        errors=configuration.errors,
         cache=None,
-        token=token_of([stream.token for stream in streams], pixel_options, errors),
+        token=token_of([stream.token for stream in streams], configuration.pixels, configuration.errors),
         name=streams[0].source.place.basename,
     )
 
@@ -182,7 +183,7 @@ def _open_stream(place: Place, index_place: Place, stream_number: int | None, fo
         source = Source.open(place)
     except FileNotFoundError:  # which zarr may take for an absent chunk
         raise _missing_video_error(place) from None
-    saved = saved_index.load(index_place, saved_index.node_at(index_place), source, stream_number)
+    saved = saved_index.load(index_place, saved_index.metadata_at(index_place), source, stream_number)
     if not saved or not _is_index_of(saved, source):
         raise VideoError(
             f"{place} is not the video that the store was made from, or its index is garbled. Write the "
@@ -193,9 +194,9 @@ def _open_stream(place: Place, index_place: Place, stream_number: int | None, fo
     return Stream(replace(source, checksums=saved.checksums), alpha.index_for(index, format))
 
 
-def _is_index_of(saved: saved_index.Saved, source: Source) -> bool:
+def _is_index_of(saved: saved_index.SavedIndex, source: Source) -> bool:
     """True if the index was made from this very file, or has checksums of all of it that the file passes."""
-    if saved.is_own:
+    if saved.is_of_this_file:
         return True
     return saved.checksums.is_whole and copies.has_checksums(source, saved.checksums.spans)
 

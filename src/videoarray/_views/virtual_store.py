@@ -105,7 +105,7 @@ def _check(video: Video, place: Place) -> None:
                 f"{file}: a store names its video by a path or a URL without a query. Save the video beside "
                 f"the store."
             )
-    files.check_spared(video.places, place)
+    files.check_not_an_input(video.places, place)
     if zarr_files.read_record(place).get("kind") != KIND and files.children(place):
         raise FileExistsError(
             f"{place} holds something that to_virtual_zarr did not write. Give a new place."

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from videoarray._audio.sound import Sound
 from videoarray._expressions.traversal import reads_in
 from videoarray._frame_source import FrameSource, check_not_one_frame, frame_source
-from videoarray._io.files import check_spared
+from videoarray._io.files import check_not_an_input
 from videoarray._io.place import Place
 from videoarray._model.options import PathLike, check_choice
 from videoarray._model.wording import printable
@@ -135,7 +135,7 @@ class Destination:
         Meanwhile, reading from a video that the file would replace is an error.
         """
         targets.check_free(self.place, self.overwrite)
-        check_reader = cache(lambda reader: check_spared(reader.places, self.place))
+        check_reader = cache(lambda reader: check_not_an_input(reader.places, self.place))
         with targets.staged(self.place, self.overwrite) as path, inputs.watched(check_reader):
             yield path
 
@@ -177,11 +177,11 @@ def _check_is_no_input(place: Place, source: FrameSource) -> None:
     """Raise if writing to `place` would replace a video that the lazy frames are read from."""
     if source.expression:
         for read in reads_in(source.expression):
-            check_spared(read.video.places, place)
+            check_not_an_input(read.video.places, place)
     if is_dask_collection(source.frames):
         from videoarray._views import in_order  # dask.array takes long to import
 
-        check_spared(in_order.places_of(source.frames), place)
+        check_not_an_input(in_order.places_of(source.frames), place)
 
 
 def _sound_encoding(

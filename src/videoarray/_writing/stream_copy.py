@@ -22,7 +22,7 @@ from videoarray._decoding import alpha
 from videoarray._decoding.demuxer import Demuxer, SourceFile
 from videoarray._decoding.packets import PacketsByDemuxing, PacketsByPosition
 from videoarray._decoding.stream import Stream
-from videoarray._io.files import check_spared
+from videoarray._io.files import check_not_an_input
 from videoarray._io.place import Place
 from videoarray._model.errors import VideoError
 from videoarray._model.index import EDITED_OUT, UNDECODABLE, Floats, Header, Index, Ints
@@ -55,7 +55,7 @@ def copy_frames(place: Place, video: Video, frames: range, *, audio: bool, overw
     segment_start = video.starts[segment]
     frames_in_segment = range(frames.start - segment_start, frames.stop - segment_start)
     _check_can_copy(stream, frames_in_segment)
-    check_spared(video.places, place)
+    check_not_an_input(video.places, place)
     targets.check_free(place, overwrite)
     sound_range = SoundRange.of(video, frames)
     with targets.staged(place, overwrite) as path:

@@ -16,7 +16,7 @@ REMEMBERED_JOBS = 64  # a task may start just after its job was stopped, and mus
 
 
 @dataclass
-class CallState:
+class JobState:
     """One process's state for one job, which all its tasks in that process share. `state_of` finds it."""
 
     client_id: str | None = None  # of the cluster's client that began the job
@@ -55,13 +55,13 @@ class CallState:
             self.busy.pop()
 
 
-_states: dict[str, CallState] = {}  # by the id of the job, oldest first
+_states: dict[str, JobState] = {}  # by the id of the job, oldest first
 after_fork(_states.clear)
 
 
-def state_of(job_id: str, client_id: str | None = None) -> CallState:
+def state_of(job_id: str, client_id: str | None = None) -> JobState:
     """This process's state for a job, made on first use. The oldest of the stopped jobs are forgotten."""
-    state = _states.setdefault(job_id, CallState(client_id))
+    state = _states.setdefault(job_id, JobState(client_id))
     stopped_ids = [
         other_id
         for other_id, other in _states.copy().items()
