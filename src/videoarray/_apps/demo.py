@@ -19,11 +19,9 @@ MOST_LISTED_CHUNKS = 24
 MOTION_WIDTH = 160  # frames are scaled down to this for measuring motion
 COLUMNS, ROWS = 4, 2  # of thumbnails
 CELL_WIDTH, MARGIN, PLOT_HEIGHT = 280, 12, 220  # in pixels
-INK, LINE, FAINT = (
-    (40, 44, 52),
-    (42, 127, 212),
-    (208, 212, 218),
-)  # the colours of text, the curve and the grid
+INK = (40, 44, 52)  # the colour of text
+LINE = (42, 127, 212)  # of the curve
+FAINT = (208, 212, 218)  # of the grid
 
 
 def demo(source: str | Path, output: Path, options: Mapping[str, Any]) -> bool:

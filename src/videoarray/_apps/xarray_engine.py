@@ -49,9 +49,8 @@ class VideoBackend(BackendEntrypoint):
         chunk_lengths = np.diff(array._video.chunk_boundaries("auto"))
         variable.attrs = frames.attrs
         variable.encoding["preferred_chunks"] = {**frames.sizes, "time": tuple(chunk_lengths.tolist())}
-        dataset = xarray.Dataset(
-            {"frames": variable}, frames.coords, frames.attrs
-        )  # `variable` keeps its class
+        # `variable` keeps its class.
+        dataset = xarray.Dataset({"frames": variable}, frames.coords, frames.attrs)
         dataset = dataset.drop_vars(drop_variables or (), errors="ignore")
         dataset.encoding["source"] = array._video.name  # or xarray would keep the URL, secrets and all
         dataset.set_close(array.close)

@@ -35,14 +35,17 @@ class Batching(NamedTuple):
 
     @classmethod
     def checked(cls, size: object, overlap: object, clip: object = None) -> "Batching":
-        """The user's ``batch_size``, ``overlap`` and ``clip``, before anything is known of the frames."""
+        """The user's ``batch_size``, ``overlap`` and ``clip``, checked before any video is opened.
+
+        The `length` stays 0 until `fitted` sets it, and so does the `size` unless the user has given one.
+        """
         if not isinstance(overlap, Sequence) or len(overlap) != 2:
             raise ValueError(f"overlap must be a pair (before, after), not {overlap!r}")
         before, after = (whole_number("overlap", count, 0) for count in overlap)
         if clip is not None and (before or after):
             raise ValueError("clip and overlap exclude each other. For more neighbours, take a longer clip.")
         size = 0 if size is None else whole_number("batch_size", size, 1)
-        return cls(size, (before, after), 0, check_clip(clip))
+        return cls(size, overlap=(before, after), length=0, clip=check_clip(clip))
 
     def fitted(self, length: int, row_bytes: int, least_size: int = 0) -> "Batching":
         """The same for an array of `length` rows, with a default size if the user has given none.

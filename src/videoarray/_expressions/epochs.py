@@ -148,7 +148,8 @@ def _in_reading_order(
 ) -> Iterator[NDArray[Any]]:
     """Yield the items between each two `edges`, as ``(items, rows of a clip, ...)``.
 
-    A long epoch takes several streams, each of which does some whole runs.
+    A long epoch takes several calls of `stream`, each for some whole runs of a decoder. No run begins between
+    two `edges`, so each batch comes whole.
     """
     rows_per_item = len(offsets)
     run_edges = np.array([0, len(epoch.items)]) if epoch.run_edges is None else epoch.run_edges

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from videoarray._expressions.columns import compact, token_of_rows, values_at
 from videoarray._expressions.nodes.base import Expression, Producer
-from videoarray._expressions.nodes.operands import Constant, with_declared_mask
+from videoarray._expressions.nodes.operands import Constant, checked_for_undeclared_mask
 from videoarray._expressions.nodes.operation import Operation
 from videoarray._expressions.program import Program
 from videoarray._expressions.requests import DueTimes, ReadSettings, RowRequest, RowsWithStatus, read_only
@@ -76,7 +76,7 @@ class EvaluationPlan:
             has_one_use = len(values) == 1 and not consumers
             for program, value in values:
                 if isinstance(node, Constant):
-                    array = with_declared_mask(node, self._precomputed.get(node.token, node.values))
+                    array = checked_for_undeclared_mask(node, self._precomputed.get(node.token, node.values))
                     program.add_constant(value, array, node.status)
                 elif isinstance(node, Operation) and (has_one_use or node.is_cheap):
                     self._compute_in(program, value)
@@ -101,7 +101,8 @@ class EvaluationPlan:
     def _make_rows(self, node: Expression, request: RowRequest) -> Iterator[RowsWithStatus]:
         if node.token in self._precomputed:
             chunks = [
-                (rows, with_declared_mask(node, array)) for rows, array in self._precomputed[node.token]
+                (rows, checked_for_undeclared_mask(node, array))
+                for rows, array in self._precomputed[node.token]
             ]
             return _from_chunks(chunks, request.rows)
         if isinstance(node, Producer):

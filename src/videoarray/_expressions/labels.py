@@ -35,7 +35,8 @@ def times_of(expression: Expression, rows: Numbers) -> Any:
 def joint_labels(operands: Iterable[Expression]) -> Fields:
     """The fields that label a node whose row `i` is made from row `i` of each of these operands.
 
-    Of several videos, the first operand's counts. Within that, a row has the number of its latest frame.
+    If they come from several videos, the first operand's video gives the labels. If several frames of that
+    video go into a row, the latest does. `Expression` says what each field is.
     """
     labelled = [operand for operand in operands if operand.frames is not None]
     origin = labelled[0].origin

@@ -143,7 +143,7 @@ def _rows_being_taken(consumers: Sequence[Consumer]) -> int:
 def _in_passes(demand: _Demand, passes: Ints) -> tuple[RingOrder, int]:
     """The order that makes the rows of each pass once and rising, and the most rows that it holds.
 
-    `passes` has a pass number for each row of the demand.
+    `demand` has the rows that are asked for, and when each is due. `passes` has a pass number for each.
     """
     row_limit = int(demand.rows.max()) + 1
     keys, positions = np.unique(passes * row_limit + demand.rows, return_inverse=True)  # by pass, then by row

@@ -93,7 +93,10 @@ def _are_settings(keywords: dict[str, Any]) -> bool:
 
 
 def elementwise(function: Any, *operands: Any, out: Any = None, **keywords: Any) -> NumpyCall | None:
-    """The rule for a function of each element of operands that broadcast, such as a ufunc."""
+    """The rule for a function of each element of operands that broadcast, such as a ufunc.
+
+    As any rule, it gives None for a call that must be left to dask.
+    """
     if out is not None or "where" in keywords or not _are_settings(keywords):
         return None
     operands = _arrays(*operands)

@@ -119,9 +119,8 @@ class Stage:
         """Give each elementwise temporary a buffer for its tile, if possible one that has come free."""
         last_use = {needed: position for position, value in enumerate(self.values) for needed in value.inputs}
         last_use |= {fold.value: len(self.values) for fold in self.folds}
-        held: dict[
-            Value, set[int]
-        ] = {}  # for each value that is still needed, the buffers that it may lie in
+        # For each value that is still needed, the buffers that it may lie in.
+        held: dict[Value, set[int]] = {}
         for position, value in enumerate(self.values):
             buffers_of_inputs = set().union(*(held.get(needed, ()) for needed in value.inputs))
             held = {other: held[other] for other in held if last_use.get(other, position) > position}

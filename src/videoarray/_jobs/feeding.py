@@ -246,9 +246,8 @@ def _labelled_part(shared: SharedSettings, run: _DecoderRun, plan: _PartPlan, de
     if shared.is_named:
         sources = np.full(len(plan.padded), run.row_range.entry.name, object)
     for_func = {name: batching.shaped(values) for name, values in row_labels.items()}
-    for_func["source"] = (
-        batching.without_neighbours(sources) if batching.clip else sources
-    )  # a clip has one source
+    # A clip has one source.
+    for_func["source"] = batching.without_neighbours(sources) if batching.clip else sources
     pixels = batching.shaped(decoded.pixels)
     return BatchPart(run.row_range, plan.offset, pixels, for_func, for_result, plan.begins_task)
 

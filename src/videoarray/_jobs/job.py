@@ -68,9 +68,8 @@ class Job:
     concurrency: int | None
 
     expressions: dict[str, Expression] = field(default_factory=dict)  # whose functions are part of the code
-    outcomes: dict[str, VideoEntry] = field(
-        default_factory=dict
-    )  # by key, what is known of each video so far
+    # By key, what is known of each video so far.
+    outcomes: dict[str, VideoEntry] = field(default_factory=dict)
     catalogue: Catalogue = field(default_factory=Catalogue)  # of the rows that are done
     store: ResultStore | None = None
 
@@ -197,7 +196,11 @@ class Job:
 
     @contextlib.contextmanager
     def running(self, shared: SharedSettings) -> Iterator[Runner]:
-        """A block in which the code can run, with one `setup` a process for the check and for the tasks."""
+        """A block in which the user's code can run. The check of a resume and the tasks share one `setup`.
+
+        Running may change variables that go into the code's hash. So at the end this process remembers the
+        hash as it is then, and a later resume from here does not take that change for an edit.
+        """
         with schedule.running(shared.job_id, self._code) as runner:
             try:
                 yield runner

@@ -36,9 +36,8 @@ class Model:
         self._kept: dict[str, Carry] = {}  # by the id of its video
         self._last_carry: Carry | None = None  # whose values the variables have now
         self._inherited: set[bytes] = set()  # the data of the states that a video has taken over here
-        self._loaded: dict[
-            bytes, LoadedState
-        ] = {}  # by their data, states that were tried and await their use
+        # By their data, states that were tried and await their use.
+        self._loaded: dict[bytes, LoadedState] = {}
 
     def __call__(self, batch: Any, **keywords: Any) -> Any:
         return self._func(batch, *self._setup_results, **keywords)
@@ -128,22 +127,30 @@ class Model:
         return loaded
 
     def carry_for(self, row_range: RowRange, signer: Signer | None) -> Carry:
-        """The carry with which a range of rows begins. Its state must be a `usable_state`."""
+        """The carry with which a range of rows begins: one in memory, one from a saved state, or a new one.
+
+        The range's state must be one that `usable_state` has given. With no `signer`, no state is ever saved.
+        Otherwise the variables now hold this carry's values, which `_last_carry` records.
+        """
         state = row_range.state
-        if state and state.data == LIVE:
+        if state and state.data == LIVE:  # an earlier task of this video has left it in this process
             return self._kept.pop(row_range.entry.id)
-        if not signer:  # nothing is saved, so the variables need no watching
-            return Carry(self._make_carry(), row_range.start - len(row_range.before))
-        if state and state.is_inherited:
+        if not signer:  # so the variables need no watching
+            first_warmup_row = row_range.start - len(row_range.before)
+            return Carry(self._make_carry(), stop=first_warmup_row)
+        if state and state.is_inherited:  # it has only the variables that the last finished video has left
             state = self._inherit_once(state)
         if state:
             self._last_carry = self._carry_from(state, signer)
         else:
-            self._last_carry = Carry.new(self._make_carry, self.variables, {})
+            self._last_carry = Carry.new(self._make_carry, self.variables, snapshot={})
         return self._last_carry
 
     def _inherit_once(self, state: State) -> State | None:
-        """The state for the first video here that asks. Later ones go on from what that video has left."""
+        """An inherited state for the first video that this process begins with it, and None for later ones.
+
+        Those go on from the variables as that video has left them, such as a counter of tracks.
+        """
         if state.data in self._inherited:
             self._loaded.pop(state.data, None)
             return None

@@ -139,11 +139,15 @@ def _by_row(output: Output) -> Outputs:
 
 
 def _joined(batches: Sequence[Outputs]) -> Outputs:
-    """The rows of several batches. One that had no detections lacks their keys, and gets no items."""
+    """The outputs of several batches as one, with an array for each row.
+
+    A batch in which `func` found nothing may lack some outputs. Each of its rows gets an empty array for
+    those.
+    """
     is_ragged = {name: rows.is_ragged for batch in batches for name, rows in batch.items()}
     arrays: dict[str, list[Any]] = {name: [] for name in is_ragged}
     for batch in batches:
-        count = max((len(rows.arrays) for rows in batch.values()), default=0)
+        row_count = max((len(rows.arrays) for rows in batch.values()), default=0)
         for name in arrays:
-            arrays[name] += batch[name].arrays if name in batch else [np.empty(0)] * count
+            arrays[name] += batch[name].arrays if name in batch else [np.empty(0)] * row_count
     return {name: OutputRows(arrays[name], is_ragged[name]) for name in arrays}

@@ -43,8 +43,7 @@ class TaskResult:
     number: int  # of the task
     done: int = 0  # how many rows it has done
     pieces: list[Piece] = field(default_factory=list)
-    outcomes: list[VideoEntry] = field(
-        default_factory=list
-    )  # of the videos that it opened, or failed to read
+    # The entries of the videos that it opened, or failed to read.
+    outcomes: list[VideoEntry] = field(default_factory=list)
     later: list[Task] = field(default_factory=list)  # the work that it hands back to the client
     keeps_state: bool = False  # of a trial: `func` has changed a value that it refers to

@@ -114,9 +114,8 @@ class Piece:
             return self.schema[name]
         if name == CARRY:
             return OutputType(False, (), "uint8")
-        return OutputType(
-            False, (), ROW_ARRAYS.get(name, "int64")
-        )  # any other holds the keys of a ragged output
+        # Any other holds the keys of a ragged output.
+        return OutputType(False, (), ROW_ARRAYS.get(name, "int64"))
 
 
 class Column(NamedTuple):

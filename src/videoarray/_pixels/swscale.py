@@ -67,9 +67,8 @@ class _Context:
     def __init__(self, conversion: _Conversion) -> None:
         library = _library()
         width, height = conversion.width, conversion.height
-        source_name = conversion.stored.replace(
-            "yuvj", "yuv"
-        )  # swscale warns of the old names for full range
+        # Swscale warns of the old names for full range.
+        source_name = conversion.stored.replace("yuvj", "yuv")
         source_format = library.av_get_pix_fmt(source_name.encode())
         target_format = library.av_get_pix_fmt(conversion.target.encode())
         self._shape = height, width, TARGET_CHANNELS[conversion.target]

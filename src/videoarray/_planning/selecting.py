@@ -60,9 +60,8 @@ def _checked_item(item: Any) -> Any:
     if item is None or item is Ellipsis or isinstance(item, slice) or type(item) is int:
         return item
     array = np.asarray(item)
-    is_empty_list = not array.size and not isinstance(
-        item, np.ndarray
-    )  # which NumPy makes an array of floats
+    # NumPy makes an empty list an array of floats.
+    is_empty_list = not array.size and not isinstance(item, np.ndarray)
     if array.dtype.kind not in "biu" and not is_empty_list:
         raise IndexError(
             f"an index must be an integer, a slice, a list of integers or a mask, not {item!r:.80}"

@@ -24,9 +24,8 @@ class PlayedRows:
         self.unit = "row" if numbers is None else "frame"
         self.numbers = np.arange(length) if numbers is None else numbers
         self._times = times
-        self._edges_seconds = np.cumsum(
-            [0, *_durations(self.numbers, times)]
-        )  # each row's start, and the end
+        # Each row's start, and the end.
+        self._edges_seconds = np.cumsum([0, *_durations(self.numbers, times)])
 
     def label(self, row: int) -> str:
         """The caption of a row, such as "frame 7, 0.233 s"."""

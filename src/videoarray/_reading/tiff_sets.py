@@ -42,7 +42,7 @@ def open_plane(streams: Sequence[Stream], options: Options, in_bulk: bool) -> Se
     """
     name = name_of([stream.source.place for stream in streams])
     memberships = _find_memberships(streams)
-    given_by_set = _group_by_set(memberships)
+    picked_by_set = _group_by_set(memberships)
     files: list[StackFile] = []
     losses: list[str] = []
     for number, (stream, membership) in enumerate(zip(streams, memberships, strict=True)):
@@ -51,11 +51,11 @@ def open_plane(streams: Sequence[Stream], options: Options, in_bulk: bool) -> Se
             continue
         file_set = membership.file_set
         place = stream.source.place
-        given = given_by_set[id(file_set)]
-        if len(given.members) > 1:  # the user has picked files of this set, so no others are added
-            files.append(_label_member(stream, membership.member, recording=given.first_number))
-            if number == given.first_number:
-                losses += missing_files(file_set, given.members, place)
+        picked = picked_by_set[id(file_set)]
+        if len(picked.members) > 1:  # the user has picked files of this set, so no others are added
+            files.append(_label_member(stream, membership.member, recording=picked.first_number))
+            if number == picked.first_number:
+                losses += missing_files(file_set, picked.members, place)
             continue
 
         # This one file stands for its whole recording.

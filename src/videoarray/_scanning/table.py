@@ -66,9 +66,8 @@ class KeyPackets:
     """The packets that the container calls keyframes, and what their headers say, as parallel lists."""
 
     packets: list[int] = field(default_factory=list)
-    clean: list[bool | None] = field(
-        default_factory=list
-    )  # whether decoding can start there; None if unknown
+    # Whether decoding can start there; None if unknown.
+    clean: list[bool | None] = field(default_factory=list)
     preambles: list[bytes] = field(default_factory=list)  # the parameter sets in force there
     inspected: bool = True  # False if some headers were left unread, to save requests
 
@@ -170,9 +169,8 @@ class TableBuilder:
         self.by_position = container not in SPLIT_PACKETS  # until a packet is not found in the file
         self._integers = array("q")  # for each packet: its position, start, size, flags and checksum
         self._stamps = array("d")  # for each packet: its pts and dts
-        self._damage_flags: list[
-            tuple[int, int]
-        ] = []  # packets, and the flags that broken framing gives them
+        # Packets, and the flags that broken framing gives them.
+        self._damage_flags: list[tuple[int, int]] = []
         self._data_offset = 0  # from the last packet's position to its data
         self._highest_position = 0
         self._previous_end = 0

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from videoarray._io import files
 from videoarray._io.place import Place
 from videoarray._model.errors import VideoError
-from videoarray._stores import earlier_results
+from videoarray._stores import old_formats
 from videoarray._stores.growing_store import GrowingStore
 from videoarray._stores.result_records import JobRecord, StoreRecord
 from videoarray._stores.results import MOST_ATTEMPTS, RECORD, UNFINISHED, Overtaken, ResultStore, read_root
@@ -86,7 +86,7 @@ def _take_over(old_store: ResultStore, job: JobRecord) -> ResultStore:
     new_store.root_metadata().write(place, put)
 
     present = set(files.children(place))
-    leftovers = present.intersection([earlier_results.PIECES, RECORD, *old_variables])
+    leftovers = present.intersection([old_formats.PIECES, RECORD, *old_variables])
     for name in (UNFINISHED, *sorted(leftovers)):
         _check_owner(new_store, old_variables)
         files.remove(place / name)

@@ -91,9 +91,8 @@ class CacheClaim:
 class FrameCache:
     """The cache of one video with one set of options. It holds no handle and pickles small."""
 
-    named_place: (
-        Place | None
-    )  # that the user gave; None for the cache folder of whoever reads, on any machine
+    # The place that the user gave. None for the cache folder of whoever reads, on any machine.
+    named_place: Place | None
     id: str  # `identity.frames_id`, which the store records as "key"
     source: str
     shape: tuple[int, ...]

@@ -12,7 +12,7 @@ from videoarray._io.place import Place
 from videoarray._model.entries import JsonObject, TableEntry, VideoEntry, VideoRows
 from videoarray._model.errors import VideoError
 from videoarray._model.pieces import Piece, ragged_groups
-from videoarray._stores import assembly, earlier_results, zarr_files
+from videoarray._stores import assembly, old_formats, zarr_files
 from videoarray._stores.catalogue import Catalogue
 from videoarray._stores.result_records import FORMAT_VERSION, VideoListing, table_from_json, table_to_json
 from videoarray._stores.results import (
@@ -55,7 +55,7 @@ class GrowingStore(ResultStore):
     def saved_pieces(self, already_read: Sequence[Piece] = (), *, verify: bool = True) -> list[Piece]:
         pieces = self.pieces.all(already_read, verify=verify)
         if self.record.started_in is not None:
-            earlier_pieces = replace(self.pieces, folder=self.place / earlier_results.PIECES)
+            earlier_pieces = replace(self.pieces, folder=self.place / old_formats.PIECES)
             pieces += earlier_pieces.all(already_read, verify=verify)
         return pieces
 
@@ -82,9 +82,10 @@ class GrowingStore(ResultStore):
                 listings[name] = VideoListing.from_json(zarr_files.read_record(self.pieces.folder / name))
         if self.record.format_version == FORMAT_VERSION:
             return listings
+        # Format 2 had one listing, which has no name. It lay in the group that repeats the root's record.
         copy_of_record = zarr_files.read_record(self.place / RECORD)
         is_of_this_job = copy_of_record.get("claim") == self.claim
-        return {"": earlier_results.listing(copy_of_record if is_of_this_job else {})} | listings
+        return {"": old_formats.listing(copy_of_record if is_of_this_job else {})} | listings
 
     def add_listing(self, videos: Sequence[VideoEntry]) -> str:
         self.prepare_for_pieces()  # an earlier run has cleared their folder away

@@ -26,7 +26,7 @@ from videoarray._model.entries import JsonObject, TableEntry, VideoEntry
 from videoarray._model.errors import VideoError
 from videoarray._model.lazy import cached_property
 from videoarray._model.pieces import Piece, Schema
-from videoarray._stores import earlier_results, zarr_files
+from videoarray._stores import old_formats, zarr_files
 from videoarray._stores.catalogue import Catalogue
 from videoarray._stores.result_records import (
     FORMAT_VERSION,
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     import xarray
 
 UNFINISHED = "_unfinished"  # the folder of the pieces
-PIECE_FOLDERS = (UNFINISHED, earlier_results.PIECES)
+PIECE_FOLDERS = (UNFINISHED, old_formats.PIECES)
 RECORD = "_videoarray"  # a group with what must outlast the root's attributes, which xarray replaces
 # Among the pieces, each of these follows the claim's prefix in the name of something else.
 JOIN = ".join"  # a `JoinRecord`
@@ -360,8 +360,8 @@ def read_root(place: Place) -> StoreRoot | None:
     format_version = stored.get("format_version")
     if format_version == FORMAT_VERSION:
         return StoreRoot(StoreRecord.from_json(stored), metadata)
-    if format_version in earlier_results.FORMAT_VERSIONS:
-        return StoreRoot(earlier_results.store_record(stored), metadata)
+    if format_version in old_formats.FORMAT_VERSIONS:
+        return StoreRoot(old_formats.store_record(stored), metadata)
     raise VideoError(f"{place} was written by a newer videoarray. Upgrade, or give a new place.")
 
 

@@ -217,9 +217,8 @@ def kind_at(place: Place) -> str:
     It is ``"nothing"``, an ``"index"`` or the remains of one, a ``"folder"``, or another Zarr ``"store"``.
     """
     names = set() if _recorded_kind(metadata_at(place)) else set(files.children(place))
-    kind = _recorded_kind(
-        metadata_at(place)
-    )  # read again, since another process may have written it meanwhile
+    # Read again, since another process may have written it meanwhile.
+    kind = _recorded_kind(metadata_at(place))
     if kind:
         return kind
     if not names:

@@ -26,7 +26,7 @@ from videoarray._model.pieces import (
     schema_to_json,
 )
 from videoarray._runtime.look_ahead import map_in_order
-from videoarray._stores import earlier_results, zarr_files
+from videoarray._stores import old_formats, zarr_files
 from videoarray._stores.zarr_files import ArrayMetadata, GarbledError, GroupMetadata
 
 INLINE_BYTES = 2**14  # an array of no more lies in the group's metadata, which saves two objects
@@ -135,6 +135,10 @@ class SavedPieces:
             return None
 
     def _read_piece(self, name: str, *, verify: bool) -> Piece:
+        """The piece named ``<prefix>-<start>-<stop>``, from its header. Its arrays are read when asked for.
+
+        With `verify`, those that are not inline in the header are read once now, to find a garbled one.
+        """
         stored = _read_header(self.folder / name)
         header = PieceHeader.from_json(stored)
         start, stop = map(int, name.split("-")[1:])
@@ -152,8 +156,8 @@ class SavedPieces:
         if verify:
             for array_name in piece.lengths.keys() - piece.inline.keys():
                 piece.load(array_name)  # it raises unless the chunk passes its checksum
-        if header.contents is None:
-            return earlier_results.completed_piece(piece, stored)
+        if header.contents is None:  # format 1 or 2, which did not say whose rows a piece has
+            return old_formats.upgraded_piece(piece, stored)
         return piece
 
     def _load(self, piece: Piece, name: str) -> NDArray[Any]:
@@ -198,7 +202,10 @@ def _write_array(place: Place, values: NDArray[Any], dtype: str, dimensions: lis
 
 
 def _read_header(place: Place) -> JsonObject:
-    """The header of the piece at `place`, as JSON. It raises GarbledError if that fails its checksum."""
+    """The header of the piece at `place`, as JSON. Older formats stored no checksum with it.
+
+    It raises GarbledError if there is no piece, or if the header fails its checksum.
+    """
     group = zarr_files.read_group(place)
     if group is None:
         raise GarbledError(f"{place}: no such piece")

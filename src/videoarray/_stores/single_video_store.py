@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Self
 from videoarray._io.place import Place
 from videoarray._model.entries import JsonObject, TableEntry, VideoEntry
 from videoarray._model.pieces import Piece
-from videoarray._stores import assembly, earlier_results, zarr_files
+from videoarray._stores import assembly, old_formats, zarr_files
 from videoarray._stores.catalogue import Catalogue
 from videoarray._stores.result_records import VideoListing, table_from_json, table_to_json
 from videoarray._stores.results import PARTIAL, RECORD, Join, ResultStore, SavedWork, forced_attribute
@@ -46,7 +46,7 @@ class SingleVideoStore(ResultStore):
         copy_of_record = repeated.record if repeated else {}
         if not copy_of_record:
             copy_of_record = zarr_files.read_record(self.place / RECORD)
-        return table_from_json(copy_of_record) or earlier_results.table(copy_of_record)
+        return table_from_json(copy_of_record) or old_formats.table(copy_of_record)
 
     def add_listing(self, videos: Sequence[VideoEntry]) -> None:
         """It keeps no listing, since its record names its one video."""

@@ -114,7 +114,7 @@ class FrameArray(da.Array, metaclass=_Metaclass):
         if result is None:
             result = super().__array_ufunc__(numpy_ufunc, method, *inputs, **kwargs)
             result = dask_faults.corrected(numpy_ufunc, result, inputs, kwargs)
-        return guarded(result)
+        return as_frame_array(result)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if all(issubclass(kind, da.Array | np.ndarray) for kind in types):
@@ -122,12 +122,12 @@ class FrameArray(da.Array, metaclass=_Metaclass):
             if result is None:
                 result = dask_faults.by_another_way(function, args, kwargs)
             if result is not None:
-                return guarded(result)
+                return as_frame_array(result)
             if function in rules.REDUCTIONS and args:  # dask has their parameters in another order
                 kwargs = rules.by_name(function, args[1:], kwargs)
                 args = args[:1]
         result = super().__array_function__(function, types, args, kwargs)
-        return guarded(dask_faults.corrected(function, result, args, kwargs))
+        return as_frame_array(dask_faults.corrected(function, result, args, kwargs))
 
     def reshape(self, *shape: Any, order: str = "C", merge_chunks: bool = True, limit: Any = None) -> Any:
         """Reshape, with NumPy's `order`. Dask's own keywords say only how to chunk."""
@@ -161,19 +161,19 @@ class FrameArray(da.Array, metaclass=_Metaclass):
         boundaries = coerce_boundary(self.ndim, boundary)
         plain = query_planning.with_class(self, da.Array)
         if trim and kwargs.get("new_axis") is not None:
-            return guarded(dask_faults.overlap_with_new_axes(plain, func, depths, boundaries, kwargs))
+            return as_frame_array(dask_faults.overlap_with_new_axes(plain, func, depths, boundaries, kwargs))
 
         by_dask = plain.map_overlap(func, depth, boundary, trim, **kwargs)  # it also finds the dtype
         expression = expression_of(self)
         keywords = {name: value for name, value in kwargs.items() if name not in _OVERLAP_SETTINGS}
         if expression is None or not trim or type(by_dask._meta) is not np.ndarray:
-            return guarded(by_dask)
+            return as_frame_array(by_dask)
         if _depends_on_blocks(func, keywords):
-            return guarded(by_dask)
+            return as_frame_array(by_dask)
         depth_pairs = [_as_pair(depths[axis]) for axis in range(self.ndim)]
         boundary_list = [boundaries.get(axis, "none") for axis in range(self.ndim)]
         result = overlapped(expression, func, depth_pairs, boundary_list, keywords, by_dask.dtype)
-        return guarded(by_dask) if result is None else array_of(result)
+        return as_frame_array(by_dask) if result is None else array_of(result)
 
     def batches(
         self,
@@ -211,12 +211,12 @@ class FrameArray(da.Array, metaclass=_Metaclass):
         return to_classic(self).to_delayed(optimize_graph=False)
 
     def copy(self) -> Any:
-        return _as_frame_array(self, _target_of(self))
+        return _new_frame_array(self, _target_of(self))
 
     def __reduce__(self) -> Any:
         target = _target_of(self)
         if target is None and query_planning.IS_ON:
-            return guarded, (to_classic(self),)
+            return as_frame_array, (to_classic(self),)
         if target is None:
             return super().__reduce__()
         # Each node comes after its operands, so that pickle need not recurse.
@@ -238,7 +238,7 @@ def expression_of(array: Any) -> Expression | None:
     return None if target is None or target.is_single else target.expression
 
 
-def guarded(result: Any) -> Any:
+def as_frame_array(result: Any) -> Any:
     """Make a plain dask array a `FrameArray` with no expression, for our indexing and guard on memory.
 
     Anything else is returned as it is.
@@ -247,13 +247,13 @@ def guarded(result: Any) -> Any:
         return result
     if isinstance(result, ClassicArray):
         result = from_classic(result)
-    return _as_frame_array(result, None)
+    return _new_frame_array(result, None)
 
 
 def _array_for(target: Target) -> Any:
     """The dask array of a target. That of a fold forgets it, since no expression can be built on it."""
     array = from_classic(classic_array(target))
-    return _as_frame_array(array, None if target.fold else target)
+    return _new_frame_array(array, None if target.fold else target)
 
 
 def _target_of(array: Any) -> Target | None:
@@ -262,7 +262,7 @@ def _target_of(array: Any) -> Target | None:
     return None
 
 
-def _as_frame_array(array: Any, target: Target | None) -> Any:
+def _new_frame_array(array: Any, target: Target | None) -> Any:
     """A new `FrameArray` with the blocks of a dask array, which stands for `target`."""
     if not isinstance(array, da.Array):  # an entry in dask's `array_plugins` has replaced it
         return array
@@ -279,7 +279,7 @@ def _has_known_shape(array: Any) -> bool:
 
 def _or_else(result: Any, by_dask: Callable[[], Any]) -> Any:
     """The evaluator's result, or if there is none, dask's."""
-    return guarded(by_dask()) if result is None else result
+    return as_frame_array(by_dask()) if result is None else result
 
 
 def _by_evaluator(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -324,13 +324,13 @@ def _indexed(array: Any, key: Any) -> Any:
     items = key if isinstance(key, tuple) else (key,)
     masked_key = absent.split_masked_key(key)
     if any(map(keys.is_for_dask, items)):
-        return guarded(da.Array.__getitem__(array, key))
+        return as_frame_array(da.Array.__getitem__(array, key))
     if masked_key:
         return _with_absent_frames(array, *masked_key)
 
     array_ndims = [np.ndim(item) for item in items if np.ndim(item)]
     if len(array_ndims) == 1 and array_ndims[0] > 1 and _has_known_shape(array):
-        return guarded(keys.by_nd_array(array, key, _indexed))
+        return as_frame_array(keys.by_nd_array(array, key, _indexed))
     target = _target_of(array)
     if target is not None:
         if len(array_ndims) > 1:  # xarray relies on this refusal of dask's
@@ -341,8 +341,8 @@ def _indexed(array: Any, key: Any) -> Any:
     if has_new_axis and array_ndims and _has_known_shape(array):  # older releases of dask get this wrong
         full_key = [item for item in normalise(key, array.shape) if item is not Ellipsis]
         basic_key, list_key = keys.in_two_steps(full_key)
-        return guarded(to_classic(array)[basic_key][list_key])
-    return guarded(da.Array.__getitem__(array, key))
+        return as_frame_array(to_classic(array)[basic_key][list_key])
+    return as_frame_array(da.Array.__getitem__(array, key))
 
 
 def _with_absent_frames(array: Any, numbers: Any, mask: Any, other_items: tuple[Any, ...]) -> Any:
@@ -353,13 +353,13 @@ def _with_absent_frames(array: Any, numbers: Any, mask: Any, other_items: tuple[
     if result is None:
         lazy_mask = da.from_array(row_mask, (frames.chunks[0], *row_mask.shape[1:]))
         meta = np.ma.masked_array(frames._meta)
-        result = guarded(da.map_blocks(absent.blanked, frames, lazy_mask, meta=meta))
+        result = as_frame_array(da.map_blocks(absent.blanked, frames, lazy_mask, meta=meta))
     expression = expression_of(result)
     if expression is not None:
         result = array_of(replace(expression, absent=mask.ravel()))
     if mask.ndim == 1:
         return result
-    return guarded(to_classic(result).reshape((*mask.shape, *result.shape[1:])))
+    return as_frame_array(to_classic(result).reshape((*mask.shape, *result.shape[1:])))
 
 
 def _with_positive_axes(setting: Any, ndim: int) -> Any:
@@ -402,29 +402,29 @@ def _define_method(name: str, function: Any, *, is_reflected: bool = False) -> N
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         if takes_dasks_keywords:
             arguments = inspect.signature(classic_method).bind(self, *args, **kwargs).arguments
-            numpys = {key: value for key, value in arguments.items() if key not in _DASKS_PARAMETERS}
-            result = _by_evaluator(function, (self,), numpys)
+            numpy_keywords = {key: value for key, value in arguments.items() if key not in _NOT_FOR_NUMPY}
+            result = _by_evaluator(function, (self,), numpy_keywords)
         else:
             result = _by_evaluator(function, (*args, self) if is_reflected else (self, *args), kwargs)
         if result is not None:
             return result
         result = _dasks_method(self, name)(*args, **kwargs)
-        return guarded(dask_faults.corrected(function, result, (self, *args), kwargs))
+        return as_frame_array(dask_faults.corrected(function, result, (self, *args), kwargs))
 
     setattr(FrameArray, name, method)
 
 
-def _define_guarded_method(name: str) -> None:
+def _define_wrapping_method(name: str) -> None:
     """Give `FrameArray` a method that calls dask's, and makes a `FrameArray` of the result."""
 
     @wraps(getattr(ClassicArray, name))
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return guarded(_dasks_method(self, name)(*args, **kwargs))
+        return as_frame_array(_dasks_method(self, name)(*args, **kwargs))
 
     setattr(FrameArray, name, method)
 
 
-_DASKS_PARAMETERS = ("self", "split_every", "method")
+_NOT_FOR_NUMPY = ("self", "split_every", "method")
 _REFLECTED_OPERATORS = {
     "add": np.add,
     "sub": np.subtract,
@@ -465,4 +465,4 @@ for _name, _function in _OTHER_OPERATORS.items():
 for _name in _METHODS_NAMED_AS_IN_NUMPY:
     _define_method(_name, getattr(np, _name))
 for _name in ("persist", "rechunk", "map_blocks", "view"):
-    _define_guarded_method(_name)
+    _define_wrapping_method(_name)

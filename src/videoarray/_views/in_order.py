@@ -119,13 +119,13 @@ def _paced_graph(
     """A graph that gives ``function(block, *args)`` for each block of whole frames, and those keys.
 
     Work on a block begins only when the block `most_under_way` before it is done. With `in_turn`, the results
-    also come strictly in order.
+    also come strictly in order: `function` then gets one more argument to wait for, which it must ignore.
     """
     array = to_classic(array).rechunk(dict.fromkeys(range(1, array.ndim), -1))
     numbers = [number for number, length in enumerate(array.chunks[0]) if length]
     block_keys = [(array.name, number, *[0] * (array.ndim - 1)) for number in numbers]
     optimised = dict(array.__dask_optimize__(array.dask, block_keys))
-    graph = optimised | convert_legacy_graph(optimised)
+    graph = optimised | convert_legacy_graph(optimised)  # tuples become `Task`s, which know what they need
 
     name = f"write-{uuid.uuid4().hex}"
     keys = [(name, position) for position in range(len(block_keys))]
@@ -137,7 +137,7 @@ def _paced_graph(
             _hold_back(graph, new_keys, until=_done_key(keys[position - most_under_way]))
         previous = [TaskRef(_done_key(keys[position - 1]))] if in_turn and position else []
         graph[key] = Task(key, function, TaskRef(block_key), *args, *previous)
-        graph[_done_key(key)] = Task(_done_key(key), wait, TaskRef(key))
+        graph[_done_key(key)] = Task(_done_key(key), wait, TaskRef(key))  # an empty marker
     return graph, keys
 
 

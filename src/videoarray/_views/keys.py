@@ -33,7 +33,10 @@ def is_for_dask(item: Any) -> bool:
 
 
 def indexed(target: Target, key: list[Any]) -> Target:
-    """The target after indexing with a normalised key that has at most one list."""
+    """The target after indexing with a key that has at most one list: see Note [Order of axes].
+
+    The key must be normalised, so that it has an item for every axis. An Ellipsis in it stands for none.
+    """
     expression = target.expression
     items = [item for item in key if item is not Ellipsis]
     if target.is_single:  # the expression still has an axis of time, so the key gets an item for that

@@ -22,14 +22,14 @@ Expressions = Mapping[int, Expression]  # of those arguments of a call that have
 
 def is_plain_data(argument: Any) -> bool:
     """False for an array of another library, such as xarray, which must have its own say in a call."""
-    if isinstance(argument, list | tuple):
+    if isinstance(argument, list | tuple):  # NumPy converts it to one array, unless it holds lazy ones
         has_dask_array = any(isinstance(item, da.Array) for item in argument)
         return not has_dask_array or all(map(is_plain_data, argument))
     if isinstance(argument, da.Array):
         return isinstance(argument._meta, np.ndarray | np.generic)
     if isinstance(argument, np.ndarray):
         return type(argument) in (np.ndarray, np.memmap, np.ma.MaskedArray)
-    if isinstance(argument, type):  # a dtype, such as np.float32
+    if isinstance(argument, type):  # a dtype such as np.float32, which has the attributes of an array
         return True
     return not hasattr(argument, "__array_ufunc__") and not is_dask_collection(argument)
 

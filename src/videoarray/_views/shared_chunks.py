@@ -77,7 +77,7 @@ class _ChunkPlanner:
         previous: Step | None = None
         for chunk in _chunks(node, needs):
             step = chunk.needs[0].step
-            if need_counts[step] > 1 or not _can_be_made_by_its_user(chunk):
+            if need_counts[step] > 1 or not _can_stay_within_one_step(chunk):
                 step = self._add_step_for(node, chunk)
             if not node.is_plain_video:  # a function, whose chunk in turn needs rows of its operands
                 step.calls_function = True
@@ -102,14 +102,15 @@ class _ChunkPlanner:
         return step
 
 
-def _can_be_made_by_its_user(chunk: _Chunk) -> bool:
-    """True if only one step needs the chunk, needs no other chunk of that node, and is free to make it."""
+def _can_stay_within_one_step(chunk: _Chunk) -> bool:
+    """True if the step that needs a chunk can make it too, so that the chunk needs no task of its own."""
     if len(chunk.needs) > 1:
         return False
-    step, rows = chunk.needs[0]
-    if (rows[0], rows[-1]) != (chunk.rows[0], chunk.rows[-1]):
+    step, all_needed_rows = chunk.needs[0]
+    needs_other_chunks = (all_needed_rows[0], all_needed_rows[-1]) != (chunk.rows[0], chunk.rows[-1])
+    if needs_other_chunks:
         return False
-    if step.reads_video:  # a step can be in one chain only
+    if step.reads_video:  # it decodes a chunk of another video already, and can be in only one chain
         return False
     # Along a chain, a function of the user's would run on one chunk at a time.
     is_in_chain = chunk.continues_gop or chunk.is_continued

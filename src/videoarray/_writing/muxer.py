@@ -42,9 +42,8 @@ class Muxer:
         self._audio = add_encoded_stream(container, sound) if sound else None
         self._start_encoding(settings)
         has_b_frames = settings.codec.startswith(REORDERING_CODECS) and "bf" not in settings.options
-        self._decoding_lead_frames = (
-            REORDERING_FRAMES if has_b_frames else 0
-        )  # so that no dts is after its pts
+        # Decoding runs so far ahead that no dts is after its pts.
+        self._decoding_lead_frames = REORDERING_FRAMES if has_b_frames else 0
 
     def _start_encoding(self, settings: EncoderSettings) -> None:
         """Open the encoders and write the file's header. Raises ValueError if FFmpeg refuses the settings."""

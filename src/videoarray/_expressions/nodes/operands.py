@@ -93,7 +93,10 @@ class RowOperand(Operand, Producer):
         for run in rising_runs(rows):
             for start, stop in pairwise(split(run, block_edges).tolist()):
                 values, status = self.read(run[start:stop])
-                yield read_only(with_declared_mask(self, values)), np.full(len(values), status, np.uint8)
+                yield (
+                    read_only(checked_for_undeclared_mask(self, values)),
+                    np.full(len(values), status, np.uint8),
+                )
 
     def fingerprint(self, rows: Numbers, context: FingerprintContext) -> list[Any]:
         """A hash of the values and masks of the rows. It does not depend on how many are read at a time."""
@@ -156,7 +159,7 @@ def resolved(expression: Expression, most_operand_bytes: int = 2**26) -> Express
     return copies[expression]
 
 
-def with_declared_mask(node: Expression, values: NDArray[Any]) -> NDArray[Any]:
+def checked_for_undeclared_mask(node: Expression, values: NDArray[Any]) -> NDArray[Any]:
     """The values that were computed for a node, with no mask unless the node is declared to have one.
 
     The arrays for its results would have no room for a mask. So if values are masked after all, it raises.

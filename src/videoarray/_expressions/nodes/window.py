@@ -74,7 +74,11 @@ class Window(Producer):
 
 
 def window(operand: Expression, batching: Batching, token: str, **fields: Any) -> Window:
-    """A `Window` on an operand that has time first. `token` stands for the function and its options."""
+    """The node that calls a function of the user's on batches of an operand, which must have time first.
+
+    `token` stands for the function and its options. `fields` are the node's `shape`, `dtype`, `func`,
+    `options` and `call`. Each row keeps the labels of the operand's.
+    """
     return Window(
         token=token_of(operand.token, token, batching),
         operands=(operand,),

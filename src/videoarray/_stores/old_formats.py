@@ -45,7 +45,7 @@ def store_record(stored: JsonObject) -> StoreRecord:
     return StoreRecord.from_json(stored | converted)
 
 
-def completed_piece(piece: Piece, header: JsonObject) -> Piece:
+def upgraded_piece(piece: Piece, header: JsonObject) -> Piece:
     """The piece with what its `header` lacks: whose rows it has and, in format 1, numbers and times."""
     if "_number" not in piece.lengths:
         frames = piece.load("frame")
