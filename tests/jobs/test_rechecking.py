@@ -4,7 +4,10 @@ import collections
 import errno
 import itertools
 import os
+import pickle
 import shutil
+import sys
+import types
 import uuid
 
 import clips
@@ -431,3 +434,30 @@ def test_a_full_disk_names_the_store_and_the_job_goes_on_later(
         call(numbers, clip, tmp_path / "out", concurrency=concurrency, **QUIET)
     assert caught.value.errno == errno.ENOSPC and len(va.open_results(tmp_path / "out")["frame"]) == 18
     assert_array_equal(call(numbers, clip, tmp_path / "out", **QUIET)["result"], range(120))
+
+
+class Scaler:
+    def __call__(self, batch, scale):
+        return batch[:, 0, 0, 0] * scale if len(batch) else pyarrow.array([])
+
+
+def test_a_library_that_only_the_models_methods_name_is_no_sign_of_a_network(
+    clip, tmp_path, weights, monkeypatch
+):
+    monkeypatch.setitem(sys.modules, "tensorrt", types.ModuleType("tensorrt"))
+    pickled = pickle.dumps(Scaler())
+
+    def run(scale):
+        np.save(weights, scale)
+        return va.map_frames(
+            lambda batch, model: model[0](batch.astype("f4") + 1, model[1]),
+            clip,
+            tmp_path / "a.zarr",
+            setup=lambda: (pickle.loads(pickled), float(np.load(weights))),
+            resume=True,
+            progress=False,
+        )
+
+    run(1.0)
+    with pytest.raises(ValueError, match="cannot resume"):
+        run(1.01)

@@ -375,3 +375,16 @@ def test_a_cluster_writes_the_same(ramp, hdr, wide, tmp_path):
     }
     assert_alike(va.VideoArray(tmp_path / "hevc.avi")[:], va.VideoArray(ramp)[:], 3)
     assert_array_equal(va.VideoArray(tmp_path / "mixed.mkv"), va.VideoArray([ramp, hdr]))
+
+
+@pytest.mark.parametrize("name", ["gray.tif", "gray.mkv"])
+@pytest.mark.parametrize(
+    "one_channel", [lambda x: x.max(axis=-1, keepdims=True), lambda x: va.apply(lambda b: b[..., :1], x)]
+)
+def test_one_channel_that_is_made_of_bgr_is_written_as_gray(tmp_path, clip, name, one_channel):
+    frames = one_channel(va.imread(clip, format="bgr24")[:3])
+    va.imwrite(tmp_path / name, frames, progress=False)
+    written = va.VideoArray(tmp_path / name, format="gray")[:]
+    assert written.shape == (3, 48, 64)
+    most_mean_error = 0 if name.endswith(".tif") else 3
+    assert np.abs(written.astype(int) - frames.compute()[..., 0]).mean() <= most_mean_error

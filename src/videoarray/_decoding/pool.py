@@ -38,7 +38,8 @@ def _free_cache_bytes() -> int:
     side don't evict each other.
     """
     budget_bytes = limit("picture-cache")
-    cache_sizes = [stepper.cached_bytes for stepper in IDLE.items() if stepper.cached_bytes]
+    all_sizes = [stepper.cached_bytes for stepper in IDLE.items()]
+    cache_sizes = [size for size in all_sizes if size]
     return max(budget_bytes - sum(cache_sizes), budget_bytes // (len(cache_sizes) + 1))
 
 
@@ -98,11 +99,12 @@ def _surplus(idle: list[Stepper]) -> list[Stepper]:
     surplus = []
     for stepper in reversed(by_rising_priority):
         decoder_bytes = stepper.cursor.decoder_bytes
+        cached_bytes = stepper.cached_bytes
         decoder_fits = decoder_bytes <= free_decoder_bytes or stepper is idle[-1]
-        if free_count and decoder_fits and stepper.cached_bytes <= free_cache_bytes:
+        if free_count and decoder_fits and cached_bytes <= free_cache_bytes:
             free_count -= 1
             free_decoder_bytes -= decoder_bytes
-            free_cache_bytes -= stepper.cached_bytes
+            free_cache_bytes -= cached_bytes
         else:
             surplus.append(stepper)
     return surplus

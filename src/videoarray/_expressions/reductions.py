@@ -235,9 +235,10 @@ class Variance(Reduction):
         is_valid = values == values if self.skips_nan else None
         offsets = []
         if self._has_64_bits:
-            values = values.astype(float, copy=False)
-            offsets.append(self._offset(values, count))
-            deviations = values - offsets[0]
+            floats = values.astype(float, copy=False)
+            offsets.append(self._offset(floats, count))
+            deviations = floats - offsets[0]
+            del floats
         else:
             deviations = values.astype(float)
         valid_counts = []

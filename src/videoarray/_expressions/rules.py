@@ -328,7 +328,10 @@ def _einsum(formula: Any, *operands: Any, **keywords: Any) -> NumpyCall | None:
 
 
 def _explicit_subscripts(formula: str, ndims: Sequence[int]) -> tuple[list[str], str]:
-    """The letters of each operand and of the output, with unused letters in place of each ``...``."""
+    """Spell out a formula of `np.einsum`: the letters of each operand, and those of the output.
+
+    Unused letters take the place of each ``...``. They are aligned from the end, as axes that broadcast are.
+    """
     all_inputs, arrow, output = formula.replace(" ", "").partition("->")
     if not arrow:  # the output then has the letters that come once, in alphabetical order
         lone_letters = [letter for letter in all_inputs if letter.isalpha() and all_inputs.count(letter) == 1]

@@ -349,6 +349,7 @@ class Job:
             self._listings.append(name)
 
     def _overwrite_if_pending(self) -> None:
+        """Delete the old results for ``overwrite=True``. That waits until `func` has succeeded once."""
         if self._pending_overwrite:
             self.store = self._pending_overwrite()
             self._pending_overwrite = None
@@ -392,13 +393,13 @@ class Job:
         merge_schema(self.catalogue, piece)
         self._overwrite_if_pending()
         if self.store and not piece.name:
-            has_state = bool(piece.carry)
+            has_state = bool(piece.carry)  # a saved piece no longer holds it in memory
             piece = self.store.save(piece)
             if has_state:
-                self._drop_last_state(self.store, piece.contents[-1].video)
+                self._drop_earlier_state(self.store, piece.contents[-1].video)
         self.catalogue.add(piece)
 
-    def _drop_last_state(self, store: ResultStore, video: VideoEntry) -> None:
+    def _drop_earlier_state(self, store: ResultStore, video: VideoEntry) -> None:
         """Delete the last state of a video among the catalogue's pieces, now that a later one is saved."""
         with_state = [piece for piece in self.catalogue.pieces_of([video]) if piece.has_saved_carry]
         if with_state:

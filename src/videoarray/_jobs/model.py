@@ -52,7 +52,7 @@ class Model:
             return
         self._setup_results = []
         self._loaded.clear()
-        for cached in ("variables", "_reach", "_setup_reach"):
+        for cached in ("variables", "_reach"):
             vars(self).pop(cached, None)
         gc.collect()
         self._setup_results = [self._setup()]
@@ -70,26 +70,22 @@ class Model:
         return Reach(roots, imports_modules=True)
 
     @cached_property
-    def _setup_reach(self) -> Reach:
-        return Reach({"setup": self._setup})
-
-    @cached_property
     def variables(self) -> Variables:
         """Those of func, carry and the user's classes in the model. Changes count from its first use."""
         variables = Variables(self._reach, self._setup_results)
-        variables.named = self._setup_reach.definitions() | variables.named
+        variables.named = Reach({"setup": self._setup}).definitions() | variables.named
         return variables
 
     def may_run_network(self, video_functions: Sequence[Any]) -> bool:
         """True if a library for neural networks is loaded, and the code uses a library that may call it."""
         if not any(name in sys.modules for name in NETWORK_LIBRARIES):
             return False
-        values = [base for kind in classes_in(self._setup_results) for base in kind.__mro__]
-        packages = set()
-        for reach in (self._reach, self._setup_reach, Reach({"functions": list(video_functions)})):
-            values += reach.values.values()
-            packages |= {module.partition(".")[0] for module in reach.imports}
-        packages |= {package_of(value) for value in values if not is_users(value)}
+        # `_reach` will not do. It also follows the methods of the model's classes, and imports modules, so it
+        # would let the check of a resume allow a network's rounding where no network runs.
+        reach = Reach({"code": [self._func, self._setup, self._make_carry, *video_functions]})
+        classes = [base for kind in classes_in(self._setup_results) for base in kind.__mro__]
+        packages = {package_of(value) for value in (*reach.values.values(), *classes) if not is_users(value)}
+        packages |= {module.partition(".")[0] for module in reach.imports}
         return not packages <= {*STATELESS_PACKAGES, ""}  # OpenCV's functions name no package
 
     def keep(self, video: VideoEntry, carry: Carry) -> None:

@@ -72,7 +72,11 @@ def _comparable_batches(candidate: Candidate, batching: Batching) -> Iterator[ra
 
 
 def _first_batches(candidate: Candidate, batching: Batching) -> list[Sample]:
-    """One sample of the first batches that have something in them, as a carry may be replayed up to there."""
+    """The one sample for a job whose carry sees every row, or none if no batch can be compared.
+
+    The carry must be replayed from the video's start up to the sample. So it lies early in the video, but
+    where the saved outputs are not empty, since empty ones would prove little.
+    """
     batches: list[range] = []
     next_row = 0
     for batch in _comparable_batches(candidate, batching):
@@ -83,7 +87,8 @@ def _first_batches(candidate: Candidate, batching: Batching) -> list[Sample]:
     if not batches:
         return []
     best = _fullest_early_batch(candidate, batches)
-    # A tracker treats its first frame unlike the others, so the sample begins a batch early.
+    # The check may also run the sample with a new carry. A tracker treats its first frame unlike the others,
+    # so the sample begins a batch early.
     first = 0 if best < MOST_BATCHES else best - 1
     chosen = batches[first : first + MOST_BATCHES]
     return [_sample(candidate, range(chosen[0].start, chosen[-1].stop), batching)]

@@ -245,7 +245,7 @@ class Converter:
             # Gray is the file's own luma. Told the true matrix, swscale would weigh colours anew, or refuse.
             is_luma = self.plane_only or self.target.startswith("gray")
             matrix = "ITU601" if is_luma and not prepared.format.is_rgb else None
-            threads = threads_to_convert(prepared, threads)
+            threads = threads_to_convert(prepared, threads) if threads > 1 else 1
             if threads > 1:
                 leak_in_children(scalers)
             converted = scalers.main.reformat(

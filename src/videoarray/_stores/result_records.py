@@ -95,11 +95,15 @@ class JobRecord:
 
     @classmethod
     def from_json(cls, stored: JsonObject) -> "JobRecord":
+        identity = None
+        if "identity" in stored:
+            fields = {name: value for name, value in stored["identity"].items() if name in Identity._fields}
+            identity = Identity(**fields)
         return cls(
             parameters=JobParameters(stored["job"]),
-            identity=Identity(**stored["identity"]) if "identity" in stored else None,
+            identity=identity,
             attributes=stored.get("attributes"),
-            code=None if stored["code"] is None else CodeRecord.from_json(stored),
+            code=None if stored.get("code") is None else CodeRecord.from_json(stored),
         )
 
 

@@ -82,12 +82,16 @@ def _with_user_arrays(
 
 
 def _chunks_of_zeros(store: ResultStore, arrays: dict[str, ArrayMetadata]) -> Mapping[str, list[int]]:
-    """By variable, the chunks of zeros, which xarray leaves out when the user writes the variable again."""
+    """By variable, the chunks of zeros. If one of those is absent, it is not lost.
+
+    xarray leaves them out when the user writes the variable again.
+    """
     if store.record.blank_chunks is not None:
         return store.record.blank_chunks
-    if store.paths is None:
+    if store.paths is None:  # its files cannot be listed
         return {}
-    # An earlier format does not list them. The absence of `status`, mostly zeros, shows such a write.
+    # An earlier format does not record them. But `status` is mostly zeros, so if it lacks chunks, xarray has
+    # written the store, and all absent chunks are taken for zeros.
     absent = {
         name: _Stored(store, name, array, ()).lost_chunks(store.paths) for name, array in arrays.items()
     }

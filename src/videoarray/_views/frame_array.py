@@ -200,15 +200,16 @@ class FrameArray(da.Array, metaclass=_Metaclass):
         """As dask's, but it raises MemoryError at once if the result cannot fit."""
         if _has_known_shape(self):
             check_fits(self.shape, self.dtype, copies=2)  # the chunks, and then their concatenation
-        classic = to_classic(self)
+        classic = to_classic(self) if query_planning.IS_ON else self
         layer = classic.dask.layers.get(classic.name)
         if not kwargs and isinstance(layer, ExpressionLayer) and calling_thread.is_needed(layer):
             return calling_thread.compute(layer)
-        return classic.compute(**kwargs)
+        return ClassicArray.compute(classic, **kwargs)
 
     def to_delayed(self, optimize_graph: bool = True) -> Any:
         """As dask's, but culling waits for `compute`, so that a block is read without those before it."""
-        return to_classic(self).to_delayed(optimize_graph=False)
+        classic = to_classic(self) if query_planning.IS_ON else self
+        return ClassicArray.to_delayed(classic, optimize_graph=False)
 
     def copy(self) -> Any:
         return _new_frame_array(self, _target_of(self))

@@ -59,8 +59,12 @@ def _plan_steps(arrays: list[ArrayRequest]) -> tuple[list[Step], Tasks]:
     block_tasks: Tasks = {}
     streamed: list[ArrayRequest] = []
     for group in _groups_that_may_share(arrays):
-        small = [array for array in group if is_small(array.target)]
-        large = [array for array in group if array not in small]
+        small, large = [], []
+        for array in group:
+            if is_small(array.target):
+                small.append(array)
+            else:
+                large.append(array)
         if not large:
             streamed += small
             continue

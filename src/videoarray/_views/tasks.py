@@ -98,6 +98,7 @@ def assemble_block(layout: BlockLayout, *evaluated: Evaluated) -> NDArray[Any]:
             pieces.append(task.results[part.result_number][part.result_rows])
         block_rows = np.concatenate([part.block_rows for part in layout.parts])
         joined = np.ma.concatenate(pieces) if np.ma.isMaskedArray(pieces[0]) else np.concatenate(pieces)
+        del pieces  # so that there are never three copies
         rows = joined[np.argsort(block_rows)]
     else:
         rows = evaluated[0].results[0]

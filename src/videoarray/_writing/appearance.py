@@ -77,7 +77,9 @@ def appearance_of(expression: Expression | None) -> Appearance:
     reader = axes.read.reader
     aspect_ratio = _pixel_aspect_ratio(reader)
     is_transposed = axes.y == X_AXIS or axes.x == Y_AXIS
-    appearance = Appearance(_is_bgr(axes), 1 / aspect_ratio if is_transposed else aspect_ratio)
+    has_colour_channels = expression.shape[CHANNEL_AXIS:] in ((3,), (4,))  # a reduction may have left one
+    is_bgr = has_colour_channels and _is_bgr(axes)
+    appearance = Appearance(is_bgr, 1 / aspect_ratio if is_transposed else aspect_ratio)
     if not axes.is_selection:
         return appearance
     picture = key_picture(reader, int(expression.frames[0]))

@@ -60,11 +60,12 @@ class Constant(Operand):
     has_rows = False
 
     def fingerprint(self, rows: Numbers, context: FingerprintContext) -> list[Any]:
+        """A hash of its values. Lazy ones are left out unless the caller is willing to compute them."""
         if not self.is_lazy:
             return [context.hasher.of(self.values)]
         if not context.may_read:
             return []
-        values, _ = self.values.read()
+        values, _status = self.values.read()
         return [context.hasher.of(values)]
 
     def fields_for_task(self, rows: Numbers, is_precomputed: bool) -> Fields:
