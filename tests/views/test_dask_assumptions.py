@@ -1,5 +1,6 @@
 """What `_views` takes for granted of dask and xarray. If one of these fails, they have changed."""
 
+import itertools
 import sys
 from contextvars import ContextVar
 
@@ -12,8 +13,10 @@ from dask._task_spec import convert_legacy_graph
 from dask.callbacks import Callback
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import Task, TaskRef
+from distributed import Client, get_worker, wait
 
 import videoarray as va
+from videoarray._views.tasks import Weight
 
 
 def test_culling_hands_any_dependency_to_the_layer_below():
@@ -63,6 +66,17 @@ def test_of_two_equal_tasks_the_one_whose_key_sorts_last_runs_first():
         graph["turn"] = Task("turn", lambda *_: None, *map(TaskRef, keys))
         dask.get(graph, "turn")
         assert order == ["read", "_link"]
+
+
+def test_a_cluster_runs_a_task_beside_the_result_that_claims_most_bytes():
+    """Note [Chains] rests on this. Without it, a chain would move among workers and decode its GOP again."""
+    with Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as client:
+        for heavy_worker, light_worker in itertools.permutations(client.nthreads()):
+            heavy = client.submit(Weight, 10**8, workers=heavy_worker, pure=False)
+            light = client.submit(bytes, 10**4, workers=light_worker, pure=False)
+            wait([heavy, light])
+            after_both = client.submit(lambda *_: get_worker().address, heavy, light)
+            assert after_both.result() == heavy_worker
 
 
 def test_one_computation_takes_callbacks_and_old_tasks_can_be_converted():
