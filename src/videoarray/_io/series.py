@@ -15,8 +15,6 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 from typing import Any, NoReturn, TypeVar
 
-from natsort import natsorted, ns
-
 from videoarray._io.name_columns import ColumnKind, NameColumn, differences, varying_columns
 from videoarray._io.numbered_names import AM_PM_MARK, NumberedName, group_by, group_into_series
 
@@ -43,6 +41,8 @@ class MissingPart(NotOneRecording):
 
 def natural_order(items: Iterable[T], key: Callable[[T], str] = str) -> list[T]:
     """The items sorted by name, without regard to case, and so that 2 comes before 10."""
+    from natsort import natsorted, ns  # it takes long to import, and one file needs no order
+
     return natsorted(sorted(items, key=key), key, alg=ns.IGNORECASE)
 
 
