@@ -17,7 +17,7 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
-from videoarray._audio.track import AudioTrack, TimedPacket, delay_and_padding
+from videoarray._audio.track import REFUSES_SILENCE, AudioTrack, TimedPacket, delay_and_padding
 from videoarray._model.index import Floats, Ints
 
 Samples = NDArray[np.float32]  # with the axes channel and time
@@ -112,7 +112,6 @@ def _copy_samples(
     The encoder's delay at the start of the track, and its padding at the end, are left out.
     """
     counts = decoded.sample_counts
-    offsets = np.cumsum(counts) - counts  # of each packet in the decoded samples
     positions = packet_positions(track, block, counts)
     audible_start = max(start, round(track.audible_start))
     audible_stop = start + out.shape[1]
@@ -122,14 +121,16 @@ def _copy_samples(
         if padding:
             audible_stop = min(audible_stop, int(positions[-1] + counts[-1]) - padding)
     # Each run of packets with no gap between them is copied at once.
-    packets_after_gaps = (np.flatnonzero(np.diff(positions - offsets)) + 1).tolist()
+    packets_after_gaps = (np.flatnonzero(np.diff(positions) != counts[:-1]) + 1).tolist()
+    run_offset = 0  # in the decoded samples
     for first_packet, stop_packet in pairwise([0, *packets_after_gaps, len(counts)]):
         last = stop_packet - 1
         begin = max(audible_start, int(positions[first_packet]))
         end = min(audible_stop, int(positions[last] + counts[last]))
         if begin < end:
-            to_offset = int(offsets[first_packet] - positions[first_packet])
+            to_offset = run_offset - int(positions[first_packet])
             out[:, begin - start : end - start] = decoded.samples[:, begin + to_offset : end + to_offset]
+        run_offset += int(counts[first_packet:stop_packet].sum())
 
 
 def _damaged_positions(
@@ -162,8 +163,7 @@ def decode_block(track: AudioTrack, block: PacketBlock) -> DecodedBlock:
     damaged_packets = []
     for packet_index, (_, packet) in enumerate(block.packets):
         frames = _decode_packet(decoder, packet)
-        # FFmpeg refuses the packets of AMR that stand for silence.
-        if frames is None and not track.codec.startswith("amr"):
+        if frames is None and track.codec not in REFUSES_SILENCE:
             damaged_packets.append(packet_index)
         sample_count = 0
         for frame in frames or []:

@@ -24,6 +24,7 @@ MOST_IDLE_TRACKS = 8
 MOST_READ_AHEAD_BYTES = 2**23
 # A flush does not reset these, or the noise that they make up, so each block gets a new decoder.
 STATEFUL_CODECS = ("aac", "aac_latm", "ac3", "eac3", "amr_nb", "amr_wb")
+REFUSES_SILENCE = ("amr_nb", "amr_wb")  # FFmpeg fails on their packets that stand for silence
 KEEP_DELAY = {"flags2": "+skip_manual"}  # the decoder trims nothing, so a packet's samples lie at its time
 # How long a decoder must run before it gives what it would have given from the start.
 PREROLL_SECONDS = {"aac": 0.03, "ac3": 0.03, "opus": 0.6}

@@ -41,12 +41,11 @@ def open_segments(places: Sequence[Place], options: Options, in_bulk: bool) -> S
 
 def _open_as_images(places: Sequence[Place], options: Options) -> Segments | None:
     """Open files of one frame each as one stream. None if each file must be opened and indexed by itself."""
-    if is_tiff_name(places[0]):
-        if len(places) == 1:
-            return None
-        if are_single_images(places):
-            return _open_single_page_tiffs(places, options)
-    return _open_unlabelled_images(places, options)
+    if not is_tiff_name(places[0]):
+        return _open_unlabelled_images(places, options)
+    if are_single_images(places):
+        return _open_single_page_tiffs(places, options)
+    return None
 
 
 def _open_single_page_tiffs(places: Sequence[Place], options: Options) -> Segments | None:

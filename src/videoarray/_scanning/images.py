@@ -18,8 +18,7 @@ from videoarray._model.errors import VideoError
 from videoarray._model.index import IMAGE_DECODER, Header, Index, Ints
 from videoarray._model.options import Options
 from videoarray._pixels.images import Image, pixel_format_of
-
-FPS = 25  # of images without times; it is what FFmpeg takes for a stream without any
+from videoarray._scanning.timing import FALLBACK_RATE
 
 
 class ImagePackets(NamedTuple):
@@ -138,7 +137,7 @@ def index_of_images(
     `header_fields` must give the container and the codec, and may replace any of the defaults.
     """
     frames = np.arange(len(packets.positions))
-    step_seconds = 1 / FPS
+    step_seconds = 1 / FALLBACK_RATE
     times = frames * step_seconds
     defaults: dict[str, Any] = {
         "stream_id": 0,

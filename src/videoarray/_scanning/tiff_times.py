@@ -10,8 +10,7 @@ from itertools import pairwise
 import numpy as np
 
 from videoarray._model.index import Floats, Ints
-from videoarray._scanning.images import FPS
-from videoarray._scanning.timing import frame_times
+from videoarray._scanning.timing import FALLBACK_RATE, frame_times
 from videoarray._tiff.labels import Labels
 
 ROUNDING_SECONDS = 1e-9
@@ -54,7 +53,7 @@ def timing_of(recording: int, labels: Labels, rows: Ints) -> PlaneTiming:
         )
 
     has_step = 0 < labels.step_seconds < math.inf
-    step = labels.step_seconds if has_step else 1 / FPS
+    step = labels.step_seconds if has_step else 1 / FALLBACK_RATE
     is_step_made_up = labels.is_step_guessed or not has_step
     if len(rows) == 1 and len(valid_stamps) == 1:
         return make_timing(stamps, step, is_stamped=True, is_made_up=is_step_made_up)

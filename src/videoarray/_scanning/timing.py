@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from videoarray._model.index import Floats
 
-FALLBACK_RATE = 25.0
+FALLBACK_RATE = 25.0  # of videos and images that state no times, as FFmpeg has it
 
 
 class StreamClock(NamedTuple):
