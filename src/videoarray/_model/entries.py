@@ -43,9 +43,7 @@ class VideoEntry:
     stamp: FileStamp = NO_STAMP
     generation: float = 0  # counts the runs on the store, up to the one that opened this version
     read_options: Mapping[str, Any] | None = None  # a value for each name in `READ_OPTIONS`
-    first_format: Sequence[Any] | None = (
-        None  # the `DefaultFormat` in which it was read, if it was given none
-    )
+    first_format: Sequence[Any] | None = None  # the `DefaultFormat` that it was read in, if given none
 
     @classmethod
     def only_video(cls, row_count: int) -> "VideoEntry":

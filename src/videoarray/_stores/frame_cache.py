@@ -22,12 +22,13 @@ from numpy.typing import NDArray
 
 from videoarray._io import files
 from videoarray._io.place import Place
+from videoarray._model.entries import JsonObject
 from videoarray._model.errors import VideoError
 from videoarray._model.identity import token_of
 from videoarray._model.index import Floats
 from videoarray._model.wording import printable
 from videoarray._stores import saved_index, user_cache, zarr_files
-from videoarray._stores.zarr_files import ArrayMetadata, GroupMetadata, JsonObject, Metadata
+from videoarray._stores.zarr_files import ArrayMetadata, GroupMetadata, Metadata
 
 FORMAT_VERSION = 2
 DIMENSIONS = ("time", "y", "x", "channel")

@@ -14,11 +14,12 @@ import numpy as np
 from videoarray._io import files
 from videoarray._io.place import Place
 from videoarray._io.source import Source
+from videoarray._model.entries import JsonObject
 from videoarray._model.identity import Checksums, digest_of
 from videoarray._model.index import ARRAY_NAMES, Header, Index, Ints
 from videoarray._runtime.limits import limit
 from videoarray._stores import user_cache, zarr_files
-from videoarray._stores.zarr_files import ArrayMetadata, GroupMetadata, JsonObject
+from videoarray._stores.zarr_files import ArrayMetadata, GroupMetadata
 
 FORMAT_VERSION = 2
 SCANNER_VERSION = 5  # raise it when a fix changes the index of any file, and see `_scanning/upgrade.py`

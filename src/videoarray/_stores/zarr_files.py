@@ -22,12 +22,12 @@ from numpy.typing import NDArray
 
 from videoarray._io import files
 from videoarray._io.place import Place
+from videoarray._model.entries import JsonObject
 from videoarray._model.pieces import BYTES, TEXT, numpy_dtype
 
 if TYPE_CHECKING:
     import zarr
 
-JsonObject = dict[str, Any]
 Put = Callable[[Place, bytes], object]  # writes one file, as `files.put` and `files.create` do
 
 METADATA = "zarr.json"

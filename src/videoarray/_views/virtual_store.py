@@ -16,6 +16,7 @@ from videoarray._io import files
 from videoarray._io.checksums import WholeFile
 from videoarray._io.place import Place
 from videoarray._model.dates import date_attributes, dates_of
+from videoarray._model.entries import JsonObject
 from videoarray._model.identity import digest_of
 from videoarray._model.options import StoreLike
 from videoarray._reading.opened_video import Video
@@ -23,7 +24,7 @@ from videoarray._runtime.look_ahead import map_in_order
 from videoarray._scanning import reuse
 from videoarray._stores import saved_index, zarr_files
 from videoarray._stores.frame_cache import DIMENSIONS, INDEXES
-from videoarray._stores.zarr_files import ArrayMetadata, GroupMetadata, JsonObject, Metadata
+from videoarray._stores.zarr_files import ArrayMetadata, GroupMetadata, Metadata
 from videoarray._views.labelled import attributes_of
 from videoarray._views.virtual_sources import folder_of
 
