@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from videoarray._array import VideoArray
-from videoarray._io.files import check_not_an_input
+from videoarray._io.overwriting import check_not_an_input
 from videoarray._io.place import Place
 from videoarray._jobs.map_frames import map_frames
 from videoarray._model.wording import printable

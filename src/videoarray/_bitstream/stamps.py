@@ -13,7 +13,6 @@ TIMED_CONTAINERS = frozenset(
     "mov matroska avi flv live_flv mpegts mpeg asf ogg mxf ivf nut rm yuv4mpegpipe dv gif apng dhav wtv gxf "  # noqa: SIM905
     "swf nuv bink smk flic mlv r3d".split()
 )
-SER_HEADER_BYTES = 178
 SER_TICK = Fraction(1, 10**7)
 CINE_TIMES = 1002  # the type of the block that holds them
 CINE_TICK = Fraction(1, 2**30)  # once a stamp's two lowest bits, which are flags, are dropped

@@ -2,7 +2,7 @@
 
 from videoarray._code.hashing import Hasher
 from videoarray._expressions.nodes.base import Expression, FingerprintContext
-from videoarray._expressions.traversal import needed_rows, reads_in, walk
+from videoarray._expressions.traversal import distinct_reads, needed_rows, walk
 from videoarray._model.identity import digest_of
 from videoarray._planning.selecting import Numbers
 
@@ -16,8 +16,8 @@ def fingerprint_of(expression: Expression, rows: Numbers | None = None, *, may_r
     if rows is None:
         rows = range(len(expression))
     needed = needed_rows([(expression, rows)])
-    video_tokens = {read.token for read in reads_in(expression)}
-    context = FingerprintContext(Hasher(), expression.origin.token, len(video_tokens) > 1, may_read)
+    has_several_videos = len(distinct_reads(expression)) > 1
+    context = FingerprintContext(Hasher(), expression.origin.token, has_several_videos, may_read)
     hashes: dict[Expression, str] = {}
     for node in walk(expression):
         hashes[node] = digest_of(

@@ -40,6 +40,11 @@ def reads_in(*roots: Expression) -> list[Read]:
     return [node for node in walk(*roots) if isinstance(node, Read)]
 
 
+def distinct_reads(*roots: Expression) -> list[Read]:
+    """As `reads_in`, but nodes that read the same video with the same options count as one."""
+    return list({read.token: read for read in reads_in(*roots)}.values())
+
+
 def has_lazy_operand(*roots: Expression) -> bool:
     """True if any node has values that have yet to be computed, such as a dask array."""
     return any(node.is_lazy for node in walk(*roots))

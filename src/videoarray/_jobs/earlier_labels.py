@@ -5,7 +5,7 @@ the others must get them too.
 """
 
 from videoarray._expressions.nodes.base import Expression, Read
-from videoarray._expressions.traversal import reads_in, walk
+from videoarray._expressions.traversal import distinct_reads, walk
 from videoarray._jobs import parameters
 from videoarray._model.options import StoreLike
 from videoarray._stores import claiming
@@ -14,7 +14,7 @@ from videoarray._stores.results import ResultStore
 
 def labelled_as_in(store: StoreLike, expression: Expression) -> Expression:
     """The expression, labelled by the video that an earlier release has recorded in the store, if any."""
-    reads = list({read.token: read for read in reads_in(expression)}.values())
+    reads = distinct_reads(expression)
     if len(reads) == 1:
         return expression
     video = expression.origin.video

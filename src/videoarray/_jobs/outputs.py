@@ -187,13 +187,16 @@ def _named_outputs(returned: Any, frames: Ints) -> tuple[dict[Any, Any], dict[An
             group_by_name |= dict.fromkeys(new_outputs, name)
         else:
             new_outputs = {name: value}
-        clashes = new_outputs.keys() & outputs.keys()
-        if clashes:
-            raise ValueError(
-                f"func must not use the key {clashes.pop()!r}: a list of dicts gives it too. Rename it."
-            )
-        outputs |= new_outputs
+        _add_without_clash(outputs, new_outputs, origin="a list of dicts")
     return outputs, group_by_name
+
+
+def _add_without_clash(outputs: dict[Any, Any], new_outputs: Mapping[Any, Any], origin: str) -> None:
+    """Add outputs, unless one has a name that is taken. The error blames `origin` for that name."""
+    clashes = new_outputs.keys() & outputs.keys()
+    if clashes:
+        raise ValueError(f"func must not use the key {clashes.pop()!r}: {origin} gives it too. Rename it.")
+    outputs.update(new_outputs)
 
 
 def _is_list_of_dicts(value: Any) -> bool:
@@ -249,12 +252,7 @@ def _unnested(record: Mapping[Any, Any]) -> dict[Any, Any]:
             fields = {f"{key}_{inner_key}": item for inner_key, item in _unnested(value).items()}
         else:
             fields = {key: value}
-        clashes = fields.keys() & flat.keys()
-        if clashes:
-            raise ValueError(
-                f"func must not use the key {clashes.pop()!r}: a dict within gives it too. Rename it."
-            )
-        flat |= fields
+        _add_without_clash(flat, fields, origin="a dict within")
     return flat
 
 

@@ -20,6 +20,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from videoarray._io import files
+from videoarray._io.overwriting import check_not_an_input
 from videoarray._io.place import Place
 from videoarray._io.zarr_stores import check_deletes
 from videoarray._model.entries import JsonObject, TableEntry, VideoEntry
@@ -236,7 +237,7 @@ class ResultStore:
     def _check_spares(self, inputs: Iterable[Place], variables: Sequence[str]) -> None:
         """Raise if one of the `inputs` lies in one of these arrays, or in a folder of the library's."""
         for name in (*PIECE_FOLDERS, RECORD, *variables):
-            files.check_not_an_input(inputs, self.place / name)
+            check_not_an_input(inputs, self.place / name)
 
     # Keeping up with other runs.
 

@@ -19,7 +19,7 @@ from dask.task_spec import Task, TaskRef
 from videoarray._expressions.nodes.base import Expression
 from videoarray._expressions.parts import Subexpression, for_scheduler
 from videoarray._expressions.targets import Fold, Target
-from videoarray._expressions.traversal import needed_rows, reads_in
+from videoarray._expressions.traversal import distinct_reads, needed_rows
 from videoarray._model.index import Ints
 from videoarray._model.lazy import cached_property
 from videoarray._reading.frame_reader import Reader
@@ -249,5 +249,4 @@ def readers_in(graph: HighLevelGraph) -> list[Reader]:
             for argument in getattr(task, "args", ()):
                 if isinstance(argument, Subexpression):
                     roots += argument.expressions
-    reads_by_token = {read.token: read for read in reads_in(*roots)}
-    return [read.reader for read in reads_by_token.values()]
+    return [read.reader for read in distinct_reads(*roots)]

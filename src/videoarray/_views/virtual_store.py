@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from videoarray._decoding.stream import Stream
 from videoarray._io import files
 from videoarray._io.checksums import WholeFile
+from videoarray._io.overwriting import check_not_an_input
 from videoarray._io.place import Place
 from videoarray._model.dates import date_attributes, dates_of
 from videoarray._model.entries import JsonObject
@@ -106,7 +107,7 @@ def _check(video: Video, place: Place) -> None:
                 f"{file}: a store names its video by a path or a URL without a query. Save the video beside "
                 f"the store."
             )
-    files.check_not_an_input(video.places, place)
+    check_not_an_input(video.places, place)
     if zarr_files.read_record(place).get("kind") != KIND and files.children(place):
         raise FileExistsError(
             f"{place} holds something that to_virtual_zarr did not write. Give a new place."

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from videoarray._audio.sound import Sound
 from videoarray._expressions.traversal import reads_in
 from videoarray._frame_source import FrameSource, check_not_one_frame, frame_source
-from videoarray._io.files import check_not_an_input
+from videoarray._io.overwriting import check_not_an_input
 from videoarray._io.place import Place
 from videoarray._model.options import PathLike, check_choice
 from videoarray._model.wording import printable

@@ -22,7 +22,7 @@ from videoarray._decoding import alpha
 from videoarray._decoding.demuxer import Demuxer, SourceFile
 from videoarray._decoding.packets import PacketsByDemuxing, PacketsByPosition
 from videoarray._decoding.stream import Stream
-from videoarray._io.files import check_not_an_input
+from videoarray._io.overwriting import check_not_an_input
 from videoarray._io.place import Place
 from videoarray._model.errors import VideoError
 from videoarray._model.index import EDITED_OUT, UNDECODABLE, Floats, Header, Index, Ints
