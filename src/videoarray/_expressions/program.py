@@ -71,8 +71,8 @@ class Program:
         That is returned now, and fills as the program runs.
         """
         shape = value.node.shape_with(len(rows))
-        total_shape = tuple(1 if axis in reduction.axes else size for axis, size in enumerate(shape))
-        total = reduction.empty(total_shape, count=math.prod(shape) // math.prod(total_shape))
+        count = math.prod(shape[axis] for axis in reduction.axes)
+        total = reduction.empty(reduction.total_shape(shape), count)
         self._folds.append(RunningFold(value, reduction, rows, total))
         return total
 
@@ -140,7 +140,7 @@ class Program:
         computed = self._computed[::-1]
         for value in computed:
             value.inputs = [self._repeated_if_short(operand, value) for operand in value.inputs]
-        self._step_rows = tiles.rows_per_step([*inputs, *computed])
+        self._step_rows = tiles.rows_per_step([*inputs, *computed], self._folds)
         self._work = {work: [] for work in tiles.order_of_work(inputs, computed, self._folds)}
 
         outputs = {value for value, _ in self._outputs}

@@ -59,6 +59,22 @@ class Reduction:
     skips_nan: bool
     merge_needs_temporaries: ClassVar[bool] = False
 
+    @property
+    def rows_at_once(self) -> int:
+        """How many rows a fold should get at a time, if that is quicker than one large frame after another."""
+        return 1
+
+    def total_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of the partial result of values of this shape.
+
+        A reduction over time that keeps several numbers for each pixel puts them along the axis of time.
+        """
+        return tuple(1 if axis in self.axes else size for axis, size in enumerate(shape))
+
+    def add_values(self, total: Partial, values: Values, rows: Any) -> None:
+        """Add some rows to a partial result, and count them. `rows` number them along time."""
+        self.add(total, self.of(values, rows))
+
     def of(self, values: Values, rows: Any = None) -> Partial:
         """The partial result of some values, which it may be a view of. `rows` number them along time."""
         raise NotImplementedError

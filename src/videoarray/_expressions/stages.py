@@ -201,12 +201,13 @@ class Stage:
                 partials[value] = operation.reduction.of(inputs[0]).copy()
 
         for fold in self.folds:
-            partial = fold.reduction.of(arrays[fold.value], fold.rows[step])
             if fold.reduces_tile_axis:
+                partial = fold.reduction.of(arrays[fold.value], fold.rows[step])
                 partials[fold] = partial if is_only else partial.copy()  # the next tile takes the buffers
             else:  # no other tile touches this part of the total, so only the count is left to add
-                fold.reduction.add(fold.total[_key(fold.value.tile_axis, *tile)], partial)
-                partials[fold] = Partial(partial.count, [])
+                part_of_total = fold.total[_key(fold.value.tile_axis, *tile)]
+                fold.reduction.add_values(part_of_total, arrays[fold.value], fold.rows[step])
+                partials[fold] = Partial(part_of_total.count - fold.total.count, [])
         return partials
 
     def _destination(

@@ -22,6 +22,7 @@ from videoarray._expressions.stages import RunningFold, Stage, Value
 
 TILE_ELEMENTS = 2**19  # of doubles. Smaller tiles cost more in Python than they gain in the cache.
 MOST_STEP_ROWS = 64  # of tiny frames
+MOST_STEP_BYTES = 2**25  # of any value, for a fold that takes several large frames at once
 
 
 class _Tiling(NamedTuple):
@@ -31,9 +32,15 @@ class _Tiling(NamedTuple):
     input_axes: list[int | None]  # None for an input of which every tile needs all, as it broadcasts
 
 
-def rows_per_step(values: Sequence[Value]) -> int:
-    """How many rows a program does at once: one large frame, or as many small ones as fit in a tile."""
-    return max(1, min(MOST_STEP_ROWS, TILE_ELEMENTS // _largest_row(values)))
+def rows_per_step(values: Sequence[Value], folds: Sequence[RunningFold]) -> int:
+    """How many rows a program does at once: one large frame, or as many small ones as fit in a tile.
+
+    A fold may ask for more, and gets as many as fit in `MOST_STEP_BYTES`.
+    """
+    rows_in_tile = min(MOST_STEP_ROWS, TILE_ELEMENTS // _largest_row(values))
+    rows_for_folds = max((fold.reduction.rows_at_once for fold in folds), default=1)
+    rows_that_fit = MOST_STEP_BYTES // max(value.node.row_bytes for value in values)
+    return max(1, rows_in_tile, min(rows_for_folds, rows_that_fit))
 
 
 def order_of_work(
@@ -43,7 +50,7 @@ def order_of_work(
 
     `inputs` are the values that it takes from rings. In `computed`, each value comes after its operands.
     """
-    sorter = _StageSorter([*inputs, *computed])
+    sorter = _StageSorter([*inputs, *computed], folds)
     for value in inputs:
         sorter.add_input(value)
     for value in computed:
@@ -56,9 +63,9 @@ def order_of_work(
 class _StageSorter:
     """Puts each value of a program into the earliest stage that can make it, or else between two stages."""
 
-    def __init__(self, values: Sequence[Value]) -> None:
-        self._step_rows = rows_per_step(values)
-        self._has_large_rows = _largest_row(values) > TILE_ELEMENTS
+    def __init__(self, values: Sequence[Value], folds: Sequence[RunningFold]) -> None:
+        self._step_rows = rows_per_step(values, folds)
+        self._has_large_steps = self._step_rows * _largest_row(values) > TILE_ELEMENTS
         self._stages: dict[tuple[int, int], Stage] = {}  # by level and length
         self._untiled: dict[int, list[Value]] = defaultdict(list)  # by the level before whose stages they run
 
@@ -127,9 +134,12 @@ class _StageSorter:
         """
         if node.masked or node.dtype.hasobject or 0 in node.row_shape:
             return None
-        if not self._has_large_rows:
+        if not self._has_large_steps:
             return node.axis
-        if math.prod(node.row_shape) <= TILE_ELEMENTS // 4:
+        if (
+            self._step_rows * math.prod(node.row_shape) <= TILE_ELEMENTS // 4
+            or math.prod(node.row_shape) == 1
+        ):
             return None
         return next(axis for axis, size in enumerate(node.shape) if axis != node.axis and size > 1)
 
