@@ -61,7 +61,7 @@ class Reduction:
 
     @property
     def rows_at_once(self) -> int:
-        """How many rows a fold should get at a time, if that is quicker than one large frame after another."""
+        """How many large frames a fold should get at a time, if that is quicker than one after another."""
         return 1
 
     def total_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -33,8 +33,16 @@ from videoarray._model.options import check_choice
 from videoarray._planning import absent
 from videoarray._planning.epochs import EpochOptions
 from videoarray._planning.selecting import normalise
-from videoarray._runtime.memory import check_fits
-from videoarray._views import calling_thread, dask_faults, keys, numpy_calls, query_planning
+from videoarray._views import (
+    calling_thread,
+    dask_faults,
+    keys,
+    memory_guard,
+    numpy_calls,
+    quantiles,
+    query_planning,
+)
+from videoarray._views.array_batches import batches_of
 from videoarray._views.dask_arrays import classic_array
 from videoarray._views.layers import ExpressionLayer
 from videoarray._views.numpy_calls import is_plain_data
@@ -188,18 +196,11 @@ class FrameArray(da.Array, metaclass=_Metaclass):
     ) -> epochs.Batches:
         """Yield ``(frames, batch)``, where ``batch`` is ``self[frames]``, as in `VideoArray.batches`."""
         options = EpochOptions.checked(size, frames, clip, shuffle, seed, shard, start)
-        expression = expression_of(self)
-        if expression is None or expression.axis != 0:
-            raise ValueError(
-                "batches needs an array that is made frame by frame and has time as its first axis. Use "
-                "videoarray.apply for a function of your own, or do that step on each batch."
-            )
-        return epochs.batches(expression, options)
+        return batches_of(self, expression_of(self), options)
 
     def compute(self, **kwargs: Any) -> Any:
         """As dask's, but it raises MemoryError at once if the result cannot fit."""
-        if _has_known_shape(self):
-            check_fits(self.shape, self.dtype, copies=2)  # the chunks, and then their concatenation
+        memory_guard.check_before_compute(self)
         classic = to_classic(self) if query_planning.IS_ON else self
         layer = classic.dask.layers.get(classic.name)
         if not kwargs and isinstance(layer, ExpressionLayer) and calling_thread.is_needed(layer):
@@ -291,6 +292,11 @@ def _by_evaluator(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     with contextlib.suppress(ValueError, TypeError, IndexError, OverflowError, AttributeError):
         if function in keys.INDEXING_FUNCTIONS and isinstance(args[0], FrameArray):
             return keys.INDEXING_FUNCTIONS[function](*args, **kwargs)
+        expression = expression_of(args[0]) if args else None
+        if function in quantiles.FUNCTIONS and expression is not None:
+            result = quantiles.over_time(function, expression, args[1:], kwargs)
+            if result is not None:
+                return as_frame_array(result)
         rule = rules.rule_for(function)
         if rule:
             return _result_of(rule(*args, **kwargs))
