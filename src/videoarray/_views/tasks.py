@@ -9,6 +9,7 @@ from dask.sizeof import sizeof
 from numpy.typing import NDArray
 
 from videoarray._expressions.parts import Subexpression
+from videoarray._expressions.quantiles.definition import Quantiles
 from videoarray._expressions.reductions import Partial, Reduction
 from videoarray._expressions.stream import evaluate
 from videoarray._expressions.targets import Fold, Target
@@ -63,6 +64,11 @@ class BlockLayout:
 
     time_axis: int | None  # None for a single row, which has no such axis
     parts: tuple[BlockPart, ...] = ()  # one for each task. With none, it is all of one task's only result.
+
+
+def needs_all_rows(target: Target) -> bool:
+    """True for a fold that has no partial results, so that it must be the only output of a single task."""
+    return target.fold is not None and isinstance(target.fold.reduction, Quantiles)
 
 
 def run(subexpression: Subexpression, spec: TaskSpec, *inputs: Any) -> Evaluated:

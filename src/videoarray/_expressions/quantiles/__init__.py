@@ -1,0 +1,1 @@
+"""Exact medians and quantiles over time, in memory that does not grow with the number of frames."""
