@@ -9,6 +9,7 @@ import numpy as np
 
 from videoarray._array import VideoArray
 from videoarray._expressions.calls import with_time_on
+from videoarray._expressions.fingerprints import origin_read
 from videoarray._expressions.labels import times_of
 from videoarray._expressions.nodes.base import Expression, Read
 from videoarray._expressions.nodes.selection import take
@@ -30,7 +31,7 @@ class FrameSource(NamedTuple):
     @property
     def video(self) -> Video | None:
         """The video that the frames are made from, if that is known."""
-        return None if self.expression is None else self.expression.origin.video
+        return None if self.expression is None else origin_read(self.expression).video
 
 
 def frame_source(video: Any) -> FrameSource:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from videoarray._expressions.columns import values_at
+from videoarray._expressions.fingerprints import origin_read
 from videoarray._expressions.nodes.base import Expression
 from videoarray._expressions.nodes.operands import has_lazy_rows, resolved
 from videoarray._expressions.requests import RunHint
@@ -49,7 +50,7 @@ class Batches(Iterator[tuple[Ints, NDArray[Any]]]):
 
 def batches(expression: Expression, options: EpochOptions) -> Batches:
     """The rows of each batch, and their values. What is wrong with the options raises at the call."""
-    reader = expression.origin.reader
+    reader = origin_read(expression).reader
     rows_per_item = len(options.offsets)
     buffer_items = limit("shuffle-buffer") // (rows_per_item * expression.row_bytes)
     file_starts = np.array(reader.starts)
@@ -84,11 +85,11 @@ def _lie_near_keyframes(expression: Expression, epoch: Epoch, offsets: Ints) -> 
     streams = [stream for read in reads for stream in read.reader.streams]
     if not all(stream.source.place.local and stream.index.header.by_position for stream in streams):
         return False
-    origin = expression.origin
+    origin = origin_read(expression)
     frames_before, frames_after = expression.reach
     first_clip = values_at(expression.frames, epoch.items[0] + offsets)
     reach = (frames_before, frames_after + int(np.ptp(first_clip)))
-    if not is_cheap_at_random(epoch, expression.frames, origin.reader.safe_keyframes, reach):
+    if not is_cheap_at_random(epoch, expression.frames, origin.keyframes, reach):
         return False
     other_videos = [read for read in reads if read.name != origin.name]
     return all(len(read) <= 2 * len(read.reader.safe_keyframes) for read in other_videos)

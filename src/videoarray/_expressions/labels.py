@@ -7,7 +7,7 @@ import numpy as np
 
 from videoarray._expressions.batching import Labels
 from videoarray._expressions.columns import compact, values_at
-from videoarray._expressions.nodes.base import Expression, Fields, Read
+from videoarray._expressions.nodes.base import Expression, Fields, Origin
 from videoarray._planning.selecting import Numbers, as_array
 
 MOST_REACH = 1024  # frames that lie further apart are no neighbours, and are read apart
@@ -17,7 +17,7 @@ def labels(expression: Expression, rows: Numbers) -> Labels:
     """For each of the rows, the number, the time and the file of its frame. With no frame, -1 and NaN."""
     frames = as_array(values_at(expression.frames, rows))
     times = times_of(expression, rows)
-    sources, _ = expression.origin.reader.locate_each(frames)
+    sources = expression.origin.sources_of(frames)
     if expression.absent is not None:
         is_absent = values_at(expression.absent, rows)
         frames = np.where(is_absent, -1, frames)
@@ -30,6 +30,11 @@ def times_of(expression: Expression, rows: Numbers) -> Any:
     if expression.times is None:
         return values_at(expression.origin.times, values_at(expression.frames, rows))
     return values_at(expression.times, rows)
+
+
+def has_times(expression: Expression) -> bool:
+    """False if the rows are those of an array that came without times."""
+    return not np.isnan(times_of(expression, range(min(1, len(expression))))).any()
 
 
 def joint_labels(operands: Iterable[Expression]) -> Fields:
@@ -62,7 +67,7 @@ def _later_of(first: Numbers, second: Numbers) -> Numbers:
     return compact(np.maximum(as_array(first), as_array(second)))
 
 
-def _joint_times(operands: Sequence[Expression], frames: Numbers, origin: Read) -> Any:
+def _joint_times(operands: Sequence[Expression], frames: Numbers, origin: Origin) -> Any:
     """The time of each row, or None if no operand has other times than its video.
 
     A row takes the time of the first such operand that has the row's frame, or else that of the video.

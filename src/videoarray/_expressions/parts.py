@@ -29,7 +29,7 @@ def least_task_rows(expression: Expression) -> int:
 
 def task_edges(expression: Expression, rows: Numbers, rows_per_task: int) -> Ints:
     """Where to cut `rows` into tasks of about that size, each of which begins to read at a keyframe."""
-    keyframes = expression.origin.reader.safe_keyframes
+    keyframes = expression.origin.keyframes
     frames = as_array(earliest_frames(expression, rows))
     gops = np.maximum(keyframes.searchsorted(frames, "right"), 1)  # a negative frame counts with the first
     gop_starts = np.flatnonzero(np.diff(gops, prepend=-1))

@@ -111,7 +111,7 @@ def _passes_by_gop(node: Expression, demand: _Demand, longest_pause: int) -> Int
     turns = np.empty(len(demand.due), np.int64)  # for each row, how many are asked for before it
     turns[np.argsort(demand.due, kind="stable")] = np.arange(len(demand.due))
     frames = as_array(values_at(node.frames, demand.rows))
-    gops = node.origin.reader.safe_keyframes.searchsorted(frames, "right")
+    gops = node.origin.keyframes.searchsorted(frames, "right")
 
     by_gop = np.lexsort((turns, gops))
     sorted_turns = turns[by_gop]

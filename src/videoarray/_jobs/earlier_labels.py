@@ -4,6 +4,7 @@ Up to version 0.3.0 that was the video whose path sorted first. The saved rows h
 the others must get them too.
 """
 
+from videoarray._expressions.fingerprints import origin_read
 from videoarray._expressions.nodes.base import Expression, Read
 from videoarray._expressions.traversal import distinct_reads, walk
 from videoarray._jobs import parameters
@@ -17,11 +18,11 @@ def labelled_as_in(store: StoreLike, expression: Expression) -> Expression:
     reads = distinct_reads(expression)
     if len(reads) == 1:
         return expression
-    video = expression.origin.video
+    video = origin_read(expression).video
     existing = claiming.store_at(video.places[0].beside(store, video.options.storage_options))
     if not existing or not existing.was_begun_by_0_3_or_earlier:
         return expression
-    for read in (expression.origin, *reads):
+    for read in (origin_read(expression), *reads):
         if _is_recorded_in(existing, read):
             return _labelled_by(read, expression)
     return expression

@@ -177,7 +177,7 @@ def _split_run(shared: SharedSettings, run: _DecoderRun, cores: int) -> list[_De
     side_by_side = min(cores, MOST_WORKERS, max(runs_in_video, video_count), runs_in_memory)
     threads = cores // side_by_side
     if side_by_side == 1:
-        threads = expression.origin.reader.threads_for_long_pass(threads)
+        threads = expression.origin.threads_for_long_pass(threads)
     return [run._replace(plans=plans, threads=threads) for plans in plans_of_runs]
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import xarray
 
 from videoarray._expressions.batching import Batching, keywords_of
+from videoarray._expressions.fingerprints import origin_read
 from videoarray._expressions.labels import labels
 from videoarray._expressions.nodes.base import Expression
 from videoarray._expressions.nodes.operands import operands_in, resolved
@@ -55,7 +56,7 @@ class ChosenRows(NamedTuple):
     @property
     def video(self) -> Video:
         """The video whose numbers and times label the rows."""
-        return self.expression.origin.video
+        return origin_read(self.expression).video
 
     @property
     def entry(self) -> VideoEntry:
@@ -69,7 +70,7 @@ def choose_rows(source: Any, frames: Any, batching: Batching, resumed_store: Sto
         expression = labelled_as_in(resumed_store, expression)
     expression, rows, order = _selected(expression, frames, batching)
 
-    video = expression.origin.video
+    video = origin_read(expression).video
     row_labels = labels(expression, rows)
     numbers = row_labels["frames"]
     times = row_labels["times"]
@@ -95,7 +96,7 @@ def _selected(expression: Expression, frames: Any, batching: Batching) -> tuple[
     among: Numbers = range(len(expression))
     if batching.clip and among:
         edges = edges_that_fit_a_clip(
-            batching.clip, file_edges(expression.frames, expression.origin.reader.starts)
+            batching.clip, file_edges(expression.frames, expression.origin.segment_starts)
         )
         frames = clip_starts(frames, batching.clip, edges, len(among))
     # A plain selection is the same job as its video with ``frames=``, unless neighbours are asked for.
@@ -248,7 +249,7 @@ def _check_damage_is_allowed(expression: Expression, damaged: Ints) -> None:
     policies = {read.reader.errors for read in reads_in(expression)}
     has_damaged_operand = any(operand.status for operand in operands_in(expression))
     if len(damaged) and policies == {"raise"} and not has_damaged_operand:
-        place, *_ = expression.origin.reader.locate(int(damaged[0]))
+        place, *_ = origin_read(expression).reader.locate(int(damaged[0]))
         raise DecodeError(
             f"{place}: damage in {frame_ranges(damaged)}, of which rows are saved. Pass errors='warn' to "
             "have them, marked in the result's status.",

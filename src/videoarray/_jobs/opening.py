@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from videoarray._expressions.batching import Batching
-from videoarray._expressions.fingerprints import fingerprint_of
+from videoarray._expressions.fingerprints import fingerprint_of, origin_read
 from videoarray._expressions.labels import times_of
 from videoarray._expressions.nodes.base import Expression
 from videoarray._io.finding import is_tiff_name
@@ -227,7 +227,7 @@ def _open(unopened: Unopened, opening: Opening, clip: Clip | None) -> OpenedRows
         if saved_entry and _is_finished_and_untouched(listed, saved_entry, unopened.saved):
             return OpenedRows(replace(saved_entry, key=listed.key, name=listed.name))
         expression = _expression_of(unopened, opening)
-        video = expression.origin.video
+        video = origin_read(expression).video
         rows = _rows(expression, opening, clip)
         entry = _new_entry(listed, expression, len(rows), opening.generation)
         saved: SavedRanges = ()
@@ -280,7 +280,7 @@ def _expression_of(unopened: Unopened, opening: Opening) -> Expression:
 
 def _new_entry(listed: ListedVideo, expression: Expression, row_count: int, generation: int) -> VideoEntry:
     """The entry of a video that was just opened, with the id that it gets unless the store knows it."""
-    video = expression.origin.video
+    video = origin_read(expression).video
     operations = [] if expression.is_plain_video else [fingerprint_of(expression)]
     frames_hash = frames_id(video.content_hash, video.indexes, video.options.pixels)
     content = digest_of(frames_hash, video.times.tobytes(), *operations)
@@ -312,9 +312,9 @@ def _has_same_rows(saved: VideoEntry, checksums: PacketChecksums, current: Video
 def _rows(expression: Expression, opening: Opening, clip: Clip | None) -> Numbers:
     """The rows that ``fps`` or ``count`` takes, or else all. With a `clip`, the first row of each."""
     if not len(expression):
-        raise ValueError(f"{expression.origin.video.name}: the selection has no frames")
+        raise ValueError(f"{origin_read(expression).video.name}: the selection has no frames")
     edges = sampling.edges_that_fit_a_clip(
-        clip, sampling.file_edges(expression.frames, expression.origin.reader.starts)
+        clip, sampling.file_edges(expression.frames, expression.origin.segment_starts)
     )
     if opening.row_count:
         return sampling.spread(opening.row_count, clip, edges)
@@ -332,7 +332,7 @@ def _rows(expression: Expression, opening: Opening, clip: Clip | None) -> Number
 
 def _timeline(expression: Expression) -> timeline.Timeline:
     """When each row of an expression is on screen."""
-    video = expression.origin.video
+    video = origin_read(expression).video
     if expression.is_plain_video:
         return video.clock
     times = times_of(expression, range(len(expression)))

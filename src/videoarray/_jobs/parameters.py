@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from videoarray._expressions.batching import Batching, keywords_of
-from videoarray._expressions.fingerprints import fingerprint_of
+from videoarray._expressions.fingerprints import fingerprint_of, origin_read
 from videoarray._expressions.nodes.base import Expression
 from videoarray._expressions.nodes.window import windows_in
 from videoarray._expressions.traversal import reads_in
@@ -40,7 +40,7 @@ def of_map_frames(
     return (
         JobParameters({"function": "map_frames", "version": version})
         | _of_batching(batching)
-        | of_reading(expression.origin.video)
+        | of_reading(origin_read(expression).video)
         | _of_selection(expression, rows[order], batching.needed(rows))
         | _of_paths(func, expression)
         | JobParameters({"first date": list(first_date) if first_date else None})

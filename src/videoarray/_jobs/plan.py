@@ -148,7 +148,7 @@ def _even_edges(expression: Expression, rows: Numbers, batch_size: int, warmup: 
     if len(rows) < LEAST_WARMUPS_TO_CUT * warmup:
         return np.array([0])
     frames = as_array(values_at(expression.frames, rows))
-    gop_numbers = expression.origin.reader.safe_keyframes.searchsorted(frames, "right")
+    gop_numbers = expression.origin.keyframes.searchsorted(frames, "right")
     gop_count = int(np.count_nonzero(np.diff(gop_numbers))) + 1
     most_tasks = min(gop_count, len(rows) // max(task_size, USUAL_WARMUPS_A_TASK * warmup))
     task_count = 2 ** int(math.log2(max(2, most_tasks)))

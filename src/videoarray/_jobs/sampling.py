@@ -162,7 +162,7 @@ def _distances_from_keyframes(candidate: Candidate, batches: Sequence[range]) ->
     """For each batch, how many frames must be decoded before its first."""
     first_rows = as_array(candidate.rows)[[batch.start for batch in batches]]
     frames = as_array(earliest_frames(candidate.expression, first_rows)).clip(0)
-    keyframes = np.union1d(0, candidate.expression.origin.reader.safe_keyframes)
+    keyframes = np.union1d(0, candidate.expression.origin.keyframes)
     distances = frames - keyframes[keyframes.searchsorted(frames, "right") - 1]
     return dict(zip(batches, distances.tolist(), strict=True))
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from videoarray._expressions.fingerprints import origin_read
 from videoarray._expressions.traversal import needed_rows
 from videoarray._jobs import feeding, opening, outputs
 from videoarray._jobs.calling import Caller
@@ -395,7 +396,7 @@ def _with_carry(piece: Piece, signed_state: bytes, row: int) -> Piece:
 def _packet_checksums(shared: SharedSettings, source: _RowsOfRange) -> PacketChecksums:
     """The checksums of the packets that some rows came from, if a store needs them to know the file again."""
     expression = source.row_range.part.expression
-    origin = expression.origin
+    origin = origin_read(expression)
     if not (shared.keeps_checksums and any(map(packet_checksums.are_needed, origin.reader.streams))):
         return []
     batching = shared.batching.fitted(len(expression), expression.row_bytes)

@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from videoarray._expressions.batching import Batching, keywords_of
+from videoarray._expressions.fingerprints import origin_read
 from videoarray._expressions.nodes.base import Expression
 from videoarray._jobs import parameters, sampling
 from videoarray._jobs.job import Bar, Job, new_job_id
@@ -90,7 +91,7 @@ def _first_format(job: Job, listed: Sequence[ListedVideo], options: Options) -> 
         return _FirstFormat(None, {})
     position, expression = first
     return _FirstFormat(
-        DefaultFormat.of(expression.origin.video), {listed[position].key: OpenedHere(expression)}
+        DefaultFormat.of(origin_read(expression).video), {listed[position].key: OpenedHere(expression)}
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from videoarray._expressions.fingerprints import origin_read
 from videoarray._expressions.nodes.base import Expression
 from videoarray._expressions.stream import stream
 from videoarray._model.options import check_choice, whole_number
@@ -120,7 +121,7 @@ class Clips:
 
     def _start_of_clip(self, item: int, expression: Expression) -> Any:
         """The row of its video at which an item's clip begins. A clip stays within one file if it can."""
-        file_edges = sampling.file_edges(expression.frames, expression.origin.reader.starts)
+        file_edges = sampling.file_edges(expression.frames, expression.origin.segment_starts)
         edges = sampling.edges_that_fit_a_clip(self._clip, file_edges)
         if not self._random:
             starts = sampling.spread(self._per_video, self._clip, edges)
@@ -146,7 +147,7 @@ class Clips:
         first = first_readable(self._videos, self._options)
         if first:
             video_number, expression = first
-            self._first_format = DefaultFormat.of(expression.origin.video)
+            self._first_format = DefaultFormat.of(origin_read(expression).video)
             self._keep_open(video_number, expression)
 
     def _keep_open(self, video_number: int, expression: Expression) -> None:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from videoarray._array import VideoArray
+from videoarray._expressions.fingerprints import origin_read
 from videoarray._expressions.nodes.base import Expression, Read
 from videoarray._expressions.nodes.operands import resolved
 from videoarray._frame_source import expression_of
@@ -61,7 +62,7 @@ class ListedVideo(NamedTuple):
         else:
             expression = expression_of(self.opened)
         if first and self.has_default_format(options):
-            format = format_to_match(first, DefaultFormat.of(expression.origin.video))
+            format = format_to_match(first, DefaultFormat.of(origin_read(expression).video))
             if format:
                 options = replace(options, pixels=replace(options.pixels, format=format))
                 return Read.of(Video(places, options, in_bulk=True))
@@ -209,8 +210,8 @@ def _one_video(source: Any, options: Options, passed_options: Collection[str]) -
         video_options = source._options
     else:
         opened = expression_of(source)
-        places = opened.origin.video.places
-        video_options = opened.origin.video.options
+        places = origin_read(opened).video.places
+        video_options = origin_read(opened).video.options
     video = ListedVideo(_key_of(*places), _name_of(places), places, options=video_options, opened=opened)
 
     changes = _changed_options(video_options, options, passed_options)

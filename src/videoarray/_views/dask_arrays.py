@@ -9,7 +9,6 @@ from dask.array.core import from_array
 from videoarray._expressions.nodes.operands import operands_in
 from videoarray._expressions.parts import chunk_edges
 from videoarray._expressions.targets import Target
-from videoarray._reading.frame_reader import task_name
 from videoarray._views.layers import ExpressionLayer, graph_of
 
 
@@ -25,8 +24,7 @@ def classic_array(target: Target) -> Any:
         edges = chunk_edges(expression, range(len(expression)))
         chunks[target.time_axis] = tuple(np.diff(edges).tolist())
 
-    reader = expression.origin.reader
-    name = task_name(target.dashboard_name, reader, target.token, edges.tobytes(), target.is_single)
+    name = expression.origin.task_name(target.dashboard_name, target.token, edges.tobytes(), target.is_single)
     dask_operands = {operand.token: operand.values for operand in operands_in(expression) if operand.is_lazy}
     operand_blocks = {token: operand.blocks for token, operand in dask_operands.items()}
     layer = ExpressionLayer(name, target, edges, operand_blocks)

@@ -17,7 +17,6 @@ from videoarray._expressions.parts import chunk_edges
 from videoarray._expressions.targets import Target
 from videoarray._expressions.traversal import NodeRows, distinct, needed_rows
 from videoarray._planning.selecting import Numbers, as_array
-from videoarray._reading.frame_reader import task_name
 from videoarray._views.steps import Step, StepBlock
 from videoarray._views.tasks import BlockLayout, TaskInput
 
@@ -92,7 +91,7 @@ class _ChunkPlanner:
 
     def _add_step_for(self, node: Expression, chunk: _Chunk) -> Step:
         """Add a step that makes only this chunk, and make it an input of every step that needs it."""
-        key = task_name("read", node.origin.reader, node.token, token_of_rows(chunk.rows))
+        key = node.origin.task_name("read", node.token, token_of_rows(chunk.rows))
         block = StepBlock(key, BlockLayout(time_axis=0))
         step = Step([(Target(node), chunk.rows)], {}, block, reads_video=False)
         for need in chunk.needs:
@@ -130,7 +129,7 @@ def _chunks(node: Expression, needs: list[_Need]) -> list[_Chunk]:
             chunks[number].needs.append(need)
 
     if node.is_plain_video:  # so its rows are its frames
-        keyframes = node.origin.reader.safe_keyframes
+        keyframes = node.origin.keyframes
         first_gops = keyframes.searchsorted(first_rows, "right")
         last_gops = keyframes.searchsorted([chunk.rows[-1] for chunk in chunks], "right")
         for number in np.flatnonzero(last_gops[:-1] == first_gops[1:]).tolist():

@@ -13,7 +13,6 @@ from videoarray._expressions.traversal import NodeRows
 from videoarray._model.index import Ints
 from videoarray._model.lazy import cached_property
 from videoarray._planning.selecting import Numbers, as_array
-from videoarray._reading.frame_reader import task_name
 from videoarray._views.tasks import BlockLayout, TaskInput
 
 
@@ -120,4 +119,4 @@ class Step:
         It is made from those alone, so that other computations may safely share the task.
         """
         outputs = [(target.token, token_of_rows(rows)) for target, rows in self.outputs]
-        return task_name("decode", self.first_expression.origin.reader, outputs)
+        return self.first_expression.origin.task_name("decode", outputs)

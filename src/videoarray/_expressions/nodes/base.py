@@ -1,7 +1,7 @@
 """An expression says how each row of an array is made from the frames of videos.
 
-It is a graph of frozen *nodes*, with a `Read` for each video at its leaves. A *row* is one item along the
-array's axis of time. Making an expression reads nothing; `stream.py` evaluates it.
+It is a graph of frozen *nodes*, with an `Origin` for each video at its leaves. A *row* is one item along
+the array's axis of time. Making an expression reads nothing; `stream.py` evaluates it.
 
 Note [Nodes]
     A node answers for itself, so a new kind of node is one new class. It derives from `Producer`, and says:
@@ -32,7 +32,7 @@ from videoarray._model.index import Ints
 from videoarray._model.lazy import cached_property
 from videoarray._planning.selecting import Numbers, as_array
 from videoarray._reading import packet_checksums
-from videoarray._reading.frame_reader import Reader
+from videoarray._reading.frame_reader import Reader, task_name
 from videoarray._reading.opened_video import Video
 from videoarray._reading.reader_spec import ReaderSpec
 
@@ -69,7 +69,7 @@ class Expression(ABC):
     masked: bool = False  # its values are masked arrays
 
     # The labels of its rows. A node that is made from no video has none.
-    labelled_by: "Read | None" = None
+    labelled_by: "Origin | None" = None
     frames: Any = None  # for each row, the number of the frame that labels it
     times: Any = None  # for each row, if they are not those of its frame
     absent: Any = None  # for each row, True if a masked frame number chose it, so that it has no frame
@@ -145,10 +145,16 @@ class Expression(ABC):
         return True
 
     @property
-    def origin(self) -> "Read":
+    def origin(self) -> "Origin":
         """The video whose frames label the rows."""
         assert self.labelled_by is not None
         return self.labelled_by
+
+    @property
+    def video_of_origin(self) -> Video | None:
+        """The opened video whose frames label the rows. None if an array does."""
+        origin = self.origin
+        return origin.video if isinstance(origin, Read) else None
 
     @property
     def replaced_times(self) -> Any:
@@ -204,16 +210,79 @@ class Producer(Expression):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Read(Producer):
-    """All the frames of a video."""
+class Origin(Producer):
+    """A leaf that can label rows: all the frames of a video, or of an array that is taken for one.
 
-    stored_name = "Read"
+    Its `times` are NaN if it has none.
+    """
+
     is_plain_video = True
     is_costly = True
 
+    name: tuple[str, str]  # the same for one video, whatever its options. Messages give the first part.
+
+    @property
+    @abstractmethod
+    def keyframes(self) -> Ints:
+        """The frames at which reading can start without any work on earlier ones."""
+
+    @property
+    @abstractmethod
+    def chunk_boundaries(self) -> Ints:
+        """The first frame of each chunk of its dask array, and then its length."""
+
+    @property
+    @abstractmethod
+    def segment_starts(self) -> Sequence[int]:
+        """The first frame of each recording that was joined into it. Clips do not cross those."""
+
+    @abstractmethod
+    def sources_of(self, frames: Ints) -> Any:
+        """For each of the frames, the name of the file that holds it."""
+
+    @abstractmethod
+    def task_name(self, action: str, *parts: object) -> str:
+        """A name for a dask task that reads it, which ends in a hash of itself and the `parts`."""
+
+    def threads_for_long_pass(self, cores: int) -> int:
+        """How many threads to give a reading that has `cores` to itself for many frames."""
+        return cores
+
+    def relabelled(self, operands: tuple[Expression, ...], preferred: Sequence[Expression]) -> Expression:
+        return self
+
+    @property
+    def origin(self) -> "Origin":
+        return self
+
+    @property
+    def replaced_times(self) -> None:
+        return None
+
+    @cached_property
+    def safe_boundaries(self) -> Ints:
+        """The first boundary of its chunks, and those at which decoding can start."""
+        at_keyframes = np.intersect1d(self.chunk_boundaries, self.keyframes)
+        return np.union1d(at_keyframes, self.chunk_boundaries[0])
+
+    @cached_property
+    def longest_chunk(self) -> int:
+        return int(np.diff(self.chunk_boundaries).max())
+
+    @cached_property
+    def longest_gop(self) -> int:
+        """The number of frames in its longest GOP. Short GOPs count as the chunk that they make up."""
+        return int(np.diff(self.safe_boundaries, append=self.chunk_boundaries[-1]).max())
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Read(Origin):
+    """All the frames of a video that is read from files."""
+
+    stored_name = "Read"
+
     spec: ReaderSpec
     owner: Any  # the `Video`, or a `VideoArray` that pickles in its place; None in a task
-    name: tuple[str, str]  # the same for one video, whatever its options
     boundaries: Ints | None  # of its chunks
 
     @classmethod
@@ -250,9 +319,6 @@ class Read(Producer):
             parts += [spans for *_, spans in packet_checksums.checksums_of(video.reader, rows)]
         return parts
 
-    def relabelled(self, operands: tuple[Expression, ...], preferred: Sequence[Expression]) -> Expression:
-        return self
-
     def fields_for_task(self, rows: Numbers, is_precomputed: bool) -> Fields:
         first, last = (int(rows[0]), int(rows[-1])) if len(rows) else (0, 0)
         fields = super().fields_for_task(rows, is_precomputed)
@@ -267,13 +333,23 @@ class Read(Producer):
         times = values_at(self.times, range(len(self)))
         return {"owner": None, "times": SparseColumn(np.arange(len(self)), times)}  # that pickles packed
 
-    @property
-    def origin(self) -> "Read":
-        return self
+    def sources_of(self, frames: Ints) -> Any:
+        names, _ = self.reader.locate_each(frames)
+        return names
+
+    def task_name(self, action: str, *parts: object) -> str:
+        return task_name(action, self.reader, *parts)
+
+    def threads_for_long_pass(self, cores: int) -> int:
+        return self.reader.threads_for_long_pass(cores)
 
     @property
-    def replaced_times(self) -> None:
-        return None
+    def keyframes(self) -> Ints:
+        return self.reader.safe_keyframes
+
+    @property
+    def segment_starts(self) -> Sequence[int]:
+        return self.reader.starts
 
     @property
     def video(self) -> Video:
@@ -287,18 +363,3 @@ class Read(Producer):
     @property
     def chunk_boundaries(self) -> Ints:
         return self.video.chunk_boundaries("auto") if self.boundaries is None else self.boundaries
-
-    @cached_property
-    def safe_boundaries(self) -> Ints:
-        """The first boundary of its chunks, and those at which decoding can start."""
-        at_keyframes = np.intersect1d(self.chunk_boundaries, self.reader.safe_keyframes)
-        return np.union1d(at_keyframes, self.chunk_boundaries[0])
-
-    @cached_property
-    def longest_chunk(self) -> int:
-        return int(np.diff(self.chunk_boundaries).max())
-
-    @cached_property
-    def longest_gop(self) -> int:
-        """The number of frames in its longest GOP. Short GOPs count as the chunk that they make up."""
-        return int(np.diff(self.safe_boundaries, append=self.chunk_boundaries[-1]).max())
