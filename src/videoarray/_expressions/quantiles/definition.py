@@ -59,15 +59,15 @@ class Quantiles(Reduction):
         lower = at_rank.astype(self.input_dtype)
         upper = np.where(position.has_next, at_next, at_rank).astype(self.input_dtype)
         if self.method == "median":
-            middle = np.mean([lower, np.where(position.has_next, upper, np.zeros_like(upper))], axis=0)
-            return np.where(position.has_next, middle, lower.astype(dtype))
+            return np.where(position.has_next, np.mean([lower, upper], axis=0), lower.astype(dtype))
         weight = position.weight
         if weight is None:
             return lower.astype(dtype)
         difference = upper - lower
         from_lower = lower + difference * weight.astype(dtype)
         from_upper = upper - difference * (1 - weight).astype(dtype)
-        return np.where(weight >= 0.5, from_upper, from_lower)
+        nearer: Values = np.where(weight >= 0.5, from_upper, from_lower)
+        return nearer
 
 
 def _index_and_weight(method: str, fraction: Any, counts: Ints) -> tuple[Values, Values | None]:
