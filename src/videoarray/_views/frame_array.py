@@ -288,15 +288,15 @@ def _by_evaluator(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     """The lazy result of a NumPy function, as a longer expression or a fold. None if it is left to dask."""
     if not all(map(is_plain_data, (*args, *kwargs.values()))):
         return None
+    expression = expression_of(args[0]) if args else None
+    if function in quantiles.FUNCTIONS and expression is not None:
+        result = quantiles.over_time(function, expression, args[1:], kwargs)
+        if result is not None:
+            return as_frame_array(result)
     # Where NumPy or a rule objects to the arguments, dask will say why.
     with contextlib.suppress(ValueError, TypeError, IndexError, OverflowError, AttributeError):
         if function in keys.INDEXING_FUNCTIONS and isinstance(args[0], FrameArray):
             return keys.INDEXING_FUNCTIONS[function](*args, **kwargs)
-        expression = expression_of(args[0]) if args else None
-        if function in quantiles.FUNCTIONS and expression is not None:
-            result = quantiles.over_time(function, expression, args[1:], kwargs)
-            if result is not None:
-                return as_frame_array(result)
         rule = rules.rule_for(function)
         if rule:
             return _result_of(rule(*args, **kwargs))

@@ -55,10 +55,11 @@ def _by_array(blocks: Iterable[BlockRequest]) -> list[ArrayRequest]:
 
 def _plan_steps(arrays: list[ArrayRequest]) -> tuple[list[Step], Tasks]:
     """The steps for all the arrays, and the tasks that put the blocks of the small ones together."""
-    steps: list[Step] = []
+    steps = [_step_for(array.blocks[0]) for array in arrays if tasks.needs_all_rows(array.target)]
+    others = [array for array in arrays if not tasks.needs_all_rows(array.target)]
     block_tasks: Tasks = {}
     streamed: list[ArrayRequest] = []
-    for group in _groups_that_may_share(arrays):
+    for group in _groups_that_may_share(others):
         small, large = [], []
         for array in group:
             if is_small(array.target):
