@@ -16,6 +16,7 @@ from dask.task_spec import Task, TaskRef
 from videoarray._expressions.nodes.base import Expression
 from videoarray._expressions.nodes.operands import resolved
 from videoarray._expressions.nodes.window import may_keep_state
+from videoarray._expressions.quantiles.selection import quantiles_of
 from videoarray._expressions.reductions import Partial
 from videoarray._expressions.rings import empty_rows
 from videoarray._expressions.stream import evaluate, stream
@@ -23,6 +24,7 @@ from videoarray._expressions.targets import Fold, Target
 from videoarray._model.index import Ints
 from videoarray._runtime.cluster import scheduler
 from videoarray._views.layers import ExpressionLayer
+from videoarray._views.tasks import needs_all_rows
 
 
 def is_needed(layer: ExpressionLayer) -> bool:
@@ -42,7 +44,11 @@ def compute(layer: ExpressionLayer) -> Any:
 
 
 def _folded(expression: Expression, fold: Fold) -> Any:
-    (total,), _ = evaluate([(Target(expression, fold), range(len(expression)))], threads=0, precomputed={})
+    target = Target(expression, fold)
+    if needs_all_rows(target):
+        values, _ = quantiles_of(target, precomputed={})
+        return values[()]
+    (total,), _ = evaluate([(target, range(len(expression)))], threads=0, precomputed={})
     assert isinstance(total, Partial)
     return fold.result(total)
 

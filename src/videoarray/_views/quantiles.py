@@ -1,14 +1,15 @@
-"""The median, percentiles and quantiles over time."""
+"""The dask array of a median, percentile or quantile over time."""
 
 from typing import Any
 
-import numpy as np
-
 from videoarray._expressions.nodes.base import Expression
+from videoarray._expressions.quantiles.calls import FUNCTIONS, quantile_fold
+from videoarray._views.dask_arrays import classic_array
 
-FUNCTIONS = (np.median, np.nanmedian, np.percentile, np.nanpercentile, np.quantile, np.nanquantile)
+__all__ = ["FUNCTIONS", "over_time"]
 
 
 def over_time(function: Any, expression: Expression, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The dask array of ``function(array, *args, **kwargs)``. None if it is left to the rules, or to dask."""
-    return None
+    target = quantile_fold(function, expression, args, kwargs)
+    return None if target is None else classic_array(target)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from videoarray._expressions.parts import Subexpression
 from videoarray._expressions.quantiles.definition import Quantiles
+from videoarray._expressions.quantiles.selection import quantiles_of
 from videoarray._expressions.reductions import Partial, Reduction
 from videoarray._expressions.stream import evaluate
 from videoarray._expressions.targets import Fold, Target
@@ -72,27 +73,42 @@ def needs_all_rows(target: Target) -> bool:
 
 
 def run(subexpression: Subexpression, spec: TaskSpec, *inputs: Any) -> Evaluated:
-    """Evaluate a task's expressions. Inputs beyond those that the `spec` lists only made the task wait."""
+    """Evaluate a task's expressions."""
+    precomputed = precomputed_from(spec, inputs)
+    wanted = [
+        (Target(expression, fold), rows)
+        for (expression, rows), fold in zip(subexpression.wanted, spec.folds, strict=True)
+    ]
+    first_target, _ = wanted[0]
+    with until_cancelled():
+        if needs_all_rows(first_target):
+            values, status = quantiles_of(first_target, precomputed)
+            return Evaluated([values[np.newaxis]], status)  # as the only row of its block
+        threads, has_spare_cores = threads_for(spec)
+        results, status = evaluate(wanted, threads, precomputed, cut=has_spare_cores)
+    return Evaluated(results, status)
+
+
+def precomputed_from(spec: TaskSpec, inputs: Sequence[Any]) -> dict[str, Any]:
+    """A task's inputs as the evaluator takes them. Any that the `spec` does not list only made it wait."""
     precomputed: dict[str, Any] = {}
     for (token, rows), values in zip(spec.inputs, inputs, strict=False):
         if rows is None:
             precomputed[token] = np.asanyarray(values)
         else:
             precomputed.setdefault(token, []).append((rows, values))
-    wanted = [
-        (Target(expression, fold), rows)
-        for (expression, rows), fold in zip(subexpression.wanted, spec.folds, strict=True)
-    ]
+    return precomputed
 
+
+def threads_for(spec: TaskSpec) -> tuple[int, bool]:
+    """The threads that a task may use, with 0 for all cores, and whether other tasks leave it spare cores."""
     _, threads = divide_threads(spec.concurrent_reads)
     has_spare_cores = threads > 1
     if spec.streams_gops and spec.concurrent_reads == 1:
-        threads = 0  # all cores
+        threads = 0
     elif spec.streams_gops:  # such a task is long, so it has a second thread for when the others have ended
         threads = max(threads, min(2, limit("threads", cores())))
-    with until_cancelled():
-        results, status = evaluate(wanted, threads, precomputed, cut=has_spare_cores)
-    return Evaluated(results, status)
+    return threads, has_spare_cores
 
 
 def assemble_block(layout: BlockLayout, *evaluated: Evaluated) -> NDArray[Any]:
