@@ -10,8 +10,10 @@ from videoarray._expressions.labels import joint_labels
 from videoarray._expressions.nodes.base import Expression
 from videoarray._expressions.nodes.operation import Operation
 from videoarray._expressions.nodes.selection import take
+from videoarray._expressions.products import Product, SparseProduct, can_multiply_in_parts
 from videoarray._expressions.reductions import reduction_for
-from videoarray._expressions.rules import RULES, NumpyCall
+from videoarray._expressions.rules import RULES, NumpyCall, Subscripts
+from videoarray._expressions.sparse_products import SparseWeights
 from videoarray._expressions.targets import Fold, Target
 from videoarray._model.identity import token_of
 from videoarray._planning.selecting import as_array
@@ -89,6 +91,31 @@ def folded(call: NumpyCall, operand: Expression) -> Target | None:
     name = call.function.__name__
     token = token_of(operand.token, name, tokenize(call.keywords))
     return Target(narrow_operand, Fold(reduction, tuple(shape), dtype, name, token))
+
+
+def summed_over_time(terms: Operation, name: str) -> Target:
+    """The sum of the rows of an `np.einsum` that has time first, as a fold that has this `name`.
+
+    The fold multiplies the factors itself, so the rows of `terms` are never made.
+    """
+    inputs, output = terms.arguments[0].split("->")
+    subscripts = Subscripts(tuple(inputs.split(",")), output)
+    product = Product((0,), terms.dtype, False, subscripts, terms.keywords["optimize"])
+    return Target(terms, Fold(product, terms.row_shape, terms.dtype, name, token_of(terms.token, "sum")))
+
+
+def sparse_over_time(call: NumpyCall, operand: Expression) -> Target | None:
+    """A `sparse_product` along the time of `operand`, as a fold. None for values that it cannot take."""
+    weights = SparseWeights(*call.arguments[1:])
+    if operand.masked or 0 in operand.shape or not can_multiply_in_parts([operand.dtype, weights.data.dtype]):
+        return None
+    sample = call.function(np.zeros(len(operand), operand.dtype), *weights, axis=0, keeps_axis=True)
+    work_dtype = np.int64 if sample.dtype.kind in "biu" else np.promote_types(sample.dtype, float)
+    matrix = weights.with_a_row_for_each(len(operand), work_dtype)
+    product = SparseProduct((operand.axis,), sample.dtype, False, matrix)
+    shape = operand.shape_with(len(sample)) if call.keywords["keeps_axis"] else operand.row_shape
+    token = token_of(operand.token, "sparse product", tokenize(*weights, call.keywords))
+    return Target(operand.without_widening(), Fold(product, shape, sample.dtype, "matmul", token))
 
 
 def concatenated(parts: list[Expression], keywords: Mapping[str, Any]) -> Expression | None:

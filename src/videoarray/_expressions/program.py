@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from videoarray._expressions import tiles
+from videoarray._expressions.nodes.base import Expression
 from videoarray._expressions.nodes.operands import Constant
 from videoarray._expressions.reduction_kernels import SHORT_AXIS
 from videoarray._expressions.reductions import Partial, Reduction
@@ -65,15 +66,15 @@ class Program:
         value.is_needed_whole = True
         self._outputs.append((value, out))
 
-    def add_fold(self, value: Value, reduction: Reduction, rows: Ints) -> Partial:
-        """Have a value's rows added to a partial result.
+    def add_fold(self, node: Expression, inputs: list[Value], reduction: Reduction, rows: Ints) -> Partial:
+        """Have a node's rows added to a partial result, which is returned now and fills as the program runs.
 
-        That is returned now, and fills as the program runs.
+        `inputs` has the node's value, or those of its operands if the reduction takes them.
         """
-        shape = value.node.shape_with(len(rows))
+        shape = node.shape_with(len(rows))
         count = math.prod(shape[axis] for axis in reduction.axes)
         total = reduction.empty(reduction.total_shape(shape), count)
-        self._folds.append(RunningFold(value, reduction, rows, total))
+        self._folds.append(RunningFold(node, inputs, reduction, rows, total))
         return total
 
     def steps(self) -> Iterator[ProgramStep]:

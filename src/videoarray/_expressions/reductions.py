@@ -64,6 +64,11 @@ class Reduction:
         """How many large frames a fold should get at a time, if that is quicker than one after another."""
         return 1
 
+    @property
+    def takes_operands(self) -> bool:
+        """True if its values are those of a node's operands, so that the node itself is never computed."""
+        return False
+
     def total_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The shape of the partial result of values of this shape.
 

@@ -18,6 +18,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from videoarray._expressions.sparse_products import SparseWeights, is_sparse, sparse_product
+
 # For each axis of an operand, the axis of the result along which a function works slice by slice. None for an
 # axis of which the function needs all, as a sum does.
 AxisMap = tuple[int | None, ...]
@@ -33,6 +35,28 @@ class NumpyCall(NamedTuple):
 
 
 Rule = Callable[..., NumpyCall | None]
+
+
+class Subscripts(NamedTuple):
+    """A product as `np.einsum` spells it: a letter for each axis of each factor, and of the result."""
+
+    inputs: tuple[str, ...]
+    output: str
+
+    @property
+    def formula(self) -> str:
+        return f"{','.join(self.inputs)}->{self.output}"
+
+    def sizes(self, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
+        """The length of each letter in factors of these shapes. ValueError if they do not broadcast."""
+        sizes: dict[str, int] = {}
+        for letters, shape in zip(self.inputs, shapes, strict=True):
+            for letter, size in zip(letters, shape, strict=True):
+                if sizes.get(letter, 1) == 1:
+                    sizes[letter] = size
+                elif size not in (1, sizes[letter]):
+                    raise ValueError(f"the axes {letter!r} have the lengths {sizes[letter]} and {size}")
+        return sizes
 
 
 # Fingerprints record the names of the next three functions, so they must keep them.
@@ -280,6 +304,8 @@ def _joining(function: Any, *, adds_axis: bool) -> Rule:
 def _matmul(a: Any, b: Any, **keywords: Any) -> NumpyCall | None:
     """The result has the leading axes of both, then the rows of `a`, then the columns of `b`."""
     a, b = _arrays(a, b)
+    if is_sparse(a) or is_sparse(b):
+        return None if keywords else _sparse_matmul(a, b)
     if keywords.keys() - {"dtype", "casting"}:
         return None
     leading_ndim = max(a.ndim, b.ndim, 2) - 2
@@ -289,6 +315,22 @@ def _matmul(a: Any, b: Any, **keywords: Any) -> NumpyCall | None:
     columns_axis = [leading_ndim + len(rows_axis)] if b.ndim > 1 else []
     axes = {0: (*a_leading, *rows_axis, None), 1: (*b_leading, None, *columns_axis)}
     return NumpyCall(np.matmul, (a, b), axes, keywords)
+
+
+def _sparse_matmul(a: Any, b: Any) -> NumpyCall | None:
+    """The rule for ``a @ b``, one of which is a sparse matrix or vector."""
+    if is_sparse(b):
+        array, axis, matrix, matrix_axis = a, a.ndim - 1, b, 0
+    else:
+        array, axis, matrix, matrix_axis = b, max(0, b.ndim - 2), a, a.ndim - 1
+    if matrix.ndim > 2 or array.shape[axis] != matrix.shape[matrix_axis]:
+        return None
+    keeps_axis = matrix.ndim == 2
+    weights = SparseWeights.of(matrix, matrix_axis)
+    axes: dict[int, AxisMap] = dict.fromkeys(range(1, len(weights) + 1), (None,))
+    axis_map = _keeping([axis], array.ndim) if keeps_axis else _dropping([axis], array.ndim)
+    keywords = {"axis": axis, "keeps_axis": keeps_axis}
+    return NumpyCall(sparse_product, (array, *weights), {0: axis_map} | axes, keywords)
 
 
 def _tensordot(a: Any, b: Any, axes: Any = 2) -> NumpyCall | None:
@@ -309,10 +351,16 @@ def _dot(a: Any, b: Any) -> NumpyCall | None:
     return _tensordot(a, b, (-1, max(0, b.ndim - 2)))
 
 
+def _inner(a: Any, b: Any) -> NumpyCall | None:
+    return _tensordot(a, b, (-1, -1))
+
+
 def _einsum(formula: Any, *operands: Any, **keywords: Any) -> NumpyCall | None:
     """An axis maps into the result if its letter is in the output, and no operand has that letter twice."""
-    if not isinstance(formula, str) or keywords.keys() - {"dtype", "casting", "optimize"}:
+    if keywords.keys() - {"dtype", "casting", "optimize"}:
         return None
+    if not isinstance(formula, str):
+        formula, operands = _from_sublists((formula, *operands))
     operands = _arrays(*operands)
     ndims = [operand.ndim if _is_array(operand) else 0 for operand in operands]
     inputs, output = _explicit_subscripts(formula, ndims)
@@ -327,7 +375,21 @@ def _einsum(formula: Any, *operands: Any, **keywords: Any) -> NumpyCall | None:
     return NumpyCall(np.einsum, (formula, *operands), axes, keywords)
 
 
-def _explicit_subscripts(formula: str, ndims: Sequence[int]) -> tuple[list[str], str]:
+def _from_sublists(arguments: Sequence[Any]) -> tuple[str, tuple[Any, ...]]:
+    """The formula and the operands of an `np.einsum` in which a list of numbers follows each operand."""
+    letter_of: dict[Any, str] = dict(enumerate(string.ascii_uppercase + string.ascii_lowercase))
+    letter_of[Ellipsis] = "..."
+
+    def letters(numbers: Any) -> str:
+        return "".join(letter_of.get(number, "?") for number in numbers)  # NumPy refuses a "?"
+
+    formula = ",".join(map(letters, arguments[1::2]))
+    if len(arguments) % 2:  # the last list is that of the output
+        formula += f"->{letters(arguments[-1])}"
+    return formula, tuple(arguments[:-1:2])
+
+
+def _explicit_subscripts(formula: str, ndims: Sequence[int]) -> Subscripts:
     """Spell out a formula of `np.einsum`: the letters of each operand, and those of the output.
 
     Unused letters take the place of each ``...``. They are aligned from the end, as axes that broadcast are.
@@ -342,7 +404,34 @@ def _explicit_subscripts(formula: str, ndims: Sequence[int]) -> tuple[list[str],
         unnamed_count = ndim - len(letters.replace("...", ""))
         inputs.append(letters.replace("...", unused[len(unused) - unnamed_count :]))
     broadcast_letters = "".join(letter for letter in unused if letter in "".join(inputs))
-    return inputs, output.replace("...", broadcast_letters)
+    return Subscripts(tuple(inputs), output.replace("...", broadcast_letters))
+
+
+def subscripts_of(call: NumpyCall) -> Subscripts | None:
+    """The subscripts of a product whose factors are the arrays of a call.
+
+    None for any other call, and for one that takes a diagonal.
+    """
+    axis_maps = list(call.axes.values())
+    if call.function is np.einsum and len(axis_maps) == len(call.arguments) - 1:
+        subscripts = _explicit_subscripts(call.arguments[0], [len(axis_map) for axis_map in axis_maps])
+        has_diagonal = any(len(set(letters)) < len(letters) for letters in subscripts.inputs)
+        return None if has_diagonal else subscripts
+    if call.function is np.tensordot:
+        summed_axes = call.keywords["axes"]
+    elif call.function is np.matmul:
+        summed_axes = [[axis_map.index(None)] for axis_map in axis_maps]
+    else:
+        return None
+    inputs = []
+    for axis_map, summed in zip(axis_maps, summed_axes, strict=True):
+        letters = [
+            string.ascii_uppercase[summed.index(axis)] if kept is None else string.ascii_lowercase[kept]
+            for axis, kept in enumerate(axis_map)
+        ]
+        inputs.append("".join(letters))
+    output = sorted(set(filter(str.islower, "".join(inputs))))
+    return Subscripts(tuple(inputs), "".join(output))
 
 
 REDUCTIONS = [
@@ -374,6 +463,7 @@ RULES: dict[Any, Rule] = {
     np.matmul: _matmul,
     np.tensordot: _tensordot,
     np.dot: _dot,
+    np.inner: _inner,
     np.einsum: _einsum,
     operator.pow: partial(elementwise, operator.pow),  # ``x ** 2`` is not quite ``np.power(x, 2)``
 }

@@ -42,17 +42,16 @@ ArraysByValue = dict[Value, Any]
 
 @dataclass(eq=False)
 class RunningFold:
-    """A reduction over time that is under way. Each step adds its rows of the `value` to the `total`."""
+    """A reduction over time that is under way. Each step adds its rows of the `node` to the `total`."""
 
-    value: Value
+    node: Expression
+    inputs: list[Value]  # the node's value, or those of its operands if the reduction takes them
     reduction: Reduction
     rows: Ints  # the numbers of all the rows that will be added
     total: Partial
-
-    @property
-    def reduces_tile_axis(self) -> bool:
-        """True if every tile adds to all of the total. Otherwise each has a part of it to itself."""
-        return self.value.tile_axis in self.reduction.axes
+    tile_axis: int | None = (
+        None  # along which each tile has a part of the total. None if each adds to it all.
+    )
 
 
 _Partials = dict[Value | RunningFold, Partial]  # what one tile adds to each reduction
@@ -89,7 +88,8 @@ class Stage:
     def inputs(self) -> list[Value]:
         """The values from outside the stage that it works on. Each must be there whole before it runs."""
         inside = {*self.values, *self._slices.values()}
-        return [needed for value in inside for needed in value.inputs if needed not in inside]
+        users: list[Value | RunningFold] = [*inside, *self.folds]
+        return [needed for user in users for needed in user.inputs if needed not in inside]
 
     def as_input(self, value: Value, axis: int | None) -> Value:
         """What stands in this stage for a value that is wanted in tiles along `axis`, or with None whole.
@@ -118,7 +118,7 @@ class Stage:
     def assign_buffers(self, step_rows: int) -> None:
         """Give each elementwise temporary a buffer for its tile, if possible one that has come free."""
         last_use = {needed: position for position, value in enumerate(self.values) for needed in value.inputs}
-        last_use |= {fold.value: len(self.values) for fold in self.folds}
+        last_use |= {needed: len(self.values) for fold in self.folds for needed in fold.inputs}
         # For each value that is still needed, the buffers that it may lie in.
         held: dict[Value, set[int]] = {}
         for position, value in enumerate(self.values):
@@ -194,28 +194,34 @@ class Stage:
             operation = value.operation
             inputs = [arrays[needed] if needed in arrays else wholes[needed] for needed in value.inputs]
             if value.stage:
-                arrays[value] = operation.apply(inputs, self._destination(value, tile, wholes, buffers))
+                destination = self._destination(value, tile, wholes, buffers, step.stop - step.start)
+                arrays[value] = operation.apply(inputs, destination)
+            elif operation.product:
+                partials[value] = operation.product.of(inputs)
             else:
                 assert operation.reduction
                 # A partial result may be a view of a buffer, which the next value overwrites.
                 partials[value] = operation.reduction.of(inputs[0]).copy()
 
         for fold in self.folds:
-            if fold.reduces_tile_axis:
-                partial = fold.reduction.of(arrays[fold.value], fold.rows[step])
+            inputs = [arrays[needed] if needed in arrays else wholes[needed] for needed in fold.inputs]
+            values: Any = inputs if fold.reduction.takes_operands else inputs[0]
+            if fold.tile_axis is None:
+                partial = fold.reduction.of(values, fold.rows[step])
                 partials[fold] = partial if is_only else partial.copy()  # the next tile takes the buffers
             else:  # no other tile touches this part of the total, so only the count is left to add
-                part_of_total = fold.total[_key(fold.value.tile_axis, *tile)]
-                fold.reduction.add_values(part_of_total, arrays[fold.value], fold.rows[step])
+                part_of_total = fold.total[_key(fold.tile_axis, *tile)]
+                fold.reduction.add_values(part_of_total, values, fold.rows[step])
                 partials[fold] = Partial(part_of_total.count - fold.total.count, [])
         return partials
 
     def _destination(
-        self, value: Value, tile: _Tile, wholes: ArraysByValue, buffers: list[NDArray[Any]]
+        self, value: Value, tile: _Tile, wholes: ArraysByValue, buffers: list[NDArray[Any]], row_count: int
     ) -> NDArray[Any] | None:
         """Where a tile of a value is to be put: in its buffer, in its whole array, or with None anywhere."""
         if value in self._buffer_numbers:
-            return buffers[self._buffer_numbers[value]][_key(value.tile_axis, 0, tile.stop - tile.start)]
+            buffer = buffers[self._buffer_numbers[value]][_key(value.node.axis, 0, row_count)]
+            return buffer[_key(value.tile_axis, 0, tile.stop - tile.start)]
         if value.is_needed_whole:
             whole: NDArray[Any] = wholes[value]
             return whole[_key(value.tile_axis, *tile)]
@@ -224,7 +230,7 @@ class Stage:
     def _merge_reductions(self, by_tile: list[_Partials], wholes: ArraysByValue, row_count: int) -> None:
         """Finish the reductions along the axis that is cut, such as the sum of each frame."""
         for value in self.values:
-            reduction = value.operation.reduction
+            reduction = value.operation.reduction or value.operation.product
             if not value.stage and reduction:
                 total = reduction.merged([partials[value] for partials in by_tile])
                 result = reduction.result(total, value.node.dtype)
@@ -232,7 +238,7 @@ class Stage:
 
     def _merge_folds(self, by_tile: list[_Partials]) -> None:
         for fold in self.folds:
-            if fold.reduces_tile_axis:
+            if fold.tile_axis is None:
                 for partials in by_tile:
                     fold.reduction.add(fold.total, partials[fold])
             else:  # each tile has added its values, and all have counted the same number

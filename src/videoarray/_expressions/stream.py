@@ -131,12 +131,15 @@ def evaluate(
     for target, rows in wanted:
         due = compact(earliest_frames(target.expression, rows))
         program = programs.setdefault(token_of_rows(due), Program(as_array(due), threads))
-        value = plan.value_in(program, target.expression, rows)
+        expression = target.expression
         if target.fold:
-            results.append(program.add_fold(value, target.fold.reduction, as_array(rows)))
+            reduction = target.fold.reduction
+            nodes = expression.operands if reduction.takes_operands else (expression,)
+            values = [plan.value_in(program, node, rows) for node in nodes]
+            results.append(program.add_fold(expression, values, reduction, as_array(rows)))
         else:
-            out = empty_rows(target.expression, len(rows))
-            program.add_output(value, out)
+            out = empty_rows(expression, len(rows))
+            program.add_output(plan.value_in(program, expression, rows), out)
             results.append(out)
     plan.connect([target.expression for target, _ in wanted])
     return results, _run_together(list(programs.values()))

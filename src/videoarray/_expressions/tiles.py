@@ -4,8 +4,9 @@ Note [Tiles]
     A large frame is cut into *tiles* along its first axis, which is usually its height. Small frames are put
     together along time instead. Operations that work slice by slice along that axis form a *stage*: all of
     them run on one tile before the next is begun, in buffers that every tile uses again. A reduction along
-    that axis merges the partial results of the tiles. Any other operation runs on the whole frame, between
-    two stages. The *level* of a stage counts the stages that must run before it, one after another.
+    that axis merges the partial results of the tiles, and so does a product that sums along it. Any other
+    operation runs on the whole frame, between two stages. The *level* of a stage counts the stages that must
+    run before it, one after another.
 
     The tiles depend on the shapes alone, and their partial results are merged in order. So no result depends
     on the number of threads.
@@ -17,6 +18,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from videoarray._expressions.nodes.base import Expression
+from videoarray._expressions.products import Product
 from videoarray._expressions.rules import VIEWS, AxisMap
 from videoarray._expressions.stages import RunningFold, Stage, Value
 
@@ -35,12 +37,16 @@ class _Tiling(NamedTuple):
 def rows_per_step(values: Sequence[Value], folds: Sequence[RunningFold]) -> int:
     """How many rows a program does at once: one large frame, or as many small ones as fit in a tile.
 
-    A fold may ask for more, and gets as many as fit in `MOST_STEP_BYTES`.
+    A fold or a product may ask for more, and gets as many as fit in `MOST_STEP_BYTES`.
     """
     rows_in_tile = min(MOST_STEP_ROWS, TILE_ELEMENTS // _largest_row(values))
-    rows_for_folds = max((fold.reduction.rows_at_once for fold in folds), default=1)
+    reductions = [fold.reduction for fold in folds]
+    for value in values:
+        if value.inputs and value.operation.product:
+            reductions.append(value.operation.product)
+    rows_asked_for = max((reduction.rows_at_once for reduction in reductions), default=1)
     rows_that_fit = MOST_STEP_BYTES // max(value.node.row_bytes for value in values)
-    return max(1, rows_in_tile, min(rows_for_folds, rows_that_fit))
+    return max(1, rows_in_tile, min(rows_asked_for, rows_that_fit))
 
 
 def order_of_work(
@@ -66,7 +72,7 @@ class _StageSorter:
     def __init__(self, values: Sequence[Value], folds: Sequence[RunningFold]) -> None:
         self._step_rows = rows_per_step(values, folds)
         self._has_large_steps = self._step_rows * _largest_row(values) > TILE_ELEMENTS
-        self._stages: dict[tuple[int, int], Stage] = {}  # by level and length
+        self._stages: dict[tuple[int, int, bool], Stage] = {}  # by level, length, and whether that is of time
         self._untiled: dict[int, list[Value]] = defaultdict(list)  # by the level before whose stages they run
 
     def add_input(self, value: Value) -> None:
@@ -82,11 +88,15 @@ class _StageSorter:
             value.tile_axis = self._axis_to_cut(value.node)
 
     def add_fold(self, fold: RunningFold) -> None:
-        axis = fold.value.tile_axis
-        if axis is None:
-            axis = fold.value.node.axis
-        _, stage = self._earliest_stage([fold.value], [axis])
-        fold.value = stage.as_input(fold.value, axis)
+        with_rows = [value for value in fold.inputs if value.node.has_rows]
+        largest = max(with_rows, key=lambda value: math.prod(value.node.row_shape))
+        axis = largest.node.axis if largest.tile_axis is None else largest.tile_axis
+        tiling = _Tiling(axis, [axis])
+        if isinstance(fold.reduction, Product):
+            tiling = self._product_tiling(fold.reduction, fold.inputs, largest, axis)
+        _, stage = self._earliest_stage(fold.inputs, tiling.input_axes)
+        fold.inputs = list(map(stage.as_input, fold.inputs, tiling.input_axes))
+        fold.tile_axis = None if tiling.axis in fold.reduction.axes else tiling.axis
         stage.folds.append(fold)
 
     def finish(self) -> list[Value | Stage]:
@@ -94,7 +104,7 @@ class _StageSorter:
         by_level: dict[int, list[Value | Stage]] = defaultdict(list)
         for level, values in self._untiled.items():
             by_level[level] += values
-        for (level, _), stage in self._stages.items():
+        for (level, *_), stage in self._stages.items():
             stage.choose_tile_width(self._step_rows, TILE_ELEMENTS)
             stage.assign_buffers(self._step_rows)
             by_level[level].append(stage)
@@ -118,14 +128,16 @@ class _StageSorter:
     def _earliest_stage(self, values: Sequence[Value], axes: Sequence[int | None]) -> tuple[int, Stage]:
         """The first stage that can have tiles of these values along these axes, after its level."""
         levels, lengths = [], []
+        cuts_time = False  # then the last step is shorter, which it is along no other axis
         for value, axis in zip(values, axes, strict=True):
             is_made_in_such_tiles = value.stage is not None and axis == value.tile_axis
             # Such tiles can be used in the stage that makes them. Anything else must first be there whole.
             levels.append(value.level - 1 if is_made_in_such_tiles else value.level)
             if axis is not None:
                 lengths.append(self._length(value, axis))
+                cuts_time |= value.node.has_rows and axis == value.node.axis
         level, length = max(levels), lengths[0]
-        return level, self._stages.setdefault((level, length), Stage(length))
+        return level, self._stages.setdefault((level, length, cuts_time), Stage(length))
 
     def _axis_to_cut(self, node: Expression) -> int | None:
         """The axis along which to cut a whole value into tiles.
@@ -161,7 +173,21 @@ class _StageSorter:
                 return _Tiling(result_axis, self._input_axes(value, axis_maps, result_axis))
             if operation.reduction:
                 return _Tiling(None, [operand.tile_axis])
+            if operation.product:
+                return self._product_tiling(operation.product, value.inputs, operand, operand.tile_axis)
         return None
+
+    def _product_tiling(self, product: Product, factors: Sequence[Value], cut: Value, axis: int) -> _Tiling:
+        """How a product follows the tiles of the factor that is `cut` along an axis."""
+        inputs, output = product.subscripts
+        letter = inputs[factors.index(cut)][axis]
+        input_axes: list[int | None] = []
+        for factor, letters in zip(factors, inputs, strict=True):
+            is_cut = letter in letters and self._length(factor, letters.index(letter)) == self._length(
+                cut, axis
+            )
+            input_axes.append(letters.index(letter) if is_cut else None)
+        return _Tiling(output.index(letter) if letter in output else None, input_axes)
 
     def _input_axes(self, value: Value, axis_maps: Sequence[AxisMap], result_axis: int) -> list[int | None]:
         """For each input, its axis that becomes `result_axis`.

@@ -11,7 +11,9 @@ from dask.tokenize import tokenize
 from videoarray._expressions import calls, rules
 from videoarray._expressions.nodes.base import Expression
 from videoarray._expressions.nodes.operands import operand_node
-from videoarray._expressions.rules import NumpyCall
+from videoarray._expressions.products import can_multiply_in_parts
+from videoarray._expressions.rules import NumpyCall, Subscripts
+from videoarray._expressions.sparse_products import sparse_product
 from videoarray._expressions.targets import Target
 from videoarray._views.dask_operands import DaskOperand
 
@@ -53,15 +55,62 @@ def target_of_call(call: NumpyCall, expressions: Expressions, leading: int) -> T
     """What a call's result stands for. None if it must be left to dask."""
     time_axis = call.axes[leading][expressions[leading].axis]
     if time_axis is not None:
-        return _frame_by_frame(call, expressions, time_axis, len(expressions[leading]))
+        operands = _operands(call, expressions, time_axis, len(expressions[leading]))
+        return None if operands is None else Target(calls.operation(call, time_axis, operands))
     if call.function is rules.joined and len(expressions) == len(call.axes):
         selection = calls.concatenated(list(expressions.values()), call.keywords)
         return Target(selection) if selection else None
+    if call.function is sparse_product:
+        return calls.sparse_over_time(call, expressions[leading])
+    subscripts = rules.subscripts_of(call)
+    if subscripts:
+        return _product_over_time(call, subscripts, expressions, leading)
     return calls.folded(call, expressions[leading])
 
 
-def _frame_by_frame(call: NumpyCall, expressions: Expressions, time_axis: int, length: int) -> Target | None:
-    """The target of a call that works row by row, and gives `length` rows along `time_axis`."""
+def _product_over_time(
+    call: NumpyCall, subscripts: Subscripts, expressions: Expressions, leading: int
+) -> Target | None:
+    """The fold for a product that sums along the time of its `leading` factor. None if it is left to dask."""
+    positions = list(call.axes)
+    factors = [call.arguments[position] for position in positions]
+    time = subscripts.inputs[positions.index(leading)][expressions[leading].axis]
+    sizes = subscripts.sizes([factor.shape for factor in factors])
+    if 0 in sizes.values() or sizes[time] != len(expressions[leading]):
+        return None
+    dtype = _dtype_of_product(call)
+    if not can_multiply_in_parts([dtype, *(factor.dtype for factor in factors)]):
+        return None
+
+    formula = Subscripts(subscripts.inputs, time + subscripts.output).formula
+    optimize = call.keywords.get("optimize", False)
+    terms_call = rules.RULES[np.einsum](formula, *factors, dtype=dtype, casting="unsafe", optimize=optimize)
+    assert terms_call is not None
+    narrow_expressions = {  # a product widens its factors by itself
+        1 + positions.index(position): expression.without_widening()
+        for position, expression in expressions.items()
+    }
+    operands = _operands(terms_call, narrow_expressions, 0, sizes[time])
+    if operands is None or any(operand.masked for operand in operands.values()):
+        return None
+    terms = calls.operation(terms_call, 0, operands)
+    return calls.summed_over_time(terms, call.function.__name__)
+
+
+def _dtype_of_product(call: NumpyCall) -> np.dtype[Any]:
+    """The dtype of NumPy's result. It raises where NumPy would, as for an axis that may not broadcast."""
+    arguments = list(call.arguments)
+    for position in call.axes:
+        factor = arguments[position]
+        arguments[position] = np.zeros([min(size, 2) for size in factor.shape], factor.dtype)
+    dtype: np.dtype[Any] = call.function(*arguments, **call.keywords).dtype
+    return dtype
+
+
+def _operands(
+    call: NumpyCall, expressions: Expressions, time_axis: int, length: int
+) -> dict[int, Expression] | None:
+    """The node for each array of a call that works row by row, and gives `length` rows along `time_axis`."""
     operands: dict[int, Expression] = {}
     for position, axis_map in call.axes.items():
         array = call.arguments[position]
@@ -80,7 +129,7 @@ def _frame_by_frame(call: NumpyCall, expressions: Expressions, time_axis: int, l
         else:
             values = DaskOperand.of(array, array_time_axis)
             operands[position] = operand_node(values, array, array.name, array_time_axis)
-    return Target(calls.operation(call, time_axis, operands))
+    return operands
 
 
 def _numpy_operand(call: NumpyCall, position: int, time_axis: int | None) -> Expression:

@@ -1,5 +1,6 @@
 """The node for a call of a NumPy function that works frame by frame."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,12 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from videoarray._code.hashing import Hasher
+from videoarray._expressions import reduction_kernels
 from videoarray._expressions.labels import joint_labels
 from videoarray._expressions.nodes.base import Expression, FingerprintContext
+from videoarray._expressions.products import Product, can_multiply_in_parts
 from videoarray._expressions.reductions import Reduction, is_plain, reduction_for
-from videoarray._expressions.rules import VIEWS, AxisMap, astype
+from videoarray._expressions.rules import VIEWS, AxisMap, NumpyCall, astype, subscripts_of
 from videoarray._model.lazy import cached_property
 from videoarray._planning.selecting import Numbers
+from videoarray._runtime.blas import one_blas_thread
+
+_BLAS_FUNCTIONS = (np.matmul, np.tensordot, np.einsum, np.linalg.norm)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -73,6 +79,25 @@ class Operation(Expression):
         return reduction_for(self.function, self.operands[0], self.axes[0], self.keywords)
 
     @cached_property
+    def product(self) -> Product | None:
+        """If it is a product of floats with long sums, as with a basis of images, the way to tile it."""
+        call = NumpyCall(
+            self.function,
+            self.arguments,
+            dict(zip(self.positions, self.axes, strict=True)),
+            dict(self.keywords),
+        )
+        subscripts = subscripts_of(call)
+        if subscripts is None or len(self.operands) != 2 or self.masked or self.dtype.kind not in "fc":
+            return None
+        sizes = subscripts.sizes([operand.shape for operand in self.operands])
+        term_count = math.prod(size for letter, size in sizes.items() if letter not in subscripts.output)
+        dtypes = [self.dtype, *(operand.dtype for operand in self.operands)]
+        if term_count <= reduction_kernels.FEW_ELEMENTS or not can_multiply_in_parts(dtypes):
+            return None
+        return Product((), self.dtype, False, subscripts)
+
+    @cached_property
     def is_elementwise(self) -> bool:
         """True for a ufunc or a cast. Those can put their result into a buffer."""
         is_ufunc = isinstance(self.function, np.ufunc) and not self.function.signature
@@ -94,6 +119,9 @@ class Operation(Expression):
             result = self.reduction.result(self.reduction.of(inputs[0]), self.dtype)
             if not self.keywords.get("keepdims"):
                 result = result.squeeze(self.reduction.axes)
+        elif self.function in _BLAS_FUNCTIONS:
+            with one_blas_thread():
+                result = self.function(*self.arguments_with(inputs), **self.keywords)
         elif out is None or not self.is_elementwise:
             result = self.function(*self.arguments_with(inputs), **self.keywords)
         elif self.function is astype:
