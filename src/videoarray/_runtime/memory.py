@@ -31,12 +31,22 @@ def check_fits(shape: tuple[int, ...], dtype: DTypeLike, copies: int = 1, remedy
     By default that is the memory that is available, divided among so many `copies` of the array.
     """
     size_bytes = math.prod(shape) * np.dtype(dtype).itemsize
-    # Finding out what is available takes time, so small arrays do without it.
-    default_bytes = SURELY_FITS_BYTES if size_bytes <= SURELY_FITS_BYTES else _available_bytes() // copies
-    allowed_bytes = limit("max-read", default_bytes)
+    check_room(size_bytes, f"An array of shape {shape} takes", copies, remedy)
+
+
+def surely_fits(size_bytes: int) -> bool:
+    """True for a size that needs no check. It is quick, since it does not ask what is available."""
+    return size_bytes <= limit("max-read", SURELY_FITS_BYTES)
+
+
+def check_room(size_bytes: int, subject: str, copies: int, remedy: str) -> None:
+    """As `check_fits`, for so many bytes. The message has them after the `subject`."""
+    if surely_fits(size_bytes):
+        return
+    allowed_bytes = limit("max-read", _available_bytes() // copies)
     if size_bytes > allowed_bytes:
         raise MemoryError(
-            f"An array of shape {shape} takes {format_bytes(size_bytes)}, and there is room for "
+            f"{subject} {format_bytes(size_bytes)}, and there is room for "
             f"{format_bytes(allowed_bytes)}. {remedy} The limit is videoarray.max-read in dask.config."
         )
 

@@ -23,6 +23,7 @@ from videoarray._expressions.traversal import distinct_reads, needed_rows
 from videoarray._model.index import Ints
 from videoarray._model.lazy import cached_property
 from videoarray._reading.frame_reader import Reader
+from videoarray._views import memory_guard
 from videoarray._views.planner import plan
 from videoarray._views.steps import BlockRequest, Operands, operand_inputs
 from videoarray._views.tasks import Tasks, wait, worst_status
@@ -191,7 +192,8 @@ class SharedLayer(_TaskLayer):
                 requests.append(key[1])
             elif key[:2] == STATUS:
                 status_keys.append(key)
-        return _as_culled(plan(requests, status_keys), None)
+        tasks = plan(requests, status_keys)
+        return _as_culled(tasks | memory_guard.needs_of_blocks(requests), None)
 
 
 def _as_culled(tasks: Tasks, annotations: Any) -> Culled:
