@@ -154,14 +154,17 @@ def by_numpy(function, values, keywords):
         warnings.simplefilter("ignore", RuntimeWarning)
         if function is np.nanmedian and values.dtype.kind != "f":  # its sum of large integers would overflow
             function = np.median
-        return function(values, **keywords)
+        if np.ndim(keywords.get("q")) < 2:
+            return function(values, **keywords)
+        flat = function(values, **keywords | {"q": keywords["q"].ravel()})  # a nan form would mix up the axes
+        return flat.reshape(*keywords["q"].shape, *flat.shape[1:])
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("QUANTILE_SEEDS", 6))))
 def test_random_quantiles_equal_numpys(noise, monkeypatch, seed):
     random = np.random.default_rng(seed)
     monkeypatch.setattr(
-        "videoarray._expressions.quantiles.counting.TILE_COLUMNS", choice(random, [100, 2**15])
+        "videoarray._expressions.quantiles.counting.TILE_COLUMNS", choice(random, [100, 2**14])
     )
     for _ in range(20):
         lazy, values, time_axis = draw_arrays(random, noise)
@@ -177,8 +180,9 @@ def test_random_quantiles_equal_numpys(noise, monkeypatch, seed):
             result = array.compute()
         case = f"{function.__name__} of {values.dtype} {values.shape}, {keywords}"
         assert (result.shape, result.dtype) == (array.shape, array.dtype), case
-        assert_array_equal(result, expected, case, strict=not np.isnan(expected).any())
-        assert result.shape == expected.shape, case
+        if np.isnan(expected).flat[0]:  # NumPy then gives all of the result the dtype of the values
+            result = result.astype(expected.dtype)
+        assert_array_equal(result, expected, case, strict=True)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -6,6 +6,7 @@ the rank becomes the next bracket. Once few keys are left in the brackets, a las
 """
 
 import threading
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +14,10 @@ import numpy as np
 
 from videoarray._expressions.reductions import Values
 
-TILE_COLUMNS = 2**15
-FEWEST_BITS = 4  # that a pass finds. Up to here, comparing with each bin's edge is quicker than indexing.
+TILE_COLUMNS = 2**14
+FEWEST_BITS = 4  # that a pass finds, however little memory it may use
 MOST_BITS = 16
+FEWEST_COMPARED_COLUMNS = 64  # NumPy's inner loop goes along them
 SORTING_BYTES = 48  # of the temporaries for each key that `np.lexsort` sorts, on two threads
 
 
@@ -71,7 +73,8 @@ class Bracket:
     def of_all_keys(cls, dtype: np.dtype[Any], line_count: int, column_count: int) -> "Bracket":
         low = np.zeros(column_count, key_dtype(dtype))
         size = np.full(column_count, line_count, np.min_scalar_type(line_count))
-        return cls(low, ~low, size, np.zeros_like(size), np.zeros_like(low))
+        high = low + 1 if dtype.kind == "b" else ~low
+        return cls(low, high, size, np.zeros_like(size), np.zeros_like(low))
 
     @property
     def open_bits(self) -> int:
@@ -79,7 +82,7 @@ class Bracket:
         return int((self.high - self.low).max()).bit_length()
 
 
-class Survey:
+class Survey(ABC):
     """What one pass finds out about the keys in a bracket. Several threads may `add` at once.
 
     All differences wrap around, so that a key outside the bracket is further from either end than any inside.
@@ -91,13 +94,13 @@ class Survey:
         self._gap_above = ~np.zeros_like(bracket.low)  # from the key after `high` to the first that occurs
         self._lock = threading.Lock()
 
+    @abstractmethod
     def add(self, keys: Values, tile: slice) -> None:
         """Take in some lines of one tile of columns."""
-        raise NotImplementedError
 
+    @abstractmethod
     def narrow(self, bracket: Bracket, tile: slice) -> bool:
         """After the pass, narrow a tile of a bracket that has the surveyed ends. True if that closes it."""
-        raise NotImplementedError
 
     def _lower_to_least(self, least: Values, differences: Values) -> None:
         least_of_these = differences.min(axis=0)
@@ -105,7 +108,9 @@ class Survey:
             np.minimum(least, least_of_these, out=least)
 
     def _note_keys_above(self, keys: Values, tile: slice) -> None:
-        self._lower_to_least(self._gap_above[tile], keys - (self._high[tile] + 1))
+        after_high = self._high[tile] + 1
+        if after_high.any():  # or else the bracket ends with the greatest key
+            self._lower_to_least(self._gap_above[tile], keys - after_high)
 
     def _first_key_above(self, tile: slice) -> Values:
         key: Values = self._high[tile] + 1 + self._gap_above[tile]
@@ -116,51 +121,101 @@ class BinCounts(Survey):
     """How many keys lie in each of ``2 ** bits`` bins of a bracket, and the least and the greatest of them.
 
     Those two spare passes, since real values use a small part of their dtype's range and are often equal.
+    Keys of 8 bits take two passes anyway, so for them the ends of the bracket stand in.
     """
 
     def __init__(self, bracket: Bracket, bits: int) -> None:
         super().__init__(bracket)
-        self._bin_count = 2**bits
+        self._edge_count = 2**bits - 1  # the last bin has the rest of the bracket's keys
         self._span = self._high - self._low
         self._shift = np.empty_like(self._span)  # a bin is ``2 ** shift`` keys wide
-        self._counts = {}  # by the tile's start. The last bin is for the keys outside.
+        self._counts = {}  # by the tile's start, with a line for each bin
         for tile in tiles_of(len(self._span)):
             _, span_bits = np.frexp(self._span[tile].astype(float))
             self._shift[tile] = np.clip(span_bits, bits, 8 * self._span.itemsize) - bits
-            shape = (self._bin_count + 1, tile.stop - tile.start)
-            self._counts[tile.start] = np.zeros(shape, bracket.size.dtype)
-        self._gap_from_low = self._span.copy()
-        self._gap_from_high = self._span.copy()
+            self._counts[tile.start] = np.zeros((2**bits, tile.stop - tile.start), bracket.size.dtype)
+        self._finds_extremes = self._span.itemsize > 1
+        self._gap_from_low = self._span.copy() if self._finds_extremes else np.zeros_like(self._span)
+        self._gap_from_high = self._gap_from_low.copy()
+
+    @abstractmethod
+    def _count(self, offsets: Values, tile: slice) -> None:
+        """Add keys to the counts, given how far they are from the bracket's low end."""
+
+    @abstractmethod
+    def _up_to_edges(self, tile: slice) -> Values:
+        """For each bin but the last, how many keys of the bracket are in it or in those before."""
 
     def add(self, keys: Values, tile: slice) -> None:
-        offsets = keys - self._low[tile]
-        self._lower_to_least(self._gap_from_low[tile], offsets)
-        self._lower_to_least(self._gap_from_high[tile], self._high[tile] - keys)
+        low = self._low[tile]
+        offsets = keys - low if low.any() else keys
+        if self._finds_extremes:
+            self._lower_to_least(self._gap_from_low[tile], offsets)
+            self._lower_to_least(self._gap_from_high[tile], self._high[tile] - keys)
         self._note_keys_above(keys, tile)
-        if self._bin_count <= 2**FEWEST_BITS and len(keys) <= np.iinfo(np.uint8).max:
-            self._count_by_comparing(offsets, tile)
-        else:
-            self._count_by_indexing(offsets, tile)
+        self._count(offsets, tile)
 
-    def _count_by_comparing(self, offsets: Values, tile: slice) -> None:
-        span = self._span[tile]
-        last_offset = (1 << self._shift[tile]) - 1  # of a bin
-        width = last_offset + 1
+    def narrow(self, bracket: Bracket, tile: slice) -> bool:
+        rank, size, shift = bracket.rank[tile], bracket.size[tile], self._shift[tile]
+        least = self._low[tile] + self._gap_from_low[tile]
+        greatest = self._high[tile] - self._gap_from_high[tile]
+        up_to_edges = self._up_to_edges(tile)
+
+        def bin_at(some_rank: Values) -> Values:
+            bins: Values = (up_to_edges <= some_rank).sum(axis=0, dtype=np.uint16)
+            return bins
+
+        def first_key_of(bins: Values) -> Values:
+            key: Values = self._low[tile] + (bins.astype(shift.dtype) << shift)
+            return key
+
+        # Only where a bin is one key, or all keys are equal, is this the key at the next rank.
+        next_in_bracket = np.maximum(first_key_of(bin_at(rank + 1)), least)
+        bracket.next_key[tile] = np.where(rank + 1 < size, next_in_bracket, self._first_key_above(tile))
+
+        bins = bin_at(rank)
+        first_key = first_key_of(bins)
+        bracket.low[tile] = np.maximum(first_key, least)
+        bracket.high[tile] = first_key + np.minimum((1 << shift) - 1, greatest - first_key)
+
+        before_bin = np.vstack([np.zeros_like(size), up_to_edges, size])
+        columns = np.arange(len(size))
+        before = before_bin[bins, columns]
+        rank -= before
+        size[:] = before_bin[1:][bins, columns] - before
+        return bool(((shift == 0) | (least == greatest)).all())
+
+
+class ComparedCounts(BinCounts):
+    """Counts the keys up to each edge of a bin by one comparison, which is the quickest way for few bins."""
+
+    def _count(self, offsets: Values, tile: slice) -> None:
+        span, shift = self._span[tile], self._shift[tile]
+        if (span == span[0]).all():  # comparing with one number is quicker
+            span, shift = span[:1], shift[:1]
+        edge = (1 << shift) - 1
+        bin_width = edge + 1
         is_within = np.empty(offsets.shape, bool)
-        up_to_bin = np.zeros((self._bin_count + 1, len(span)), np.uint8)
-        for number in range(self._bin_count):
-            np.less_equal(offsets, np.minimum(last_offset, span), out=is_within)
-            np.add.reduce(is_within.view(np.uint8), axis=0, out=up_to_bin[number + 1])
-            last_offset += width
-        in_bin = np.diff(up_to_bin, axis=0)
+        up_to_edges = np.empty((self._edge_count, offsets.shape[1]), np.min_scalar_type(len(offsets)))
+        for up_to_edge in up_to_edges:
+            np.less_equal(offsets, np.minimum(edge, span), out=is_within)
+            np.add.reduce(is_within.view(np.uint8), axis=0, out=up_to_edge)
+            edge += bin_width
         with self._lock:
-            self._counts[tile.start][:-1] += in_bin
+            self._counts[tile.start][:-1] += up_to_edges
 
-    def _count_by_indexing(self, offsets: Values, tile: slice) -> None:
+    def _up_to_edges(self, tile: slice) -> Values:
+        return self._counts[tile.start][:-1]
+
+
+class IndexedCounts(BinCounts):
+    """Adds each key to its own bin, which costs the same for any number of bins."""
+
+    def _count(self, offsets: Values, tile: slice) -> None:
         counts = self._counts[tile.start]
         column_count = counts.shape[1]
         indices = (offsets >> self._shift[tile]).astype(np.intp)
-        np.putmask(indices, offsets > self._span[tile], self._bin_count)
+        np.putmask(indices, offsets > self._span[tile], self._edge_count)  # the last bin's count is not used
         if column_count > 1:
             indices *= column_count
             indices += np.arange(column_count)
@@ -172,42 +227,15 @@ class BinCounts(Survey):
         with self._lock:
             np.add(counts, in_bin, out=counts, casting="unsafe")
 
-    def narrow(self, bracket: Bracket, tile: slice) -> bool:
+    def _up_to_edges(self, tile: slice) -> Values:
         counts = self._counts[tile.start][:-1]
-        up_to_bin = _running_totals(counts)
-        columns = np.arange(counts.shape[1])
-        rank = bracket.rank[tile]
-        shift = self._shift[tile]
-        least = self._low[tile] + self._gap_from_low[tile]
-        greatest = self._high[tile] - self._gap_from_high[tile]
-
-        def first_key_of(bins: Values) -> Values:
-            key: Values = self._low[tile] + (bins.astype(shift.dtype) << shift)
-            return key
-
-        # Only where a bin is one key, or all keys are equal, is this the key at the next rank.
-        next_bins = (up_to_bin[:-1] <= rank + 1).sum(axis=0, dtype=np.uint16)
-        next_in_bracket = np.maximum(first_key_of(next_bins), least)
-        has_next = rank + 1 < bracket.size[tile]
-        bracket.next_key[tile] = np.where(has_next, next_in_bracket, self._first_key_above(tile))
-
-        bins = (up_to_bin[:-1] <= rank).sum(axis=0, dtype=np.uint16)
-        first_key = first_key_of(bins)
-        bracket.low[tile] = np.maximum(first_key, least)
-        bracket.high[tile] = first_key + np.minimum((1 << shift) - 1, greatest - first_key)
-        bracket.size[tile] = counts[bins, columns]
-        rank -= up_to_bin[bins, columns] - bracket.size[tile]
-        return bool(((shift == 0) | (least == greatest)).all())
-
-
-def _running_totals(counts: Values) -> Values:
-    """``counts.cumsum(axis=0)`` in the same dtype. NumPy's own is slow if the lines are few and long."""
-    if len(counts) > counts.shape[1]:
         return counts.cumsum(axis=0, dtype=counts.dtype)
-    totals = counts.copy()
-    for number in range(1, len(totals)):
-        totals[number] += totals[number - 1]
-    return totals
+
+
+def bin_counts(bracket: Bracket, bits: int) -> BinCounts:
+    """The quicker survey that finds so many more bits."""
+    is_worth_comparing = bits <= FEWEST_BITS and len(bracket.low) >= FEWEST_COMPARED_COLUMNS
+    return ComparedCounts(bracket, bits) if is_worth_comparing else IndexedCounts(bracket, bits)
 
 
 class Candidates(Survey):

@@ -33,6 +33,11 @@ MOST_BATCH_ROWS = 32
 Job = TypeVar("Job")
 
 
+def side_by_side(work: Callable[[Job], Any], jobs: Sequence[Job], threads: int) -> list[Any]:
+    """The results of some jobs, which run on up to so many threads. A single job runs on the caller's."""
+    return list(map_in_order(work, jobs, min(threads, len(jobs))))
+
+
 class _PlannedBatch(NamedTuple):
     """Some rows of the expression, and the lines of the table that they give."""
 
@@ -83,7 +88,7 @@ class Passes:
                         self.advance(bar, len(batch.rows))
                     next(batches, None)  # so that it gives its decoder back
 
-            self.side_by_side(run_part, self._parts)
+            side_by_side(run_part, self._parts, self.threads)
 
     def bar(self, label: str, total: int, unit: str) -> Any:
         """A progress bar, which a cluster's worker does not show."""
@@ -92,10 +97,6 @@ class Passes:
     def advance(self, bar: Any, count: int) -> None:
         with self._lock:
             bar.update(count)
-
-    def side_by_side(self, work: Callable[[Job], Any], jobs: Sequence[Job]) -> list[Any]:
-        """The results of some jobs, which run on its threads. A single job runs on the caller's."""
-        return list(map_in_order(work, jobs, min(self.threads, len(jobs))))
 
     def _cut_into_parts(self) -> list[list[_PlannedBatch]]:
         """The batches for each thread's turn, which begins at a keyframe."""

@@ -26,7 +26,7 @@ from dask.utils import format_bytes
 
 from videoarray._expressions.evaluation_plan import Precomputed
 from videoarray._expressions.quantiles import counting
-from videoarray._expressions.quantiles.counting import BinCounts, Bracket, Candidates, Survey, tiles_of
+from videoarray._expressions.quantiles.counting import Bracket, Candidates, Survey, tiles_of
 from videoarray._expressions.quantiles.definition import Position, Quantiles
 from videoarray._expressions.quantiles.kept_values import (
     KeptInMemory,
@@ -35,15 +35,16 @@ from videoarray._expressions.quantiles.kept_values import (
     room_on_disk,
     temporary_folder,
 )
-from videoarray._expressions.quantiles.passes import Passes
+from videoarray._expressions.quantiles.passes import Passes, side_by_side
 from videoarray._expressions.reductions import Values
 from videoarray._expressions.targets import Target
 from videoarray._runtime.limits import cores, limit
 from videoarray._runtime.threads import check_wanted
 
 MOST_PASSES_WITHOUT_DISK = 3
-SLABS_IN_MEMORY = 8  # for each thread. A slab is copied to be sorted, and that may widen it.
-TILE_VALUES = 2**20  # of up to 16 bits, that are counted at once. Wider ones take as many bytes.
+MOST_SORTING_THREADS = 4  # more would make the slabs so narrow that the file is read in tiny pieces
+SORTING_COPIES = 8  # the room for a column that is sorted, since it is copied and may be widened
+TILE_VALUES = 2**19  # of up to 16 bits, that are counted at once. Wider ones take as many bytes.
 SORTED_VALUES = 2**18  # that are sorted at once, unless one column has more
 
 
@@ -65,6 +66,7 @@ class _Selection:
         self._passes = passes
         self._result = np.empty((len(quantiles.fractions), passes.column_count), dtype)
         self._memory_bytes = limit("look-ahead") * 3 // 4  # the rest is for the batches that are under way
+        self._sorting_threads = min(passes.threads, MOST_SORTING_THREADS)
         self._count_dtype = np.min_scalar_type(passes.line_count)
         self._nan_counts = np.zeros(passes.column_count, self._count_dtype)
         self._lock = threading.Lock()
@@ -73,10 +75,11 @@ class _Selection:
         """The quantiles, with a line for each fraction."""
         passes = self._passes
         column_bytes = passes.line_count * passes.dtype.itemsize
-        slab_columns = self._memory_bytes // (SLABS_IN_MEMORY * passes.threads * column_bytes)
-        slabs = tiles_of(passes.column_count, slab_columns or passes.column_count)
+        columns_a_thread = self._memory_bytes // (self._sorting_threads * column_bytes)
+        can_sort = columns_a_thread >= SORTING_COPIES
+        slabs = tiles_of(passes.column_count, columns_a_thread // 2 if can_sort else passes.column_count)
         with self._kept_values(slabs) as passes.kept:
-            if passes.kept and passes.kept.line_count == passes.line_count and slab_columns:
+            if passes.kept and passes.kept.line_count == passes.line_count and can_sort:
                 self._by_sorting(passes.kept, slabs)
             else:
                 self._by_counting()
@@ -88,6 +91,7 @@ class _Selection:
         passes = self._passes
         line_bytes = passes.column_count * passes.dtype.itemsize
         if passes.line_count * line_bytes <= self._memory_bytes:
+            self._memory_bytes //= SORTING_COPIES  # for counts, if the columns are too long to sort
             yield KeptInMemory((passes.line_count, passes.column_count), passes.dtype)
             return
         line_count = self._lines_for_disk(line_bytes)
@@ -137,7 +141,7 @@ class _Selection:
             passes.advance(bar, values.shape[1])
 
         with passes.bar("sorting", passes.column_count, "pixels") as bar:
-            passes.side_by_side(sort_slab, slabs)
+            side_by_side(sort_slab, slabs, self._sorting_threads)
 
     def _finish_sorted(self, by_column: Values, tile: slice) -> None:
         """Fill in a tile of the result from its sorted values, which have a line for each column."""
@@ -169,7 +173,9 @@ class _Selection:
         passes = self._passes
         all_keys = partial(Bracket.of_all_keys, passes.dtype, passes.line_count, passes.column_count)
         brackets = [all_keys() for _ in self._result]
-        survey = BinCounts(brackets[0], self._bits_a_pass(8 * passes.dtype.itemsize, self._memory_bytes))
+        survey = counting.bin_counts(
+            brackets[0], self._bits_a_pass(brackets[0].open_bits, self._memory_bytes)
+        )
         passes.run(partial(self._add_batch, [survey], counts_nan=passes.dtype.kind == "f"))
         for number, bracket in enumerate(brackets):
             for tile in tiles_of(passes.column_count):
@@ -190,7 +196,7 @@ class _Selection:
         bits = self._bits_a_pass(open_bits, room_bytes)
         if bits < open_bits and Candidates.bytes_for(bracket) <= room_bytes:
             return Candidates(bracket)
-        return BinCounts(bracket, bits)
+        return counting.bin_counts(bracket, bits)
 
     def _add_batch(self, surveys: Sequence[Survey], values: Values, *, counts_nan: bool) -> None:
         for tile in tiles_of(values.shape[1]):
@@ -207,7 +213,7 @@ class _Selection:
 
     def _narrow(self, bracket: Bracket, survey: Survey) -> None:
         tiles = tiles_of(self._passes.column_count)
-        are_closed = self._passes.side_by_side(partial(survey.narrow, bracket), tiles)
+        are_closed = side_by_side(partial(survey.narrow, bracket), tiles, self._sorting_threads)
         bracket.is_closed = all(are_closed)
 
     @property
@@ -228,7 +234,7 @@ class _Selection:
 
     def _passes_for_counting(self) -> int:
         """The most passes that counting can take."""
-        all_bits = 8 * self._passes.dtype.itemsize
+        all_bits = Bracket.of_all_keys(self._passes.dtype, 1, 1).open_bits
         open_bits = all_bits - self._bits_a_pass(all_bits, self._memory_bytes)
         if not open_bits:
             return 1
