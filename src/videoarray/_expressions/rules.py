@@ -197,6 +197,29 @@ def _along(function: Any, *, reduces: bool) -> Rule:
     return rule
 
 
+def quantile(array: Any, function: Any, **keywords: Any) -> Any:
+    """`np.quantile` or one of its kin. Its `nan` forms would give an empty array another shape and dtype."""
+    if not array.size:
+        raise ValueError("an empty array has no quantiles")
+    return function(array, **keywords)
+
+
+def _quantile(function: Any) -> Rule:
+    """The rule for `np.quantile` and its kin, whose result has the axes of `q` first."""
+
+    def rule(array: Any, *args: Any, **kwargs: Any) -> NumpyCall | None:
+        keywords = by_name(function, args, kwargs)
+        q = keywords["q"]
+        call = _along(function, reduces=True)(array, **keywords | {"q": 0})
+        if call is None or (_is_array(q) and not isinstance(q, np.ndarray)):
+            return None
+        axis_map = tuple(None if axis is None else np.ndim(q) + axis for axis in call.axes[0])
+        keywords |= {"q": np.array(q) if np.ndim(q) else q, "overwrite_input": False}
+        return NumpyCall(quantile, (array, function), {0: axis_map}, keywords)
+
+    return rule
+
+
 def _keeping(worked_axes: Sequence[int], ndim: int) -> AxisMap:
     """The map for a function that needs all of some axes, and leaves every axis where it is."""
     return tuple(None if axis in worked_axes else axis for axis in range(ndim))
@@ -445,6 +468,10 @@ RULES: dict[Any, Rule] = {
     **{function: _along(function, reduces=False) for function in (np.cumsum, np.cumprod, np.repeat, np.roll)},
     **{function: _unary(function) for function in (np.round, np.around, np.real, np.imag, np.angle)},
     **{function: _rearranging(function) for function in (np.moveaxis, np.swapaxes)},
+    **{
+        function: _quantile(function)
+        for function in (np.percentile, np.nanpercentile, np.quantile, np.nanquantile)
+    },
     np.where: lambda condition, x, y: elementwise(np.where, condition, x, y),
     np.full_like: lambda a, fill_value, dtype=None: _like(fill_value)(a, dtype),
     np.zeros_like: _like(0),

@@ -20,6 +20,8 @@ def by_another_way(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     array, *other_args = args
     if function is np.linalg.norm and array.dtype.kind in "biu":  # dask would square integers, which overflow
         return function(array.astype(float), *other_args, **kwargs)
+    if function is np.moveaxis:  # query planning lacks it, and xarray's `quantile` calls it on the result
+        return array.transpose(function(np.empty(range(array.ndim)), *other_args, **kwargs).shape)
     if function is np.percentile and array.ndim == 1:  # dask would only estimate
         keywords = by_name(function, other_args, dict(kwargs))
         quantiles = np.true_divide(keywords.pop("q"), 100)
