@@ -1,5 +1,6 @@
 """From a call of a NumPy function to its node. NumPy itself says what the shape and the dtype are."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,11 +11,12 @@ from videoarray._expressions.labels import joint_labels
 from videoarray._expressions.nodes.base import Expression
 from videoarray._expressions.nodes.operation import Operation
 from videoarray._expressions.nodes.selection import take
-from videoarray._expressions.products import Product, SparseProduct, can_multiply_in_parts
+from videoarray._expressions.products import PRODUCT_ROWS, Product, SparseProduct, can_multiply_in_parts
 from videoarray._expressions.reductions import reduction_for
 from videoarray._expressions.rules import RULES, NumpyCall, Subscripts
 from videoarray._expressions.sparse_products import SparseWeights
 from videoarray._expressions.targets import Fold, Target
+from videoarray._expressions.traversal import walk
 from videoarray._model.identity import token_of
 from videoarray._planning.selecting import as_array
 
@@ -100,8 +102,22 @@ def summed_over_time(terms: Operation, name: str) -> Target:
     """
     inputs, output = terms.arguments[0].split("->")
     subscripts = Subscripts(tuple(inputs.split(",")), output)
-    product = Product((0,), terms.dtype, False, subscripts, terms.keywords["optimize"])
+    product = Product(
+        (0,), terms.dtype, False, subscripts, terms.keywords["optimize"], step_rows=_step_rows(terms)
+    )
     return Target(terms, Fold(product, terms.row_shape, terms.dtype, name, token_of(terms.token, "sum")))
+
+
+def _step_rows(terms: Operation) -> int:
+    """How many rows to add to a product at once.
+
+    A total that is larger than a frame is best gone through seldom. Otherwise it is quicker to take the
+    frames in the batches in which they are decoded, so that none is copied.
+    """
+    largest_row = max(math.prod(factor.row_shape) for factor in terms.operands if factor.has_rows)
+    if math.prod(terms.row_shape) > largest_row:
+        return PRODUCT_ROWS
+    return min((node.batch_rows for node in walk(terms) if node.is_costly), default=PRODUCT_ROWS)
 
 
 def sparse_over_time(call: NumpyCall, operand: Expression) -> Target | None:

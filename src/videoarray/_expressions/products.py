@@ -24,9 +24,11 @@ LARGEST_EXACT_INTEGER = 2**53  # of a double
 class _SumOfProducts(Reduction):
     """A sum of products, whose `input_dtype` is the one in which NumPy would multiply."""
 
+    step_rows: int = field(default=PRODUCT_ROWS, kw_only=True)
+
     @property
     def rows_at_once(self) -> int:
-        return PRODUCT_ROWS
+        return self.step_rows
 
     def accumulators(self, count: int, is_small: bool) -> list[Accumulator]:
         if self.input_dtype.kind in "biu":
