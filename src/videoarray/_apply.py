@@ -16,7 +16,7 @@ from videoarray._code.values import SCALARS
 from videoarray._code.variables import Variables
 from videoarray._expressions import batching
 from videoarray._expressions.batching import Batching
-from videoarray._expressions.labels import labels
+from videoarray._expressions.labels import check_has_times, labels
 from videoarray._expressions.nodes.window import Window, window, windows_in
 from videoarray._expressions.requests import read_only
 from videoarray._expressions.stream import each_frame
@@ -58,7 +58,9 @@ def apply(
         required keyword-only parameter ``frames``, ``times`` or ``source``, it gets the number, the time or
         the file of each frame in the batch.
     video : source, VideoArray or array
-        The array from `imread` or `to_xarray`, or a selection or frame-by-frame result of one.
+        The array from `imread` or `to_xarray`, or a selection or frame-by-frame result of one. Or any other
+        array whose first axis is time, as in `map_frames`. That is not copied, so it must not change until
+        the result is computed.
     batch_size : int, optional
         The most frames in a batch, besides neighbours. By default 32, or fewer if those would take over
         32 MiB. With a long `overlap` it is up to eight times that overlap, within 256 MiB.
@@ -79,6 +81,8 @@ def apply(
     operand = expression_of(video)
     if not len(operand):
         raise ValueError("the selection holds no frame, so the shape of func's result cannot be found")
+    if "times" in batching.keywords_of(func):
+        check_has_times(operand, "func asks for times")
     usual_size = batching.rows_within(BATCH_BYTES, operand.row_bytes)
     batches = batches.fitted(len(operand), operand.row_bytes, usual_size)
 

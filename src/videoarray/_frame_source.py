@@ -9,8 +9,8 @@ import numpy as np
 
 from videoarray._array import VideoArray
 from videoarray._expressions.calls import with_time_on
-from videoarray._expressions.fingerprints import origin_read
-from videoarray._expressions.labels import times_of
+from videoarray._expressions.labels import has_times, times_of
+from videoarray._expressions.nodes.arrays import StoredRead
 from videoarray._expressions.nodes.base import Expression, Read
 from videoarray._expressions.nodes.selection import take
 from videoarray._model.index import Floats, Ints
@@ -30,8 +30,8 @@ class FrameSource(NamedTuple):
 
     @property
     def video(self) -> Video | None:
-        """The video that the frames are made from, if that is known."""
-        return None if self.expression is None else origin_read(self.expression).video
+        """The video that the frames are made from, if that is known and is no array."""
+        return None if self.expression is None else self.expression.video_of_origin
 
 
 def frame_source(video: Any) -> FrameSource:
@@ -73,27 +73,37 @@ def _from_dask_array(array: Any, times: Floats | None) -> FrameSource:
     rows = range(len(expression))
     if times is not None and not np.array_equal(times, times_of(expression, rows)):
         expression = take(expression, rows, times)
-    return FrameSource(frames, expression, as_array(expression.frames), times_of(expression, rows))
+    times = times_of(expression, rows) if has_times(expression) else None
+    return FrameSource(frames, expression, as_array(expression.frames), times)
 
 
 def expression_of(video: Any) -> Expression:
-    """The expression, with time first, of a source, a `VideoArray` or an array that knows its frames."""
+    """The expression, with time first, of a source, a `VideoArray` or any array of numbers."""
     if not isinstance(video, VideoArray) and not _is_array_of_numbers(video):
         video = VideoArray(video)
-    expression = frame_source(video).expression
-    if expression is None:
-        raise TypeError(
-            "video must be a source, a VideoArray, the array from imread or to_xarray, or a selection or "
-            "frame-by-frame result of one. This array does not know its frames: it is a single frame, or "
-            "came from an operation across frames, rechunk or map_blocks. For a function of your own, use "
-            "apply."
-        )
+    source = frame_source(video)
+    expression = source.expression or _rows_of_array(video, source)
     if expression.masked:
         raise TypeError(
             "this array has masked values, which a function would take for real ones. Fill them with "
             "np.ma.filled(array, 0), or leave masked frames out by indexing with numbers.compressed()."
         )
     return expression
+
+
+def _rows_of_array(video: Any, source: FrameSource) -> Expression:
+    """The expression that takes an array for a video. `source` describes the `video` that the user passed."""
+    is_labelled = _is_instance(video, "xarray", "DataArray")
+    if is_labelled and "time" in video.coords and not video["time"].dims:
+        raise ValueError('this DataArray is one frame. Pass array.expand_dims("time") for a video of it.')
+    if source.times is not None and not np.isfinite(source.times).all():
+        raise ValueError('some times of this DataArray are missing. Fill them, or use drop_vars("time").')
+    check_not_one_frame(source)
+    if not _is_instance(source.frames, "dask.array", "Array"):
+        return StoredRead.of(source.frames, source.times)
+    from videoarray._views.dask_operands import rows_of  # dask.array takes long to import
+
+    return rows_of(source.frames, source.times)
 
 
 def _is_array_of_numbers(value: Any) -> bool:

@@ -47,8 +47,8 @@ def to_table(results: "xarray.Dataset | StoreLike", rows: str | None = None) -> 
     import xarray
 
     dataset = results if isinstance(results, xarray.Dataset) else open_results(results)
-    if not {"frame", "time", "status"} <= dataset.variables.keys() or dataset["frame"].ndim != 1:
-        raise ValueError("results must be what map_frames or map_videos gives, with frame, time and status")
+    if not {"frame", "status"} <= dataset.variables.keys() or dataset["frame"].ndim != 1:
+        raise ValueError("results must be what map_frames or map_videos gives, with frame and status")
     video_numbers, video_names = _videos_of_rows(dataset)
     columns = {"source": video_names[video_numbers]}
     columns |= {name: dataset[name].values for name in LABELS if name in dataset}

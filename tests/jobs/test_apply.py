@@ -121,9 +121,8 @@ def test_damage_shows_in_the_status_of_a_derived_array(clip, tmp_path):
 
 def test_what_cannot_work_is_refused_with_the_reason(clip):
     x = va.imread(clip)
-    for unknown in (x.cumsum(axis=0), x.map_blocks(np.copy), x[3], np.zeros((3, 4, 4))):
-        with pytest.raises(TypeError, match="does not know its frames"):
-            va.apply(numbers, unknown)
+    with pytest.raises(ValueError, match="one colour frame"):
+        va.apply(numbers, x[3])
     with pytest.raises(TypeError, match="Use map_frames"):
         va.apply(lambda batch: {"a": batch}, x)
     with pytest.raises(ValueError, match="one row a frame"):

@@ -8,13 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from videoarray._expressions.columns import values_at
-from videoarray._expressions.fingerprints import origin_read
-from videoarray._expressions.nodes.base import Expression
+from videoarray._expressions.nodes.base import Expression, Origin
 from videoarray._expressions.nodes.operands import has_lazy_rows, resolved
 from videoarray._expressions.requests import RunHint
 from videoarray._expressions.rings import empty_rows
 from videoarray._expressions.stream import stream
-from videoarray._expressions.traversal import has_lazy_operand, reads_in
+from videoarray._expressions.traversal import has_lazy_operand, reads_in, walk
 from videoarray._model.identity import token_of
 from videoarray._model.index import Ints
 from videoarray._planning.epochs import Epoch, EpochOptions, fully_shuffled, is_cheap_at_random, plan
@@ -50,19 +49,17 @@ class Batches(Iterator[tuple[Ints, NDArray[Any]]]):
 
 def batches(expression: Expression, options: EpochOptions) -> Batches:
     """The rows of each batch, and their values. What is wrong with the options raises at the call."""
-    reader = origin_read(expression).reader
+    origin = expression.origin
     rows_per_item = len(options.offsets)
     buffer_items = limit("shuffle-buffer") // (rows_per_item * expression.row_bytes)
-    file_starts = np.array(reader.starts)
-    epoch = plan(
-        options, expression.frames, file_starts, reader.safe_keyframes, buffer_items, expression.reach
-    )
+    file_starts = np.array(origin.segment_starts)
+    epoch = plan(options, expression.frames, file_starts, origin.keyframes, buffer_items, expression.reach)
     items_per_batch = min(options.size, len(epoch.items))
     check_fits((items_per_batch, rows_per_item, *expression.row_shape), expression.dtype)
 
     if options.shuffle and len(epoch.items):
         shuffles_fully = _costs_no_more_at_random(expression, epoch, options)
-        LOG.debug("%s: shuffling %s", reader.name, "fully" if shuffles_fully else "by GOP")
+        LOG.debug("%s: shuffling %s", origin.name[0], "fully" if shuffles_fully else "by GOP")
         if shuffles_fully:
             epoch = fully_shuffled(epoch, options.seed)
     if options.start:
@@ -85,14 +82,14 @@ def _lie_near_keyframes(expression: Expression, epoch: Epoch, offsets: Ints) -> 
     streams = [stream for read in reads for stream in read.reader.streams]
     if not all(stream.source.place.local and stream.index.header.by_position for stream in streams):
         return False
-    origin = origin_read(expression)
+    origin = expression.origin
     frames_before, frames_after = expression.reach
     first_clip = values_at(expression.frames, epoch.items[0] + offsets)
     reach = (frames_before, frames_after + int(np.ptp(first_clip)))
     if not is_cheap_at_random(epoch, expression.frames, origin.keyframes, reach):
         return False
-    other_videos = [read for read in reads if read.name != origin.name]
-    return all(len(read) <= 2 * len(read.reader.safe_keyframes) for read in other_videos)
+    others = [node for node in walk(expression) if isinstance(node, Origin) and node.name != origin.name]
+    return all(len(other) <= 2 * len(other.keyframes) for other in others)
 
 
 def _come_from_frame_caches(expression: Expression, epoch: Epoch, options: EpochOptions) -> bool:
@@ -102,7 +99,8 @@ def _come_from_frame_caches(expression: Expression, epoch: Epoch, options: Epoch
     """
     reads = reads_in(expression)
     caches = [read.reader.cache for read in reads if read.reader.cache]
-    if any(expression.reach) or len(caches) < len(reads):
+    origins = [node for node in walk(expression) if isinstance(node, Origin)]
+    if any(expression.reach) or len(caches) < len(origins):
         return False
     item_frames = values_at(expression.frames, np.unique(epoch.items[:, None] + options.offsets))
     is_cached = True

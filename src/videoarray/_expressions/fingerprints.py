@@ -1,7 +1,7 @@
 """A hash of how the rows of an expression are made. A store records it, and a resume compares it."""
 
 from videoarray._code.hashing import Hasher
-from videoarray._expressions.nodes.base import Expression, FingerprintContext, Read
+from videoarray._expressions.nodes.base import Expression, FingerprintContext
 from videoarray._expressions.traversal import distinct_reads, needed_rows, walk
 from videoarray._model.identity import digest_of
 from videoarray._planning.selecting import Numbers
@@ -29,9 +29,3 @@ def fingerprint_of(expression: Expression, rows: Numbers | None = None, *, may_r
             *node.fingerprint(needed[node.token].rows, context),
         )
     return hashes[expression]
-
-
-def origin_read(expression: Expression) -> Read:
-    """The video from files whose frames label the rows."""
-    assert isinstance(expression.origin, Read)
-    return expression.origin

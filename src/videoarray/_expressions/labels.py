@@ -37,6 +37,15 @@ def has_times(expression: Expression) -> bool:
     return not np.isnan(times_of(expression, range(min(1, len(expression))))).any()
 
 
+def check_has_times(expression: Expression, purpose: str) -> None:
+    """Raise if the rows have no times, which something needs for this `purpose`."""
+    if not has_times(expression):
+        raise ValueError(
+            f"{purpose}, but this array has no times. Pass it as a DataArray whose first dimension is time, "
+            "with seconds as its coordinate."
+        )
+
+
 def joint_labels(operands: Iterable[Expression]) -> Fields:
     """The fields that label a node whose row `i` is made from row `i` of each of these operands.
 

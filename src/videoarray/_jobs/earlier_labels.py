@@ -4,7 +4,6 @@ Up to version 0.3.0 that was the video whose path sorted first. The saved rows h
 the others must get them too.
 """
 
-from videoarray._expressions.fingerprints import origin_read
 from videoarray._expressions.nodes.base import Expression, Read
 from videoarray._expressions.traversal import distinct_reads, walk
 from videoarray._jobs import parameters
@@ -16,13 +15,14 @@ from videoarray._stores.results import ResultStore
 def labelled_as_in(store: StoreLike, expression: Expression) -> Expression:
     """The expression, labelled by the video that an earlier release has recorded in the store, if any."""
     reads = distinct_reads(expression)
-    if len(reads) == 1:
+    origin = expression.origin
+    if len(reads) == 1 or not isinstance(origin, Read):
         return expression
-    video = origin_read(expression).video
+    video = origin.video
     existing = claiming.store_at(video.places[0].beside(store, video.options.storage_options))
     if not existing or not existing.was_begun_by_0_3_or_earlier:
         return expression
-    for read in (origin_read(expression), *reads):
+    for read in (origin, *reads):
         if _is_recorded_in(existing, read):
             return _labelled_by(read, expression)
     return expression

@@ -8,13 +8,14 @@ import numpy as np
 import xarray
 
 from videoarray._expressions.batching import Batching, keywords_of
-from videoarray._expressions.fingerprints import origin_read
-from videoarray._expressions.labels import labels
+from videoarray._expressions.labels import check_has_times, has_times, labels
+from videoarray._expressions.nodes.arrays import input_places
 from videoarray._expressions.nodes.base import Expression
 from videoarray._expressions.nodes.operands import operands_in, resolved
 from videoarray._expressions.traversal import reads_in
 from videoarray._frame_source import expression_of
-from videoarray._jobs import parameters, plan
+from videoarray._io.place import Place
+from videoarray._jobs import array_checksums, parameters, plan
 from videoarray._jobs.carry import State
 from videoarray._jobs.earlier_labels import labelled_as_in
 from videoarray._jobs.finishing import ResultLayout
@@ -33,7 +34,6 @@ from videoarray._model.wording import frame_ranges, printable, valid_unicode
 from videoarray._planning.sampling import clip_starts, edges_that_fit_a_clip, file_edges
 from videoarray._planning.selecting import Numbers, as_array, chosen_frames
 from videoarray._reading import policy
-from videoarray._reading.frame_reader import task_name
 from videoarray._reading.opened_video import Video
 from videoarray._stores import assembly, stored_dataset
 from videoarray._stores.catalogue import Catalogue
@@ -54,28 +54,48 @@ class ChosenRows(NamedTuple):
     attributes: JsonObject
 
     @property
-    def video(self) -> Video:
-        """The video whose numbers and times label the rows."""
-        return origin_read(self.expression).video
+    def video(self) -> Video | None:
+        """The video whose numbers and times label the rows. None if an array does."""
+        return self.expression.video_of_origin
+
+    @property
+    def name(self) -> str:
+        """The name of that video or array, for messages."""
+        name, _ = self.expression.origin.name
+        return name
 
     @property
     def entry(self) -> VideoEntry:
         return VideoEntry.only_video(len(self.rows))
 
 
-def choose_rows(source: Any, frames: Any, batching: Batching, resumed_store: StoreLike | None) -> ChosenRows:
+def choose_rows(
+    job: Job, source: Any, frames: Any, batching: Batching, store: StoreLike | None
+) -> ChosenRows:
     """Open the user's video, and find the rows that ``frames`` asks for and their labels."""
     expression = resolved(expression_of(source))
-    if resumed_store is not None:
-        expression = labelled_as_in(resumed_store, expression)
+    if "times" in keywords_of(job.func):
+        check_has_times(expression, "func asks for times")
+    if store is not None and job.resume:
+        expression = labelled_as_in(store, expression)
+    if store is not None:
+        expression = array_checksums.with_checksums(expression)
     expression, rows, order = _selected(expression, frames, batching)
 
-    video = origin_read(expression).video
     row_labels = labels(expression, rows)
     numbers = row_labels["frames"]
     times = row_labels["times"]
-    has_videos_times = np.array_equal(times, video.times[numbers])
-    first_date = video.options.first_date if has_videos_times else None
+    name, _ = expression.origin.name
+    attributes: JsonObject = {"source": valid_unicode(name)}
+    first_date = None
+    video = expression.video_of_origin
+    if video is not None:
+        attributes |= video.read_options
+        has_videos_times = np.array_equal(times, video.times[numbers])
+        first_date = video.options.first_date if has_videos_times else None
+    coordinates = assembly.frame_coordinates(numbers[order], times[order], first_date)
+    if not has_times(expression):
+        del coordinates["time"]
     return ChosenRows(
         expression,
         rows,
@@ -83,8 +103,8 @@ def choose_rows(source: Any, frames: Any, batching: Batching, resumed_store: Sto
         frames=numbers,
         batching=batching.fitted(len(expression), expression.row_bytes),
         first_date=first_date,
-        coordinates=assembly.frame_coordinates(numbers[order], times[order], first_date),
-        attributes={"source": valid_unicode(video.name)} | video.read_options,
+        coordinates=coordinates,
+        attributes=attributes,
     )
 
 
@@ -125,10 +145,15 @@ def open_store(job: Job, chosen: ChosenRows, store: StoreLike, version: str | No
         chosen.order,
         chosen.first_date,
     )
-    identity = Identity(content_hash=video.content_hash)
-    record = JobRecord(current | parameters.of_identity(video, identity), identity, chosen.attributes)
-    inputs = [place for read in reads_in(chosen.expression) for place in read.video.places]
-    place = video.places[0].beside(store, video.options.storage_options)
+    if video is None:
+        identity = parameters.identity_of_array(chosen.expression.origin)
+        record = JobRecord(current, identity, chosen.attributes)
+        place = Place.parse(store, {})
+    else:
+        identity = Identity(content_hash=video.content_hash)
+        record = JobRecord(current | parameters.of_identity(video, identity), identity, chosen.attributes)
+        place = video.places[0].beside(store, video.options.storage_options)
+    inputs = input_places(chosen.expression)
     job.open_store(place, inputs, record, chosen.batching, partial(_check_store, job, chosen, current))
 
 
@@ -136,16 +161,33 @@ def _check_store(
     job: Job, chosen: ChosenRows, current: JobParameters, store: ResultStore, recorded: JobParameters
 ) -> JobParameters:
     """Raise unless a store has this video and the `current` parameters. It returns those that it lacks."""
-    parameters.check_video(store, chosen.video, job.catalogue.checksums(chosen.entry))
+    checksums = job.catalogue.checksums(chosen.entry)
+    video = chosen.video
     to_record = current.missing_from(recorded)
+    if video is None:
+        parameters.check_array(store, chosen.expression.origin)
+    else:
+        parameters.check_video(store, video, array_checksums.of_packets(checksums))
+        current |= parameters.of_identity(video, parameters.recorded_identity(store))
     if _has_selection_of_format_2(store, recorded, chosen, job.catalogue):
         to_record |= JobParameters({SELECTION: current.values[SELECTION]})
-    of_identity = parameters.of_identity(chosen.video, parameters.recorded_identity(store))
-    parameters.check_parameters(store, recorded | to_record, current | of_identity)
-    if chosen.video.options.errors == "raise":
+    elif current.values[SELECTION] != recorded.values.get(SELECTION):
+        current |= _selection_as_hashed_earlier(chosen)
+    parameters.check_parameters(store, recorded | to_record, current)
+    if not array_checksums.match(chosen.expression, chosen.rows, chosen.batching, checksums):
+        raise parameters.changed_array_error(store)
+    if video is not None and video.options.errors == "raise":
         for piece in job.catalogue.pieces:
             _check_damage_is_allowed(chosen.expression, piece.load("_number")[piece.load("status") != 0])
     return to_record
+
+
+def _selection_as_hashed_earlier(chosen: ChosenRows) -> JobParameters:
+    """The parameter for the selection with all its lazy operands hashed, if an earlier release did that."""
+    if not array_checksums.may_be_hashed_whole(chosen.expression):
+        return JobParameters()
+    expression = array_checksums.without_checksums(chosen.expression)
+    return parameters.of_selection(expression, as_array(chosen.rows), chosen.order, chosen.batching)
 
 
 def _has_selection_of_format_2(
@@ -171,7 +213,7 @@ def _has_selection_of_format_2(
 
 def run(job: Job, chosen: ChosenRows, progress: bool) -> None:
     """Check the rows that the store has, and compute the others."""
-    name, _, _ = task_name("map_frames", chosen.video.reader).partition("-")
+    name, _, _ = chosen.expression.origin.task_name("map_frames").partition("-")
     shared = SharedSettings(
         new_job_id(name),
         chosen.batching,
@@ -192,9 +234,8 @@ def run(job: Job, chosen: ChosenRows, progress: bool) -> None:
             tasks = plan.tasks_of_frames(
                 chosen.entry, chosen.expression, chosen.rows, saved, chosen.batching, state
             )
-            job.run(
-                runner, shared, tasks, Bar(printable(chosen.video.short_name), len(chosen.rows), progress)
-            )
+            label = chosen.name if chosen.video is None else chosen.video.short_name
+            job.run(runner, shared, tasks, Bar(printable(label), len(chosen.rows), progress))
 
 
 def _candidates(
@@ -239,20 +280,19 @@ def report_damage(chosen: ChosenRows, result: xarray.Dataset) -> None:
     damaged = result["frame"].values[result["status"].values != 0]
     _check_damage_is_allowed(chosen.expression, damaged)
     if len(damaged):
-        policy.warn(
-            f"{chosen.video.name}: damage in {frame_ranges(damaged)}; the result's status marks them."
-        )
+        policy.warn(f"{chosen.name}: damage in {frame_ranges(damaged)}; the result's status marks them.")
 
 
 def _check_damage_is_allowed(expression: Expression, damaged: Ints) -> None:
     """Raise if there are `damaged` frames under ``errors="raise"``, where not even a saved row may be one."""
     policies = {read.reader.errors for read in reads_in(expression)}
-    has_damaged_operand = any(operand.status for operand in operands_in(expression))
-    if len(damaged) and policies == {"raise"} and not has_damaged_operand:
-        place, *_ = origin_read(expression).reader.locate(int(damaged[0]))
+    # A lazy operand raises by itself if its own videos say so, also when a resume reads it again.
+    may_be_operands = any(operand.status or operand.is_lazy for operand in operands_in(expression))
+    if len(damaged) and policies == {"raise"} and not may_be_operands:
+        (name,) = expression.origin.sources_of(damaged[:1])
         raise DecodeError(
-            f"{place}: damage in {frame_ranges(damaged)}, of which rows are saved. Pass errors='warn' to "
-            "have them, marked in the result's status.",
-            place.name,
+            f"{printable(name)}: damage in {frame_ranges(damaged)}, of which rows are saved. Pass "
+            "errors='warn' to have them, marked in the result's status.",
+            name,
             damaged.tolist(),
         )

@@ -45,7 +45,9 @@ def map_frames(
         short. If it has a required keyword-only parameter ``frames``, ``times`` or ``source``, it gets the
         number, the time or the file of each frame, and one file for a clip.
     video : source, VideoArray or array
-        The array from `imread` or `to_xarray`, or a selection or frame-by-frame result of one.
+        The array from `imread` or `to_xarray`, or a selection or frame-by-frame result of one. Or any other
+        array whose first axis is time: NumPy, Zarr, HDF5, plain dask or a ``DataArray``. Its rows count from
+        0. Only a ``DataArray`` has times, so for the others the result has no coordinate ``time``.
     store : str, Path or zarr Store, optional
         Where finished work is saved as it goes, as Zarr.
     batch_size : int, optional
@@ -107,6 +109,9 @@ def map_frames(
     **Damage** gives one `DecodeWarning` at the end. With ``errors="raise"`` it stops the run, and a resume
     raises for damaged rows that are saved already.
 
+    **An array** is read chunk by chunk. A resume reads again those of its rows that are done, and is refused
+    if any has changed. A dask array whose chunks all share work, such as a cumulative sum, is one task.
+
     **Carry.** A row's ``status`` is that of its own frames, not of all that the object has seen. After
     ``resume="force"`` the saved object has the mended code, unless it holds a lambda or a closure of the old
     code, or lacks an attribute of a new one: then the video is replayed. `pad` is refused beside `carry` with
@@ -125,7 +130,7 @@ def map_frames(
     job = Job(func, setup, carry, resume, overwrite, checked_concurrency(concurrency))
     batching = arguments.batching(func, carry, batch_size, overlap, clip, warmup, pad)
 
-    chosen = frames_job.choose_rows(video, frames, batching, resumed_store=store if resume else None)
+    chosen = frames_job.choose_rows(job, video, frames, batching, store)
     job.expressions = {"": chosen.expression}
     job.outcomes = {"": chosen.entry}
     if store is not None:

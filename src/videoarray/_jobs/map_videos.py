@@ -92,6 +92,7 @@ def map_videos(
     videos_job.check_caches_can_be_reached(listed, video_options)
 
     job.expressions = videos_job.expressions_among(listed)
+    videos_job.check_arrays_have_times(job, fps)
     if store is not None:
         job_parameters = parameters.of_map_videos(version, batching, video_options, fps, count)
         videos_job.open_store(job, store, job_parameters, listed, video_options, batching)

@@ -7,6 +7,7 @@ Ranges of rows come out of this module in a stream. A None in that stream ends a
 """
 
 import math
+import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, groupby
@@ -15,14 +16,14 @@ from typing import NamedTuple
 import numpy as np
 
 from videoarray._expressions.batching import Batching
-from videoarray._expressions.fingerprints import fingerprint_of, origin_read
+from videoarray._expressions.fingerprints import fingerprint_of
 from videoarray._expressions.labels import times_of
 from videoarray._expressions.nodes.base import Expression
 from videoarray._io.finding import is_tiff_name
 from videoarray._io.place import Place
 from videoarray._io.remote import ranges
 from videoarray._io.source import Source
-from videoarray._jobs import plan
+from videoarray._jobs import array_checksums, plan
 from videoarray._jobs.plan import RowRange, Task, Unopened
 from videoarray._model import timeline
 from videoarray._model.entries import FileStamp, PacketChecksums, SavedRanges, VideoEntry, saved_prefix
@@ -32,7 +33,6 @@ from videoarray._model.wording import error_text
 from videoarray._planning import sampling
 from videoarray._planning.sampling import Clip
 from videoarray._planning.selecting import Numbers
-from videoarray._reading.opened_video import Video
 from videoarray._runtime.limits import DEFAULTS, limit
 from videoarray._runtime.look_ahead import LookAhead
 from videoarray._video_sets.formats import DefaultFormat
@@ -54,6 +54,7 @@ class Opening(NamedTuple):
     generation: int  # counts the runs on one store
     video_count: int
     first_format: DefaultFormat | None  # in which videos are read if they were given none
+    saves: bool  # the job has a store
 
 
 class OpenedRows(NamedTuple):
@@ -146,10 +147,10 @@ def _open_each(
     if any(not place.local for video in closed for place in video.places):
         threads = max(threads, OPENS_AHEAD)
     if threads == 1:
-        return (_open(unopened, opening, batching.clip) for unopened in videos)
+        return (_open(unopened, opening, batching) for unopened in videos)
 
     def open_when_asked(unopened: Unopened) -> Iterator[OpenedRows]:
-        yield _open(unopened, opening, batching.clip)
+        yield _open(unopened, opening, batching)
 
     streams = (open_when_asked(unopened) for unopened in videos)
     return iter(LookAhead(streams, threads, max(threads, OPENS_AHEAD), eager=True))
@@ -210,16 +211,16 @@ def _work_of_video(
 
 
 def reopened(
-    listed: ListedVideo, entry: VideoEntry, checksums: PacketChecksums, opening: Opening, clip: Clip | None
+    listed: ListedVideo, entry: VideoEntry, checksums: PacketChecksums, opening: Opening, batching: Batching
 ) -> tuple[VideoEntry, Expression, Numbers] | None:
     """Open a video that has saved rows, and give all its rows. None if it has changed, or cannot be read."""
-    video = _open(Unopened(listed, entry, checksums=checksums), opening, clip)
+    video = _open(Unopened(listed, entry, checksums=checksums), opening, batching)
     if video.expression is None or video.entry.id != entry.id:
         return None
     return video.entry, video.expression, video.rows
 
 
-def _open(unopened: Unopened, opening: Opening, clip: Clip | None) -> OpenedRows:
+def _open(unopened: Unopened, opening: Opening, batching: Batching) -> OpenedRows:
     """Open one video, and compare it with the version that the store has. A bad file gets an error."""
     listed = unopened.video
     saved_entry = unopened.entry
@@ -227,11 +228,14 @@ def _open(unopened: Unopened, opening: Opening, clip: Clip | None) -> OpenedRows
         if saved_entry and _is_finished_and_untouched(listed, saved_entry, unopened.saved):
             return OpenedRows(replace(saved_entry, key=listed.key, name=listed.name))
         expression = _expression_of(unopened, opening)
-        video = origin_read(expression).video
-        rows = _rows(expression, opening, clip)
-        entry = _new_entry(listed, expression, len(rows), opening.generation)
+        rows = _rows(expression, opening, batching.clip)
+        entry = _new_entry(listed, expression, len(rows), opening)
+        if saved_entry and saved_entry.content != entry.content:
+            expression, entry = _as_hashed_earlier(saved_entry, expression, entry)
         saved: SavedRanges = ()
-        if saved_entry and _has_same_rows(saved_entry, unopened.checksums, entry, video):
+        if saved_entry and _has_same_rows(unopened, entry, expression, rows, batching):
+            if array_checksums.checksummed_arrays(expression):  # so its own stamp is new in each run
+                entry = replace(entry, stamp=saved_entry.stamp)
             entry = replace(
                 entry,
                 id=saved_entry.id,
@@ -244,9 +248,10 @@ def _open(unopened: Unopened, opening: Opening, clip: Clip | None) -> OpenedRows
             raise
         return OpenedRows(VideoEntry(listed.key, listed.name, error_text(error)))
 
-    entry = replace(entry, read_options=video.read_options)
+    if expression.video_of_origin is not None:
+        entry = replace(entry, read_options=expression.video_of_origin.read_options)
     if listed.has_default_format(opening.options):
-        entry = replace(entry, first_format=list(opening.first_format or DefaultFormat.of(video)))
+        entry = replace(entry, first_format=list(opening.first_format or DefaultFormat.of(expression)))
     if saved_prefix(saved) == len(rows):
         return OpenedRows(entry)
     return OpenedRows(entry, expression, rows, saved)
@@ -275,44 +280,80 @@ def _expression_of(unopened: Unopened, opening: Opening) -> Expression:
     """Open a video's frames, unless this process has done so already."""
     if unopened.opened_here and unopened.opened_here.expression is not None:
         return unopened.opened_here.expression
-    return unopened.video.open(opening.options, opening.first_format)
+    expression = unopened.video.open(opening.options, opening.first_format)
+    return array_checksums.with_checksums(expression) if opening.saves else expression
 
 
-def _new_entry(listed: ListedVideo, expression: Expression, row_count: int, generation: int) -> VideoEntry:
+def _new_entry(listed: ListedVideo, expression: Expression, row_count: int, opening: Opening) -> VideoEntry:
     """The entry of a video that was just opened, with the id that it gets unless the store knows it."""
-    video = origin_read(expression).video
-    operations = [] if expression.is_plain_video else [fingerprint_of(expression)]
-    frames_hash = frames_id(video.content_hash, video.indexes, video.options.pixels)
-    content = digest_of(frames_hash, video.times.tobytes(), *operations)
-    if listed.is_file:
-        file = video.contents[0]
-        stamp = FileStamp(file.size, file.version, file.origin)
-    else:  # such a video is opened in each run, since its options may be others
-        stamp = FileStamp(-1, "", digest_of([file.origin for file in video.contents]))
+    video = expression.video_of_origin
+    content = _content_of(expression, may_read=opening.saves)
+    stamp = _stamp_of(listed, expression)
     return VideoEntry(
         key=listed.key,
         name=listed.name,
         is_opened=True,
-        id=digest_of(content, stamp.origin, listed.key, generation)[:20],
+        id=digest_of(content, stamp.origin, listed.key, opening.generation)[:20],
         content=content,
         row_count=row_count,
-        cut_short=video.cut_short,
+        cut_short=video is not None and video.cut_short,
         stamp=stamp,
-        generation=generation,
+        generation=opening.generation,
     )
 
 
-def _has_same_rows(saved: VideoEntry, checksums: PacketChecksums, current: VideoEntry, video: Video) -> bool:
-    """True if the rows of the `saved` version, whose packets have these checksums, hold for the `current`."""
-    if saved.content != current.content or saved.row_count != current.row_count:
+def _content_of(expression: Expression, *, may_read: bool) -> str:
+    """A hash of a video's frames and times, and of what is done to them. See `fingerprint_of`."""
+    video = expression.video_of_origin
+    if video is None:
+        return fingerprint_of(expression, may_read=may_read)
+    operations = [] if expression.is_plain_video else [fingerprint_of(expression, may_read=may_read)]
+    frames_hash = frames_id(video.content_hash, video.indexes, video.options.pixels)
+    return digest_of(frames_hash, video.times.tobytes(), *operations)
+
+
+def _stamp_of(listed: ListedVideo, expression: Expression) -> FileStamp:
+    video = expression.video_of_origin
+    if video is None or array_checksums.checksummed_arrays(expression):
+        return FileStamp(-1, "", uuid.uuid4().hex)  # only reading shows that an array is the same
+    if listed.is_file:
+        file = video.contents[0]
+        return FileStamp(file.size, file.version, file.origin)
+    # Such a video is opened in each run, since its options may be others.
+    return FileStamp(-1, "", digest_of([file.origin for file in video.contents]))
+
+
+def _as_hashed_earlier(
+    saved: VideoEntry, expression: Expression, entry: VideoEntry
+) -> tuple[Expression, VideoEntry]:
+    """The expression and its entry with all their lazy operands hashed, if the store knows the video so."""
+    if not array_checksums.may_be_hashed_whole(expression):
+        return expression, entry
+    hashed_whole = array_checksums.without_checksums(expression)
+    if _content_of(hashed_whole, may_read=True) != saved.content:
+        return expression, entry
+    return hashed_whole, replace(entry, content=saved.content, stamp=saved.stamp)
+
+
+def _has_same_rows(
+    unopened: Unopened, current: VideoEntry, expression: Expression, rows: Numbers, batching: Batching
+) -> bool:
+    """True if the rows that the store has of a video hold for its `current` version."""
+    saved = unopened.entry
+    if saved is None or saved.content != current.content or saved.row_count != current.row_count:
         return False
-    return video.matches(Identity(content_hash=video.content_hash, packet_checksums=checksums))
+    video = expression.video_of_origin
+    if video is not None:
+        of_packets = array_checksums.of_packets(unopened.checksums)
+        if not video.matches(Identity(content_hash=video.content_hash, packet_checksums=of_packets)):
+            return False
+    return array_checksums.match(expression, rows, batching, unopened.checksums)
 
 
 def _rows(expression: Expression, opening: Opening, clip: Clip | None) -> Numbers:
     """The rows that ``fps`` or ``count`` takes, or else all. With a `clip`, the first row of each."""
     if not len(expression):
-        raise ValueError(f"{origin_read(expression).video.name}: the selection has no frames")
+        raise ValueError(f"{expression.origin.name[0]}: the selection has no frames")
     edges = sampling.edges_that_fit_a_clip(
         clip, sampling.file_edges(expression.frames, expression.origin.segment_starts)
     )
@@ -320,7 +361,7 @@ def _rows(expression: Expression, opening: Opening, clip: Clip | None) -> Number
         return sampling.spread(opening.row_count, clip, edges)
     if opening.fps is None:
         return sampling.clip_starts(None, clip, edges) if clip else range(len(expression))
-    clock = _timeline(expression)
+    clock = _timeline(expression, opening.fps)
     times = np.arange(math.ceil(clock.duration * opening.fps)) / opening.fps + clock.times[0]
     rows, is_shown = timeline.frames_at(clock, times)
     rows = rows[is_shown]
@@ -330,12 +371,16 @@ def _rows(expression: Expression, opening: Opening, clip: Clip | None) -> Number
     return np.array([sampling.nth_start(0, clip, edges)])  # every video gets at least one row
 
 
-def _timeline(expression: Expression) -> timeline.Timeline:
-    """When each row of an expression is on screen."""
-    video = origin_read(expression).video
-    if expression.is_plain_video:
+def _timeline(expression: Expression, fps: float) -> timeline.Timeline:
+    """When each row of an expression is on screen. The only row of an array lasts for one step of `fps`."""
+    video = expression.video_of_origin
+    if video is not None and expression.is_plain_video:
         return video.clock
     times = times_of(expression, range(len(expression)))
-    if not (np.diff(times) > 0).all():
-        raise ValueError(f"{video.name}: fps needs frames whose times rise")
-    return video.clock._replace(times=times, duration=times[-1] - times[0] + 1 / video.fps)
+    steps = np.diff(times)
+    if not (steps > 0).all():
+        raise ValueError(f"{expression.origin.name[0]}: fps needs frames whose times rise")
+    if video is not None:
+        return video.clock._replace(times=times, duration=times[-1] - times[0] + 1 / video.fps)
+    last_row_seconds = float(np.median(steps)) if len(steps) else 1 / fps
+    return timeline.Timeline(times, times[-1] - times[0] + last_row_seconds, rounding=0.0, first_date=None)

@@ -8,19 +8,20 @@ from collections.abc import Callable
 from typing import Any
 
 from videoarray._expressions.batching import Batching, keywords_of
-from videoarray._expressions.fingerprints import fingerprint_of, origin_read
+from videoarray._expressions.fingerprints import fingerprint_of
+from videoarray._expressions.labels import has_times, times_of
+from videoarray._expressions.nodes.arrays import ArrayOrigin
 from videoarray._expressions.nodes.base import Expression
 from videoarray._expressions.nodes.window import windows_in
-from videoarray._expressions.traversal import reads_in
+from videoarray._expressions.traversal import reads_in, walk
 from videoarray._model.entries import PacketChecksums
 from videoarray._model.identity import Identity, digest_of, frames_id, query_id
 from videoarray._model.index import Ints
 from videoarray._model.options import Options
-from videoarray._planning.selecting import Numbers
 from videoarray._reading.opened_video import Video
 from videoarray._runtime.log import warn_at_caller
 from videoarray._scanning.upgrade import was_misread
-from videoarray._stores.result_records import JobParameters
+from videoarray._stores.result_records import TIMES, JobParameters
 from videoarray._stores.results import ResultStore
 
 SELECTION = "selection of frames"
@@ -37,11 +38,12 @@ def of_map_frames(
     first_date: tuple[int, str] | None,
 ) -> JobParameters:
     """The parameters of `map_frames`, less those `of_identity`. Its result has `rows` in that `order`."""
+    video = expression.video_of_origin
     return (
         JobParameters({"function": "map_frames", "version": version})
         | _of_batching(batching)
-        | of_reading(origin_read(expression).video)
-        | _of_selection(expression, rows[order], batching.needed(rows))
+        | (_of_times(expression) if video is None else of_reading(video))
+        | of_selection(expression, rows, order, batching)
         | _of_paths(func, expression)
         | JobParameters({"first date": list(first_date) if first_date else None})
     )
@@ -80,14 +82,20 @@ def _of_options(options: Options, stream: int | None, plane: object) -> JobParam
 def of_reading(video: Video) -> JobParameters:
     """The parameters of `map_frames` that say how its video is read."""
     header = video.indexes[0].header
-    times = JobParameters({"set of timestamps": digest_of(video.times.astype("<f8").tobytes())})
+    times = JobParameters({TIMES: digest_of(video.times.astype("<f8").tobytes())})
     return _of_options(video.options, header.stream_position, header.plane) | times
 
 
-def _of_selection(expression: Expression, rows: Ints, needed: Numbers) -> JobParameters:
-    """The parameter that says which rows are done, and how they are made. `needed` adds their neighbours."""
-    operations = [] if expression.is_plain_video else [fingerprint_of(expression, needed)]
-    return JobParameters({SELECTION: digest_of(rows.astype("<i8").tobytes(), *operations)})
+def _of_times(expression: Expression) -> JobParameters:
+    """The parameter for the times of an array that is taken for a video. It is None if the rows have none."""
+    times = times_of(expression, range(len(expression)))
+    return JobParameters({TIMES: digest_of(times.astype("<f8").tobytes()) if has_times(expression) else None})
+
+
+def of_selection(expression: Expression, rows: Ints, order: Ints, batching: Batching) -> JobParameters:
+    """The parameter that says which rows are done, in which `order`, and how they are made."""
+    operations = [] if expression.is_plain_video else [fingerprint_of(expression, batching.needed(rows))]
+    return JobParameters({SELECTION: digest_of(rows[order].astype("<i8").tobytes(), *operations)})
 
 
 def _of_paths(func: Callable[..., Any], expression: Expression) -> JobParameters:
@@ -96,6 +104,7 @@ def _of_paths(func: Callable[..., Any], expression: Expression) -> JobParameters
     if not any("source" in keywords_of(function) for function in functions):
         return JobParameters()
     paths = {place.name for read in reads_in(expression) for place in read.video.places}
+    paths |= {node.name[0] for node in walk(expression) if isinstance(node, ArrayOrigin)}
     return JobParameters({"path": digest_of(sorted(paths))})
 
 
@@ -108,6 +117,11 @@ def of_identity(video: Video, identity: Identity) -> JobParameters:
             "numbering of frames": frames_id(video_hash, video.indexes, video.options.pixels),
         }
     )
+
+
+def identity_of_array(array: Expression) -> Identity:
+    """What a store knows an array by. Its values are compared apart: see Note [Checksums of rows]."""
+    return Identity(content_hash=digest_of("array", array.shape, array.dtype.name))
 
 
 def recorded_identity(store: ResultStore) -> Identity:
@@ -128,6 +142,16 @@ def check_video(store: ResultStore, video: Video, checksums: PacketChecksums) ->
         )
 
 
+def check_array(store: ResultStore, array: Expression) -> None:
+    """Raise unless the store was started with an array of this shape and dtype."""
+    if recorded_identity(store) != identity_of_array(array):
+        raise _refusal(store, "video, or an array of another shape or dtype")
+
+
+def changed_array_error(store: ResultStore) -> ValueError:
+    return _refusal(store, "array")
+
+
 def check_parameters(store: ResultStore, recorded: JobParameters, current: JobParameters) -> None:
     """Raise if the `current` parameters differ from those `recorded`. One that was not fits any value."""
     name = current.first_difference(recorded)
@@ -145,6 +169,11 @@ def _refusal(store: ResultStore, name: str) -> ValueError:
         )
     elif name == "video":
         remedy = "This one's bytes differ. Call with the original or a copy of it, or give a new place."
+    elif name == "array":
+        remedy = (
+            "This one, or a lazy operand, has other values in rows that are done. Call with the original or "
+            "a copy of it, or give a new place."
+        )
     elif name == SELECTION:
         remedy = f"A processed array must also have the same operations and operands. {remedy}"
     elif name == "path":

@@ -13,8 +13,11 @@ import numpy as np
 
 from videoarray._expressions.batching import Batching
 from videoarray._expressions.columns import compact, values_at
+from videoarray._expressions.nodes.arrays import ArrayOrigin
 from videoarray._expressions.nodes.base import Expression
+from videoarray._expressions.nodes.operands import RowOperand
 from videoarray._expressions.parts import ROWS_A_NEIGHBOUR, Subexpression, task_edges
+from videoarray._expressions.traversal import distinct, needed_rows
 from videoarray._jobs.carry import State
 from videoarray._model.entries import PacketChecksums, SavedRanges, VideoEntry
 from videoarray._model.index import Ints
@@ -30,6 +33,7 @@ MOST_TASK_VIDEOS = 128
 # With ``warmup``, each task but the first does that many rows twice. So these count a length in warmups.
 LEAST_WARMUPS_TO_CUT = 4  # a shorter video is one task
 USUAL_WARMUPS_A_TASK = 12
+CHUNKS_A_SHARED_EDGE = 8  # of an array, in a task that needs some of the same ones as the next
 
 
 class RowRange(NamedTuple):
@@ -137,7 +141,39 @@ def edges_of_tasks(expression: Expression, rows: Numbers, batching: Batching, ta
         starts = _even_edges(expression, rows, batching.size, batching.warmup, task_size)
     else:
         starts = _edges_at_keyframes(expression, rows, batching, task_size)
-    return np.union1d([0, len(rows)], starts)
+    edges = np.union1d([0, len(rows)], starts)
+    for array in distinct(expression):
+        if isinstance(array, RowOperand) and (array.is_lazy or isinstance(array, ArrayOrigin)):
+            edges = _edges_that_spare_chunks(array, expression, rows, batching, edges)
+    return edges
+
+
+def _edges_that_spare_chunks(
+    array: RowOperand, expression: Expression, rows: Numbers, batching: Batching, edges: Ints
+) -> Ints:
+    """Those of the `edges` of tasks at which few chunks of an array are read or computed twice.
+
+    An edge stays if no chunk is needed on both sides of it, or else if the task before it has many chunks.
+    """
+
+    def chunks_of(position: int) -> Ints:
+        """The numbers of the chunks that go into one of the `rows`."""
+        wanted = batching.needed(as_array(rows[position : position + 1]))
+        _, array_rows = needed_rows([(expression, wanted)])[array.token]
+        return array.keyframes.searchsorted(as_array(array_rows), "right")
+
+    if len(edges) <= 2:
+        return edges
+    kept = [0]
+    first_chunks = chunks_of(0)
+    for edge in edges[1:-1].tolist():
+        chunks = chunks_of(edge)
+        shares_chunk = np.isin(chunks, chunks_of(edge - 1)).any()
+        chunk_count = np.abs(chunks[:1] - first_chunks[:1]).sum()
+        if not shares_chunk or chunk_count >= CHUNKS_A_SHARED_EDGE:
+            kept.append(edge)
+            first_chunks = chunks
+    return np.array([*kept, len(rows)])
 
 
 def _even_edges(expression: Expression, rows: Numbers, batch_size: int, warmup: int, task_size: int) -> Ints:

@@ -193,7 +193,7 @@ def candidates_among(
     candidates: list[Candidate] = []
     for _ in range(MOST_SEARCHES):
         for entry, listed, saved_video in _fullest_first(islice(existing, VIDEOS_A_SEARCH), saved):
-            opened = reopened(listed, entry, saved.catalogue.checksums(entry), opening, batching.clip)
+            opened = reopened(listed, entry, saved.catalogue.checksums(entry), opening, batching)
             if opened is None:
                 continue
             edges = np.array([0, entry.row_count])

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from videoarray._expressions.fingerprints import origin_read
+from videoarray._expressions.nodes.base import Read
 from videoarray._expressions.traversal import needed_rows
-from videoarray._jobs import feeding, opening, outputs
+from videoarray._jobs import array_checksums, feeding, opening, outputs
 from videoarray._jobs.calling import Caller
 from videoarray._jobs.carry import State
 from videoarray._jobs.feeding import BatchPart
@@ -334,7 +334,7 @@ class _Saver:
         for source in self._unsaved.sources:
             row_range = source.row_range
             try:
-                checksums = _packet_checksums(self._shared, source)
+                checksums = _checksums(self._shared, source)
             except BAD_FILE as error:
                 if not self._shared.opening:
                     raise
@@ -393,11 +393,25 @@ def _with_carry(piece: Piece, signed_state: bytes, row: int) -> Piece:
     return replace(piece, carry=signed_state, contents=[*earlier_rows, last_rows])
 
 
+def _checksums(shared: SharedSettings, source: _RowsOfRange) -> PacketChecksums:
+    """What a store needs to know again the packets and the arrays that some rows came from."""
+    if not shared.keeps_checksums:
+        return []
+    row_range = source.row_range
+    rows = as_array(row_range.rows[source.start : source.stop])
+    if shared.batching.warmup:  # they also came from the rows that rebuilt the carry, which may be unsaved
+        seen = np.concatenate([as_array(row_range.before), as_array(row_range.rows[: source.start])])
+        rows = np.concatenate([shared.batching.lead(seen), rows])
+    start = row_range.start + source.stop - len(rows)
+    of_arrays = array_checksums.records_of(row_range.part.expression, rows, start, shared.batching)
+    return [*_packet_checksums(shared, source), *of_arrays]
+
+
 def _packet_checksums(shared: SharedSettings, source: _RowsOfRange) -> PacketChecksums:
     """The checksums of the packets that some rows came from, if a store needs them to know the file again."""
     expression = source.row_range.part.expression
-    origin = origin_read(expression)
-    if not (shared.keeps_checksums and any(map(packet_checksums.are_needed, origin.reader.streams))):
+    origin = expression.origin
+    if not (isinstance(origin, Read) and any(map(packet_checksums.are_needed, origin.reader.streams))):
         return []
     batching = shared.batching.fitted(len(expression), expression.row_bytes)
     rows = batching.needed(as_array(source.row_range.rows[source.start : source.stop]))

@@ -6,8 +6,10 @@ from functools import partial
 from typing import NamedTuple
 
 from videoarray._expressions.batching import Batching, keywords_of
-from videoarray._expressions.fingerprints import origin_read
+from videoarray._expressions.labels import check_has_times
+from videoarray._expressions.nodes.arrays import input_places
 from videoarray._expressions.nodes.base import Expression
+from videoarray._io.place import Place
 from videoarray._jobs import parameters, sampling
 from videoarray._jobs.job import Bar, Job, new_job_id
 from videoarray._jobs.opening import Opening, first_tasks
@@ -36,7 +38,24 @@ def check_caches_can_be_reached(listed: Sequence[ListedVideo], options: Options)
     """Raise now for a bad place of indexes or cached frames, which opening would blame on each file."""
     for cache in (options.index, options.frame_cache):
         if isinstance(cache, str):
-            listed[0].places[0].beside(cache, options.storage_options).connect()
+            _beside(listed, cache, options).connect()
+
+
+def _beside(listed: Sequence[ListedVideo], where: StoreLike, options: Options) -> Place:
+    """Another place for the job, with the storage options if those are not meant for just the videos."""
+    for video in listed:
+        if video.places:
+            return video.places[0].beside(where, options.storage_options)
+    return Place.parse(where, options.storage_options)
+
+
+def check_arrays_have_times(job: Job, fps: float | None) -> None:
+    """Raise now if times are needed and an array has none, which opening would take for a bad file."""
+    for name, expression in job.expressions.items():
+        if fps is not None:
+            check_has_times(expression, f"{name}: fps chooses rows by their times")
+        if "times" in keywords_of(job.func):
+            check_has_times(expression, f"{name}: func asks for times")
 
 
 def expressions_among(listed: Sequence[ListedVideo]) -> dict[str, Expression]:
@@ -59,7 +78,8 @@ def open_store(
         return JobParameters()
 
     inputs = [place for video in listed for place in video.places]
-    place = listed[0].places[0].beside(store, options.storage_options)
+    inputs += [place for expression in job.expressions.values() for place in input_places(expression)]
+    place = _beside(listed, store, options)
     job.open_store(place, inputs, JobRecord(current), batching, check_store)
 
 
@@ -76,7 +96,9 @@ def plan_opening(
     first_format, opened = _first_format(job, listed, options)
     videos = [video._replace(opened_here=opened.get(video.video.key)) for video in videos]
     last_generation = max((video.generation for video in job.catalogue.latest.values()), default=0)
-    return videos, Opening(options, fps, count, int(last_generation) + 1, len(videos), first_format)
+    return videos, Opening(
+        options, fps, count, int(last_generation) + 1, len(videos), first_format, job.saves
+    )
 
 
 def _first_format(job: Job, listed: Sequence[ListedVideo], options: Options) -> _FirstFormat:
@@ -90,9 +112,7 @@ def _first_format(job: Job, listed: Sequence[ListedVideo], options: Options) -> 
     if first is None:
         return _FirstFormat(None, {})
     position, expression = first
-    return _FirstFormat(
-        DefaultFormat.of(origin_read(expression).video), {listed[position].key: OpenedHere(expression)}
-    )
+    return _FirstFormat(DefaultFormat.of(expression), {listed[position].key: OpenedHere(expression)})
 
 
 def _with_saved_work(job: Job, videos: dict[str, ListedVideo], batching: Batching) -> Iterator[Unopened]:

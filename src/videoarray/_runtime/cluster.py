@@ -24,6 +24,12 @@ def scheduler() -> tuple[Any, Any]:
     return None, get
 
 
+def futures_in(graph: dict[Any, Any]) -> list[Any]:
+    """The futures by which a graph refers to data on a cluster."""
+    futures: list[Any] = sys.modules["distributed"].futures_of(graph) if "distributed" in sys.modules else []
+    return futures
+
+
 def _note_inherited_client() -> None:
     """Mark the parent's client as unusable in a forked child, which lacks its thread."""
     with contextlib.suppress(KeyError, ValueError):

@@ -18,6 +18,9 @@ READER_VERSION = 2  # raise it when a fix changes the pixels of any file
 Hashes = dict[str, str]  # of the user's functions and of the values that they refer to, by name
 
 
+TIMES = "set of timestamps"  # the name of a parameter
+
+
 @dataclass(frozen=True)
 class JobParameters:
     """What must stay the same for a job to be resumed, such as its selection of frames.
@@ -37,6 +40,11 @@ class JobParameters:
     def first_date(self) -> Sequence[Any] | None:
         """The date and time zone of the first frame, if the result of `map_frames` has dates."""
         return self.values.get("first date")
+
+    @property
+    def has_times(self) -> bool:
+        """False if `map_frames` was given an array without times."""
+        return self.values.get(TIMES, "") is not None
 
     def __or__(self, other: "JobParameters") -> "JobParameters":
         return JobParameters({**self.values, **other.values})

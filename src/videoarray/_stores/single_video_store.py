@@ -90,4 +90,6 @@ class SingleVideoStore(ResultStore):
         job = self.record.job
         video = VideoEntry.only_video(max((piece.stop for piece in catalogue.pieces), default=0))
         columns = assembly.of_frames(catalogue, video, first_date=job.parameters.first_date)
+        if not job.parameters.has_times:
+            del columns["time"]
         return stored_dataset.of_columns(columns, (job.attributes or {}) | PARTIAL, may_be_lazy=True)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from xarray.backends import BackendArray, BackendEntrypoint
 from xarray.core import indexing  # not public, but the way that xarray's guide to backends prescribes
 
+from videoarray._io.place import Place
 from videoarray._model.entries import JsonObject, TableEntry, VideoRows
 from videoarray._model.errors import VideoError
 from videoarray._model.index import Ints
@@ -272,6 +273,8 @@ def _decoded(variable: _RawVariable) -> tuple[Sequence[str], Any, JsonObject, Js
     if isinstance(data, _Stored):
         encoding["chunks"] = data.chunk
         encoding["preferred_chunks"] = dict(zip(variable.dimensions, data.chunk, strict=True))
+        if data.place.local:  # by this, a job that reads the variable knows not to overwrite it
+            encoding["source"] = data.place.url
         if data.holds_bytes:
             encoding[HOLDS_BYTES] = True
     if isinstance(data, BackendArray):
@@ -343,6 +346,10 @@ class _Stored(_Blocks):
         self._type = metadata.data_type
         self._separator = metadata.separator
         self._blank = set(may_be_absent)  # the chunks of zeros, which xarray may have deleted
+
+    @property
+    def place(self) -> Place:
+        return self._store.place / self._name
 
     def lost_chunks(self, paths: set[str]) -> list[int]:
         """The chunks that are not among these files of the store, although they were more than zeros."""

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from videoarray._expressions.fingerprints import origin_read
 from videoarray._expressions.nodes.base import Expression
 from videoarray._expressions.stream import stream
 from videoarray._model.options import check_choice, whole_number
@@ -147,7 +146,7 @@ class Clips:
         first = first_readable(self._videos, self._options)
         if first:
             video_number, expression = first
-            self._first_format = DefaultFormat.of(origin_read(expression).video)
+            self._first_format = DefaultFormat.of(expression)
             self._keep_open(video_number, expression)
 
     def _keep_open(self, video_number: int, expression: Expression) -> None:

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from videoarray._expressions.nodes.base import Expression
 from videoarray._model.wording import printable
-from videoarray._reading.opened_video import Video
 
 
 class DefaultFormat(NamedTuple):
@@ -15,7 +15,10 @@ class DefaultFormat(NamedTuple):
     bits: int  # how many bits of the dtype its values use
 
     @classmethod
-    def of(cls, video: Video) -> "DefaultFormat":
+    def of(cls, frames: Expression) -> "DefaultFormat":
+        """The format of all the frames of a video from files."""
+        video = frames.video_of_origin
+        assert video is not None
         is_colour = len(video.shape) == 4
         bits = 8 * video.dtype.itemsize if is_colour else video.bits
         return cls(video.name, is_colour, video.dtype.name, bits)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from videoarray._array import VideoArray
-from videoarray._expressions.fingerprints import origin_read
+from videoarray._expressions.nodes.arrays import UNNAMED
 from videoarray._expressions.nodes.base import Expression, Read
 from videoarray._expressions.nodes.operands import resolved
 from videoarray._frame_source import expression_of
@@ -30,6 +30,7 @@ from videoarray._video_sets.formats import DefaultFormat, format_to_match
 BAD_FILE = (VideoError, ValueError, *PERMANENT)
 BAD_NAME = (errno.ELOOP, errno.ENAMETOOLONG)
 SIZE_OPTIONS = {"height", "width", "fit"}
+PIXEL_OPTIONS = {*SIZE_OPTIONS, "format", "rotate"}
 READING_OPTIONS = {"stream", "plane", "errors", "frame_cache", "recover"}
 
 
@@ -38,7 +39,7 @@ class ListedVideo(NamedTuple):
 
     key: str  # what a store knows it by
     name: str
-    places: list[Place]
+    places: list[Place]  # none for an array that is not read from a video
     is_file: bool = False  # it is known by the path of its one file
     is_found: bool = True  # `places` are files, and no folders or globs
     options: Options | None = None  # if it does not take those of the set
@@ -62,7 +63,7 @@ class ListedVideo(NamedTuple):
         else:
             expression = expression_of(self.opened)
         if first and self.has_default_format(options):
-            format = format_to_match(first, DefaultFormat.of(origin_read(expression).video))
+            format = format_to_match(first, DefaultFormat.of(expression))
             if format:
                 options = replace(options, pixels=replace(options.pixels, format=format))
                 return Read.of(Video(places, options, in_bulk=True))
@@ -140,12 +141,20 @@ def _unnamed_videos(sources: Any, options: Options, passed_options: Collection[s
     is_single = _is_file_like(sources) or _is_array(sources) or not isinstance(sources, Iterable)
     sources = [sources] if is_single else list(sources)
     videos = []
-    for source in sources:
+    for position, source in enumerate(sources):
         if _is_array(source) or isinstance(source, list | tuple):
-            videos.append(_one_video(source, options, passed_options))
+            videos.append(_with_distinct_name(_one_video(source, options, passed_options), position))
         else:
             videos += _videos_at(source, options, may_be_absent=len(sources) > 1)
     return _without_further_tiffs_of_a_set(videos, options)
+
+
+def _with_distinct_name(video: ListedVideo, position: int) -> ListedVideo:
+    """The video, which is known by its position among the sources if it is an array in no known file."""
+    if video.places or video.name != UNNAMED:
+        return video
+    name = f"{UNNAMED} {position}"
+    return video._replace(key=name, name=name)
 
 
 def _videos_at(source: Any, options: Options, may_be_absent: bool) -> list[ListedVideo]:
@@ -210,8 +219,10 @@ def _one_video(source: Any, options: Options, passed_options: Collection[str]) -
         video_options = source._options
     else:
         opened = expression_of(source)
-        places = origin_read(opened).video.places
-        video_options = origin_read(opened).video.options
+        if opened.video_of_origin is None:
+            return _one_array(opened, passed_options)
+        places = opened.video_of_origin.places
+        video_options = opened.video_of_origin.options
     video = ListedVideo(_key_of(*places), _name_of(places), places, options=video_options, opened=opened)
 
     changes = _changed_options(video_options, options, passed_options)
@@ -223,6 +234,18 @@ def _one_video(source: Any, options: Options, passed_options: Collection[str]) -
             "Pass them to imread instead."
         )
     return video._replace(options=replace(video_options, **changes), opened=None)
+
+
+def _one_array(expression: Expression, passed_options: Collection[str]) -> ListedVideo:
+    """List as one video an array that is not read from one. It is taken as it is."""
+    name, _ = expression.origin.name
+    pixel_options = sorted(PIXEL_OPTIONS.intersection(passed_options))
+    if pixel_options:
+        raise ValueError(
+            f"{pixel_options[0]}= is for videos that are decoded, but one of the sources is an "
+            "array. Leave it out, and pass it to the VideoArray of each file."
+        )
+    return ListedVideo(name, name, places=[], opened=expression)
 
 
 def _changed_options(

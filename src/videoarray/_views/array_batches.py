@@ -5,13 +5,16 @@ from typing import Any
 from videoarray._expressions import epochs
 from videoarray._expressions.nodes.base import Expression
 from videoarray._planning.epochs import EpochOptions
+from videoarray._views.dask_operands import rows_of
 
 
 def batches_of(array: Any, expression: Expression | None, options: EpochOptions) -> epochs.Batches:
     """The batches of a dask array, whose `expression` is None if it has none."""
-    if expression is None or expression.axis != 0:
+    if expression is None:
+        expression = rows_of(array)
+    if expression.axis != 0:
         raise ValueError(
-            "batches needs an array that is made frame by frame and has time as its first axis. Use "
-            "videoarray.apply for a function of your own, or do that step on each batch."
+            f"batches needs an array that has time as its first axis, not as axis {expression.axis}. Move it "
+            "there with np.moveaxis."
         )
     return epochs.batches(expression, options)

@@ -1,21 +1,29 @@
 """Dask arrays that are operands of an expression, such as a lazy background or masks in a Zarr store."""
 
-import sys
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from dask.array.core import Array as ClassicArray
 from dask.base import compute
+from dask.highlevelgraph import MaterializedLayer
 from dask.task_spec import DataNode
 from numpy.typing import NDArray
 
-from videoarray._expressions.columns import compact
-from videoarray._model.index import Ints
-from videoarray._planning.selecting import Numbers, as_array, slice_of
-from videoarray._runtime.limits import current_worker
+from videoarray._expressions.nodes.arrays import LazyRead, check_has_rows
+from videoarray._expressions.nodes.operands import operands_in
+from videoarray._io.place import Place
+from videoarray._model.index import Floats, Ints
+from videoarray._model.lazy import cached_property
+from videoarray._planning.selecting import Numbers
+from videoarray._reading.stored_arrays import place_of
+from videoarray._runtime.cluster import futures_in
+from videoarray._runtime.limits import cores, current_worker, limit
+from videoarray._views.block_graphs import BlockGraph
 from videoarray._views.keys import with_axis_first
-from videoarray._views.layers import expression_layers, with_status
+from videoarray._views.layers import ExpressionLayer, expression_layers, readers_in, with_status
 from videoarray._views.query_planning import to_classic
 from videoarray._views.steps import OperandBlocks, passes_before
 
@@ -26,8 +34,6 @@ class DaskOperand:
 
     array: Any
     edges: Ints
-    rows: Ints | None = None  # if it is a part, the only rows that `array` still has
-    status: int | None = None  # if it is a part, the worst of the frames that go into it
 
     @classmethod
     def of(cls, array: Any, time_axis: int | None) -> "DaskOperand":
@@ -47,40 +53,88 @@ class DaskOperand:
         passes = max((1 + passes_before(layer.operands) for layer in layers), default=0)
         return OperandBlocks(self.array.name, self.array.ndim, self.edges, passes)
 
-    def read(self, rows: Numbers | None = None) -> tuple[NDArray[Any], int]:
-        """Compute some rising rows, or all, and the worst status of the frames that went into them."""
-        array = self.array if rows is None else self._selected(rows)
+    @property
+    def places(self) -> list[Place]:
+        return places_of(self.array)
+
+    @cached_property
+    def starts(self) -> Ints:
+        return BlockGraph.of(self.array, self.edges, range(self.edges[-1])).starts()
+
+    def read(self) -> tuple[NDArray[Any], int]:
+        """Compute all of it, and the worst status of the frames that went into it."""
         # Inside a task, waiting for more tasks could take the cluster's last thread.
         scheduler = "sync" if current_worker() else None
-        if self.status is not None:
-            return array.compute(scheduler=scheduler), self.status
-        values, status = compute(array, _status_of(array), scheduler=scheduler)
+        values, status = compute(self.array, _status_of(self.array), scheduler=scheduler)
         return np.asanyarray(values), int(status)
 
-    def part(self, rows: Numbers) -> "DaskOperand":
-        """An operand with a graph for just these rows, which another process can compute by itself.
+    def batches(self, rows: Numbers, threads: int) -> Iterator[tuple[NDArray[Any], int]]:
+        graph = BlockGraph.of(self.array, self.edges, rows)
+        return graph.batches(rows, _blocks_at_once(self._block_bytes, threads))
 
-        That graph is optimised, and can no longer tell the status of its frames. So the status is found now.
-        """
-        array = self._selected(rows)
-        status = self.status
-        if status is None and expression_layers(array.dask):
-            _, status = self.read(rows)
-        graph = dict(array.__dask_optimize__(array.dask, array.__dask_keys__()))
-        array = ClassicArray(with_futures_fetched(graph), array.name, array.chunks, meta=array._meta)
-        return DaskOperand(array, self.edges, as_array(rows), status or 0)
+    def part(self, rows: Numbers) -> "DaskOperandPart":
+        graph = BlockGraph.of(self.array, self.edges, rows).for_other_process()
+        return DaskOperandPart(graph, self.starts, self._block_bytes)
 
-    def _selected(self, rows: Numbers) -> Any:
-        """The dask array of just these rows."""
-        positions = rows if self.rows is None else self.rows.searchsorted(as_array(rows))
-        positions = compact(positions)
-        return self.array[slice_of(positions) if isinstance(positions, range) else positions]
+    @property
+    def _block_bytes(self) -> int:
+        """The size of its largest block."""
+        return int(math.prod(self.array.chunksize) * self.array.dtype.itemsize)
+
+
+@dataclass(frozen=True, eq=False)
+class DaskOperandPart:
+    """The `LazyRows` of one task: those blocks of a `DaskOperand` that it needs, which it computes itself."""
+
+    graph: BlockGraph
+    starts: Ints
+    block_bytes: int
+
+    def batches(self, rows: Numbers, threads: int) -> Iterator[tuple[NDArray[Any], int]]:
+        return self.graph.batches(rows, _blocks_at_once(self.block_bytes, threads))
+
+    def part(self, rows: Numbers) -> "DaskOperandPart":
+        return self
+
+
+def _blocks_at_once(block_bytes: int, threads: int) -> int:
+    """How many blocks to compute side by side on so many `threads`, of which 0 stands for all cores."""
+    if current_worker():
+        return 1
+    return max(1, min(threads or cores(), limit("look-ahead") // max(1, block_bytes)))
+
+
+def places_of(array: Any) -> list[Place]:
+    """The files that a dask array reads, as far as they are known: of videos, Zarr, HDF5 and memory maps."""
+    graph = to_classic(array).dask
+    places = [place for reader in readers_in(graph) for place in reader.places]
+    for layer in expression_layers(graph):
+        operands = operands_in(layer.target.expression)
+        places += [place for operand in operands if not operand.is_lazy for place in operand.places]
+    for layer in graph.layers.values():
+        if not isinstance(layer, MaterializedLayer):
+            continue
+        for task in layer.values():
+            data = getattr(task, "value", task)  # `from_array` puts its array here, bare or in a `DataNode`
+            places += getattr(data, "_places", None) or filter(None, [place_of(data)])
+    return places
 
 
 def with_futures_fetched(graph: dict[Any, Any]) -> dict[Any, Any]:
     """The graph with the data of its blocks that lie on a cluster, so that it can run without that."""
-    futures = sys.modules["distributed"].futures_of(graph) if "distributed" in sys.modules else []
-    return graph | {future.key: DataNode(future.key, future.result()) for future in futures}
+    return graph | {future.key: DataNode(future.key, future.result()) for future in futures_in(graph)}
+
+
+def rows_of(array: Any, times: Floats | None = None) -> LazyRead:
+    """The expression that takes a dask array without one for a video, with these times or with none."""
+    check_has_rows(array)
+    layer = to_classic(array).dask.layers.get(array.name)
+    if isinstance(layer, ExpressionLayer) and layer.target.time_axis is None:
+        raise ValueError(
+            "this array is one frame, or a reduction over time, so its first axis is not time. Pass "
+            "array[None] for a video of one frame."
+        )
+    return LazyRead.of(DaskOperand.of(array, 0), array, times)
 
 
 def _status_of(array: Any) -> Any:

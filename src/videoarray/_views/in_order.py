@@ -17,34 +17,16 @@ import dask.local
 import dask.threaded
 from dask._task_spec import convert_legacy_graph
 from dask.callbacks import Callback
-from dask.highlevelgraph import MaterializedLayer
 from dask.task_spec import Task, TaskRef
 
-from videoarray._io.place import Place
 from videoarray._runtime.cluster import scheduler
 from videoarray._runtime.limits import cores, current_worker
 from videoarray._runtime.threads import Unwanted
 from videoarray._views.dask_operands import with_futures_fetched
-from videoarray._views.layers import readers_in
 from videoarray._views.query_planning import to_classic
 from videoarray._views.tasks import Tasks, wait
 
 BLOCKS_A_THREAD = 2  # that a cluster may have under way
-
-
-def places_of(array: Any) -> list[Place]:
-    """The videos that a dask array reads."""
-    graph = to_classic(array).dask
-    places = [place for reader in readers_in(graph) for place in reader.places]
-    for layer in graph.layers.values():
-        if not isinstance(layer, MaterializedLayer):
-            continue
-        for (
-            task
-        ) in layer.values():  # `dask.array.from_array` puts a `VideoArray` here, bare or in a `DataNode`
-            data = getattr(task, "value", task)
-            places += getattr(data, "_places", ())
-    return places
 
 
 def frames_of(array: Any) -> Iterator[Any]:

@@ -11,7 +11,7 @@ from dask.base import is_dask_collection
 from numpy.typing import ArrayLike
 
 from videoarray._audio.sound import Sound
-from videoarray._expressions.traversal import reads_in
+from videoarray._expressions.nodes.arrays import input_places
 from videoarray._frame_source import FrameSource, check_not_one_frame, frame_source
 from videoarray._io.overwriting import check_not_an_input
 from videoarray._io.place import Place
@@ -176,12 +176,11 @@ def write(
 def _check_is_no_input(place: Place, source: FrameSource) -> None:
     """Raise if writing to `place` would replace a video that the lazy frames are read from."""
     if source.expression:
-        for read in reads_in(source.expression):
-            check_not_an_input(read.video.places, place)
+        check_not_an_input(input_places(source.expression), place)
     if is_dask_collection(source.frames):
-        from videoarray._views import in_order  # dask.array takes long to import
+        from videoarray._views.dask_operands import places_of  # dask.array takes long to import
 
-        check_not_an_input(in_order.places_of(source.frames), place)
+        check_not_an_input(places_of(source.frames), place)
 
 
 def _sound_encoding(
