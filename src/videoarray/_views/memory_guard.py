@@ -12,7 +12,7 @@ Note [Needs]
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +59,13 @@ class Need:
         return {key: DataNode(key, self)}
 
 
+@dataclass(frozen=True, eq=False)
+class _BlockSizes:
+    """The sizes of the blocks that the evaluator makes. They are a need if `dask.persist` keeps them."""
+
+    bytes_by_key: Mapping[Any, int]
+
+
 @dataclass(frozen=True)
 class _CheckedFinalizer:
     """Dask's function that joins the blocks of a result, with the needs of that result."""
@@ -77,19 +84,30 @@ def _check_graph(graph: Mapping[Any, Any], state: Mapping[str, Any]) -> None:
     Dask's culling can leave tasks that nothing depends on, so only those in the scheduler's `state` count.
     """
     tasks = _unfused({key: graph[key] for key in state["dependencies"] if key in graph})
-    needs: list[Need] = []
-    results: list[Need] = []
-    for task in graph.values():
-        if isinstance(task, DataNode) and isinstance(task.value, Need) and task.value.block_key in tasks:
-            needs.append(task.value)
-    for task in tasks.values():
+    notes = [task.value for task in graph.values() if isinstance(task, DataNode)]
+    needs = [note for note in notes if isinstance(note, Need) and note.block_key in tasks]
+    sizes: dict[Any, int] = {}  # by key, where they are known
+    for note in notes:
+        if isinstance(note, _BlockSizes):
+            sizes |= note.bytes_by_key
+    for key, task in tasks.items():
         function = getattr(task, "func", None)
         if isinstance(function, _CheckedFinalizer):
-            results.append(function.result)
+            function.result.check()
             needs += function.other_needs
-    results_bytes = sum(result.size_bytes for result in results)
-    for need in (*results, Need(results_bytes, f"The {len(results)} results take", FEWER_FRAMES), *needs):
+            sizes[key] = function.result.size_bytes
+    for need in needs:
         need.check()
+    _check_results(sizes, tasks)
+
+
+def _check_results(sizes: Mapping[Any, int], tasks: Mapping[Any, Any]) -> None:
+    """Check the sum of what is kept until the end, which is whatever no task takes."""
+    if surely_fits(sum(sizes.values())):
+        return
+    taken = {key for task in tasks.values() for key in getattr(task, "dependencies", ())}
+    kept_sizes = [size for key, size in sizes.items() if key in tasks and key not in taken]
+    Need(sum(kept_sizes), f"The {len(kept_sizes)} arrays that are to be kept take", FEWER_FRAMES).check()
 
 
 def _unfused(tasks: dict[Any, Any]) -> dict[Any, Any]:
@@ -132,14 +150,18 @@ def checked_postcompute(array: Any, postcompute: tuple[Any, Any]) -> tuple[Any, 
     return _CheckedFinalizer(finalize, result, _needs_of_joined_blocks(array)), arguments
 
 
-def needs_of_blocks(requests: Iterable[BlockRequest]) -> dict[Any, Any]:
-    """The tasks that stand for the need of the largest of these blocks."""
-    largest = max(requests, key=_block_bytes, default=None)
-    if largest is None:
+def needs_of_blocks(requests: Sequence[BlockRequest]) -> dict[Any, Any]:
+    """The tasks that stand for the needs of these blocks: of the largest, and of all if they are kept."""
+    bytes_by_key = {request.key: _block_bytes(request) for request in requests}
+    if surely_fits(sum(bytes_by_key.values())):
         return {}
+    _CALLBACK.register()
+    sizes_key = f"memory-{token_of(sorted(bytes_by_key))}"
+    largest = max(requests, key=_block_bytes)
     subject = f"One chunk of shape {_block_shape(largest)} takes"
     remedy = "Use smaller chunks, or select fewer frames or pixels."
-    return Need(_block_bytes(largest), subject, remedy, block_key=largest.key).as_tasks()
+    need = Need(_block_bytes(largest), subject, remedy, block_key=largest.key)
+    return need.as_tasks() | {sizes_key: DataNode(sizes_key, _BlockSizes(bytes_by_key))}
 
 
 def _block_shape(request: BlockRequest) -> tuple[int, ...]:
