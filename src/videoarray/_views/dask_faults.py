@@ -8,7 +8,9 @@ import dask.array as da
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from videoarray._expressions.rules import by_name
+from videoarray._expressions.rules import RULES, by_name
+from videoarray._expressions.sparse_products import is_sparse, sparse_product
+from videoarray._views.query_planning import to_classic
 
 PRODUCTS = (np.einsum, np.tensordot, np.dot, np.vdot, np.matmul)
 
@@ -61,6 +63,33 @@ def _dtype_of(operand: Any) -> Any:
 
 def _cast(block: Any, dtype: np.dtype[Any]) -> Any:
     return np.asanyarray(block).astype(dtype, copy=False)
+
+
+def with_sparse_matrix(a: Any, b: Any) -> Any:
+    """``a @ b`` block by block, if one of them is a sparse matrix, which dask cannot take. Else None."""
+    if not is_sparse(a) and not is_sparse(b):
+        return None
+    call = RULES[np.matmul](a, b)
+    if call is None:
+        raise ValueError(
+            f"matmul cannot multiply the shapes {a.shape} and {b.shape}. The summed axes must have the same "
+            "length, and the sparse one at most two axes. To flatten frames, use x.reshape(len(x), -1)."
+        )
+    array, *weights = call.arguments
+    keywords = call.keywords
+    axis = keywords["axis"]
+    array = to_classic(array).rechunk({axis: -1})
+
+    def multiply(block: Any) -> Any:
+        return sparse_product(block, *weights, **keywords)
+
+    one_line = [size if number == axis else 1 for number, size in enumerate(array.shape)]
+    sample = multiply(np.zeros(one_line, array.dtype))
+    meta = np.empty((0,) * sample.ndim, sample.dtype)
+    if not keywords["keeps_axis"]:
+        return array.map_blocks(multiply, drop_axis=axis, meta=meta)
+    chunks = (*array.chunks[:axis], (sample.shape[axis],), *array.chunks[axis + 1 :])
+    return array.map_blocks(multiply, chunks=chunks, meta=meta)
 
 
 def with_dtype(ufunc: np.ufunc, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
