@@ -153,7 +153,6 @@ def _contracted(subscripts: Subscripts, factors: Sequence[Values], optimize: Any
             count = math.prod(summed_shape)
             # `np.dot` would skip a lone weight of 0, and so lose a NaN.
             matrix: Values = np.matmul(left.reshape(-1, count), right.reshape(count, -1))
-            return matrix.reshape((*left_shape, *right.shape[layout.summed_count :])).transpose(
-                layout.output_order
-            )
+            right_shape = right.shape[layout.summed_count :]
+            return matrix.reshape((*left_shape, *right_shape)).transpose(layout.output_order)
     return np.asarray(np.einsum(subscripts.formula, *factors, optimize=optimize))

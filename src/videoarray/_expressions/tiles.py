@@ -181,11 +181,10 @@ class _StageSorter:
         """How a product follows the tiles of the factor that is `cut` along an axis."""
         inputs, output = product.subscripts
         letter = inputs[factors.index(cut)][axis]
+        length = self._length(cut, axis)
         input_axes: list[int | None] = []
         for factor, letters in zip(factors, inputs, strict=True):
-            is_cut = letter in letters and self._length(factor, letters.index(letter)) == self._length(
-                cut, axis
-            )
+            is_cut = letter in letters and self._length(factor, letters.index(letter)) == length
             input_axes.append(letters.index(letter) if is_cut else None)
         return _Tiling(output.index(letter) if letter in output else None, input_axes)
 
