@@ -9,6 +9,7 @@ import dask.array as da
 import hooks
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 
 import videoarray as va
 
@@ -76,6 +77,18 @@ def draw_step(random, value):
     ufunc_keywords = choice(random, [{"dtype": "f4"}, {"dtype": "f8", "casting": "safe"}, {"order": "F"}])
     infinity, layout = choice(random, [np.inf, np.float32("inf")]), choice(random, "CCF")
     lazily = choice(random, [lambda x, y: y, lambda x, y: da.from_array(y, 4) if hasattr(x, "dask") else y])
+    lags = int(random.integers(1, size + 1))
+    table = random.integers(size, size=(choice(random, [2, 3]), choice(random, [2, 4])))
+    mode = choice(random, ["constant", "constant", "edge", "reflect", "wrap"])
+    widths = [(int(keeps), 2) if number in (axis, other_axis) else (0, 0) for number in range(ndim)]
+    other_rows = random.integers(shape[other_axis], size=4)
+    points = [{axis: rows, other_axis: other_rows}.get(number, slice(None)) for number in range(ndim)]
+    keyed = {} if name in ("count_nonzero", "ptp") else {"keepdims": keeps}
+
+    def binned(x):
+        count = max(1, min(lags, size // 2))
+        return x[(*lead, slice(size // count * count))].reshape(*shape[:axis], -1, count, *shape[axis + 1 :])
+
     steps = {
         "cast": lambda x, _: (np.nan_to_num(x).clip(0, 100) if x.dtype.kind == "f" else x).astype(dtype),
         "scalar": lambda x, _: binary(x, scalar),
@@ -103,12 +116,20 @@ def draw_step(random, value):
         "new axis": lambda x, _: x[(*lead, None)],
         "transpose": lambda x, _: x.transpose(order),
         "flatten": lambda x, _: x.reshape(*shape[:axis], -1, order=layout),
+        "pad": lambda x, _: np.pad(x, widths, mode),
+        "windows": lambda x, _: sliding_window_view(x, min(lags, 4), axis),
+        "bins": lambda x, _: binned(x),
+        "trials": lambda x, _: x[(*lead, table)],
+        "points": lambda x, _: x[tuple(points)],
         "stack": lambda x, _: np.stack([x, x], other_axis),
         "concatenate": lambda x, _: np.concatenate([x, x], other_axis),
     }
     rounded = {
         "reduce": lambda x, _: getattr(np, name)(x, axis=axes, **keywords),
         "scaled": lambda x, _: getattr(np, name)(x * 0.5, axis=axes, **keywords),
+        "rolling": lambda x, _: getattr(np, name)(sliding_window_view(x, lags, axis), axis=-1, **keyed),
+        "binning": lambda x, _: getattr(np, name)(binned(x), axis=axis + 1, **keyed),
+        "trial average": lambda x, _: getattr(np, name)(x[(*lead, table)], axis=axis, **keyed),
         "einsum over time": lambda x, _: np.einsum("t...,t...->...", x, x),
         "tensordot over time": lambda x, _: np.tensordot(np.ones(len(x), x.dtype), x, 1),
         "matmul": lambda x, _: x @ weights,

@@ -16,6 +16,7 @@ from videoarray._expressions.program import Program
 from videoarray._expressions.requests import DueTimes, ReadSettings, RowRequest, RowsWithStatus, read_only
 from videoarray._expressions.ring_planning import rings_for
 from videoarray._expressions.rings import Consumer
+from videoarray._expressions.rules import astype
 from videoarray._expressions.stages import Value
 from videoarray._expressions.traversal import distinct
 from videoarray._model.index import Ints
@@ -74,11 +75,12 @@ class EvaluationPlan:
             values = list(self._values.pop(node.token, {}).values())
             consumers = self._consumers.pop(node.token, [])
             has_one_use = len(values) == 1 and not consumers
+            is_made_for_each_use = node.is_cheap and not (consumers and _is_smaller_than_operand(node))
             for program, value in values:
                 if isinstance(node, Constant):
                     array = checked_for_undeclared_mask(node, self._precomputed.get(node.token, node.values))
                     program.add_constant(value, array, node.status)
-                elif isinstance(node, Operation) and (has_one_use or node.is_cheap):
+                elif isinstance(node, Operation) and (has_one_use or is_made_for_each_use):
                     self._compute_in(program, value)
                 else:  # the rows are made once, in a ring, and the program takes them from there
                     consumer = Consumer(as_array(value.rows), program.due)
@@ -89,7 +91,9 @@ class EvaluationPlan:
 
     def _compute_in(self, program: Program, value: Value) -> None:
         """Have a program compute an operation's value itself, from values of the operands."""
-        value.inputs = [self.value_in(program, operand, value.rows) for operand in value.node.operands]
+        value.inputs = [
+            self.value_in(program, operand, value.rows) for operand in _inputs_of(value.operation)
+        ]
         program.add_computed(value)
 
     def _serve_from_rings(self, node: Expression, consumers: list[Consumer]) -> None:
@@ -114,10 +118,22 @@ class EvaluationPlan:
         program = Program(request.due, self._settings.threads)
         value = Value(operation, compact(request.rows))
         self._compute_in(program, value)
-        edges = request.batch_edges
-        if edges is None:
-            edges = np.append(np.arange(0, len(request.rows), operation.batch_rows), len(request.rows))
-        return program.batches(value, edges.tolist())
+        return program.batches(value, request.edges_or_every(operation.batch_rows).tolist())
+
+
+def _inputs_of(operation: Operation) -> Sequence[Expression]:
+    """The operands of an operation, except that a cast to floats skips an earlier widening."""
+    if operation.function is astype and operation.dtype in (np.float32, np.float64):
+        return [operation.operands[0].without_widening()]
+    return operation.operands
+
+
+def _is_smaller_than_operand(node: Expression) -> bool:
+    """True for a crop or a channel.
+
+    If that has a ring anyway, its uses wait there and not for whole frames.
+    """
+    return any(node.row_bytes < operand.row_bytes for operand in node.operands)
 
 
 def _from_chunks(chunks: Sequence[Chunk], rows: Ints) -> Iterator[RowsWithStatus]:

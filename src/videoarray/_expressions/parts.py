@@ -8,12 +8,20 @@ import numpy as np
 from videoarray._expressions.columns import values_at
 from videoarray._expressions.nodes.base import Expression, Fields
 from videoarray._expressions.nodes.window import Window
-from videoarray._expressions.traversal import NodeRows, has_lazy_operand, needed_rows, rebuilt, walk
+from videoarray._expressions.traversal import (
+    NodeRows,
+    has_lazy_operand,
+    has_streamed_node,
+    needed_rows,
+    rebuilt,
+    walk,
+)
 from videoarray._model.index import Ints
 from videoarray._planning.runs import split
 from videoarray._planning.selecting import Numbers, as_array, shifted
 
 ROWS_A_NEIGHBOUR = 16  # in a task, since the neighbours at its ends are made by two tasks
+STREAMED_CHUNK_BYTES = 2**25
 
 
 def earliest_frames(expression: Expression, rows: Numbers) -> Numbers:
@@ -22,9 +30,19 @@ def earliest_frames(expression: Expression, rows: Numbers) -> Numbers:
     return shifted(values_at(expression.frames, rows), -frames_before)
 
 
-def least_task_rows(expression: Expression) -> int:
-    """How many rows a task must have, so that reading their neighbours adds little to its work."""
+def least_task_frames(expression: Expression) -> int:
+    """How many frames a task must have, so that reading their neighbours adds little to its work."""
     return ROWS_A_NEIGHBOUR * sum(expression.reach)
+
+
+def least_task_rows(expression: Expression, rows: Numbers) -> int:
+    """The same as a number of these rows, which is smaller if they are bins or every few windows."""
+    least_frames = least_task_frames(expression)
+    if len(rows) < 2 or not has_streamed_node(expression):
+        return least_frames
+    first_frame, last_frame = values_at(expression.frames, np.array([rows[0], rows[-1]]))
+    frames_a_row = max(1, abs(last_frame - first_frame) // (len(rows) - 1))
+    return int(least_frames // frames_a_row)
 
 
 def task_edges(expression: Expression, rows: Numbers, rows_per_task: int) -> Ints:
@@ -33,7 +51,7 @@ def task_edges(expression: Expression, rows: Numbers, rows_per_task: int) -> Int
     frames = as_array(earliest_frames(expression, rows))
     gops = np.maximum(keyframes.searchsorted(frames, "right"), 1)  # a negative frame counts with the first
     gop_starts = np.flatnonzero(np.diff(gops, prepend=-1))
-    return split(range(len(rows)), gop_starts, max(rows_per_task, least_task_rows(expression)))
+    return split(range(len(rows)), gop_starts, max(rows_per_task, least_task_rows(expression, rows)))
 
 
 def chunk_edges(expression: Expression, rows: Numbers) -> Ints:
@@ -50,6 +68,9 @@ def chunk_edges(expression: Expression, rows: Numbers) -> Ints:
         edges = np.append(np.arange(0, len(rows), video.longest_chunk), len(rows))
     if isinstance(expression, Window) and any(expression.batching.overlap):  # so that its batches are whole
         return split(range(len(rows)), edges, expression.batching.size)
+    if has_streamed_node(expression):  # its rows may be floats or whole groups, and so far larger than frames
+        most_rows = max(1, STREAMED_CHUNK_BYTES // expression.row_bytes)
+        return split(range(len(rows)), edges, longest=most_rows)
     return edges
 
 

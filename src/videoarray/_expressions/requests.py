@@ -44,6 +44,12 @@ class RowRequest:
     batch_edges: Ints | None  # where to cut them into batches that would need no copying, if there are such
     settings: ReadSettings
 
+    def edges_or_every(self, batch_rows: int) -> Ints:
+        """The `batch_edges`, or if there are none, the edges of batches of so many rows."""
+        if self.batch_edges is not None:
+            return self.batch_edges
+        return np.append(np.arange(0, len(self.rows), batch_rows), len(self.rows))
+
 
 def read_only(values: NDArray[Any]) -> NDArray[Any]:
     """A view of values that others hold too. A ring copies such rows for a caller that may change them."""

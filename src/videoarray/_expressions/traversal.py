@@ -17,12 +17,13 @@ class NodeRows(NamedTuple):
     rows: Numbers
 
 
-def walk(*roots: Expression) -> list[Expression]:
-    """Every node once, each after its operands."""
+def walk(*roots: Expression, stop_at: Callable[[Expression], bool] | None = None) -> list[Expression]:
+    """Every node once, each after its operands. It does not go under a node for which `stop_at` is true."""
     done: dict[Expression, None] = {}  # a set that keeps its order
     stack = list(reversed(roots))
     while stack:
-        waiting_operands = [operand for operand in stack[-1].operands if operand not in done]
+        operands = () if stop_at and stop_at(stack[-1]) else stack[-1].operands
+        waiting_operands = [operand for operand in operands if operand not in done]
         if waiting_operands:
             stack += reversed(waiting_operands)
         else:
@@ -84,3 +85,8 @@ def needed_rows(
         for operand in node.operands:
             asked[operand.token].append(operand_rows if operand.has_rows else range(0))
     return needed
+
+
+def has_streamed_node(*roots: Expression) -> bool:
+    """True if any node makes a row from a window or a bin of frames."""
+    return any(node.is_streamed for node in walk(*roots))

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from videoarray._runtime.blas import blas_for_user
 from videoarray._runtime.forking import after_fork
 
 
@@ -29,6 +30,7 @@ class Gate(NamedTuple):
         with contextlib.ExitStack() as stack:
             for key in sorted(self.keys):  # in one order, so that two threads never wait for each other
                 stack.enter_context(_semaphores.get(key, self.width))
+            stack.enter_context(blas_for_user())
             yield
 
 

@@ -12,18 +12,22 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, wraps
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import dask.array as da
 import numpy as np
 from dask.array.core import Array as ClassicArray
+from dask.array.lib import stride_tricks
 from dask.array.ma import filled
 from dask.array.overlap import coerce_boundary, coerce_depth
 from dask.base import is_dask_collection
 from dask.utils import IndexCallable, has_keyword
 from numpy.lib.array_utils import normalize_axis_index
+from numpy.lib.stride_tricks import sliding_window_view
 
-from videoarray._expressions import epochs, rewrites, rules
+from videoarray._expressions import epochs, rewrites, rules, sparse_products
+from videoarray._expressions.along_time import uniform
+from videoarray._expressions.along_time.grouped import Grouped
 from videoarray._expressions.nodes.base import Expression
 from videoarray._expressions.overlap import overlapped
 from videoarray._expressions.rules import NumpyCall
@@ -34,19 +38,26 @@ from videoarray._planning import absent
 from videoarray._planning.epochs import EpochOptions
 from videoarray._planning.selecting import normalise
 from videoarray._views import (
+    along_time,
     calling_thread,
     dask_faults,
+    groups,
     keys,
+    labelled,
     memory_guard,
     numpy_calls,
-    quantiles,
     query_planning,
 )
+from videoarray._views.along_time import Bin
 from videoarray._views.array_batches import batches_of
 from videoarray._views.dask_arrays import classic_array
 from videoarray._views.layers import ExpressionLayer
 from videoarray._views.numpy_calls import is_plain_data
+from videoarray._views.points import Points, has_several_arrays
 from videoarray._views.query_planning import from_classic, to_classic
+
+if TYPE_CHECKING:
+    import xarray
 
 if sys.version_info >= (3, 12):
     _Metaclass = type
@@ -73,24 +84,41 @@ class FrameArray(da.Array, metaclass=_Metaclass):
     """Behaves as any dask array. After a change in place (``x[0] = 0``) it forgets its expression."""
 
     _target: Target | None = None
+    _bin: Bin | None = None  # if it is a reduction over time
     _name_with_target = ""  # a change in place gives it another name
 
-    __array__ = ClassicArray.__array__  # under query planning, dask's class lacks it
+    def __array__(self, dtype: Any = None, copy: Any = None, **kwargs: Any) -> Any:
+        """As dask's. But SciPy gets no values for ``matrix @ self``, so that it calls `__rmatmul__`."""
+        if expression_of(self) is not None and sparse_products.is_scipys_matmul(sys._getframe(1)):
+            return np.empty((), object)
+        return ClassicArray.__array__(
+            self, dtype, copy, **kwargs
+        )  # under query planning, dask's class lacks it
+
+    def __dask_postcompute__(self) -> Any:
+        return memory_guard.checked_postcompute(self, super().__dask_postcompute__())
 
     def __getitem__(self, key: Any) -> Any:
         """Index as NumPy does. Only xarray and dask get dask's order of axes: see Note [Order of axes]."""
-        result = _indexed(self, key)
-        list_axis = keys.list_axis_to_move(key if isinstance(key, tuple) else (key,), self.ndim)
-        if not list_axis:
-            return result
         calling_module = sys._getframe(1).f_globals.get("__name__", "")
-        if calling_module.partition(".")[0] in ("xarray", "dask"):
+        has_dasks_rules = calling_module.partition(".")[0] in ("xarray", "dask")
+        if has_several_arrays(key) and _has_known_shape(self) and not has_dasks_rules:
+            return _at_points(self, Points(key, self.shape))
+        result = _indexed(self, key)
+        bin_before = _bin_of(self)
+        if bin_before:
+            result = _with_bin(result, bin_before.after_indexing(key))
+        list_axis = keys.list_axis_to_move(key if isinstance(key, tuple) else (key,), self.ndim)
+        if not list_axis or has_dasks_rules:
             return result
         return keys.with_axis_first(result, list_axis)
 
     @property
     def vindex(self) -> Any:
-        """As dask's. But one array of frame numbers, as xarray gives for trials by lags, reads just those."""
+        """As dask's.
+
+        But trials by lags and the pixels of a line, as xarray asks for them, stay frame by frame.
+        """
 
         def index(key: Any) -> Any:
             first, *others = key if isinstance(key, tuple) else (key,)
@@ -99,7 +127,11 @@ class FrameArray(da.Array, metaclass=_Metaclass):
             is_int_array = isinstance(first, np.ndarray) and first.dtype.kind in "iu"
             if has_time_first and is_int_array and all(isinstance(item, slice) for item in others):
                 return self[key]
-            return from_classic(to_classic(self).vindex[key])
+            if expression is None or not has_several_arrays(key):
+                return from_classic(to_classic(self).vindex[key])
+            points = Points(key, self.shape)
+            points.first_axis = 0  # as dask has it
+            return _at_points(self, points)
 
         return IndexCallable(index)
 
@@ -167,18 +199,23 @@ class FrameArray(da.Array, metaclass=_Metaclass):
         boundary = _with_positive_axes(boundary, self.ndim)
         depths = coerce_depth(self.ndim, depth)
         boundaries = coerce_boundary(self.ndim, boundary)
+        expression = expression_of(self)
+        keywords = {name: value for name, value in kwargs.items() if name not in _OVERLAP_SETTINGS}
+        depth_pairs = [_as_pair(depths[axis]) for axis in range(self.ndim)]
+        if expression is not None and trim and boundary is None and "dtype" in kwargs:
+            moved = along_time.moving_window(func, expression, depth_pairs, keywords, array_of)
+            if moved is not None:
+                return moved.astype(kwargs["dtype"])
+
         plain = query_planning.with_class(self, da.Array)
         if trim and kwargs.get("new_axis") is not None:
             return as_frame_array(dask_faults.overlap_with_new_axes(plain, func, depths, boundaries, kwargs))
 
         by_dask = plain.map_overlap(func, depth, boundary, trim, **kwargs)  # it also finds the dtype
-        expression = expression_of(self)
-        keywords = {name: value for name, value in kwargs.items() if name not in _OVERLAP_SETTINGS}
         if expression is None or not trim or type(by_dask._meta) is not np.ndarray:
             return as_frame_array(by_dask)
         if _depends_on_blocks(func, keywords):
             return as_frame_array(by_dask)
-        depth_pairs = [_as_pair(depths[axis]) for axis in range(self.ndim)]
         boundary_list = [boundaries.get(axis, "none") for axis in range(self.ndim)]
         result = overlapped(expression, func, depth_pairs, boundary_list, keywords, by_dask.dtype)
         return as_frame_array(by_dask) if result is None else array_of(result)
@@ -198,6 +235,16 @@ class FrameArray(da.Array, metaclass=_Metaclass):
         options = EpochOptions.checked(size, frames, clip, shuffle, seed, shard, start)
         return batches_of(self, expression_of(self), options)
 
+    def to_xarray(self) -> "xarray.DataArray":
+        """A lazy DataArray with the time and the frame number of each row, as in `VideoArray.to_xarray`."""
+        expression = expression_of(self)
+        if expression is None:
+            raise ValueError(
+                "this array has no times: it is a single frame, a reduction over time, or a result of plain "
+                "dask. Give it dimensions and coordinates with xarray.DataArray(array, coords, dims)."
+            )
+        return labelled.label_rows(expression, self)
+
     def compute(self, **kwargs: Any) -> Any:
         """As dask's, but it raises MemoryError at once if the result cannot fit."""
         memory_guard.check_before_compute(self)
@@ -207,13 +254,18 @@ class FrameArray(da.Array, metaclass=_Metaclass):
             return calling_thread.compute(layer)
         return ClassicArray.compute(classic, **kwargs)
 
+    def persist(self, **kwargs: Any) -> Any:
+        """As dask's, but it raises MemoryError at once if the chunks cannot fit."""
+        memory_guard.check_before_persist(self, kwargs)
+        return as_frame_array(_dasks_method(self, "persist")(**kwargs))
+
     def to_delayed(self, optimize_graph: bool = True) -> Any:
         """As dask's, but culling waits for `compute`, so that a block is read without those before it."""
         classic = to_classic(self) if query_planning.IS_ON else self
         return ClassicArray.to_delayed(classic, optimize_graph=False)
 
     def copy(self) -> Any:
-        return _new_frame_array(self, _target_of(self))
+        return _with_bin(_new_frame_array(self, _target_of(self)), _bin_of(self))
 
     def __reduce__(self) -> Any:
         target = _target_of(self)
@@ -249,7 +301,7 @@ def as_frame_array(result: Any) -> Any:
         return result
     if isinstance(result, ClassicArray):
         result = from_classic(result)
-    return _new_frame_array(result, None)
+    return _new_frame_array(memory_guard.with_guarded_rechunking(result), None)
 
 
 def _array_for(target: Target) -> Any:
@@ -262,6 +314,19 @@ def _target_of(array: Any) -> Target | None:
     if isinstance(array, FrameArray) and array._name_with_target == array.name:
         return array._target
     return None
+
+
+def _bin_of(array: Any) -> Bin | None:
+    if isinstance(array, FrameArray) and array._name_with_target == array.name:
+        return array._bin
+    return None
+
+
+def _with_bin(array: Any, as_bin: Bin | None) -> Any:
+    """Have a new array remember which reduction over time it is."""
+    if isinstance(array, FrameArray):
+        array._bin = as_bin
+    return array
 
 
 def _new_frame_array(array: Any, target: Target | None) -> Any:
@@ -289,18 +354,37 @@ def _by_evaluator(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     if not all(map(is_plain_data, (*args, *kwargs.values()))):
         return None
     expression = expression_of(args[0]) if args else None
-    if function in quantiles.FUNCTIONS and expression is not None:
-        result = quantiles.over_time(function, expression, args[1:], kwargs)
-        if result is not None:
-            return as_frame_array(result)
-    # Where NumPy or a rule objects to the arguments, dask will say why.
-    with contextlib.suppress(ValueError, TypeError, IndexError, OverflowError, AttributeError):
-        if function in keys.INDEXING_FUNCTIONS and isinstance(args[0], FrameArray):
-            return keys.INDEXING_FUNCTIONS[function](*args, **kwargs)
-        rule = rules.rule_for(function)
-        if rule:
-            return _result_of(rule(*args, **kwargs))
-    return None
+    reduction = along_time.reduction_call(function, expression, args[1:], kwargs) if expression else None
+    result = _lazy(along_time.reduced(reduction)) if reduction else None
+    if result is None:
+        # Where NumPy or a rule objects to the arguments, dask will say why.
+        with contextlib.suppress(ValueError, TypeError, IndexError, OverflowError, AttributeError):
+            result = _by_rule(function, args, kwargs)
+    if result is not None and reduction and reduction.expression.axis in reduction.axes:
+        return _with_bin(result, Bin(reduction))
+    return result
+
+
+def _by_rule(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The lazy result of a function that indexes, rearranges time or has a rule. None for any other."""
+    first, *others = args or (None,)
+    if function in keys.INDEXING_FUNCTIONS and isinstance(first, FrameArray):
+        selection = keys.INDEXING_FUNCTIONS[function](*args, **kwargs)
+        if selection is not None:
+            return selection
+    expression = expression_of(first)
+    target = along_time.rearranged(function, expression, others, kwargs) if expression else None
+    if function in (np.stack, np.concatenate) and isinstance(first, list | tuple):
+        target = along_time.joined_bins(function, list(map(_bin_of, first)), *others, **kwargs)
+    if target is not None:
+        return _array_for(target)
+    rule = rules.rule_for(function)
+    return _result_of(rule(*args, **kwargs)) if rule else None
+
+
+def _lazy(result: Any) -> Any:
+    """A target or a classic dask array as a `FrameArray`. None stays None."""
+    return _array_for(result) if isinstance(result, Target) else as_frame_array(result)
 
 
 def _result_of(call: NumpyCall | None) -> Any:
@@ -317,6 +401,15 @@ def _result_of(call: NumpyCall | None) -> Any:
             expressions[position] = expression
     if not expressions:
         return None
+
+    of_frames = groups.frame_by_frame(
+        call, expressions, array_of, lambda call: expression_of(_result_of(call))
+    )
+    if of_frames is not None:
+        return array_of(of_frames)
+    quicker_form = uniform.with_columns(call, expressions)
+    if quicker_form is not None:
+        return array_of(quicker_form) if isinstance(quicker_form, Expression) else _result_of(quicker_form)
 
     leading = numpy_calls.leading_position(call, expressions)
     quicker_result = rewrites.rewritten(call, expressions[leading], array_of)
@@ -342,7 +435,10 @@ def _indexed(array: Any, key: Any) -> Any:
     if target is not None:
         if len(array_ndims) > 1:  # xarray relies on this refusal of dask's
             raise NotImplementedError("dask indexes with one list at a time; use .vindex or a VideoArray")
-        return _array_for(keys.indexed(target, normalise(key, array.shape)))
+        full_key = normalise(key, array.shape)
+        if isinstance(target.expression, Grouped) and not target.is_single:
+            return _array_for(groups.indexed(target.expression, full_key))
+        return _array_for(keys.indexed(target, full_key))
 
     has_new_axis = any(item is None for item in items)
     if has_new_axis and array_ndims and _has_known_shape(array):  # older releases of dask get this wrong
@@ -350,6 +446,17 @@ def _indexed(array: Any, key: Any) -> Any:
         basic_key, list_key = keys.in_two_steps(full_key)
         return as_frame_array(to_classic(array)[basic_key][list_key])
     return as_frame_array(da.Array.__getitem__(array, key))
+
+
+def _at_points(array: Any, points: Points) -> Any:
+    """``array[key]`` for a key with several arrays."""
+    array = _indexed(array, points.basic_key)
+    expression = expression_of(array)
+    if expression is None or not points.indices[0].size:
+        return as_frame_array(points.by_vindex(to_classic(array)))
+    if expression.axis in points.axes:
+        return points.one_a_frame(array, expression.axis, _result_of)
+    return points.within_frames(array)
 
 
 def _with_absent_frames(array: Any, numbers: Any, mask: Any, other_items: tuple[Any, ...]) -> Any:
@@ -366,7 +473,7 @@ def _with_absent_frames(array: Any, numbers: Any, mask: Any, other_items: tuple[
         result = array_of(replace(expression, absent=mask.ravel()))
     if mask.ndim == 1:
         return result
-    return as_frame_array(to_classic(result).reshape((*mask.shape, *result.shape[1:])))
+    return result.reshape((*mask.shape, *result.shape[1:]))
 
 
 def _with_positive_axes(setting: Any, ndim: int) -> Any:
@@ -431,6 +538,23 @@ def _define_wrapping_method(name: str) -> None:
     setattr(FrameArray, name, method)
 
 
+def _route_sliding_windows() -> None:
+    """Have dask's `sliding_window_view` try the evaluator first. For other arrays it stays as it is.
+
+    xarray's `rolling` calls that function directly, and nothing in it gives a subclass a say.
+    """
+    module: Any = stride_tricks
+    by_dask = module.sliding_window_view
+
+    @wraps(by_dask)
+    def routed(x: Any, window_shape: Any, axis: Any = None, *args: Any, **kwargs: Any) -> Any:
+        result = _by_evaluator(sliding_window_view, (x, window_shape, axis), {})
+        return by_dask(x, window_shape, axis, *args, **kwargs) if result is None else result
+
+    module.sliding_window_view = routed
+
+
+_route_sliding_windows()
 _NOT_FOR_NUMPY = ("self", "split_every", "method")
 _REFLECTED_OPERATORS = {
     "add": np.add,
@@ -471,5 +595,5 @@ for _name, _function in _OTHER_OPERATORS.items():
     _define_method(f"__{_name}__", _function)
 for _name in _METHODS_NAMED_AS_IN_NUMPY:
     _define_method(_name, getattr(np, _name))
-for _name in ("persist", "rechunk", "map_blocks", "view"):
+for _name in ("rechunk", "map_blocks", "view"):
     _define_wrapping_method(_name)

@@ -20,7 +20,7 @@ from videoarray._expressions.nodes.base import Expression
 from videoarray._expressions.nodes.operands import operand_node
 from videoarray._expressions.nodes.selection import take
 from videoarray._expressions.targets import Target
-from videoarray._planning.selecting import normalise, slice_of
+from videoarray._planning.selecting import Numbers, normalise, slice_of
 
 ALL = slice(None)
 
@@ -40,28 +40,33 @@ def indexed(target: Target, key: list[Any]) -> Target:
     expression = target.expression
     items = [item for item in key if item is not Ellipsis]
     if target.is_single:  # the expression still has an axis of time, so the key gets an item for that
-        position = [*_axis_positions(items), len(items)][expression.axis]
+        position = [*axis_positions(items), len(items)][expression.axis]
         items.insert(position, 0)
 
-    time_position = _axis_positions(items)[expression.axis]
+    time_position = axis_positions(items)[expression.axis]
     time_item = items[time_position]
-    rows = range(len(expression))[time_item] if isinstance(time_item, slice) else np.ravel(time_item)
+    rows = chosen(time_item, len(expression))
     items[time_position] = ALL
-    for position, size in zip(_axis_positions(items), expression.shape, strict=True):
+    for position, size in zip(axis_positions(items), expression.shape, strict=True):
         if isinstance(items[position], slice):
             items[position] = _canonical(items[position], size)
 
-    time_axis = _result_axis(items, time_position)
+    time_axis = result_axis(items, time_position)
     expression = _within_frames(take(expression, rows), items, time_axis)
     return Target(expression, is_single=isinstance(time_item, int))
 
 
-def _axis_positions(items: Sequence[Any]) -> list[int]:
+def chosen(item: Any, size: int) -> Numbers:
+    """The positions along an axis of this size that an int, a slice or a list of a normalised key takes."""
+    return range(size)[item] if isinstance(item, slice) else np.ravel(item)
+
+
+def axis_positions(items: Sequence[Any]) -> list[int]:
     """For each axis of the array, the position of its item in a key. A None in the key is for no axis."""
     return [position for position, item in enumerate(items) if item is not None]
 
 
-def _result_axis(items: Sequence[Any], position: int) -> int:
+def result_axis(items: Sequence[Any], position: int) -> int:
     """The axis of the result that the item at a position of a key gives, in dask's order."""
     return sum(not isinstance(item, int) for item in items[:position])
 
@@ -71,8 +76,8 @@ def _canonical(item: slice, size: int) -> slice:
 
     That for the whole axis is `ALL` itself.
     """
-    chosen = range(size)[item]
-    return ALL if chosen == range(size) else slice_of(chosen)
+    positions = range(size)[item]
+    return ALL if positions == range(size) else slice_of(positions)
 
 
 def _within_frames(expression: Expression, items: list[Any], time_axis: int) -> Expression:
@@ -102,7 +107,7 @@ def _is_advanced(item: Any) -> bool:
     return item is not None and item is not Ellipsis and not isinstance(item, slice)
 
 
-def _advanced_items_lie_apart(items: Sequence[Any]) -> bool:
+def advanced_items_lie_apart(items: Sequence[Any]) -> bool:
     """True if anything stands between the ints and arrays of a key.
 
     NumPy then puts the arrays' axes first.
@@ -119,7 +124,7 @@ def list_axis_to_move(items: Sequence[Any], ndim: int) -> int:
     array_positions = [position for position, item in enumerate(items) if np.ndim(item)]
     if len(array_positions) != 1 or np.ndim(items[array_positions[0]]) != 1:
         return 0
-    if not _advanced_items_lie_apart(items):
+    if not advanced_items_lie_apart(items):
         return 0
     unnamed_axes = ndim - sum(item is not None and item is not Ellipsis for item in items)
     axis = 0
@@ -148,15 +153,15 @@ def by_nd_array(array: Any, key: Any, index_by_list: Callable[[Any, Any], Any]) 
     start, stop = array_positions[0], array_positions[-1] + 1
     indices = items[start]
     if len(array_positions) > 1:  # a mask, which has become a list for each of its axes: make those one axis
-        first_axis = len(_axis_positions(items[:start]))
+        first_axis = len(axis_positions(items[:start]))
         stop_axis = first_axis + len(array_positions)
         masked_shape = array.shape[first_axis:stop_axis]
         indices = np.ravel_multi_index(items[start:stop], masked_shape)
         array = array.reshape(*array.shape[:first_axis], math.prod(masked_shape), *array.shape[stop_axis:])
 
     flat = index_by_list(array, (*items[:start], indices.ravel(), *items[stop:]))
-    axis = _result_axis(items, start)
-    if _advanced_items_lie_apart(full_key):
+    axis = result_axis(items, start)
+    if advanced_items_lie_apart(full_key):
         flat = with_axis_first(flat, axis)
         axis = 0
     shape = (*flat.shape[:axis], *indices.shape, *flat.shape[axis + 1 :])
@@ -192,4 +197,15 @@ def _flip(m: Any, axis: Any = None) -> Any:
     return m[tuple(slice(None, None, -1) if number in flipped_axes else ALL for number in range(m.ndim))]
 
 
-INDEXING_FUNCTIONS: dict[Any, Any] = {np.diff: _diff, np.flip: _flip}  # NumPy's, and what stands in for each
+def _pad(array: Any, pad_width: Any, mode: Any = "constant", **keywords: Any) -> Any:
+    """`np.pad` as a selection, for the modes that only repeat elements. None for the others."""
+    if mode not in ("edge", "reflect", "symmetric", "wrap") or keywords:
+        return None
+    for axis, widths in enumerate(np.broadcast_to(pad_width, (array.ndim, 2))):
+        if widths.any():
+            array = array[(*[ALL] * axis, np.pad(np.arange(array.shape[axis]), widths, mode))]
+    return array
+
+
+# NumPy's functions, and what stands in for each.
+INDEXING_FUNCTIONS: dict[Any, Any] = {np.diff: _diff, np.flip: _flip, np.pad: _pad}

@@ -5,7 +5,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from videoarray._audio.sound import Sound
+from videoarray._expressions.labels import has_times, labels
+from videoarray._expressions.nodes.base import Expression
 from videoarray._model.dates import dates_of, zone_attributes
+from videoarray._model.index import Floats, Ints
 from videoarray._reading.opened_video import Video
 from videoarray._runtime.memory import check_fits
 from videoarray._stores.frame_cache import DIMENSIONS
@@ -14,19 +17,51 @@ if TYPE_CHECKING:
     import xarray
 
 
+MOST_CHANNELS = 4
+
+
 def label(video: Video, data: Any) -> "xarray.DataArray":
     """Wrap an array of all of a video's frames with dimension names, times, frame numbers and attributes."""
     import xarray
 
-    coordinates: dict[str, Any] = {
-        "time": ("time", video.times, {"units": "s"}),
-        "frame": ("time", np.arange(len(video))),
-    }
-    if video.options.first_date:
-        first_nanoseconds, zone = video.options.first_date
-        coordinates["datetime"] = "time", dates_of(video.times, first_nanoseconds), zone_attributes(zone)
+    coordinates = _coordinates(video, np.arange(len(video)), video.times)
     variable = xarray.Variable(DIMENSIONS[: len(video.shape)], data)
     return xarray.DataArray(variable, coordinates, name="frames", attrs=attributes_of(video))
+
+
+def label_rows(expression: Expression, data: Any) -> "xarray.DataArray":
+    """Wrap the array of an expression likewise. Of the attributes, only the source is sure to hold still."""
+    import xarray
+
+    video = expression.video_of_origin
+    if video is not None and expression.is_plain_video:
+        return label(video, data)
+    row_labels = labels(expression, range(len(expression)))
+    coordinates = _coordinates(video, row_labels["frames"], row_labels["times"])
+    if not has_times(expression):
+        del coordinates["time"]
+    dimensions = _dimensions_of_row(expression.row_shape)
+    dimensions.insert(expression.axis, "time")
+    attributes = {} if video is None else {"source": video.name}
+    return xarray.DataArray(xarray.Variable(dimensions, data), coordinates, name="frames", attrs=attributes)
+
+
+def _coordinates(video: Video | None, frames: Ints, times: Floats) -> dict[str, Any]:
+    coordinates: dict[str, Any] = {"time": ("time", times, {"units": "s"}), "frame": ("time", frames)}
+    if video is not None and video.options.first_date:
+        first_nanoseconds, zone = video.options.first_date
+        coordinates["datetime"] = "time", dates_of(times, first_nanoseconds), zone_attributes(zone)
+    return coordinates
+
+
+def _dimensions_of_row(shape: tuple[int, ...]) -> list[str]:
+    """The names of a picture's axes if a row is shaped like one, and else ``dim_1``, ``dim_2`` and so on."""
+    is_long = tuple(size > MOST_CHANNELS for size in shape)
+    if is_long in ((True, True), (True, True, False)):
+        return list(DIMENSIONS[1 : 1 + len(shape)])
+    if is_long == (False, True, True):
+        return ["channel", "y", "x"]
+    return [f"dim_{axis}" for axis in range(1, 1 + len(shape))]
 
 
 def label_sound(sound: Sound, start: int, stop: int) -> "xarray.DataArray":

@@ -6,6 +6,8 @@ The planner first makes *steps*, each of which is one call of the evaluator, and
   that needs them, and no pixels enter the graph: see `small_outputs.py`.
 - A large block is a step of its own. It reads its frames itself, unless other steps need some of them too.
   Then the frames are read in chunks, which those steps share: see `shared_chunks.py`.
+- The large blocks of an array with windows or bins come from one stream: see `streamed_blocks.py`.
+- A quantile over time is one step, which makes all its passes.
 """
 
 from collections import defaultdict
@@ -18,15 +20,15 @@ from dask.task_spec import Task, TaskRef
 from videoarray._expressions.columns import union, values_at
 from videoarray._expressions.nodes.operands import Constant
 from videoarray._expressions.parts import Subexpression
-from videoarray._expressions.traversal import needed_rows
+from videoarray._expressions.traversal import has_streamed_node, needed_rows
 from videoarray._planning.selecting import Numbers
-from videoarray._views import tasks
+from videoarray._views import streamed_blocks, tasks
 from videoarray._views.cancelling import watch_local_schedulers
 from videoarray._views.chains import link_tasks
 from videoarray._views.shared_chunks import with_shared_chunks
 from videoarray._views.small_outputs import is_small, plan_small_outputs
-from videoarray._views.steps import ArrayRequest, BlockRequest, Step, StepBlock, operand_inputs, passes_before
-from videoarray._views.tasks import BlockLayout, TaskInput, Tasks, TaskSpec
+from videoarray._views.steps import ArrayRequest, BlockRequest, Step, operand_inputs, passes_before, step_for
+from videoarray._views.tasks import TaskInput, Tasks, TaskSpec
 
 LARGE_CONSTANT_BYTES = 2**14  # a larger one is in the graph once, and not in every task
 
@@ -55,11 +57,21 @@ def _by_array(blocks: Iterable[BlockRequest]) -> list[ArrayRequest]:
 
 def _plan_steps(arrays: list[ArrayRequest]) -> tuple[list[Step], Tasks]:
     """The steps for all the arrays, and the tasks that put the blocks of the small ones together."""
-    steps = [_step_for(array.blocks[0]) for array in arrays if tasks.needs_all_rows(array.target)]
-    others = [array for array in arrays if not tasks.needs_all_rows(array.target)]
+    steps: list[Step] = []
     block_tasks: Tasks = {}
     streamed: list[ArrayRequest] = []
-    for group in _groups_that_may_share(others):
+    may_share_chunks: list[ArrayRequest] = []
+    for array in arrays:
+        if tasks.needs_all_rows(array.target):
+            steps.append(step_for(array.blocks[0]))
+        elif not has_streamed_node(array.target.expression):
+            may_share_chunks.append(array)
+        elif is_small(array.target):
+            streamed.append(array)
+        else:
+            steps += streamed_blocks.streamed_steps(array)
+
+    for group in _groups_that_may_share(may_share_chunks):
         small, large = [], []
         for array in group:
             if is_small(array.target):
@@ -70,7 +82,7 @@ def _plan_steps(arrays: list[ArrayRequest]) -> tuple[list[Step], Tasks]:
             streamed += small
             continue
         # The frames are in the graph anyway, so the small outputs are made from the same chunks.
-        large_steps = [_step_for(block) for array in large for block in array.blocks]
+        large_steps = [step_for(block) for array in large for block in array.blocks]
         small_steps, small_tasks = plan_small_outputs(small, whole_gops=False)
         steps += with_shared_chunks(large_steps + small_steps)
         block_tasks |= small_tasks
@@ -99,12 +111,6 @@ def _groups_that_may_share(arrays: list[ArrayRequest]) -> list[list[ArrayRequest
     return list(groups.values())
 
 
-def _step_for(block: BlockRequest) -> Step:
-    """A step whose only result is this block."""
-    as_block = StepBlock(block.key, BlockLayout(block.target.time_axis))
-    return Step([(block.target, block.rows)], dict(block.operands), as_block)
-
-
 def _tasks_of(step: Step, concurrent_reads: int, *, keeps_status: bool) -> Tasks:
     """The task that evaluates a step, those that it alone depends on, and the one that gives its block."""
     inputs, constant_tasks = _inputs_of(step)
@@ -119,15 +125,31 @@ def _tasks_of(step: Step, concurrent_reads: int, *, keeps_status: bool) -> Tasks
     dependencies = [TaskRef(key) for key in inputs] + [TaskRef(link.key) for link in links]
 
     block = step.block
-    if block and not step.has_next and not keeps_status:  # nothing else needs the step, so one task does both
+    if step.rest_of_run:
+        handover, handover_tasks = _handover_for(step)
+        graph |= handover_tasks
+        arguments = (subexpression, spec, step.rest_of_run, handover, *dependencies)
+        graph[step.key] = Task(step.key, streamed_blocks.run, *arguments)
+    elif (
+        block and not step.has_next and not keeps_status
+    ):  # nothing else needs the step, so one task does both
         graph[block.key] = Task(
             block.key, tasks.run_for_block, subexpression, spec, block.layout, *dependencies
         )
         return graph
-    graph[step.key] = Task(step.key, tasks.run, subexpression, spec, *dependencies)
+    else:
+        graph[step.key] = Task(step.key, tasks.run, subexpression, spec, *dependencies)
     if block:
         graph[block.key] = Task(block.key, tasks.assemble_block, block.layout, TaskRef(step.key))
     return graph
+
+
+def _handover_for(step: Step) -> tuple[Any, Tasks]:
+    """The argument by which a step's task gets the stream of the one before, and the task that gives that."""
+    if not step.previous:
+        return streamed_blocks.Handover(), {}
+    key = f"handover_{step.key}"
+    return TaskRef(key), {key: Task(key, streamed_blocks.handover_of, TaskRef(step.previous.key))}
 
 
 def _inputs_of(step: Step) -> tuple[dict[Any, TaskInput], Tasks]:

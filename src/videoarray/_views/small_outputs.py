@@ -16,8 +16,9 @@ from dask.task_spec import Task, TaskRef
 
 from videoarray._expressions.columns import compact, token_of_rows
 from videoarray._expressions.nodes.window import windows_in
-from videoarray._expressions.parts import earliest_frames, least_task_rows
+from videoarray._expressions.parts import earliest_frames, least_task_frames, least_task_rows
 from videoarray._expressions.targets import Fold, Target
+from videoarray._expressions.traversal import has_streamed_node
 from videoarray._model.identity import token_of
 from videoarray._model.index import Ints
 from videoarray._planning.runs import split
@@ -44,7 +45,10 @@ def is_small(target: Target) -> bool:
         return False
     if video.longest_gop > LONGEST_SERIAL_GOP and windows_in(expression):
         return False
-    return min(video.longest_gop, len(expression)) * expression.row_bytes <= MOST_TASK_BYTES
+    task_rows = video.longest_gop
+    if has_streamed_node(expression):
+        task_rows = max(task_rows, least_task_rows(expression, range(len(expression))))
+    return min(task_rows, len(expression)) * expression.row_bytes <= MOST_TASK_BYTES
 
 
 class _StepResult(NamedTuple):
@@ -102,7 +106,7 @@ def _cuts(arrays: Sequence[ArrayRequest], whole_gops: bool) -> Ints:
 
 def _least_frames(target: Target) -> int:
     """How many frames a step should have, so that their neighbours and its merging add little to its work."""
-    least_frames = least_task_rows(target.expression)
+    least_frames = least_task_frames(target.expression)
     if target.fold and math.prod(target.shape) >= LARGE_FOLD_ELEMENTS:
         return max(least_frames, LEAST_FOLD_FRAMES)
     return least_frames

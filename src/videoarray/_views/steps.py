@@ -102,9 +102,13 @@ class Step:
     calls_function: bool = False  # of the user's
     previous: "Step | None" = None  # whose decoder it goes on with: see Note [Chains]
     has_next: bool = False  # it is another step's `previous`
+    rest_of_run: list[range] | None = None  # the rows of its block and of later ones: see Note [Handovers]
 
     @property
     def wanted(self) -> list[NodeRows]:
+        """The rows that its task may have to compute."""
+        if self.rest_of_run:
+            return [NodeRows(self.first_expression, union(self.rest_of_run))]
         return [NodeRows(target.expression, rows) for target, rows in self.outputs]
 
     @property
@@ -120,3 +124,9 @@ class Step:
         """
         outputs = [(target.token, token_of_rows(rows)) for target, rows in self.outputs]
         return self.first_expression.origin.task_name("decode", outputs)
+
+
+def step_for(block: BlockRequest) -> Step:
+    """A step whose only result is this block."""
+    as_block = StepBlock(block.key, BlockLayout(block.target.time_axis))
+    return Step([(block.target, block.rows)], dict(block.operands), as_block)

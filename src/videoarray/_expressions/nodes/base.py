@@ -60,6 +60,9 @@ class Expression(ABC):
     is_plain_video: ClassVar[bool] = False  # all the frames of one video, with nothing done to them
     has_rows: ClassVar[bool] = True  # False for a node that has no axis of time
     is_costly: ClassVar[bool] = False  # tasks that need the same rows of it share them, and make them once
+    is_streamed: ClassVar[bool] = (
+        False  # a row may need more frames than fit in memory, so it takes them in turn
+    )
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]

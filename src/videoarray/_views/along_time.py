@@ -1,0 +1,95 @@
+"""Choose what stands for a NumPy call that works along time: padding, windows, bins and quantiles."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from videoarray._expressions import rules
+from videoarray._expressions.along_time import bottleneck, reducing
+from videoarray._expressions.along_time.grouped import Grouped
+from videoarray._expressions.along_time.grouping import bins_by_reshape, sliding_windows
+from videoarray._expressions.along_time.padding import padded
+from videoarray._expressions.along_time.reducing import ReductionCall
+from videoarray._expressions.nodes.base import Expression
+from videoarray._expressions.quantiles import calls as quantile_calls
+from videoarray._expressions.targets import Target
+from videoarray._views import groups
+
+ArrayOf = Callable[[Expression], Any]  # makes the lazy array of a node
+
+_BUILDERS: dict[Any, Callable[..., Expression | None]] = {
+    np.pad: padded,
+    np.reshape: bins_by_reshape,
+    sliding_window_view: sliding_windows,
+}
+
+
+def rearranged(function: Any, expression: Expression, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The target of ``function(expression, *args, **kwargs)`` if that pads or groups frames. Else None."""
+    builder = _BUILDERS.get(function)
+    result = builder(expression, *args, **kwargs) if builder else None
+    return None if result is None else Target(result)
+
+
+def reduction_call(
+    function: Any, expression: Expression, args: Sequence[Any], kwargs: dict[str, Any]
+) -> ReductionCall | None:
+    """The call with all its arguments by name, if the function is a reduction."""
+    if function not in reducing.FUNCTIONS:
+        return None
+    return ReductionCall(function, expression, rules.by_name(function, args, kwargs))
+
+
+def reduced(call: ReductionCall) -> Any:
+    """A reduction of groups or a quantile over time, as a target or a classic dask array. Else None."""
+    result = groups.reduced(call) if isinstance(call.expression, Grouped) else None
+    if result is None and call.function in quantile_calls.FUNCTIONS:
+        return call.fold()
+    return result
+
+
+class Bin(NamedTuple):
+    """How an array was made by reducing some frames over time. Several such can be joined as bins."""
+
+    call: ReductionCall
+    has_new_axis: bool = False  # a first axis of the length 1 has been added since
+
+    def after_indexing(self, key: Any) -> "Bin | None":
+        """The same for ``array[key]``, if that only adds a first axis. Else None."""
+        first, *others = key if isinstance(key, tuple) and key else (key,)
+        takes_all = all(
+            item is Ellipsis or (isinstance(item, slice) and item == slice(None)) for item in others
+        )
+        return Bin(self.call, True) if first is None and takes_all and not self.has_new_axis else None
+
+
+def joined_bins(function: Any, bins: Sequence[Bin | None], axis: Any = 0, **keywords: Any) -> Target | None:
+    """The target of `np.stack` or `np.concatenate` of such arrays, if it can be a video of bins."""
+    calls = [item.call for item in bins if item and item.has_new_axis == (function is np.concatenate)]
+    if axis != 0 or keywords or len(calls) < max(2, len(bins)):
+        return None
+    expression = reducing.as_bins(calls)
+    return None if expression is None else Target(expression)
+
+
+def moving_window(
+    func: Callable[..., Any],
+    expression: Expression,
+    depths: list[tuple[int, int]],
+    keywords: Mapping[str, Any],
+    array_of: ArrayOf,
+) -> Any:
+    """The lazy result of a `map_overlap` with a moving window of bottleneck's. None for any other."""
+    function = bottleneck.numpy_function_for(func)
+    if function is None or not bottleneck.is_along_time(expression, depths, keywords):
+        return None
+    size = keywords["window"]
+    dtype = expression.dtype if expression.dtype == np.float32 else np.float64
+    windows = bottleneck.trailing_windows(expression, size, dtype)
+    if windows is None:
+        return None
+    values = array_of(windows)
+    has_enough = np.sum(~np.isnan(values), axis=-1) >= (keywords["min_count"] or size)
+    return np.where(has_enough, function(values, axis=-1), np.nan)
