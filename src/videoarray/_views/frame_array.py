@@ -89,7 +89,7 @@ class FrameArray(da.Array, metaclass=_Metaclass):
 
     def __array__(self, dtype: Any = None, copy: Any = None, **kwargs: Any) -> Any:
         """As dask's. But SciPy gets no values for ``matrix @ self``, so that it calls `__rmatmul__`."""
-        if expression_of(self) is not None and sparse_products.is_scipys_matmul(sys._getframe(1)):
+        if sparse_products.is_scipys_matmul(sys._getframe(1)):
             return np.empty((), object)
         return ClassicArray.__array__(
             self, dtype, copy, **kwargs
@@ -520,6 +520,9 @@ def _define_method(name: str, function: Any, *, is_reflected: bool = False) -> N
             result = _by_evaluator(function, (self,), numpy_keywords)
         else:
             result = _by_evaluator(function, (*args, self) if is_reflected else (self, *args), kwargs)
+        if result is None and function is np.matmul:
+            factors = (*args, self) if is_reflected else (self, *args)
+            result = as_frame_array(dask_faults.with_sparse_matrix(*factors))
         if result is not None:
             return result
         result = _dasks_method(self, name)(*args, **kwargs)
