@@ -1,7 +1,6 @@
 """Take what users pass as `video`: a source, a `VideoArray`, a lazy array made from one, or any frames."""
 
 import os
-import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from videoarray._expressions.labels import has_times, times_of
 from videoarray._expressions.nodes.arrays import StoredRead
 from videoarray._expressions.nodes.base import Expression, Read
 from videoarray._expressions.nodes.selection import take
+from videoarray._model.imported import is_instance
 from videoarray._model.index import Floats, Ints
 from videoarray._planning.selecting import as_array
 from videoarray._reading.opened_video import Video
@@ -41,18 +41,13 @@ def frame_source(video: Any) -> FrameSource:
     if isinstance(video, VideoArray):
         return FrameSource(video, Read.of(video._video, None, video), np.arange(len(video)), video.times)
     times = None
-    if _is_instance(video, "xarray", "DataArray"):
+    if is_instance(video, "xarray", "DataArray"):
         labelled = _with_time_first(video)
         times = _seconds_of(labelled)
         video = _unloaded_data_of(labelled)
-    if _is_instance(video, "dask.array", "Array"):
+    if is_instance(video, "dask.array", "Array"):
         return _from_dask_array(video, times)
     return FrameSource(video, times=times)
-
-
-def _is_instance(value: Any, module_name: str, class_name: str) -> bool:
-    """`isinstance` for a class whose module is slow to import. If nobody has imported it, nothing is one."""
-    return module_name in sys.modules and isinstance(value, getattr(sys.modules[module_name], class_name))
 
 
 def _from_dask_array(array: Any, times: Floats | None) -> FrameSource:
@@ -93,13 +88,15 @@ def expression_of(video: Any) -> Expression:
 
 def _rows_of_array(video: Any, source: FrameSource) -> Expression:
     """The expression that takes an array for a video. `source` describes the `video` that the user passed."""
-    is_labelled = _is_instance(video, "xarray", "DataArray")
+    is_labelled = is_instance(video, "xarray", "DataArray")
     if is_labelled and "time" in video.coords and not video["time"].dims:
         raise ValueError('this DataArray is one frame. Pass array.expand_dims("time") for a video of it.')
     if source.times is not None and not np.isfinite(source.times).all():
         raise ValueError('some times of this DataArray are missing. Fill them, or use drop_vars("time").')
     check_not_one_frame(source)
-    if not _is_instance(source.frames, "dask.array", "Array"):
+    if is_instance(source.frames, "pandas", "Series"):  # it would be indexed by its labels
+        return StoredRead.of(source.frames.to_numpy(), source.times)
+    if not is_instance(source.frames, "dask.array", "Array"):
         return StoredRead.of(source.frames, source.times)
     from videoarray._views.dask_operands import rows_of  # dask.array takes long to import
 

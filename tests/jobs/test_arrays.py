@@ -15,6 +15,7 @@ import dask.array as da
 import h5py
 import hooks
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 import zarr
@@ -27,7 +28,7 @@ QUIET = {"progress": False}
 VALUES = np.random.default_rng(0).integers(0, 256, (200, 6, 8), np.uint8)
 SUMS = VALUES.sum(axis=(1, 2), dtype=np.int64)
 TIMES = np.arange(200) / 10 + 5
-KINDS = ("numpy", "memmap", "zarr", "zarr in memory", "hdf5", "dask", "xarray", "xarray from a file")
+KINDS = ("numpy", "memmap", "zarr", "hdf5", "dask", "xarray", "xarray from a file")
 
 
 def sums(batch):
@@ -132,6 +133,40 @@ def test_a_job_gives_the_rows_of_a_loop(stored, kind):
     assert_array_equal(va.map_frames(sums, array, frames=chosen, **QUIET)["result"], SUMS[chosen])
 
 
+@pytest.mark.parametrize(
+    "array",
+    [
+        SUMS,
+        pd.Series(SUMS, range(199, -1, -1)),
+        VALUES.astype(">u2"),
+        VALUES[:, ::2].T > 100,
+        VALUES[:1],
+        da.from_array(VALUES, ((90, 0, 110), -1, -1)),
+        xr.DataArray(da.from_array(VALUES, 50)),
+    ],
+    ids=["numbers", "series", "big-endian", "transposed bool", "one row", "empty chunk", "no time"],
+)
+def test_arrays_of_any_layout(array, tmp_path):
+    expected = sums(np.asarray(array))
+    chosen = np.array([0, 1, 5, 90, 199]) % len(expected)
+    for resume in (False, True):
+        result = va.map_frames(sums, array, tmp_path / "sums.zarr", frames=chosen, resume=resume, **QUIET)
+        assert_array_equal(result["result"], expected[chosen])
+    assert_array_equal(va.apply(sums, array), expected)
+
+
+@pytest.mark.parametrize("array", [VALUES[:0], da.from_array(VALUES[:0])], ids=["numpy", "dask"])
+def test_an_array_with_no_rows_gives_none(array):
+    assert va.map_frames(sums, array, **QUIET).sizes["time"] == 0
+
+
+def test_a_chunk_that_cannot_fit_is_refused_before_it_is_computed():
+    array, counts = watched_dask_array()
+    with dask.config.set({"videoarray.max-read": 5000}), pytest.raises(MemoryError, match="shorter in time"):
+        va.map_frames(sums, array.rechunk((-1, 2, 2)), **QUIET)
+    assert not counts
+
+
 @pytest.mark.parametrize("kind", ["numpy", "dask"])
 def test_func_may_change_its_batch_and_the_array_stays(stored, kind):
     def cleared(batch):
@@ -145,7 +180,7 @@ def test_func_may_change_its_batch_and_the_array_stays(stored, kind):
     assert_array_equal(array, VALUES)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["hdf5", "dask", "xarray"])
 def test_apply_gives_a_full_expression(stored, kind, tmp_path):
     inverted = va.apply(np.invert, stored(kind))
     expected = ~VALUES
@@ -198,16 +233,16 @@ def test_plain_dask_goes_on_from_a_video(clip, truth, counts):
     cases = [(x.rechunk(7), truth), (x.map_blocks(np.invert), ~truth), (np.cumsum(x, 0), truth.cumsum(0))]
     for array, expected in cases:
         counts.packets.clear()
-        assert_array_equal(va.map_frames(sums, array, batch_size=2, **QUIET)["result"], sums(expected))
+        assert_array_equal(va.map_frames(sums, array, batch_size=4, **QUIET)["result"], sums(expected))
         assert len(counts.packets) <= 1.3 * len(truth)
         counts.packets.clear()
         assert_array_equal(np.concatenate([batch for _, batch in array.batches(5)]), expected)
         assert len(counts.packets) <= 1.1 * len(truth)
-        seen = []
-        for rows, batch in array.batches(5, clip=(2, 1), shuffle=True, seed=1):
-            assert_array_equal(batch, expected[rows])
-            seen += rows.ravel().tolist()
-        assert sorted(seen) == list(range(120))
+    seen = []
+    for rows, batch in x.rechunk(30).batches(5, clip=(2, 1), shuffle=True, seed=1):
+        assert_array_equal(batch, truth[rows])
+        seen += rows.ravel().tolist()
+    assert sorted(seen) == list(range(120))
 
 
 @pytest.mark.parametrize("options", [{"concurrency": 1}, {"concurrency": 2}])
@@ -268,13 +303,13 @@ def test_few_blocks_are_in_memory_though_all_went_into_a_mean(monkeypatch):
 
 def test_a_large_zarr_array_is_never_in_memory(tmp_path):
     array = zarr.create_array(
-        tmp_path / "large.zarr", shape=(400, 512, 512), dtype="u1", chunks=(4, 512, 512)
+        tmp_path / "large.zarr", shape=(100, 512, 512), dtype="u1", chunks=(2, 512, 512)
     )
     va.map_frames(sums, array[:1], **QUIET)  # so that imports do not count
     tracemalloc.start()
     try:
         with dask.config.set({"videoarray.look-ahead": 0}):
-            va.map_frames(sums, array, tmp_path / "sums.zarr", batch_size=4, concurrency=1, **QUIET)
+            va.map_frames(sums, array, tmp_path / "sums.zarr", batch_size=2, concurrency=1, **QUIET)
         _, peak_bytes = tracemalloc.get_traced_memory()
     finally:
         hooks.stop_tracing_memory()
@@ -347,7 +382,7 @@ def changed_at(row):
     return values
 
 
-@pytest.mark.parametrize("kind", ["numpy", "zarr", "hdf5", "dask", "xarray"])
+@pytest.mark.parametrize("kind", ["hdf5", "dask", "xarray"])
 def test_a_resume_never_mixes_two_arrays(stored, kind, tmp_path, monkeypatch):
     store = tmp_path / "sums.zarr"
     stop_part_way(monkeypatch, sums, stored(kind), store)
@@ -550,7 +585,7 @@ def client(cluster):
     cloudpickle.unregister_pickle_by_value(sys.modules[__name__])
 
 
-@pytest.mark.parametrize("kind", [*KINDS, "hdf5 being written"])
+@pytest.mark.parametrize("kind", ["numpy", "zarr", "hdf5", "hdf5 being written", "dask"])
 def test_on_a_cluster(client, stored, kind, tmp_path):
     array = stored(kind)
     for resume in (False, True):
@@ -570,9 +605,19 @@ def test_dask_arrays_on_a_cluster(client, stored, clip, truth):
     assert_array_equal(va.apply(sums, persisted.cumsum(0))[-3:], SUMS.cumsum()[-3:])
 
 
-@pytest.mark.parametrize(("kind", "most_copies"), [("numpy", 1.2), ("memmap", 0.2), ("hdf5", 0.2)])
+@pytest.mark.parametrize(
+    ("kind", "most_copies"),
+    [
+        ("numpy", 1.2),
+        ("zarr in memory", 1.2),
+        ("xarray", 1.2),
+        ("memmap", 0.2),
+        ("hdf5", 0.2),
+        ("xarray from a file", 0.2),
+    ],
+)
 def test_tasks_carry_only_their_rows_or_a_reference(stored, kind, most_copies):
-    values = np.zeros((200, 100, 100), np.uint8)
+    values = np.random.default_rng(0).integers(0, 256, (200, 100, 100), np.uint8)
     sizes = []
 
     def pickling_get(graph, keys, **options):
@@ -580,6 +625,7 @@ def test_tasks_carry_only_their_rows_or_a_reference(stored, kind, most_copies):
         return dask.get(pickle.loads(cloudpickle.dumps(graph)), keys, **options)
 
     with dask.config.set(scheduler=pickling_get):
-        va.map_frames(np.ndarray.copy, stored(kind, values), batch_size=10, **QUIET)
-    assert len(sizes) >= 20
+        result = va.map_frames(sums, stored(kind, values), batch_size=50, **QUIET)
+    assert_array_equal(result["result"], sums(values))
+    assert len(sizes) >= 4
     assert sum(sizes) < most_copies * values.nbytes

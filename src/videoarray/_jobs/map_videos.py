@@ -46,8 +46,9 @@ def map_videos(
         As for `map_frames`, within each video. Each has its own `carry`.
     sources : str, Path, list or mapping
         A folder or a glob, each of whose files is a video, or a list. An item of the list may also be any
-        ``video`` of `map_frames`, such as a `VideoArray` of segments, which is one recording. A mapping gives
-        each video a name, which becomes its ``source``; there a folder or a glob is one recording.
+        ``video`` of `map_frames`, such as a `VideoArray` of segments, which is one recording, or an array. A
+        mapping gives each video a name, which becomes its ``source``; there a folder or a glob is one
+        recording. An array without times has NaN as its ``time``, and takes no `fps`.
     fps : float, optional
         Take the frames on screen at 0, 1 / fps, ... seconds. By default, all.
     count : int, optional

@@ -5,7 +5,6 @@ import math
 import mmap
 import os
 import pickle
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -16,6 +15,7 @@ from numpy.typing import NDArray
 
 from videoarray._io.place import Place
 from videoarray._io.zarr_stores import unwrapped
+from videoarray._model.imported import is_instance
 from videoarray._model.index import Ints
 from videoarray._planning.runs import split
 from videoarray._planning.selecting import Numbers, as_array, slice_of
@@ -83,21 +83,16 @@ def _chunk_rows_of(array: Any) -> int:
     return chunks[0] if isinstance(chunks[0], int) else 1
 
 
-def _is_instance(value: Any, module_name: str, class_name: str) -> bool:
-    module = sys.modules.get(module_name)
-    return module is not None and isinstance(value, getattr(module, class_name))
-
-
 def place_of(array: Any) -> Place | None:
     """The file or folder that holds an array's values, if that is known."""
-    if _is_instance(array, "zarr", "Array"):
+    if is_instance(array, "zarr", "Array"):
         return _place_of_zarr_array(array)
     path = None
     if isinstance(array, np.memmap):
         path = array.filename
-    elif _is_instance(array, "h5py", "Dataset") and array.file.driver in FILE_DRIVERS:
+    elif is_instance(array, "h5py", "Dataset") and array.file.driver in FILE_DRIVERS:
         path = array.file.filename
-    elif _is_instance(array, "xarray", "Variable"):
+    elif is_instance(array, "xarray", "Variable"):
         path = array.encoding.get("source")
     if isinstance(path, str | os.PathLike) and os.path.exists(path):
         return Place.parse(path, {})
@@ -106,11 +101,11 @@ def place_of(array: Any) -> Place | None:
 
 def _place_of_zarr_array(array: Any) -> Place | None:
     store = unwrapped(array.store)
-    if _is_instance(store, "zarr.storage", "LocalStore"):
+    if is_instance(store, "zarr.storage", "LocalStore"):
         return Place.parse(store.root / array.path, {})
-    if _is_instance(store, "zarr.storage", "ZipStore"):
+    if is_instance(store, "zarr.storage", "ZipStore"):
         return Place.parse(store.path, {})
-    if _is_instance(store, "zarr.storage", "FsspecStore"):
+    if is_instance(store, "zarr.storage", "FsspecStore"):
         return Place.parse(store.fs.unstrip_protocol(f"{store.path}/{array.path}".rstrip("/")), {})
     return None
 
@@ -120,14 +115,14 @@ def name_of_array(array: Any) -> str | None:
     place = place_of(array)
     if place is None:
         return None
-    return f"{place.name}:{array.name}" if _is_instance(array, "h5py", "Dataset") else place.name
+    return f"{place.name}:{array.name}" if is_instance(array, "h5py", "Dataset") else place.name
 
 
 def reference_to(array: Any) -> Any:
     """What another process can index as it would this array, and what pickles small. None if nothing can."""
     if isinstance(array, np.ndarray):
         return _MappedFile.of(array)
-    if _is_instance(array, "h5py", "Dataset"):
+    if is_instance(array, "h5py", "Dataset"):
         return _Hdf5Dataset.of(array)
     try:
         pickle.dump(array, _SmallFile(), protocol=5)  # this protocol writes large buffers without a copy

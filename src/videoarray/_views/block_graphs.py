@@ -132,8 +132,10 @@ class _Stepper:
             check_wanted()
             stop = start + at_once
             results = self._step(keys[start:stop], keys[stop : stop + at_once])
-            while results:  # so that no block is held once it is handed over
-                yield results[0][0], max(least_status, results.pop(0)[1])
+            while results:
+                block, status = results.pop(0)
+                yield block, max(least_status, status)
+                del block  # so that its memory can serve the next
 
     def _step(self, keys: list[Any], next_keys: list[Any]) -> list[tuple[Any, int]]:
         """Compute some keys, and hold those of the results on the way that the `next_keys` need."""

@@ -21,6 +21,7 @@ from videoarray._planning.selecting import Numbers
 from videoarray._reading.stored_arrays import place_of
 from videoarray._runtime.cluster import futures_in
 from videoarray._runtime.limits import cores, current_worker, limit
+from videoarray._runtime.memory import check_fits
 from videoarray._views.block_graphs import BlockGraph
 from videoarray._views.keys import with_axis_first
 from videoarray._views.layers import ExpressionLayer, expression_layers, readers_in, with_status
@@ -70,16 +71,11 @@ class DaskOperand:
 
     def batches(self, rows: Numbers, threads: int) -> Iterator[tuple[NDArray[Any], int]]:
         graph = BlockGraph.of(self.array, self.edges, rows)
-        return graph.batches(rows, _blocks_at_once(self._block_bytes, threads))
+        return graph.batches(rows, _blocks_at_once(self.array.chunksize, self.array.dtype, threads))
 
     def part(self, rows: Numbers) -> "DaskOperandPart":
         graph = BlockGraph.of(self.array, self.edges, rows).for_other_process()
-        return DaskOperandPart(graph, self.starts, self._block_bytes)
-
-    @property
-    def _block_bytes(self) -> int:
-        """The size of its largest block."""
-        return int(math.prod(self.array.chunksize) * self.array.dtype.itemsize)
+        return DaskOperandPart(graph, self.starts, self.array.chunksize, self.array.dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,19 +84,29 @@ class DaskOperandPart:
 
     graph: BlockGraph
     starts: Ints
-    block_bytes: int
+    block_shape: tuple[int, ...]  # of the largest
+    dtype: np.dtype[Any]
 
     def batches(self, rows: Numbers, threads: int) -> Iterator[tuple[NDArray[Any], int]]:
-        return self.graph.batches(rows, _blocks_at_once(self.block_bytes, threads))
+        return self.graph.batches(rows, _blocks_at_once(self.block_shape, self.dtype, threads))
 
     def part(self, rows: Numbers) -> "DaskOperandPart":
         return self
 
 
-def _blocks_at_once(block_bytes: int, threads: int) -> int:
-    """How many blocks to compute side by side on so many `threads`, of which 0 stands for all cores."""
+def _blocks_at_once(block_shape: tuple[int, ...], dtype: np.dtype[Any], threads: int) -> int:
+    """How many blocks to compute side by side on so many `threads`, of which 0 stands for all cores.
+
+    It raises MemoryError if not even one fits.
+    """
+    check_fits(
+        block_shape,
+        dtype,
+        remedy="Those are the frames of one chunk of a dask array. Make its chunks shorter in time.",
+    )
     if current_worker():
         return 1
+    block_bytes = math.prod(block_shape) * dtype.itemsize
     return max(1, min(threads or cores(), limit("look-ahead") // max(1, block_bytes)))
 
 
@@ -134,7 +140,8 @@ def rows_of(array: Any, times: Floats | None = None) -> LazyRead:
             "this array is one frame, or a reduction over time, so its first axis is not time. Pass "
             "array[None] for a video of one frame."
         )
-    return LazyRead.of(DaskOperand.of(array, 0), array, times)
+    # The copy is not reached by a later change in place.
+    return LazyRead.of(DaskOperand.of(to_classic(array).copy(), 0), array, times)
 
 
 def _status_of(array: Any) -> Any:

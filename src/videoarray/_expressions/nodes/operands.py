@@ -175,8 +175,10 @@ class RowOperand(Operand, Producer):
     @property
     def keyframes(self) -> Ints:
         """The rows at which reading can start without much of the work for earlier ones."""
-        starts: Ints = self.values.starts if self.is_lazy else np.arange(len(self))
-        return starts
+        if not self.is_lazy:
+            return np.arange(len(self))
+        lazy: LazyRows = self.values
+        return lazy.starts
 
 
 def operand_node(values: Any, like: Any, token: str, time_axis: int | None) -> Operand:
