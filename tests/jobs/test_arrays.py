@@ -245,6 +245,13 @@ def test_plain_dask_goes_on_from_a_video(clip, truth, counts):
     assert sorted(seen) == list(range(120))
 
 
+def test_the_chunks_of_a_long_gop_are_decoded_in_turn(long_gops, counts):
+    array = va.imread(long_gops, chunks=40)[:400].map_blocks(np.copy)
+    result = va.map_frames(clips.numbers_of, array, concurrency=2, **QUIET)
+    assert_array_equal(np.ravel(result["result"]), range(400))
+    assert len(counts.packets) <= 1.2 * 400
+
+
 @pytest.mark.parametrize("options", [{"concurrency": 1}, {"concurrency": 2}])
 def test_each_chunk_is_read_about_once(options, tmp_path):
     array = Watched(VALUES)
@@ -618,6 +625,7 @@ def test_dask_arrays_on_a_cluster(client, stored, clip, truth):
 )
 def test_tasks_carry_only_their_rows_or_a_reference(stored, kind, most_copies):
     values = np.random.default_rng(0).integers(0, 256, (200, 100, 100), np.uint8)
+    array = stored(kind, values)
     sizes = []
 
     def pickling_get(graph, keys, **options):
@@ -625,7 +633,7 @@ def test_tasks_carry_only_their_rows_or_a_reference(stored, kind, most_copies):
         return dask.get(pickle.loads(cloudpickle.dumps(graph)), keys, **options)
 
     with dask.config.set(scheduler=pickling_get):
-        result = va.map_frames(sums, stored(kind, values), batch_size=50, **QUIET)
+        result = va.map_frames(sums, array, batch_size=50, **QUIET)
     assert_array_equal(result["result"], sums(values))
     assert len(sizes) >= 4
     assert sum(sizes) < most_copies * values.nbytes
