@@ -279,6 +279,15 @@ def test_a_function_gets_each_frame_once_in_order_and_on_the_calling_thread(clip
     assert [file.closed for file in files] == [True]
 
 
+def test_a_function_under_a_lazy_median_is_called_on_the_calling_thread_too(clip, truth):
+    recorder = Recorder()
+    x = va.imread(clip)
+    array = x - np.median(va.apply(recorder, x), axis=0)
+    recorder.frames.clear()
+    assert_array_equal(array.compute(), truth - np.median(truth // 2, axis=0))
+    assert (recorder.frames, recorder.threads) == (list(range(120)), {threading.get_ident()})
+
+
 def test_past_the_room_on_disk_a_function_gets_the_other_frames_again(clip, truth):
     recorder = Recorder()
     array = np.median(va.apply(recorder, va.imread(clip)), axis=0)
@@ -390,6 +399,24 @@ def test_damage_beneath_it_shows_in_the_status_of_a_job(clip, tmp_path):
         assert_array_equal(ds["status"] > 0, is_damaged)
 
 
+@pytest.mark.parametrize(
+    "within",
+    [
+        lambda x: np.percentile(x, 5, axis=(1, 2, 3)),
+        lambda x: np.quantile(x, [0.1, 0.9], axis=-1, method="lower", keepdims=True),
+        lambda x: np.nanpercentile(x.astype("f4"), (10, 50), axis=(1, 2)),
+    ],
+)
+def test_quantiles_within_frames_stay_frame_by_frame(clip, truth, counts, within):
+    array, expected = within(va.imread(clip)), within(truth)
+    assert_array_equal(array.compute(), expected, strict=True)
+    key = (slice(None),) * expected.shape.index(120) + (24,)
+    hooks.forget_decoders()
+    counts.conversions.clear()
+    assert_array_equal(array[key].compute(), expected[key])
+    assert len(counts.conversions) == 1
+
+
 def test_on_a_cluster(clip, truth):
     x = va.imread(clip)
     arrays = [
@@ -412,6 +439,7 @@ def test_under_query_planning(clip):
         assert (np.percentile(x, [1, 99]).compute() == np.percentile(truth, [1, 99])).all()
         assert ((x - np.median(x, axis=0)).compute() == truth - np.median(truth, axis=0)).all()
         assert (video.to_xarray().median("time").values == np.median(truth, axis=0)).all()
+        assert (video.to_xarray().quantile(0.2, "time").values == np.quantile(truth, [0.2], axis=0)).all()
     """
     environment = {**os.environ, "DASK_ARRAY__QUERY_PLANNING": "True"}
     subprocess.run([sys.executable, "-c", program, clip], env=environment, check=True)
