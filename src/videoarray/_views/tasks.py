@@ -8,6 +8,7 @@ import numpy as np
 from dask.sizeof import sizeof
 from numpy.typing import NDArray
 
+from videoarray._expressions.nodes.operands import Operand
 from videoarray._expressions.parts import Subexpression
 from videoarray._expressions.quantiles.definition import Quantiles
 from videoarray._expressions.quantiles.selection import quantiles_of
@@ -16,6 +17,7 @@ from videoarray._expressions.stream import evaluate
 from videoarray._expressions.targets import Fold, Target
 from videoarray._model.index import Ints
 from videoarray._planning.selecting import Numbers
+from videoarray._runtime.cluster import futures_in
 from videoarray._runtime.limits import cores, limit
 from videoarray._runtime.threads import divide_threads
 from videoarray._views.cancelling import until_cancelled
@@ -70,6 +72,17 @@ class BlockLayout:
 def needs_all_rows(target: Target) -> bool:
     """True for a fold that has no partial results, so that it must be the only output of a single task."""
     return target.fold is not None and isinstance(target.fold.reduction, Quantiles)
+
+
+def is_read_in_task(operand: Operand, target: Target) -> bool:
+    """True for a lazy operand that the target's task computes itself, a block at a time.
+
+    As its inputs, a task that needs all rows would hold all the blocks. Those on a cluster are held anyway.
+    """
+    if not needs_all_rows(target) or not operand.has_rows:
+        return False
+    is_large = len(operand) * operand.row_bytes > limit("look-ahead") // 8
+    return is_large and not futures_in(operand.values.array.dask)
 
 
 def run(subexpression: Subexpression, spec: TaskSpec, *inputs: Any) -> Evaluated:

@@ -13,6 +13,7 @@ import numpy as np
 from videoarray._expressions.columns import compact
 from videoarray._expressions.evaluation_plan import Precomputed
 from videoarray._expressions.nodes.base import Expression
+from videoarray._expressions.nodes.operands import operands_in
 from videoarray._expressions.nodes.window import may_keep_state, windows_in
 from videoarray._expressions.parts import earliest_frames, task_edges
 from videoarray._expressions.quantiles.kept_values import KeptValues
@@ -59,7 +60,10 @@ class Passes:
         self.dtype = expression.dtype
         self.line_count = math.prod(expression.shape[axis] for axis in axes)
         self.column_count = math.prod(expression.shape) // self.line_count
-        self.calls_function = bool(windows_in(expression))
+        lazy_operands = [
+            node for node in operands_in(expression) if node.is_lazy and node.token not in precomputed
+        ]
+        self.calls_function = bool(windows_in(expression) or lazy_operands)  # a dask array may call any
         self.kept: KeptValues | None = None
         self.status = 0  # the worst of the frames that were read
 
