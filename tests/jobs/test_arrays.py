@@ -612,28 +612,37 @@ def test_dask_arrays_on_a_cluster(client, stored, clip, truth):
     assert_array_equal(va.apply(sums, persisted.cumsum(0))[-3:], SUMS.cumsum()[-3:])
 
 
-@pytest.mark.parametrize(
-    ("kind", "most_copies"),
-    [
-        ("numpy", 1.2),
-        ("zarr in memory", 1.2),
-        ("xarray", 1.2),
-        ("memmap", 0.2),
-        ("hdf5", 0.2),
-        ("xarray from a file", 0.2),
-    ],
-)
-def test_tasks_carry_only_their_rows_or_a_reference(stored, kind, most_copies):
-    values = np.random.default_rng(0).integers(0, 256, (200, 100, 100), np.uint8)
-    array = stored(kind, values)
+def sent_bytes_of_job(array, values):
+    """Run a job whose tasks are pickled, and give the size of each."""
     sizes = []
 
     def pickling_get(graph, keys, **options):
-        sizes.extend(len(cloudpickle.dumps(task)) for task in graph.values())
-        return dask.get(pickle.loads(cloudpickle.dumps(graph)), keys, **options)
+        if "callbacks" in options:  # so these are the job's tasks, and not the blocks within one
+            sizes.extend(len(cloudpickle.dumps(task)) for task in graph.values())
+            graph = pickle.loads(cloudpickle.dumps(graph))
+        return dask.get(graph, keys, **options)
 
     with dask.config.set(scheduler=pickling_get):
         result = va.map_frames(sums, array, batch_size=50, **QUIET)
     assert_array_equal(result["result"], sums(values))
+    return sizes
+
+
+@pytest.mark.parametrize(
+    ("kind", "most_copies"),
+    [
+        *[(kind, 1.2) for kind in ("numpy", "zarr in memory", "xarray", "dask")],
+        *[(kind, 0.2) for kind in ("memmap", "hdf5", "xarray from a file")],
+    ],
+)
+def test_tasks_carry_only_their_rows_or_a_reference(stored, kind, most_copies):
+    values = np.random.default_rng(0).integers(0, 256, (200, 6, 1600), np.uint8)
+    sizes = sent_bytes_of_job(stored(kind, values), values)
     assert len(sizes) >= 4
     assert sum(sizes) < most_copies * values.nbytes
+
+
+def test_one_large_chunk_under_a_dask_array_is_not_sent_for_each_block():
+    values = np.ones((200, 100, 100), np.uint8)
+    sizes = sent_bytes_of_job(da.from_array(values, -1).rechunk({0: 50}), values)
+    assert sum(sizes) < 1.2 * values.nbytes

@@ -63,8 +63,16 @@ class BlockGraph:
         single_frame_keys = reading_keys - _keys_under(block_keys.values(), graph)
         return cls(graph, futures, block_keys, edges, reading_keys, single_frame_keys)
 
-    def starts(self) -> Ints:
-        """The rows at which computing can start while it does little again of the work for earlier rows."""
+    def starts(self, block_bytes: int) -> Ints:
+        """The rows at which computing can start while it does little again of the work for earlier rows.
+
+        To send an array that lies in the graph counts as work if it is larger than a block.
+        """
+
+        def is_work(task: Any) -> bool:
+            data = getattr(task, "value", None)
+            return isinstance(task, Task) or (isinstance(data, np.ndarray) and data.nbytes > block_bytes)
+
         earliest: dict[Any, float] = {}  # for each key, the first block that shares any of the work under it
         starts: list[int] = []
         last_start = 0
@@ -72,7 +80,7 @@ class BlockGraph:
             for key in _new_keys_in_order(block_key, self.graph, earliest):
                 task = self.graph.get(key)
                 of_dependencies = [earliest[dependency] for dependency in getattr(task, "dependencies", ())]
-                earliest[key] = min([position if isinstance(task, Task) else np.inf, *of_dependencies])
+                earliest[key] = min([position if is_work(task) else np.inf, *of_dependencies])
             shared_blocks = position - earliest[block_key]
             if position - last_start >= BLOCKS_A_SHARED_BLOCK * shared_blocks:
                 starts.append(int(self.edges[number]))

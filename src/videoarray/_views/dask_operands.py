@@ -60,7 +60,8 @@ class DaskOperand:
 
     @cached_property
     def starts(self) -> Ints:
-        return BlockGraph.of(self.array, self.edges, range(self.edges[-1])).starts()
+        block_bytes = math.prod(self.array.chunksize) * self.array.dtype.itemsize
+        return BlockGraph.of(self.array, self.edges, range(self.edges[-1])).starts(block_bytes)
 
     def read(self) -> tuple[NDArray[Any], int]:
         """Compute all of it, and the worst status of the frames that went into it."""
