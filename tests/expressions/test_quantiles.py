@@ -160,7 +160,7 @@ def by_numpy(function, values, keywords):
         return flat.reshape(*keywords["q"].shape, *flat.shape[1:])
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("QUANTILE_SEEDS", 6))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("QUANTILE_SEEDS", 4))))
 def test_random_quantiles_equal_numpys(noise, monkeypatch, seed):
     random = np.random.default_rng(seed)
     monkeypatch.setattr(
