@@ -54,11 +54,11 @@ def quantiles_of(target: Target, precomputed: Precomputed) -> tuple[Values, int]
     assert fold and isinstance(fold.reduction, Quantiles)
     threads = max(1, limit("threads", cores()))
     passes = Passes(target.expression, fold.reduction.axes, fold.name, threads, precomputed)
-    result = _Selection(fold.reduction, passes, fold.dtype).run()
+    result = _QuantileSelection(fold.reduction, passes, fold.dtype).run()
     return result.reshape(fold.shape), passes.status
 
 
-class _Selection:
+class _QuantileSelection:
     """One computation of quantiles: see Note [Quantiles]."""
 
     def __init__(self, quantiles: Quantiles, passes: Passes, dtype: np.dtype[Any]) -> None:
