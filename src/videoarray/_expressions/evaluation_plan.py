@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -18,7 +19,7 @@ from videoarray._expressions.ring_planning import rings_for
 from videoarray._expressions.rings import Consumer
 from videoarray._expressions.rules import astype
 from videoarray._expressions.stages import Value
-from videoarray._expressions.traversal import distinct
+from videoarray._expressions.traversal import distinct, has_streamed_node
 from videoarray._model.index import Ints
 from videoarray._planning.selecting import Numbers, as_array
 
@@ -69,8 +70,18 @@ class EvaluationPlan:
         self.add_consumer(node, consumer)
         return (consumer.take(start, stop, writable=True) for start, stop in pairwise(edges.tolist()))
 
+    def rows_of(self, node: Expression, rows: Ints, due: DueTimes) -> Iterator[RowsWithStatus]:
+        """See `Evaluator`."""
+        consumer = Consumer(rows, due)
+        self.add_consumer(node, consumer)
+        return (consumer.take(position, position + 1) for position in range(len(rows)))
+
     def connect(self, roots: Sequence[Expression]) -> None:
         """Meet all demands. Each node comes after those that use it, so its demands are complete by then."""
+        if has_streamed_node(
+            *roots
+        ):  # its kernel takes one frame after another, so later GOPs would only wait
+            self._settings = replace(self._settings, splits_runs=False)
         for node in reversed(distinct(*roots)):
             values = list(self._values.pop(node.token, {}).values())
             consumers = self._consumers.pop(node.token, [])

@@ -126,10 +126,15 @@ class Reduction:
     def result(self, total: Partial, dtype: np.dtype[Any]) -> Values:
         """The finished result in `dtype`. The reduced axes are still there, with the length 1."""
         out = np.empty(total.arrays[0].shape, dtype)
+        self.write_result(total, out)
+        return out
+
+    def write_result(self, total: Partial, out: Values) -> None:
+        """Put the finished result into a contiguous array that has as many elements."""
+        out = out.reshape(total.arrays[0].shape)
         with np.errstate(invalid="ignore", divide="ignore"):
             for slab in _slabs(out.shape):
                 out[slab] = self.finish(total[slab])
-        return out
 
     def _count(self, values: Values) -> int:
         """How many of the values go into each element of the result."""
@@ -158,6 +163,9 @@ class Sum(Reduction):
         if self.counts_nonzero:
             values = values.astype(bool, copy=False)
         elif self.skips_nan:
+            without_nan = self._of_values_without_nan(values)
+            if without_nan is not None:
+                return without_nan
             is_valid = values == values
             values = np.where(is_valid, values, 0)
             if self.averages:
@@ -165,6 +173,15 @@ class Sum(Reduction):
         elif self.averages and self._has_64_bits:  # integers that could overflow
             values = values.astype(float, copy=False)
         return Partial(count, [summed(values, self.axes), *valid_counts])
+
+    def _of_values_without_nan(self, values: Values) -> Partial | None:
+        """The partial result, by a far quicker way. None if there is a NaN among the values."""
+        if not values.size or np.isnan(values.max()):
+            return None
+        count = self._count(values)
+        sums = summed(values, self.axes)
+        valid_counts = [np.broadcast_to(np.min_scalar_type(count).type(count), sums.shape)]
+        return Partial(count, [sums, *valid_counts] if self.averages else [sums])
 
     def accumulators(self, count: int, is_small: bool) -> list[Accumulator]:
         dtype = np.dtype(bool) if self.counts_nonzero else self.input_dtype

@@ -42,8 +42,8 @@ class Kernel(ABC):
         """Go on to the next window. It takes all the frames."""
 
     @abstractmethod
-    def result(self, dtype: np.dtype[Any]) -> NDArray[Any]:
-        """The reduction of the present window."""
+    def write_result(self, out: NDArray[Any]) -> None:
+        """Put the reduction of the present window into `out`, which is contiguous."""
 
     def _empty_total(self) -> Partial:
         """A partial result of no frames, with room for a window."""
@@ -79,8 +79,8 @@ class RunningTotal(Kernel):
         for frame in entering:
             self._reduction.add(self._total, self._reduction.of(frame))
 
-    def result(self, dtype: np.dtype[Any]) -> NDArray[Any]:
-        return self._reduction.result(self._total, dtype)
+    def write_result(self, out: NDArray[Any]) -> None:
+        self._reduction.write_result(self._total, out)
 
 
 class BlockTotals(Kernel):
@@ -157,12 +157,12 @@ class BlockTotals(Kernel):
             self._first_block_start += self._block_rows
             self._of_all_blocks = None
 
-    def result(self, dtype: np.dtype[Any]) -> NDArray[Any]:
+    def write_result(self, out: NDArray[Any]) -> None:
         if self._of_all_blocks is None and self._blocks:
             self._of_all_blocks = self._merged(self._blocks)
         parts = [*self._suffixes[-1:], self._of_all_blocks, self._prefix]
         total = self._merged(part for part in parts if part is not None)
-        return self._reduction.result(total, dtype)
+        self._reduction.write_result(total, out)
 
     def _merged(self, parts: Iterable[Partial]) -> Partial:
         """A new partial result for all the parts."""

@@ -89,17 +89,12 @@ def rows_in_turn(
     fractions = (rows - ranges.starts[range_numbers]) / lengths[range_numbers]
     durations = np.diff(due, append=due[-1] + 1)
     due_of_rows = due[range_numbers] + fractions * durations[range_numbers]
-
-    batch_starts = np.arange(0, len(rows), operand.batch_rows)
-    groups = np.split(rows, batch_starts[1:])
-    return _one_by_one(groups, evaluator.batches_of(operand, groups, due_of_rows[batch_starts]))
+    return map(_operand_row, rows, evaluator.rows_of(operand, rows, due_of_rows))
 
 
-def _one_by_one(groups: Sequence[Ints], batches: Iterator[RowsWithStatus]) -> Iterator[OperandRow]:
-    for group in groups:
-        values, status = next(batches)
-        for position, number in enumerate(group.tolist()):
-            yield OperandRow(number, values[position, ...], int(status[position]))
+def _operand_row(number: int, batch_of_one: RowsWithStatus) -> OperandRow:
+    values, status = batch_of_one
+    return OperandRow(number, values[0, ...], int(status[0]))
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

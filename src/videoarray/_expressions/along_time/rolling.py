@@ -84,7 +84,7 @@ class Rolling(RangeNode):
                 if not move.slides:
                     latest_rows.clear()
                 kernel.move(move, frames(entering_rows, move.entering), frames(leaving_rows, move.leaving))
-                values[position, ...] = kernel.result(self.dtype).reshape(self.row_shape)
+                kernel.write_result(values[position, ...])
                 worst_status[position] = max(
                     status for status, row in latest_rows.items() if row >= move.start
                 )

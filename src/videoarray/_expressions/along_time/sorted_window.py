@@ -102,22 +102,20 @@ class SortedWindow(Kernel):
             np.maximum(taken, tile[1 : count + 1] * moves_down, out=taken)
         self._count -= 1
 
-    def result(self, dtype: np.dtype[Any]) -> NDArray[Any]:
-        """The quantiles, with a line for each fraction."""
+    def write_result(self, out: NDArray[Any]) -> None:
         quantiles = self._quantiles
         has_nan = self._nan_counts.any()
         counts = self._count - self._nan_counts if has_nan else np.array([self._count])
-        result = np.empty((len(quantiles.fractions), self._column_count), dtype)
+        result = out.reshape(len(quantiles.fractions), self._column_count)
         for line, fraction in zip(result, quantiles.fractions, strict=True):
             for columns in tiles_of(self._column_count):
                 position = quantiles.position(fraction, counts[columns] if has_nan else counts)
                 at_rank = self._values_at(position.rank, columns)
                 at_next = self._values_at(position.rank + position.has_next, columns)
                 with np.errstate(invalid="ignore"):
-                    line[columns] = quantiles.value(position, at_rank, at_next, dtype)
+                    line[columns] = quantiles.value(position, at_rank, at_next, out.dtype)
         if has_nan and not quantiles.skips_nan:
             result[:, self._nan_counts > 0] = np.nan
-        return result
 
     def _values_at(self, ranks: NDArray[Any], columns: slice) -> NDArray[Any]:
         """For each of these columns, its value of a rank. `ranks` has one for each, or one for all."""

@@ -199,6 +199,9 @@ class Evaluator(Protocol):
         The batches may be changed. None may be taken until planning is over.
         """
 
+    def rows_of(self, node: Expression, rows: Ints, due: DueTimes) -> Iterator[RowsWithStatus]:
+        """As `batches_of`, but each row comes alone and has a time of its own. They must not be changed."""
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Producer(Expression):
