@@ -14,14 +14,18 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import deque
+from functools import reduce
 from itertools import islice, pairwise
 from pathlib import Path
 
 import job_code
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 LUMA = np.array([0.299, 0.587, 0.114])
 PEERS = ("torchcodec", "opencv")
+EVENTS = np.arange(10, 490, 12)[:, None] + np.arange(8)
 
 
 def changed(frames, first):
@@ -50,6 +54,61 @@ def deviation(frames, _):
 
 def differences(frames, _):
     return [abs(now - before).mean() for before, now in pairwise(frame.astype("i2") for frame in frames)]
+
+
+def green(frames):
+    return (np.ascontiguousarray(frame[..., 1]) for frame in frames)
+
+
+def less_rolling_mean(x):
+    frames = x[..., 1].to_xarray()
+    return abs(frames - frames.rolling(time=100).mean()).mean(("y", "x"))[99:].data
+
+
+def loop_less_rolling_mean(frames):
+    window = deque()
+    total = 0
+    for frame in green(frames):
+        window.append(frame)
+        total += frame.astype("i4")
+        if len(window) == 100:
+            yield abs(frame - total / 100).mean()
+            total -= window.popleft()
+
+
+def loop_rolling_max(frames):
+    window = deque(maxlen=50)
+    for frame in green(frames):
+        window.append(frame)
+        if len(window) == 50:
+            yield reduce(np.maximum, window).mean()
+
+
+def loop_bins(frames):
+    for ten in zip(*[green(frames)] * 10, strict=True):
+        yield np.mean(ten, axis=0)
+
+
+def loop_events(frames, first):
+    totals = np.zeros((EVENTS.shape[1], *first.shape[:2]))
+    lag_of = {number: lag for numbers in EVENTS for lag, number in enumerate(numbers)}
+    for number, frame in enumerate(frames):
+        if number in lag_of:
+            totals[lag_of[number]] += frame[..., 1]
+    return totals / len(EVENTS)
+
+
+def cells(frame):
+    """A sparse matrix that averages 200 sets of 150 pixels."""
+    pixel_count = frame[..., 1].size
+    pixels = np.random.default_rng(0).permutation(pixel_count)[: 200 * 150]
+    entries = (np.full(len(pixels), 1 / 150), (pixels, np.arange(len(pixels)) // 150))
+    return importlib.import_module("scipy.sparse").csc_array(entries, shape=(pixel_count, 200))
+
+
+def loop_traces(frames, first):
+    matrix = cells(first)
+    return [frame.ravel() @ matrix for frame in green(frames)]
 
 
 # By name: what the manual calls it, the expression, and the loop. Each gets frames and the first as floats.
@@ -90,11 +149,42 @@ JOBS = {
         lambda x, first: changed(x, first).sum(axis=0),
         lambda x, first: running(np.add, (changed(frame, first) for frame in x), int)[0],
     ),
+    "median": (
+        "The median of one channel over time",
+        lambda x, _: np.median(x[..., 1], axis=0),
+        lambda x, _: np.median(list(green(x)), axis=0, overwrite_input=True),
+    ),
+    "rolling-mean": (
+        "A rolling mean of 100, subtracted",
+        lambda x, _: less_rolling_mean(x),
+        lambda x, _: list(loop_less_rolling_mean(x)),
+    ),
+    "rolling-max": (
+        "A rolling maximum of 50",
+        lambda x, _: sliding_window_view(x[..., 1], 50, axis=0).max(axis=-1).mean(axis=(1, 2)),
+        lambda x, _: list(loop_rolling_max(x)),
+    ),
+    "bins": (
+        "Bins of ten",
+        lambda x, _: x[..., 1].reshape(-1, 10, *x.shape[1:3]).mean(axis=1).max(axis=0),
+        lambda x, _: reduce(np.maximum, loop_bins(x)),
+    ),
+    "events": ("An average around 40 events", lambda x, _: x[EVENTS][..., 1].mean(axis=0), loop_events),
+    "traces": (
+        "200 traces, as a sparse product",
+        lambda x, first: x[..., 1].reshape(len(x), -1) @ cells(first),
+        loop_traces,
+    ),
+    "regression": (
+        "`tensordot` over time",
+        lambda x, _: np.tensordot(np.arange(float(len(x))), x[..., 1], 1),
+        lambda x, _: sum(float(number) * frame for number, frame in enumerate(green(x))),
+    ),
 }
 
 
 def inside(job, library, path, count, answer):
-    for module in job_code.MODULES[library]:
+    for module in (*job_code.MODULES[library], "scipy.sparse"):
         importlib.import_module(module)
     start = time.perf_counter()
     first = job_code.opened(library, path)[0].astype("f4")
@@ -123,7 +213,8 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("video", type=Path)
-    parser.add_argument("--frames", type=int, default=750)
+    parser.add_argument("--frames", type=int, default=750, help="a multiple of ten, and at least 500")
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
     parser.add_argument("--repeats", type=int, default=3, help="of videoarray's runs; the loops take long")
     arguments = parser.parse_args()
@@ -132,15 +223,15 @@ def main():
         runs = [run(job, library, arguments) for _ in range(arguments.repeats)]
         return statistics.median(own[0] for own in runs), max(own[1] for own in runs), runs[0][2]
 
+    peers = arguments.peers
     one_pass = median("", "own pass")[0]
     print(f"Decoding {arguments.frames} frames takes {one_pass:.1f} s.\n")
     print(
-        "| Job | s | Passes | torchcodec: s | OpenCV: s | Ratio | MiB: ours / torchcodec / OpenCV |\n"
-        + "|---" * 7
-        + "|"
+        f"| Job | s | Passes | {' | '.join(f'{peer}: s' for peer in peers)} | Ratio "
+        f"| MiB: ours / {' / '.join(peers)} |\n" + "|---" * (5 + len(peers)) + "|"
     )
     for job in arguments.jobs:
-        ours, *loops = runs = [median(job, "videoarray"), *(run(job, peer, arguments) for peer in PEERS)]
+        ours, *loops = runs = [median(job, "videoarray"), *(run(job, peer, arguments) for peer in peers)]
         for _, _, result in loops:  # libraries convert to RGB a little differently
             assert np.abs(result - ours[2].astype(float)).mean() <= 0.02 * np.abs(result).mean(), job
         cells = [

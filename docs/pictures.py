@@ -132,10 +132,19 @@ def microscopes() -> Image.Image:
     return panels(*((json.dumps(plane), va.VideoArray("scan.tif", plane=plane)[0]) for plane in planes))
 
 
+def backgrounds() -> Image.Image:
+    page = result_of("backgrounds")
+    return panels(
+        ("background", page.background),
+        ("rolling_mean[317]", page.rolling_mean[317].values),
+        ("one", page.one),
+    )
+
+
 def calcium() -> Image.Image:
     page = result_of("calcium")
-    traces = "dF/F, by seconds", lambda axes: axes.plot(page.video.times, page.dff + np.arange(3) * 1.5)
-    return panels(("before", page.video[:].mean(axis=0)), ("after", page.mean), traces, widths=[1, 1, 2.2])
+    traces = "dF/F, by seconds", lambda axes: axes.plot(page.dff.time, page.traces[:, :10] + np.arange(10))
+    return panels(("before", page.green[:].mean(axis=0)), ("correlation", page.correlation), traces)
 
 
 def trials() -> Image.Image:
@@ -251,6 +260,7 @@ PICTURES = (
     chunks,
     tutorial,
     numpy,
+    backgrounds,
     recordings,
     images,
     microscopes,
