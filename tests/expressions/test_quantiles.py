@@ -10,9 +10,11 @@ import tempfile
 import threading
 import tracemalloc
 import warnings
+import weakref
 
 import clips
 import dask
+import dask.array as da
 import hooks
 import numpy as np
 import pytest
@@ -288,6 +290,23 @@ def test_a_function_under_a_lazy_median_is_called_on_the_calling_thread_too(clip
     assert (recorder.frames, recorder.threads) == (list(range(120)), {threading.get_ident()})
 
 
+def test_a_large_dask_operand_is_computed_once_and_a_few_blocks_at_a_time(clip, truth):
+    alive, held = weakref.WeakValueDictionary(), []
+
+    def flipped(block):
+        result = 255 - block
+        alive[id(result)] = result
+        held.append(len(alive))
+        return result
+
+    x = va.imread(clip)
+    operand = da.from_array(truth[::-1], chunks=(4, -1, -1, -1)).map_blocks(flipped, meta=truth[:0])
+    with room(truth.nbytes // 2), dask.config.set({"videoarray.threads": 1}):
+        result = np.median(np.maximum(x, operand), axis=0).compute()
+    assert_array_equal(result, np.median(np.maximum(truth, 255 - truth[::-1]), axis=0))
+    assert len(held) == 30 and max(held) < 10
+
+
 def test_past_the_room_on_disk_a_function_gets_the_other_frames_again(clip, truth):
     recorder = Recorder()
     array = np.median(va.apply(recorder, va.imread(clip)), axis=0)
@@ -422,6 +441,7 @@ def test_on_a_cluster(clip, truth):
     arrays = [
         lambda x: np.percentile(x[::-1], [10, 90], axis=0),
         lambda x: np.median(abs(x - np.median(x, axis=0)), axis=0),
+        lambda x: np.median(np.maximum(x, x.cumsum(axis=0, dtype="u1")), axis=0),
         lambda x: np.nanquantile(x[1:] / (x[:-1] + 1.0), 0.3),
     ]
     settings = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}

@@ -10,6 +10,7 @@ from videoarray._expressions.nodes.operands import operands_in
 from videoarray._expressions.parts import chunk_edges
 from videoarray._expressions.targets import Target
 from videoarray._views.layers import ExpressionLayer, graph_of
+from videoarray._views.tasks import is_read_in_task
 
 
 def classic_array(target: Target) -> Any:
@@ -25,7 +26,11 @@ def classic_array(target: Target) -> Any:
         chunks[target.time_axis] = tuple(np.diff(edges).tolist())
 
     name = expression.origin.task_name(target.dashboard_name, target.token, edges.tobytes(), target.is_single)
-    dask_operands = {operand.token: operand.values for operand in operands_in(expression) if operand.is_lazy}
+    dask_operands = {
+        operand.token: operand.values
+        for operand in operands_in(expression)
+        if operand.is_lazy and not is_read_in_task(operand, target)
+    }
     operand_blocks = {token: operand.blocks for token, operand in dask_operands.items()}
     layer = ExpressionLayer(name, target, edges, operand_blocks)
     graph = graph_of(layer, [operand.array for operand in dask_operands.values()])
