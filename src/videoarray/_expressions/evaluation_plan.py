@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from videoarray._expressions.columns import compact, token_of_rows, values_at
+from videoarray._expressions.crops import CroppedVideo, lone_crops
 from videoarray._expressions.nodes.base import Expression, Producer
 from videoarray._expressions.nodes.operands import Constant, checked_for_undeclared_mask
 from videoarray._expressions.nodes.operation import Operation
@@ -41,6 +42,7 @@ class EvaluationPlan:
         self._precomputed = precomputed
         self._consumers: dict[str, list[Consumer]] = defaultdict(list)  # by the node's token
         self._values: dict[str, dict[Any, tuple[Program, Value]]] = defaultdict(dict)  # likewise
+        self._crops: dict[str, CroppedVideo] = {}  # likewise
 
     def add_consumer(self, node: Expression, consumer: Consumer) -> None:
         """Have a consumer served with rows of a node.
@@ -82,16 +84,17 @@ class EvaluationPlan:
             *roots
         ):  # its kernel takes one frame after another, so later GOPs would only wait
             self._settings = replace(self._settings, splits_runs=False)
+        crops = lone_crops(roots).items()
+        self._crops = {token: crop for token, crop in crops if crop.video.token not in self._precomputed}
         for node in reversed(distinct(*roots)):
             values = list(self._values.pop(node.token, {}).values())
             consumers = self._consumers.pop(node.token, [])
-            has_one_use = len(values) == 1 and not consumers
-            is_made_for_each_use = node.is_cheap and not (consumers and _is_smaller_than_operand(node))
+            is_made_for_each_use = _is_made_for_each_use(node, len(values), bool(consumers))
             for program, value in values:
                 if isinstance(node, Constant):
                     array = checked_for_undeclared_mask(node, self._precomputed.get(node.token, node.values))
                     program.add_constant(value, array, node.status)
-                elif isinstance(node, Operation) and (has_one_use or is_made_for_each_use):
+                elif isinstance(node, Operation) and is_made_for_each_use:
                     self._compute_in(program, value)
                 else:  # the rows are made once, in a ring, and the program takes them from there
                     consumer = Consumer(as_array(value.rows), program.due)
@@ -120,6 +123,8 @@ class EvaluationPlan:
                 for rows, array in self._precomputed[node.token]
             ]
             return _from_chunks(chunks, request.rows)
+        if node.token in self._crops:
+            return self._crops[node.token].make_rows(request)
         if isinstance(node, Producer):
             return node.make_rows(request, self)
         return self._from_new_program(node, request)
@@ -132,19 +137,20 @@ class EvaluationPlan:
         return program.batches(value, request.edges_or_every(operation.batch_rows).tolist())
 
 
+def _is_made_for_each_use(node: Expression, value_count: int, has_consumers: bool) -> bool:
+    """True if the programs that need an operation should each compute it, and take it from no ring."""
+    if not has_consumers:
+        return value_count == 1 or node.is_cheap
+    # A crop or a channel has a ring anyway. If its uses lag, they had better wait there than for frames.
+    is_smaller_than_operand = any(node.row_bytes < operand.row_bytes for operand in node.operands)
+    return node.is_cheap and not is_smaller_than_operand
+
+
 def _inputs_of(operation: Operation) -> Sequence[Expression]:
     """The operands of an operation, except that a cast to floats skips an earlier widening."""
     if operation.function is astype and operation.dtype in (np.float32, np.float64):
         return [operation.operands[0].without_widening()]
     return operation.operands
-
-
-def _is_smaller_than_operand(node: Expression) -> bool:
-    """True for a crop or a channel.
-
-    If that has a ring anyway, its uses wait there and not for whole frames.
-    """
-    return any(node.row_bytes < operand.row_bytes for operand in node.operands)
 
 
 def _from_chunks(chunks: Sequence[Chunk], rows: Ints) -> Iterator[RowsWithStatus]:

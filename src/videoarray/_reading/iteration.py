@@ -9,9 +9,10 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
-from videoarray._planning.selecting import Numbers
+from videoarray._planning.selecting import Crop, Numbers
 from videoarray._reading import inputs, policy
 from videoarray._reading.batches import Batch, RunReader
 from videoarray._reading.frame_reader import Reader
@@ -47,6 +48,7 @@ def read_runs(
     runs: Sequence[Numbers],
     size: int,
     *,
+    crop: Crop = (),
     threads: int = 0,
     ahead: bool = True,
     cut: bool = True,
@@ -55,16 +57,18 @@ def read_runs(
     """Yield the frames of each run in turn, in batches of `size`. No error policy is applied.
 
     The frames of a run rise and are distinct. A batch is short only at the end of a run, or of a GOP that is
-    decoded beside others. Its pixels are one array, or without `stacked` a list of arrays.
+    decoded beside others. Its pixels are one array of the frames' `crop`, or without `stacked` a list of
+    whole frames.
 
     With `ahead`, other threads decode on `threads` cores, within ``videoarray.look-ahead``. Without it, the
     calling thread uses one decoder of `threads` threads. For both, 0 means the cores that other reads leave.
     With `cut`, the GOPs of one run may be decoded side by side.
     """
+    row_shape = np.broadcast_to(0, reader.frame_shape)[crop].shape
 
     def read_batch(run: RunReader, position: int, count: int) -> Batch:
         if stacked:
-            return run.read_into(BUFFERS.empty((count, *reader.frame_shape), reader.dtype))
+            return run.read_into(BUFFERS.empty((count, *row_shape), reader.dtype), crop)
         return run.read(count)
 
     scheduler = RunScheduler(reader, size, read_batch, threads)

@@ -1,5 +1,6 @@
 """Large arrays whose memory is used again, since faulting in fresh pages can cost as much as decoding."""
 
+import contextlib
 import math
 import threading
 import time
@@ -45,17 +46,19 @@ class Buffers:
         return lease.reshape(shape)
 
     def _reuse_or_allocate(self, size_bytes: int) -> NDArray[np.uint8]:
-        """The latest idle buffer, unless it is too small or far too large. Then a new one replaces it."""
+        """The latest idle buffer that is neither too small nor far too large. Else a new one replaces one."""
         rounded_bytes = size_bytes
         if size_bytes >= STEP_BYTES:
             rounded_bytes = (size_bytes // STEP_BYTES + 2) * STEP_BYTES
-        try:
-            buffer = self._idle.pop()
-        except IndexError:
-            return np.empty(rounded_bytes, np.uint8)
-        if size_bytes <= buffer.size <= max(2 * size_bytes, rounded_bytes):
-            return buffer
-        del buffer  # before its successor is made, so that memory peaks no higher than without reuse
+        largest_bytes = max(size_bytes * 3 // 2, rounded_bytes)
+        with contextlib.suppress(IndexError):  # other threads may take idle buffers meanwhile
+            for _ in range(len(self._idle)):
+                buffer = self._idle.pop()
+                if size_bytes <= buffer.size <= largest_bytes:
+                    return buffer
+                self._idle.appendleft(buffer)
+                del buffer
+            self._idle.pop()  # before its successor is made, so that reuse never raises the peak of memory
         return np.empty(rounded_bytes, np.uint8)
 
     def _give_back(self, buffer: NDArray[np.uint8]) -> None:

@@ -30,7 +30,7 @@ from videoarray._expressions.requests import DueTimes, RowRequest, RowsWithStatu
 from videoarray._model.identity import frames_id, token_of
 from videoarray._model.index import Ints
 from videoarray._model.lazy import cached_property
-from videoarray._planning.selecting import Numbers, as_array
+from videoarray._planning.selecting import Crop, Numbers, as_array
 from videoarray._reading import packet_checksums
 from videoarray._reading.frame_reader import Reader, task_name
 from videoarray._reading.opened_video import Video
@@ -307,10 +307,14 @@ class Read(Origin):
         )
 
     def make_rows(self, request: RowRequest, evaluator: Evaluator) -> Iterator[RowsWithStatus]:
+        return self.cropped_rows(request, crop=())
+
+    def cropped_rows(self, request: RowRequest, crop: Crop) -> Iterator[RowsWithStatus]:
+        """As `make_rows`, with just this part of each frame."""
         batch_size = self.batch_rows
         if self.boundaries is not None:
             batch_size = min(batch_size, self.longest_chunk)
-        return decoded_rows(self.reader, request, batch_size)
+        return decoded_rows(self.reader, request, crop, batch_size)
 
     def fingerprint(self, rows: Numbers, context: FingerprintContext) -> list[Any]:
         video = self.video
