@@ -97,7 +97,6 @@ def test_random_rolling_windows_of_xarray(noise, monkeypatch, seed):
 @pytest.mark.parametrize("center", [False, True])
 @pytest.mark.parametrize("name", REDUCTIONS)
 def test_rolling_with_bottleneck(noise, name, center):
-    pytest.importorskip("bottleneck")
     for case, size in enumerate([1, 2, 5, 12]):
         random = np.random.default_rng([case, REDUCTIONS.index(name), center])
         lazy, loaded = labelled_pair(noise, random, name)

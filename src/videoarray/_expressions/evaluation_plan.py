@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from videoarray._expressions.columns import compact, token_of_rows, values_at
-from videoarray._expressions.crops import CroppedVideo, lone_crops
+from videoarray._expressions.crops import lone_crops
 from videoarray._expressions.nodes.base import Expression, Producer
 from videoarray._expressions.nodes.operands import Constant, checked_for_undeclared_mask
 from videoarray._expressions.nodes.operation import Operation
@@ -23,6 +23,7 @@ from videoarray._expressions.stages import Value
 from videoarray._expressions.traversal import distinct, has_streamed_node
 from videoarray._model.index import Ints
 from videoarray._planning.selecting import Numbers, as_array
+from videoarray._runtime.limits import cores, limit
 
 Chunk = tuple[Numbers, NDArray[Any]]  # some rising rows of a node, and their values
 
@@ -37,12 +38,23 @@ class EvaluationPlan:
     `Program` works with. To meet the demands on a node adds demands on its operands.
     """
 
-    def __init__(self, settings: ReadSettings, precomputed: Precomputed) -> None:
+    def __init__(self, roots: Sequence[Expression], settings: ReadSettings, precomputed: Precomputed) -> None:
+        self._roots = roots
         self._settings = settings
+        self._tile_threads = settings.threads
+        if has_streamed_node(*roots):
+            # Its kernel takes one frame after another, so later GOPs would only wait in memory. One decoder
+            # works ahead instead, and half of the cores are left to that.
+            self._settings = replace(settings, splits_runs=False)
+            self._tile_threads = max(1, (settings.threads or limit("threads", cores())) // 2)
         self._precomputed = precomputed
         self._consumers: dict[str, list[Consumer]] = defaultdict(list)  # by the node's token
         self._values: dict[str, dict[Any, tuple[Program, Value]]] = defaultdict(dict)  # likewise
-        self._crops: dict[str, CroppedVideo] = {}  # likewise
+        crops = lone_crops(roots).items()
+        self._crops = {token: crop for token, crop in crops if crop.video.token not in precomputed}
+
+    def new_program(self, due: DueTimes) -> Program:
+        return Program(due, self._tile_threads)
 
     def add_consumer(self, node: Expression, consumer: Consumer) -> None:
         """Have a consumer served with rows of a node.
@@ -78,15 +90,9 @@ class EvaluationPlan:
         self.add_consumer(node, consumer)
         return (consumer.take(position, position + 1) for position in range(len(rows)))
 
-    def connect(self, roots: Sequence[Expression]) -> None:
+    def connect(self) -> None:
         """Meet all demands. Each node comes after those that use it, so its demands are complete by then."""
-        if has_streamed_node(
-            *roots
-        ):  # its kernel takes one frame after another, so later GOPs would only wait
-            self._settings = replace(self._settings, splits_runs=False)
-        crops = lone_crops(roots).items()
-        self._crops = {token: crop for token, crop in crops if crop.video.token not in self._precomputed}
-        for node in reversed(distinct(*roots)):
+        for node in reversed(distinct(*self._roots)):
             values = list(self._values.pop(node.token, {}).values())
             consumers = self._consumers.pop(node.token, [])
             is_made_for_each_use = _is_made_for_each_use(node, len(values), bool(consumers))
@@ -131,7 +137,7 @@ class EvaluationPlan:
 
     def _from_new_program(self, operation: Expression, request: RowRequest) -> Iterator[RowsWithStatus]:
         """The rows of an operation, from a program that ends with it."""
-        program = Program(request.due, self._settings.threads)
+        program = self.new_program(request.due)
         value = Value(operation, compact(request.rows))
         self._compute_in(program, value)
         return program.batches(value, request.edges_or_every(operation.batch_rows).tolist())

@@ -65,6 +65,11 @@ class Reduction:
         return 1
 
     @property
+    def finish_needs_temporaries(self) -> bool:
+        """False if `finish` only hands over an array of the partial result."""
+        return True
+
+    @property
     def takes_operands(self) -> bool:
         """True if its values are those of a node's operands, so that the node itself is never computed."""
         return False
@@ -132,8 +137,9 @@ class Reduction:
     def write_result(self, total: Partial, out: Values) -> None:
         """Put the finished result into a contiguous array that has as many elements."""
         out = out.reshape(total.arrays[0].shape)
+        slabs = _slabs(out.shape) if self.finish_needs_temporaries else [...]
         with np.errstate(invalid="ignore", divide="ignore"):
-            for slab in _slabs(out.shape):
+            for slab in slabs:
                 out[slab] = self.finish(total[slab])
 
     def _count(self, values: Values) -> int:
@@ -156,6 +162,10 @@ class Sum(Reduction):
 
     averages: bool = False
     counts_nonzero: bool = False
+
+    @property
+    def finish_needs_temporaries(self) -> bool:
+        return self.averages
 
     def of(self, values: Values, rows: Any = None) -> Partial:
         count = self._count(values)
@@ -364,6 +374,10 @@ class Extreme(Reduction):
 
     is_max: bool = True
     is_logical: bool = False
+
+    @property
+    def finish_needs_temporaries(self) -> bool:
+        return False
 
     @property
     def _ufunc(self) -> np.ufunc:

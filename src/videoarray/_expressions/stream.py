@@ -78,9 +78,9 @@ def stream(
     settings = ReadSettings(
         threads, warns=warn, is_one_row=len(rows) == 1, reads_ahead=ahead, splits_runs=cut, run_hint=run_hint
     )
-    plan = EvaluationPlan(settings, precomputed or {})
+    plan = EvaluationPlan([expression], settings, precomputed or {})
     plan.add_consumer(expression, consumer)
-    plan.connect([expression])
+    plan.connect()
 
     frames = as_array(values_at(expression.frames, rows))
     times = times_of(expression, rows)
@@ -102,9 +102,9 @@ def each_frame(
         return
     expression = resolved(expression, 0)
     consumer = Consumer(as_array(rows), due=np.arange(len(rows)))
-    plan = EvaluationPlan(ReadSettings(threads, splits_runs=cut), {})
+    plan = EvaluationPlan([expression], ReadSettings(threads, splits_runs=cut), {})
     plan.add_consumer(expression, consumer)
-    plan.connect([expression])
+    plan.connect()
     for position in range(len(rows)):
         yield consumer.take_one(position)
 
@@ -125,12 +125,13 @@ def evaluate(
         )
         return [batch.pixels], int(batch.status.max())
 
-    plan = EvaluationPlan(ReadSettings(threads, splits_runs=cut), precomputed)
+    roots = [target.expression for target, _ in wanted]
+    plan = EvaluationPlan(roots, ReadSettings(threads, splits_runs=cut), precomputed)
     programs: dict[Any, Program] = {}  # targets whose rows go in step through the same frames share one
     results: list[NDArray[Any] | Partial] = []
     for target, rows in wanted:
         due = compact(earliest_frames(target.expression, rows))
-        program = programs.setdefault(token_of_rows(due), Program(as_array(due), threads))
+        program = programs.setdefault(token_of_rows(due), plan.new_program(as_array(due)))
         expression = target.expression
         if target.fold:
             reduction = target.fold.reduction
@@ -141,7 +142,7 @@ def evaluate(
             out = empty_rows(expression, len(rows))
             program.add_output(plan.value_in(program, expression, rows), out)
             results.append(out)
-    plan.connect([target.expression for target, _ in wanted])
+    plan.connect()
     return results, _run_together(list(programs.values()))
 
 

@@ -27,6 +27,7 @@ from videoarray._runtime.limits import current_worker
 from videoarray._runtime.threads import check_wanted
 from videoarray._views import tasks
 from videoarray._views.layers import with_status
+from videoarray._views.streamed_blocks import handover_of
 from videoarray._views.tasks import Tasks
 
 BLOCKS_A_SHARED_BLOCK = 8  # between two starts, for each earlier block whose work is done again at the second
@@ -192,7 +193,11 @@ class _Stepper:
             return 0
 
         def ends_search(key: Any) -> bool:
-            only_waits = getattr(self._graph.get(key), "func", None) in (tasks.wait, tasks.weight)
+            only_waits = getattr(self._graph.get(key), "func", None) in (
+                tasks.wait,
+                tasks.weight,
+                handover_of,
+            )
             return only_waits or key in self._held
 
         return max(known.get(key, 0) for key in _keys_under([root], self._graph, ends_search))
