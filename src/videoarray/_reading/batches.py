@@ -56,11 +56,12 @@ class RunReader:
 
     def read_into(self, out: NDArray[Any] | list[NDArray[Any]], crop: Crop = ()) -> Batch:
         """Decode the next ``len(out)`` frames, each straight into its item of `out`."""
+        # A crop is taken from the whole frame, since cropping before conversion changes pixels.
+        uncropped = BUFFERS.empty(self._reader.frame_shape, self._reader.dtype) if crop else None
         with busy():
             for row, frame in enumerate(self._next_frames(len(out))):
                 target = out[row]
-                # A crop is taken from the whole frame, since cropping before conversion changes pixels.
-                whole_frame = _converted(self._reader, frame, self._threads, None if crop else target)
+                whole_frame = _converted(self._reader, frame, self._threads, uncropped if crop else target)
                 if whole_frame is not target:
                     target[...] = whole_frame[crop]
                 check_wanted()

@@ -10,11 +10,20 @@ from numpy.typing import NDArray
 
 from videoarray._expressions.columns import compact, token_of_rows, values_at
 from videoarray._expressions.labels import joint_labels
-from videoarray._expressions.nodes.base import Evaluator, Expression, Fields, FingerprintContext, Producer
+from videoarray._expressions.nodes.base import (
+    MOST_BATCH_ROWS,
+    Evaluator,
+    Expression,
+    Fields,
+    FingerprintContext,
+    Producer,
+)
 from videoarray._expressions.nodes.selection import take
 from videoarray._expressions.requests import DueTimes, RowRequest, RowsWithStatus
 from videoarray._model.index import Ints
 from videoarray._planning.selecting import Numbers, as_array
+
+BATCH_BYTES = 2**22
 
 
 class RowRanges(NamedTuple):
@@ -130,6 +139,11 @@ class RangeNode(Producer):
         for name in ("starts", "stops", "label_rows"):
             fields[name] = self._column_for_task(getattr(self, name), rows)
         return fields
+
+    @property
+    def batch_rows(self) -> int:
+        """Fewer than usual, since rows are made one by one in any case, and had better stay in the cache."""
+        return max(1, min(MOST_BATCH_ROWS, BATCH_BYTES // self.row_bytes))
 
     def batch_lengths(self, request: RowRequest) -> list[int]:
         """How many of the rows that are asked for go into each batch."""
