@@ -188,6 +188,19 @@ def set_tile_elements(monkeypatch, elements):
     monkeypatch.setattr(reduction_kernels, "FEW_ELEMENTS", min(16, elements))
 
 
+def shapes_of_decoded_rows(monkeypatch):
+    """A set that gets the shape of the rows in each batch that is decoded for an expression."""
+    shapes, read_runs = set(), decoded_rows.read_runs
+
+    def watched(*args, **kwargs):
+        for batch in read_runs(*args, **kwargs):
+            shapes.add(batch.pixels.shape[1:])
+            yield batch
+
+    monkeypatch.setattr(decoded_rows, "read_runs", watched)
+    return shapes
+
+
 def count_frames_alive(monkeypatch):
     """A list that gets, after each read by an expression, how many decoded frames are in memory."""
     alive, most, read, read_runs = {}, [], decoded_rows.arrays.read, decoded_rows.read_runs

@@ -465,8 +465,7 @@ def imread(
     """Open a video as a dask array whose chunks follow its keyframes.
 
     A task seeks once and decodes one contiguous run. Indexing the array reads only the frames selected, and
-    NumPy's operations on it run frame by frame. As in dask, an index has one list at most. That list may
-    have several dimensions.
+    NumPy's operations on it run frame by frame. It and its results also have ``batches`` and ``to_xarray``.
 
     Parameters
     ----------

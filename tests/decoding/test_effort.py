@@ -109,6 +109,16 @@ def test_a_buffer_serves_the_next_array_of_its_size(monkeypatch, size):
     assert pool.empty((size,), np.dtype("u1")).base.base.obj is buffer()
 
 
+def test_buffers_of_two_sizes_are_both_used_again(monkeypatch):
+    monkeypatch.setattr(buffers, "IDLE_SECONDS", 30)
+    pool, sizes = buffers.Buffers(), (2**20, 2**21)
+    arrays = [pool.empty((size,), np.dtype("u1")) for size in sizes]
+    first_buffers = [weakref.ref(array.base.base.obj) for array in arrays]
+    del arrays
+    for size, buffer in 2 * [*zip(sizes, first_buffers, strict=True)]:
+        assert pool.empty((size,), np.dtype("u1")).base.base.obj is buffer()
+
+
 def test_two_videos_that_step_back_together_share_the_cache(long_gops, tmp_path, counts):
     videos = [va.VideoArray(long_gops), va.VideoArray(clips.remux(long_gops, tmp_path / "twin.mkv"))]
     with dask.config.set({"videoarray.picture-cache": 100 * PICTURE_BYTES}):

@@ -1,6 +1,7 @@
 """Windows, bins and trials equal NumPy's and xarray's, decode each frame once, and hold few frames."""
 
 import pickle
+import shutil
 import warnings
 
 import clips
@@ -11,6 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from dask.callbacks import Callback
 from distributed import Client
 from numpy.lib.stride_tricks import sliding_window_view
 
@@ -302,6 +304,49 @@ def test_a_job_on_a_rolling_baseline_has_the_frames_labels_and_reads_once(long_g
     other_window = frames - frames.rolling(time=27, center=True, min_periods=1).mean()
     with pytest.raises(ValueError, match="another"):
         va.map_frames(np.copy, other_window, tmp_path / "rows.zarr", resume=True)
+
+
+@pytest.mark.filterwarnings("ignore::videoarray.DecodeWarning")
+@pytest.mark.parametrize("function", [np.sum, np.max, np.median, np.argmax])
+def test_a_window_has_the_worst_status_of_its_frames(clip, tmp_path, function):
+    path = shutil.copy(clip, tmp_path / "damaged.mp4")
+    clips.overwrite(path, *clips.packet_spans(path)[49])
+    is_damaged = np.isin(np.arange(120), va.VideoArray(path).check(progress=False).damaged)
+    assert is_damaged.any()
+    for group in (
+        lambda x: sliding_window_view(x, 17, 0),
+        lambda x: sliding_window_view(x, 17, 0)[::-5],
+        lambda x: x.reshape(-1, 8),
+    ):
+        reduced = function(group(va.imread(path)[:, 0, 0, 0]), axis=-1)
+        status = va.map_frames(np.copy, reduced, progress=False)["status"]
+        np.testing.assert_array_equal(status > 0, group(is_damaged).any(axis=-1))
+
+
+def test_a_task_that_gets_no_stream_opens_its_own(long_gops, counts):
+    def without_streams(graph, keys, **options):
+        """A scheduler that sends every result through pickle, as a cluster may."""
+        sent = Callback(posttask=lambda key, value, _, state, __: state["cache"].update({key: copied(value)}))
+        with sent:
+            return dask.local.get_sync(graph, keys, **options)
+
+    def copied(value):
+        return pickle.loads(pickle.dumps(value))
+
+    result = centred_background(va.imread(long_gops, chunks=20)[:200])
+    expected = centred_background(clips.play(long_gops)[:200])
+    counts.conversions.clear()
+    np.testing.assert_allclose(result.compute(scheduler=without_streams), expected)
+    assert len(counts.conversions) > 300  # each block has read its window again
+
+
+@pytest.mark.parametrize("key", [np.s_[..., 1], np.s_[:, 3:9, ::-2], np.s_[:, 2, 5]])
+def test_no_whole_frame_waits_for_a_window_of_a_crop(long_gops, monkeypatch, key):
+    x, truth = va.imread(long_gops)[5::2][key], clips.play(long_gops)[5::2][key]
+    shapes = hooks.shapes_of_decoded_rows(monkeypatch)
+    found, expected = (sliding_window_view(frames, 50, 0).sum(axis=-1) for frames in (x, truth))
+    np.testing.assert_array_equal(found.compute(), expected)
+    assert shapes == {truth.shape[1:]}
 
 
 def test_bins_are_a_video_with_times(noise, tmp_path):

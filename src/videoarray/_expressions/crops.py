@@ -43,7 +43,7 @@ def _as_cropped_video(node: Expression) -> CroppedVideo | None:
     if not isinstance(node, Operation) or node.function is not operator.getitem or 0 in node.shape:
         return None
     (selection,) = node.operands
-    if node.row_bytes >= selection.row_bytes:
+    if node.row_bytes >= selection.row_bytes or not node.row_shape:  # one value is no array to decode into
         return None
     _, (_, *crop) = node.arguments
     video = selection

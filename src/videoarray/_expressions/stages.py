@@ -49,9 +49,7 @@ class RunningFold:
     reduction: Reduction
     rows: Ints  # the numbers of all the rows that will be added
     total: Partial
-    tile_axis: int | None = (
-        None  # along which each tile has a part of the total. None if each adds to it all.
-    )
+    tile_axis: int | None = None  # along which each tile has a part of the total, unless each adds to all
 
 
 _Partials = dict[Value | RunningFold, Partial]  # what one tile adds to each reduction

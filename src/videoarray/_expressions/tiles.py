@@ -148,10 +148,8 @@ class _StageSorter:
             return None
         if not self._has_large_steps:
             return node.axis
-        if (
-            self._step_rows * math.prod(node.row_shape) <= TILE_ELEMENTS // 4
-            or math.prod(node.row_shape) == 1
-        ):
+        row_elements = math.prod(node.row_shape)
+        if row_elements == 1 or self._step_rows * row_elements <= TILE_ELEMENTS // 4:
             return None
         return next(axis for axis, size in enumerate(node.shape) if axis != node.axis and size > 1)
 

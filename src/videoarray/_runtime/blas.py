@@ -51,9 +51,8 @@ class _BlasLimit:
         self._lock = threading.Lock()
         self._uses: dict[object, _BlasUse] = {}
         self._libraries: _BlasLibraries | None = None
-        self._users_limits: list[dict[str, Any]] | None = (
-            None  # from the first limiting until the last call ends
-        )
+        # These are kept from the first limiting until the last call ends.
+        self._users_limits: list[dict[str, Any]] | None = None
         self._is_limited = False
 
     @contextlib.contextmanager

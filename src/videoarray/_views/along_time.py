@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from videoarray._expressions import rules
-from videoarray._expressions.along_time import bottleneck, reducing
+from videoarray._expressions.along_time import reducing
 from videoarray._expressions.along_time.grouped import Grouped
 from videoarray._expressions.along_time.grouping import bins_by_reshape, sliding_windows
 from videoarray._expressions.along_time.padding import padded
@@ -16,8 +16,6 @@ from videoarray._expressions.nodes.base import Expression
 from videoarray._expressions.quantiles import calls as quantile_calls
 from videoarray._expressions.targets import Target
 from videoarray._views import groups
-
-ArrayOf = Callable[[Expression], Any]  # makes the lazy array of a node
 
 _BUILDERS: dict[Any, Callable[..., Expression | None]] = {
     np.pad: padded,
@@ -72,24 +70,3 @@ def joined_bins(function: Any, bins: Sequence[Bin | None], axis: Any = 0, **keyw
         return None
     expression = reducing.as_bins(calls)
     return None if expression is None else Target(expression)
-
-
-def moving_window(
-    func: Callable[..., Any],
-    expression: Expression,
-    depths: list[tuple[int, int]],
-    keywords: Mapping[str, Any],
-    array_of: ArrayOf,
-) -> Any:
-    """The lazy result of a `map_overlap` with a moving window of bottleneck's. None for any other."""
-    function = bottleneck.numpy_function_for(func)
-    if function is None or not bottleneck.is_along_time(expression, depths, keywords):
-        return None
-    size = keywords["window"]
-    dtype = expression.dtype if expression.dtype == np.float32 else np.float64
-    windows = bottleneck.trailing_windows(expression, size, dtype)
-    if windows is None:
-        return None
-    values = array_of(windows)
-    has_enough = np.sum(~np.isnan(values), axis=-1) >= (keywords["min_count"] or size)
-    return np.where(has_enough, function(values, axis=-1), np.nan)

@@ -19,17 +19,13 @@ import numpy as np
 from dask.array.core import Array as ClassicArray
 from dask.array.lib import stride_tricks
 from dask.array.ma import filled
-from dask.array.overlap import coerce_boundary, coerce_depth
-from dask.base import is_dask_collection
-from dask.utils import IndexCallable, has_keyword
-from numpy.lib.array_utils import normalize_axis_index
+from dask.utils import IndexCallable
 from numpy.lib.stride_tricks import sliding_window_view
 
 from videoarray._expressions import epochs, rewrites, rules, sparse_products
 from videoarray._expressions.along_time import uniform
 from videoarray._expressions.along_time.grouped import Grouped
 from videoarray._expressions.nodes.base import Expression
-from videoarray._expressions.overlap import overlapped
 from videoarray._expressions.rules import NumpyCall
 from videoarray._expressions.targets import Target
 from videoarray._expressions.traversal import walk
@@ -53,6 +49,7 @@ from videoarray._views.array_batches import batches_of
 from videoarray._views.dask_arrays import classic_array
 from videoarray._views.layers import ExpressionLayer
 from videoarray._views.numpy_calls import is_plain_data
+from videoarray._views.overlapping import map_overlap
 from videoarray._views.points import Points, has_several_arrays
 from videoarray._views.query_planning import from_classic, to_classic
 
@@ -76,10 +73,6 @@ else:
             return hash(da.Array)
 
 
-# The keywords of dask's `map_overlap` that are not for the user's function.
-_OVERLAP_SETTINGS = ("dtype", "meta", "name", "token", "align_arrays", "allow_rechunk", "enforce_ndim")
-
-
 class FrameArray(da.Array, metaclass=_Metaclass):
     """Behaves as any dask array. After a change in place (``x[0] = 0``) it forgets its expression."""
 
@@ -91,9 +84,8 @@ class FrameArray(da.Array, metaclass=_Metaclass):
         """As dask's. But SciPy gets no values for ``matrix @ self``, so that it calls `__rmatmul__`."""
         if sparse_products.is_scipys_matmul(sys._getframe(1)):
             return np.empty((), object)
-        return ClassicArray.__array__(
-            self, dtype, copy, **kwargs
-        )  # under query planning, dask's class lacks it
+        # Under query planning, dask's class lacks this method.
+        return ClassicArray.__array__(self, dtype, copy, **kwargs)
 
     def __dask_postcompute__(self) -> Any:
         return memory_guard.checked_postcompute(self, super().__dask_postcompute__())
@@ -115,10 +107,7 @@ class FrameArray(da.Array, metaclass=_Metaclass):
 
     @property
     def vindex(self) -> Any:
-        """As dask's.
-
-        But trials by lags and the pixels of a line, as xarray asks for them, stay frame by frame.
-        """
+        """As dask's. But trials and points, as xarray asks for them, stay frame by frame."""
 
         def index(key: Any) -> Any:
             first, *others = key if isinstance(key, tuple) else (key,)
@@ -195,30 +184,8 @@ class FrameArray(da.Array, metaclass=_Metaclass):
         self, func: Any, depth: Any, boundary: Any = None, trim: bool = True, **kwargs: Any
     ) -> Any:
         """As dask's. Where it can, the function runs on a batch of frames with the neighbours of `depth`."""
-        depth = _with_positive_axes(depth, self.ndim)
-        boundary = _with_positive_axes(boundary, self.ndim)
-        depths = coerce_depth(self.ndim, depth)
-        boundaries = coerce_boundary(self.ndim, boundary)
         expression = expression_of(self)
-        keywords = {name: value for name, value in kwargs.items() if name not in _OVERLAP_SETTINGS}
-        depth_pairs = [_as_pair(depths[axis]) for axis in range(self.ndim)]
-        if expression is not None and trim and boundary is None and "dtype" in kwargs:
-            moved = along_time.moving_window(func, expression, depth_pairs, keywords, array_of)
-            if moved is not None:
-                return moved.astype(kwargs["dtype"])
-
-        plain = query_planning.with_class(self, da.Array)
-        if trim and kwargs.get("new_axis") is not None:
-            return as_frame_array(dask_faults.overlap_with_new_axes(plain, func, depths, boundaries, kwargs))
-
-        by_dask = plain.map_overlap(func, depth, boundary, trim, **kwargs)  # it also finds the dtype
-        if expression is None or not trim or type(by_dask._meta) is not np.ndarray:
-            return as_frame_array(by_dask)
-        if _depends_on_blocks(func, keywords):
-            return as_frame_array(by_dask)
-        boundary_list = [boundaries.get(axis, "none") for axis in range(self.ndim)]
-        result = overlapped(expression, func, depth_pairs, boundary_list, keywords, by_dask.dtype)
-        return as_frame_array(by_dask) if result is None else array_of(result)
+        return as_frame_array(map_overlap(self, expression, array_of, func, depth, boundary, trim, kwargs))
 
     def batches(
         self,
@@ -402,9 +369,7 @@ def _result_of(call: NumpyCall | None) -> Any:
     if not expressions:
         return None
 
-    of_frames = groups.frame_by_frame(
-        call, expressions, array_of, lambda call: expression_of(_result_of(call))
-    )
+    of_frames = groups.frame_by_frame(call, expressions, array_of, _expression_of_call)
     if of_frames is not None:
         return array_of(of_frames)
     quicker_form = uniform.with_columns(call, expressions)
@@ -417,6 +382,10 @@ def _result_of(call: NumpyCall | None) -> Any:
         return quicker_result
     target = numpy_calls.target_of_call(call, expressions, leading)
     return None if target is None else _array_for(target)
+
+
+def _expression_of_call(call: NumpyCall) -> Expression | None:
+    return expression_of(_result_of(call))
 
 
 def _indexed(array: Any, key: Any) -> Any:
@@ -474,29 +443,6 @@ def _with_absent_frames(array: Any, numbers: Any, mask: Any, other_items: tuple[
     if mask.ndim == 1:
         return result
     return result.reshape((*mask.shape, *result.shape[1:]))
-
-
-def _with_positive_axes(setting: Any, ndim: int) -> Any:
-    """A depth or a boundary of `map_overlap`, for one array.
-
-    Dask would ignore what it says of negative axes.
-    """
-    if isinstance(setting, list):
-        setting = setting[0]
-    if not isinstance(setting, dict):
-        return setting
-    return {normalize_axis_index(axis, ndim): value for axis, value in setting.items()}
-
-
-def _as_pair(depth: Any) -> Any:
-    return depth if isinstance(depth, tuple) else (depth, depth)
-
-
-def _depends_on_blocks(func: Any, keywords: dict[str, Any]) -> bool:
-    """True if a `map_overlap` changes the shape of blocks, asks where they lie, or has lazy keywords."""
-    changes_shape = bool(keywords.keys() & {"chunks", "drop_axis", "new_axis"})
-    asks_for_block = has_keyword(func, "block_id") or has_keyword(func, "block_info")
-    return changes_shape or asks_for_block or any(map(is_dask_collection, keywords.values()))
 
 
 def _dasks_method(array: Any, name: str) -> Any:

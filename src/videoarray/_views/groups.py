@@ -15,6 +15,7 @@ from videoarray._expressions.columns import token_of_rows, values_at
 from videoarray._expressions.nodes.base import Expression
 from videoarray._expressions.nodes.selection import take
 from videoarray._expressions.quantiles import calls as quantile_calls
+from videoarray._expressions.rewrites import ArrayOf
 from videoarray._expressions.rules import NumpyCall
 from videoarray._expressions.targets import Target
 from videoarray._planning.selecting import Numbers, as_array, shifted
@@ -101,7 +102,7 @@ def _masked_block(block: Any, dtype: np.dtype[Any], is_masked: bool) -> Any:
 def frame_by_frame(
     call: NumpyCall,
     expressions: Mapping[int, Expression],
-    array_of: Callable[[Expression], Any],
+    array_of: ArrayOf,
     expression_of_call: Callable[[NumpyCall], Expression | None],
 ) -> Grouped | None:
     """A call on groups, as groups of the same call on their frames.
