@@ -120,6 +120,8 @@ def draw_step(random, value):
         "windows": lambda x, _: sliding_window_view(x, min(lags, 4), axis),
         "bins": lambda x, _: binned(x),
         "trials": lambda x, _: x[(*lead, table)],
+        "median": lambda x, _: np.median(x, axes, keepdims=keeps),
+        "percentiles": lambda x, _: np.percentile(x, [10, 75], axis),
         "points": lambda x, _: x[tuple(points)],
         "stack": lambda x, _: np.stack([x, x], other_axis),
         "concatenate": lambda x, _: np.concatenate([x, x], other_axis),

@@ -421,3 +421,18 @@ def test_on_a_cluster(long_gops):
     with warnings.catch_warnings(action="ignore"):
         for result, work in zip(found, WORK.values(), strict=True):
             np.testing.assert_allclose(result, work(truth), 1e-9, 1e-9)
+
+
+def test_a_large_result_of_plain_dask_streams_too(long_gops):
+    truth = clips.play(long_gops)
+    plain = va.imread(long_gops, chunks=20).map_blocks(np.copy)
+    with dask.config.set(
+        {"videoarray.look-ahead": truth.nbytes // 4, "videoarray.max-read": truth.nbytes // 2}
+    ):
+        np.testing.assert_array_equal(np.median(plain, axis=0).compute(), np.median(truth, axis=0))
+        found, expected = (
+            xr.DataArray(x).rolling(dim_0=30, min_periods=1).max().sum(("dim_1", "dim_2"))
+            for x in (plain, truth)
+        )
+        assert "time" not in found.data.to_xarray().coords  # it has rows, which have no times
+        np.testing.assert_array_equal(found, expected)

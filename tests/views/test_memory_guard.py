@@ -5,6 +5,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import xarray as xr
+import zarr
 from distributed import Client
 
 import videoarray as va
@@ -136,3 +137,29 @@ def test_a_cluster_is_not_held_to_this_process_s_memory(x, truth):
             found = TOO_LARGE[name](x).compute(scheduler=client)
             np.testing.assert_array_equal(found, np.ptp(truth, 0) if name == "drop_axis" else truth.max(0))
         np.testing.assert_array_equal(x.persist(scheduler=client)[5].compute(scheduler=client), truth[5])
+
+
+STORING = {
+    "to_zarr": lambda x, path: x.to_zarr(path),
+    "later": lambda x, path: dask.compute((x + 0).to_zarr(path, compute=False)),
+    "later, by its method": lambda x, path: x.to_zarr(path, compute=False).compute(),
+    "kept open": lambda x, path: x.to_zarr(path, return_stored=True),
+    "store": lambda x, path: da.store(x, zarr.create_array(path, shape=x.shape, dtype="u1"), lock=True),
+    "xarray": lambda x, path: labelled(x).to_dataset(name="frames").to_zarr(path.parent, consolidated=False),
+}
+
+
+@pytest.mark.parametrize("way", STORING)
+def test_storing_more_than_fits_is_not_refused(x, truth, tmp_path, way):
+    path = tmp_path / "group" / "frames"
+    STORING[way](x, path)
+    np.testing.assert_array_equal(zarr.open_array(path)[:], truth)
+
+
+def test_the_values_in_other_graphs_are_left_alone(x):
+    class Settings:
+        def __getattr__(self, name):
+            raise AttributeError(name) if name.startswith("_") else KeyError(name)
+
+    x[:2].compute()
+    assert dask.delayed(len)({"settings": Settings()}).compute() == 1

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
 from videoarray._expressions import rules
@@ -12,16 +13,42 @@ from videoarray._expressions.along_time.grouped import Grouped
 from videoarray._expressions.along_time.grouping import bins_by_reshape, sliding_windows
 from videoarray._expressions.along_time.padding import padded
 from videoarray._expressions.along_time.reducing import ReductionCall
+from videoarray._expressions.calls import with_time_on
 from videoarray._expressions.nodes.base import Expression
 from videoarray._expressions.quantiles import calls as quantile_calls
 from videoarray._expressions.targets import Target
-from videoarray._views import groups
+from videoarray._runtime.limits import limit
+from videoarray._views import groups, keys
+from videoarray._views.dask_operands import rows_of
 
 _BUILDERS: dict[Any, Callable[..., Expression | None]] = {
     np.pad: padded,
     np.reshape: bins_by_reshape,
     sliding_window_view: sliding_windows,
 }
+
+
+def rows_of_plain_dask(function: Any, array: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """For a quantile or windows of a dask array that has no expression: its rows, if they should stream.
+
+    They should if dask would have to hold a large array, or many windows, and for a quantile of all values,
+    which dask lacks. None otherwise.
+    """
+    is_quantile = function in quantile_calls.FUNCTIONS
+    if not is_quantile and function is not sliding_window_view:
+        return None
+    if np.isnan(array.size) or not array.size or not array.ndim or type(array._meta) is not np.ndarray:
+        return None
+    axis = rules.by_name(function, args, kwargs).get("axis")
+    axes = normalize_axis_tuple(range(array.ndim) if axis is None else axis, array.ndim, allow_duplicate=True)
+    cut_axes = [number for number, count in enumerate(array.numblocks) if count > 1]
+    is_large_along_one_axis = (
+        len(cut_axes) == 1 and cut_axes[0] in axes and array.nbytes > limit("look-ahead")
+    )
+    if not is_large_along_one_axis and not (is_quantile and len(axes) == array.ndim):
+        return None
+    time_axis = cut_axes[0] if cut_axes else 0
+    return with_time_on(rows_of(keys.with_axis_first(array, time_axis)), time_axis)
 
 
 def rearranged(function: Any, expression: Expression, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

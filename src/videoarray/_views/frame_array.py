@@ -23,7 +23,7 @@ from dask.utils import IndexCallable
 from numpy.lib.stride_tricks import sliding_window_view
 
 from videoarray._expressions import epochs, rewrites, rules, sparse_products
-from videoarray._expressions.along_time import uniform
+from videoarray._expressions.along_time import reducing, uniform
 from videoarray._expressions.along_time.grouped import Grouped
 from videoarray._expressions.nodes.base import Expression
 from videoarray._expressions.rules import NumpyCall
@@ -152,7 +152,7 @@ class FrameArray(da.Array, metaclass=_Metaclass):
                 result = dask_faults.by_another_way(function, args, kwargs)
             if result is not None:
                 return as_frame_array(result)
-            if function in rules.REDUCTIONS and args:  # dask has their parameters in another order
+            if function in reducing.FUNCTIONS and args:  # dask has their parameters in another order
                 kwargs = rules.by_name(function, args[1:], kwargs)
                 args = args[:1]
         result = super().__array_function__(function, types, args, kwargs)
@@ -321,6 +321,10 @@ def _by_evaluator(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     if not all(map(is_plain_data, (*args, *kwargs.values()))):
         return None
     expression = expression_of(args[0]) if args else None
+    if expression is None and args and isinstance(args[0], FrameArray):
+        expression = along_time.rows_of_plain_dask(function, args[0], args[1:], kwargs)
+        if expression is not None:
+            args = (array_of(expression), *args[1:])
     reduction = along_time.reduction_call(function, expression, args[1:], kwargs) if expression else None
     result = _lazy(along_time.reduced(reduction)) if reduction else None
     if result is None:

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from dask._task_spec import _execute_subgraph
 from dask.array.core import Array as ClassicArray
 from dask.blockwise import Blockwise
 from dask.callbacks import Callback
@@ -31,6 +32,7 @@ from videoarray._runtime.memory import FEWER_FRAMES, check_fits, check_room, sur
 from videoarray._views.steps import BlockRequest
 
 RECHUNK_PREFIX = "rechunk-merge-"  # of the name of each layer that dask's `rechunk` adds
+STORE_PREFIX = "store-map"  # of the name of the array that `store`, `to_zarr` and `to_hdf5` compute
 WHOLE_AXIS = (
     "Select fewer frames or pixels before that step, or use one that streams, such as a reduction over time, "
     "apply or map_frames."
@@ -91,7 +93,7 @@ def _check_graph(graph: Mapping[Any, Any], state: Mapping[str, Any]) -> None:
         if isinstance(note, _BlockSizes):
             sizes |= note.bytes_by_key
     for key, task in tasks.items():
-        function = getattr(task, "func", None)
+        function = task.func if isinstance(task, Task) else None
         if isinstance(function, _CheckedFinalizer):
             function.result.check()
             needs += function.other_needs
@@ -114,7 +116,7 @@ def _unfused(tasks: dict[Any, Any]) -> dict[Any, Any]:
     """The tasks, and the parts of those that dask has fused. Such a task's first argument is their graph."""
     parts: dict[Any, Any] = {}
     for task in tasks.values():
-        if isinstance(task, Task) and task.args and type(task.args[0]) is dict:
+        if isinstance(task, Task) and task.func is _execute_subgraph:
             parts |= task.args[0]
     return tasks | parts
 
@@ -122,9 +124,14 @@ def _unfused(tasks: dict[Any, Any]) -> dict[Any, Any]:
 _CALLBACK = Callback(start_state=_check_graph)
 
 
+def _has_known_size(array: Any) -> bool:
+    """False for unknown chunks, and for what dask's `store` computes: that has a shape, but no values."""
+    return not np.isnan(array.size) and not array.name.startswith(STORE_PREFIX)
+
+
 def check_before_compute(array: Any) -> None:
     """Raise MemoryError if the result of a dask array cannot fit. It comes here from a cluster too."""
-    if not np.isnan(array.size):
+    if _has_known_size(array):
         check_fits(array.shape, array.dtype, copies=2)  # the chunks, and then their concatenation
 
 
@@ -133,7 +140,7 @@ def check_before_persist(array: Any, keywords: Mapping[str, Any]) -> None:
     client, _ = scheduler()
     chosen = keywords.get("scheduler")
     is_local = isinstance(chosen, str) and "distributed" not in chosen if chosen else client is None
-    if is_local and not np.isnan(array.size):
+    if is_local and _has_known_size(array):
         check_fits(array.shape, array.dtype)
 
 
@@ -142,10 +149,11 @@ def checked_postcompute(array: Any, postcompute: tuple[Any, Any]) -> tuple[Any, 
 
     Every way to compute an array asks for that, `dask.compute` and xarray included.
     """
-    if not isinstance(array, ClassicArray) or np.isnan(array.size):
+    if not isinstance(array, ClassicArray):
         return postcompute
     finalize, arguments = postcompute
-    result = Need(int(array.nbytes), f"An array of shape {array.shape} takes", FEWER_FRAMES, copies=2)
+    size_bytes = int(array.nbytes) if _has_known_size(array) else 0
+    result = Need(size_bytes, f"An array of shape {array.shape} takes", FEWER_FRAMES, copies=2)
     _CALLBACK.register()
     return _CheckedFinalizer(finalize, result, _needs_of_joined_blocks(array)), arguments
 
