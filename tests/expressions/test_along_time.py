@@ -1,5 +1,6 @@
 """Windows, bins and trials equal NumPy's and xarray's, decode each frame once, and hold few frames."""
 
+import math
 import pickle
 import shutil
 import warnings
@@ -376,6 +377,8 @@ def test_to_xarray_of_processed_arrays(noise):
     np.testing.assert_array_equal(motion.frame, range(12, FRAMES, 2))
     np.testing.assert_array_equal(motion.time, video.times[12::2])
     assert x.transpose(3, 0, 1, 2).to_xarray().dims == ("channel", "time", "y", "x")
+    assert x.transpose(0, 2, 1, 3).to_xarray().dims == ("time", "dim_1", "dim_2", "dim_3")
+    assert x[..., 0].reshape(-1, 3, 6, 8).to_xarray().dims == ("time", "lag", "y", "x")
     assert x.mean(axis=(1, 2)).to_xarray().dims == ("time", "dim_1")
     np.testing.assert_array_equal(x.max(axis=(1, 2, 3)).to_xarray(), pixels.max(axis=(1, 2, 3)))
     for timeless in (x[0], x.mean(axis=0), x.map_blocks(abs)):
@@ -436,3 +439,61 @@ def test_a_large_result_of_plain_dask_streams_too(long_gops):
         )
         assert "time" not in found.data.to_xarray().coords  # it has rows, which have no times
         np.testing.assert_array_equal(found, expected)
+
+
+def test_long_groups_have_chunks_as_small_as_the_videos(noise):
+    x, values = (frames.reshape(2, 30, 6, 8, 3) for frames in (noise[0].to_dask(3), noise[1]))
+    for work in (
+        lambda g: g,
+        lambda g: np.moveaxis(g // 2, 1, -1),
+        lambda g: np.diff(g, axis=1),
+        lambda g: g - g.max(axis=1, keepdims=True),
+        lambda g: g.mean(axis=0),
+        lambda g: g.argmax(axis=1),
+    ):
+        lazy = work(x)
+        assert math.prod(lazy.chunksize) <= 4 * noise[1][0].size
+        np.testing.assert_array_equal(lazy, work(values), strict=True)
+
+
+@pytest.mark.parametrize("chunks", [3, "auto"])
+@pytest.mark.parametrize("steps", [2, -2])
+def test_a_shift_moves_no_frame_number(noise, steps, chunks):
+    frames = noise[0].to_xarray(chunks)
+    result = va.map_frames(np.copy, frames - frames.shift(time=steps), progress=False)
+    np.testing.assert_array_equal(result["frame"], range(FRAMES))
+    np.testing.assert_array_equal(result["result"], frames.compute() - frames.compute().shift(time=steps))
+
+
+def test_a_single_bin_is_a_video_too(noise):
+    video, pixels = noise
+    frames = video.to_xarray()[20:30]
+    timed = frames.assign_coords(time=pd.to_timedelta(frames.time.values, "s"))
+    with xr.set_options(use_flox=False):
+        resampled = timed.resample(time="1min").mean()
+    for one_bin in (frames.coarsen(time=10).mean(), frames.data.reshape(1, 10, 6, 8, 3).mean(1), resampled):
+        result = va.map_frames(np.copy, one_bin, progress=False)
+        np.testing.assert_array_equal(result["result"], pixels[20:30].mean(axis=0, keepdims=True))
+        assert result["frame"].values.tolist() == [29]
+
+
+def test_a_job_takes_the_lags_of_any_reduction_of_trials(noise):
+    table = np.array([[5], [20], [40]]) + np.arange(4)
+    for reduce in (lambda t: np.median(t, axis=0), lambda t: (t - t[:, :1] // 2).max(axis=0)):
+        result = va.map_frames(np.copy, reduce(noise[0].to_dask()[table]), progress=False)
+        np.testing.assert_array_equal(result["result"], reduce(noise[1][table]))
+
+
+def test_masked_frame_numbers_are_never_taken_for_real_ones(noise):
+    with pytest.raises(IndexError, match="masked"):
+        noise[0].to_dask()[np.ma.masked_array([1, 2], [False, True]), [1, 2], [3, 4]]
+
+
+def test_an_average_of_masked_trials_masks_nan_as_numpy_does(noise):
+    video, _ = noise
+    numbers = np.ma.masked_less(np.array([[-1], [20]]) + np.arange(3), 0)
+    lazy = INPUTS["nan"](video.to_dask())[numbers].mean(axis=0)
+    expected = np.ma.masked_array(INPUTS["nan"](video[:])[numbers.filled(0)], video[numbers].mask).mean(
+        axis=0
+    )
+    np.testing.assert_array_equal(lazy.compute().mask, expected.mask)

@@ -63,6 +63,9 @@ def check_under_query_planning(clip, folder):
     assert_array_equal(pickle.loads(pickle.dumps(x.max(axis=0))).compute(), truth.max(axis=0))
     assert_array_equal(va.VideoArray(clip).to_xarray().max("time"), truth.max(axis=0))
 
+    frames = va.VideoArray(clip).to_xarray()
+    assert_array_equal(frames.rolling(time=3).max()[2:], sliding_window_view(truth, 3, 0).max(axis=-1))
+
     sums = va.apply(lambda batch: batch.sum(axis=(1, 2, 3)), x - x.min(axis=0))
     expected = (truth - truth.min(axis=0)).sum(axis=(1, 2, 3))
     assert_array_equal(va.map_frames(np.copy, sums, progress=False)["result"], expected)

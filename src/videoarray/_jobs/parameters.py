@@ -176,6 +176,11 @@ def _refusal(store: ResultStore, name: str) -> ValueError:
         )
     elif name == SELECTION:
         remedy = f"A processed array must also have the same operations and operands. {remedy}"
+        if store.was_begun_by_0_3_or_earlier:
+            remedy += (
+                " An earlier release began it, and computed windows, bins, quantiles and products over time "
+                "otherwise. If the array has such an operand, finish the job with that release."
+            )
     elif name == "path":
         remedy = f"It counts because the function takes source. {remedy}"
     elif name in QUOTED:

@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from videoarray._expressions import rules
 from videoarray._expressions.along_time import reducing
+from videoarray._expressions.along_time.building import applied
 from videoarray._expressions.along_time.grouped import Grouped
 from videoarray._expressions.along_time.grouping import bins_by_reshape, sliding_windows
 from videoarray._expressions.along_time.padding import padded
@@ -70,7 +71,11 @@ def reduction_call(
 def reduced(call: ReductionCall) -> Any:
     """A reduction of groups or a quantile over time, as a target or a classic dask array. Else None."""
     result = groups.reduced(call) if isinstance(call.expression, Grouped) else None
-    if result is None and call.function in quantile_calls.FUNCTIONS:
+    if (
+        result is None
+        and call.function in quantile_calls.FUNCTIONS
+        and not groups.has_long_groups(call.expression)
+    ):
         return call.fold()
     return result
 
@@ -89,11 +94,19 @@ class Bin(NamedTuple):
         )
         return Bin(self.call, True) if first is None and takes_all and not self.has_new_axis else None
 
+    def as_only_row(self, shape: tuple[int, ...]) -> Expression | None:
+        """The expression of a video with this one bin, if the array's `shape` has an axis for that."""
+        has_axis_before_time = self.call.expression.axis == 1 and self.call.expression.shape[0] == 1
+        if shape[:1] != (1,) or not (self.has_new_axis or has_axis_before_time):
+            return None
+        one_bin = reducing.as_bins([self.call])
+        return None if one_bin is None else applied(np.reshape, one_bin, shape)
+
 
 def joined_bins(function: Any, bins: Sequence[Bin | None], axis: Any = 0, **keywords: Any) -> Target | None:
     """The target of `np.stack` or `np.concatenate` of such arrays, if it can be a video of bins."""
     calls = [item.call for item in bins if item and item.has_new_axis == (function is np.concatenate)]
-    if axis != 0 or keywords or len(calls) < max(2, len(bins)):
+    if axis != 0 or keywords or not calls or len(calls) < len(bins):
         return None
     expression = reducing.as_bins(calls)
     return None if expression is None else Target(expression)

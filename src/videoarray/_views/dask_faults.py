@@ -17,6 +17,8 @@ PRODUCTS = (np.einsum, np.tensordot, np.dot, np.vdot, np.matmul)
 
 def by_another_way(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """The lazy result of a NumPy function that dask would get wrong. None if dask's own result is right."""
+    if function is np.result_type:  # query planning lacks it, and xarray calls it
+        return function(*(item.dtype if isinstance(item, da.Array) else item for item in args))
     if not args or not isinstance(args[0], da.Array):
         return None
     array, *other_args = args

@@ -25,6 +25,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from videoarray._expressions import epochs, rewrites, rules, sparse_products
 from videoarray._expressions.along_time import reducing, uniform
 from videoarray._expressions.along_time.grouped import Grouped
+from videoarray._expressions.along_time.padding import padding_of
 from videoarray._expressions.nodes.base import Expression
 from videoarray._expressions.rules import NumpyCall
 from videoarray._expressions.targets import Target
@@ -78,6 +79,7 @@ class FrameArray(da.Array, metaclass=_Metaclass):
 
     _target: Target | None = None
     _bin: Bin | None = None  # if it is a reduction over time
+    _padded: Expression | None = None  # if it is padded along time. Those rows have no frame to label them.
     _name_with_target = ""  # a change in place gives it another name
 
     def __array__(self, dtype: Any = None, copy: Any = None, **kwargs: Any) -> Any:
@@ -184,8 +186,9 @@ class FrameArray(da.Array, metaclass=_Metaclass):
         self, func: Any, depth: Any, boundary: Any = None, trim: bool = True, **kwargs: Any
     ) -> Any:
         """As dask's. Where it can, the function runs on a batch of frames with the neighbours of `depth`."""
-        expression = expression_of(self)
-        return as_frame_array(map_overlap(self, expression, array_of, func, depth, boundary, trim, kwargs))
+        expression = expression_of(self) or _padded_expression_of(self)
+        result = map_overlap(self, expression, array_of, func, depth, boundary, trim, kwargs)
+        return as_frame_array(result)
 
     def batches(
         self,
@@ -200,11 +203,11 @@ class FrameArray(da.Array, metaclass=_Metaclass):
     ) -> epochs.Batches:
         """Yield ``(frames, batch)``, where ``batch`` is ``self[frames]``, as in `VideoArray.batches`."""
         options = EpochOptions.checked(size, frames, clip, shuffle, seed, shard, start)
-        return batches_of(self, expression_of(self), options)
+        return batches_of(self, video_expression_of(self), options)
 
     def to_xarray(self) -> "xarray.DataArray":
         """A lazy DataArray with the time and the frame number of each row, as in `VideoArray.to_xarray`."""
-        expression = expression_of(self)
+        expression = video_expression_of(self)
         if expression is None:
             raise ValueError(
                 "this array has no times: it is a single frame, a reduction over time, or a result of plain "
@@ -232,7 +235,9 @@ class FrameArray(da.Array, metaclass=_Metaclass):
         return ClassicArray.to_delayed(classic, optimize_graph=False)
 
     def copy(self) -> Any:
-        return _with_bin(_new_frame_array(self, _target_of(self)), _bin_of(self))
+        copy = _new_frame_array(self, _target_of(self))
+        copy._padded = _padded_expression_of(self)
+        return _with_bin(copy, _bin_of(self))
 
     def __reduce__(self) -> Any:
         target = _target_of(self)
@@ -259,6 +264,12 @@ def expression_of(array: Any) -> Expression | None:
     return None if target is None or target.is_single else target.expression
 
 
+def video_expression_of(array: Any) -> Expression | None:
+    """As `expression_of`, but a reduction over time that is a video's only bin has one too."""
+    as_bin = _bin_of(array)
+    return expression_of(array) or (as_bin.as_only_row(array.shape) if as_bin else None)
+
+
 def as_frame_array(result: Any) -> Any:
     """Make a plain dask array a `FrameArray` with no expression, for our indexing and guard on memory.
 
@@ -273,7 +284,8 @@ def as_frame_array(result: Any) -> Any:
 
 def _array_for(target: Target) -> Any:
     """The dask array of a target. That of a fold forgets it, since no expression can be built on it."""
-    array = from_classic(classic_array(target))
+    classic = groups.cut_along_lags(target)
+    array = from_classic(classic_array(target) if classic is None else classic)
     return _new_frame_array(array, None if target.fold else target)
 
 
@@ -287,6 +299,19 @@ def _bin_of(array: Any) -> Bin | None:
     if isinstance(array, FrameArray) and array._name_with_target == array.name:
         return array._bin
     return None
+
+
+def _padded_expression_of(array: Any) -> Expression | None:
+    if isinstance(array, FrameArray) and array._name_with_target == array.name:
+        return array._padded
+    return None
+
+
+def _padded_array(expression: Expression) -> Any:
+    """The array of a padded expression. It is plain dask for all but the windows and bins that it is for."""
+    array = _new_frame_array(from_classic(classic_array(Target(expression))), None)
+    array._padded = expression
+    return array
 
 
 def _with_bin(array: Any, as_bin: Bin | None) -> Any:
@@ -321,7 +346,7 @@ def _by_evaluator(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     if not all(map(is_plain_data, (*args, *kwargs.values()))):
         return None
     expression = expression_of(args[0]) if args else None
-    if expression is None and args and isinstance(args[0], FrameArray):
+    if expression is None and args and isinstance(args[0], FrameArray) and not _padded_expression_of(args[0]):
         expression = along_time.rows_of_plain_dask(function, args[0], args[1:], kwargs)
         if expression is not None:
             args = (array_of(expression), *args[1:])
@@ -343,8 +368,10 @@ def _by_rule(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
         selection = keys.INDEXING_FUNCTIONS[function](*args, **kwargs)
         if selection is not None:
             return selection
-    expression = expression_of(first)
+    expression = expression_of(first) or _padded_expression_of(first)
     target = along_time.rearranged(function, expression, others, kwargs) if expression else None
+    if target is not None and padding_of(target.expression):
+        return _padded_array(target.expression)
     if function in (np.stack, np.concatenate) and isinstance(first, list | tuple):
         target = along_time.joined_bins(function, list(map(_bin_of, first)), *others, **kwargs)
     if target is not None:
@@ -376,6 +403,8 @@ def _result_of(call: NumpyCall | None) -> Any:
     of_frames = groups.frame_by_frame(call, expressions, array_of, _expression_of_call)
     if of_frames is not None:
         return array_of(of_frames)
+    if any(map(groups.has_long_groups, expressions.values())):
+        return None
     quicker_form = uniform.with_columns(call, expressions)
     if quicker_form is not None:
         return array_of(quicker_form) if isinstance(quicker_form, Expression) else _result_of(quicker_form)

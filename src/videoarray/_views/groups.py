@@ -29,6 +29,28 @@ MOST_FOLDS = 2048  # one for each lag. With more lags, a single fold takes the g
 _SKIP_MASKED = (np.sum, np.mean, np.var, np.std, np.min, np.max, np.amin, np.amax, np.any, np.all)
 
 
+def has_long_groups(expression: Expression) -> bool:
+    """True for bins or trials that each have more frames than a chunk of their video.
+
+    Whatever would need such a group whole is left to dask, which works on parts of it.
+    """
+    if not isinstance(expression, Grouped) or expression.is_sliding:
+        return False
+    return expression.lag_count > expression.origin.longest_chunk
+
+
+def cut_along_lags(target: Target) -> Any:
+    """The classic dask array of long groups, with chunks that are parts of them. None for other targets."""
+    groups = target.expression
+    if target.time_axis is None or not isinstance(groups, Grouped) or not has_long_groups(groups):
+        return None
+    frames = classic_array(Target(take(groups.ungrouped, groups.ranges(range(len(groups))).rows)))
+    other_axes = [axis for axis in range(frames.ndim) if axis not in (groups.axis, groups.lag_axis)]
+    order = [groups.axis, groups.lag_axis, *other_axes]
+    grouped_first = frames.transpose(order).reshape([groups.shape[axis] for axis in order])
+    return grouped_first.transpose(np.argsort(order).tolist())
+
+
 def reduced(call: ReductionCall) -> Any:
     """A reduction of a `Grouped` node, as a target or a classic dask array. None if it needs whole groups."""
     groups = call.expression
@@ -68,7 +90,7 @@ def _fold_for_each_lag(call: ReductionCall, groups: Grouped) -> Any:
         if target is None:
             return None
         part = classic_array(target)
-        parts.append(_as_masked(part, _masked_dtype(call), has_result) if groups.masked else part)
+        parts.append(_as_masked(part, call, has_result) if groups.masked else part)
 
     lag_axis = groups.lag_axis
     if not call.keywords.get("keepdims"):
@@ -84,19 +106,25 @@ def _masked_dtype(call: ReductionCall) -> np.dtype[Any]:
     return dtype
 
 
-def _as_masked(part: Any, dtype: np.dtype[Any], has_result: bool) -> Any:
+def _as_masked(part: Any, call: ReductionCall, has_result: bool) -> Any:
     """The result for one lag as a masked array.
 
     Unless it `has_result`, it is all masked and reads nothing.
     """
     if not has_result:
         part = from_array(np.broadcast_to(False, part.shape), chunks=-1)
+    dtype = _masked_dtype(call)
     meta = np.ma.masked_array(np.empty((0,) * part.ndim, dtype))
-    return part.map_blocks(_masked_block, dtype, not has_result, meta=meta)
+    divides = call.function in (np.mean, np.var, np.std)
+    return part.map_blocks(_masked_block, dtype, not has_result, divides, meta=meta)
 
 
-def _masked_block(block: Any, dtype: np.dtype[Any], is_masked: bool) -> Any:
-    return np.ma.masked_array(block.astype(dtype, copy=False), np.full(block.shape, is_masked), fill_value=0)
+def _masked_block(block: Any, dtype: np.dtype[Any], is_masked: bool, divides: bool) -> Any:
+    """The block with its mask. A division of masked arrays also masks each result that is not finite."""
+    mask = np.full(block.shape, is_masked)
+    if divides:
+        mask |= ~np.isfinite(block)
+    return np.ma.masked_array(block.astype(dtype, copy=False), mask, fill_value=0)
 
 
 def frame_by_frame(

@@ -5,8 +5,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from videoarray._audio.sound import Sound
+from videoarray._expressions.along_time.grouped import Grouped
 from videoarray._expressions.labels import has_times, labels
 from videoarray._expressions.nodes.base import Expression
+from videoarray._expressions.nodes.operation import Operation
+from videoarray._expressions.traversal import walk
 from videoarray._model.dates import dates_of, zone_attributes
 from videoarray._model.index import Floats, Ints
 from videoarray._reading.opened_video import Video
@@ -18,6 +21,12 @@ if TYPE_CHECKING:
 
 
 MOST_CHANNELS = 4
+# By which of its axes are longer than that.
+PICTURE_DIMENSIONS: dict[tuple[bool, ...], tuple[str, ...]] = {
+    (True, True): ("y", "x"),
+    (True, True, False): ("y", "x", "channel"),
+    (False, True, True): ("channel", "y", "x"),
+}
 
 
 def label(video: Video, data: Any) -> "xarray.DataArray":
@@ -40,10 +49,10 @@ def label_rows(expression: Expression, data: Any) -> "xarray.DataArray":
     coordinates = _coordinates(video, row_labels["frames"], row_labels["times"])
     if not has_times(expression):
         del coordinates["time"]
-    dimensions = _dimensions_of_row(expression.row_shape)
-    dimensions.insert(expression.axis, "time")
     attributes = {} if video is None else {"source": video.name}
-    return xarray.DataArray(xarray.Variable(dimensions, data), coordinates, name="frames", attrs=attributes)
+    return xarray.DataArray(
+        xarray.Variable(_dimensions(expression), data), coordinates, name="frames", attrs=attributes
+    )
 
 
 def _coordinates(video: Video | None, frames: Ints, times: Floats) -> dict[str, Any]:
@@ -54,14 +63,32 @@ def _coordinates(video: Video | None, frames: Ints, times: Floats) -> dict[str, 
     return coordinates
 
 
-def _dimensions_of_row(shape: tuple[int, ...]) -> list[str]:
-    """The names of a picture's axes if a row is shaped like one, and else ``dim_1``, ``dim_2`` and so on."""
-    is_long = tuple(size > MOST_CHANNELS for size in shape)
-    if is_long in ((True, True), (True, True, False)):
-        return list(DIMENSIONS[1 : 1 + len(shape)])
-    if is_long == (False, True, True):
-        return ["channel", "y", "x"]
-    return [f"dim_{axis}" for axis in range(1, 1 + len(shape))]
+def _dimensions(expression: Expression) -> list[str]:
+    """A name for each axis. Those that are not known to be a picture's are ``dim_1``, ``dim_2`` and so on."""
+    names = {expression.axis: "time"}
+    if isinstance(expression, Grouped):
+        names[expression.lag_axis] = "lag"
+    other_axes = [axis for axis in range(len(expression.shape)) if axis not in names]
+    is_long = tuple(expression.shape[axis] > MOST_CHANNELS for axis in other_axes)
+    if is_long in PICTURE_DIMENSIONS and not any(map(_swaps_long_axes, walk(expression))):
+        names.update(zip(other_axes, PICTURE_DIMENSIONS[is_long], strict=True))
+    return [names.get(axis, f"dim_{axis}") for axis in range(len(expression.shape))]
+
+
+def _swaps_long_axes(node: Expression) -> bool:
+    """True for an operation that puts axes such as height and width in another order."""
+    if not isinstance(node, Operation):
+        return False
+    operand, axis_map = node.operands[0], node.axes[0]
+    long_axes = [
+        axis for axis, size in enumerate(operand.shape) if size > MOST_CHANNELS and axis != operand.axis
+    ]
+    result_axes = [
+        result_axis
+        for axis, result_axis in enumerate(axis_map)
+        if axis in long_axes and result_axis is not None
+    ]
+    return result_axes != sorted(result_axes)
 
 
 def label_sound(sound: Sound, start: int, stop: int) -> "xarray.DataArray":

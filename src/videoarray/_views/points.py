@@ -14,8 +14,11 @@ from videoarray._views.keys import ALL
 
 
 def has_several_arrays(key: Any) -> bool:
+    """True for a key with several arrays, none of which is lazy or masked."""
     items = key if isinstance(key, tuple) else (key,)
-    return not any(map(keys.is_for_dask, items)) and sum(np.ndim(item) > 0 for item in items) > 1
+    if any(keys.is_for_dask(item) or np.ma.is_masked(item) for item in items):
+        return False
+    return sum(np.ndim(item) > 0 for item in items) > 1
 
 
 class Points:
