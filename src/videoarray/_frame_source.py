@@ -15,6 +15,7 @@ from videoarray._expressions.nodes.selection import take
 from videoarray._model.imported import is_instance
 from videoarray._model.index import Floats, Ints
 from videoarray._planning.selecting import as_array
+from videoarray._reading.array_places import is_stored_array, stored_in
 from videoarray._reading.opened_video import Video
 
 LEAST_FRAME_SIDE = 32  # a smaller array with three axes is taken for gray frames
@@ -74,7 +75,7 @@ def _from_dask_array(array: Any, times: Floats | None) -> FrameSource:
 
 def expression_of(video: Any) -> Expression:
     """The expression, with time first, of a source, a `VideoArray` or any array of numbers."""
-    if not isinstance(video, VideoArray) and not _is_array_of_numbers(video):
+    if not isinstance(video, VideoArray) and not is_array_of_numbers(video):
         video = VideoArray(video)
     source = frame_source(video)
     expression = source.expression or _rows_of_array(video, source)
@@ -93,7 +94,8 @@ def _rows_of_array(video: Any, source: FrameSource) -> Expression:
         raise ValueError('this DataArray is one frame. Pass array.expand_dims("time") for a video of it.')
     if source.times is not None and not np.isfinite(source.times).all():
         raise ValueError('some times of this DataArray are missing. Fill them, or use drop_vars("time").')
-    check_not_one_frame(source)
+    if _may_be_decoded_frame(source.frames):
+        check_not_one_frame(source)
     if is_instance(source.frames, "pandas", "Series"):  # it would be indexed by its labels
         return StoredRead.of(source.frames.to_numpy(), source.times)
     if not is_instance(source.frames, "dask.array", "Array"):
@@ -103,8 +105,15 @@ def _rows_of_array(video: Any, source: FrameSource) -> Expression:
     return rows_of(source.frames, source.times)
 
 
-def _is_array_of_numbers(value: Any) -> bool:
+def _may_be_decoded_frame(array: Any) -> bool:
+    """True if it has the dtype of a video's pixels, and is not stored as an array."""
+    return array.dtype in (np.uint8, np.uint16) and not any(map(is_stored_array, stored_in(array)))
+
+
+def is_array_of_numbers(value: Any) -> bool:
+    """True also for a dataset of h5py's whose rows differ in length, as encoded images do."""
     dtype = getattr(value, "dtype", None)
+    dtype = (getattr(dtype, "metadata", None) or {}).get("vlen", dtype)
     return getattr(dtype, "kind", "O") in "biufc"
 
 

@@ -1,5 +1,6 @@
 """Jobs, `apply` and `batches` on arrays that are no videos: NumPy, Zarr, HDF5, plain dask and xarray."""
 
+import os
 import pickle
 import shutil
 import subprocess
@@ -19,6 +20,7 @@ import pandas as pd
 import pytest
 import xarray as xr
 import zarr
+from dask.callbacks import Callback
 from distributed import Client, LocalCluster
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -617,7 +619,7 @@ def sent_bytes_of_job(array, values):
     sizes = []
 
     def pickling_get(graph, keys, **options):
-        if "callbacks" in options:  # so these are the job's tasks, and not the blocks within one
+        if any(callback[3] for callback in options["callbacks"]):  # only the job's tasks have a posttask
             sizes.extend(len(cloudpickle.dumps(task)) for task in graph.values())
             graph = pickle.loads(cloudpickle.dumps(graph))
         return dask.get(graph, keys, **options)
@@ -636,6 +638,8 @@ def sent_bytes_of_job(array, values):
     ],
 )
 def test_tasks_carry_only_their_rows_or_a_reference(stored, kind, most_copies):
+    if kind == "memmap" and sys.platform == "darwin":
+        most_copies = 1.2  # there nothing tells which file is mapped, so its rows are sent
     values = np.random.default_rng(0).integers(0, 256, (200, 6, 1600), np.uint8)
     sizes = sent_bytes_of_job(stored(kind, values), values)
     assert len(sizes) >= 4
@@ -646,3 +650,177 @@ def test_one_large_chunk_under_a_dask_array_is_not_sent_for_each_block():
     values = np.ones((200, 100, 100), np.uint8)
     sizes = sent_bytes_of_job(da.from_array(values, -1).rechunk({0: 50}), values)
     assert sum(sizes) < 1.2 * values.nbytes
+
+
+ZARR_OPENERS = {
+    "zarr": lambda path: zarr.open_array(f"{path}/frames"),
+    "dask": lambda path: da.from_zarr(zarr.open_array(f"{path}/frames")) + 0,
+    "inlined": lambda path: da.from_zarr(zarr.open_array(f"{path}/frames"), inline_array=True),
+    "xarray": lambda path: (
+        xr.open_zarr(zarr.storage.LocalStore(path), chunks=None, consolidated=False).frames
+    ),
+    "chunked xarray": lambda path: xr.open_zarr(zarr.storage.LocalStore(path), consolidated=False).frames,
+}
+
+
+def write_zarr(path, values=VALUES):
+    labelled(values).chunk(time=100).to_zarr(path, zarr_format=2, consolidated=False)
+
+
+@pytest.mark.parametrize("kind", ZARR_OPENERS)
+def test_workers_in_another_folder_read_a_relative_zarr_array(client, kind, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_zarr("in.zarr")
+    array = ZARR_OPENERS[kind]("in.zarr")
+    assert_array_equal(va.map_frames(sums, array, **QUIET)["result"], SUMS)
+    assert_array_equal(va.map_videos(sums, [array], **QUIET)["result"], SUMS)
+    assert_array_equal(va.apply(sums, array).compute(), SUMS)
+
+
+@pytest.mark.parametrize("kind", ZARR_OPENERS)
+def test_a_zarr_array_is_never_taken_for_fill_values(kind, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_zarr("in.zarr")
+    array = ZARR_OPENERS[kind]("in.zarr")
+    lazy = va.apply(np.copy, array)
+    pickled = cloudpickle.dumps(lazy)
+    os.mkdir("other")
+    monkeypatch.chdir("other")
+    assert_array_equal(lazy, VALUES)
+    with pytest.raises(va.VideoError, match="absent here"):
+        va.map_frames(sums, array, **QUIET)
+
+    os.rename(tmp_path / "in.zarr", tmp_path / "moved.zarr")  # as for a worker with a disk of its own
+    with pytest.raises(va.VideoError, match="absent here"):
+        pickle.loads(pickled).compute()
+    write_zarr(tmp_path / "in.zarr", ~VALUES)
+    os.utime(tmp_path / "in.zarr/frames/.zarray", (0, 0))  # the clock may be coarse
+    with pytest.raises(va.VideoError, match="has been replaced"):
+        pickle.loads(pickled).compute()
+
+
+def test_an_hdf5_file_is_not_mistaken_for_one_of_its_name(stored, tmp_path, monkeypatch):
+    stored("hdf5")
+    stored("hdf5", ~VALUES, "inverted")
+    (tmp_path / "other").mkdir()
+    shutil.copy(tmp_path / "inverted.hdf5", tmp_path / "other/frames.hdf5")
+    monkeypatch.chdir(tmp_path)
+    with h5py.File("frames.hdf5") as file:
+        monkeypatch.chdir("other")
+        sent_bytes_of_job(file["video0/video"], VALUES)
+        sent_bytes_of_job(da.from_array(file["video0/video"], 100), VALUES)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="an open file cannot be replaced")
+@pytest.mark.parametrize("kind", ["hdf5", "memmap"])
+def test_a_file_that_is_replaced_is_not_read(stored, kind, tmp_path):
+    array = stored(kind)
+    pickled = cloudpickle.dumps(va.apply(np.copy, array))
+    stored(kind, ~VALUES, "inverted")
+    os.utime(tmp_path / f"inverted.{kind}", (0, 0))  # the clock may be coarse
+    os.replace(tmp_path / f"inverted.{kind}", tmp_path / f"frames.{kind}")
+    sent_bytes_of_job(array, VALUES)
+    if sys.platform == "linux":
+        with pytest.raises(va.VideoError, match="has been replaced"):
+            pickle.loads(pickled).compute()
+
+
+@pytest.mark.parametrize("inline_array", [False, True])
+def test_hdf5_under_a_dask_array_is_sent(client, stored, inline_array, tmp_path):
+    array = da.from_array(stored("hdf5"), 100, inline_array=inline_array)
+    for resume in (False, True):
+        result = va.map_frames(sums, array, tmp_path / "s.zarr", resume=resume, **QUIET)
+        assert_array_equal(result["result"], SUMS)
+    assert_array_equal(va.apply(sums, array).compute(), SUMS)
+    item = pickle.loads(pickle.dumps(va.Clips([array], clip=(4, 2))))[0]
+    assert_array_equal(item["pixels"], VALUES[item["frames"]])
+
+
+@pytest.mark.filterwarnings("ignore:.*onsolidated metadata")
+def test_inputs_in_wrappers_are_not_overwritten(tmp_path, monkeypatch):
+    store, unfinished = tmp_path / "results.zarr", tmp_path / "unfinished.zarr"
+    va.map_frames(np.copy, VALUES, store, **QUIET)
+    arrays = [
+        xr.open_zarr(store)["result"],
+        xr.open_zarr(store, chunks=None)["result"][5:],
+        xr.open_dataset(store, engine="zarr")["result"],
+        xr.open_dataset(store, engine="zarr", chunks={}, inline_array=True)["result"] + 1,
+        da.from_zarr(store / "result", inline_array=True),
+        va.open_results(store)["result"].chunk(time=50),
+    ]
+    for array in arrays:
+        for job in (va.map_frames, va.map_videos):
+            with pytest.raises(ValueError, match="would destroy"):
+                job(np.copy, array, store, overwrite=True)
+    assert_array_equal(va.open_results(store)["result"], VALUES)
+
+    stop_part_way(monkeypatch, np.copy, VALUES, unfinished)
+    monkeypatch.setattr("videoarray._stores.stored_dataset.MOST_LOADED_BYTES", 0)
+    with pytest.raises(ValueError, match="would destroy"):
+        va.map_frames(np.copy, va.open_results(unfinished)["result"], unfinished, overwrite=True)
+
+
+def test_a_job_leaves_the_callbacks_of_dask_in_place():
+    seen = []
+
+    def noting(block):
+        seen.append(Callback.active.copy())
+        return block
+
+    array = da.from_array(VALUES, (50, -1, -1)).map_blocks(noting, meta=VALUES[:0])
+    va.apply(np.copy, VALUES).compute()  # so that the library's own are registered
+    with Callback(start=lambda graph: None):
+        active = Callback.active.copy()
+        assert_array_equal(va.map_frames(sums, array, concurrency=2, **QUIET)["result"], SUMS)
+        assert Callback.active == active
+    assert seen == [active] * 4
+
+
+def test_encoded_frames_in_hdf5_are_rows(client, tmp_path):
+    def decoded_sums(batch):
+        return np.array([row.view(np.uint8).sum(dtype=np.int64) for row in batch])
+
+    rows = [row.ravel()[: 10 + number % 7] for number, row in enumerate(VALUES[:40])]
+    expected = [row.sum() for row in rows]
+    with h5py.File(tmp_path / "labels.slp", "w") as file:
+        dataset = file.create_dataset("video0/video", (40,), h5py.vlen_dtype(np.int8))
+        for number, row in enumerate(rows):
+            dataset[number] = row.view(np.int8)
+        for scheduler in (client, "threads"):
+            with dask.config.set(scheduler=scheduler):
+                result = va.map_frames(decoded_sums, dataset, tmp_path / "s.zarr", resume=True, **QUIET)
+                assert_array_equal(result["result"], expected)
+                result = va.map_videos(decoded_sums, {"a": dataset, "b": dataset}, batch_size=7, **QUIET)
+                assert_array_equal(result["result"], expected * 2)
+                assert_array_equal(va.apply(decoded_sums, dataset)[[30, 3]], [expected[30], expected[3]])
+        dataset[5] = rows[5][::-1].view(np.int8)
+        with pytest.raises(ValueError, match="other values in rows that are done"):
+            va.map_frames(decoded_sums, dataset, tmp_path / "s.zarr", resume=True, **QUIET)
+
+
+def test_tracks_are_not_taken_for_one_frame(stored):
+    values = np.random.default_rng(0).integers(0, 256, (100, 40, 3), np.uint8)
+    in_files = [stored(kind, values) for kind in ("zarr", "hdf5", "memmap")]
+    for array in (values.astype(float), da.from_array(in_files[0]), *in_files):
+        assert_array_equal(va.map_frames(sums, array, **QUIET)["result"], sums(values))
+
+
+def test_a_corrupt_chunk_is_the_error_of_its_array(stored, tmp_path):
+    in_zarr, in_hdf5 = stored("zarr"), stored("hdf5")
+    (tmp_path / "frames.zarr/c/3/0/0").write_bytes(b"junk")
+    with (tmp_path / "frames.hdf5").open("r+b") as file:
+        file.seek(in_hdf5.id.get_chunk_info(3).byte_offset)
+        file.write(b"junk")
+    sources = {"zarr": in_zarr, "dask": da.from_zarr(in_zarr), "hdf5": in_hdf5, "sound": VALUES}
+    with pytest.warns(UserWarning):
+        result = va.map_videos(sums, sources, tmp_path / "s.zarr", **QUIET)
+    assert ["cannot be read" in error for error in result["error"].values] == [True, True, True, False]
+    assert_array_equal(result["result"][-200:], SUMS)
+    with pytest.raises(va.VideoError, match=r"frames\.zarr cannot be read"):
+        va.map_frames(sums, in_zarr, **QUIET)
+
+
+def test_a_copy_in_the_other_byte_order_resumes(tmp_path):
+    for dtype in ("<u2", ">u2"):
+        result = va.map_frames(sums, VALUES.astype(dtype), tmp_path / "s.zarr", resume=True, **QUIET)
+        assert_array_equal(result["result"], SUMS)

@@ -117,7 +117,8 @@ def _joined(parts: list[BatchPart]) -> BatchPart:
     if len(parts) == 1:
         return first
     row_count = sum(part.rows for part in parts)
-    pixels = BUFFERS.empty((row_count, *first.pixels.shape[1:]), first.pixels.dtype)
+    empty = np.empty if first.pixels.dtype.hasobject else BUFFERS.empty
+    pixels = empty((row_count, *first.pixels.shape[1:]), first.pixels.dtype)
     np.concatenate([part.pixels for part in parts], out=pixels)
     labels = {name: np.concatenate([part.labels[name] for part in parts]) for name in first.labels}
     row_arrays = {

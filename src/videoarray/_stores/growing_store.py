@@ -224,9 +224,11 @@ class GrowingStore(ResultStore):
         has_ended = np.array([catalogue.has_ended(entry.video) for entry in table], bool)
         # A store of format 2 has no arrays, and so comes here even when it is finished.
         if listings and all(listing.is_finished for listing in listings) and has_ended.all():
-            return stored_dataset.of_columns(columns, {"complete": 1}, may_be_lazy=True)
+            return stored_dataset.of_columns(
+                columns, {"complete": 1}, may_be_lazy=True, place=self.pieces.folder
+            )
         columns["finished"] = assembly.in_memory("video", has_ended)
-        return stored_dataset.of_columns(columns, PARTIAL, may_be_lazy=True)
+        return stored_dataset.of_columns(columns, PARTIAL, may_be_lazy=True, place=self.pieces.folder)
 
 
 def _first_stale_row(old_table: Sequence[TableEntry], new_table: Sequence[TableEntry]) -> int | None:

@@ -92,4 +92,6 @@ class SingleVideoStore(ResultStore):
         columns = assembly.of_frames(catalogue, video, first_date=job.parameters.first_date)
         if not job.parameters.has_times:
             del columns["time"]
-        return stored_dataset.of_columns(columns, (job.attributes or {}) | PARTIAL, may_be_lazy=True)
+        return stored_dataset.of_columns(
+            columns, (job.attributes or {}) | PARTIAL, may_be_lazy=True, place=self.pieces.folder
+        )

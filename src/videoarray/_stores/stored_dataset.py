@@ -33,14 +33,19 @@ class _RawVariable(NamedTuple):
     attributes: JsonObject
 
 
-def of_columns(columns: dict[str, Column], attributes: JsonObject, *, may_be_lazy: bool) -> xarray.Dataset:
-    """A Dataset of columns that are read from pieces. With `may_be_lazy`, a large one's outputs are lazy."""
+def of_columns(
+    columns: dict[str, Column], attributes: JsonObject, *, may_be_lazy: bool, place: Place | None = None
+) -> xarray.Dataset:
+    """A Dataset of columns that are read from pieces. With `may_be_lazy`, a large one's outputs are lazy.
+
+    `place` is the folder that has the pieces, if any.
+    """
     total_bytes = sum(column.shape[0] * column.row_bytes for column in columns.values())
     is_lazy = may_be_lazy and total_bytes > MOST_LOADED_BYTES
     variables = {}
     for name, column in columns.items():
         is_output = "coordinates" in column.attributes and column.dimensions != ("video",)
-        data = _Gathered(column) if is_lazy and is_output else column.all_rows()
+        data = _Gathered(column, place) if is_lazy and is_output else column.all_rows()
         variables[name] = _RawVariable(column.dimensions, data, column.attributes)
     return _dataset(variables, attributes)
 
@@ -351,6 +356,11 @@ class _Stored(_Blocks):
     def place(self) -> Place:
         return self._store.place / self._name
 
+    @property
+    def _places(self) -> list[Place]:
+        """By these, a job that reads the variable knows not to overwrite it."""
+        return [self.place]
+
     def lost_chunks(self, paths: set[str]) -> list[int]:
         """The chunks that are not among these files of the store, although they were more than zeros."""
         chunk_count = math.ceil(self.shape[0] / self.chunk[0]) if all(self.shape) else 0
@@ -395,7 +405,8 @@ def _loss_error(store: ResultStore, name: str) -> VideoError:
 class _Gathered(_Blocks):
     """One variable that is read from the pieces. It pickles with its values."""
 
-    def __init__(self, column: Column) -> None:
+    def __init__(self, column: Column, place: Place | None) -> None:
+        self._places = [place] if place else []  # which a job that reads it must not overwrite
         self.shape = column.shape
         self.dtype = numpy_dtype(column.dtype)
         self.chunk = (max(1, BLOCK_BYTES // column.row_bytes), *column.shape[1:])

@@ -11,7 +11,7 @@ from videoarray._array import VideoArray
 from videoarray._expressions.nodes.arrays import UNNAMED
 from videoarray._expressions.nodes.base import Expression, Read
 from videoarray._expressions.nodes.operands import resolved
-from videoarray._frame_source import expression_of
+from videoarray._frame_source import expression_of, is_array_of_numbers
 from videoarray._io import finding, urls
 from videoarray._io.place import Place
 from videoarray._io.retries import PERMANENT
@@ -193,10 +193,7 @@ def check_names(videos: Iterable[ListedVideo]) -> None:
 
 def _is_array(source: Any) -> bool:
     """True for a `VideoArray` or any array of numbers. An array of paths is none."""
-    if isinstance(source, VideoArray):
-        return True
-    dtype = getattr(source, "dtype", None)
-    return getattr(dtype, "kind", "O") in "biufc"
+    return isinstance(source, VideoArray) or is_array_of_numbers(source)
 
 
 def _is_file_like(source: Any) -> bool:

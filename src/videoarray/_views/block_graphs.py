@@ -14,6 +14,7 @@ import dask.local
 import dask.threaded
 import numpy as np
 from dask._task_spec import convert_legacy_graph
+from dask.callbacks import Callback
 from dask.task_spec import DataNode, Task, TaskRef
 from numpy.typing import NDArray
 
@@ -21,7 +22,6 @@ from videoarray._expressions.columns import compact, values_at
 from videoarray._model.index import Ints
 from videoarray._planning.runs import split
 from videoarray._planning.selecting import Numbers, as_array
-from videoarray._reading.stored_arrays import place_of, reference_to
 from videoarray._runtime.cluster import futures_in, scheduler
 from videoarray._runtime.limits import current_worker
 from videoarray._runtime.threads import check_wanted
@@ -89,11 +89,8 @@ class BlockGraph:
         return np.array(starts or [0])
 
     def for_other_process(self) -> "BlockGraph":
-        """The same, with the data that lies on a cluster, and with references in place of open files."""
+        """The same, with the data that lies on a cluster."""
         graph = self.graph | {key: DataNode(key, future.result()) for key, future in self.futures.items()}
-        for key, task in self.graph.items():
-            if isinstance(task, DataNode) and place_of(task.value):
-                graph[key] = DataNode(key, _referred_to(task.value))
         return replace(self, graph=graph, futures={})
 
     def batches(self, rows: Numbers, blocks_at_once: int) -> Iterator[tuple[NDArray[Any], int]]:
@@ -115,10 +112,17 @@ class BlockGraph:
         return values_at(block, compact(as_array(rows) - start)), status
 
 
-def _referred_to(array: Any) -> Any:
-    """An array as it can be sent. A block of a memory map stays as it is, since its task gives just that."""
-    reference = None if isinstance(array, np.ndarray) else reference_to(array)
-    return array if reference is None else reference
+def library_callbacks() -> list[Any]:
+    """Those of dask's global callbacks that are ours, for a computation that may run beside others.
+
+    Given none, dask takes the global ones away and puts them back without a lock, and so may lose them. Those
+    of the user, such as a progress bar, follow one computation at a time.
+    """
+
+    def is_ours(hook: Any) -> bool:
+        return str(getattr(hook, "__module__", "")).startswith("videoarray.")
+
+    return [callback for callback in Callback.active.copy() if any(map(is_ours, callback))]
 
 
 class _Stepper:
@@ -182,7 +186,7 @@ class _Stepper:
         if self._client:
             return dict(zip(keys, self._client.get(graph, keys, sync=False), strict=True))
         get = self._get or dask.threaded.get
-        return dict(zip(keys, get(graph, keys), strict=True))
+        return dict(zip(keys, get(graph, keys, callbacks=library_callbacks()), strict=True))
 
     def _value(self, result: Any) -> Any:
         return result.result() if self._client else result

@@ -1,6 +1,7 @@
 """Dask arrays that are operands of an expression, such as a lazy background or masks in a Zarr store."""
 
 import math
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,6 @@ from typing import Any
 import numpy as np
 from dask.array.core import Array as ClassicArray
 from dask.base import compute
-from dask.highlevelgraph import MaterializedLayer
 from dask.task_spec import DataNode
 from numpy.typing import NDArray
 
@@ -18,15 +18,16 @@ from videoarray._io.place import Place
 from videoarray._model.index import Floats, Ints
 from videoarray._model.lazy import cached_property
 from videoarray._planning.selecting import Numbers
-from videoarray._reading.stored_arrays import place_of
+from videoarray._reading.array_places import places_in
 from videoarray._runtime.cluster import futures_in
 from videoarray._runtime.limits import cores, current_worker, limit
 from videoarray._runtime.memory import check_fits
-from videoarray._views.block_graphs import BlockGraph
+from videoarray._views.block_graphs import BlockGraph, library_callbacks
 from videoarray._views.keys import with_axis_first
 from videoarray._views.layers import ExpressionLayer, expression_layers, readers_in, with_status
 from videoarray._views.query_planning import to_classic
 from videoarray._views.steps import OperandBlocks, passes_before
+from videoarray._views.stored_inputs import with_stored_arrays
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +40,7 @@ class DaskOperand:
     @classmethod
     def of(cls, array: Any, time_axis: int | None) -> "DaskOperand":
         """The operand for an array, with its axis of time moved to the front. With none, it is one block."""
-        array = to_classic(array)
+        array = with_stored_arrays(to_classic(array))
         if time_axis:
             array = with_axis_first(array, time_axis)
         first_whole_axis = 0 if time_axis is None else 1
@@ -67,7 +68,9 @@ class DaskOperand:
         """Compute all of it, and the worst status of the frames that went into it."""
         # Inside a task, waiting for more tasks could take the cluster's last thread.
         scheduler = "sync" if current_worker() else None
-        values, status = compute(self.array, _status_of(self.array), scheduler=scheduler)
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        options = {} if is_main_thread else {"callbacks": library_callbacks()}
+        values, status = compute(self.array, _status_of(self.array), scheduler=scheduler, **options)
         return np.asanyarray(values), int(status)
 
     def batches(self, rows: Numbers, threads: int) -> Iterator[tuple[NDArray[Any], int]]:
@@ -118,13 +121,7 @@ def places_of(array: Any) -> list[Place]:
     for layer in expression_layers(graph):
         operands = operands_in(layer.target.expression)
         places += [place for operand in operands if not operand.is_lazy for place in operand.places]
-    for layer in graph.layers.values():
-        if not isinstance(layer, MaterializedLayer):
-            continue
-        for task in layer.values():
-            data = getattr(task, "value", task)  # `from_array` puts its array here, bare or in a `DataNode`
-            places += getattr(data, "_places", None) or filter(None, [place_of(data)])
-    return places
+    return places + places_in(graph.layers)
 
 
 def with_futures_fetched(graph: dict[Any, Any]) -> dict[Any, Any]:

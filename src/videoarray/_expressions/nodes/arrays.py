@@ -17,7 +17,7 @@ from videoarray._model.index import Floats, Ints
 from videoarray._model.lazy import cached_property
 from videoarray._planning.chunks import chunk_boundaries
 from videoarray._planning.selecting import Numbers
-from videoarray._reading.stored_arrays import StoredArray, name_of_array, place_of
+from videoarray._reading.stored_arrays import StoredArray
 
 UNNAMED = "array"  # the name of an array that lies in no known file
 
@@ -52,7 +52,7 @@ class StoredRead(ArrayOrigin):
     """All the rows of an array of NumPy, Zarr or HDF5, or the like. Its `values` are a `StoredArray`."""
 
     chunk_rows: int  # as it is stored
-    place: Place | None
+    stored_places: list[Place]
 
     @classmethod
     def of(cls, array: Any, times: Floats | None) -> "StoredRead":
@@ -63,8 +63,8 @@ class StoredRead(ArrayOrigin):
             token=uuid.uuid4().hex,  # its values may have changed since it was last seen
             values=values,
             chunk_rows=values.chunk_rows,
-            place=place_of(array),
-            name=(name_of_array(array) or UNNAMED, str(id(array))),
+            stored_places=values.places,
+            name=(values.name or UNNAMED, str(id(array))),
             **_fields_of(array, times),
         )
 
@@ -84,7 +84,7 @@ class StoredRead(ArrayOrigin):
 
     @property
     def places(self) -> list[Place]:
-        return [self.place] if self.place else []
+        return self.stored_places
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -57,6 +57,8 @@ class RowChecksums:
 
     def note(self, rows: Numbers, values: NDArray[Any]) -> None:
         """Take the checksums of some rows, with their masks if they have any."""
+        if not values.dtype.isnative:  # equal values have equal checksums
+            values = values.astype(values.dtype.newbyteorder("="))
         checksums = [zlib.crc32(np.ascontiguousarray(row)) for row in np.ma.filled(values, 0)]
         if np.ma.isMaskedArray(values):
             masks = map(np.ascontiguousarray, np.ma.getmaskarray(values))
