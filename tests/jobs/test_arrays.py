@@ -824,3 +824,21 @@ def test_a_copy_in_the_other_byte_order_resumes(tmp_path):
     for dtype in ("<u2", ">u2"):
         result = va.map_frames(sums, VALUES.astype(dtype), tmp_path / "s.zarr", resume=True, **QUIET)
         assert_array_equal(result["result"], SUMS)
+
+
+def test_large_attributes_and_archives_are_sent_by_reference(stored, tmp_path, monkeypatch):
+    values = np.random.default_rng(0).integers(0, 256, (200, 6, 1600), np.uint8)
+    in_folder = stored("zarr", values)
+    in_folder.attrs["notes"] = "x" * 70_000
+    monkeypatch.chdir(tmp_path)
+    with zarr.storage.ZipStore("frames.zip", mode="w") as archive:
+        zarr.create_array(archive, data=values, chunks=(50, 6, 1600), compressors=None)
+    with zarr.storage.ZipStore("frames.zip", mode="r") as archive:
+        for array in (da.from_zarr(in_folder), zarr.open_array(archive, mode="r")):
+            assert sum(sent_bytes_of_job(array, values)) < 0.3 * values.nbytes
+
+
+def test_a_worker_raises_for_a_store_that_only_the_client_has(client, tmp_path):
+    array = zarr.create_array(f"memory://{tmp_path.name}", data=VALUES)
+    with pytest.raises(va.VideoError, match="where all workers see it"):
+        va.map_frames(sums, array, **QUIET)

@@ -24,6 +24,7 @@ from videoarray._reading.array_places import (
     name_of_array,
     path_of_dataset,
     path_of_memory_map,
+    places_in,
     stored_in,
 )
 
@@ -36,7 +37,8 @@ def reference_to(array: Any) -> Any:
         return _MappedFile.of(array)
     if is_instance(array, "h5py", "Dataset"):
         return _Hdf5Dataset.of(array)
-    file = _SmallFile()
+    is_zarr_in_files = bool(_zarr_arrays_in(array) and places_in(array))  # only its attributes can be large
+    file = io.BytesIO() if is_zarr_in_files else _SmallFile()
     try:
         _ZarrPickler(file, protocol=5).dump(array)  # this protocol writes large buffers without a copy
     except Exception:  # it is too large, or does not pickle
@@ -136,7 +138,9 @@ def _found_zarr_array(async_array: Any, stamp: _Stamp | None, name: str | None) 
     try:
         found = zarr.open_array(array.store_path, zarr_format=array.metadata.zarr_format)
     except FileNotFoundError:
-        raise _not_found(name) from None
+        found = None  # zarr's error does not pickle, so it must not become the context of ours
+    if found is None:
+        raise _not_found(name)
     has_same_rows = (found.shape[1:], found.dtype) == (array.shape[1:], array.dtype)
     if not has_same_rows or found.shape[:1] < array.shape[:1]:
         raise _not_found(name)
