@@ -58,7 +58,7 @@ def _from_dask_array(array: Any, times: Floats | None) -> FrameSource:
     """
     from videoarray._views import frame_array
 
-    expression = frame_array.expression_of(array)
+    expression = frame_array.video_expression_of(array)
     if not expression:
         return FrameSource(array, times=times)
     frames = np.moveaxis(array, expression.axis, 0) if expression.axis else array

@@ -18,6 +18,7 @@ import hooks
 import numpy as np
 import pandas as pd
 import pytest
+import tifffile
 import xarray as xr
 import zarr
 from dask.callbacks import Callback
@@ -842,3 +843,12 @@ def test_a_worker_raises_for_a_store_that_only_the_client_has(client, tmp_path):
     array = zarr.create_array(f"memory://{tmp_path.name}", data=VALUES)
     with pytest.raises(va.VideoError, match="where all workers see it"):
         va.map_frames(sums, array, **QUIET)
+
+
+def test_imwrite_does_not_replace_the_file_of_a_memory_map(tmp_path):
+    path = tmp_path / "stack.tif"
+    frames = np.arange(5 * 8 * 8, dtype="u2").reshape(5, 8, 8)
+    tifffile.imwrite(path, frames)
+    with pytest.raises(ValueError, match="would destroy"):
+        va.imwrite(path, tifffile.memmap(path, mode="r")[::-1], overwrite=True)
+    np.testing.assert_array_equal(tifffile.imread(path), frames)

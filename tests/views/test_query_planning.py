@@ -37,7 +37,7 @@ EXPRESSIONS = [
     (lambda x: x[3, :, [1, 2]], 1),
     (lambda x: x[np.array([[1, 2], [65, 66]])], 4),
     (lambda x: x[np.array([[1, 2], [65, 66]])].mean(axis=0), 4),
-    (lambda x: sliding_window_view(x, 5, 0).max(axis=-1)[40], 5),
+    (lambda x: sliding_window_view(x, 20, 0).max(axis=-1)[40], 20),
     (lambda x: x.reshape(-1, 4, *x.shape[1:]).mean(axis=1)[3:5], 8),
     (lambda x: x[7:9, [1, 2], [3, 4]], 2),
     (lambda x: x[:24].cumsum(axis=0), 24),

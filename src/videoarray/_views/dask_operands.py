@@ -12,8 +12,11 @@ from dask.base import compute
 from dask.task_spec import DataNode
 from numpy.typing import NDArray
 
+from videoarray._expressions.along_time.grouped import Grouped
 from videoarray._expressions.nodes.arrays import LazyRead, check_has_rows
 from videoarray._expressions.nodes.operands import operands_in
+from videoarray._expressions.targets import Target
+from videoarray._expressions.traversal import walk
 from videoarray._io.place import Place
 from videoarray._model.index import Floats, Ints
 from videoarray._model.lazy import cached_property
@@ -133,13 +136,20 @@ def rows_of(array: Any, times: Floats | None = None) -> LazyRead:
     """The expression that takes a dask array without one for a video, with these times or with none."""
     check_has_rows(array)
     layer = to_classic(array).dask.layers.get(array.name)
-    if isinstance(layer, ExpressionLayer) and layer.target.time_axis is None:
+    if isinstance(layer, ExpressionLayer) and _has_no_axis_of_time(layer.target):
         raise ValueError(
             "this array is one frame, or a reduction over time, so its first axis is not time. Pass "
             "array[None] for a video of one frame."
         )
     # The copy is not reached by a later change in place.
     return LazyRead.of(DaskOperand.of(to_classic(array).copy(), 0), array, times)
+
+
+def _has_no_axis_of_time(target: Target) -> bool:
+    """True for a single frame or a reduction over time. A reduction over trials still has their lags."""
+    nodes = walk(target.expression, stop_at=lambda node: node.is_streamed)
+    has_lags = any(isinstance(node, Grouped) for node in nodes)
+    return target.time_axis is None and not has_lags
 
 
 def _status_of(array: Any) -> Any:

@@ -19,6 +19,7 @@ from videoarray._model.options import PathLike, check_choice
 from videoarray._model.wording import printable
 from videoarray._pixels.ycbcr import PictureChanged
 from videoarray._reading import inputs
+from videoarray._reading.array_places import places_in
 from videoarray._runtime.progress import progress_bar
 from videoarray._writing import target as targets
 from videoarray._writing import tiff
@@ -174,13 +175,15 @@ def write(
 
 
 def _check_is_no_input(place: Place, source: FrameSource) -> None:
-    """Raise if writing to `place` would replace a video that the lazy frames are read from."""
+    """Raise if writing to `place` would replace a file that the frames are read from."""
     if source.expression:
         check_not_an_input(input_places(source.expression), place)
     if is_dask_collection(source.frames):
         from videoarray._views.dask_operands import places_of  # dask.array takes long to import
 
         check_not_an_input(places_of(source.frames), place)
+    elif hasattr(source.frames, "shape"):
+        check_not_an_input(places_in(source.frames), place)
 
 
 def _sound_encoding(
