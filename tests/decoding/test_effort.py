@@ -119,6 +119,15 @@ def test_buffers_of_two_sizes_are_both_used_again(monkeypatch):
         assert pool.empty((size,), np.dtype("u1")).base.base.obj is buffer()
 
 
+@pytest.mark.parametrize(("size", "is_kept"), [(2**22, True), (2**24, False)])
+def test_only_a_large_new_buffer_takes_the_place_of_an_idle_one(monkeypatch, size, is_kept):
+    monkeypatch.setattr(buffers, "IDLE_SECONDS", 30)
+    pool = buffers.Buffers()
+    idle = weakref.ref(pool.empty((2**20,), np.dtype("u1")).base.base.obj)
+    pool.empty((size,), np.dtype("u1"))
+    assert (idle() is not None) == is_kept
+
+
 def test_two_videos_that_step_back_together_share_the_cache(long_gops, tmp_path, counts):
     videos = [va.VideoArray(long_gops), va.VideoArray(clips.remux(long_gops, tmp_path / "twin.mkv"))]
     with dask.config.set({"videoarray.picture-cache": 100 * PICTURE_BYTES}):

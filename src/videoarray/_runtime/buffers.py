@@ -16,6 +16,7 @@ from videoarray._runtime.forking import after_fork
 STEP_BYTES = 2**24  # larger sizes are rounded up to this, so that chunks of about one size share buffers
 SMALLEST_BYTES = 2**18  # it is quicker to allocate a smaller array than to lend one
 LARGEST_BYTES = 2**29
+MOST_SPARE_BYTES = 2**27  # of idle buffers that stay while a small one of another size is made
 IDLE_SECONDS = 1.0
 
 
@@ -46,19 +47,24 @@ class Buffers:
         return lease.reshape(shape)
 
     def _reuse_or_allocate(self, size_bytes: int) -> NDArray[np.uint8]:
-        """The latest idle buffer that is neither too small nor far too large. Else a new one replaces one."""
+        """The latest idle buffer that is neither too small nor far too large, or else a new one."""
         rounded_bytes = size_bytes
         if size_bytes >= STEP_BYTES:
             rounded_bytes = (size_bytes // STEP_BYTES + 2) * STEP_BYTES
         largest_bytes = max(size_bytes * 3 // 2, rounded_bytes)
+        idle_bytes = 0
         with contextlib.suppress(IndexError):  # other threads may take idle buffers meanwhile
             for _ in range(len(self._idle)):
                 buffer = self._idle.pop()
                 if size_bytes <= buffer.size <= largest_bytes:
                     return buffer
+                idle_bytes += buffer.size
                 self._idle.appendleft(buffer)
                 del buffer
-            self._idle.pop()  # before its successor is made, so that reuse never raises the peak of memory
+            # An idle one is freed first, so that reuse does not raise the peak of memory. But small ones that
+            # are freed and made again on other threads would leave ever more holes in glibc's heaps.
+            if size_bytes >= STEP_BYTES or idle_bytes > MOST_SPARE_BYTES:
+                self._idle.pop()
         return np.empty(rounded_bytes, np.uint8)
 
     def _give_back(self, buffer: NDArray[np.uint8]) -> None:
