@@ -216,22 +216,26 @@ def main():
     parser.add_argument("--frames", type=int, default=750, help="a multiple of ten, and at least 500")
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
-    parser.add_argument("--repeats", type=int, default=3, help="of videoarray's runs; the loops take long")
+    parser.add_argument("--repeats", type=int, default=3, help="of each run, in turns with the others")
     arguments = parser.parse_args()
 
-    def median(job, library):
-        runs = [run(job, library, arguments) for _ in range(arguments.repeats)]
-        return statistics.median(own[0] for own in runs), max(own[1] for own in runs), runs[0][2]
+    def medians(job, libraries):
+        """For each library, the median seconds, the highest peak of memory, and a result."""
+        turns = [[run(job, library, arguments) for library in libraries] for _ in range(arguments.repeats)]
+        summaries = []
+        for runs in zip(*turns, strict=True):
+            seconds, peaks, results = zip(*runs, strict=True)
+            summaries.append((statistics.median(seconds), max(peaks), results[0]))
+        return summaries
 
     peers = arguments.peers
-    one_pass = median("", "own pass")[0]
-    print(f"Decoding {arguments.frames} frames takes {one_pass:.1f} s.\n")
     print(
         f"| Job | s | Passes | {' | '.join(f'{peer}: s' for peer in peers)} | Ratio "
         f"| MiB: ours / {' / '.join(peers)} |\n" + "|---" * (5 + len(peers)) + "|"
     )
     for job in arguments.jobs:
-        ours, *loops = runs = [median(job, "videoarray"), *(run(job, peer, arguments) for peer in peers)]
+        (one_pass, _, _), *runs = medians(job, ["own pass", "videoarray", *peers])
+        ours, *loops = runs
         for _, _, result in loops:  # libraries convert to RGB a little differently
             assert np.abs(result - ours[2].astype(float)).mean() <= 0.02 * np.abs(result).mean(), job
         cells = [

@@ -497,3 +497,10 @@ def test_an_average_of_masked_trials_masks_nan_as_numpy_does(noise):
         axis=0
     )
     np.testing.assert_array_equal(lazy.compute().mask, expected.mask)
+
+
+def test_tasks_with_windows_leave_no_decoders_behind(long_gops):
+    windows = sliding_window_view(va.imread(long_gops, chunks=20), 5, 0).max(axis=-1)
+    for result in (windows, windows.mean()):
+        result.compute(scheduler="sync")
+        assert not hooks.idle_decoders()

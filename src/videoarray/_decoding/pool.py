@@ -1,7 +1,7 @@
 """The process's idle decoders, bounded in number, in bytes and in time."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from videoarray._decoding.stepping import STEP_FRAMES, Stepper
 from videoarray._decoding.stream import Stream
@@ -25,7 +25,7 @@ def borrowed(stream: Stream, frame: int) -> Iterator[Stepper]:
     IDLE.put(stepper, _surplus)
 
 
-def release(streams: list[Stream]) -> None:
+def release(streams: Iterable[Stream]) -> None:
     """Drop the idle decoders of these streams' files."""
     file_tokens = {stream.source.token for stream in streams}
     IDLE.drop(lambda idle: [stepper for stepper in idle if stepper.stream.source.token in file_tokens])

@@ -118,4 +118,5 @@ def run(
         batch = next(batches)
         if not later_rows:
             next(batches, None)  # so that it gives its decoders back
+            tasks.release_spent_decoders(subexpression, spec)
     return StreamedBlock([batch.pixels], int(batch.status.max()), Handover(batches, later_rows))

@@ -8,6 +8,7 @@ import numpy as np
 from dask.sizeof import sizeof
 from numpy.typing import NDArray
 
+from videoarray._decoding import pool
 from videoarray._expressions.nodes.operands import Operand
 from videoarray._expressions.parts import Subexpression
 from videoarray._expressions.quantiles.definition import Quantiles
@@ -15,6 +16,7 @@ from videoarray._expressions.quantiles.selection import quantiles_of
 from videoarray._expressions.reductions import Partial, Reduction
 from videoarray._expressions.stream import evaluate
 from videoarray._expressions.targets import Fold, Target
+from videoarray._expressions.traversal import distinct_reads, has_streamed_node
 from videoarray._model.index import Ints
 from videoarray._planning.selecting import Numbers
 from videoarray._runtime.cluster import futures_in
@@ -99,7 +101,19 @@ def run(subexpression: Subexpression, spec: TaskSpec, *inputs: Any) -> Evaluated
             return Evaluated([values[np.newaxis]], status)  # as the only row of its block
         threads, has_spare_cores = threads_for(spec)
         results, status = evaluate(wanted, threads, precomputed, cut=has_spare_cores)
+    release_spent_decoders(subexpression, spec)
     return Evaluated(results, status)
+
+
+def release_spent_decoders(subexpression: Subexpression, spec: TaskSpec) -> None:
+    """After one of several tasks with windows, free the idle decoders of its videos.
+
+    Its last window ends within a GOP that the next task reads from its start. The pool would keep each such
+    decoder for a reader that might go on from there.
+    """
+    if spec.concurrent_reads > 1 and has_streamed_node(*subexpression.expressions):
+        for read in distinct_reads(*subexpression.expressions):
+            pool.release(read.reader.streams)
 
 
 def precomputed_from(spec: TaskSpec, inputs: Sequence[Any]) -> dict[str, Any]:
