@@ -71,11 +71,13 @@ def test_chains_on_the_dask_array_index_as_numpy_does(uneven, data, chunks, fuse
     array, expected = va.imread(uneven[0], chunks=chunks), uneven[1]
     for _ in range(data.draw(st.integers(1, 3))):
         key = data.draw(keys(expected.shape))
-        if sum(np.ndim(item) for item in key) > 1:
-            with pytest.raises(NotImplementedError):
+        try:
+            expected = expected[key]
+        except IndexError:  # its lists do not broadcast
+            with pytest.raises(IndexError):
                 array[key]
             break
-        array, expected = array[key], expected[key]
+        array = array[key]
         if type(array) is dask.array.Array:  # from here on the indexing is dask's own
             break
     assert array.shape == expected.shape

@@ -138,7 +138,7 @@ def rows_of(array: Any, times: Floats | None = None) -> LazyRead:
     layer = to_classic(array).dask.layers.get(array.name)
     if isinstance(layer, ExpressionLayer) and _has_no_axis_of_time(layer.target):
         raise ValueError(
-            "this array is one frame, or a reduction over time, so its first axis is not time. Pass "
+            "this array is one frame, or a reduction over time, so it lacks time as its first axis. Pass "
             "array[None] for a video of one frame."
         )
     # The copy is not reached by a later change in place.

@@ -30,7 +30,10 @@ class Points:
         positions = [position for position, item in enumerate(items) if np.ndim(item)]
         self.basic_key, _ = keys.in_two_steps(items)
         self.axes = [keys.result_axis(items, position) for position in positions]  # after that key
-        self.indices: Sequence[Ints] = np.broadcast_arrays(*(items[position] for position in positions))
+        try:
+            self.indices: Sequence[Ints] = np.broadcast_arrays(*(items[position] for position in positions))
+        except ValueError as error:
+            raise IndexError(f"the arrays of an index must broadcast together: {error}") from None
         # Where NumPy puts the axes of the points in its result.
         self.first_axis = 0 if keys.advanced_items_lie_apart(full_key) else self.axes[0]
 
