@@ -9,7 +9,6 @@ import io
 import os
 import pickle
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -115,8 +114,7 @@ class _ZarrPickler(pickle.Pickler):
         if is_instance(value, "zarr.storage", "ZipStore"):
             if not value.read_only:
                 raise pickle.PicklingError("an archive cannot be opened again before it is closed")
-            store_class: Any = type(value)
-            return partial(store_class, mode="r"), (value.path.absolute(),)
+            return object.__new__, (type(value),), value.__getstate__() | {"path": value.path.absolute()}
         return NotImplemented
 
 
