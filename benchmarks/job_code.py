@@ -146,6 +146,19 @@ def many_clips(name, threads, sources):
     return len(sources), {"result": rows}
 
 
+def first_opens(name, threads, sources):
+    """The length and the size of each file, which no process has opened before."""
+
+    def shape(source):
+        video = opened(name, source, threads)
+        if name == "videoarray":
+            return video.shape[:3]
+        cv2 = library(name)
+        return len(video), *map(video.video.get, (cv2.CAP_PROP_FRAME_HEIGHT, cv2.CAP_PROP_FRAME_WIDTH))
+
+    return len(sources), {"result": np.array([shape(source) for source in sources])}
+
+
 class PeerClips:
     """The dataset that a peer's user writes. It has the starts of videoarray's, so that results compare."""
 

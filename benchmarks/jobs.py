@@ -47,6 +47,7 @@ ROWS = {
     "clips": Row(
         "Shuffled clips of 16 at step 4, a clip", "shuffled_clips", "ten minutes", 2.5, peers(CORES)
     ),
+    "open": Row("A first open of a short MP4", "first_opens", "clips", 0.5, (("opencv", 0), ("opencv", 1))),
     "epoch": Row("A clip of 16 at step 4 from each of 200 files", "first_epoch", "clips", 1.5, peers(1)),
     "later-epoch": Row("The same in a later epoch", "later_epoch", "clips", 1.5, peers(1)),
     "robot": Row("A random frame of AV1 with GOPs of 2", "random_frames", "robot", 1.1, peers(0, 1)[:2]),
