@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, Self, TypeVar
 
-from videoarray._runtime.threads import Unwanted, stoppable_context
+from videoarray._runtime.threads import Recipient, Unwanted, stoppable_context
 
 Item = TypeVar("Item")
 Job = TypeVar("Job")
@@ -83,18 +83,21 @@ class LookAhead(Generic[Item]):
         lock = threading.Lock()  # guards all the above
         self._changed = threading.Condition(lock)  # the caller waits on this
         self._has_room = threading.Condition(lock)  # idle threads wait on this
-        self._given_up = threading.Event()
+        self._recipient = Recipient()
 
     def __iter__(self) -> Iterator[Item]:
         try:
             while True:
+                self._recipient.is_waiting = True
                 item = self._take()
+                self._recipient.is_waiting = False
                 if item is None:
                     return
                 yield item
                 del item  # so that its memory can serve a later one
-        finally:
-            self._given_up.set()  # without `_changed`, which a forked child may have inherited held
+        finally:  # without `_changed`, which a forked child may have inherited held
+            self._recipient.is_waiting = False
+            self._recipient.given_up.set()
 
     def start(self) -> Self:
         """Begin before the first item is asked for."""
@@ -148,12 +151,12 @@ class LookAhead(Generic[Item]):
             if lane is None:
                 return
             self._thread_count += 1
-            context = stoppable_context(self._given_up)
+            context = stoppable_context(self._recipient)
             threading.Thread(target=context.run, args=(self._work, lane), name="videoarray").start()
 
     def _claim(self) -> _Lane[Item] | None:
         """Reserve for one thread the earliest lane that may make another item, and room for that item."""
-        if self._given_up.is_set() or self._paused or not self._lanes:
+        if self._recipient.given_up.is_set() or self._paused or not self._lanes:
             return None
         first = self._lanes[0]
         first_needs_item = not first.is_claimed and len(first.ready) < first.next_items
@@ -202,7 +205,7 @@ class LookAhead(Generic[Item]):
 
     def _linger(self) -> bool:
         """Wait a moment for room, unless no stream can need this thread. False if none was made."""
-        if self._paused or self._given_up.is_set() or all(lane.is_claimed for lane in self._lanes):
+        if self._paused or self._recipient.given_up.is_set() or all(lane.is_claimed for lane in self._lanes):
             return False
         return self._has_room.wait(LINGER_SECONDS)
 
