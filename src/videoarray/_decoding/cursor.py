@@ -51,6 +51,12 @@ class _Request(NamedTuple):
     read_ahead_packet: int  # bytes may be fetched up to this packet
 
 
+def bytes_of_decoder(stream: Stream, threads: int) -> int:
+    """About how much memory a decoder of this stream holds if it has so many threads."""
+    pictures = HELD_PICTURES + THREAD_PICTURES * threads
+    return stream.picture_bytes * pictures + THREAD_BYTES * threads
+
+
 class Cursor:
     """A decoder and its position in one stream. One thread uses it at a time.
 
@@ -89,9 +95,14 @@ class Cursor:
     @property
     def decoder_bytes(self) -> int:
         """About how much memory its decoder holds."""
-        threads = self._decoder.threads if self._decoder else 0
-        pictures = HELD_PICTURES + THREAD_PICTURES * threads
-        return self.stream.picture_bytes * pictures + THREAD_BYTES * threads
+        return bytes_of_decoder(self.stream, self._decoder.threads if self._decoder else 0)
+
+    def lacks_threads(self, threads: int) -> bool:
+        """True if a new start with `threads` would give it more than it has. A careful read needs none."""
+        if self._decoder is None or self._mode is not Mode.QUICK or self._decoder.threads >= threads:
+            return False
+        name = self.stream.index.header.decoder
+        return self._decoder.threads < threads_for(name, self.stream.threaded_settings, threads)
 
     @property
     def next_frame(self) -> int | None:
