@@ -259,3 +259,4 @@ def forget_connections():
     """Leave no filesystem or remote file open, as in a new process."""
     place._connect_once.cache_clear()
     ranges._kept_file.cache_clear()
+    ranges._opened_archive.cache_clear()

@@ -483,6 +483,23 @@ def test_any_url_is_exact_from_many_threads(server, clip, truth, url):
         assert np.array_equal(list(threads.map(video.__getitem__, frames)), truth[frames])
 
 
+@pytest.mark.parametrize("where", ["{folder}/", "{http}"])
+def test_an_archive_is_listed_once_for_all_its_members(server, tmp_path, monkeypatch, where):
+    with tarfile.open(server.folder / "shard.tar", "w") as shard:
+        for at in range(4):
+            shard.add(clips.write(tmp_path / "member.mp4", 3, first=10 * at), f"{at}.mp4")
+    listings, begin = [], tarfile.TarFile.__init__
+    monkeypatch.setattr(tarfile.TarFile, "__init__", lambda *a, **k: listings.append(begin(*a, **k)))
+    archive = where.format(folder=server.folder.as_posix(), http=server.url("")) + "shard.tar"
+    videos = [va.VideoArray(f"tar://{at}.mp4::{archive}") for at in range(4)]
+    with dask.config.set({"videoarray.byte-cache": 0}):
+        go_cold()
+        assert [clips.number_of(video[frame]) for frame in (2, 0) for video in videos] == [
+            first + frame for frame in (2, 0) for first in (0, 10, 20, 30)
+        ]
+    assert len(listings) == 1
+
+
 def test_an_absent_member_of_an_archive(clip, tmp_path, pauses):
     with pytest.raises(FileNotFoundError, match=r"other\.mp4"):
         va.VideoArray(f"zip://day/other.mp4::{pack(tmp_path / 'a.zip', clip)}")

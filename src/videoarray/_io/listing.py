@@ -67,6 +67,8 @@ def _web_glob_parts(place: Place) -> list[str]:
 
 def _remote_glob_parts(place: Place) -> list[str]:
     """The parts of a remote path from the first with a wildcard on, or none if a file has that very name."""
+    if place.archive and not glob.has_magic(place.url.partition("::")[0]):
+        return []  # without connecting, which would list all the archive's members
     _, path = place.connect()
     parts = list(dropwhile(lambda part: not glob.has_magic(part), path.rstrip("/").split("/")))
     if parts and _ask_afresh(place, "isfile"):

@@ -135,13 +135,19 @@ def lock_for(filesystem: Any, path: str = "") -> contextlib.AbstractContextManag
     if isinstance(filesystem, AsyncFileSystem):
         return contextlib.nullcontext()
     protocols = {filesystem.protocol} if isinstance(filesystem.protocol, str) else set(filesystem.protocol)
-    key: object
     if protocols.intersection(SESSIONS):
-        key = id(filesystem)
-    elif protocols.intersection(_SHARING):
-        key = type(filesystem)
-    else:
-        key = (type(filesystem), path)
+        return _lock_named(id(filesystem))
+    if protocols.intersection(_SHARING):
+        return lock_of_class(type(filesystem))
+    return _lock_named((type(filesystem), path))
+
+
+def lock_of_class(filesystem_class: type) -> contextlib.AbstractContextManager[Any]:
+    """The one lock of all filesystems of a class whose instances share files, such as archives."""
+    return _lock_named(filesystem_class)
+
+
+def _lock_named(key: object) -> contextlib.AbstractContextManager[Any]:
     with _locks_guard:
         lock: contextlib.AbstractContextManager[Any] = _locks.setdefault(key, threading.RLock())
     return lock

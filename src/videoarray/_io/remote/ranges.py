@@ -8,11 +8,12 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
+import fsspec
 from fsspec import AbstractFileSystem
 
 from videoarray._io.place import Place
 from videoarray._io.remote import s3
-from videoarray._io.remote.connections import lock_for, refresh
+from videoarray._io.remote.connections import lock_for, lock_of_class, refresh
 from videoarray._io.remote.http import HttpFile, Reply
 from videoarray._model.errors import VideoError
 from videoarray._model.identity import LATER_VERSION
@@ -223,29 +224,54 @@ class _CopiedFile(_FsspecFile):
         raise OSError("the local copy is incomplete or out of date")
 
 
-class _ArchiveMember(_FsspecFile):
-    """A file in an archive. It stays open, since seeking in a freshly opened one reads it from its start."""
+class _ArchiveMember:
+    """A file in an archive. It stays open, since seeking in a freshly opened one reads it from its start.
 
-    _member: Any = None
-    _version = ""  # of the archive, when the member was opened
+    Its methods are those of `HttpFile`.
+    """
+
+    def __init__(self, place: Place) -> None:
+        self._place = place
+        self._path, _, _ = place.url.partition("::")
+        self._archive: Any = None
+        self._member: Any = None
+        self._size = 0
+        self._version = ""  # of the archive, when the member was opened
 
     def stat(self) -> Reply:
         return self.read(0, 0)
 
+    def begin(self, stop: int) -> Reply:
+        return self.read(0, stop)
+
+    def whole(self) -> bytes:
+        return self.read(0, self.stat().size).data
+
     def read(self, start: int, stop: int) -> Reply:
         version = self._archive_version()
-        with lock_for(self._filesystem):
-            member = self._member
-            self._member = None  # a failure leaves it at an unknown position
-            if member is None or version != self._version:
-                self._filesystem, _ = self._place.connect()
-                self._version = version
-                self._filesystem.info(self._path)  # `open` raises KeyError for an absent member
-                member = self._filesystem.open(self._path, "rb")
-            member.seek(start)
-            data = member.read(stop - start)
-            self._member = member
-            return Reply(data, self._filesystem.size(self._path), version)
+        with lock_of_class(fsspec.get_filesystem_class(self._place.protocol)):
+            try:
+                return self._read(start, stop, version)
+            except FileNotFoundError:
+                raise
+            except BaseException:  # it may leave the member or the archive in an unknown state
+                self._member = None
+                _opened_archive.cache_clear()
+                raise
+
+    def _read(self, start: int, stop: int, version: str) -> Reply:
+        if self._member is None or version != self._version:
+            root = self._place.edited(lambda _: "")
+            archive = _opened_archive(root, version, limit("timeout-seconds"))
+            info = archive.info(self._path)  # `open` raises KeyError for an absent member
+            if info["type"] == "directory":
+                raise IsADirectoryError("it is a folder")
+            self._member = archive.open(self._path, "rb")
+            self._archive = archive  # which closes its file when it is dropped
+            self._size = info["size"]
+            self._version = version
+        self._member.seek(start)
+        return Reply(self._member.read(stop - start), self._size, version)
 
     def _archive_version(self) -> str:
         archive = self._place.archive
@@ -257,8 +283,20 @@ class _ArchiveMember(_FsspecFile):
         return f"{reply.size} {reply.version}"
 
 
-def _new_file(place: Place) -> HttpFile | _FsspecFile:
+@lru_cache(maxsize=32)
+def _opened_archive(root: Place, version: str, timeout_seconds: int) -> Any:
+    """The filesystem of one version of an archive. Its members share it, since opening it lists them all."""
+    filesystem, _ = root.connect()
+    return filesystem
+
+
+_RemoteFile = HttpFile | _FsspecFile | _ArchiveMember
+
+
+def _new_file(place: Place) -> _RemoteFile:
     """Make the kind of remote file that suits the place's filesystem."""
+    if place.archive:
+        return _ArchiveMember(place)
     filesystem, path = place.connect()
     protocol = place.protocol
     if protocol in ("http", "https"):
@@ -267,15 +305,13 @@ def _new_file(place: Place) -> HttpFile | _FsspecFile:
         return _S3File(place, filesystem, path)
     if protocol in CACHES:
         return _CopiedFile(place, filesystem, path)
-    if place.archive:
-        return _ArchiveMember(place, filesystem, path)
     is_buffered = type(filesystem).cat_file is AbstractFileSystem.cat_file and not filesystem.async_impl
     if is_buffered:
         return _BufferedFile(place, filesystem, path)
     return _FsspecFile(place, filesystem, path)
 
 
-def _file(place: Place) -> HttpFile | _FsspecFile:
+def _file(place: Place) -> _RemoteFile:
     """The remote file for a place. It is kept between reads, with what it has learned of the server."""
     timeout_seconds = limit("timeout-seconds")
     # Threads that miss the cache at once each get a file of their own, and each might download all of it. The
@@ -285,9 +321,10 @@ def _file(place: Place) -> HttpFile | _FsspecFile:
 
 
 @lru_cache(maxsize=64)
-def _kept_file(place: Place, timeout_seconds: int) -> HttpFile | _FsspecFile:
+def _kept_file(place: Place, timeout_seconds: int) -> _RemoteFile:
     """The timeout is part of the key, since a file keeps the connection that it was made with."""
     return _new_file(place)
 
 
 after_fork(_kept_file.cache_clear)
+after_fork(_opened_archive.cache_clear)
