@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from videoarray._jobs.open_results import open_results
 from videoarray._model.options import StoreLike
+from videoarray._model.spans import SPAN_COLUMNS
 from videoarray._model.wording import valid_unicode
 from videoarray._runtime.memory import check_fits
 
@@ -42,6 +43,9 @@ def to_table(results: "xarray.Dataset | StoreLike", rows: str | None = None) -> 
         A larger one, such as an embedding, is one column of arrays, which are flat since Parquet takes no
         others. A list other than `rows` is a column with an array of each frame's items. The keys and labels
         of `rows`, and the labels of a lone ``result``, are the names of their columns as they are.
+
+        If `map_videos` had a table, ``start`` and ``stop`` have the spans. The result that it returned also
+        gives ``video``, the position of the table's row, by which that table's other columns can be joined.
     """
     import pandas
     import xarray
@@ -51,6 +55,7 @@ def to_table(results: "xarray.Dataset | StoreLike", rows: str | None = None) -> 
         raise ValueError("results must be what map_frames or map_videos gives, with frame and status")
     video_numbers, video_names = _videos_of_rows(dataset)
     columns = {"source": video_names[video_numbers]}
+    columns |= {name: values[video_numbers] for name, values in _labels_of_table_rows(dataset).items()}
     columns |= {name: dataset[name].values for name in LABELS if name in dataset}
     (frame_dimension,) = dataset["frame"].dims
     columns |= _output_columns(dataset, frame_dimension, "result", taken=columns)
@@ -74,6 +79,14 @@ def _videos_of_rows(dataset: "xarray.Dataset") -> tuple[Array, Array]:
     if names.ndim != 1 or numbers.max(initial=-1) >= len(names):
         raise ValueError("row_video counts videos that were left out. Select from the table instead.")
     return numbers, names
+
+
+def _labels_of_table_rows(dataset: "xarray.Dataset") -> Columns:
+    """What `map_videos` has kept of a table of sources: the position, the start and the stop of each row."""
+    if "row_video" not in dataset.variables:
+        return {}
+    names = [name for name in ("video", *SPAN_COLUMNS) if name in dataset.coords]
+    return {name: dataset[name].values for name in names if dataset[name].dims == ("video",)}
 
 
 def _frame_keys(video_numbers: Array, frames: Array) -> Array:

@@ -3,12 +3,16 @@
 import copy
 import multiprocessing
 import pickle
+import warnings
+from fractions import Fraction
 
 import clips
 import hooks
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
+from servers import serve as serve_files
 
 import videoarray as va
 
@@ -111,8 +115,161 @@ def test_an_unreadable_file_is_named_and_check_finds_it(folder, tmp_path, capsys
 
 @pytest.mark.parametrize(
     "options",
-    [{"clip": None}, {"clip": (0, 1)}, {"per_video": 0}, {"seed": None}, {"random": "yes"}, {"height": 0}],
+    [
+        {"clip": None},
+        {"clip": (0, 1)},
+        {"clip": 4},
+        {"clip": 0, "fps": 8},
+        {"fps": 8},
+        {"fps": 0, "clip": 4},
+        {"per_video": 0},
+        {"seed": None},
+        {"random": "yes"},
+        {"unreadable": "skip"},
+        {"height": 0},
+    ],
 )
 def test_bad_options_are_refused(folder, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         va.Clips(folder, **{"clip": (2, 1)} | options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"rate": 30},
+        {"rate": 8},
+        {"rate": 5},
+        {"rate": Fraction(30000, 1001), "container": "matroska"},
+        {"rate": 100, "pts": np.cumsum(np.arange(40) % 7 + 1).tolist()},
+    ],
+)
+def test_with_fps_the_frames_are_the_nearest_to_even_moments(tmp_path, options):
+    path = clips.write(tmp_path / "a.mp4", 40, **options)
+    times = va.VideoArray(path).times
+    items = list(va.Clips([path], 9, fps=8, per_video=40, random=False))
+    for item in items:
+        moments = item["times"][0] + np.arange(9) / 8
+        least_distances = abs(times[:, None] - moments).min(axis=0)
+        np.testing.assert_allclose(abs(item["times"] - moments), least_distances, atol=1e-9)
+        assert clips.numbers_of(item["pixels"]) == item["frames"].tolist()
+        assert_array_equal(item["times"], times[item["frames"]])
+    assert set(starts(items)) == set(np.flatnonzero(times + 1 <= times[-1] + 1e-6))
+
+
+def test_with_fps_a_short_video_repeats_its_last_frame_and_a_clip_stays_in_its_file_or_span(folder):
+    assert va.Clips(folder / "1.mp4", 4, fps=10)[0]["frames"].tolist() == [0, 3, 4, 4]
+    recording = va.Clips({"all": folder}, 4, fps=10, per_video=35, random=False)
+    assert starts(recording) == [*range(31), *range(45, 49)]
+    table = pd.DataFrame({"source": folder / "0.mp4", "start": [0.5, 1], "stop": [0.9, 1.15]})
+    spans = va.Clips(table, 4, fps=10, per_video=20)
+    assert {tuple(item["frames"]) for item in spans} == {
+        *((at, at + 3, at + 6, at + 9) for at in (15, 16, 17)),
+        (30, 33, 34, 34),
+    }
+
+
+def test_fps_needs_times():
+    with pytest.raises(ValueError, match="has no times"):
+        va.Clips([np.zeros((9, 4, 4))], 4, fps=8)[0]
+
+
+@pytest.fixture
+def with_bad_files(folder, tmp_path):
+    """Items 1, 3 and 4 cannot be read, and the last two have one file."""
+    (tmp_path / "text.mp4").write_bytes(b"no video")
+    good = [folder / f"{at}.mp4" for at in range(3)]
+    return [good[0], tmp_path / "absent.mp4", good[1], tmp_path / "text.mp4", tmp_path / "text.mp4", good[2]]
+
+
+def videos_and_starts(items):
+    return [(item["video"], int(item["frames"][0])) for item in items]
+
+
+@pytest.mark.parametrize("as_sources", [list, lambda paths: pd.DataFrame({"source": paths})])
+def test_an_unreadable_item_becomes_another_with_one_warning_a_file(with_bad_files, as_sources):
+    def dataset(**options):
+        return va.Clips(as_sources(with_bad_files), (2, 1), per_video=3, unreadable="replace", **options)
+
+    first, by_epoch = dataset(), []
+    with pytest.warns(va.DecodeWarning) as caught:
+        for epoch in range(3):
+            first.set_epoch(epoch)
+            by_epoch.append(videos_and_starts(first))
+    assert sorted("absent.mp4" in str(warning.message) for warning in caught) == [False, True]
+    for seen in by_epoch:
+        for item, (video, start) in enumerate(seen):
+            assert video in (0, 2, 5) and seen[3 * video + item % 3] == (video, start)
+            assert item // 3 in (video, 1, 3, 4)
+    videos = [[video for video, _ in seen] for seen in by_epoch]
+    assert videos[0] != videos[1] != videos[2]
+
+    with warnings.catch_warnings(action="ignore"):
+        backwards = dataset()
+        assert videos_and_starts(backwards[item] for item in range(17, -1, -1))[::-1] == by_epoch[0]
+        assert [item["video"] for item in dataset(seed=1)] != videos[0]
+
+
+def count_warnings(dataset, pipe):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        list(dataset)
+    pipe.send(sum(warning.category is va.DecodeWarning for warning in caught))
+
+
+def test_a_warning_that_a_worker_gave_is_not_repeated(with_bad_files):
+    dataset, context = (
+        va.Clips(with_bad_files, (2, 1), unreadable="replace"),
+        multiprocessing.get_context("spawn"),
+    )
+    pipe, far_end = context.Pipe()
+    (worker := context.Process(target=count_warnings, args=(dataset, far_end), daemon=True)).start()
+    assert pipe.recv() == 2
+    worker.join()
+    list(dataset)  # a warning would be an error
+
+
+def test_one_readable_file_is_found_and_none_is_an_error(folder):
+    absent = [folder / f"absent {at}.mp4" for at in range(200)]
+    with pytest.warns(va.DecodeWarning):
+        assert va.Clips([*absent, folder / "0.mp4"], (2, 1), unreadable="replace")[3]["video"] == 200
+    with pytest.raises(FileNotFoundError, match=r"absent 3\.mp4(.|\n)*No other item could be read"):
+        va.Clips(absent, (2, 1), unreadable="replace")[3]
+
+
+def test_damage_shows_in_status_and_is_replaced_only_if_it_is_an_error(folder, tmp_path):
+    damaged = clips.write(tmp_path / "damaged.avi", 4, "mjpeg", pix_fmt="yuvj420p")
+    clips.overwrite(damaged, *clips.packet_spans(damaged)[2])
+    sources = [damaged, folder / "0.mp4"]
+    with pytest.warns(va.DecodeWarning, match="damage in frame 2"):
+        item = va.Clips(sources, (4, 1), unreadable="replace")[0]
+    assert item["video"] == 0 and item["status"].tolist() == [0, 0, 2, 0]
+    with pytest.warns(va.DecodeWarning, match="Replaced.*damage in frame 2"):
+        item = va.Clips(sources, (4, 1), unreadable="replace", errors="raise")[0]
+    assert item["video"] == 1 and item["status"].tolist() == [0] * 4
+    assert all(item[name].flags.writeable for name in ("frames", "times", "status"))  # or torch warns
+
+
+def test_a_span_that_a_broken_download_lacks_is_replaced(folder, tmp_path):
+    path = clips.write(tmp_path / "cut.mkv", 60, "ffv1")
+    path.write_bytes(path.read_bytes()[: clips.packet_spans(path)[20][0] + 20])
+    table = pd.DataFrame({"source": [path, folder / "0.mp4"], "start": 1})
+    with pytest.warns(va.DecodeWarning) as caught:
+        assert va.Clips(table, (2, 1), unreadable="replace")[0]["video"] == 1
+    assert "It is cut short" in str(caught[-1].message)
+
+
+def test_only_the_faults_of_a_file_are_replaced(folder, tmp_path, pauses):
+    def fail(batch, *, frames):
+        if frames[-1] > 35:
+            raise ValueError("a bug")
+        return batch
+
+    good = folder / "0.mp4"
+    gray = clips.write(tmp_path / "gray.mkv", 3, "ffv1", pix_fmt="gray")
+    with pytest.raises(ValueError, match="format='rgb24'"):
+        va.Clips([gray, good], (2, 1), unreadable="replace")[1]
+    with pytest.raises(ValueError, match="a bug"):
+        va.Clips([va.apply(fail, good), gray], (40, 1), unreadable="replace")[0]
+    with serve_files(folder) as server, pytest.raises(OSError, match="I/O failed"):
+        server.fail(*[503] * 100)
+        va.Clips([server.url("0.mp4"), good], (2, 1), unreadable="replace")[0]

@@ -8,6 +8,7 @@ import numpy as np
 from videoarray._expressions.batching import Labels
 from videoarray._expressions.columns import compact, values_at
 from videoarray._expressions.nodes.base import Expression, Fields, Origin
+from videoarray._model.timeline import Timeline
 from videoarray._planning.selecting import Numbers, as_array
 
 MOST_REACH = 1024  # frames that lie further apart are no neighbours, and are read apart
@@ -44,6 +45,29 @@ def check_has_times(expression: Expression, purpose: str) -> None:
             f"{purpose}, but this array has no times. Pass it as a DataArray whose first dimension is time, "
             "with seconds as its coordinate."
         )
+
+
+def timeline_of(expression: Expression, fps: float) -> Timeline:
+    """When each row is on screen, to take rows at `fps`. The only row of an array lasts for one such step."""
+    video = expression.video_of_origin
+    if video is not None and expression.is_plain_video:
+        return video.clock
+    times = times_of(expression, range(len(expression)))
+    steps = np.diff(times)
+    if not (steps > 0).all():
+        raise ValueError(f"{expression.origin.name[0]}: fps needs frames whose times rise")
+    if video is None:
+        last_row_seconds = float(np.median(steps)) if len(steps) else 1 / fps
+        return Timeline(times, times[-1] - times[0] + last_row_seconds, rounding=0.0, first_date=None)
+
+    next_frame = int(expression.frames[-1]) + 1
+    if expression.replaced_times is not None:
+        end = times[-1] + 1 / video.fps
+    elif next_frame < len(video):  # a moment that only rounding puts before that frame is already its own
+        end = video.times[next_frame] - video.clock.rounding
+    else:
+        end = video.times[0] + video.duration
+    return video.clock._replace(times=times, duration=end - times[0])
 
 
 def joint_labels(operands: Iterable[Expression]) -> Fields:

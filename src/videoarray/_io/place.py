@@ -53,7 +53,7 @@ class Place:
             return cls(os.path.abspath(path), local=True)
         if os.path.exists(text):  # even if it looks like a URL, or begins with a tilde
             return cls(os.path.abspath(text), local=True)
-        if not _URL.match(text):
+        if not is_url(text):
             return cls(os.path.abspath(os.path.expanduser(text)), local=True)
         url = urls.checked(text)
         options = _options_for(url, storage_options)
@@ -190,6 +190,11 @@ class Place:
         if self.protocol in _ARCHIVES:
             return _connect(self, timeout_seconds)
         return _connect_once(self, timeout_seconds)
+
+
+def is_url(text: str) -> bool:
+    """True if the text has the form of a URL or of a chain of them, and not that of a path."""
+    return bool(_URL.match(text))
 
 
 def _is_keyed_by_protocol(storage_options: Mapping[str, Any]) -> bool:

@@ -1,13 +1,13 @@
 """`map_videos`: a job of many independent videos, whose result has their rows end to end."""
 
-import math
 from collections.abc import Callable, Mapping
-from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal
 
 from videoarray._jobs import arguments
 from videoarray._model.options import StoreLike, whole_number
-from videoarray._video_sets.sources import check_names, checked_options, listed_videos
+from videoarray._planning.sampling import check_fps
+from videoarray._video_sets.sources import checked_options
+from videoarray._video_sets.video_set import VideoSet
 
 if TYPE_CHECKING:
     import xarray
@@ -44,13 +44,17 @@ def map_videos(
         As for `map_frames`.
     overlap, carry, warmup
         As for `map_frames`, within each video. Each has its own `carry`.
-    sources : str, Path, list or mapping
+    sources : str, Path, list, mapping or DataFrame
         A folder or a glob, each of whose files is a video, or a list. An item of the list may also be any
         ``video`` of `map_frames`, such as a `VideoArray` of segments, which is one recording, or an array. A
         mapping gives each video a name, which becomes its ``source``; there a folder or a glob is one
         recording. An array without times has NaN as its ``time``, and takes no `fps`.
+
+        In a table, each row counts as one video. Its ``source`` is what a mapping's value may be. If it has a
+        ``start`` or a ``stop``, in seconds, only the frames at or after the one and before the other are
+        used. Other columns are ignored.
     fps : float, optional
-        Take the frames on screen at 0, 1 / fps, ... seconds. By default, all.
+        Take the frames on screen at 0, 1 / fps, ... seconds after the first. By default, all.
     count : int, optional
         Instead of `fps`: take the middle frames of so many equal parts of each video.
     clip : (int, int), optional
@@ -67,13 +71,15 @@ def map_videos(
     -------
     xarray.Dataset
         ``source`` and ``error`` (empty if none) on the dimension ``video``, in the order given. The outputs,
-        with ``row_video``, ``frame``, ``time`` and ``status``, on ``row``.
+        with ``row_video``, ``frame``, ``time`` and ``status``, on ``row``. For a table, the coordinate
+        ``video`` has the position of each of its rows, and ``start`` and ``stop`` have any spans.
 
     Notes
     -----
-    A file that is missing or unreadable gets an ``error`` and no rows, and so does a damaged one under
-    ``errors="raise"``. An exception in `func`, a bad option, or a failure of the network or a disk ends the
-    job. A folder of single images is one video. The `options` replace those of a `VideoArray` in `sources`.
+    A file that is missing or unreadable gets an ``error`` and no rows, and so do a damaged one under
+    ``errors="raise"`` and a span with no frames. An exception in `func`, a bad option, or a failure of the
+    network or a disk ends the job. A folder of single images is one video. The `options` replace those of a
+    `VideoArray` in `sources`.
 
     The store keeps every video that was ever finished in it, and a finished store is plain Zarr. New videos
     are appended, and a moved one is known by the end of its path and its checksums. A variable of floats
@@ -88,8 +94,8 @@ def map_videos(
     batching = arguments.batching(func, carry, batch_size, overlap, clip, warmup, pad)
     fps, count = _checked_sampling(fps, count)
     video_options = checked_options("map_videos", options)
-    listed = listed_videos(sources, video_options, options)
-    check_names(listed)
+    video_set = VideoSet.of(sources, video_options, options)
+    listed = video_set.items()
     videos_job.check_caches_can_be_reached(listed, video_options)
 
     job.expressions = videos_job.expressions_among(listed)
@@ -101,16 +107,14 @@ def map_videos(
 
     videos_job.run(job, videos, opening, batching, is_named=isinstance(sources, Mapping), progress=progress)
 
-    return videos_result.labelled_result(job, listed, video_options)
+    return videos_result.labelled_result(job, listed, video_options, is_table=video_set.is_table)
 
 
 def _checked_sampling(fps: Any, count: object) -> tuple[float | None, int | None]:
     """The arguments ``fps`` and ``count`` as plain numbers, of which at least one is None."""
     if fps is None:
         return None, None if count is None else whole_number("count", count, 1)
-    is_number = isinstance(fps, Real) and not isinstance(fps, bool)
-    if not (is_number and 0 < float(fps) < math.inf):
-        raise ValueError(f"fps must be a number above 0, or None, not {fps!r}")
+    checked_fps = check_fps(fps)
     if count is not None:
         raise ValueError("fps and count exclude each other: take frames at a rate, or so many of each video")
-    return float(fps), None
+    return checked_fps, None

@@ -7,6 +7,7 @@ Ranges of rows come out of this module in a stream. A None in that stream ends a
 """
 
 import math
+import threading
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -17,7 +18,7 @@ import numpy as np
 
 from videoarray._expressions.batching import Batching
 from videoarray._expressions.fingerprints import fingerprint_of
-from videoarray._expressions.labels import times_of
+from videoarray._expressions.labels import timeline_of
 from videoarray._expressions.nodes.base import Expression
 from videoarray._io.finding import is_tiff_name
 from videoarray._io.place import Place
@@ -36,7 +37,9 @@ from videoarray._planning.selecting import Numbers
 from videoarray._runtime.limits import DEFAULTS, limit
 from videoarray._runtime.look_ahead import LookAhead
 from videoarray._video_sets.formats import DefaultFormat
+from videoarray._video_sets.recent import RecentVideos
 from videoarray._video_sets.sources import ListedVideo, is_bad_file
+from videoarray._video_sets.video_set import frames_in_span
 
 # A long video is split into tasks of a number of frames between these: fewer in a job of few videos.
 LEAST_SPLIT_FRAMES = 256
@@ -64,6 +67,22 @@ class OpenedRows(NamedTuple):
     expression: Expression | None = None
     rows: Numbers = range(0)
     saved: SavedRanges = ()
+
+
+class _SpannedVideos:
+    """Opens a video once for all its spans, even if several threads ask for them at the same time."""
+
+    def __init__(self) -> None:
+        self._recent = RecentVideos()
+        self._locks: dict[str, threading.Lock] = {}
+
+    def frames_of(self, unopened: Unopened, opening: Opening) -> Expression:
+        """All the frames of the video that a span is part of."""
+        key = unopened.video.source_key
+        with self._locks.setdefault(key, threading.Lock()):
+            frames = self._recent.get(key) or _whole_video(unopened, opening)
+            self._recent.keep(key, frames)
+            return frames
 
 
 def ranges_to_do_now(
@@ -146,11 +165,12 @@ def _open_each(
     closed = [unopened.video for unopened in videos if unopened.video.opened is None]
     if any(not place.local for video in closed for place in video.places):
         threads = max(threads, OPENS_AHEAD)
+    spanned = _SpannedVideos()
     if threads == 1:
-        return (_open(unopened, opening, batching) for unopened in videos)
+        return (_open(unopened, opening, batching, spanned) for unopened in videos)
 
     def open_when_asked(unopened: Unopened) -> Iterator[OpenedRows]:
-        yield _open(unopened, opening, batching)
+        yield _open(unopened, opening, batching, spanned)
 
     streams = (open_when_asked(unopened) for unopened in videos)
     return iter(LookAhead(streams, threads, max(threads, OPENS_AHEAD), eager=True))
@@ -214,20 +234,20 @@ def reopened(
     listed: ListedVideo, entry: VideoEntry, checksums: PacketChecksums, opening: Opening, batching: Batching
 ) -> tuple[VideoEntry, Expression, Numbers] | None:
     """Open a video that has saved rows, and give all its rows. None if it has changed, or cannot be read."""
-    video = _open(Unopened(listed, entry, checksums=checksums), opening, batching)
+    video = _open(Unopened(listed, entry, checksums=checksums), opening, batching, _SpannedVideos())
     if video.expression is None or video.entry.id != entry.id:
         return None
     return video.entry, video.expression, video.rows
 
 
-def _open(unopened: Unopened, opening: Opening, batching: Batching) -> OpenedRows:
+def _open(unopened: Unopened, opening: Opening, batching: Batching, spanned: _SpannedVideos) -> OpenedRows:
     """Open one video, and compare it with the version that the store has. A bad file gets an error."""
     listed = unopened.video
     saved_entry = unopened.entry
     try:
         if saved_entry and _is_finished_and_untouched(listed, saved_entry, unopened.saved):
             return OpenedRows(replace(saved_entry, key=listed.key, name=listed.name))
-        expression = _expression_of(unopened, opening)
+        expression = _expression_of(unopened, opening, spanned)
         rows = _rows(expression, opening, batching.clip)
         entry = _new_entry(listed, expression, len(rows), opening)
         if saved_entry and saved_entry.content != entry.content:
@@ -246,7 +266,7 @@ def _open(unopened: Unopened, opening: Opening, batching: Batching) -> OpenedRow
     except Exception as error:
         if not is_bad_file(error):
             raise
-        return OpenedRows(VideoEntry(listed.key, listed.name, error_text(error)))
+        return OpenedRows(listed.unopened_entry(error_text(error)))
 
     if expression.video_of_origin is not None:
         entry = replace(entry, read_options=expression.video_of_origin.read_options)
@@ -276,12 +296,23 @@ def _has_stamp(place: Place, stamp: FileStamp) -> bool:
     return size == stamp.size and version == stamp.version
 
 
-def _expression_of(unopened: Unopened, opening: Opening) -> Expression:
-    """Open a video's frames, unless this process has done so already."""
+def _expression_of(unopened: Unopened, opening: Opening, spanned: _SpannedVideos) -> Expression:
+    """The frames of a video, or of its span."""
+    listed = unopened.video
+    whole = spanned.frames_of(unopened, opening) if listed.span else _whole_video(unopened, opening)
+    frames = frames_in_span(whole, listed.span, listed.row)
+    return array_checksums.with_checksums(frames) if opening.saves else frames
+
+
+def _whole_video(unopened: Unopened, opening: Opening) -> Expression:
+    """Open a video's frames in the job's format, unless this process has done so already."""
     if unopened.opened_here and unopened.opened_here.expression is not None:
         return unopened.opened_here.expression
-    expression = unopened.video.open(opening.options, opening.first_format)
-    return array_checksums.with_checksums(expression) if opening.saves else expression
+    listed = unopened.video
+    frames = listed.open(opening.options)
+    if opening.first_format and listed.has_default_format(opening.options):
+        return listed.in_format(frames, opening.first_format, opening.options)
+    return frames
 
 
 def _new_entry(listed: ListedVideo, expression: Expression, row_count: int, opening: Opening) -> VideoEntry:
@@ -289,9 +320,8 @@ def _new_entry(listed: ListedVideo, expression: Expression, row_count: int, open
     video = expression.video_of_origin
     content = _content_of(expression, may_read=opening.saves)
     stamp = _stamp_of(listed, expression)
-    return VideoEntry(
-        key=listed.key,
-        name=listed.name,
+    return replace(
+        listed.unopened_entry(),
         is_opened=True,
         id=digest_of(content, stamp.origin, listed.key, opening.generation)[:20],
         content=content,
@@ -361,26 +391,11 @@ def _rows(expression: Expression, opening: Opening, clip: Clip | None) -> Number
         return sampling.spread(opening.row_count, clip, edges)
     if opening.fps is None:
         return sampling.clip_starts(None, clip, edges) if clip else range(len(expression))
-    clock = _timeline(expression, opening.fps)
+    clock = timeline_of(expression, opening.fps)
     times = np.arange(math.ceil(clock.duration * opening.fps)) / opening.fps + clock.times[0]
     rows, is_shown = timeline.frames_at(clock, times)
     rows = rows[is_shown]
     fitting: Numbers = rows[sampling.fits(rows, clip, edges)]
     if len(fitting):
         return fitting
-    return np.array([sampling.nth_start(0, clip, edges)])  # every video gets at least one row
-
-
-def _timeline(expression: Expression, fps: float) -> timeline.Timeline:
-    """When each row of an expression is on screen. The only row of an array lasts for one step of `fps`."""
-    video = expression.video_of_origin
-    if video is not None and expression.is_plain_video:
-        return video.clock
-    times = times_of(expression, range(len(expression)))
-    steps = np.diff(times)
-    if not (steps > 0).all():
-        raise ValueError(f"{expression.origin.name[0]}: fps needs frames whose times rise")
-    if video is not None:
-        return video.clock._replace(times=times, duration=times[-1] - times[0] + 1 / video.fps)
-    last_row_seconds = float(np.median(steps)) if len(steps) else 1 / fps
-    return timeline.Timeline(times, times[-1] - times[0] + last_row_seconds, rounding=0.0, first_date=None)
+    return np.array([sampling.ClipStarts.of(clip, edges).nth(0)])  # every video gets at least one row

@@ -21,6 +21,7 @@ from videoarray._jobs.rerunning import Sample
 from videoarray._jobs.saved_rows import BEST_SCORE, SavedVideo, SavedVideos
 from videoarray._model.entries import SavedRanges, VideoEntry, saved_prefix
 from videoarray._model.index import Ints
+from videoarray._model.spans import Span, key_suffix
 from videoarray._planning.selecting import Numbers, as_array
 from videoarray._video_sets.sources import ListedVideo
 
@@ -253,15 +254,22 @@ def _formerly_listed(entry: VideoEntry, listed: Sequence[ListedVideo]) -> Listed
 
     A store may come from anyone, so a URL in it is followed only into a folder that this run has `listed`.
     """
-    name = entry.name
-    if entry.key != name or entry.stamp.size < 0:  # it is not known by the path of one file
+    if entry.stamp.size < 0:  # it is not known by the path of one file
         return None
-    is_remote = "://" in name or name.startswith(("\\\\", "//"))  # the latter lie on a server of Windows's
+    path = entry.key.removesuffix(key_suffix(entry.span))
+    span = Span.from_text(entry.span) if entry.span else None
+
+    def at(place: Place) -> ListedVideo:
+        return ListedVideo(path, entry.name, [place], is_file=True, span=span)
+
+    is_remote = "://" in path or path.startswith(("\\\\", "//"))  # the latter lie on a server of Windows's
     if not is_remote:
-        return ListedVideo(name, name, [Place(name, True)], is_file=True) if os.path.isfile(name) else None
-    folder, _, basename = name.rpartition("/")
+        return at(Place(path, True)) if os.path.isfile(path) else None
+    if path != entry.name:  # a query in its URL picks it, and the store has only a hash of that
+        return None
+    folder, _, basename = path.rpartition("/")
     for video in listed:
         video_folder, _, _ = video.name.rpartition("/")
         if video.is_file and video_folder == folder:
-            return ListedVideo(name, name, [video.places[0].folder / basename], is_file=True)
+            return at(video.places[0].folder / basename)
     return None

@@ -18,6 +18,7 @@ from videoarray._jobs.shared import SharedSettings
 from videoarray._model.entries import NO_STAMP, VideoEntry
 from videoarray._model.options import Options, StoreLike
 from videoarray._model.pieces import READ_OPTIONS
+from videoarray._model.spans import SPAN_COLUMNS
 from videoarray._stores.catalogue import Catalogue
 from videoarray._stores.result_records import JobParameters, JobRecord
 from videoarray._stores.results import ResultStore
@@ -28,10 +29,10 @@ TAKEN = ("source", "error", "finished", "video", "row", "row_video", *READ_OPTIO
 
 
 class _FirstFormat(NamedTuple):
-    """The format for the videos that were given none, and the video that was opened to learn it, by key."""
+    """The format for the videos that were given none, and the video that was opened to learn it."""
 
     format: DefaultFormat | None
-    opened: dict[str, OpenedHere]
+    opened: dict[str, OpenedHere]  # by its `source_key`
 
 
 def check_caches_can_be_reached(listed: Sequence[ListedVideo], options: Options) -> None:
@@ -94,7 +95,7 @@ def plan_opening(
     """Each distinct video with what the store has of it, and how all of them are to be opened."""
     videos = list(_with_saved_work(job, {video.key: video for video in listed}, batching))
     first_format, opened = _first_format(job, listed, options)
-    videos = [video._replace(opened_here=opened.get(video.video.key)) for video in videos]
+    videos = [video._replace(opened_here=opened.get(video.video.source_key)) for video in videos]
     last_generation = max((video.generation for video in job.catalogue.latest.values()), default=0)
     return videos, Opening(
         options, fps, count, int(last_generation) + 1, len(videos), first_format, job.saves
@@ -108,11 +109,11 @@ def _first_format(job: Job, listed: Sequence[ListedVideo], options: Options) -> 
     for saved in job.catalogue.latest.values():
         if saved.first_format:
             return _FirstFormat(DefaultFormat(*saved.first_format), {})
-    first = first_readable(listed, options) if len(listed) > 1 else None
+    first = first_readable(listed.__getitem__, len(listed), options) if len(listed) > 1 else None
     if first is None:
         return _FirstFormat(None, {})
     position, expression = first
-    return _FirstFormat(DefaultFormat.of(expression), {listed[position].key: OpenedHere(expression)})
+    return _FirstFormat(DefaultFormat.of(expression), {listed[position].source_key: OpenedHere(expression)})
 
 
 def _with_saved_work(job: Job, videos: dict[str, ListedVideo], batching: Batching) -> Iterator[Unopened]:
@@ -179,13 +180,14 @@ def run(
     """
     tasks, opened = first_tasks(videos, opening, batching)
     listed = [unopened.video for unopened in videos]
-    job.outcomes = {video.key: VideoEntry(video.key, video.name) for video in listed}
+    job.outcomes = {video.key: video.unopened_entry() for video in listed}
     job.outcomes |= {entry.key: entry for entry in opened}
+    has_spans = any(video.span for video in listed)
     shared = SharedSettings(
         new_job_id("map_videos"),
         batching,
         keywords=keywords_of(job.func),
-        taken=TAKEN,
+        taken=TAKEN + SPAN_COLUMNS if has_spans else TAKEN,
         opening=opening,
         keeps_checksums=job.saves,
         is_named=is_named,

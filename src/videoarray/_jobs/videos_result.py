@@ -14,11 +14,14 @@ from videoarray._model.wording import frame_ranges, some_of
 from videoarray._reading import policy
 from videoarray._stores import assembly, stored_dataset
 from videoarray._video_sets.sources import ListedVideo
+from videoarray._video_sets.tables import row_name
 
 MOST_NAMED = 10  # videos in one warning
 
 
-def labelled_result(job: Job, listed: Sequence[ListedVideo], options: Options) -> xarray.Dataset:
+def labelled_result(
+    job: Job, listed: Sequence[ListedVideo], options: Options, *, is_table: bool
+) -> xarray.Dataset:
     """Finish the job, warn of the `listed` videos that are unreadable or damaged, and select their rows."""
     finished = job.finish(ResultLayout(assembly.of_videos, attributes={}, in_memory={}))
     positions = {entry.video.key: position for position, entry in enumerate(finished.table)}
@@ -37,6 +40,8 @@ def labelled_result(job: Job, listed: Sequence[ListedVideo], options: Options) -
     result = _selected(
         finished.dataset, [positions[video.key] for video in listed], [errors[video.key] for video in listed]
     )
+    if is_table:  # the store lacks this, since its order need not be that of any one table
+        result = result.assign_coords(video=np.arange(len(listed)))
     return stored_dataset.loaded_if_small(result)
 
 
@@ -56,15 +61,21 @@ def _warn(listed: Sequence[ListedVideo], errors: dict[str, str], damaged: set[st
     """Warn once of the videos that have `errors`, and once of the others whose keys are in `damaged`."""
     unreadable = [video for video in listed if errors[video.key]]
     if unreadable:
-        names = some_of([video.name for video in unreadable], MOST_NAMED)
+        names = some_of([_name_in_warnings(video) for video in unreadable], MOST_NAMED)
         policy.warn(
             f"Left out as unreadable: {names}. The result's error gives each cause. "
             f"The first is: {errors[unreadable[0].key]}"
         )
-    damaged_names = [video.name for video in listed if video.key in damaged and not errors[video.key]]
+    damaged_names = [
+        _name_in_warnings(video) for video in listed if video.key in damaged and not errors[video.key]
+    ]
     if damaged_names:
         names = some_of(damaged_names, MOST_NAMED)
         policy.warn(f"Damaged or cut short: {names}. The result's status marks damaged frames.")
+
+
+def _name_in_warnings(video: ListedVideo) -> str:
+    return f"{video.name} in {row_name(video.row)}" if video.span else video.name
 
 
 def _selected(whole: xarray.Dataset, videos: Sequence[int], errors: Sequence[str]) -> xarray.Dataset:

@@ -28,13 +28,14 @@ NO_STAMP = FileStamp(-1, "", "")  # no file has it
 class VideoEntry:
     """One video of a job.
 
-    Until it `is_opened` it has only a key and a name, and an `error` if it has turned out to be unreadable.
-    The other fields describe the version of it that was opened.
+    Until it `is_opened` it has only a key, a name, a span, and an `error` if it has turned out to be
+    unreadable. The other fields describe the version of it that was opened.
     """
 
-    key: str  # its name, with a hash of its URL's query
+    key: str  # its path or name, with a hash of its URL's query and with its span
     name: str = ""
     error: str = ""
+    span: str = ""  # the `Span.text` of the part of the video that it stands for. Empty for the whole.
     is_opened: bool = False
     id: str = ""  # names this version. Saved rows are found by it.
     content: str = ""  # a hash of its frames, pixel options and times
@@ -52,13 +53,15 @@ class VideoEntry:
 
     def with_error(self, error: str) -> "VideoEntry":
         """The entry that stands for this video once it has turned out to be unreadable."""
-        return VideoEntry(self.key, self.name, error)
+        return VideoEntry(self.key, self.name, error, self.span)
 
     def to_json(self) -> JsonObject:
         if not self.is_opened:
             unopened = {"key": self.key, "name": self.name}
             if self.error:
                 unopened["error"] = self.error
+            if self.span:
+                unopened["span"] = self.span
             return unopened
         if not self.id:  # the video of `map_frames`
             return {"key": self.key, "id": self.id, "generation": self.generation, "rows": self.row_count}
@@ -72,6 +75,8 @@ class VideoEntry:
             "stamp": list(self.stamp),
             "generation": self.generation,
         }
+        if self.span:
+            stored["span"] = self.span
         if self.read_options is not None:
             stored["read"] = self.read_options
         if self.first_format is not None:
@@ -84,6 +89,7 @@ class VideoEntry:
             key=stored["key"],
             name=stored.get("name", ""),
             error=stored.get("error", ""),
+            span=stored.get("span", ""),
             is_opened="id" in stored,
             id=stored.get("id", ""),
             content=stored.get("content", ""),

@@ -4,9 +4,11 @@ A clip is `length` rows, `step` apart. It stays within one file, since the next 
 `edges` always says where the files begin among the rows: 0, the first row of each later file, and the length.
 """
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from numbers import Real
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +26,14 @@ def check_clip(clip: object) -> Clip | None:
     if not isinstance(clip, Sequence) or len(clip) != 2:
         raise ValueError(f"clip must be a pair (length, step) or None, not {clip!r}")
     return whole_number("a clip's length", clip[0], 1), whole_number("a clip's step", clip[1], 1)
+
+
+def check_fps(fps: Any) -> float:
+    """Return the argument ``fps`` as a float. Raise if it is invalid."""
+    is_number = isinstance(fps, Real) and not isinstance(fps, bool)
+    if not (is_number and 0 < float(fps) < math.inf):
+        raise ValueError(f"fps must be a number above 0, or None, not {fps!r}")
+    return float(fps)
 
 
 def clip_offsets(clip: Clip | None) -> Ints:
@@ -60,21 +70,32 @@ def fits(starts: Ints, clip: Clip | None, edges: Ints) -> Any:
     return last_rows < file_stops
 
 
-def _start_counts(clip: Clip | None, edges: Ints) -> Any:
-    """For each file, at how many of its rows a clip can start."""
-    return (np.diff(edges) - clip_offsets(clip)[-1]).clip(0)
+class ClipStarts(NamedTuple):
+    """The rows at which a clip can start: of each file between the `edges`, the first `counts` rows."""
 
+    edges: Ints
+    counts: Ints
 
-def start_count(clip: Clip | None, edges: Ints) -> int:
-    """At how many rows a clip can start, in all files."""
-    return int(_start_counts(clip, edges).sum())
+    @classmethod
+    def of(cls, clip: Clip | None, edges: Ints) -> "ClipStarts":
+        return cls(edges, (np.diff(edges) - clip_offsets(clip)[-1]).clip(0))
 
+    @property
+    def total(self) -> int:
+        return int(self.counts.sum())
 
-def nth_start(numbers: Any, clip: Clip | None, edges: Ints) -> Any:
-    """For each n in `numbers`, the n-th of the rows at which a clip can start."""
-    starts_before_file = np.append(0, _start_counts(clip, edges).cumsum())
-    files = starts_before_file.searchsorted(numbers, "right") - 1
-    return edges[files] + numbers - starts_before_file[files]
+    def nth(self, numbers: Any) -> Any:
+        """For each n in `numbers`, the n-th of these rows."""
+        starts_before_file = np.append(0, self.counts.cumsum())
+        files = starts_before_file.searchsorted(numbers, "right") - 1
+        return self.edges[files] + numbers - starts_before_file[files]
+
+    def spread(self, count: int) -> Ints:
+        """So many of them, evenly from the earliest to the latest. A single one is the middle one."""
+        last_number = self.total - 1
+        numbers = np.linspace(0, last_number, count).round() if count > 1 else np.array([last_number // 2])
+        starts: Ints = self.nth(numbers.astype(np.int64))
+        return starts
 
 
 def clip_starts(frames: Any, clip: Clip | None, edges: Ints, length: int | None = None) -> Ints:
@@ -121,13 +142,9 @@ def _named_count(frames: Any, picked_count: int) -> int:
 def spread(count: int, clip: Clip | None, edges: Ints) -> Ints:
     """Pick `count` rows that are spread evenly over the video.
 
-    Without a clip they are the middles of equal parts. With one they are the first rows of clips, from the
-    earliest that fits to the latest; a single clip is the middle one.
+    Without a clip they are the middles of equal parts. With one they are the first rows of clips.
     """
-    if clip is None:
-        middles: Ints = (2 * np.arange(count) + 1) * edges[-1] // (2 * count)
-        return middles
-    last_number = start_count(clip, edges) - 1
-    numbers = np.linspace(0, last_number, count).round() if count > 1 else np.array([last_number // 2])
-    starts: Ints = nth_start(numbers.astype(np.int64), clip, edges)
-    return starts
+    if clip is not None:
+        return ClipStarts.of(clip, edges).spread(count)
+    middles: Ints = (2 * np.arange(count) + 1) * edges[-1] // (2 * count)
+    return middles

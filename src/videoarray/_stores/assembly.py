@@ -23,6 +23,7 @@ from videoarray._model.pieces import (
     numpy_dtype,
     ragged_groups,
 )
+from videoarray._model.spans import Span
 from videoarray._model.wording import valid_unicode
 from videoarray._stores.catalogue import Catalogue
 
@@ -70,13 +71,14 @@ def of_videos(catalogue: Catalogue, table: Sequence[TableEntry], chosen: Sequenc
 
 
 def _video_columns(videos: Sequence[VideoEntry]) -> dict[str, Column]:
-    """The variables with a value for each video: its name, its error, and how it was read."""
-    names = np.array([video.name for video in videos], object)
+    """The variables with a value for each video: its name, its span if any has one, its error and options."""
+    columns = {"source": in_memory("video", np.array([video.name for video in videos], object))}
+    if any(video.span for video in videos):
+        spans = [Span.from_text(video.span) for video in videos]
+        columns["start"] = in_memory("video", np.array([span.start for span in spans]), units="s")
+        columns["stop"] = in_memory("video", np.array([span.stop for span in spans]), units="s")
     errors = np.array([video.error for video in videos], object)
-    columns = {
-        "source": in_memory("video", names),
-        "error": in_memory("video", errors, coordinates=" ".join(["source", *READ_OPTIONS])),
-    }
+    columns["error"] = in_memory("video", errors, coordinates=" ".join([*columns, *READ_OPTIONS]))
     for name, default in READ_OPTIONS.items():
         values = [(video.read_options or {}).get(name, default) for video in videos]
         columns[name] = in_memory("video", np.array(values, type(default)))

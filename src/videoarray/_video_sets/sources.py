@@ -3,7 +3,7 @@
 import errno
 import inspect
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,9 +16,11 @@ from videoarray._io import finding, urls
 from videoarray._io.place import Place
 from videoarray._io.retries import PERMANENT
 from videoarray._io.zarr_stores import can_be_sent
+from videoarray._model.entries import VideoEntry
 from videoarray._model.errors import VideoError
 from videoarray._model.identity import digest_of
 from videoarray._model.options import Options, check_options
+from videoarray._model.spans import Span, key_suffix
 from videoarray._model.wording import name_of
 from videoarray._reading.opened_video import Video
 from videoarray._reading.segments import find_segments
@@ -35,15 +37,30 @@ READING_OPTIONS = {"stream", "plane", "errors", "frame_cache", "recover"}
 
 
 class ListedVideo(NamedTuple):
-    """One video of a set, before it is read. Making it decodes nothing."""
+    """One video of a set, or a span of one, before it is read. Making it decodes nothing."""
 
-    key: str  # what a store knows it by
+    source_key: str  # what a store knows the whole video by
     name: str
     places: list[Place]  # none for an array that is not read from a video
     is_file: bool = False  # it is known by the path of its one file
     is_found: bool = True  # `places` are files, and no folders or globs
     options: Options | None = None  # if it does not take those of the set
     opened: VideoArray | Expression | None = None  # if the user passed it as an array
+    span: Span | None = None
+    row: int = 0  # its position in the table that gave the `span`
+
+    @property
+    def key(self) -> str:
+        """What a store knows it by. Each span of a video has another."""
+        return self.source_key + key_suffix(self._span_text)
+
+    @property
+    def _span_text(self) -> str:
+        return self.span.text if self.span else ""
+
+    def unopened_entry(self, error: str = "") -> VideoEntry:
+        """What a job records of it until it is opened, or if it cannot be."""
+        return VideoEntry(self.key, self.name, error, span=self._span_text)
 
     def has_default_format(self, options: Options) -> bool:
         """True if no format was asked for. A lazy array keeps the one that it has."""
@@ -52,28 +69,34 @@ class ListedVideo(NamedTuple):
         options = self.options or options
         return options.pixels.format is None
 
-    def open(self, options: Options, first: DefaultFormat | None = None) -> Expression:
-        """The frames of this video. If no format was asked for, they get that of the set's `first` video."""
+    def open(self, options: Options) -> Expression:
+        """All the frames of the video, whatever the span."""
         if isinstance(self.opened, Expression):
             return resolved(self.opened)
+        if self.opened is not None:
+            return expression_of(self.opened)
+        return self._read_from_files(self.options or options)
+
+    def in_format(self, frames: Expression, first: DefaultFormat, options: Options) -> Expression:
+        """The `frames` that `open` gave in their default format, now in that of the set's `first` video."""
+        format = format_to_match(first, DefaultFormat.of(frames))
+        if format is None:
+            return frames
         options = self.options or options
+        return self._read_from_files(replace(options, pixels=replace(options.pixels, format=format)))
+
+    def _read_from_files(self, options: Options) -> Expression:
         places = self.places if self.is_found else find_segments(self.places)
-        if self.opened is None:
-            expression: Expression = Read.of(Video(places, options, in_bulk=True))
-        else:
-            expression = expression_of(self.opened)
-        if first and self.has_default_format(options):
-            format = format_to_match(first, DefaultFormat.of(expression))
-            if format:
-                options = replace(options, pixels=replace(options.pixels, format=format))
-                return Read.of(Video(places, options, in_bulk=True))
-        return expression
+        return Read.of(Video(places, options, in_bulk=True))
 
 
-def first_readable(videos: Iterable[ListedVideo], options: Options) -> tuple[int, Expression] | None:
-    """The number and the frames of the first video that can be read, of those that were given no format."""
-    for number, video in enumerate(videos):
+def first_readable(
+    video_at: Callable[[int], ListedVideo], count: int, options: Options
+) -> tuple[int, Expression] | None:
+    """The number and the frames of the first of `count` videos that can be read and was given no format."""
+    for number in range(count):
         try:
+            video = video_at(number)
             if video.has_default_format(options):
                 return number, video.open(options)
         except Exception as error:
@@ -130,7 +153,7 @@ def _named_videos(
     videos = []
     for key, source in sources.items():
         video = _one_video(source, options, passed_options)
-        videos.append(video._replace(key=str(key), name=str(key)))
+        videos.append(video._replace(source_key=str(key), name=str(key)))
     if len({video.key for video in videos}) < len(videos):
         raise ValueError("the keys of sources must be distinct as text")
     return videos
@@ -143,18 +166,28 @@ def _unnamed_videos(sources: Any, options: Options, passed_options: Collection[s
     videos = []
     for position, source in enumerate(sources):
         if _is_array(source) or isinstance(source, list | tuple):
-            videos.append(_with_distinct_name(_one_video(source, options, passed_options), position))
+            videos.append(item_of_a_list(source, position, options, passed_options))
         else:
             videos += _videos_at(source, options, may_be_absent=len(sources) > 1)
     return _without_further_tiffs_of_a_set(videos, options)
 
 
-def _with_distinct_name(video: ListedVideo, position: int) -> ListedVideo:
-    """The video, which is known by its position among the sources if it is an array in no known file."""
+def item_of_a_list(
+    source: Any, position: int, options: Options, passed_options: Collection[str]
+) -> ListedVideo:
+    """List a source as one video. An array that is in no known file is known by its `position`."""
+    video = _one_video(source, options, passed_options)
     if video.places or video.name != UNNAMED:
         return video
     name = f"{UNNAMED} {position}"
-    return video._replace(key=name, name=name)
+    return video._replace(source_key=name, name=name)
+
+
+def file_or_recording(source: str | bytes, options: Options) -> ListedVideo:
+    """List a path, a URL or bytes as one video. A folder or a glob is one recording."""
+    (place,) = finding.given_places([source], options.storage_options)
+    is_file = finding.find_videos(place, may_be_absent=True) == [place]
+    return ListedVideo(_key_of(place), place.name, [place], is_file=is_file, is_found=is_file)
 
 
 def _videos_at(source: Any, options: Options, may_be_absent: bool) -> list[ListedVideo]:
@@ -179,16 +212,6 @@ def _without_further_tiffs_of_a_set(videos: list[ListedVideo], options: Options)
     return [
         video for video in videos if not (video.is_file and video.places[0] in members_opened_with_earlier)
     ]
-
-
-def check_names(videos: Iterable[ListedVideo]) -> None:
-    """Raise if two videos that may differ would be stored under one name. One file may be given twice."""
-    first_by_key: dict[str, ListedVideo] = {}
-    for video in videos:
-        first = first_by_key.setdefault(video.key, video)
-        is_same_video = first is video or (first.is_file and video.is_file)
-        if not is_same_video:
-            raise ValueError(f"{video.name} is given twice. Pass a mapping, to give each a name of its own.")
 
 
 def _is_array(source: Any) -> bool:
