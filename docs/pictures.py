@@ -12,6 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
 from PIL import Image, ImageDraw
 
@@ -198,7 +199,8 @@ def cluster() -> Image.Image:
 
 
 def training() -> Image.Image:
-    item = va.Clips(va.sample_video(), clip=(8, 2), height=104, width=104, fit="crop", seed=3)[0]
+    spans = pd.DataFrame({"source": [va.sample_video()], "start": 0.2, "stop": 2.4})
+    item = va.Clips(spans, clip=8, fps=8, height=78, width=104)[0]
     return Image.fromarray(np.hstack(item["pixels"]))
 
 

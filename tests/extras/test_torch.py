@@ -6,6 +6,7 @@ import os
 import clips
 import manual
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_array_equal
@@ -158,9 +159,29 @@ def test_the_manuals_network(tmp_path, monkeypatch):
     np.testing.assert_allclose(embeddings[::50], expected, rtol=2**-6, atol=1e-3)
 
 
+@pytest.mark.filterwarnings("ignore:Replaced as unreadable")
 def test_the_manuals_recipe(tmp_path, monkeypatch):
-    monkeypatch.chdir(manual.make_files(tmp_path))
-    assert manual.run(manual.ROOT / "docs" / "training.md", "torch")["seen"] == 2 * 600
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    page = manual.ROOT / "docs" / "training.md"
+    names = manual.run(page, "torch", manual.run(page))
+    assert len(names["losses"]) == 6 * 7 and np.mean(names["losses"][-7:]) < 0.2  # chance gives 0.69
+    assert names["seen"] == 2 * 600
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.filterwarnings("ignore:Replaced as unreadable")
+def test_a_table_of_spans_gives_the_same_batches_in_workers(clip, method):
+    table = pd.DataFrame({"source": [clip, "absent.mp4", clip, clip], "start": range(4)})
+    table["stop"] = table["start"] + [2, 1, 0.1, 9]
+    dataset = va.Clips(table, 6, fps=8, per_video=2, unreadable="replace")
+    expected = list(DataLoader(dataset, 4))
+    assert {name: tuple(values.shape[:2]) for name, values in expected[0].items()} == {
+        "video": (4,),
+        **dict.fromkeys(["pixels", "frames", "times", "status"], (4, 6)),
+    }
+    loader = DataLoader(dataset, 4, num_workers=2, multiprocessing_context=method, timeout=120)
+    torch.testing.assert_close(list(loader), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("prepare", [lambda model: model, lambda model: model.bfloat16(), torch.jit.script])
