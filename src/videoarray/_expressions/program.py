@@ -17,7 +17,7 @@ from videoarray._expressions.requests import DueTimes, RowsWithStatus, Status
 from videoarray._expressions.rings import Consumer, empty_rows
 from videoarray._expressions.stages import ArraysByValue, RunningFold, Stage, Value
 from videoarray._model.index import Ints
-from videoarray._runtime.threads import busy, divide_threads
+from videoarray._runtime.threads import busy, idle_cores
 
 MOST_TILE_THREADS = 4  # more would only queue for the GIL
 
@@ -105,8 +105,7 @@ class Program:
         outputs = [(value, _with_time_as_in(value, out[output_rows])) for value, out in self._outputs]
 
         # Tiles get the cores that decoders and other programs leave idle just now.
-        _, idle_threads = divide_threads(1)
-        threads = min(MOST_TILE_THREADS, self._threads or MOST_TILE_THREADS, idle_threads)
+        threads = min(MOST_TILE_THREADS, self._threads or MOST_TILE_THREADS, idle_cores())
         with busy():
             for work, last_used in self._work.items():
                 if isinstance(work, Stage):
