@@ -223,7 +223,7 @@ def count_frames_alive(monkeypatch):
 
 def give_last_frames_the_usual_step(monkeypatch):
     """As the scanner of version 0.2.0 did."""
-    monkeypatch.setattr("videoarray._scanning.duration.with_last_frame", lambda source, index, _: index)
+    monkeypatch.setattr("videoarray._scanning.duration.with_last_frame", lambda source, index, *_: index)
     monkeypatch.setattr("videoarray._stores.saved_index.SCANNER_VERSION", 3)
 
 
@@ -237,6 +237,11 @@ def index_no_sound(monkeypatch):
         return real(place, source, stream, index, boundaries)
 
     monkeypatch.setattr(saved_index, "metadata_for", metadata_for)
+
+
+def play_first_pictures_whole(monkeypatch):
+    """Make a scan decode the pixels of an H.264 MP4's first pictures, as it does for other files."""
+    monkeypatch.setattr("videoarray._bitstream.mp4.first_h264_sample", lambda moov: None)
 
 
 def leave_tiff_to_ffmpeg(monkeypatch):

@@ -42,6 +42,8 @@ def fuzz_codec(codec, data):
         syntax.note_picture(packet, bool(syntax.starts_cleanly(packet)))
         syntax.is_disposable(packet), syntax.is_malformed(packet), syntax.has_hole(packet), syntax.preamble()
         syntax.colour_headers(packet)
+        if codec == "h264":
+            assert len(syntax.without_slice_data(packet)) == len(packet)
     if ordering := syntax.ordering():
         assert len(set(ordering.packets)) == len(ordering.packets)
         assert {*ordering.packets, *ordering.jumps} <= set(range(len(packets)))
@@ -54,7 +56,9 @@ def fuzz_container(container, data):
 
     if container == "mp4":
         mp4.fragment_holes(read, len(data))
-        if mp4.read_moov(read, len(data)):
+        moov = mp4.read_moov(read, len(data))
+        if moov:
+            mp4.first_h264_sample(moov)
             track = mp4.Track(read, len(data), 1)
             track.composition_offsets(np.array([48]), 100_000_000), track.edits(), track.crop(48, 64)
         return

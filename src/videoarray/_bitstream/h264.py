@@ -24,6 +24,7 @@ FILLER = 12
 
 HIGH_PROFILES = (44, 83, 86, 100, 110, 118, 122, 128, 134, 135, 138, 139, 144, 244)
 INTRA_SLICE_TYPES = (2, 4, 7, 9)  # I and SI, each with two codes
+SLICE_HEADER_BYTES = 128  # encoders write well under half as many
 
 # What a picture covers.
 WHOLE_FRAME = 0
@@ -110,6 +111,30 @@ class H264(NalSyntax):
         first_bytes = {unit[0] for unit in self.units(packet, 1)}
         is_unreferenced = NON_IDR in first_bytes and first_bytes <= {NON_IDR, SEI, DELIMITER, FILLER}
         return is_unreferenced and not self.is_malformed(packet)
+
+    def without_slice_data(self, packet: bytes) -> bytes:
+        """The packet with each slice ended soon after its header, and the rest of it marked as filler.
+
+        Its size stays the same. A packet with start codes, or whose lengths do not fit, is returned as it is.
+        """
+        length_bytes = self._length_bytes
+        if not length_bytes or self.is_malformed(packet):
+            return packet
+        edited = bytearray(packet)
+        position = 0
+        while position + length_bytes < len(packet):
+            start = position + length_bytes
+            length = int.from_bytes(packet[position:start])
+            if length == 0:  # zeros may pad the packet
+                break
+            filler_length = length - SLICE_HEADER_BYTES - length_bytes
+            if filler_length > 1 and self.unit_type(packet[start : start + 1]) in (NON_IDR, IDR):
+                filler_position = start + SLICE_HEADER_BYTES
+                filler_header = filler_length.to_bytes(length_bytes) + bytes([FILLER])
+                edited[position:start] = SLICE_HEADER_BYTES.to_bytes(length_bytes)
+                edited[filler_position : filler_position + len(filler_header)] = filler_header
+            position = start + length
+        return bytes(edited)
 
     def note_picture(self, packet: bytes, is_key: bool) -> None:
         unit = self.first_slice(packet)

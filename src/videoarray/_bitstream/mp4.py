@@ -21,6 +21,8 @@ FIRST_SAMPLES = 12  # FFmpeg's probing and the first pictures need no more
 MOST_BOXES = 256  # side by side, in a header
 VISUAL_ENTRY_BYTES = 78  # of a sample description, before its own boxes
 SAMPLE_TABLES = (b"mdia", b"minf", b"stbl")  # the path from a track to its tables
+H264_TAGS = (b"avc1", b"avc3")
+_Tables = dict[bytes, bytes]  # the bodies of a track's sample tables, by their types
 
 
 class Box(NamedTuple):
@@ -45,6 +47,14 @@ class _Samples(NamedTuple):
 
     starts: Ints
     sizes: Ints
+
+
+class FirstSample(NamedTuple):
+    """Where a track's first packet lies in the file, and the extradata of its codec."""
+
+    start: int
+    stop: int
+    extradata: bytes
 
 
 def boxes(read: Read, start: int, stop: int) -> Iterator[Box]:
@@ -91,14 +101,23 @@ def find(data: bytes, *path: bytes) -> list[bytes]:
     return bodies
 
 
+def _by_kind(data: bytes) -> _Tables:
+    """The body of the first box of each type in `data`."""
+    bodies: _Tables = {}
+    for box in boxes(lambda start, stop: data[start:stop], 0, len(data)):
+        bodies.setdefault(box.kind, data[box.body : box.stop])
+    return bodies
+
+
 class Track:
     """One track's header, read from the file box by box. What is absent or garbled counts as empty."""
 
     def __init__(self, read: Read, size: int, track_id: int) -> None:
         self._read = read
+        self._children: dict[Box, list[Box]] = {}  # of the boxes that were looked into
         empty = Box(b"", 0, 0)
-        whole_file = Box(b"", 0, size)
-        self._movie = next(self._boxes_at(whole_file, b"moov"), empty)
+        top_level = islice(boxes(read, 0, size), MOST_BOXES)
+        self._movie = next((box for box in top_level if box.kind == b"moov"), empty)
         self._track = empty
         for track in self._boxes_at(self._movie, b"trak"):
             if self._number_after_dates(track, b"tkhd") == track_id:
@@ -134,7 +153,7 @@ class Track:
         None if frames are reordered, since the table then has the steps of decoding, and not of display.
         """
         rate = self._ticks_a_second()
-        if not rate or next(self._boxes_at(self._track, *SAMPLE_TABLES, b"ctts"), None):
+        if not rate or self._boxes_at(self._track, *SAMPLE_TABLES, b"ctts"):
             return None
         duration_runs = self._body(self._track, *SAMPLE_TABLES, b"stts")[8:]  # each a count and a duration
         ticks = int.from_bytes(duration_runs[-4:], signed=True)
@@ -163,9 +182,10 @@ class Track:
 
     def composition_offsets(self, positions: Ints, most_samples: int) -> Ints | None:
         """pts minus dts for the samples at `positions`; None unless the tables are plain and consistent."""
+        tables = _by_kind(self._body(self._track, *SAMPLE_TABLES))
         try:
-            return _composition_offsets(self._body(self._track, *SAMPLE_TABLES), positions, most_samples)
-        except (ValueError, IndexError):
+            return _composition_offsets(tables, positions, most_samples)
+        except (ValueError, LookupError):
             return None
 
     def _description(self) -> bytes:
@@ -184,18 +204,24 @@ class Track:
 
     def _body(self, parent: Box, *path: bytes) -> bytes:
         """The body of the first box at this path, or no bytes if there is none."""
-        box = next(self._boxes_at(parent, *path), None)
-        return self._read(box.body, min(box.stop, box.body + MOST_MOOV_BYTES)) if box else b""
+        matches = self._boxes_at(parent, *path)
+        if not matches:
+            return b""
+        box = matches[0]
+        return self._read(box.body, min(box.stop, box.body + MOST_MOOV_BYTES))
 
-    def _boxes_at(self, parent: Box, kind: bytes, *deeper_kinds: bytes) -> Iterator[Box]:
-        """Yield the boxes that this path of types leads to from inside `parent`."""
-        for box in islice(boxes(self._read, parent.body, parent.stop), MOST_BOXES):
-            if box.kind != kind:
-                continue
-            if deeper_kinds:
-                yield from self._boxes_at(box, *deeper_kinds)
-            else:
-                yield box
+    def _boxes_at(self, parent: Box, *path: bytes) -> list[Box]:
+        """The boxes that this path of types leads to from inside `parent`."""
+        matches = [parent]
+        for kind in path:
+            children = [child for match in matches for child in self._children_of(match)]
+            matches = [child for child in children if child.kind == kind][:MOST_BOXES]
+        return matches
+
+    def _children_of(self, parent: Box) -> list[Box]:
+        if parent not in self._children:
+            self._children[parent] = list(islice(boxes(self._read, parent.body, parent.stop), MOST_BOXES))
+        return self._children[parent]
 
 
 def _has_long_fields(body: bytes) -> bool:
@@ -251,15 +277,15 @@ def first_reads(moov: bytes, most_samples: int) -> Iterator[tuple[int, int]]:
     other track. A track with odd tables is left out.
     """
     for media in find(moov, b"trak", b"mdia", b"minf"):
-        with contextlib.suppress(ValueError, IndexError):
-            tables = find(media, b"stbl")[0]
+        with contextlib.suppress(ValueError, LookupError):
+            tables = _by_kind(find(media, b"stbl")[0])
             is_video = bool(find(media, b"vmhd"))
             if not is_video:
                 track_start = int(_chunk_starts(tables)[0])
                 yield track_start, track_start
                 continue
             starts, sizes = _samples(tables, most_samples)
-            lists_keyframes = bool(find(tables, b"stss"))  # otherwise every sample is one
+            lists_keyframes = b"stss" in tables  # otherwise every sample is one
             count = FIRST_SAMPLES if lists_keyframes else 2
             yield int(starts[:count].min()), int((starts + sizes)[:count].max())
             if lists_keyframes:
@@ -268,24 +294,40 @@ def first_reads(moov: bytes, most_samples: int) -> Iterator[tuple[int, int]]:
                 yield second_keyframe_start, second_keyframe_start
 
 
-def _table(tables: bytes, kind: bytes, columns: int, dtype: str = ">u4", count_at: int = 4) -> Ints:
+def first_h264_sample(moov: bytes) -> FirstSample | None:
+    """The first sample of the first H.264 track. None if there is no such track, or it has odd tables."""
+    with contextlib.suppress(ValueError, LookupError):
+        for tables in map(_by_kind, find(moov, b"trak", *SAMPLE_TABLES)):
+            description = tables[b"stsd"][8:]
+            if description[4:8] not in H264_TAGS:
+                continue
+            extradata = find(description[8 + VISUAL_ENTRY_BYTES :], b"avcC")[0]
+            size_table = tables[b"stsz"]
+            fixed_size = int.from_bytes(size_table[4:8])  # 0 if the sizes differ
+            size = fixed_size or int.from_bytes(size_table[12:16])
+            start = int(_chunk_starts(tables)[0])
+            return FirstSample(start, start + size, extradata)
+    return None
+
+
+def _table(tables: _Tables, kind: bytes, columns: int, dtype: str = ">u4", count_at: int = 4) -> Ints:
     """The rows of one of a track's sample tables. They follow their count, which is at byte `count_at`."""
-    body = find(tables, kind)[0]
+    body = tables[kind]
     row_count = int.from_bytes(body[count_at : count_at + 4])
     values = np.frombuffer(body, dtype, row_count * columns, offset=count_at + 4)
     return values.astype(np.int64).reshape(row_count, columns)
 
 
-def _chunk_starts(tables: bytes) -> Ints:
+def _chunk_starts(tables: _Tables) -> Ints:
     """The position in the file of each chunk. A chunk is some samples that lie one after the other."""
-    if find(tables, b"co64"):
+    if b"co64" in tables:
         return _table(tables, b"co64", 1, ">i8")[:, 0]
     return _table(tables, b"stco", 1)[:, 0]
 
 
-def _samples(tables: bytes, most_samples: int) -> _Samples:
-    """Work out where each sample lies. Raises ValueError or IndexError if the tables are faulty."""
-    size_table = find(tables, b"stsz")[0]
+def _samples(tables: _Tables, most_samples: int) -> _Samples:
+    """Work out where each sample lies. Raises ValueError or LookupError if the tables are faulty."""
+    size_table = tables[b"stsz"]
     fixed_size = int.from_bytes(size_table[4:8])  # 0 if the sizes differ
     sample_count = int.from_bytes(size_table[8:12])
     chunk_starts = _chunk_starts(tables)
@@ -293,37 +335,37 @@ def _samples(tables: bytes, most_samples: int) -> _Samples:
     run_first_chunks, run_samples_a_chunk, _ = _table(tables, b"stsc", 3).T
     if sample_count > most_samples or run_first_chunks.max() > len(chunk_starts):
         raise ValueError("the tables disagree")
-    run_lengths = np.diff(run_first_chunks, append=len(chunk_starts) + 1)
-    samples_by_chunk = np.repeat(run_samples_a_chunk, run_lengths)
+    run_lengths = np.append(run_first_chunks[1:], len(chunk_starts) + 1) - run_first_chunks
+    samples_by_chunk = run_samples_a_chunk.repeat(run_lengths)
     if samples_by_chunk.sum() != sample_count:
         raise ValueError("the tables disagree")
 
     sizes = np.full(sample_count, fixed_size) if fixed_size else _table(tables, b"stsz", 1, count_at=8)[:, 0]
     # Lay all samples end to end, and then move those of each chunk to where the chunk is.
-    packed_starts = np.cumsum(sizes) - sizes
-    first_sample_by_chunk = np.cumsum(samples_by_chunk) - samples_by_chunk
+    packed_starts = sizes.cumsum() - sizes
+    first_sample_by_chunk = samples_by_chunk.cumsum() - samples_by_chunk
     shift_by_chunk = chunk_starts - packed_starts[first_sample_by_chunk]
-    return _Samples(packed_starts + np.repeat(shift_by_chunk, samples_by_chunk), sizes)
+    return _Samples(packed_starts + shift_by_chunk.repeat(samples_by_chunk), sizes)
 
 
-def _composition_offsets(tables: bytes, positions: Ints, most_samples: int) -> Ints:
-    """pts minus dts for the samples at these positions. Raises ValueError or IndexError for odd tables."""
-    description_count = int.from_bytes(find(tables, b"stsd")[0][4:8])
+def _composition_offsets(tables: _Tables, positions: Ints, most_samples: int) -> Ints:
+    """pts minus dts for the samples at these positions. Raises ValueError or LookupError for odd tables."""
+    description_count = int.from_bytes(tables[b"stsd"][4:8])
     if description_count != 1:
         raise ValueError("the codec's parameters change part-way")
-    if not find(tables, b"ctts"):
+    if b"ctts" not in tables:
         return np.zeros(len(positions), np.int64)
     starts = _samples(tables, most_samples).starts
     run_lengths, run_offsets = _table(tables, b"ctts", 2, ">i4").T
     if run_lengths.sum() != len(starts):
         raise ValueError("the tables disagree")
-    file_order = np.argsort(starts, kind="stable")
+    file_order = starts.argsort(kind="stable")
     sorted_starts = starts[file_order]
-    sample_numbers = file_order[np.searchsorted(sorted_starts, positions)]
+    sample_numbers = file_order[sorted_starts.searchsorted(positions)]
     starts_are_distinct = np.diff(sorted_starts).all()
     if not np.array_equal(starts[sample_numbers], positions) or not starts_are_distinct:
         raise ValueError("FFmpeg read the tables otherwise")
-    offsets: Ints = np.repeat(run_offsets, run_lengths)[sample_numbers]
+    offsets: Ints = run_offsets.repeat(run_lengths)[sample_numbers]
     return offsets
 
 

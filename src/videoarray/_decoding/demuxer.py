@@ -38,6 +38,10 @@ class SourceFile:
         self._failure: BaseException | None = None
         self._is_fetching = False
 
+    def overwrite(self, position: int, data: bytes) -> None:
+        """Make later reads give `data` in place of the file's bytes at `position`."""
+        self._patches.append((position, data))
+
     def read(self, size: int) -> bytes:
         """Read at most `size` bytes. After a failure it gives none, so the demuxer sees the file's end."""
         if self._failure:
@@ -168,4 +172,9 @@ class Demuxer:
 
 def _looks_like_transport(head: bytes) -> bool:
     """True if the start of a file has five of MPEG-TS's sync bytes in a row, each a packet apart."""
-    return any(head[offset::size][:5] == b"G" * 5 for size in TS_PACKET_BYTES for offset in range(size))
+    offset = head.find(b"G")
+    while 0 <= offset < max(TS_PACKET_BYTES):
+        if any(offset < size and head[offset::size][:5] == b"G" * 5 for size in TS_PACKET_BYTES):
+            return True
+        offset = head.find(b"G", offset + 1)
+    return False

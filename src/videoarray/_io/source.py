@@ -129,10 +129,12 @@ class Source:
     def read_each(self, ranges: Iterable[tuple[int, int]]) -> Iterator[bytes]:
         """Yield many small ranges inside the file: with one open for each batch, or concurrent requests."""
         wanted = list(ranges)
-        if self.held or not self.place.local:
+        if self.held:
+            yield from (self.held[start:stop] if start >= 0 else b"" for start, stop in wanted)
+            return
+        if not self.place.local:
             untapped = replace(self, tap=None)
-            threads = 1 if self.held else REQUESTS
-            yield from map_in_order(lambda byte_range: untapped.read(*byte_range), wanted, threads)
+            yield from map_in_order(lambda byte_range: untapped.read(*byte_range), wanted, REQUESTS)
             return
         for first in range(0, len(wanted), BATCH_RANGES):
             yield from self._read_local(wanted[first : first + BATCH_RANGES])

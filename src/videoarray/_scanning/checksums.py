@@ -13,10 +13,12 @@ from videoarray._model.index import Index
 def checksummed_while_read(source: Source) -> tuple[Source, WholeFile]:
     """A source for a scan to read, and an object that takes the whole file's checksums from those reads.
 
-    It is not shown the reads of a TIFF or of a large MP4, whose scans read only small parts.
+    It is not shown the reads of a small file, which is held in memory, nor those of a TIFF or of a large MP4,
+    whose scans read only small parts.
     """
     if source.size <= SMALL_BYTES:  # a scan makes dozens of small reads
-        source = replace(source, held=source.read(0, source.size))
+        held_source = replace(source, held=source.read(0, source.size))
+        return held_source, WholeFile(held_source.read, source.size)
     whole_file = WholeFile(source.read, source.size)
     if is_tiff(source) or _large_mp4_header(source):
         return source, whole_file

@@ -1,5 +1,6 @@
 """What a container and the first decoded picture say about a stream."""
 
+from dataclasses import replace
 from fractions import Fraction
 from functools import partial
 from typing import Any
@@ -9,7 +10,7 @@ import av
 from videoarray._bitstream import matroska, mp4, stamps
 from videoarray._bitstream.framing import Read
 from videoarray._io.source import Source
-from videoarray._model.index import NO_CROP, Header
+from videoarray._model.index import Header, Index
 from videoarray._scanning.playback import Playback
 from videoarray._scanning.timing import StreamClock
 
@@ -83,21 +84,30 @@ def audio_of(container: Any) -> list[Any]:
     return [context.sample_rate, context.channels, context.codec.canonical_name]
 
 
-def crop_of(source: Source, header: Header) -> tuple[int, ...]:
-    """The pixels to trim from the top, bottom, left and right. A crop that does not fit is ignored."""
+def track_of(source: Source, header: Header) -> mp4.Track:
+    """The stream's track in an MP4's header. It is empty for any other container."""
+    size = source.size if header.container.startswith("mov") else 0
+    return mp4.Track(partial(_read_header, source), size, header.stream_id)
 
-    def read(start: int, stop: int) -> bytes:
-        return source.read(start, stop, start + HEADER_READ_BYTES)
 
+def with_crop(source: Source, index: Index, track: mp4.Track) -> Index:
+    """The index with the pixels that the container says to trim. A crop that does not fit is ignored."""
+    header = index.header
     if header.container.startswith("mov"):
-        crop = mp4.Track(read, source.size, header.stream_id).crop(header.height, header.width)
+        crop = track.crop(header.height, header.width)
     elif header.container.startswith("matroska"):
-        crop = matroska.crop(read, source.size, header.stream_position)
+        crop = matroska.crop(partial(_read_header, source), source.size, header.stream_position)
     else:
-        return NO_CROP
+        return index
     top, bottom, left, right = crop
     fits = min(crop) >= 0 and top + bottom < header.height and left + right < header.width
-    return tuple(crop) if fits else NO_CROP
+    if not fits or not any(crop):
+        return index
+    return replace(index, header=replace(header, crop=tuple(crop)))
+
+
+def _read_header(source: Source, start: int, stop: int) -> bytes:
+    return source.read(start, stop, start + HEADER_READ_BYTES)
 
 
 def _fraction(value: Any) -> Fraction:

@@ -16,18 +16,18 @@ JITTER = 1.5  # elsewhere, a duration within this factor of the usual step is ro
 AVI_CHUNK_HEADER_BYTES = 8  # four for its name, and four for its size
 MOST_EMPTY_CHUNKS = 60_000
 OPEN_ENDED_TICKS = 2**31 - 2  # an edit that is longer stands for "to the end"
-HEADER_READ_BYTES = 2**14  # a remote request goes on for this many, since the next box is near
 
 
-def with_last_frame(source: Source, index: Index, demuxed_seconds: float = 0) -> Index:
+def with_last_frame(source: Source, index: Index, track: mp4.Track, demuxed_seconds: float = 0) -> Index:
     """Put the last frame's stated length into the index's duration, if it is far from the usual step.
 
-    `demuxed_seconds` is the length that the demuxer gave for the last frame.
+    `track` is the stream's, if the file is an MP4. `demuxed_seconds` is the length that the demuxer gave for
+    the last frame.
     """
     header = index.header
     last_start = float(index.times[-1])
     usual_seconds = header.duration_seconds - last_start
-    stated_seconds = _stated_seconds(source, index, demuxed_seconds)
+    stated_seconds = _stated_seconds(source, index, track, demuxed_seconds)
     if last_start + stated_seconds <= last_start:  # it is not stated, or is lost in rounding
         return index
     tolerance = 1.001 if header.container in ANIMATIONS else JITTER
@@ -45,7 +45,7 @@ def needs_demuxer(source: Source, index: Index) -> bool:
     return is_fragmented or header.container in ANIMATIONS
 
 
-def _stated_seconds(source: Source, index: Index, demuxed_seconds: float) -> float:
+def _stated_seconds(source: Source, index: Index, track: mp4.Track, demuxed_seconds: float) -> float:
     """How long the file says that its last frame lasts. 0 if it does not say, or cannot be believed."""
     header = index.header
     if header.container in ANIMATIONS:
@@ -57,7 +57,7 @@ def _stated_seconds(source: Source, index: Index, demuxed_seconds: float) -> flo
     if header.container.startswith("matroska"):
         return demuxed_seconds if _may_have_block_duration(source, index) else 0
     if header.container.startswith("mov"):
-        return _mp4_seconds(source, index) if header.frames_from_header else demuxed_seconds
+        return _mp4_seconds(track, index) if header.frames_from_header else demuxed_seconds
     return 0
 
 
@@ -75,18 +75,13 @@ def _may_have_block_duration(source: Source, index: Index) -> bool:
     return not index.header.by_position or not matroska.is_simple_block(source.read, *_last_packet(index))
 
 
-def _mp4_seconds(source: Source, index: Index) -> float:
+def _mp4_seconds(track: mp4.Track, index: Index) -> float:
     """The length of an MP4's last frame, from its table of samples or else from its edit list.
 
     The result is 0 if unknown.
     """
     if (index.packet_flags[index.frame_packets[-1] :] & EDITED_OUT).any():
         return 0  # an edit list ends the movie before its last sample
-
-    def read(start: int, stop: int) -> bytes:
-        return source.read(start, stop, start + HEADER_READ_BYTES)
-
-    track = mp4.Track(read, source.size, index.header.stream_id)
     sample_seconds = track.last_sample_seconds()
     if sample_seconds is not None:
         return sample_seconds

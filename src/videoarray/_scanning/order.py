@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from videoarray._bitstream.syntax import Ordering
 from videoarray._model.index import EDITED_OUT, Ints
@@ -88,8 +89,9 @@ def _order_by_pts(table: PacketTable, picture_packets: Ints) -> Ints | None:
     if np.isnan(pts).any():
         return None
     # A keyframe is shown after all earlier packets, so one with an earlier pts begins a new clock.
-    key_rows = np.flatnonzero(np.isin(picture_packets, table.keys.readable()))
-    gop_starts = np.union1d(key_rows, [0])
+    starts_gop = _are_among(picture_packets, table.keys.readable(), len(table.sizes))
+    starts_gop[0] = True
+    gop_starts = np.flatnonzero(starts_gop)
     highest_pts_in_gop = np.maximum.reduceat(pts, gop_starts)
     restarts_clock = np.zeros(len(pts), np.int64)
     restarts_clock[gop_starts[1:]] = pts[gop_starts[1:]] <= highest_pts_in_gop[:-1]
@@ -116,7 +118,7 @@ def _hidden_at_start(
     if shown_ranks is None:
         return None
     expected = packets[: shown_ranks[-1] + 1]  # up to the last picture that was decoded
-    is_unseen = ~np.isin(expected, first_pictures.shown)
+    is_unseen = ~_are_among(expected, first_pictures.shown, len(table.sizes))
     first_key = table.keys.packets[0] if table.keys.packets else len(table.sizes)
     is_before_first_key = np.cumsum(expected == first_key) == 0
     is_hidden = is_unseen & is_before_first_key
@@ -132,6 +134,13 @@ def _hidden_at_start(
         return None
     hidden: Ints = expected[is_hidden]
     return hidden
+
+
+def _are_among(packets: Ints, others: list[int], packet_count: int) -> NDArray[np.bool_]:
+    """For each packet, whether it is one of `others`. For a short file this is far quicker than `np.isin`."""
+    is_among = np.zeros(packet_count, bool)
+    is_among[others] = True
+    return is_among[packets]
 
 
 def _ranks_in(packets: Ints, shown: list[int]) -> list[int] | None:

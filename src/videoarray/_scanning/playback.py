@@ -3,6 +3,7 @@
 import sys
 import zlib
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any
@@ -32,15 +33,17 @@ CONTAINERS_WITH_CHROMA_LOCATION = ("matroska,webm", "mxf", "yuv4mpegpipe")
 class Playback:
     """Decodes packets in the order of the file, as a player would, and notes which of them give pictures.
 
-    It uses the demuxer's own decoder, which alone knows the display matrix.
+    It uses the demuxer's own decoder, which alone knows the display matrix. `decoder_options` are FFmpeg's.
     """
 
-    def __init__(self, stream: Any, *, with_checksums: bool = False) -> None:
+    def __init__(
+        self, stream: Any, decoder_options: Mapping[str, str], *, with_checksums: bool = False
+    ) -> None:
         context = stream.codec_context
         self.settings = settings_of(context)
         self.extradata: bytes = context.extradata or b""
         context.thread_count = 1
-        options = limiting_options()
+        options = {**limiting_options(), **decoder_options}
         needs_pixels = with_checksums or context.name not in ("h264", "hevc")
         if not needs_pixels:
             options = options | {"skip_loop_filter": "all"}

@@ -138,7 +138,7 @@ class _IndexSearch:
             save(place_in(named_place, source, stream_number, self._several), stream, stream_number)
             return
         may_replace_sidecar = source.place.local and stream_number is None
-        if self._sidecar and may_replace_sidecar and saved_index.kind_at(self._sidecar) == "index":
+        if self._sidecar and may_replace_sidecar and _is_local_index(self._sidecar):
             with contextlib.suppress(OSError):
                 save(self._sidecar, stream, stream_number)
                 return
@@ -154,6 +154,11 @@ def _may_have_sidecar(place: Place, options: Options) -> bool:
     if options.index is not None or place.holder is not None:
         return False
     return not place.has_query and not place.url.endswith("/")
+
+
+def _is_local_index(place: Place) -> bool:
+    """True if an index, or the remains of one, lies at a local place. Nearly always nothing does."""
+    return os.path.exists(place.url) and saved_index.kind_at(place) == "index"
 
 
 def _can_serve_a_copy(saved: SavedIndex) -> bool:

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -23,12 +22,13 @@ from videoarray._model.status import MISSING
 from videoarray._model.wording import printable
 from videoarray._runtime.progress import scan_bar
 from videoarray._runtime.size_checks import check_frame_count, check_frame_size
-from videoarray._scanning import describe, duration, edits, headers, losses, order
+from videoarray._scanning import describe, duration, edits, headers, losses, order, slice_headers
 from videoarray._scanning.assemble import assemble
 from videoarray._scanning.headers import HeaderEntries
 from videoarray._scanning.opening import open_demuxer, part_of_a_stream, pick_stream
 from videoarray._scanning.order import DisplayOrder
 from videoarray._scanning.playback import Playback, with_proven_keys
+from videoarray._scanning.slice_headers import SliceDataFilter
 from videoarray._scanning.table import (
     ColourChangeDetector,
     DemuxedPacket,
@@ -41,6 +41,7 @@ from videoarray._scanning.timing import StreamClock
 
 Holes = list[list[int]]  # the position and size of each
 READ_AHEAD_BYTES = 2**23
+USUAL_FIRST_PACKETS = 5  # so many give the first three pictures of a stream with a pyramid of B-frames
 
 
 def scan(source: Source, stream: int | None) -> Index:
@@ -62,8 +63,9 @@ def scan(source: Source, stream: int | None) -> Index:
     elif last_pass.unapplied_edits:  # packets that only the demuxer can give must come in its order
         with contextlib.closing(_Scan(source, stream, moov, holes, demuxer_applies_edits=True)) as last_pass:
             index = last_pass.build_index()
-    index = duration.with_last_frame(source, index, last_pass.last_frame_seconds)
-    return replace(index, header=replace(index.header, crop=describe.crop_of(source, index.header)))
+    track = last_pass.track if moov else describe.track_of(source, index.header)
+    index = duration.with_last_frame(source, index, track, last_pass.last_frame_seconds)
+    return describe.with_crop(source, index, track)
 
 
 def _apply_edits(source: Source, track: Index, edit_list: list[mp4.Edit]) -> Index:
@@ -109,13 +111,16 @@ class _Scan:
         self.is_cut_short = False
         self.last_frame_seconds = 0.0  # how long the demuxer says that the last frame lasts
         self.unapplied_edits: list[mp4.Edit] = []
+        # It is dropped once the file proves to be one that must be played: see Note [Slice headers].
+        self.slice_filter = None
+        if moov and not self.is_fragmented and not demuxer_applies_edits:
+            self.slice_filter = SliceDataFilter.for_movie(source, moov)
         self._open()
         self.track = mp4.Track(source.read, source.size if moov else 0, self.stream.id)
         edit_list = [] if demuxer_applies_edits else self.track.edits()
         if edits.are_several(edit_list):
             self.unapplied_edits = edit_list
-            self.close()
-            self._open()
+            self._open_again()
 
     def _open(self) -> None:
         """Open the demuxer at the start of the file, and pick the stream."""
@@ -126,7 +131,11 @@ class _Scan:
             options["fflags"] = "+ignidx+genpts"
         if self.unapplied_edits:
             options["ignore_editlist"] = "1"
-        self.demuxer = open_demuxer(SourceFile(self.source, self.patches), **options)
+        file = SourceFile(self.source, self.patches)
+        if self.slice_filter:
+            self.slice_filter.apply_to(file)
+            options |= slice_headers.DECODER_OPTIONS
+        self.demuxer = open_demuxer(file, **options)
         try:
             self.stream = pick_stream(self.demuxer, self.stream_number)
         except BaseException:
@@ -139,16 +148,57 @@ class _Scan:
             for other in self.demuxer.container.streams:
                 other.discard = Discard.default if other.index == self.stream.index else Discard.all
 
+    def _open_again(self) -> None:
+        """Go back to the start of the file, with a new demuxer that sees the slice data."""
+        self.close()
+        self.slice_filter = None
+        self._open()
+
     def close(self) -> None:
         self.demuxer.close()
 
     def build_index(self) -> Index:
         """Decode the first pictures, then index the file by its header or else by its packets."""
+        if self.slice_filter:
+            index = self._index_from_slice_headers(self.slice_filter)
+            if index is not None:
+                return index
+            self._open_again()
         # This comes first, since FFmpeg adds to an AVI's entries as it demuxes.
         avi_entries = headers.entries_of(self.stream) if self.container == "avi" else None
-        self.first_pictures = Playback(self.stream)
+        self.first_pictures = Playback(self.stream, {})
         builder = self._new_builder(self.container)
         self._play_first_pictures(builder)
+        self._describe_stream()
+        index = self._index_from_header(builder.table())
+        if index is None:
+            index = self._index_from_packets(self._read_all_packets(builder, avi_entries))
+        return index
+
+    def _index_from_slice_headers(self, slice_filter: SliceDataFilter) -> Index | None:
+        """The index of a plain H.264 MP4, or None if it must be played: see Note [Slice headers]."""
+        if self.stream.codec_context.name != "h264":
+            return None
+        playback = Playback(self.stream, slice_headers.DECODER_OPTIONS)
+        self.first_pictures = playback
+        builder = self._new_builder(self.container)
+        for packet in map(slice_filter.restored, self._demux(batch=USUAL_FIRST_PACKETS)):
+            builder.add(packet)
+            playback.feed(slice_filter.filtered(packet))
+            if playback.has_enough_pictures or playback.failed:
+                break
+        else:  # the file has ended
+            playback.feed(None)
+        if playback.failed or playback.shown[:1] != [0] or builder.keys.clean[:1] != [True]:
+            return None
+        self._describe_stream()
+        return self._index_from_header(builder.table())
+
+    def _describe_stream(self) -> None:
+        """Check the size of the first picture, and set the clock and the header's fields that it gives."""
+        picture = self.first_pictures.first_picture
+        assert picture is not None
+        check_frame_size(self.source.place, picture.height, picture.width)
         reorders = bool(
             self.stream.codec_context.has_b_frames or self.first_pictures.settings["reorder_depth"]
         )
@@ -157,10 +207,6 @@ class _Scan:
         self.make_header = partial(
             describe.header_of(self.stream, self.first_pictures), frames_from_header=claimed_frames
         )
-        index = self._index_from_header(builder.table())
-        if index is None:
-            index = self._index_from_packets(self._read_all_packets(builder, avi_entries))
-        return index
 
     def _new_builder(self, container: str) -> TableBuilder:
         extradata = self.first_pictures.extradata
@@ -187,7 +233,6 @@ class _Scan:
                 f"{self.source.place}: none of its {len(builder)} {self.codec} packets gives a picture. "
                 "The file is encrypted, damaged throughout or no video; check whether a player shows it."
             )
-        check_frame_size(self.source.place, playback.first_picture.height, playback.first_picture.width)
 
     def _index_from_header(self, first_packets: PacketTable) -> Index | None:
         """The index of a plain MP4 from its header, or None if the file's packets must be read."""
@@ -308,10 +353,9 @@ class _Scan:
 
         `packet_count` is how many packets the first reading gave.
         """
-        self.close()
-        self._open()
+        self._open_again()
         self.demuxer.file.read_ahead = READ_AHEAD_BYTES
-        playback = Playback(self.stream, with_checksums=with_checksums)
+        playback = Playback(self.stream, {}, with_checksums=with_checksums)
         for packet in self._with_progress("Decoding to index", self._demux(batch=64)):
             playback.feed(packet)
         playback.feed(None)

@@ -15,7 +15,7 @@ from videoarray._pixels import workarounds
 from videoarray._pixels.convert import Converter
 from videoarray._pixels.images import applies_palette
 from videoarray._scanning import duration, edits, headers
-from videoarray._scanning.describe import crop_of
+from videoarray._scanning.describe import track_of, with_crop
 
 # These have no interlacing, or allow it only at heights that give both fields all their chroma.
 _WHOLE_FIELDS = ("h264", "vp8", "vp9", "av1", "theora", "mpeg1video")
@@ -32,7 +32,7 @@ def upgraded(source: Source, index: Index, scanner_version: int) -> Index | None
     # Up to version 3, the last frame always got the usual step.
     if duration.needs_demuxer(source, index):
         return None
-    return duration.with_last_frame(source, index)
+    return duration.with_last_frame(source, index, track_of(source, index.header))
 
 
 def _may_be_wrong(source: Source, index: Index, scanner_version: int) -> bool:
@@ -55,7 +55,7 @@ def _as_of_version_3(source: Source, index: Index) -> Index:
     if header.container in ("flv", "mpegts"):
         is_cut = framing.is_cut_short(header.container, source.read, source.size)
         header = replace(header, cut_short=header.cut_short or is_cut)
-    return replace(index, header=replace(header, crop=crop_of(source, header)))
+    return with_crop(source, replace(index, header=header), track_of(source, header))
 
 
 def was_misread(index: Index, pixels: Pixels) -> bool:
