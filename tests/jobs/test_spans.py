@@ -18,6 +18,7 @@ from numpy.testing import assert_array_equal
 from servers import serve
 
 import videoarray as va
+from videoarray._expressions.labels import timeline_of
 
 QUIET = {"progress": False}
 BOTH = pytest.mark.parametrize(
@@ -119,6 +120,19 @@ def test_a_rate_takes_no_frame_for_the_moment_at_which_a_selection_ends():
     selections = {start: va.imread("b.mkv")[start : start + 60] for start in range(4)}
     result = va.map_videos(numbers, selections, fps=1, **QUIET)
     assert rows_by_video(result) == [[100 + start, 130 + start] for start in range(4)]
+
+
+def test_a_store_with_such_a_frame_loses_it_on_a_resume(monkeypatch):
+    def as_in_0_3_0(expression, fps):
+        clock = timeline_of(expression, fps)
+        return clock._replace(duration=clock.times[-1] - clock.times[0] + 1 / 30)
+
+    sources = {"slice": va.imread("b.mkv")[:60], "whole": "a.mp4"}
+    with monkeypatch.context() as patch:
+        patch.setattr("videoarray._jobs.opening.timeline_of", as_in_0_3_0)
+        assert rows_by_video(va.map_videos(numbers, sources, "out", fps=1, **QUIET))[0] == [100, 130, 159]
+    result = va.map_videos(numbers, sources, "out", fps=1, resume=True, **QUIET)
+    assert rows_by_video(result) == [[100, 130], [0, 10, 20]]
 
 
 def test_neighbours_and_a_carry_stay_within_a_span():

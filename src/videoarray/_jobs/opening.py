@@ -8,7 +8,6 @@ Ranges of rows come out of this module in a stream. A None in that stream ends a
 
 import math
 import threading
-import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, groupby
@@ -17,18 +16,13 @@ from typing import NamedTuple
 import numpy as np
 
 from videoarray._expressions.batching import Batching
-from videoarray._expressions.fingerprints import fingerprint_of
 from videoarray._expressions.labels import timeline_of
 from videoarray._expressions.nodes.base import Expression
-from videoarray._io.finding import is_tiff_name
 from videoarray._io.place import Place
-from videoarray._io.remote import ranges
-from videoarray._io.source import Source
-from videoarray._jobs import array_checksums, plan
+from videoarray._jobs import array_checksums, plan, versions
 from videoarray._jobs.plan import RowRange, Task, Unopened
 from videoarray._model import timeline
-from videoarray._model.entries import FileStamp, PacketChecksums, SavedRanges, VideoEntry, saved_prefix
-from videoarray._model.identity import Identity, digest_of, frames_id
+from videoarray._model.entries import PacketChecksums, SavedRanges, VideoEntry, saved_prefix
 from videoarray._model.options import Options
 from videoarray._model.wording import error_text
 from videoarray._planning import sampling
@@ -245,24 +239,12 @@ def _open(unopened: Unopened, opening: Opening, batching: Batching, spanned: _Sp
     listed = unopened.video
     saved_entry = unopened.entry
     try:
-        if saved_entry and _is_finished_and_untouched(listed, saved_entry, unopened.saved):
+        if saved_entry and versions.is_finished_and_untouched(listed, saved_entry, unopened.saved):
             return OpenedRows(replace(saved_entry, key=listed.key, name=listed.name))
         expression = _expression_of(unopened, opening, spanned)
         rows = _rows(expression, opening, batching.clip)
-        entry = _new_entry(listed, expression, len(rows), opening)
-        if saved_entry and saved_entry.content != entry.content:
-            expression, entry = _as_hashed_earlier(saved_entry, expression, entry)
-        saved: SavedRanges = ()
-        if saved_entry and _has_same_rows(unopened, entry, expression, rows, batching):
-            if array_checksums.checksummed_arrays(expression):  # so its own stamp is new in each run
-                entry = replace(entry, stamp=saved_entry.stamp)
-            entry = replace(
-                entry,
-                id=saved_entry.id,
-                cut_short=saved_entry.cut_short,
-                first_format=saved_entry.first_format,
-            )
-            saved = unopened.saved
+        entry = versions.new_entry(listed, expression, len(rows), opening.generation, saves=opening.saves)
+        expression, entry, saved = versions.with_saved_work(unopened, entry, expression, rows, batching)
     except Exception as error:
         if not is_bad_file(error):
             raise
@@ -275,25 +257,6 @@ def _open(unopened: Unopened, opening: Opening, batching: Batching, spanned: _Sp
     if saved_prefix(saved) == len(rows):
         return OpenedRows(entry)
     return OpenedRows(entry, expression, rows, saved)
-
-
-def _is_finished_and_untouched(listed: ListedVideo, entry: VideoEntry, saved: SavedRanges) -> bool:
-    """True if all the rows of a video are saved, and its stamp shows that it need not be opened."""
-    if saved_prefix(saved) != entry.row_count:
-        return False
-    if not listed.is_file or is_tiff_name(listed.places[0]):  # a TIFF may stand for a set of files
-        return False
-    return _has_stamp(listed.places[0], entry.stamp)
-
-
-def _has_stamp(place: Place, stamp: FileStamp) -> bool:
-    """True if the file has the size and version of then. A remote one is not fetched to find out."""
-    if place.local or place.holder is not None:
-        return Source.open(place).content.origin == stamp.origin
-    if not stamp.version:
-        return False
-    _, size, version = ranges.stat(place)
-    return size == stamp.size and version == stamp.version
 
 
 def _expression_of(unopened: Unopened, opening: Opening, spanned: _SpannedVideos) -> Expression:
@@ -313,71 +276,6 @@ def _whole_video(unopened: Unopened, opening: Opening) -> Expression:
     if opening.first_format and listed.has_default_format(opening.options):
         return listed.in_format(frames, opening.first_format, opening.options)
     return frames
-
-
-def _new_entry(listed: ListedVideo, expression: Expression, row_count: int, opening: Opening) -> VideoEntry:
-    """The entry of a video that was just opened, with the id that it gets unless the store knows it."""
-    video = expression.video_of_origin
-    content = _content_of(expression, may_read=opening.saves)
-    stamp = _stamp_of(listed, expression)
-    return replace(
-        listed.unopened_entry(),
-        is_opened=True,
-        id=digest_of(content, stamp.origin, listed.key, opening.generation)[:20],
-        content=content,
-        row_count=row_count,
-        cut_short=video is not None and video.cut_short,
-        stamp=stamp,
-        generation=opening.generation,
-    )
-
-
-def _content_of(expression: Expression, *, may_read: bool) -> str:
-    """A hash of a video's frames and times, and of what is done to them. See `fingerprint_of`."""
-    video = expression.video_of_origin
-    if video is None:
-        return fingerprint_of(expression, may_read=may_read)
-    operations = [] if expression.is_plain_video else [fingerprint_of(expression, may_read=may_read)]
-    frames_hash = frames_id(video.content_hash, video.indexes, video.options.pixels)
-    return digest_of(frames_hash, video.times.tobytes(), *operations)
-
-
-def _stamp_of(listed: ListedVideo, expression: Expression) -> FileStamp:
-    video = expression.video_of_origin
-    if video is None or array_checksums.checksummed_arrays(expression):
-        return FileStamp(-1, "", uuid.uuid4().hex)  # only reading shows that an array is the same
-    if listed.is_file:
-        file = video.contents[0]
-        return FileStamp(file.size, file.version, file.origin)
-    # Such a video is opened in each run, since its options may be others.
-    return FileStamp(-1, "", digest_of([file.origin for file in video.contents]))
-
-
-def _as_hashed_earlier(
-    saved: VideoEntry, expression: Expression, entry: VideoEntry
-) -> tuple[Expression, VideoEntry]:
-    """The expression and its entry with all their lazy operands hashed, if the store knows the video so."""
-    if not array_checksums.may_be_hashed_whole(expression):
-        return expression, entry
-    hashed_whole = array_checksums.without_checksums(expression)
-    if _content_of(hashed_whole, may_read=True) != saved.content:
-        return expression, entry
-    return hashed_whole, replace(entry, content=saved.content, stamp=saved.stamp)
-
-
-def _has_same_rows(
-    unopened: Unopened, current: VideoEntry, expression: Expression, rows: Numbers, batching: Batching
-) -> bool:
-    """True if the rows that the store has of a video hold for its `current` version."""
-    saved = unopened.entry
-    if saved is None or saved.content != current.content or saved.row_count != current.row_count:
-        return False
-    video = expression.video_of_origin
-    if video is not None:
-        of_packets = array_checksums.of_packets(unopened.checksums)
-        if not video.matches(Identity(content_hash=video.content_hash, packet_checksums=of_packets)):
-            return False
-    return array_checksums.match(expression, rows, batching, unopened.checksums)
 
 
 def _rows(expression: Expression, opening: Opening, clip: Clip | None) -> Numbers:
