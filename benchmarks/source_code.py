@@ -65,7 +65,8 @@ def whole_pass(library, path):
 
 def random_frames(library, path):
     count, read, _ = _images(library, path)
-    return lambda: [read(at)[9, 9] for at in np.random.default_rng(0).integers(count, size=200).tolist()]
+    numbers = np.random.default_rng(0).integers(count, size=200).tolist()  # it imports, which is not the work
+    return lambda: [read(at)[9, 9] for at in numbers]
 
 
 def through_pims(library, path):
@@ -86,6 +87,7 @@ def _sound(library, path):
     from torchcodec.decoders import AudioDecoder
 
     decoder = AudioDecoder(path)
+    decoder.get_samples_played_in_range(0, 0.1)
     return lambda start, stop: decoder.get_samples_played_in_range(start, stop).data[0].numpy()
 
 
@@ -96,9 +98,8 @@ def whole_sound(library, path):
 
 def random_sound(library, path):
     read = _sound(library, path)
-    return lambda: [
-        read(start, start + 1).std() for start in np.random.default_rng(0).uniform(0, 590, 20).tolist()
-    ]
+    starts = np.random.default_rng(0).uniform(0, 590, 20).tolist()  # it imports, which is not the work
+    return lambda: [read(start, start + 1).std() for start in starts]
 
 
 def cut(library, path):
