@@ -56,11 +56,7 @@ def test_a_click_is_heard_at_its_frame(tmp_path, codec, kind, rate):
 @pytest.mark.parametrize(("codec", "kind", "rate"), KINDS)
 def test_no_sample_is_lost_or_doubled_between_blocks(tmp_path, codec, kind, rate):
     path = sounds.write(tmp_path / f"a.{kind}", sounds.signal(9, rate, clicks=CLICKS), codec, rate)
-    with av.open(str(path)) as file:
-        resampler = av.AudioResampler("fltp")
-        played = np.hstack(
-            [part.to_ndarray() for f in file.decode(audio=0) for part in resampler.resample(f)]
-        )[0]
+    played = sounds.played(path)[:, 0]
     ours = va.VideoArray(path).audio(0.1, 8.9).values[:, 0]
     played = played[played[: rate // 2].argmax() - ours[: rate // 4].argmax() :][: len(ours)]
     # The noise that AAC and AC-3 make up depends on where their decoder began.

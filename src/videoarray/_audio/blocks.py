@@ -5,6 +5,9 @@ Note [Blocks of sound]
     millisecond. So the track is cut into fixed blocks, and each is decoded and placed from its own packets
     and a fixed preroll alone. A sample then has one value and one place, whichever read asks for it.
 
+    Where the packets' times are enough to place them, a read stops decoding at its own end. It must still
+    begin at the start of a block. Shorter blocks would not help: each costs a preroll or a new decoder.
+
 All positions and times in this file are in samples, on the track's clock.
 """
 
@@ -25,6 +28,9 @@ BLOCK_SECONDS = 2
 ROUNDING_SECONDS = 1.01e-3  # how far a clock of milliseconds can move packets against each other
 # A step in the packets' times is noise, and no gap, unless it is larger than both of these.
 LEAST_GAP_SECONDS, JITTERS_IN_A_GAP = 2e-3, 6
+
+# The lengths that their packets can have differ by more than that rounding.
+FEW_PACKET_LENGTHS = ("aac", "aac_latm", "ac3", "eac3", "mp2", "mp3", "opus")
 
 
 class PacketBlock(NamedTuple):
@@ -52,14 +58,19 @@ class SoundFaults(NamedTuple):
     other_rates: set[int]  # of sound that does not have the track's rate
 
 
+def _packet_time_limits(track: AudioTrack, start: int, stop: int) -> tuple[int, int]:
+    """The earliest and the latest time that a packet with a sample from `start` up to `stop` may state."""
+    slack = track.rate // 50  # a packet may be placed a little off the time that it states
+    return start - 2 * track.most_packet_samples - slack, stop + slack
+
+
 def blocks_between(track: AudioTrack, start: int, stop: int) -> Iterator[PacketBlock]:
     """Yield the blocks that may hold a sample from `start` up to `stop`."""
     block_samples = BLOCK_SECONDS * track.rate
-    slack = track.rate // 50  # a packet may be placed a little off the time that it states
-    earliest_packet_time = start - 2 * track.most_packet_samples - slack
+    earliest_time, latest_time = _packet_time_limits(track, start, stop)
     # The edges of the first and the last block that are wanted.
-    wanted_start = earliest_packet_time // block_samples * block_samples
-    wanted_stop = ((stop + slack) // block_samples + 1) * block_samples
+    wanted_start = earliest_time // block_samples * block_samples
+    wanted_stop = (latest_time // block_samples + 1) * block_samples
     if not track.first_packet_time < wanted_stop:
         return
     previous_packets: list[TimedPacket] = []
@@ -67,26 +78,25 @@ def blocks_between(track: AudioTrack, start: int, stop: int) -> Iterator[PacketB
     block_start = -math.inf  # packets before the first wanted block are gathered as one, for its preroll
     block_stop = float(wanted_start)
 
-    def current_block(is_last: bool) -> PacketBlock:
+    def preroll() -> list[TimedPacket]:
         preroll_start = block_start - track.preroll_samples
         preroll_count = 1 + sum(time >= preroll_start for time, _ in previous_packets)
-        return PacketBlock(previous_packets[-preroll_count:], packets, is_last)
+        return previous_packets[-preroll_count:]
 
     for timed_packet in track.packets(wanted_start - track.preroll_samples, wanted_stop):
         time, _ = timed_packet
         if time >= block_stop:
             if packets and block_start >= wanted_start:
-                yield current_block(is_last=False)
+                yield PacketBlock(preroll(), packets)
             if time >= wanted_stop:
                 return
-            if packets:
-                previous_packets = packets
+            previous_packets = preroll() + packets  # a preroll may be longer than a block
             packets = []
             block_start = time // block_samples * block_samples
             block_stop = block_start + block_samples
         packets.append(timed_packet)
     if packets and block_start >= wanted_start:
-        yield current_block(is_last=True)
+        yield PacketBlock(preroll(), packets, is_last=True)
 
 
 def read_into(track: AudioTrack, start: int, out: Samples) -> SoundFaults:
@@ -97,22 +107,41 @@ def read_into(track: AudioTrack, start: int, out: Samples) -> SoundFaults:
     stop = start + out.shape[1]
     faults = SoundFaults([], set())
     for block in blocks_between(track, start, stop):
+        positions = _even_positions(track, block)
+        if positions is not None:
+            block, positions = _narrowed(track, block, positions, start, stop)
+        if not block.packets:
+            continue
         decoded = decode_block(track, block)
-        _copy_samples(track, block, decoded, start, out)
+        if positions is None:
+            positions = packet_positions(track, block, decoded.sample_counts)
+        _copy_samples(track, block, decoded, positions, start, out)
         faults.other_rates.update(decoded.other_rates)
         faults.damaged_positions.extend(_damaged_positions(track, block, decoded, start, stop))
     return faults
 
 
+def _narrowed(
+    track: AudioTrack, block: PacketBlock, positions: Ints, start: int, stop: int
+) -> tuple[PacketBlock, Ints]:
+    """Keep only those of a block's packets that a read needs, and their positions.
+
+    Earlier packets join the preroll, so that the decoder is given just what it is given for the whole block.
+    """
+    first_packet, stop_packet = positions.searchsorted(_packet_time_limits(track, start, stop)).tolist()
+    preroll = block.preroll + block.packets[:first_packet]
+    kept = slice(first_packet, stop_packet)
+    return PacketBlock(preroll, block.packets[kept]), positions[kept]
+
+
 def _copy_samples(
-    track: AudioTrack, block: PacketBlock, decoded: DecodedBlock, start: int, out: Samples
+    track: AudioTrack, block: PacketBlock, decoded: DecodedBlock, positions: Ints, start: int, out: Samples
 ) -> None:
     """Copy a block's samples to their positions in `out`, which begins at the sample `start`.
 
     The encoder's delay at the start of the track, and its padding at the end, are left out.
     """
     counts = decoded.sample_counts
-    positions = packet_positions(track, block, counts)
     audible_start = max(start, round(track.audible_start))
     audible_stop = start + out.shape[1]
     if block.is_last:
@@ -263,6 +292,20 @@ def packet_positions(track: AudioTrack, block: PacketBlock, sample_counts: Ints)
         run_start = _run_start(track, lags[first:stop] + offsets[first_packet], unit_samples)
         positions[first_packet:] = offsets[first_packet:] - offsets[first_packet] + run_start
     return positions
+
+
+def _even_positions(track: AudioTrack, block: PacketBlock) -> Ints | None:
+    """Find the positions of a block's packets without decoding them, if their times show equal lengths.
+
+    Gives None otherwise, and for the track's last block, since the padding is counted from its end.
+    """
+    if track.codec not in FEW_PACKET_LENGTHS or block.is_last:
+        return None
+    offsets = track.most_packet_samples * np.arange(len(block.packets))
+    lags = np.array([time for time, _ in block.packets]) - offsets
+    if not track.packet_unit_samples or np.ptp(lags) > ROUNDING_SECONDS * track.rate:
+        return None
+    return offsets + _run_start(track, lags, track.packet_unit_samples)
 
 
 def _gaps_in(lags: Floats, rate: int) -> list[int]:

@@ -14,6 +14,7 @@ from videoarray._audio.track import AudioTrack, NoSound, borrowed_track
 from videoarray._decoding.stream import Stream
 from videoarray._model.errors import DecodeError
 from videoarray._model.facts import Audio
+from videoarray._model.index import Floats
 from videoarray._model.wording import clock
 from videoarray._reading import policy
 from videoarray._reading.opened_video import Video
@@ -235,22 +236,24 @@ def _clipped(
     return start, stop
 
 
-def _segments_with_sound(video: Video) -> list[SegmentSound]:
-    """Place each file's sound on the video's clock. It lasts until the next file begins.
+def _check_drift(stream: Stream, times: Floats) -> None:
+    """Raise `NoSound` if the user's times for a file's frames differ from its own by more than a constant."""
+    drift_seconds = float(np.abs(times - times[0] - stream.index.times[: len(times)]).max())
+    if drift_seconds > MOST_DRIFT_SECONDS:
+        raise NoSound(
+            f"{stream.source.place}: timestamps= move its frames by up to {drift_seconds:.3g} s against "
+            "each other, and the sound cannot follow them. Open the video without timestamps= for its sound."
+        )
 
-    Raises `NoSound` if the user's ``timestamps`` differ from a file's times by more than a constant.
-    """
+
+def _segments_with_sound(video: Video) -> list[SegmentSound]:
+    """Place each file's sound on the video's clock. It lasts until the next file begins."""
     edges_seconds = [-math.inf, *video.times[video.starts[1:]].tolist(), math.inf]
     segments = []
     for number, (stream, first_frame) in enumerate(zip(video.streams, video.starts, strict=True)):
         times = video.times[first_frame : first_frame + len(stream.index)]
-        drift_seconds = float(np.abs(times - times[0] - stream.index.times[: len(times)]).max())
-        if drift_seconds > MOST_DRIFT_SECONDS:
-            raise NoSound(
-                f"{stream.source.place}: timestamps= move its frames by up to {drift_seconds:.3g} s against "
-                "each other, and the sound cannot follow them. Open the video without timestamps= for its "
-                "sound."
-            )
+        if video.options.timestamps is not None:
+            _check_drift(stream, times)
         if video.audios[number]:
             shift_seconds = stream.index.header.start_seconds - times[0]
             segments.append(

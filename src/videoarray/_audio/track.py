@@ -26,10 +26,13 @@ MOST_READ_AHEAD_BYTES = 2**23
 STATEFUL_CODECS = ("aac", "aac_latm", "ac3", "eac3", "amr_nb", "amr_wb")
 REFUSES_SILENCE = ("amr_nb", "amr_wb")  # FFmpeg fails on their packets that stand for silence
 KEEP_DELAY = {"flags2": "+skip_manual"}  # the decoder trims nothing, so a packet's samples lie at its time
-# How long a decoder must run before it gives what it would have given from the start.
+# How long a decoder must run before it gives what it would have given from the start, to within a step of
+# 16 bits. Opus's standard suggests 0.08 s, but hum and speech after a pause are still off after 0.4.
 PREROLL_SECONDS = {"aac": 0.03, "ac3": 0.03, "opus": 0.6}
 USUAL_PREROLL_SECONDS = 0.3
 HE_AAC_PREROLL_SECONDS = 1
+# An MP3 frame's data may begin 255 bytes back, and below this rate a frame may hold as few as 3 of them.
+LEAST_MPEG1_RATE, LOW_RATE_MP3_PREROLL_SECONDS = 32_000, 2.2
 MOST_CLOCK_ERROR_SECONDS = 0.5
 TimedPacket = tuple[float, Any]  # a packet's time in samples, as the file states it, and the packet
 
@@ -63,6 +66,7 @@ class AudioTrack:
         self.video_stream = video_stream
         self.number = number
         self.is_in_mp4 = video_stream.index.header.container.startswith("mov")
+        self._is_in_matroska = video_stream.index.header.container.startswith("matroska")
         self._open()
         context = self.stream.codec_context
         self.codec: str = context.codec.canonical_name
@@ -70,7 +74,7 @@ class AudioTrack:
         self._stated_rate = self.rate  # it stays when `at_rate` changes `rate`
         self.layout: Any = context.layout
         self._check_clock()
-        self.preroll_samples = self.rate * _preroll_seconds(self.codec, str(context.profile))
+        self.preroll_samples = self.rate * _preroll_seconds(self.codec, str(context.profile), self.rate)
         self._samples_per_tick: float = float(self.stream.time_base) * self.rate
         self._measure_start(list(islice(self._timed_packets(), FIRST_PACKETS)))
         self.edits = self._read_edits()
@@ -105,7 +109,7 @@ class AudioTrack:
             audio_stream_of(container) if self.number is None else container.streams[self.number]
         )
         self.stream.codec_context.options = dict(KEEP_DELAY)
-        if self.is_in_mp4:
+        if self.is_in_mp4 or self._is_in_matroska:
             for stream in container.streams:
                 stream.discard = Discard.default if stream.index == self.stream.index else Discard.all
 
@@ -240,12 +244,25 @@ class AudioTrack:
                     position = int(index.packet_positions[: index.frame_packets[frame] + 1].max())
                     container.seek(max(0, position), unsupported_byte_offset=True)
                 else:
-                    video: Any = container.streams[index.header.stream_position]
-                    frame_seconds = index.times.item(frame) + index.header.start_seconds
-                    container.seek(round(frame_seconds / float(video.time_base)), stream=video)
+                    self._seek_in_video(index.times.item(frame) + index.header.start_seconds)
         except av.FFmpegError:
             return False
         return True
+
+    def _seek_in_video(self, seconds: float) -> None:
+        """Seek to the video's last keyframe before a time on the file's clock.
+
+        Matroska's demuxer can then pass over the packets up to that time, which is faster than yielding them.
+        """
+        container = self._demuxer.container
+        video: Any = container.streams[self.video_stream.index.header.stream_position]
+        ticks = round(seconds / float(video.time_base))
+        discard = video.discard
+        video.discard = Discard.default  # where a file lists no keyframes, the demuxer must see them
+        try:
+            container.seek(ticks, stream=video, any_frame=self._is_in_matroska)
+        finally:
+            video.discard = discard
 
     def _timed_packets(self) -> Iterator[TimedPacket]:
         """Yield the packets from where the demuxer stands, each with its time in samples.
@@ -260,9 +277,11 @@ class AudioTrack:
                 yield time, packet
 
 
-def _preroll_seconds(codec: str, profile: str) -> float:
+def _preroll_seconds(codec: str, profile: str, rate: int) -> float:
     if "HE-" in profile:
         return HE_AAC_PREROLL_SECONDS
+    if codec == "mp3" and rate < LEAST_MPEG1_RATE:
+        return LOW_RATE_MP3_PREROLL_SECONDS
     if codec.startswith("pcm"):
         return 0
     return PREROLL_SECONDS.get(codec, USUAL_PREROLL_SECONDS)
