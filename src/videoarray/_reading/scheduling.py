@@ -70,7 +70,7 @@ class RunScheduler:
 
         streams = self._batches_by_run(worker_runs, decoder_threads)
         if waiting_frames is None:
-            return iter(LookAhead(streams, workers, sys.maxsize, eager=True))
+            return iter(LookAhead(streams, workers, sys.maxsize, eager=True, caller_helps=True))
         largest_batch = min(self.batch_frames, max(map(len, worker_runs)))
         # Each worker needs room for one batch, however large the batches are.
         waiting_batches = max(workers, waiting_frames // largest_batch)

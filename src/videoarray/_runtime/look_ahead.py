@@ -1,22 +1,23 @@
 """Several streams of results, made side by side on threads and handed over in order.
 
-No thread waits long for the caller. One that finds no room for a moment ends, and the caller starts another
-once it has made some. An iterator that is left half-way therefore soon has nothing running.
+No thread waits for the caller. One that finds no room leaves, and the caller starts another once it has made
+some. An iterator that is left half-way therefore soon has nothing running.
 """
 
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Generic, NamedTuple, Self, TypeVar
 
+from videoarray._runtime.helper_threads import HELPER_THREADS
 from videoarray._runtime.threads import Recipient, Unwanted, stoppable_context
 
 Item = TypeVar("Item")
 Job = TypeVar("Job")
 NEXT_ITEMS = 2  # the stream that the caller is reading may have so many ready, whatever the others hold
 GROWTH_ITEMS = 4  # each time that the caller has to wait, the room grows by so many items a thread
-LINGER_SECONDS = 0.02  # starting a thread for each item would cost a slow caller a tenth of its time
 JOBS_A_THREAD = 8  # so many may be done before their turn
 
 
@@ -62,6 +63,9 @@ class LookAhead(Generic[Item]):
     There is *room* for up to `most_items` to be made before their turn, where an item of a `Sized` stream
     counts as its size. Unless `eager`, the room starts at nothing and grows whenever the caller has to wait.
     So a slow caller costs little memory, and one that stops early little work.
+
+    With `caller_helps`, the caller is one of the `threads`, and makes items where it would otherwise wait.
+    That saves two handovers, but an item that is ready may then have to wait for the caller.
     """
 
     def __init__(
@@ -71,18 +75,18 @@ class LookAhead(Generic[Item]):
         most_items: int,
         *,
         eager: bool = False,
+        caller_helps: bool = False,
     ) -> None:
         self._future_lanes = _lanes(streams)
         self._lanes: deque[_Lane[Item]] = deque()  # those begun. The caller reads the first
-        self._most_threads = threads
+        self._caller_helps = caller_helps
+        self._most_threads = threads - 1 if caller_helps else threads
         self._thread_count = 0
         self._most_room = most_items
         self._room = most_items if eager else 0
         self._room_used = 0  # by items that are ready or being made
         self._paused = False
-        lock = threading.Lock()  # guards all the above
-        self._changed = threading.Condition(lock)  # the caller waits on this
-        self._has_room = threading.Condition(lock)  # idle threads wait on this
+        self._changed = threading.Condition(threading.Lock())  # guards all the above. The caller waits on it
         self._recipient = Recipient()
 
     def __iter__(self) -> Iterator[Item]:
@@ -110,14 +114,15 @@ class LookAhead(Generic[Item]):
         """Let the threads finish the items in hand, and wait for that. No more are made."""
         with self._changed:
             self._paused = True
-            self._has_room.notify_all()
             while self._thread_count:
                 self._changed.wait(0.25)
 
     def _take(self) -> Item | None:
         """Wait for the next item in order, and return it. None after the last."""
-        with self._changed:
-            while self._lanes or self._begin_next_lane():
+        while True:
+            with self._changed:
+                if not self._lanes and not self._begin_next_lane():
+                    return None
                 lane = self._lanes[0]
                 if lane.ready:
                     item = lane.ready.popleft()
@@ -132,9 +137,12 @@ class LookAhead(Generic[Item]):
                 # The caller has to wait, so let the threads work further ahead.
                 growth = GROWTH_ITEMS * self._most_threads * lane.item_size
                 self._room = min(self._most_room, self._room + growth)
+                callers_lane = self._claim() if self._caller_helps else None
                 self._start_threads()
-                self._changed.wait(0.25)  # on Windows, Ctrl-C cannot end a wait without a limit
-        return None
+                if callers_lane is None:
+                    self._changed.wait(0.25)  # on Windows, Ctrl-C cannot end a wait without a limit
+                    continue
+            self._make_item(callers_lane, Exception)  # Ctrl-C must not wait for the lane's turn
 
     def _begin_next_lane(self) -> _Lane[Item] | None:
         """Add the next stream to the lanes, and return its lane. None if there are no more."""
@@ -144,15 +152,14 @@ class LookAhead(Generic[Item]):
         return lane
 
     def _start_threads(self) -> None:
-        """Wake the idle threads, and start one for each lane that can be claimed, up to their limit."""
-        self._has_room.notify_all()
+        """Start a thread for each lane that can be claimed, up to their limit."""
         while self._thread_count < self._most_threads:
             lane = self._claim()
             if lane is None:
                 return
             self._thread_count += 1
             context = stoppable_context(self._recipient)
-            threading.Thread(target=context.run, args=(self._work, lane), name="videoarray").start()
+            HELPER_THREADS.start(partial(context.run, self._work, lane))
 
     def _claim(self) -> _Lane[Item] | None:
         """Reserve for one thread the earliest lane that may make another item, and room for that item."""
@@ -177,37 +184,33 @@ class LookAhead(Generic[Item]):
             return None
         return lane
 
+    def _make_item(self, lane: _Lane[Item], kept_errors: type[BaseException]) -> None:
+        """Make the next item of a claimed lane. One of the `kept_errors` is raised later, in its turn."""
+        try:
+            item = next(lane.items, None)
+        except kept_errors as error:
+            item = None
+            lane.failure = error
+        with self._changed:
+            if item is None:
+                lane.has_ended = True
+                self._room_used -= lane.item_size
+            else:
+                lane.ready.append(item)
+                lane.is_claimed = False
+            if self._lanes and lane is self._lanes[0]:
+                self._changed.notify()
+
     def _work(self, lane: _Lane[Item] | None) -> None:
         """The body of a thread: make one item of the claimed lane, then claim again, while there is work."""
         while lane:
-            try:
-                item = next(lane.items, None)
-            except BaseException as error:
-                item = None
-                lane.failure = error
+            self._make_item(lane, BaseException)
             with self._changed:
-                if item is None:
-                    lane.has_ended = True
-                    self._room_used -= lane.item_size
-                else:
-                    lane.ready.append(item)
-                    lane.is_claimed = False
-                if self._lanes and lane is self._lanes[0]:
-                    self._changed.notify()
-
                 lane = self._claim()
-                while lane is None and self._linger():
-                    lane = self._claim()
                 if lane is None:
                     self._thread_count -= 1
                 if self._paused:
                     self._changed.notify()
-
-    def _linger(self) -> bool:
-        """Wait a moment for room, unless no stream can need this thread. False if none was made."""
-        if self._paused or self._recipient.given_up.is_set() or all(lane.is_claimed for lane in self._lanes):
-            return False
-        return self._has_room.wait(LINGER_SECONDS)
 
 
 def map_in_order(work: Callable[[Job], Item], jobs: Iterable[Job], threads: int) -> Iterator[Item]:
