@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-SIDE, PASS_FRAMES, WORK_SECONDS = 224, 750, 0.005
+SIDE, PASS_FRAMES, LOOP_FRAMES, WORK_SECONDS = 224, 750, 1000, 0.005
 MODULES = {
     "videoarray": ["videoarray", "dask.array", "xarray", "zarr"],
     "own pass": ["videoarray"],
@@ -324,17 +324,24 @@ def differences(name, threads, path):
     return len(video), {"result": np.array(rows)}
 
 
-def _passing(frames, seconds):
+def _passing(frames, seconds, count=PASS_FRAMES):
     start = time.perf_counter()
-    for _, frame in zip(range(PASS_FRAMES), frames, strict=False):  # noqa: B007
+    for _, frame in zip(range(count), frames, strict=False):  # noqa: B007
         if seconds:
             time.sleep(seconds)  # as a model on a GPU would
-    return PASS_FRAMES, {PASS_FRAMES - 1: frame}, time.perf_counter() - start
+    return count, {count - 1: frame}, time.perf_counter() - start
 
 
 def loop(name, threads, path, seconds=0):
+    """As in a session: random frames, a list of them and some steps back come first, on the same object."""
     video = opened(name, path, threads)
-    return _passing((video[i] for i in range(len(video))), seconds)
+    numbers = np.random.default_rng(0).integers(len(video), size=6).tolist()
+    for number in numbers[:3]:
+        video[number]
+    video[numbers[3:]] if name == "videoarray" else video.many(numbers[3:])
+    for number in range(280, 270, -1):
+        video[number]
+    return _passing((video[i] for i in range(LOOP_FRAMES)), seconds, LOOP_FRAMES)
 
 
 def loop_with_work(name, threads, path):

@@ -62,7 +62,7 @@ ROWS = {
     "jumps": Row("A jump on a background-subtracted layer", "jumps", "video", 1.5, peers(0)),
     "arenas": Row("Eight arenas through dask, a frame", "arenas", "1000 frames", 0.8, OWN),
     "differences": Row("Frame differences through dask, a frame", "differences", "1000 frames", 0.8, OWN),
-    "loop": Row("`for i in range(n): v[i]`, a frame", "loop", "video", 1, peers(0)),
+    "loop": Row("`for i in range(1000): v[i]` after other reads, a frame", "loop", "video", 1, peers(0)),
     "loop-work": Row("The same with 5 ms of work a frame", "loop_with_work", "video", 1.2, peers(0)),
     "iteration-work": Row(
         "Iterating with 5 ms of work a frame", "iteration_with_work", "video", 1.2, peers(0)
