@@ -40,6 +40,7 @@ AHEAD_FRAMES = AHEAD_BATCHES * single_frames.MOST_BATCH_FRAMES
 SAVE_SECONDS = task, "SAVE_SECONDS"
 EVENTS = {
     "packet": (Decoder, "decode"),  # a read gives a decoder a packet, or None to drain it
+    "borrow": (pool, "borrow"),  # a read takes a decoder from the pool, or a new one
     "seek": (Cursor, "_start"),
     "scan": (reuse, "scan"),
     "second scan": (batches, "scan"),  # a task's part of the index has no safe keyframe
@@ -48,7 +49,7 @@ EVENTS = {
     "open": (Demuxer, "__init__"),  # FFmpeg opens a container
     "read": (source.Source, "read"),
     "conversion": (Converter, "__call__"),
-    "single frames": (single_frames, "RunReader"),  # frames are read for a viewer, or ahead of one
+    "single frames": (batches.RunReader, "read"),  # frames are read for a loop or a viewer, or ahead of one
 }
 
 
@@ -132,10 +133,10 @@ def set_cores(monkeypatch, cores):
         monkeypatch.setattr(module, "all_cores", lambda: cores)
 
 
-def set_batches_ahead_of_a_viewer(monkeypatch, frames):
-    """Make each batch that is read ahead this long, as soon as it may be."""
+def set_batches_ahead_of_a_viewer(monkeypatch, frames, growth_frames=1):
+    """Make each batch that is read ahead this long. They grow by a frame after every `growth_frames`."""
     monkeypatch.setattr(single_frames, "MOST_BATCH_FRAMES", frames)
-    monkeypatch.setattr(single_frames, "GROWTH_FRAMES", 1)
+    monkeypatch.setattr(single_frames, "GROWTH_FRAMES", growth_frames)
 
 
 def expire_promptly(monkeypatch):

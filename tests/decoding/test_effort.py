@@ -190,3 +190,24 @@ def test_rounds_decode_no_packet_that_one_at_a_time_would_not(long_gops, rounds,
         assert clips.numbers_of(frames) == np.ravel(np.arange(600)[key]).tolist()
         decoded.append(sorted(packet for packets in rounds for packet in packets))
     assert decoded[0] == decoded[1]
+
+
+@pytest.fixture(scope="module")
+def gops_of_two(tmp_path_factory):
+    return clips.write(tmp_path_factory.mktemp("short") / "a.mp4", 400, "mpeg4", gop=2, options={"bf": "0"})
+
+
+@pytest.mark.parametrize(("length", "most_decoders"), [(1, 1), (3, 4)])
+def test_random_reads_of_short_gops_reuse_their_decoders(gops_of_two, monkeypatch, length, most_decoders):
+    video, decoders = va.VideoArray(gops_of_two), set()
+    hooks.watch(monkeypatch, "seek", lambda cursor, *_: decoders.add(cursor))
+    for first in 4 * (100, 300, 200, 50, 350, 150, 250, 0):
+        assert clips.numbers_of(video[first : first + length]) == list(range(first, first + length))
+    assert len(decoders) <= most_decoders
+
+
+def test_readers_that_take_turns_in_short_gops_soon_each_keep_a_decoder(gops_of_two, counts):
+    video = va.VideoArray(gops_of_two)
+    for step in range(50):
+        assert clips.numbers_of([video[20 + step], video[320 + step]]) == [20 + step, 320 + step]
+    assert len(counts.packets) <= 104

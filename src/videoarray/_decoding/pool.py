@@ -1,7 +1,6 @@
 """The process's idle decoders, bounded in number, in bytes and in time."""
 
-import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from videoarray._decoding.stepping import STEP_FRAMES, Stepper
 from videoarray._decoding.stream import Stream
@@ -13,15 +12,15 @@ RETURN_FRAMES = 10  # a request so near after a place that a decoder has left go
 IDLE: IdlePool[Stepper] = IdlePool()
 
 
-@contextlib.contextmanager
-def borrowed(stream: Stream, frame: int) -> Iterator[Stepper]:
-    """Lend the idle decoder that is best placed for `frame`, or a new one.
-
-    It goes back to the pool afterwards, unless the block fails or is interrupted.
-    """
+def borrow(stream: Stream, frame: int) -> Stepper:
+    """Lend the idle decoder that is best placed for `frame`, or a new one."""
     stepper = IDLE.take(lambda idle: _best_placed(idle, stream, frame)) or Stepper(stream)
     stepper.room_bytes = _free_cache_bytes()
-    yield stepper
+    return stepper
+
+
+def hand_back(stepper: Stepper) -> None:
+    """Make a borrowed decoder idle. One whose read failed or was interrupted must be dropped instead."""
     IDLE.put(stepper, _surplus)
 
 
@@ -72,14 +71,15 @@ def _cheapest_to_move(steppers: list[Stepper], frame: int) -> Stepper | None:
         if stepper.is_between_gops:
             return stepper
 
-    # Large decoders multiply only for readers that come back to where they were, not for random frames.
+    # Where decoders are large or GOPs are short, decoders multiply only for readers that come back to where
+    # they were, not for random frames.
     total_bytes = sum(stepper.cursor.decoder_bytes for stepper in steppers)
     are_large = total_bytes > limit("decoder-memory") // PLACES_IN_A_VIDEO
     earlier_frames = [earlier_frame for stepper in steppers for earlier_frame in stepper.jumped_from]
     is_coming_back = any(0 < frame - earlier_frame <= RETURN_FRAMES for earlier_frame in earlier_frames)
-    if are_large and not is_coming_back:
+    if not is_coming_back:
         for stepper in unreserved:
-            if stepper.has_jumped:
+            if stepper.has_jumped and (are_large or stepper.has_short_gops):
                 return stepper
     return unreserved[0] if len(unreserved) >= PLACES_IN_A_VIDEO else None
 

@@ -1,5 +1,6 @@
 """Remember the pictures that a viewer has just passed, so that a step back decodes nothing."""
 
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterator, Sequence
 
@@ -12,6 +13,7 @@ STEP_FRAMES = 32  # a request this near the last one is taken for a step, and ot
 # Going forwards keeps less, since touching fresh memory would cost a fifth of the pass.
 FORWARD_BYTES = 2**25
 LEAST_FORWARD_PICTURES = 8
+SHORT_GOP_FRAMES = 4  # a position in such a GOP saves less than it costs to make another decoder
 
 
 class Stepper:
@@ -26,6 +28,7 @@ class Stepper:
         self.room_bytes = 0  # how much of the picture cache it may use
         self.is_reserved = False  # a long read stopped part-way through a GOP, and its next part should come
         self._cache: dict[int, Picture] = {}  # by frame, in rising order
+        self._reads_on = False  # past the end of a GOP without draining the decoder
         self._most_cached = 0  # pictures at any one time
         leak_in_children(self)  # freeing a picture takes a lock that a thread of the decoder may have held
 
@@ -42,6 +45,12 @@ class Stepper:
             return True
         return self.stream.stop_frame(self.last_frame) == self.last_frame + 1 == next_frame
 
+    @property
+    def has_short_gops(self) -> bool:
+        """True if its position saves little decoding, since its stream's keyframes are so frequent."""
+        keyframes = self.stream.index.safe_keyframes
+        return len(self.stream.index) <= SHORT_GOP_FRAMES * len(keyframes)
+
     def distance(self, frame: int) -> int | None:
         """How many frames it must decode to give `frame`; None if it would have to seek."""
         return 0 if frame in self._cache else self.cursor.distance(frame)
@@ -56,6 +65,7 @@ class Stepper:
         self.has_jumped = abs(step) > STEP_FRAMES
         if self.has_jumped:
             self.jumped_from.append(self.last_frame)
+        self.is_reserved = False
         capacity = self._cache_capacity(step) if stepping and not self.has_jumped else 0
 
         while len(frames) and frames[0] in self._cache:
@@ -69,13 +79,32 @@ class Stepper:
         if len(frames) == 1 and capacity and step < 0:
             first_to_cache = max(frames[0] - capacity + 1, self.stream.keyframe_for(frames[0]))
             frames_to_decode = range(first_to_cache, frames[0] + 1)
-        for picture in self.cursor.pictures(frames_to_decode, threads, reads_on=stepping and step == 1):
+        for picture in self._decode(frames_to_decode, threads, reads_on=stepping and step == 1):
             if stepping:
                 self._add_to_cache(picture, capacity)
             if picture.frame >= frames[0]:
                 self.last_frame = picture.frame
                 yield picture
-        self.is_reserved = not stepping and not self.is_between_gops
+        self.is_reserved = not stepping and not self.is_between_gops and not self.has_short_gops
+
+    def _decode(self, frames: Sequence[int], threads: int, *, reads_on: bool) -> Iterator[Picture]:
+        """Decode `frames`. If the decoder has too few threads, another takes over at the first keyframe.
+
+        A decoder gets its threads when it seeks, and one that reads on to the end of a video never does.
+        """
+        if not len(frames):
+            return
+        goes_on = self.cursor.distance(frames[0]) is not None
+        # A decoder that has been fed a part of the next GOP would seem to find damage if it were drained.
+        self._reads_on = reads_on or (self._reads_on and goes_on)
+        if goes_on and self.cursor.lacks_threads(threads):
+            next_keyframe = self.stream.stop_frame(frames[0] - 1)
+            count_before = bisect_left(frames, next_keyframe)
+            if count_before < len(frames):
+                yield from self.cursor.pictures(frames[:count_before], threads, reads_on=self._reads_on)
+                frames = frames[count_before:]
+                self.cursor = Cursor(self.stream)
+        yield from self.cursor.pictures(frames, threads, reads_on=self._reads_on)
 
     def _cache_capacity(self, step: int) -> int:
         """How many pictures to cache for a viewer that has just moved by `step` frames."""
@@ -83,7 +112,7 @@ class Stepper:
         capacity = self.room_bytes // picture_bytes
         if step <= 0:
             return capacity
-        forward_capacity = max(self._most_cached, FORWARD_BYTES // picture_bytes, LEAST_FORWARD_PICTURES)
+        forward_capacity = max(len(self._cache), FORWARD_BYTES // picture_bytes, LEAST_FORWARD_PICTURES)
         return min(capacity, forward_capacity)
 
     def _add_to_cache(self, picture: Picture, capacity: int) -> None:

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from videoarray._decoding import alpha, images, pool
+from videoarray._decoding.stepping import Stepper
 from videoarray._decoding.stream import NeedsEarlierPackets, Stream
 from videoarray._io.source import Source
 from videoarray._model.errors import VideoError
@@ -43,8 +44,8 @@ class Batch(NamedTuple):
 class RunReader:
     """Reads rising, distinct `frames` in turn, much as a file is read.
 
-    It holds a decoder of `threads` threads from its first batch until its last. With `stepping`, that decoder
-    keeps the pictures that it passes, for a viewer that may step back.
+    It holds a decoder of `threads` threads from its first batch until its last, or `stop`. With `stepping`,
+    that decoder keeps the pictures that it passes, for a viewer that may step back.
     """
 
     def __init__(self, reader: Reader, frames: Numbers, threads: int, *, stepping: bool = False) -> None:
@@ -52,7 +53,8 @@ class RunReader:
         self._reader = reader
         self._threads = threads
         self._damage: Damage = {}  # of the batch that is being read
-        self._upcoming = _PictureFetcher(reader, threads, stepping, self._damage).fetch(frames)
+        self._fetcher = _PictureFetcher(reader, threads, stepping, self._damage)
+        self._upcoming = self._fetcher.fetch(frames)
 
     def read_into(self, out: NDArray[Any] | list[NDArray[Any]], crop: Crop = ()) -> Batch:
         """Decode the next ``len(out)`` frames, each straight into its item of `out`."""
@@ -78,6 +80,12 @@ class RunReader:
             for _ in self._next_frames(count):
                 check_wanted()
         return self._finish_batch(count, None)
+
+    def stop(self) -> None:
+        """Give up the unread frames, and hand the decoder back. No batch may be under way."""
+        self._fetcher.hand_decoder_back()
+        self._upcoming = iter(())
+        self.unread = self.unread[:0]
 
     def _next_frames(self, count: int) -> Iterator[_Frame]:
         if count < len(self.unread):
@@ -122,6 +130,7 @@ class _PictureFetcher:
     threads: int
     stepping: bool
     damage: Damage
+    stepper: Stepper | None = None  # the decoder that it has borrowed
 
     def fetch(self, frames: Numbers) -> Iterator[_Frame]:
         """Yield rising, distinct `frames` with their pictures, going through the segments in turn."""
@@ -134,6 +143,13 @@ class _PictureFetcher:
                 yield from self._through_cache(reader.cache, stream, start, segment_frames)
             else:
                 yield from self._from_file(stream, start, segment_frames)
+
+    def hand_decoder_back(self) -> None:
+        """Return the borrowed decoder, if there is one, to the pool. No more may be taken from it."""
+        stepper = self.stepper
+        self.stepper = None
+        if stepper:
+            pool.hand_back(stepper)
 
     def _through_cache(
         self, cache: FrameCache, stream: Stream, start: int, frames: Numbers
@@ -197,19 +213,23 @@ class _PictureFetcher:
         stream_frames = _numbers_in_stream(frames, start)
         yielded_count = 0
         try:
-            with pool.borrowed(stream, stream_frames[0]) as stepper:
-                for picture in stepper.pictures(stream_frames, self.threads, stepping=self.stepping):
-                    yielded_count += 1
-                    number = picture.frame + start
-                    if picture.status != GOOD:
-                        damaged_range = range(picture.damage.start + start, picture.damage.stop + start)
-                        self.damage[number] = FrameDamage(picture.status, damaged_range)
-                    yield number, picture.pixels
+            self.stepper = pool.borrow(stream, stream_frames[0])
+            for picture in self.stepper.pictures(stream_frames, self.threads, stepping=self.stepping):
+                yielded_count += 1
+                number = picture.frame + start
+                if picture.status != GOOD:
+                    damaged_range = range(picture.damage.start + start, picture.damage.stop + start)
+                    self.damage[number] = FrameDamage(picture.status, damaged_range)
+                yield number, picture.pixels
+            self.hand_decoder_back()
         except NeedsEarlierPackets:
+            self.stepper = None
             whole_stream = _scan_whole_file(
                 stream.source, self.reader.stream_number, self.reader.pixels.format
             )
             yield from self._from_file(whole_stream, start - stream.first_frame, frames[yielded_count:])
+        finally:
+            self.stepper = None  # after a failure, its state is unknown
 
 
 def _numbers_in_stream(frames: Numbers, start: int) -> Sequence[int]:

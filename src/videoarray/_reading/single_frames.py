@@ -2,22 +2,27 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from videoarray._decoding.cursor import bytes_of_decoder
+from videoarray._decoding.decoder import MOST_THREADS
 from videoarray._planning.selecting import Crop
 from videoarray._reading import policy
 from videoarray._reading.batches import Batch, RunReader
 from videoarray._reading.frame_reader import Reader
 from videoarray._runtime.idle_pool import IdlePool
+from videoarray._runtime.limits import limit
 from videoarray._runtime.look_ahead import LookAhead
 from videoarray._runtime.threads import Unwanted, divide_threads
 
 STEPS_OF_PLAYING = 3  # so many steps in a row to the next frame start the reading ahead
 AHEAD_BATCHES = 4
-GROWTH_FRAMES = 64  # batches grow by a frame after so many, so that a short play wastes little
+# After so many frames, batches grow by one and the decoder gets more threads. A short play wastes little.
+GROWTH_FRAMES = 64
+MOST_RUN_FRAMES = 64  # that a decoder is asked for at once, which bounds the bytes that it fetches ahead
 # Small frames pass between threads in batches, since each handover costs a wait.
 BATCH_BYTES = 2**20
 MOST_BATCH_FRAMES = 8
@@ -66,6 +71,7 @@ class _ReadAhead:
         self._last_frame = -1
         self._forward_steps = 0  # requests in a row that were each for the next frame
         self._batch = Batch(range(0), [], {})  # the latest that was taken from `_upcoming`
+        self._onward: _OnwardBatches | None = None
         self._look_ahead: LookAhead[Batch] | None = None
         self._upcoming: Iterator[Batch] = iter(())
 
@@ -80,45 +86,96 @@ class _ReadAhead:
         batch_frames = max(1, min(MOST_BATCH_FRAMES, BATCH_BYTES // reader.frame_bytes))
 
         # A viewer that falls behind drops frames, so a short hop is still playing.
-        if self._look_ahead and 0 < step <= AHEAD_BATCHES * batch_frames:
+        if self._onward and 0 < step <= AHEAD_BATCHES * batch_frames:
             reader.streams[reader.segment_of(number)].source.check_unchanged()
             # If this frame is at fault, or it is this caller that has given up, the read below raises again.
             with contextlib.suppress(Exception, Unwanted):
                 while number not in self._batch.frames:
                     self._batch = next(self._upcoming)
+                    self._onward.taken_count += 1
                 return self._batch
 
         self.stop()
-        _, threads = divide_threads(1)
-        if step == 1:
-            threads = reader.threads_for_long_pass(threads)
+        _, cores = divide_threads(1)
+        threads = _threads_for_long_play(reader, 0, cores) if number == 0 else cores  # most loops begin there
         batch = RunReader(reader, range(number, number + 1), threads, stepping=True).read(1)
-        if self._forward_steps >= STEPS_OF_PLAYING and threads > 1:
-            batches = _batches_from(reader, number + 1, batch_frames, threads)
-            self._look_ahead = LookAhead([batches], 1, AHEAD_BATCHES, eager=True)
+        if self._forward_steps >= STEPS_OF_PLAYING and cores > 1:
+            self._onward = _OnwardBatches(reader, number + 1, batch_frames, cores)
+            self._look_ahead = LookAhead([self._onward], 1, AHEAD_BATCHES, eager=True)
             self._upcoming = iter(self._look_ahead.start())
         return batch
 
     def stop(self) -> None:
         """Wait for the thread that reads ahead to end, and drop what it has read."""
-        if self._look_ahead:
-            self._look_ahead.pause()
+        if self._look_ahead is None or self._onward is None:
+            return
+        self._look_ahead.pause()
+        self._onward.hand_decoder_back()
+        self._onward = None
         self._look_ahead = None
         self._upcoming = iter(())
         self._batch = Batch(range(0), [], {})
 
 
-def _batches_from(reader: Reader, first_frame: int, most_frames: int, threads: int) -> Iterator[Batch]:
-    """Read from `first_frame` to the end of the video, in batches that grow from one frame to `most_frames`.
+class _OnwardBatches:
+    """An iterator of the batches from one frame to the end of the video, which grow to `most_frames`.
 
-    Each batch hands its decoder back, so that a step backwards finds the pictures that it passed.
+    While the viewer keeps up, one run serves ever more batches, since to borrow a decoder for each would cost
+    a loop a tenth of its speed. Once it is as far ahead as it may be, the decoder waits in the pool.
     """
-    start = first_frame
-    while start < reader.frames.stop:
-        grown_count = 1 + (start - first_frame) // GROWTH_FRAMES
-        count = min(most_frames, grown_count, reader.frames.stop - start)
-        yield RunReader(reader, range(start, start + count), threads, stepping=True).read(count)
-        start += count
+
+    def __init__(self, reader: Reader, first_frame: int, most_frames: int, cores: int) -> None:
+        self.taken_count = 0  # of batches; the viewer's thread counts them
+        self._made_count = 0
+        self._reader = reader
+        self._first_frame = first_frame
+        self._unread = range(first_frame, reader.frames.stop)
+        self._most_frames = most_frames
+        self._cores = cores
+        self._long_play_threads = _threads_for_long_play(reader, first_frame - 1, cores)
+        self._run = RunReader(reader, range(0), cores)
+        self._unpaused_frames = 0  # that it has read since it was last far enough ahead to pause
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Batch:
+        if not self._unread:
+            raise StopIteration
+        growth = (self._unread.start - self._first_frame) // GROWTH_FRAMES
+        batch_frames = min(self._most_frames, 1 + growth)
+        if not len(self._run.unread):
+            run_frames = max(batch_frames, min(self._unpaused_frames, MOST_RUN_FRAMES))
+            threads = self._long_play_threads if growth else self._cores
+            self._run = RunReader(self._reader, self._unread[:run_frames], threads, stepping=True)
+
+        count = min(batch_frames, len(self._run.unread))
+        batch = self._run.read(count)
+        self._unread = self._unread[count:]
+        self._unpaused_frames += count
+        self._made_count += 1
+        if self._made_count - self.taken_count >= AHEAD_BATCHES:
+            self.hand_decoder_back()
+        return batch
+
+    def hand_decoder_back(self) -> None:
+        """Put the decoder in the pool, where a step backwards finds the pictures that it passed."""
+        self._run.stop()
+        self._unpaused_frames = 0
+
+
+def _threads_for_long_play(reader: Reader, frame: int, cores: int) -> int:
+    """The threads of a long pass, if the pool has room for such a decoder for each video being viewed.
+
+    Otherwise cameras that are played together would evict each other's, and seek for every frame.
+    """
+    threads = reader.threads_for_long_pass(cores)
+    if threads == cores:
+        return cores
+    video_count = min(MOST_VIDEOS, 1 + len(READ_AHEADS.items()))
+    stream = reader.streams[reader.segment_of(frame)]
+    total_bytes = video_count * bytes_of_decoder(stream, min(threads, MOST_THREADS))
+    return threads if total_bytes <= limit("decoder-memory") else cores
 
 
 READ_AHEADS: IdlePool[_ReadAhead] = IdlePool()
