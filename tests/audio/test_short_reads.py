@@ -70,11 +70,22 @@ def test_decoding_stops_where_the_read_does(tmp_path, monkeypatch, codec, kind, 
 
 
 @pytest.mark.parametrize("muxer_options", [{}, {"live": "1"}])  # a live recording lists no keyframes
-def test_matroska_is_demuxed_from_near_the_read(tmp_path, monkeypatch, muxer_options):
+def test_matroska_is_demuxed_from_near_the_read(tmp_path, monkeypatch, counts, muxer_options):
     samples = sounds.signal(30, 16_000, 1, clicks=[18.5])
-    path = sounds.write(tmp_path / "a.mkv", samples, "libopus", 16_000, fps=2, muxer_options=muxer_options)
+    path = sounds.write(
+        tmp_path / "a.mkv",
+        samples,
+        "libopus",
+        16_000,
+        fps=2,
+        options={"b": "256000"},
+        muxer_options=muxer_options,
+    )
     video = va.VideoArray(path)
-    video.audio(0, 0.1)
+    video.audio(25, 26)
     packets = sounds.count_packets(monkeypatch)
+    counts.bytes.clear()
     assert sounds.click_near(video.audio(18.2, 19), 18.5) == pytest.approx(18.5, abs=1e-3)
-    assert 0 < len(packets.demuxed) < 4 * 50  # of the ten seconds from the keyframe to the end of the block
+    # From the keyframe to the end of the block, there are ten seconds of 50 packets each.
+    assert 0 < len(packets.demuxed) < 200
+    assert 0 < sum(counts.bytes) < 0.6 * path.stat().st_size
