@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import sounds
+import xarray
 from numpy.testing import assert_array_equal
 
 import videoarray as va
@@ -89,3 +90,13 @@ def test_matroska_is_demuxed_from_near_the_read(tmp_path, monkeypatch, counts, m
     # From the keyframe to the end of the block, there are ten seconds of 50 packets each.
     assert 0 < len(packets.demuxed) < 200
     assert 0 < sum(counts.bytes) < 0.6 * path.stat().st_size
+
+
+def test_the_array_is_what_xarray_would_build(tmp_path):
+    path = sounds.write(tmp_path / "a.mp4", sounds.signal(1), fps=1)
+    sound = va.VideoArray(path).audio(0.5, 0.75)
+    times = "time", np.arange(24_000, 36_000) / 48_000, {"units": "s"}
+    attributes = {"source": sound.attrs["source"], "rate": 48_000}
+    expected = xarray.DataArray(sound.values, {"time": times}, ("time", "channel"), "audio", attributes)
+    xarray.testing.assert_identical(sound, expected)
+    xarray.testing.assert_identical(sound.sel(time=0.625), expected.isel(time=6000))
