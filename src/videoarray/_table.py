@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from videoarray._jobs.open_results import open_results
 from videoarray._model.options import StoreLike
-from videoarray._model.spans import SPAN_COLUMNS
+from videoarray._model.spans import SPAN_COLUMNS, TABLE_POSITION
 from videoarray._model.wording import valid_unicode
 from videoarray._runtime.memory import check_fits
 
@@ -60,7 +60,7 @@ def to_table(results: "xarray.Dataset | StoreLike", rows: str | None = None) -> 
     (frame_dimension,) = dataset["frame"].dims
     columns |= _output_columns(dataset, frame_dimension, "result", taken=columns)
 
-    frame_keys = _frame_keys(video_numbers, dataset["frame"].values)
+    frame_keys = _frame_keys(np.asarray(dataset.get("row_video", 0), np.int64), dataset["frame"].values)
     for list_name in _list_names(dataset):
         if list_name != rows:
             columns |= _list_columns(dataset, list_name, frame_keys, taken=columns)
@@ -70,23 +70,31 @@ def to_table(results: "xarray.Dataset | StoreLike", rows: str | None = None) -> 
 
 
 def _videos_of_rows(dataset: "xarray.Dataset") -> tuple[Array, Array]:
-    """The number of each row's video, and the names of the videos. A result of `map_frames` has one."""
+    """The position of each row's video, and the names of the videos. A result of `map_frames` has one."""
     if "row_video" not in dataset.variables:
         name = valid_unicode(dataset.attrs.get("source", ""))
         return np.zeros(len(dataset["frame"]), np.int64), np.array([name], object)
     numbers = dataset["row_video"].values
     names = dataset["source"].values
-    if names.ndim != 1 or numbers.max(initial=-1) >= len(names):
+    if names.ndim == 1 and _has_table_positions(dataset):  # so its videos may be sorted, or some left out
+        numbers = dataset.indexes["video"].get_indexer(numbers)
+    if names.ndim != 1 or not ((numbers >= 0) & (numbers < len(names))).all():
         raise ValueError("row_video counts videos that were left out. Select from the table instead.")
     return numbers, names
+
+
+def _has_table_positions(dataset: "xarray.Dataset") -> bool:
+    """True if `map_videos` had a table, and labelled each video with the position of its row."""
+    return "video" in dataset.coords and dataset["video"].attrs == TABLE_POSITION
 
 
 def _labels_of_table_rows(dataset: "xarray.Dataset") -> Columns:
     """What `map_videos` has kept of a table of sources: the position, the start and the stop of each row."""
     if "row_video" not in dataset.variables:
         return {}
-    names = [name for name in ("video", *SPAN_COLUMNS) if name in dataset.coords]
-    return {name: dataset[name].values for name in names if dataset[name].dims == ("video",)}
+    names = ["video", *SPAN_COLUMNS] if _has_table_positions(dataset) else SPAN_COLUMNS
+    coordinates = [dataset[name] for name in names if name in dataset.coords]
+    return {str(values.name): values.values for values in coordinates if values.dims == ("video",)}
 
 
 def _frame_keys(video_numbers: Array, frames: Array) -> Array:
@@ -145,13 +153,26 @@ def _rows_of_items(dataset: "xarray.Dataset", list_name: str, frame_keys: Array)
     """Find the frame of each item of a list among the rows of the dataset.
 
     The user may have selected some frames, so only the items of those are kept. It returns the row of each
-    item that is kept, and a mask of those items.
+    item that is kept, and a mask of those items. A frame that is in several rows, as when ``fps`` is above
+    the video's rate, has had its items made once for each, so they are divided among those rows.
     """
     item_videos = np.asarray(dataset.get(f"{list_name}_video", 0), np.int64)
     item_keys = _frame_keys(item_videos, dataset[f"{list_name}_frame"].values)
-    sorted_keys, first_row_of_key = np.unique(frame_keys, return_index=True)
-    is_kept = np.isin(item_keys, sorted_keys)
-    return first_row_of_key[sorted_keys.searchsorted(item_keys[is_kept])], is_kept
+    is_kept = np.isin(item_keys, frame_keys)
+    item_keys = item_keys[is_kept]
+
+    rows_by_key = np.argsort(frame_keys, kind="stable")
+    first_row, row_count = _runs_of(item_keys, frame_keys[rows_by_key])
+    items_by_key = np.argsort(item_keys, kind="stable")
+    first_item, item_count = _runs_of(item_keys, item_keys[items_by_key])
+    number_in_frame = np.argsort(items_by_key) - first_item
+    return rows_by_key[first_row + number_in_frame * row_count // item_count], is_kept
+
+
+def _runs_of(keys: Array, sorted_keys: Array) -> tuple[Array, Array]:
+    """For each of the `keys`, where it first comes among the `sorted_keys`, and how often."""
+    starts = sorted_keys.searchsorted(keys)
+    return starts, sorted_keys.searchsorted(keys, "right") - starts
 
 
 def _output_columns(

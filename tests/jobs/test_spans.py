@@ -4,6 +4,7 @@ import io
 import pickle
 import shutil
 import tarfile
+import zipfile
 from pathlib import Path
 
 import clips
@@ -154,6 +155,10 @@ def test_neighbours_and_a_carry_stay_within_a_span():
         lambda table: table.astype({"start": "float32", "stop": "float32"}),
         lambda table: table.astype({"start": str, "stop": str, "source": "category"}),
         lambda table: table.convert_dtypes(),
+        lambda table: table.astype({"stop": "Sparse[float]"}),
+        lambda table: pd.read_csv(io.StringIO(table.to_csv()), keep_default_na=False),
+        lambda table: pd.read_csv(io.StringIO(table.to_csv()), dtype=pd.ArrowDtype(pyarrow.string())),
+        lambda table: table.assign(stop=pd.to_timedelta(table["stop"], "s").astype(object)),
         lambda table: table.convert_dtypes(dtype_backend="pyarrow"),
         lambda table: table.assign(**{name: pd.to_timedelta(table[name], "s") for name in ("start", "stop")}),
         lambda table: table.assign(source=table["source"].map(Path)),
@@ -178,7 +183,7 @@ def test_a_source_may_be_anything_that_is_one_video(folder):
     timed = xr.DataArray(va.VideoArray("a.mp4")[:], dims=["time", "y", "x", "channel"])
     timed["time"] = np.arange(30) / 10
     sources = ["tar://a.mp4::shard.tar", (folder / "a.mp4").read_bytes(), parts, np.array(parts), "part*.mp4"]
-    sources += [timed, va.VideoArray("a.mp4")]
+    sources += [timed, va.VideoArray("a.mp4"), va.VideoArray("a.mp4")]
     table = pd.DataFrame({"source": np.fromiter(sources, object), "start": 0.9, "stop": 1.1})
     assert [numbers(item["pixels"]) for item in va.Clips(table, (2, 1))] == [[9, 10]] * len(sources)
     assert rows_by_video(va.map_videos(numbers, table, **QUIET)) == [[9, 10]] * len(sources)
@@ -251,6 +256,15 @@ def test_a_file_is_scanned_once_for_all_its_spans(counts, monkeypatch, cores):
             lambda table: table.assign(stop=["1", "00:02"]),
             "row 1 .* '00:02', which is no number.*to_timedelta",
         ),
+        (lambda table: table.rename(columns={"stop": "endtime"}), "no column 'stop', but has 'endtime'"),
+        (lambda table: table.rename(columns={"start": "event_start_s"}), "but has 'event_start_s'"),
+        (lambda table: table.set_index("stop"), "no column 'stop', but has 'stop' in its index"),
+        (
+            lambda table: table.assign(stop="00:00:02").convert_dtypes(dtype_backend="pyarrow"),
+            "row 0 .* no number",
+        ),
+        (lambda table: table.assign(stop=True), "row 0 .* no number"),
+        (lambda table: "spans.csv", "Read it with pandas"),
         (lambda table: table.assign(stop=pd.Timestamp(0)), "row 0 .* no number"),
         (lambda table: table.assign(source=["a.mp4", None]), "row 1 of the table has no source"),
         (lambda table: table.assign(source=["a.mp4", ""]), "row 1 of the table has no source"),
@@ -363,6 +377,11 @@ def test_the_other_columns_are_joined_by_video_or_by_the_span():
 
     table = va.to_table(result, rows="spots").join(spans["label"], on="video")
     assert dict(zip(table["x"].abs(), table["label"], strict=True)) == expected
+    xr.testing.assert_equal(
+        *(va.to_table(ds).drop(columns="spots_x").to_xarray() for ds in (result, result.sortby("start")))
+    )
+    with pytest.raises(ValueError, match="left out"):
+        va.to_table(result.drop_sel(video=0))
     stored = va.to_table("out")
     assert "video" not in stored  # its order is another
     table = stored.merge(spans, on=["source", "start", "stop"])
@@ -384,6 +403,10 @@ def test_an_output_may_be_called_start_only_without_spans():
     assert va.to_table(va.map_videos(func, ["a.mp4"], **QUIET))["start"].tolist() == list(range(30))
     with pytest.raises(ValueError, match="must not use the key 'start'"):
         va.map_videos(func, table_of(("a.mp4", 0, 1)), **QUIET)
+    with pytest.warns(va.DecodeWarning):
+        va.map_videos(func, table_of(("a.mp4", 8, 9)), "out", **QUIET)
+    result = va.map_videos(func, ["a.mp4"], "out", resume=True, **QUIET)
+    assert va.to_table(result)["start"].tolist() == list(range(30))
 
 
 def test_spans_of_urls_on_a_cluster_keep_their_secrets(folder):
@@ -391,9 +414,67 @@ def test_spans_of_urls_on_a_cluster_keep_their_secrets(folder):
         serve(folder) as server,
         Client(host="127.0.0.1", protocol="tcp", processes=False, n_workers=2, dashboard_address=None),
     ):
-        url = server.url("a.mp4") + "?X-Amz-Signature=secret"
+        url = " " + server.url("a.mp4") + "?X-Amz-Signature=secret"
         table = table_of(*((url, at / 10, at / 10 + 0.05) for at in range(20)))
         result = va.map_videos(numbers, table, folder / "out", **QUIET)
     assert rows_by_video(result) == [[at] for at in range(20)]
     assert set(result["source"].values) == set(va.Clips(table, (1, 1)).sources) == {server.url("a.mp4")}
     assert not any(b"secret" in path.read_bytes() for path in (folder / "out").rglob("zarr.json"))
+
+
+def test_a_column_of_missing_dates_is_empty():
+    assert va.Clips(table_of(("a.mp4", pd.NaT, pd.NaT)), (30, 1))[0]["frames"].tolist() == list(range(30))
+
+
+def test_float32_allows_for_no_more_than_a_millisecond():
+    video = va.VideoArray("b.mkv", timestamps=864000 + np.arange(90) / 30)
+    table = pd.DataFrame({"source": np.fromiter([video], object), "start": np.float32(864001)})
+    assert va.Clips(table, (60, 1))[0]["frames"].tolist() == list(range(30, 90))
+
+
+def test_a_span_that_a_spreadsheet_has_rounded_is_the_same_one():
+    table = table_of(("a.mp4", 1 / 3, 2 / 3))
+    va.map_videos(Counting(), table, "out", **QUIET)
+    func = Counting()
+    assert rows_by_video(va.map_videos(func, table.round(14), "out", resume="force", **QUIET)) == [[4, 5, 6]]
+    assert not func.seen
+
+
+def test_the_items_of_a_frame_that_is_taken_twice_are_divided_among_its_rows():
+    def detect(batch):
+        return {"boxes": [np.arange(number % 3) for number in numbers(batch)]}
+
+    result = va.map_videos(detect, table_of(("a.mp4", 0.1, 0.4), ("a.mp4", 0.2, 0.3)), fps=20, **QUIET)
+    table = va.to_table(result)
+    assert table["frame"].tolist() == [1, 1, 2, 2, 3, 3, 2, 2]
+    assert [boxes.tolist() for boxes in table["boxes"]] == [list(range(at % 3)) for at in table["frame"]]
+
+
+def test_two_videos_of_one_name_are_refused():
+    sources = np.fromiter([va.VideoArray("a.mp4"), va.VideoArray("a.mp4", height=24)], object)
+    with pytest.raises(ValueError, match="row 1 of the table and an earlier one"):
+        va.map_videos(numbers, pd.DataFrame({"source": sources, "start": [0, 1]}), **QUIET)
+
+
+@pytest.fixture
+def bad_sources(folder):
+    with tarfile.open("whole.tar", "w") as shard:
+        shard.add("a.mp4")
+    with zipfile.ZipFile("garbled.zip", "w") as shard:
+        shard.write("a.mp4")
+    clips.overwrite(folder / "garbled.zip", 100, 200)
+    (folder / "cut.tar").write_bytes((folder / "whole.tar").read_bytes()[:2048])
+    for name in ("text.tar", "text.tar.gz", "text.zip"):
+        (folder / name).write_bytes(b"not found")
+    archives = ["cut.tar", "text.tar", "text.tar.gz", "absent.tar"]
+    in_zips = [f"zip://a.mp4::{name}" for name in ("garbled.zip", "text.zip")]
+    return [*(f"tar://a.mp4::{name}" for name in archives), *in_zips, "tar://[a].mp4::whole.tar", "[a].mp4"]
+
+
+def test_a_bad_archive_or_a_missing_name_with_brackets_is_an_unreadable_file(bad_sources, pauses):
+    table = pd.DataFrame({"source": ["a.mp4", *bad_sources], "stop": 0.1})
+    with pytest.warns(va.DecodeWarning):
+        assert {item["video"] for item in va.Clips(table, (1, 1), unreadable="replace")} == {0}
+        result = va.map_videos(numbers, table, **QUIET)
+    assert (result["error"].values != "").tolist() == [False] + [True] * len(bad_sources)
+    assert "the archive is damaged" in result["error"].values[1] and not pauses

@@ -1,8 +1,12 @@
 """A path or URL, the filesystem behind it, and a name for it that holds no secret."""
 
 import contextlib
+import gzip
 import os
 import re
+import tarfile
+import zipfile
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -14,6 +18,7 @@ from dask.tokenize import tokenize
 from videoarray._io import urls
 from videoarray._io.remote import connections
 from videoarray._io.retries import BUGS, PERMANENT, with_retries
+from videoarray._model.errors import VideoError
 from videoarray._model.options import PathLike, StoreLike, is_store
 from videoarray._model.wording import printable
 from videoarray._runtime.forking import after_fork
@@ -25,6 +30,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 _URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://|(\w*cache::)")  # one letter before the colon is a drive
 _ARCHIVES = ("zip", "tar", "libarchive")
+_BAD_ARCHIVE = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError)
 
 
 @dataclass(frozen=True)
@@ -55,7 +61,7 @@ class Place:
             return cls(os.path.abspath(text), local=True)
         if not is_url(text):
             return cls(os.path.abspath(os.path.expanduser(text)), local=True)
-        url = urls.checked(text)
+        url = urls.checked(text.lstrip())
         options = _options_for(url, storage_options)
         return cls(url, local=False, options=options, options_token=tokenize(options))
 
@@ -185,16 +191,26 @@ class Place:
         """The text without the secrets in this place's URL and options. What is in its `name` stays."""
         return printable(urls.scrubbed(text, [self.url], _strings(self.options)))
 
+    @contextlib.contextmanager
+    def blaming_archive(self) -> Iterator[None]:
+        """Turn the error of a damaged archive into a VideoError, which is not retried as I/O is."""
+        try:
+            yield
+        except _BAD_ARCHIVE as error:
+            cause = self.scrub(str(error))
+            raise VideoError(f"{self}: the archive is damaged ({cause}). Get a whole copy of it.") from None
+
     def _connection(self) -> tuple[Any, str]:
         timeout_seconds = limit("timeout-seconds")
         if self.protocol in _ARCHIVES:
-            return _connect(self, timeout_seconds)
+            with self.blaming_archive():
+                return _connect(self, timeout_seconds)
         return _connect_once(self, timeout_seconds)
 
 
 def is_url(text: str) -> bool:
-    """True if the text has the form of a URL or of a chain of them, and not that of a path."""
-    return bool(_URL.match(text))
+    """True if the text has the form of a URL or of a chain of them. A CSV may have put a space before it."""
+    return bool(_URL.match(text.lstrip()))
 
 
 def _is_keyed_by_protocol(storage_options: Mapping[str, Any]) -> bool:

@@ -10,6 +10,7 @@ from videoarray._jobs.finishing import Finished, ResultLayout
 from videoarray._jobs.job import Job
 from videoarray._model.index import Ints
 from videoarray._model.options import Options
+from videoarray._model.spans import TABLE_POSITION
 from videoarray._model.wording import frame_ranges, some_of
 from videoarray._reading import policy
 from videoarray._stores import assembly, stored_dataset
@@ -41,7 +42,7 @@ def labelled_result(
         finished.dataset, [positions[video.key] for video in listed], [errors[video.key] for video in listed]
     )
     if is_table:  # the store lacks this, since its order need not be that of any one table
-        result = result.assign_coords(video=np.arange(len(listed)))
+        result = result.assign_coords(video=("video", np.arange(len(listed)), TABLE_POSITION))
     return stored_dataset.loaded_if_small(result)
 
 

@@ -9,6 +9,8 @@ from videoarray._model.index import Floats, Ints
 from videoarray._model.timeline import ARITHMETIC_SECONDS
 
 SPAN_COLUMNS = ("start", "stop")  # in a table of sources, and in a result
+TABLE_POSITION = {"long_name": "position in the table"}  # the attributes of a result's coordinate ``video``
+MOST_ROUNDING_SECONDS = 1e-3  # that are allowed for. Any more could be a whole frame.
 
 
 class Span(NamedTuple):
@@ -44,9 +46,15 @@ class Span(NamedTuple):
         return np.flatnonzero(is_inside)
 
     def _lowered(self, seconds: float) -> float:
-        return seconds - abs(seconds) * self.precision - ARITHMETIC_SECONDS
+        return seconds - min(abs(seconds) * self.precision, MOST_ROUNDING_SECONDS) - ARITHMETIC_SECONDS
 
 
 def key_suffix(span_text: str) -> str:
-    """What follows a video's key in the key of one of its spans. It has the form of a media fragment."""
-    return f"#t={span_text}" if span_text else ""
+    """What follows a video's key in the key of one of its spans. It has the form of a media fragment.
+
+    It is rounded to nanoseconds, so that a span stays the same when a spreadsheet drops its last digits.
+    """
+    if not span_text:
+        return ""
+    start, stop, _ = Span.from_text(span_text)
+    return f"#t={Span(round(start, 9), round(stop, 9)).text}"

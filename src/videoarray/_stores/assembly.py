@@ -23,7 +23,7 @@ from videoarray._model.pieces import (
     numpy_dtype,
     ragged_groups,
 )
-from videoarray._model.spans import Span
+from videoarray._model.spans import SPAN_COLUMNS, Span
 from videoarray._model.wording import valid_unicode
 from videoarray._stores.catalogue import Catalogue
 
@@ -62,7 +62,7 @@ def of_videos(catalogue: Catalogue, table: Sequence[TableEntry], chosen: Sequenc
     gatherer = _Gatherer(catalogue.pieces, _Axis("row", locations.pieces, locations.offsets))
     row_videos = np.array(chosen, np.int64)[locations.videos]
     frames = gatherer.values("_number", "int64")
-    columns = _video_columns(videos)
+    columns = _video_columns(videos, catalogue.schema or {})
     columns["row_video"] = in_memory("row", row_videos)
     columns["frame"] = in_memory("row", frames)
     columns["time"] = in_memory("row", gatherer.values("_time", "float64"), units="s")
@@ -70,10 +70,11 @@ def of_videos(catalogue: Catalogue, table: Sequence[TableEntry], chosen: Sequenc
     return columns | gatherer.outputs(catalogue.schema or {}, "row_video frame time", row_labels)
 
 
-def _video_columns(videos: Sequence[VideoEntry]) -> dict[str, Column]:
+def _video_columns(videos: Sequence[VideoEntry], schema: Schema) -> dict[str, Column]:
     """The variables with a value for each video: its name, its span if any has one, its error and options."""
     columns = {"source": in_memory("video", np.array([video.name for video in videos], object))}
-    if any(video.span for video in videos):
+    are_names_free = schema.keys().isdisjoint(SPAN_COLUMNS)  # a run without spans may have such outputs
+    if are_names_free and any(video.span for video in videos):
         spans = [Span.from_text(video.span) for video in videos]
         columns["start"] = in_memory("video", np.array([span.start for span in spans]), units="s")
         columns["stop"] = in_memory("video", np.array([span.stop for span in spans]), units="s")

@@ -12,7 +12,7 @@ from videoarray._expressions.nodes.arrays import UNNAMED
 from videoarray._expressions.nodes.base import Expression, Read
 from videoarray._expressions.nodes.operands import resolved
 from videoarray._frame_source import expression_of, is_array_of_numbers
-from videoarray._io import finding, urls
+from videoarray._io import finding, listing, urls
 from videoarray._io.place import Place
 from videoarray._io.retries import PERMANENT
 from videoarray._io.zarr_stores import can_be_sent
@@ -184,9 +184,15 @@ def item_of_a_list(
 
 
 def file_or_recording(source: str | bytes, options: Options) -> ListedVideo:
-    """List a path, a URL or bytes as one video. A folder or a glob is one recording."""
+    """List a path, a URL or bytes as one video. A folder or a glob is one recording.
+
+    Only a star makes a glob. Downloads have brackets in their names, and a missing one must match no other.
+    """
     (place,) = finding.given_places([source], options.storage_options)
-    is_file = finding.find_videos(place, may_be_absent=True) == [place]
+    is_file = True
+    if place.holder is None:
+        has_video_extension = place.basename.lower().endswith(finding.VIDEO_EXTENSIONS)
+        is_file = "*" not in place.name and not listing.is_folder(place, has_video_extension)
     return ListedVideo(_key_of(place), place.name, [place], is_file=is_file, is_found=is_file)
 
 

@@ -17,15 +17,18 @@ from videoarray._io.place import is_url
 from videoarray._model.index import Floats
 from videoarray._model.options import Options
 from videoarray._model.spans import SPAN_COLUMNS, Span
-from videoarray._model.wording import printable, some_of
+from videoarray._model.wording import some_of
 from videoarray._video_sets.sources import ListedVideo, file_or_recording, item_of_a_list
 
 if TYPE_CHECKING:
     import pandas
 
-# A column may be meant as a start or a stop if its name has one of these words, and else only qualifiers.
-SYNONYMS = {"start": {"start", "begin", "onset"}, "stop": {"stop", "end"}}
-QUALIFIERS = {"t", "time", "timestamp", "s", "sec", "seconds", "ms", "frame", "clip", "segment", "span"}
+# A column may be meant as a start or a stop if one word of its name matches, as in start_sec or endtime.
+LOOKALIKES = {
+    "start": r"t?(start|begin|onset)(time|frame|s|secs?|ms)?|t0|tmin",
+    "stop": r"t?(stop|end|finish)(time|frame|s|secs?|ms)?|t1|tmax",
+}
+LENGTHS = r"duration|dur|length|offset"  # beside a start, these may stand for the stop too
 
 
 class SpanColumns(NamedTuple):
@@ -84,7 +87,7 @@ class TableVideos:
             return other
         if other is not None:
             return file_or_recording(other, self._options)
-        path = self._paths[number]
+        path = self._path(number)
         if not is_url(path):
             path = os.path.join(self._working_folder, os.path.expanduser(path))
         return file_or_recording(path, self._options)._replace(name=self.name_of(number))
@@ -93,8 +96,12 @@ class TableVideos:
         """A path stays as the table has it, so that results can be joined to the table."""
         if number in self._others:
             return self[number].name
-        path = self._paths[number]
+        path = self._path(number)
         return urls.redacted(path) if is_url(path) else path
+
+    def _path(self, number: int) -> str:
+        path = self._paths[number]
+        return path.lstrip() if is_url(path) else path
 
 
 def _listed_now(source: Any, row: int, options: Options, passed_options: Collection[str]) -> ListedVideo:
@@ -128,23 +135,25 @@ def check_columns(table: "pandas.DataFrame") -> None:
     for name in ("source", *SPAN_COLUMNS):
         if names.count(name) > 1:
             raise ValueError(f"the table has more than one column {name!r}. Drop the others.")
+    levels = [str(level) for level in table.index.names]
     for name in SPAN_COLUMNS:
-        lookalike = None if name in names else _lookalike_of(name, names)
+        lookalike = None if name in names else _lookalike_of(name, [*names, *levels])
         if lookalike is not None:
             raise ValueError(
-                f"the table has no column {name!r}, but has {lookalike!r}. If that says where each span "
-                f"{name}s, make a column {name!r} of it, in seconds. If not, drop it."
+                f"the table has no column {name!r}, but has {lookalike!r}"
+                f"{'' if lookalike in names else ' in its index'}. If that says where each span {name}s, "
+                f"make a column {name!r} of it, in seconds. If not, drop it."
             )
 
 
 def _lookalike_of(missing_name: str, names: Sequence[str]) -> str | None:
     """The column that may be meant as ``start`` or ``stop``, so that to ignore it would give other frames."""
-    synonyms = SYNONYMS[missing_name]
+    pattern = LOOKALIKES[missing_name]
     if missing_name == "stop" and "start" in names:
-        synonyms = synonyms | {"duration"}
+        pattern += f"|{LENGTHS}"
     for name in names:
-        words = {word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", name)}
-        if words & synonyms and words <= synonyms | QUALIFIERS:
+        words = [word.lower() for word in re.findall(r"(?:[A-Z]?[a-z]+|[A-Z]+)\d*", name)]
+        if "date" not in words and any(re.fullmatch(pattern, word) for word in words):
             return name
     return None
 
@@ -204,19 +213,22 @@ def _seconds(table: "pandas.DataFrame", name: str) -> tuple[Floats, float]:
 
     if name not in table.columns:
         return np.full(len(table), np.nan), 0.0
-    column = table[name]
+    column = table[name].infer_objects()
     if column.dtype.kind == "m":
         column = column.dt.total_seconds()
-    numbers = pandas.to_numeric(column, errors="coerce")
-    is_wrong = column.notna().to_numpy()
-    if column.dtype.kind not in "Mb":  # dates and bools would pass for numbers
-        is_wrong = is_wrong & numbers.isna().to_numpy()
-    if is_wrong.any():
-        row = int(is_wrong.argmax())
-        raise ValueError(
-            f"{row_name(row)} has the {name} {printable(repr(column.iloc[row]))}, which is no number of "
-            "seconds. pandas.to_timedelta converts a column of texts such as '00:01:30.5'."
-        )
-    item_bytes = numbers.dtype.itemsize if numbers.dtype.kind == "f" else 8
-    precision = float(np.finfo(f"f{item_bytes}").eps)
-    return numbers.to_numpy(np.float64, copy=True, na_value=np.nan), precision
+    is_empty = column.isna().to_numpy(bool)
+    if column.dtype.kind in "iuf":
+        seconds = column.to_numpy(np.float64, copy=True, na_value=np.nan)
+    else:
+        texts = column.astype(str).str.strip()
+        is_empty = is_empty | (texts == "").to_numpy(bool)
+        seconds = pandas.to_numeric(texts, errors="coerce").to_numpy(np.float64, copy=True)
+        is_wrong = np.isnan(seconds) & ~is_empty
+        if is_wrong.any():
+            row = int(is_wrong.argmax())
+            raise ValueError(
+                f"{row_name(row)} has the {name} {texts.iloc[row]!r}, which is no number of seconds. For "
+                f"times such as 00:01:30.5, use pandas.to_timedelta(table[{name!r}].astype(str))."
+            )
+    is_float32 = column.dtype.kind == "f" and getattr(column.dtype, "itemsize", None) == 4
+    return seconds, float(np.finfo(np.float32 if is_float32 else np.float64).eps) / 2

@@ -1,5 +1,6 @@
 """The items that the argument ``sources`` gives: whole videos, or the spans of a table."""
 
+import os
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from videoarray._expressions.labels import check_has_times, times_of
 from videoarray._expressions.nodes.base import Expression
 from videoarray._expressions.nodes.selection import take
+from videoarray._frame_source import expression_of
 from videoarray._model.errors import VideoError
 from videoarray._model.imported import is_instance
 from videoarray._model.options import Options
@@ -18,6 +20,8 @@ from videoarray._model.wording import printable
 from videoarray._video_sets import tables
 from videoarray._video_sets.sources import ListedVideo, listed_videos
 from videoarray._video_sets.tables import SpanColumns, TableVideos, row_name
+
+TABLE_EXTENSIONS = (".csv", ".tsv", ".parquet", ".xlsx")
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +37,8 @@ class VideoSet:
         """The set that the user passed. The arguments are those of `listed_videos`."""
         if is_instance(sources, "pandas", "DataFrame"):
             return cls._of_table(sources, options, passed_options)
+        if isinstance(sources, str | os.PathLike) and os.fsdecode(sources).lower().endswith(TABLE_EXTENSIONS):
+            raise ValueError("sources is the path of a table. Read it with pandas, and pass the DataFrame.")
         is_other_table = hasattr(sources, "columns") or hasattr(sources, "column_names")
         if is_other_table and hasattr(sources, "to_pandas"):
             raise TypeError("a table of sources must be a DataFrame of pandas. Pass table.to_pandas().")
@@ -78,22 +84,51 @@ class VideoSet:
 
     def items(self) -> list[ListedVideo]:
         """All the items, for a store. Two videos that may differ must not share a name there."""
-        videos = [self.videos[number] for number in range(len(self.videos))]
-        _check_names(videos)
+        videos = [self._listed(number) for number in range(len(self.videos))]
+        self._check_keys(videos)
         items = [videos[number] for number in self.video_numbers.tolist()]
         if not self.is_table:
             return items
         return [video._replace(row=row, span=self.span_of(row)) for row, video in enumerate(items)]
 
+    def _listed(self, number: int) -> ListedVideo:
+        try:
+            return self.videos[number]
+        except Exception as error:
+            error.add_note(f"This was {self._first_row_of(number)}.")
+            raise
 
-def _check_names(videos: Iterable[ListedVideo]) -> None:
-    """Raise if two videos that may differ have one key. One file may be given twice."""
-    first_by_key: dict[str, ListedVideo] = {}
-    for video in videos:
-        first = first_by_key.setdefault(video.key, video)
-        is_same_video = first is video or (first.is_file and video.is_file)
-        if not is_same_video:
-            raise ValueError(f"{video.name} is given twice. Pass a mapping, to give each a name of its own.")
+    def _first_row_of(self, number: int) -> str:
+        return row_name(int(np.argmax(self.video_numbers == number)))
+
+    def _check_keys(self, videos: list[ListedVideo]) -> None:
+        """Raise if two of the distinct videos have one key, and may differ. One file may be given twice."""
+        first_by_key: dict[str, ListedVideo] = {}
+        for number, video in enumerate(videos):
+            first = first_by_key.setdefault(video.key, video)
+            if first is video or (first.is_file and video.is_file):
+                continue
+            if not self.is_table:
+                raise ValueError(
+                    f"{video.name} is given twice. Pass a mapping, to give each a name of its own."
+                )
+            if not _have_same_frames(first, video):
+                raise ValueError(
+                    f"{self._first_row_of(number)} and an earlier one have different videos that are both "
+                    f"called {video.name}. Give each to a call and a store of its own."
+                )
+
+
+def _have_same_frames(first: ListedVideo, second: ListedVideo) -> bool:
+    """True for two cells of a table that are known to give one video, such as two `VideoArray`s of a file."""
+    if first.opened is None or second.opened is None:
+        is_alike = first.opened is second.opened and first.options is second.options
+        return is_alike and first.places == second.places
+    return _token_of(first.opened) == _token_of(second.opened)
+
+
+def _token_of(opened: Any) -> str:
+    return (opened if isinstance(opened, Expression) else expression_of(opened)).token
 
 
 def frames_in_span(frames: Expression, span: Span | None, row: int) -> Expression:

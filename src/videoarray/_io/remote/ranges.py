@@ -251,7 +251,8 @@ class _ArchiveMember:
         version = self._archive_version()
         with lock_of_class(fsspec.get_filesystem_class(self._place.protocol)):
             try:
-                return self._read(start, stop, version)
+                with self._place.blaming_archive():
+                    return self._read(start, stop, version)
             except FileNotFoundError:
                 raise
             except BaseException:  # it may leave the member or the archive in an unknown state
@@ -286,8 +287,8 @@ class _ArchiveMember:
 @lru_cache(maxsize=32)
 def _opened_archive(root: Place, version: str, timeout_seconds: int) -> Any:
     """The filesystem of one version of an archive. Its members share it, since opening it lists them all."""
-    filesystem, _ = root.connect()
-    return filesystem
+    with root.in_use() as (filesystem, _):
+        return filesystem
 
 
 _RemoteFile = HttpFile | _FsspecFile | _ArchiveMember
