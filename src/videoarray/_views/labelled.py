@@ -102,11 +102,12 @@ def label_sound(sound: Sound, start: int, stop: int) -> "xarray.DataArray":
     times = np.arange(start, stop, dtype=np.float64)
     times /= sound.rate
     index = xarray.indexes.PandasIndex(pandas.Index(times, copy=False), "time")  # or xarray would copy them
-    attributes = {"source": sound.video.name, "rate": sound.rate}
-    array = xarray.DataArray(samples, None, ("time", "channel"), "audio", attributes)
-    array.coords.update(xarray.Coordinates.from_xindex(index))
-    array["time"].attrs["units"] = "s"
-    return array
+    coordinates = index.create_variables()
+    coordinates["time"].attrs["units"] = "s"
+    variable = xarray.Variable(("time", "channel"), samples, {"source": sound.video.name, "rate": sound.rate})
+    # xarray's public ways copy the times, or take a fifth of a short read to align them with nothing
+    # (test_short_reads.py::test_the_array_is_what_xarray_would_build).
+    return xarray.DataArray(variable, coordinates, name="audio", indexes={"time": index}, fastpath=True)
 
 
 def attributes_of(video: Video) -> dict[str, Any]:
