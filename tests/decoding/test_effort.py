@@ -10,6 +10,7 @@ import pytest
 
 import videoarray as va
 from videoarray._decoding import cursor as cursors
+from videoarray._decoding import stepping
 from videoarray._runtime import buffers
 
 PICTURE_BYTES = 48 * 64 * 3 // 2 + 4096
@@ -126,6 +127,16 @@ def test_only_a_large_new_buffer_takes_the_place_of_an_idle_one(monkeypatch, siz
     idle = weakref.ref(pool.empty((2**20,), np.dtype("u1")).base.base.obj)
     pool.empty((size,), np.dtype("u1"))
     assert (idle() is not None) == is_kept
+
+
+def test_pictures_kept_for_stepping_back_go_as_a_loop_moves_on(long_gops, monkeypatch, pictures_alive):
+    monkeypatch.setattr(stepping, "FORWARD_BYTES", 10 * PICTURE_BYTES)
+    video = va.VideoArray(long_gops)
+    video[150], video[149]
+    assert pictures_alive() >= 150
+    assert [clips.number_of(video[i]) for i in range(150, 400)] == list(range(150, 400))
+    hooks.wait_for_reading_ahead()
+    assert pictures_alive() <= 10 + 8
 
 
 def test_two_videos_that_step_back_together_share_the_cache(long_gops, tmp_path, counts):

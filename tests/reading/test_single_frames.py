@@ -168,6 +168,16 @@ def test_a_loop_gets_the_threads_of_a_long_pass_whatever_was_read_before(
     assert counts.packets.count(1) <= 40
 
 
+def test_a_loop_keeps_its_decoder_where_it_passes_an_idle_one(long_gops, counts):
+    video = va.VideoArray(long_gops)
+    with dask.config.set({"videoarray.threads": 1}):
+        video[100:150]
+    counts.packets.clear()
+    assert [clips.number_of(video[i]) for i in range(140)] == list(range(140))
+    assert [show(video, i) for i in range(140, 170)] == list(range(140, 170))
+    assert set(counts.packets) == {2}
+
+
 def test_a_long_slice_does_not_keep_the_one_thread_of_the_decoder_that_it_finds(long_gops, counts):
     video = va.VideoArray(long_gops)
     with dask.config.set({"videoarray.threads": 1}):

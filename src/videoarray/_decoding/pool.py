@@ -49,12 +49,18 @@ def _best_placed(idle: list[Stepper], stream: Stream, frame: int) -> Stepper | N
 
 
 def _nearest_without_seeking(steppers: list[Stepper], frame: int) -> Stepper | None:
-    """The one with the fewest frames to decode up to `frame`. None if all would have to seek."""
+    """The one with the fewest frames to decode up to `frame`. None if all would have to seek.
+
+    But a reader that goes on from the frame before keeps its own, which has the threads that it wants.
+    """
     costs = {}
-    for stepper in steppers:
+    for stepper in reversed(steppers):
         frames_to_decode = stepper.distance(frame)
-        if frames_to_decode is not None:
-            costs[stepper] = (frames_to_decode, abs(stepper.last_frame - frame))  # the second breaks ties
+        if frames_to_decode is None:
+            continue
+        if stepper.last_frame == frame - 1:
+            return stepper
+        costs[stepper] = (frames_to_decode, abs(stepper.last_frame - frame))  # the second breaks ties
     return min(costs, key=costs.__getitem__, default=None)
 
 

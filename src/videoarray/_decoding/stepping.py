@@ -66,7 +66,7 @@ class Stepper:
         if self.has_jumped:
             self.jumped_from.append(self.last_frame)
         self.is_reserved = False
-        capacity = self._cache_capacity(step) if stepping and not self.has_jumped else 0
+        capacity = self._cache_capacity(step, len(frames)) if stepping and not self.has_jumped else 0
 
         while len(frames) and frames[0] in self._cache:
             self.last_frame = frames[0]
@@ -106,13 +106,15 @@ class Stepper:
                 self.cursor = Cursor(self.stream)
         yield from self.cursor.pictures(frames, threads, reads_on=self._reads_on)
 
-    def _cache_capacity(self, step: int) -> int:
-        """How many pictures to cache for a viewer that has just moved by `step` frames."""
+    def _cache_capacity(self, step: int, frame_count: int) -> int:
+        """How many pictures to cache for a viewer that has moved by `step`, and wants so many frames."""
         picture_bytes = self.stream.picture_bytes
         capacity = self.room_bytes // picture_bytes
         if step <= 0:
             return capacity
-        forward_capacity = max(len(self._cache), FORWARD_BYTES // picture_bytes, LEAST_FORWARD_PICTURES)
+        # What was cached for stepping back dwindles as the viewer goes on.
+        still_kept = len(self._cache) - frame_count
+        forward_capacity = max(still_kept, FORWARD_BYTES // picture_bytes, LEAST_FORWARD_PICTURES)
         return min(capacity, forward_capacity)
 
     def _add_to_cache(self, picture: Picture, capacity: int) -> None:
