@@ -127,7 +127,8 @@ class LookAhead(Generic[Item]):
                 if lane.ready:
                     item = lane.ready.popleft()
                     self._room_used -= lane.item_size
-                    self._start_threads()
+                    if not self._caller_helps:  # one that does is soon back, and claims a lane first
+                        self._start_threads()
                     return item
                 if lane.failure:
                     raise lane.failure
