@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 import dask.base
+import dask.config
 
 from videoarray._runtime.forking import after_fork
 from videoarray._runtime.limits import current_worker
@@ -15,6 +16,9 @@ _inherited_clients: list[Any] = []
 def scheduler() -> tuple[Any, Any]:
     """The active client, and the ``get`` of a local scheduler that the user has set. One or both are None."""
     if current_worker():  # inside a task, waiting for more tasks could take the cluster's last thread
+        return None, None
+    # There can be no client yet, but dask would import the package to look for one, which is slow.
+    if "distributed" not in sys.modules and not dask.config.get("scheduler", None):
         return None, None
     get = dask.base.get_scheduler()
     client = getattr(get, "__self__", None)
