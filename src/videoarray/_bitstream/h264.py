@@ -1,5 +1,6 @@
 """H.264 headers, as far as the order of display and the safety of a keyframe."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from videoarray._bitstream.bits import Bits
@@ -187,15 +188,14 @@ class H264(NalSyntax):
         picture_sets, _ = length_prefixed(extradata, position + 1, count=extradata[position])
         return length_bytes, sequence_sets + picture_sets
 
-    def _parse_parameters(self, unit_type: int, bits: Bits) -> int:
+    def _parse_parameters(self, unit_type: int, payload: bytes) -> int:
         if unit_type == PPS:
+            bits = Bits.unescaped(payload)
             pps_id = bits.golomb(255)
             self._sps_id_by_pps_id[pps_id] = bits.golomb(31)
             return pps_id
-        profile = bits.fixed(8)
-        bits.skip(16)  # the constraints and the level
-        sps_id = bits.golomb(31)
-        self._sequences[sps_id] = _parse_sequence(bits, profile)
+        sps_id, sequence = _parse_sequence(payload)
+        self._sequences[sps_id] = sequence
         return sps_id
 
     def _parse_slice(self, unit: bytes) -> SliceHeader | None:
@@ -269,8 +269,13 @@ class _OrderCounter:
         return step > 1 + self._unreadable_since + also_unreadable
 
 
-def _parse_sequence(bits: Bits, profile: int) -> SequenceParameters:
-    """Read a sequence parameter set from just after its id."""
+@lru_cache(maxsize=16)  # opening and reading a file each parse its set several times
+def _parse_sequence(payload: bytes) -> tuple[int, SequenceParameters]:
+    """The id and the fields of a sequence parameter set."""
+    bits = Bits.unescaped(payload)
+    profile = bits.fixed(8)
+    bits.skip(16)  # the constraints and the level
+    sps_id = bits.golomb(31)
     separate_planes = _read_high_profile_fields(bits) if profile in HIGH_PROFILES else 0
     frame_number_bits = bits.golomb(12) + 4
     order_type = bits.golomb(2)
@@ -286,7 +291,7 @@ def _parse_sequence(bits: Bits, profile: int) -> SequenceParameters:
     bits.golomb()  # the width
     bits.golomb()  # the height
     frames_only = bits.fixed(1)
-    return SequenceParameters(
+    return sps_id, SequenceParameters(
         separate_planes,
         frame_number_bits,
         order_type,

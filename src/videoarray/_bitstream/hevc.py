@@ -171,7 +171,8 @@ class Hevc(NalSyntax):
         length_bytes = (extradata[21] & 3) + 1
         return length_bytes, units
 
-    def _parse_parameters(self, unit_type: int, bits: Bits) -> int:
+    def _parse_parameters(self, unit_type: int, payload: bytes) -> int:
+        bits = Bits.unescaped(payload)
         if unit_type == VPS:
             return bits.fixed(4)
         if unit_type == PPS:

@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator
 from itertools import pairwise
 
-from videoarray._bitstream.bits import Bits
 from videoarray._bitstream.syntax import Syntax
 
 START_CODE = b"\0\0\1"
@@ -44,7 +43,7 @@ class NalSyntax(Syntax):
         """The size of the length before each unit, and the parameter sets, from an avcC or hvcC record."""
         raise NotImplementedError
 
-    def _parse_parameters(self, unit_type: int, bits: Bits) -> int:
+    def _parse_parameters(self, unit_type: int, payload: bytes) -> int:
         """Record a parameter set, and return its id."""
         raise NotImplementedError
 
@@ -162,7 +161,7 @@ class NalSyntax(Syntax):
             unit_type = self.unit_type(unit)
             has_forbidden_bit = unit[0] & 0x80
             if unit_type in self.parameter_types and not has_forbidden_bit:
-                return self._parse_parameters(unit_type, Bits.unescaped(unit[self.header_bytes : 1024]))
+                return self._parse_parameters(unit_type, unit[self.header_bytes : 1024])
         return None
 
 

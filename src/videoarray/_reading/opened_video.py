@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
+from itertools import accumulate
 from typing import Any
 
 import av
@@ -48,7 +49,7 @@ class Video:
         """With `in_bulk`, it is one of many that share ``index=``, and will be read from its start."""
         self.options = options
         segments, self.losses = open_segments(places, options, in_bulk)
-        *self.starts, length = np.cumsum([0, *(len(stream.index) for stream in segments)]).tolist()
+        *self.starts, length = accumulate((len(stream.index) for stream in segments), initial=0)
         self.repairs: list[str] = []
         self._given_times = options.timestamps
         self._are_given_times_made_up = False

@@ -36,7 +36,9 @@ def frame_times(candidates: list[Floats], tick: Fraction, header_rate: float) ->
     Each series has ticks for each frame, or NaN. `header_rate` is 0 if unknown. Timestamps that are missing
     or do not rise are repaired: with an even rate if one explains them, and otherwise by interpolation.
     """
-    ticks = min(candidates, key=lambda series: np.count_nonzero(~(np.diff(series) > 0)))
+    ticks = candidates[0]
+    if not _is_rising(ticks):
+        ticks = min(candidates, key=lambda series: np.count_nonzero(~(np.diff(series) > 0)))
     frame_count = len(ticks)
     stamped = np.flatnonzero(~np.isnan(ticks))  # the frames that have a timestamp
     first_tick = ticks[stamped[0]] if len(stamped) else 0.0
@@ -65,7 +67,7 @@ def frame_times(candidates: list[Floats], tick: Fraction, header_rate: float) ->
 
 
 def _is_rising(seconds: Floats) -> bool:
-    return bool((np.diff(seconds) > 0).all())
+    return bool((seconds[1:] > seconds[:-1]).all())
 
 
 def _even_rate(
