@@ -273,3 +273,8 @@ def test_only_the_faults_of_a_file_are_replaced(folder, tmp_path, pauses):
     with serve_files(folder) as server, pytest.raises(OSError, match="I/O failed"):
         server.fail(*[503] * 100)
         va.Clips([server.url("0.mp4"), good], (2, 1), unreadable="replace")[0]
+
+
+def test_only_the_latest_video_keeps_its_decoder(folder, monkeypatch):
+    hooks.set_cores(monkeypatch, 1)
+    assert len(list(va.Clips(folder, (2, 1)))) == 3 and hooks.idle_decoders() == 1

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from videoarray._decoding import pool
 from videoarray._expressions.nodes.base import Expression
 from videoarray._expressions.stream import stream
 from videoarray._io.retries import PERMANENT
@@ -17,6 +18,7 @@ from videoarray._model.lazy import cached_property
 from videoarray._model.options import check_choice, whole_number
 from videoarray._model.wording import error_text, printable
 from videoarray._reading import policy
+from videoarray._reading.opened_video import Video
 from videoarray._video_sets.clip_shapes import checked_clip
 from videoarray._video_sets.formats import DefaultFormat
 from videoarray._video_sets.recent import RecentVideos
@@ -96,8 +98,12 @@ class Clips:
         self._options = checked_options("Clips", options)
         self._set = VideoSet.of(sources, self._options, options)
         self._first_format: DefaultFormat | None = None
-        self._recent = RecentVideos()
+        self._begin_with_nothing_open()
         self._make_shared_memory(epoch=0)
+
+    def _begin_with_nothing_open(self) -> None:
+        self._recent = RecentVideos()
+        self._last_video: Video | None = None
 
     def _make_shared_memory(self, epoch: int) -> None:
         """Make what a loader's workers have in common: the epoch, and which files have been warned of."""
@@ -106,7 +112,8 @@ class Clips:
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out what is made on demand. Only a process that is being started shares memory with this."""
-        state = {name: value for name, value in vars(self).items() if name not in ("_recent", "sources")}
+        left_out = ("_recent", "_last_video", "sources")
+        state = {name: value for name, value in vars(self).items() if name not in left_out}
         is_for_new_process = get_spawning_popen() is not None
         if not is_for_new_process:
             state["_epoch"] = self._epoch.value
@@ -115,7 +122,7 @@ class Clips:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._recent = RecentVideos()
+        self._begin_with_nothing_open()
         if "_was_warned_of" not in state:
             self._make_shared_memory(state["_epoch"])
 
@@ -189,6 +196,7 @@ class Clips:
         position = item // self._per_video
         try:
             frames = self._opened(self._video_number(item))
+            self._turn_to(frames.video_of_origin)
             frames = frames_in_span(frames, self._set.span_of(position), position)
             rows = self._clip.rows(frames, self._start_of_clip(item, epoch, frames))
             (batch,) = stream(frames, [rows])
@@ -201,6 +209,13 @@ class Clips:
             "times": batch.times,
             "status": batch.status,
         }
+
+    def _turn_to(self, video: Video | None) -> None:
+        """Free the decoders of the last item's video if this is another, whose own then get warm memory."""
+        last_video = self._last_video
+        self._last_video = video
+        if last_video is not None and last_video is not video:
+            pool.release(last_video.streams)
 
     def _note_about(self, item: int) -> str:
         """The sentence by which an error names the video or the row of an item."""
