@@ -211,7 +211,7 @@ class Clips:
         }
 
     def _turn_to(self, video: Video | None) -> None:
-        """Free the decoders of the last item's video if this is another, whose own then get warm memory."""
+        """Free the last item's decoders if this is another video, so that its decoder gets warm memory."""
         last_video = self._last_video
         self._last_video = video
         if last_video is not None and last_video is not video:

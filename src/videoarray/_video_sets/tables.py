@@ -185,9 +185,8 @@ def _identity_of(source: Any) -> Hashable:
         return source
     if isinstance(source, os.PathLike):
         return os.fsdecode(source)
-    is_array_of_paths = (
-        isinstance(source, np.ndarray) and source.dtype.kind in "OUT"
-    )  # as Parquet gives lists
+    # A list comes out of Parquet as an array.
+    is_array_of_paths = isinstance(source, np.ndarray) and source.dtype.kind in "OUT"
     if is_array_of_paths or isinstance(source, list | tuple):
         return tuple(map(_identity_of, source))
     return id(source)
