@@ -52,13 +52,17 @@ with distributed.Client(address):
 def cluster(tmp_path_factory):
     settings = {"host": "127.0.0.1", "dashboard_address": None, "preload": ["probes"]}
     folder = str(tmp_path_factory.mktemp("workers"))
-    with LocalCluster(
-        n_workers=2,
-        threads_per_worker=2,
-        local_directory=folder,
-        scheduler_kwargs={"dashboard": False},
-        **settings,
-    ) as cluster:
+    # So long after a worker's death, the cluster gives it up if it is absent, as after another test's kill.
+    with (
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
+        LocalCluster(
+            n_workers=2,
+            threads_per_worker=2,
+            local_directory=folder,
+            scheduler_kwargs={"dashboard": False},
+            **settings,
+        ) as cluster,
+    ):
         yield cluster
 
 
