@@ -12,7 +12,7 @@ from videoarray._io.remote import ranges
 from videoarray._io.source import Source
 from videoarray._jobs import array_checksums
 from videoarray._jobs.plan import Unopened
-from videoarray._model.entries import FileStamp, SavedRanges, VideoEntry, saved_prefix
+from videoarray._model.entries import FileStamp, PacketChecksums, SavedRanges, VideoEntry, saved_prefix
 from videoarray._model.identity import Identity, digest_of, frames_id
 from videoarray._planning.selecting import Numbers
 from videoarray._video_sets.sources import ListedVideo
@@ -86,7 +86,9 @@ def with_saved_work(
         return expression, entry, ()
     if saved.content != entry.content:
         expression, entry = _as_hashed_earlier(saved, expression, entry)
-    if not _has_same_rows(unopened, entry, expression, rows, batching):
+    if saved.content != entry.content or saved.row_count != entry.row_count:
+        return expression, entry, ()
+    if not _passes_checksums(expression, rows, batching, unopened.checksums):
         return expression, entry, ()
     if array_checksums.checksummed_arrays(expression):  # so its own stamp is new in each run
         entry = replace(entry, stamp=saved.stamp)
@@ -106,16 +108,13 @@ def _as_hashed_earlier(
     return hashed_whole, replace(entry, content=saved.content, stamp=saved.stamp)
 
 
-def _has_same_rows(
-    unopened: Unopened, current: VideoEntry, expression: Expression, rows: Numbers, batching: Batching
+def _passes_checksums(
+    expression: Expression, rows: Numbers, batching: Batching, checksums: PacketChecksums
 ) -> bool:
-    """True if the rows that the store has of a video hold for its `current` version."""
-    saved = unopened.entry
-    if saved is None or saved.content != current.content or saved.row_count != current.row_count:
-        return False
+    """True if the packets and the arrays that the saved rows came from are as they were."""
     video = expression.video_of_origin
     if video is not None:
-        of_packets = array_checksums.of_packets(unopened.checksums)
+        of_packets = array_checksums.of_packets(checksums)
         if not video.matches(Identity(content_hash=video.content_hash, packet_checksums=of_packets)):
             return False
-    return array_checksums.match(expression, rows, batching, unopened.checksums)
+    return array_checksums.match(expression, rows, batching, checksums)

@@ -171,11 +171,9 @@ def _is_same_version(old: VideoEntry, new: VideoEntry) -> bool:
     """True if both have the same rows. Two runs that began a video apart have given it two ids."""
     if not new.is_opened:
         return False
-    return old.id == new.id or (old.content, old.stamp, old.row_count) == (
-        new.content,
-        new.stamp,
-        new.row_count,
-    )
+    if old.id == new.id:
+        return True
+    return old.content == new.content and old.stamp == new.stamp and old.row_count == new.row_count
 
 
 def _seen_again(old: VideoEntry, new: VideoEntry) -> VideoEntry:
