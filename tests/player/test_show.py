@@ -121,6 +121,19 @@ def test_an_array_that_does_not_know_its_frames_counts_rows(clip, truth):
             player.frame = 70
 
 
+def test_a_slice_of_a_video_array_says_that_it_counts_rows_and_what_keeps_the_numbers(clip):
+    player = va.show(va.VideoArray(clip)[10:100:3])
+    assert "counts its rows" in player._facts["hint"] and "imread" in player._facts["hint"]
+    assert repr(player) == "<videoarray player, 30 rows>"
+    assert va.show(va.imread(clip)[10:100:3])._facts["hint"] == ""
+
+
+@pytest.mark.parametrize(("steps", "number"), [(0, 40), (1, 43), (-2, 34), (100, 97), (-100, 10)])
+def test_steps_from_a_typed_number_count_rows(clip, steps, number):
+    player = va.show(va.imread(clip)[10:100:3])
+    assert clips.number_of(ask(player, number=40, steps=steps)[1]) == player.frame == number
+
+
 def test_a_request_of_the_clock_does_not_undo_a_frame_set_meanwhile(clip):
     player = va.show(clip)
     player.frame = 100
@@ -201,6 +214,69 @@ def test_a_mask_of_ones_is_visible_and_a_fade_does_not_flash():
     player = va.show(masks)
     assert [ask(player, row=row)[1].max() for row in range(4)] == [0, 255, 200, 255]
     assert ask(va.show(masks, frame=2), row=3)[1].max() == 1
+
+
+def test_a_mask_of_labels_is_visible_whatever_labels_come_later():
+    masks = np.zeros((3, 48, 64), np.uint8)
+    masks[:, 0, :2] = [[1, 2], [1, 0], [1, 200]]
+    player = va.show(masks)
+    shown, pixels = ask(player, row=0)
+    assert (shown["note"], shown["can_reset"], pixels[0, :3].tolist()) == (
+        "levels 0 to 2",
+        True,
+        [128, 255, 0],
+    )
+    assert ask(player, row=1)[1].max() == 128
+    assert ask(player, row=1, reset_levels=True)[1].max() == 255
+
+
+@pytest.mark.parametrize("channels", [0, slice(None)], ids=["gray", "rgb"])
+def test_a_dim_difference_is_visible(clip, channels):
+    frames = va.imread(clip)[..., channels].astype("i2")
+    dim = (abs(frames[1:] - frames[:-1]) // 16).astype("u1")
+    shown, pixels = ask(va.show(dim, frame=40), number=40)
+    assert shown["note"] == f"levels 0 to {int(dim[39].max())}" and shown["can_reset"] and pixels.max() == 255
+
+
+@pytest.mark.parametrize("tops", [(0, 5, 20, 120, 250), (250, 120, 20, 5, 0)], ids=["in", "out"])
+def test_a_fade_is_shown_as_it_is_until_its_levels_are_reset(tops):
+    player = va.show(ramps(*tops).astype(np.uint8))
+    assert tuple(ask(player, row=row)[1].max() for row in range(5)) == tops
+    assert not ask(player, row=tops.index(250))[0]["note"]
+    shown, _ = ask(player, row=2)
+    assert (shown["note"], shown["can_reset"]) == ("levels 0 to 255", True)
+    shown, pixels = ask(player, row=2, reset_levels=True)
+    assert (shown["note"], pixels.max()) == ("levels 0 to 20", 255)
+
+
+@pytest.mark.parametrize("dtype", ["i2", "f4", "f8"])
+@pytest.mark.parametrize("first_row", range(7))
+def test_zero_is_one_gray_in_a_signed_difference(dtype, first_row):
+    darkest_and_brightest = [(0, 0), (0, 90), (-7, 0), (-33, 201), (-3000, 11), (0, 49), (-110, 13)]
+    frames = np.zeros((7, 48, 64), dtype)
+    frames[:, :8, :2] = np.array(darkest_and_brightest)[:, None]
+    player = va.show(frames, frame=first_row)
+    for row in np.roll(range(7), -first_row).tolist():
+        _, pixels = ask(player, row=row)
+        assert pixels[-1, -1] == 128 and pixels[0, 0] <= 128 <= pixels[0, 1]
+    shown, pixels = ask(player, row=1, reset_levels=True)
+    assert (shown["note"], pixels[-1, -1], pixels[0, 1]) == ("levels -90 to 90", 128, 255)
+
+
+def test_zero_is_black_where_nothing_is_negative_and_other_frames_are_read_once(clip):
+    asked = []
+
+    def sparse(batch, *, frames):
+        asked.extend(frames.tolist())
+        if 119 in frames:
+            raise ValueError("the last frame fails")
+        return np.where(batch[..., 0] > 250, 1.0, 0.0)
+
+    frames = va.apply(sparse, clip, batch_size=1)
+    asked.clear()
+    player = va.show(frames, frame=3)
+    assert ask(player, row=4)[1].min() == 0
+    assert asked == [3, 60, 119, 4]
 
 
 @pytest.mark.parametrize(

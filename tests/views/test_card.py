@@ -113,7 +113,31 @@ def test_the_timeline_marks_keyframes_and_gaps(tmp_path):
 
 
 def test_one_frame_makes_a_card(tmp_path):
-    assert list(Card(va.VideoArray(clips.write(tmp_path / "still.mp4", 1))).thumbnails) == [0]
+    card = Card(va.VideoArray(clips.write(tmp_path / "still.mp4", 1)))
+    assert list(card.thumbnails) == [0]
+    assert "keyframes1sound" in card.text
+
+
+def test_the_card_counts_in_good_grammar(tmp_path):
+    path = clips.write(tmp_path / "gap.mkv", 9, "mjpeg", pix_fmt="yuvj420p", pts=[*range(8), 20])
+    text = Card(va.VideoArray(path)).text
+    assert "9, at most 1 frame apart" in text and ", 1 gapcoding" in text
+
+
+def test_few_keyframes_give_six_thumbnails_from_one_decoding(tmp_path, counts):
+    video = va.VideoArray(clips.write(tmp_path / "short.mp4", 390, gop=250))
+    assert video.keyframes.tolist() == [0, 250]
+    counts.packets.clear()
+    thumbnails = Card(video).thumbnails
+    assert clips.numbers_of(thumbnails.values()) == list(thumbnails) == [0, 78, 156, 233, 311, 389]
+    assert len(counts.packets) <= 400
+
+
+def test_a_long_video_with_one_keyframe_is_not_decoded_to_its_end(tmp_path, counts):
+    video = va.VideoArray(clips.write(tmp_path / "long.mp4", 1500, gop=1500))
+    counts.packets.clear()
+    assert list(Card(video).thumbnails) == [0, 200, 400, 599, 799, 999]
+    assert len(counts.packets) <= 1010
 
 
 def test_damage_or_a_lost_file_costs_only_thumbnails(tmp_path):
@@ -132,7 +156,9 @@ def test_names_and_tags_are_escaped(tmp_path):
     path = clips.write(tmp_path / name, 3, prepare=lambda stream: stream.metadata.update(tags))
     video = va.VideoArray(path)
     card = Card(video)
-    assert [tag for tag, _ in card.elements if tag in ("img", "script", "iframe")] == ["img"]
+    assert [tag for tag, _ in card.elements if tag in ("img", "script", "iframe")] == [
+        "img"
+    ] * 3  # its thumbnails
     for text in (name.replace("\n", r"\n"), r"</td><script>alert(1)</script>\x1b", "<IFRAME>", "$5 and $6"):
         assert text in card.text
     assert "$5 and $" not in card.html  # Jupyter would typeset it

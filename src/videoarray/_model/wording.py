@@ -15,6 +15,11 @@ def valid_unicode(text: str) -> str:
     return text.encode("utf-8", "backslashreplace").decode()
 
 
+def counted(count: int, noun: str) -> str:
+    """Give ``"1 frame"`` or ``"2 frames"``."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def name_of(files: Sequence[object]) -> str:
     """Name a video by its first file, as in ``"a.mp4 and 2 more"``."""
     return str(files[0]) + _and_more(len(files) - 1)

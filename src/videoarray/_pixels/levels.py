@@ -1,4 +1,4 @@
-"""Which values to show as black and white, for frames that are not 8-bit."""
+"""Which values to show as black and white, for frames that are dim or not 8-bit."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 Levels = tuple[float, float]  # black and white
 PERCENTILES = (0.1, 99.9)  # of a frame, so that dead and hot pixels don't count
 MOST_SAMPLES = 2**18  # of a frame
+DIM = 1 / 4  # frames that stay below this fraction of their range are brightened
 
 
 def levels_of(frames: Iterable[NDArray[Any]]) -> Levels:
@@ -41,5 +42,6 @@ def levels_of(frames: Iterable[NDArray[Any]]) -> Levels:
 def to_8_bits(frames: Any, low: float, high: float) -> Any:
     """Scale an array, lazy or not, to uint8, with `low` as black and `high` as white."""
     float_type = np.result_type(frames.dtype, np.float32)
-    scaled = (frames.astype(float_type) - low) * (255 / (high - low))
+    # Dividing first puts the value that is halfway at exactly one half, so it has one gray for any levels.
+    scaled = (frames.astype(float_type) - low) / (high - low) * 255
     return np.nan_to_num(scaled).clip(0, 255).round().astype(np.uint8)

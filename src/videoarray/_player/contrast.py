@@ -1,31 +1,44 @@
 """Choose the values that the player shows as black and white."""
 
 import math
+from collections.abc import Callable, Iterator
 from numbers import Real
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from videoarray._pixels.levels import Levels, levels_of
+from videoarray._pixels.levels import DIM, Levels, levels_of
 
 MOST_WIDENING = 4  # a frame that widens the levels by more, such as a flash, would black out the others
+FULL_RANGE = (0, 255)  # of uint8
+LEAST_BRIGHT = DIM * 256  # a frame of uint8 that stays below this is dim
 
 
 class Contrast:
-    """The values shown as black and white: the user's, or else ones that suit the frames so far."""
+    """The values shown as black and white: the user's, or else ones that suit the frames so far.
 
-    def __init__(self, fixed_levels: Levels | None) -> None:
+    One frame cannot always tell what kind the frames are: a dim one may begin a fade, and a blank one may be
+    a signed difference. `read_samples` then gives a few others. It is called at most once.
+    """
+
+    def __init__(
+        self, fixed_levels: Levels | None, read_samples: Callable[[], Iterator[NDArray[Any]]]
+    ) -> None:
         self._fixed_levels = fixed_levels
+        self._read_samples = read_samples
+        self._may_read_samples = True
         self._levels_so_far: Levels | None = None
+        self._is_signed = False  # the frames have values on both sides of zero
 
     @property
     def is_fixed(self) -> bool:
         return self._fixed_levels is not None
 
     def reset(self) -> None:
-        """Forget the frames shown so far."""
+        """Take the levels from the next frame alone. Zero keeps its gray."""
         self._levels_so_far = None
+        self._may_read_samples = False
 
     def levels_for(self, frame: NDArray[Any]) -> Levels | None:
         """Black and white for the next frame on screen, or None if it is shown as it is."""
@@ -33,31 +46,78 @@ class Contrast:
             return self._fixed_levels
         if frame.dtype == bool:
             return None
-        return self._levels_for_8_bits(frame) if frame.dtype == np.uint8 else self._widen_levels(frame)
+        if frame.dtype == np.uint8:
+            return self._levels_for_8_bits(frame)
+        return self._levels_for_other_values(frame)
 
     def _levels_for_8_bits(self, frame: NDArray[np.uint8]) -> Levels | None:
-        """Give (0, 1) for a mask of zeros and ones, and None for an ordinary frame.
+        """Brighten dim frames, such as masks of labels, unless they are the dark moments of brighter ones.
 
-        The first frame that is not blank tells whether the frames are masks, so that a fade doesn't flash.
+        Such a moment gets the full range in place of None, so that the player offers to reset its levels.
         """
-        if self._levels_so_far == (0, 255):
-            return None
-        brightest = frame.max()
-        if brightest > 0 and self._levels_so_far is None:
-            self._levels_so_far = (0, 1) if brightest == 1 else (0, 255)
-        return self._levels_so_far if brightest <= 1 else None
+        brightest = int(frame.max())
+        if brightest == 0:
+            is_brightened = self._levels_so_far is not None and self._levels_so_far[1] < LEAST_BRIGHT
+            return self._levels_so_far if is_brightened else None
 
-    def _widen_levels(self, frame: NDArray[Any]) -> Levels:
-        """Give levels that take in this frame and those so far, and keep them unless they are much wider."""
-        if not np.any(frame, where=np.isfinite(frame)):  # a blank frame says nothing of the others
-            return self._levels_so_far or (0, 1)
-        frame_low, frame_high = levels_of([frame])
-        old_low, old_high = self._levels_so_far or (frame_low, frame_high)
+        is_dim = brightest < LEAST_BRIGHT
+        if is_dim and self._is_a_fade(frame):
+            self._levels_so_far = FULL_RANGE
+        _, white = self._widened((0, brightest))
+        if white < LEAST_BRIGHT:
+            return 0, white
+        return FULL_RANGE if is_dim else None
+
+    def _is_a_fade(self, dim_frame: NDArray[np.uint8]) -> bool:
+        """True if a dim frame is no mask, and no bright one has been kept, but there are some elsewhere."""
+        is_mask = dim_frame.ndim == 2 and _is_mostly_zero(dim_frame)
+        has_kept_bright_frame = self._levels_so_far is not None and self._levels_so_far[1] >= LEAST_BRIGHT
+        if is_mask or has_kept_bright_frame:
+            return False
+        return any(sample.max() >= LEAST_BRIGHT for sample in self._samples())
+
+    def _levels_for_other_values(self, frame: NDArray[Any]) -> Levels:
+        """Give levels that take in this frame and those so far. For signed values, zero is halfway."""
+        is_blank = not np.any(frame, where=np.isfinite(frame))
+        if is_blank:  # it says nothing of the others
+            low, high = self._levels_so_far or (0, 1)
+        else:
+            low, high = self._widened(levels_of([frame]))
+
+        if not self._is_signed and low <= 0 <= high:
+            self._is_signed = low < 0 or self._finds_negative_values(frame)
+        if not self._is_signed:
+            return low, high
+        extent = max(-low, high)
+        return -extent, extent
+
+    def _finds_negative_values(self, frame: NDArray[Any]) -> bool:
+        """True if the frame has any, or if it may be a difference and other frames have."""
+        if frame.dtype.kind == "u":
+            return False
+        if np.any(frame < 0):
+            return True
+        return _is_mostly_zero(frame) and any(np.any(sample < 0) for sample in self._samples())
+
+    def _widened(self, frame_levels: Levels) -> Levels:
+        """Give levels that take in a frame's and those so far, and keep them unless they are much wider."""
+        frame_low, frame_high = frame_levels
+        old_low, old_high = self._levels_so_far or frame_levels
         low = min(frame_low, old_low)
         high = max(frame_high, old_high)
         if high - low <= MOST_WIDENING * (old_high - old_low):
             self._levels_so_far = low, high
         return low, high
+
+    def _samples(self) -> Iterator[NDArray[Any]]:
+        """A few other frames the first time, and then none, since they have told what they can."""
+        if self._may_read_samples:
+            self._may_read_samples = False
+            yield from self._read_samples()
+
+
+def _is_mostly_zero(frame: NDArray[Any]) -> bool:
+    return bool(np.count_nonzero(frame) <= frame.size // 2)
 
 
 def checked_levels(levels: Any) -> Levels:

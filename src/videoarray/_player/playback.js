@@ -19,6 +19,8 @@ class Playback {
   #pending = null; // the request under way
   #dropped = new Set(); // the ids of requests whose answers are not to be shown
   #origin = null; // while playing, the moment at which the clock was 0
+  #mayRewind = false; // Play was pressed, and if that was at the end, it starts over
+  #isNewPage = true; // the kernel has yet to be told that the player is at rest
   #timers = [];
   #animation = 0;
   #arrivals = Promise.resolve();
@@ -37,28 +39,40 @@ class Playback {
 
   // The row on screen, or the one that the user has chosen and is waiting for.
   get row() {
-    return this.#wanted?.row ?? this.#pending?.request.row ?? this.shown?.row ?? 0;
+    return this.#awaited?.row ?? this.shown?.row ?? 0;
+  }
+
+  // The number that the user has typed and is waiting for. Only the kernel knows its row.
+  get typedNumber() {
+    return this.#awaited?.number;
+  }
+
+  // The latest request that has no answer yet.
+  get #awaited() {
+    return this.#wanted ?? this.#pending?.request;
   }
 
   go(row) {
-    this.choose({ row: Math.min(Math.max(row, 0), this.last) });
+    this.#choose({ row: Math.min(Math.max(row, 0), this.last) });
+  }
+
+  goToNumber(number) {
+    this.#choose({ number, steps: 0 });
   }
 
   step(by) {
     this.pause();
-    this.go(this.row + by);
+    this.#choose(this.#requestAt(by));
   }
 
-  // A request for a `row`, for a frame's `number`, or to `reset_levels`.
-  choose(request) {
-    this.#wanted = request;
-    this.#advance();
-    this.#tell();
+  resetLevels() {
+    this.#choose({ ...this.#requestAt(0), reset_levels: true });
   }
 
   play() {
-    [this.playing, this.#origin] = [true, null];
-    if (this.row === this.last) this.go(0);
+    this.playing = true;
+    this.#origin = null;
+    this.#mayRewind = true;
     if (!this.#animation) this.#tick();
     this.#tell();
   }
@@ -80,6 +94,20 @@ class Playback {
 
   checkConnection() {
     if ([...this.views].some((view) => view.isDisconnected())) this.#giveUp();
+  }
+
+  // The request for the frame that lies some rows on from where the player is, or is about to be.
+  #requestAt(steps) {
+    if (this.typedNumber === undefined) return { row: Math.min(Math.max(this.row + steps, 0), this.last) };
+    return { number: this.typedNumber, steps: this.#awaited.steps + steps };
+  }
+
+  // It replaces a choice that has not been asked for yet, but a reset of the levels is not lost with that.
+  #choose(request) {
+    this.#wanted = { reset_levels: this.#wanted?.reset_levels, ...request };
+    this.#mayRewind = false;
+    this.#advance();
+    this.#tell();
   }
 
   #tell() {
@@ -109,14 +137,21 @@ class Playback {
       this.#ask(wanted);
     } else if (!this.playing || this.held) {
       this.#clearTimers();
-      if (!this.gone) this.#after(REST_MS, () => this.#send({ at_rest: true }));
+      if (!this.gone) this.#after(REST_MS, () => this.#reportRest());
     } else if (this.shown.row === this.last) {
-      this.pause();
+      if (this.#mayRewind) this.go(0);
+      else this.pause();
     } else {
+      this.#mayRewind = false;
       this.#origin ??= now - 1000 * this.shown.start;
       const seconds = (now - this.#origin) / 1000;
       if (seconds >= this.shown.stop) this.#ask({ seconds, moves: this.shown.moves });
     }
+  }
+
+  #reportRest() {
+    this.#send({ at_rest: true, is_new_page: this.#isNewPage });
+    this.#isNewPage = false;
   }
 
   // `earlier` is the same request, if it is being made again.
@@ -166,7 +201,7 @@ class Playback {
       const { request, sent } = this.#pending;
       // Playing skips frames that are slow to make, but not those that fell due while a cell ran.
       if (performance.now() - sent - 1000 * reply.took > WAITING_MS) this.#origin = null;
-      const isMissing = "number" in request && request.number !== reply.number;
+      const isMissing = request.steps === 0 && request.number !== reply.number;
       const unit = this.model.get("_facts").unit;
       this.status = isMissing ? `There is no ${unit} ${request.number} here. This is the nearest.` : "";
       [this.#pending, this.gone] = [null, false];

@@ -11,6 +11,10 @@ from videoarray._model.wording import frame_ranges
 FPS = 30  # of frames without times
 CUT_STEPS = 2  # a selection that jumps by more than this many of its usual steps goes on to another bout
 LONGEST_SKIP_SECONDS = 1  # the longest wait for frames that a selection leaves out
+COUNTS_ROWS = (
+    "This array does not know its frame numbers, so the player counts its rows. A selection of "
+    "va.imread(...) keeps the video's numbers."
+)
 
 
 class PlayedRows:
@@ -54,10 +58,7 @@ class PlayedRows:
         if nearest_number == number:
             return row
         if self.unit == "row":
-            raise ValueError(
-                f"frame must be a row from 0 to {self.length - 1}, not {number}. This array does not know "
-                "its frame numbers, so the player counts its rows."
-            )
+            raise ValueError(f"frame must be a row from 0 to {self.length - 1}, not {number}. {COUNTS_ROWS}")
         raise ValueError(
             f"frame {number} is not among those shown, which are {frame_ranges(self.numbers, 4)} of the "
             f"video. The nearest is {nearest_number}."

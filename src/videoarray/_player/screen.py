@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,7 +43,7 @@ class Screen:
         self._frames = frames
         self._expression = source.expression
         self.rows = PlayedRows(int(length), source.numbers, source.times)
-        self.contrast = Contrast(levels)
+        self.contrast = Contrast(levels, self._read_samples)
         self.size = _size_on_screen(width, height)
 
     def draw(self, row: int, density: float = 1, *, may_raise: bool = False) -> Drawing:
@@ -81,6 +82,16 @@ class Screen:
         pixels: NDArray[Any] = batch.pixels[0]
         return pixels
 
+    def _read_samples(self) -> Iterator[NDArray[Any]]:
+        """Yield the colours of the middle frame and of the last, as far as they can be had."""
+        for row in (self.rows.length // 2, self.rows.length - 1):
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    frame = self._read_frame(row)
+            except Exception:  # it is reported if that frame is shown
+                continue
+            yield _colours_of(np.ma.filled(frame, 0))
+
     def _in_8_bits(self, frame: NDArray[Any], density: float) -> tuple[NDArray[np.uint8], Levels | None]:
         """Convert a frame to uint8. Gives it, and the levels that became black and white if it was scaled."""
         frame = np.ma.filled(frame[..., 0] if frame.shape[2:] == (1,) else frame, 0)
@@ -90,14 +101,13 @@ class Screen:
             screen_width, _ = self.size
             step = max(1, int(frame.shape[1] / (screen_width * density)))
             frame = frame[::step, ::step]
-        has_alpha = frame.shape[2:] == (4,)
-        colour = frame[..., :3] if has_alpha else frame
+        colour = _colours_of(frame)
         levels = self.contrast.levels_for(colour)
         if not levels:
             pixels = frame * np.uint8(255) if frame.dtype == bool else frame
             return pixels, None
         pixels = to_8_bits(colour, *levels)
-        if has_alpha:
+        if _has_alpha(frame):
             pixels = np.dstack([pixels, _alpha_in_8_bits(frame[..., 3])])
         return pixels, levels
 
@@ -120,6 +130,15 @@ def _size_on_screen(width: int, height: int) -> tuple[int, int]:
     if scale > 1:
         scale = max(1, scale // 2)
     return max(1, round(width * scale)), max(1, round(height * scale))
+
+
+def _has_alpha(frame: NDArray[Any]) -> bool:
+    return frame.shape[2:] == (4,)
+
+
+def _colours_of(frame: NDArray[Any]) -> NDArray[Any]:
+    """The frame without any alpha."""
+    return frame[..., :3] if _has_alpha(frame) else frame
 
 
 def _alpha_in_8_bits(alpha: NDArray[Any]) -> Any:

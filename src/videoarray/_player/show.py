@@ -15,7 +15,7 @@ def show(video: Any, *, frame: int | None = None, levels: tuple[float, float] | 
     """Play and scrub a video in a Jupyter notebook.
 
     The kernel decodes only the frames that are shown, and sends them at the size of the screen. The player
-    therefore works for any codec and on a remote kernel, and it waits while a cell runs.
+    therefore works for any codec and on a remote kernel, and it waits while a cell runs. It has no sound.
 
     Parameters
     ----------
@@ -25,12 +25,15 @@ def show(video: Any, *, frame: int | None = None, levels: tuple[float, float] | 
         for frames that it leaves out.
     frame : int, optional
         The frame at which the player opens, by default the first. For a selection that knows its frames, this
-        is the frame's number in the video. For other arrays, such as NumPy's, it is the row.
+        is the frame's number in the video. For other arrays it is the row. A slice of a `VideoArray` is a
+        NumPy array, which counts rows, while a slice of `imread`'s array keeps the video's numbers.
     levels : (float, float), optional
-        The values to show as black and as white. By default, bool and uint8 are shown as they are, except
-        that a mask of zeros and ones is black and white. For other dtypes the levels widen to take in the
-        frames shown so far, and the button "Reset levels" starts again from the frame on screen. A frame that
-        would widen them more than fourfold, such as a flash, does not change them for the other frames.
+        The values to show as black and as white. By default, bool and uint8 are shown as they are, unless
+        the uint8 values stay below 64, as in a mask of labels. For those and for other dtypes, the levels
+        widen to take in the frames shown so far, and the button "Reset levels" starts again from the frame on
+        screen. A frame that would widen them more than fourfold, such as a flash, does not change them for
+        the other frames. If the values lie on both sides of zero, as in a difference, zero is middle gray.
+        Where the frame on screen leaves the kind of values in doubt, the middle and the last are read once.
 
     Returns
     -------

@@ -3,6 +3,7 @@
 By default JupyterLab saves no widget's state, and it prefers an error to the other forms of a widget's
 output. So the still is an output of its own, after the player's. Each hides the other with a style: a player
 hides its stills, and a still hides the bare text that JupyterLab leaves where it has no widget to show.
+The kernel updates the still by its display id, and still.js passes that on in a page that was reloaded.
 """
 
 import base64

@@ -1,4 +1,4 @@
-// One view of a `Playback`: the picture, the controls and the keys. widget.py puts playback.js before this.
+// One view of a `Playback`: the picture, the controls and the keys. widget.py puts the other scripts before it.
 
 const SHIFT_ROWS = 10;
 const PAGE_ROWS = 100;
@@ -8,7 +8,7 @@ function make(tag, parent, properties = {}) {
 }
 
 function renderView(playback, el) {
-  const { size: [width, height], unit, name } = playback.model.get("_facts");
+  const { size: [width, height], unit, hint, name } = playback.model.get("_facts");
   const box = make("div", el, { className: "videoarray", tabIndex: 0 });
   box.style.width = `${Math.max(width, 440)}px`;
   // For front ends other than JupyterLab, whose rule is in view.css.
@@ -32,6 +32,7 @@ function renderView(playback, el) {
   const reset = make("button", line, { textContent: "Reset levels", hidden: true });
   reset.title = "Take the levels from the frame on screen";
   const status = make("div", box, { className: "videoarray-status", role: "status" });
+  make("div", box, { className: "videoarray-hint", textContent: hint });
 
   let drawn = null;
   let isTyping = false;
@@ -43,7 +44,8 @@ function renderView(playback, el) {
     if (play.title !== action) play.textContent = play.title = play.ariaLabel = action;
     if (status.textContent !== playback.status) status.textContent = playback.status;
     if (!playback.held) slider.value = playback.row;
-    if (shown && !isTyping && entry.value !== String(shown.number)) entry.value = shown.number;
+    const number = String(playback.typedNumber ?? shown?.number ?? "");
+    if (!isTyping && entry.value !== number) entry.value = number;
     if (shown === drawn) return;
     drawn = shown;
     [canvas.width, canvas.height] = picture ? [picture.width, picture.height] : [width, height];
@@ -57,7 +59,7 @@ function renderView(playback, el) {
   play.onclick = toggle;
   back.onclick = () => playback.step(-1);
   forward.onclick = () => playback.step(1);
-  reset.onclick = () => playback.choose({ row: playback.row, reset_levels: true });
+  reset.onclick = () => playback.resetLevels();
 
   const listeners = new AbortController();
   slider.oninput = () => playback.go(Number(slider.value));
@@ -71,7 +73,7 @@ function renderView(playback, el) {
     if (!isTyping) return;
     const text = entry.value.trim();
     isTyping = false;
-    if (/^-?\d{1,15}$/.test(text)) playback.choose({ number: Number(text) });
+    if (/^-?\d{1,15}$/.test(text)) playback.goToNumber(Number(text));
     else playback.say(text && `Type the number of a ${unit}.`);
   }
   entry.onfocus = () => {
@@ -81,19 +83,34 @@ function renderView(playback, el) {
   entry.oninput = () => (isTyping = true);
   entry.onblur = submit;
 
+  // JupyterLab would take a digit for a command that turns the cell into a heading.
+  function startTyping(digit) {
+    entry.focus();
+    entry.value = digit;
+    isTyping = true;
+  }
+
+  function cancelTyping() {
+    isTyping = false;
+    box.focus();
+    update();
+  }
+
+  function goToEnd(row) {
+    playback.pause();
+    playback.go(row);
+  }
+
   function actionOf({ key, shiftKey, target }) {
-    if (target === entry) {
-      const cancel = () => {
-        isTyping = false;
-        box.focus();
-        update();
-      };
-      return { Enter: submit, Escape: cancel }[key];
-    }
+    // Leaving the entry submits it, and gives the keys back to the player.
+    if (target === entry) return { Enter: () => box.focus(), Escape: cancelTyping }[key];
+    if (/^\d$/.test(key)) return () => startTyping(key);
     if (key === " ") return target === reset ? reset.onclick : toggle;
+    if (key === "Home") return () => goToEnd(0);
+    if (key === "End") return () => goToEnd(playback.last);
     const rows = shiftKey ? SHIFT_ROWS : 1;
     const steps = { ArrowLeft: -rows, ArrowRight: rows, PageUp: -PAGE_ROWS, PageDown: PAGE_ROWS };
-    const by = { ...steps, Home: -Infinity, End: Infinity }[key];
+    const by = steps[key];
     return by && (() => playback.step(by));
   }
   box.onkeydown = (event) => {
@@ -120,6 +137,7 @@ export default () => {
   return {
     initialize({ model }) {
       playback = new Playback(model);
+      return followStill(model);
     },
     render: ({ el }) => renderView(playback, el),
   };

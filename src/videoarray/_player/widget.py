@@ -10,7 +10,8 @@ import anywidget
 import traitlets
 from IPython.display import publish_display_data
 
-from videoarray._player.rows import checked_number
+from videoarray._model.wording import counted
+from videoarray._player.rows import COUNTS_ROWS, checked_number
 from videoarray._player.screen import Drawing, Screen
 from videoarray._player.still import still
 
@@ -23,9 +24,9 @@ class Player(anywidget.AnyWidget):
     """A widget that plays and scrubs frames. `show` makes one.
 
     Space plays and pauses. The left and right arrows step by one frame, or by ten with Shift. Page Up and
-    Page Down step by a hundred, and Home and End go to the ends. All views of one player show the same frame.
-    A saved notebook keeps the frame at which the player last stood still, as a picture with its number.
-    Once the page has been reloaded, that picture stays as it is until the cell is run again.
+    Page Down step by a hundred, and Home and End go to the ends. Typing a number and Enter goes to that
+    frame. All views of one player show the same frame. A saved notebook keeps the frame at which the player
+    last stood still, as a picture with its number.
 
     Attributes
     ----------
@@ -38,7 +39,7 @@ class Player(anywidget.AnyWidget):
     frame: Any = traitlets.Any()
 
     # anywidget takes one module, which cannot import its neighbours.
-    _esm = _read_asset("playback.js") + "\n" + _read_asset("view.js")
+    _esm = "\n".join([_read_asset("playback.js"), _read_asset("still.js"), _read_asset("view.js")])
     _css = _read_asset("view.css")
     _facts: Any = traitlets.Dict().tag(sync=True)  # what the browser needs to lay out the player
     _shown: Any = traitlets.Dict().tag(sync=True)  # the latest `_message`
@@ -52,15 +53,19 @@ class Player(anywidget.AnyWidget):
         self._still: Drawing | None = None  # the one in the notebook
         self._lock = threading.Lock()  # JupyterLab can be set to send requests while a cell runs
         rows = screen.rows
-        super().__init__(
-            frame=self._drawn_number,
-            _facts={"length": rows.length, "unit": rows.unit, "size": screen.size, "name": self._name},
-            _shown=self._message(),
-        )
+        facts = {
+            "length": rows.length,
+            "unit": rows.unit,
+            "hint": COUNTS_ROWS if rows.unit == "row" else "",
+            "size": screen.size,
+            "name": self._name,
+        }
+        super().__init__(frame=self._drawn_number, _facts=facts, _shown=self._message())
         self.on_msg(self._answer)
 
     def __repr__(self) -> str:
-        return f"<videoarray player, {self._screen.rows.length} frames>"
+        rows = self._screen.rows
+        return f"<videoarray player, {counted(rows.length, rows.unit)}>"
 
     @property
     def _drawn_number(self) -> int:
@@ -95,7 +100,7 @@ class Player(anywidget.AnyWidget):
     def _answer(self, _: object, request: dict[str, Any], buffers: object) -> None:
         """Handle a message from the browser, which asks for a frame or says that the player is at rest."""
         if request.get("at_rest"):
-            self._update_still()
+            self._update_still(even_if_current=request.get("is_new_page", False))
             return
         with self._lock:
             start_time = time.monotonic()
@@ -112,15 +117,16 @@ class Player(anywidget.AnyWidget):
         self.frame = self._drawn_number
 
     def _row_for(self, request: dict[str, Any]) -> int:
-        """The row that the browser asks for, by seconds of playing, by frame number or by row."""
+        """The row that the browser asks for, by seconds of playing, by row, or by steps from a number."""
         rows = self._screen.rows
         if request.get("moves", self._moves) != self._moves:  # it was on its way when `frame` was set
             return self._drawing.row
         if "seconds" in request:
             return rows.at(request["seconds"])
         if "number" in request:
-            return rows.nearest(int(request["number"]))
-        row = int(request.get("row", self._drawing.row))
+            row = rows.nearest(int(request["number"])) + int(request.get("steps", 0))
+        else:
+            row = int(request.get("row", self._drawing.row))
         return min(max(row, 0), rows.length - 1)
 
     def _ipython_display_(self) -> None:
@@ -129,9 +135,12 @@ class Player(anywidget.AnyWidget):
         publish_display_data(data, metadata)  # type: ignore[no-untyped-call]
         self._publish_still(update=False)
 
-    def _update_still(self) -> None:
-        """Replace the notebook's still, if it has one and that is not the latest drawing."""
-        if self._still and self._still != self._drawing:
+    def _update_still(self, *, even_if_current: bool = False) -> None:
+        """Replace the notebook's still, if it has one and that is not the latest drawing.
+
+        A page that was just loaded has the still that was saved, which may be older than the last one sent.
+        """
+        if self._still and (even_if_current or self._still != self._drawing):
             self._publish_still(update=True)
 
     def _publish_still(self, *, update: bool) -> None:

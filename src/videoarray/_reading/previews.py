@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 import av
@@ -12,13 +13,12 @@ from videoarray._model.errors import VideoError
 from videoarray._model.identity import token_of
 from videoarray._model.options import Pixels
 from videoarray._model.status import MISSING
-from videoarray._pixels.levels import Levels, levels_of, to_8_bits
+from videoarray._pixels.levels import DIM, Levels, levels_of, to_8_bits
 from videoarray._reading import policy
 from videoarray._reading.batches import RunReader
 from videoarray._reading.opened_video import Video
 from videoarray._runtime.look_ahead import map_in_order
 
-DIM = 1 / 4  # footage that stays below this fraction of its range is brightened
 THREADS = 6
 
 
@@ -62,18 +62,23 @@ def previews(
     pixels = Pixels(camera_format(video), height, width, video.options.pixels.rotate)
     reader = replace(video.reader, pixels=pixels, cache=None, token=token_of(video.reader.token, pixels))
 
-    def read_or_none(frame: int) -> Any:
+    def read_run(run: list[int]) -> dict[int, NDArray[Any]]:
         try:
-            batch = RunReader(reader, range(frame, frame + 1), 1).read(1)
+            batch = RunReader(reader, np.array(run), 1).read(len(run))
             if warn:
                 policy.apply(reader, batch.damage, batch.frames)
         except (VideoError, OSError):
-            return None
-        is_missing = frame in batch.damage and batch.damage[frame].status == MISSING
-        return None if is_missing else batch.pixels[0]
+            return {}
+        missing = {frame for frame, damage in batch.damage.items() if damage.status == MISSING}
+        return {frame: array for frame, array in zip(run, batch.pixels, strict=True) if frame not in missing}
 
-    frames_and_arrays = zip(frames, map_in_order(read_or_none, frames, THREADS), strict=True)
-    arrays = {frame: array for frame, array in frames_and_arrays if array is not None}
+    def gop_of(frame: int) -> int:
+        return int(reader.safe_keyframes.searchsorted(frame, "right"))
+
+    runs = [list(run) for _, run in groupby(sorted(set(frames)), gop_of)]
+    arrays: dict[int, NDArray[Any]] = {}
+    for arrays_of_run in map_in_order(read_run, runs, THREADS):
+        arrays |= arrays_of_run
     if not arrays:
         return {}
     (black, white), _ = shown_levels(video, list(arrays.values()))

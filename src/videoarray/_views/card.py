@@ -10,12 +10,13 @@ from dask.utils import format_bytes
 from numpy.typing import NDArray
 
 from videoarray._model.index import Ints
-from videoarray._model.wording import clock, printable
+from videoarray._model.wording import clock, counted, printable
 from videoarray._reading.opened_video import Video
 from videoarray._reading.previews import previews
 
 THUMBNAILS = 6
 THUMBNAIL_HEIGHT = 96
+MOST_DECODED_FRAMES, MOST_DECODED_PIXELS = 1000, 10**9  # for the thumbnails of a video with few keyframes
 TIMELINE_WIDTH = 720
 MOST_TAGS = 12
 KEYFRAME_COLOUR = "#2a7fd4"
@@ -35,7 +36,6 @@ def facts(video: Video) -> dict[str, str]:
     """Describe a video in a few short texts, by the labels that they are shown with."""
     info = video.info
     decoded_size = format_bytes(video.shape[0] * video.frame_bytes)
-    longest_gop = np.diff(video.keyframes, append=video.shape[0]).max()
     coding = f"{info.codec} {info.pixel_format} in {_container(video)}"
     if info.rotation:
         coding += f", turned by {info.rotation} degrees"
@@ -44,19 +44,28 @@ def facts(video: Video) -> dict[str, str]:
         "array": f"{video.shape} {video.dtype}, {decoded_size} decoded",
         "time": _timing(video),
         "coding": coding,
-        "keyframes": f"{len(video.keyframes)}, at most {longest_gop} frames apart",
-        "sound": f"{audio.codec}, {audio.rate} Hz, {audio.channels} channel(s)" if audio else "none",
+        "keyframes": _keyframes(video),
+        "sound": f"{audio.codec}, {audio.rate} Hz, {counted(audio.channels, 'channel')}" if audio else "none",
     }
     if len(video.streams) > 1:
         texts["segments"] = str(len(video.streams))
     return texts
 
 
+def _keyframes(video: Video) -> str:
+    """Say how many keyframes there are, and how far a read may have to go from one."""
+    count = len(video.keyframes)
+    if count == 1:
+        return "1"
+    longest_gop = int(np.diff(video.keyframes, append=video.shape[0]).max())
+    return f"{count}, at most {counted(longest_gop, 'frame')} apart"
+
+
 def _timing(video: Video) -> str:
     """Describe the duration and the rate, and say if the times have gaps or are not the file's."""
     text = f"{clock(video.info.duration_seconds)} at {video.fps:.5g} fps"
     if len(video.gaps):
-        text += f", {len(video.gaps)} gap(s)"
+        text += f", {counted(len(video.gaps), 'gap')}"
     if video.info.times_repaired:
         is_of_images = video.indexes[0].header.is_of_images
         text += ", a rate that is made up" if is_of_images else ", timestamps repaired"
@@ -90,10 +99,13 @@ def _text(value: str) -> str:
 
 def _table(rows: list[tuple[str, str]]) -> str:
     """Lay out names and their values as an HTML table."""
-    style = "text-align:left;padding:1px 12px 1px 0;overflow-wrap:anywhere"
+    style = "text-align:left;vertical-align:top;padding:1px 12px 1px 0"
+    # With `anywhere` a narrow table takes room from a column. With `break-word` only a very long name breaks.
+    name_style = f"{style};max-width:12em;overflow-wrap:break-word;opacity:.6"
+    value_style = f"{style};overflow-wrap:anywhere"
     lines = (
-        f'<tr style="background:none"><td style="{style};opacity:.6">{_text(name)}</td>'
-        f'<td style="{style}">{_text(value)}</td></tr>'
+        f'<tr style="background:none"><td style="{name_style}">{_text(name)}</td>'
+        f'<td style="{value_style}">{_text(value)}</td></tr>'
         for name, value in rows
     )
     return f'<table style="margin:0;font:inherit;table-layout:auto">{"".join(lines)}</table>'
@@ -123,15 +135,27 @@ def _timeline(video: Video) -> str:
 
 
 def _thumbnails(video: Video) -> list[str]:
-    """Make the HTML of a few evenly spread thumbnails. They are keyframes, which are cheapest to decode."""
-    keyframes = video.reader.safe_keyframes
-    positions = np.linspace(0, len(keyframes) - 1, THUMBNAILS).round().astype(int)
-    frames = np.unique(keyframes[positions]).tolist()
+    """Make the HTML of a few evenly spread thumbnails."""
+    candidates = _frames_that_decode_quickly(video)
+    positions = np.linspace(0, len(candidates) - 1, THUMBNAILS).round().astype(int)
+    frames = np.unique(candidates[positions]).tolist()
     return [
         f'<div style="min-width:0;font-size:11px"><img src="data:image/jpeg;base64,{_jpeg(pixels)}" '
         f'alt="frame {frame}" style="display:block;max-width:100%;margin:0">{frame}</div>'
         for frame, pixels in previews(video, frames, THUMBNAIL_HEIGHT, None).items()
     ]
+
+
+def _frames_that_decode_quickly(video: Video) -> Ints:
+    """The keyframes. If there are too few for the thumbnails, also the frames that follow each closely."""
+    keyframes = video.reader.safe_keyframes
+    if len(keyframes) >= THUMBNAILS:
+        return keyframes
+    header = video.indexes[0].header
+    most_frames = min(MOST_DECODED_FRAMES, MOST_DECODED_PIXELS // (header.width * header.height))
+    most_of_a_gop = max(THUMBNAILS, most_frames // len(keyframes))
+    frames = np.unique(keyframes[:, None] + np.arange(most_of_a_gop))
+    return frames[frames < video.shape[0]]
 
 
 def _jpeg(pixels: NDArray[Any]) -> str:
