@@ -1,5 +1,6 @@
 """Every Python example in the manual runs, and every link and test that it names exists."""
 
+import json
 import re
 import shutil
 
@@ -47,6 +48,12 @@ def test_commands_run(page, files, tmp_path, monkeypatch):
 def test_links_outside_the_site_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_reviewing_notebook_has_the_code_of_its_page():
+    cells = json.loads((ROOT / "notebooks/reviewing.ipynb").read_text(encoding="utf-8"))["cells"]
+    code = ["".join(cell["source"]) + "\n" for cell in cells if cell["cell_type"] == "code"]
+    assert code == examples(ROOT / "docs/reviewing.md", "plotly")
 
 
 def test_the_manual_names_no_test():

@@ -1,14 +1,19 @@
-"""The player in a live JupyterLab, and a written file, in Chromium. SCREENSHOTS may name a folder."""
+"""The player in a live JupyterLab, and a written file, in Chromium. SCREENSHOTS may name a folder.
+
+The player's tests run twice: with the kernel as it is, and with one that answers late, as a remote one does.
+"""
 
 import base64
 import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 
 import clips
+import manual
 import nbformat
 import numpy as np
 import pytest
@@ -42,6 +47,15 @@ LOOK = """() => [
     document.querySelector('.videoarray canvas').toDataURL(),
     document.querySelector('.videoarray-label').textContent,
 ]"""
+
+# Holds back each message to the kernel by the page's `latency`, and keeps their order.
+DELAY_MESSAGES = """
+const send = WebSocket.prototype.send;
+let queue = Promise.resolve();
+WebSocket.prototype.send = function (message) {
+    const due = new Promise(done => setTimeout(done, Number(sessionStorage.latency ?? 0)));
+    queue = queue.then(() => due).then(() => send.call(this, message));
+};"""
 
 expect.set_options(timeout=120_000)
 
@@ -98,20 +112,23 @@ def lab(browser, folder):
         try:
             wait_for(lambda: any(folder.glob("._RUNTIME/jpserver-*.html")))
             info = json.loads(next(folder.glob("._RUNTIME/jpserver-*.json")).read_text())
-            page = browser.new_page(viewport={"width": 1100, "height": 900})
+            page = browser.new_page(viewport={"width": 1500, "height": 900})
             page.set_default_timeout(120_000)
+            page.add_init_script(DELAY_MESSAGES)
             page.goto(f"{info['url']}lab/tree/a.ipynb?token={info['token']}")
             yield page
         finally:
             server.terminate()
 
 
-@pytest.fixture
-def page(lab, folder):
+@pytest.fixture(params=[0, 300], ids=["local", "300 ms late"])
+def page(request, lab, folder):
     """The notebook, with a new player at frame 0."""
     run_cell(lab, PLAYER)
     wait_for(lambda: on_screen(lab) == 0)
+    lab.evaluate(f"() => {{ sessionStorage.latency = {request.param} }}")
     yield lab
+    lab.evaluate("() => { sessionStorage.latency = 0 }")
     (folder / "hold").unlink(missing_ok=True)
     lab.evaluate("() => { delete performance.now }")
 
@@ -252,6 +269,54 @@ def test_keys(page):
     wait_for(lambda: on_screen(page) > 110)
 
 
+def type_number(page, number):
+    page.get_by_label("Go to frame").click()
+    page.keyboard.type(str(number))
+
+
+@pytest.mark.parametrize(
+    ("buttons", "number"), [(["Next frame"], 732), (["Frame before", "Frame before", "Frame before"], 728)]
+)
+def test_steps_go_on_from_a_typed_number_that_has_no_answer_yet(page, folder, buttons, number):
+    hold(folder)
+    type_number(page, 731)
+    for button in buttons:
+        press(page, button)
+    expect(page.get_by_label("Go to frame")).to_have_value("731")
+    (folder / "hold").unlink()
+    wait_for(lambda: on_screen(page) == number)
+    expect(page.get_by_label("Go to frame")).to_have_value(str(number))
+    expect(page.locator(".videoarray-status")).to_be_empty()
+
+
+@pytest.mark.parametrize(("start", "typed", "number"), [(0, 731, 731), (799, 731, 731), (0, 799, 0)])
+def test_playing_starts_from_a_typed_number_that_has_no_answer_yet(page, folder, start, typed, number):
+    go_to(page, start)
+    stop_the_clock(page)
+    hold(folder)
+    type_number(page, typed)
+    press(page, "Play")
+    (folder / "hold").unlink()
+    expected_reads = list(dict.fromkeys([str(typed), str(number)]))
+    wait_for(lambda: (folder / "asked").read_text().split() == expected_reads)
+    assert python(page, "p.frame") == str(number)
+    wait_for(lambda: on_screen(page) == number)
+    let_pass(page, 1010)
+    wait_for(lambda: on_screen(page) == number + 30)
+
+
+def test_after_enter_the_keys_step_and_play_and_digits_begin_another_number(page):
+    type_number(page, 731)
+    page.keyboard.press("Enter")
+    page.keyboard.press("ArrowRight")
+    wait_for(lambda: on_screen(page) == 732)
+    page.keyboard.type("125")  # in JupyterLab, these keys would make the cell a heading
+    page.keyboard.press("Enter")
+    wait_for(lambda: on_screen(page) == 125)
+    page.keyboard.press("Space")
+    wait_for(lambda: 125 < on_screen(page) < 731)
+
+
 def test_bouts_play_back_to_back_and_take_typed_numbers(page):
     run_cell(page, "p = va.show(x[np.r_[100:115, 700:715]]); p")
     stop_the_clock(page), press(page, "Play")
@@ -271,8 +336,11 @@ def test_bouts_play_back_to_back_and_take_typed_numbers(page):
         expect(page.get_by_label("Go to frame")).to_have_value(str(number))
 
 
-def test_rows_are_called_rows(page):
-    run_cell(page, "va.show(x[100:400:3].map_blocks(lambda block: block))")
+@pytest.mark.parametrize("frames", ["v[100:400:3]", "x[100:400:3].map_blocks(lambda block: block)"])
+def test_rows_are_called_rows(page, frames):
+    expect(page.locator(".videoarray-hint")).to_be_empty()
+    run_cell(page, f"va.show({frames})")
+    expect(page.get_by_text(re.compile("counts its rows.*imread.*keeps the video's numbers"))).to_be_visible()
     page.get_by_label("Go to row").fill("50"), page.keyboard.press("Enter")
     expect(page.locator(".videoarray-label")).to_have_text("row 50")
     assert clips.number_of(pixels(page.evaluate(LOOK)[0])) == 250
@@ -285,6 +353,16 @@ def test_levels_are_reset_by_their_button(page):
     assert pixels(page.evaluate(LOOK)[0])[..., 0].max() == 0
     press(page, "Reset levels")
     wait_for(lambda: pixels(page.evaluate(LOOK)[0])[..., 0].max() == 255)
+
+
+def test_a_mask_of_labels_is_visible_and_its_levels_can_be_reset(page):
+    run_cell(page, "va.show(np.tile(np.uint8([[[0, 1, 2, 2]], [[0, 0, 1, 1]]]), (1, 48, 16)))")
+    expect(page.locator(".videoarray-note")).to_have_text("levels 0 to 2")
+    assert pixels(page.evaluate(LOOK)[0])[0, :3, 0].tolist() == [0, 128, 255]
+    press(page, "Next frame")
+    press(page, "Reset levels")
+    expect(page.locator(".videoarray-note")).to_have_text("levels 0 to 1")
+    expect(page.locator(".videoarray-label")).to_have_text("row 1")
 
 
 def test_pause_stops_on_the_frame_shown_though_a_later_one_is_on_its_way(page, folder):
@@ -406,6 +484,73 @@ def test_a_reloaded_page_with_its_kernel_plays_on(page):
     expect(page.locator(".videoarray-still")).to_be_hidden()
     go_to(page, 20)
     assert python(page, "p.frame") == "20"
+
+
+def saved_still(page, folder, number):
+    """Saves the notebook once its still is that frame's, and gives the number in the saved picture."""
+    expect(page.locator(".videoarray-still")).to_contain_text(f"frame {number},")
+    command(page, "docmanager:save")
+    _, still = json.loads((folder / "a.ipynb").read_text())["cells"][0]["outputs"]
+    return clips.number_of(pixels("," + still["data"]["image/jpeg"]))
+
+
+def test_the_still_follows_the_player_after_a_reload(page, folder):
+    go_to(page, 731)
+    assert saved_still(page, folder, 731) == 731
+    page.reload()
+    expect(page.locator(".videoarray-label")).to_have_text("frame 731, 24.367 s")
+    go_to(page, 500)
+    assert saved_still(page, folder, 500) == 500
+    expect(page.locator(".videoarray-still")).to_be_hidden()
+
+    go_to(page, 90)
+    expect(page.locator(".videoarray-still")).to_contain_text("frame 90,")
+    page.reload()  # without saving, so the page has an older still than the kernel last sent
+    assert saved_still(page, folder, 90) == 90
+
+
+def test_the_plot_of_the_reviewing_page_is_linked_to_its_player(page):
+    examples = manual.examples(manual.ROOT / "docs/reviewing.md", "plotly")
+    run_cell(page, "\n".join(examples))
+    cursor = "() => document.querySelector('.js-plotly-plot')?.layout?.shapes?.[0].x0"
+    page.wait_for_function(f"() => ({cursor})() === 0")
+    page.get_by_role("slider", name="Frame").fill("215")
+    page.wait_for_function(f"() => ({cursor})() === 215")
+
+    x, y = json.loads(python(page, "table[table.frame == 215][['x', 'y']].values[0].round().tolist()"))
+    assert np.allclose(pixels(page.evaluate(LOOK)[0])[int(y), int(x), :3], (255, 255, 0), atol=40)
+    area = page.locator(".js-plotly-plot .nsewdrag").bounding_box()
+    assert area["x"] > page.locator(".videoarray").bounding_box()["x"] + 480
+    keep(page, "reviewing")
+
+    page.mouse.move(area["x"] + 0.75 * area["width"], area["y"] + 3)  # far from either line
+    expect(page.locator(".js-plotly-plot .axistext")).to_be_attached()
+    clicked = int(page.locator(".js-plotly-plot .axistext").text_content())
+    page.mouse.down()
+    page.mouse.up()
+    assert 440 < clicked < 460
+    expect(page.locator(".videoarray-label")).to_have_text(f"frame {clicked}, {clicked / 30:.3f} s")
+    page.wait_for_function(f"() => ({cursor})() === {clicked}")
+    press(page, "Play")
+    page.wait_for_function(f"() => ({cursor})() === 599")
+
+
+def test_a_narrow_card_breaks_no_word(browser, tmp_path):
+    name = "a_long_name_of_a_tag" * 4
+    path = clips.write(tmp_path / "a.mkv", 390, prepare=lambda stream: stream.metadata.update({name: "b"}))
+    page = browser.new_page(viewport={"width": 420, "height": 600})
+    page.set_content(f'<div style="padding-left:110px">{va.VideoArray(path)._repr_html_()}</div>')
+    page.get_by_text("tags").click()
+    broken_words = """table => [...table.querySelectorAll('td')].flatMap(({ firstChild: text }) =>
+        [...text.data.matchAll(/\\w+/g)].filter(word => {
+            const range = new Range();
+            range.setStart(text, word.index);
+            range.setEnd(text, word.index + word[0].length);
+            return range.getClientRects().length > 1;
+        }).map(word => word[0]))"""
+    assert page.locator("table").first.evaluate(broken_words) == []
+    assert page.evaluate("() => document.documentElement.scrollWidth") == 420
+    keep(page, "card")
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.webm"])
