@@ -1,6 +1,7 @@
 """`to_table`: a job's result as one tidy table."""
 
 import math
+import warnings
 from collections.abc import Collection, Iterator
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from videoarray._jobs.open_results import open_results
 from videoarray._model.options import StoreLike
+from videoarray._model.pieces import JOB_ROWS, VIDEO_NUMBER
 from videoarray._model.spans import SPAN_COLUMNS, TABLE_POSITION
 from videoarray._model.wording import valid_unicode
 from videoarray._runtime.memory import check_fits
@@ -31,6 +33,8 @@ def to_table(results: "xarray.Dataset | StoreLike", rows: str | None = None) -> 
     Parameters
     ----------
     results : xarray.Dataset, or the store of one
+        A store whose job is unfinished gives the rows so far, with a warning. The rows of a Dataset may have
+        been selected or sorted with ``isel``, ``sel`` or ``sortby``. For several results, join their tables.
     rows : str, optional
         The name of an output that is a list, such as detections, to get a row for each of its items. By
         default there is a row for each frame or clip.
@@ -48,25 +52,73 @@ def to_table(results: "xarray.Dataset | StoreLike", rows: str | None = None) -> 
         gives ``video``, the position of the table's row, by which that table's other columns can be joined.
     """
     import pandas
-    import xarray
 
-    dataset = results if isinstance(results, xarray.Dataset) else open_results(results)
-    if not {"frame", "status"} <= dataset.variables.keys() or dataset["frame"].ndim != 1:
-        raise ValueError("results must be what map_frames or map_videos gives, with frame and status")
-    video_numbers, video_names = _videos_of_rows(dataset)
-    columns = {"source": video_names[video_numbers]}
-    columns |= {name: values[video_numbers] for name, values in _labels_of_table_rows(dataset).items()}
+    dataset = _dataset_of(results)
+    _check_is_a_result(dataset)
+    video_positions, video_names = _videos_of_rows(dataset)
+    columns = {"source": video_names[video_positions]}
+    columns |= {name: values[video_positions] for name, values in _labels_of_table_rows(dataset).items()}
     columns |= {name: dataset[name].values for name in LABELS if name in dataset}
     (frame_dimension,) = dataset["frame"].dims
     columns |= _output_columns(dataset, frame_dimension, "result", taken=columns)
 
-    frame_keys = _frame_keys(np.asarray(dataset.get("row_video", 0), np.int64), dataset["frame"].values)
+    frame_keys = _keys_of_rows(dataset)
     for list_name in _list_names(dataset):
         if list_name != rows:
             columns |= _list_columns(dataset, list_name, frame_keys, taken=columns)
     if rows is not None:
         columns = _with_row_per_item(columns, dataset, rows, frame_keys)
     return pandas.DataFrame({name: _with_python_strings(values) for name, values in columns.items()})
+
+
+def _dataset_of(results: "xarray.Dataset | StoreLike") -> "xarray.Dataset":
+    """The Dataset that the user passed, or that of their store."""
+    import xarray
+
+    if isinstance(results, xarray.Dataset):
+        return results
+    if isinstance(results, xarray.DataArray):
+        raise TypeError("results must be the whole Dataset. Select the columns that you want from its table.")
+    dataset = open_results(results)
+    if not dataset.attrs["complete"]:
+        warnings.warn("The job is still running, or was stopped, so the table lacks rows.", stacklevel=3)
+    return dataset
+
+
+def _check_is_a_result(dataset: "xarray.Dataset") -> None:
+    """Raise if the Dataset is no job's result, or was changed so that its rows would get wrong labels."""
+    if not {"frame", "status"} <= dataset.variables.keys() or dataset["frame"].ndim != 1:
+        raise ValueError("results must be what map_frames or map_videos gives, with frame and status")
+    if _is_concatenated(dataset):
+        raise ValueError(
+            "these are several results joined into one, which no longer tells whose rows are whose. Join "
+            "their tables instead: pandas.concat(map(va.to_table, results))."
+        )
+
+    row_dimensions = {*dataset["frame"].dims, *(f"{name}_row" for name in _list_names(dataset))}
+    video_dimensions = {"video"} if "row_video" in dataset.variables else set()
+    for dimension in row_dimensions:
+        for name, output in _outputs_along(dataset, dimension).items():
+            spread_over = (row_dimensions | video_dimensions).intersection(output.dims[1:])
+            if spread_over:
+                raise ValueError(
+                    f"{name!r} has been spread over the dimension {spread_over.pop()!r}, as where() does. "
+                    "Select from the table instead, or with isel()."
+                )
+
+
+def _is_concatenated(dataset: "xarray.Dataset") -> bool:
+    """True if it has more rows than its job gave, and goes through some frames a second time.
+
+    ``xarray.concat`` keeps the attributes of the first result, and with them only that one's source.
+    """
+    if "row_video" in dataset.variables and dataset["source"].ndim > 1:
+        return True
+    frames = dataset["frame"]
+    if frames.size <= frames.encoding.get(JOB_ROWS, frames.size):
+        return False
+    keys = _keys_of_rows(dataset)
+    return bool((np.diff(keys) < 0).any()) and len(np.unique(keys)) < len(keys)
 
 
 def _videos_of_rows(dataset: "xarray.Dataset") -> tuple[Array, Array]:
@@ -76,11 +128,13 @@ def _videos_of_rows(dataset: "xarray.Dataset") -> tuple[Array, Array]:
         return np.zeros(len(dataset["frame"]), np.int64), np.array([name], object)
     numbers = dataset["row_video"].values
     names = dataset["source"].values
-    if names.ndim == 1 and _has_table_positions(dataset):  # so its videos may be sorted, or some left out
-        numbers = dataset.indexes["video"].get_indexer(numbers)
-    if names.ndim != 1 or not ((numbers >= 0) & (numbers < len(names))).all():
+    video_numbers = np.arange(names.size)
+    if VIDEO_NUMBER in dataset.coords:  # so its videos may be sorted, or some left out
+        video_numbers = dataset[VIDEO_NUMBER].values
+    if names.ndim != 1 or not np.isin(numbers, video_numbers).all():
         raise ValueError("row_video counts videos that were left out. Select from the table instead.")
-    return numbers, names
+    order = np.argsort(video_numbers)
+    return order[video_numbers.searchsorted(numbers, sorter=order)], names
 
 
 def _has_table_positions(dataset: "xarray.Dataset") -> bool:
@@ -101,6 +155,11 @@ def _frame_keys(video_numbers: Array, frames: Array) -> Array:
     """One integer for each pair of a video and a frame, by which the items of a list find their frame."""
     keys: Array = video_numbers * 2**32 + frames
     return keys
+
+
+def _keys_of_rows(dataset: "xarray.Dataset") -> Array:
+    """The `_frame_keys` of the rows that stand for a frame or a clip."""
+    return _frame_keys(np.asarray(dataset.get("row_video", 0), np.int64), dataset["frame"].values)
 
 
 def _list_names(dataset: "xarray.Dataset") -> list[str]:

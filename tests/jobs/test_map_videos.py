@@ -252,7 +252,7 @@ def test_many_clips_make_few_objects_and_show_progress(paths, tmp_path, capsys):
     for at in range(300):
         shutil.copy(paths[0], tmp_path / f"{at}.mp4")
     assert run(Model(), tmp_path / "*.mp4", tmp_path / "out", progress=True).sizes["row"] == 1500
-    assert len(contents(tmp_path / "out")) < 42  # two for each variable
+    assert len(contents(tmp_path / "out")) < 44  # two for each variable
     assert "300/300" in (shown := capsys.readouterr().err) and "1500 frames" in shown
 
 

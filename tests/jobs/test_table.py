@@ -10,6 +10,7 @@ import xarray as xr
 from numpy.testing import assert_array_equal
 
 import videoarray as va
+from videoarray._stores import assembly
 
 QUIET = {"progress": False}
 LABELS = ["source", "frame", "time", "status"]
@@ -73,6 +74,85 @@ def test_a_row_a_detection(videos):
         va.to_table(ds, rows="number")
     with pytest.raises(ValueError, match="videos that were left out"):
         va.to_table(ds.isel(video=[2]))
+
+
+def test_videos_may_be_sorted_or_left_out_with_their_rows(videos, tmp_path):
+    sources = [videos[0], tmp_path / "lost.mp4", *videos[1:]]
+    with pytest.warns(va.DecodeWarning, match="lost.mp4"):
+        va.map_videos(outputs, sources[::-1], tmp_path / "out", **QUIET)
+    with pytest.warns(va.DecodeWarning, match="lost.mp4"):
+        returned = va.map_videos(outputs, sources, tmp_path / "out", resume=True, **QUIET)
+    for ds in (returned, va.open_results(tmp_path / "out"), xr.open_zarr(tmp_path / "out").load()):
+        readable = ds.isel(video=ds["error"] == "")
+        for changed in (ds.isel(video=[2, 0, 3, 1]), readable, readable.sortby("source", ascending=False)):
+            for rows in (None, "spots"):
+                table = va.to_table(changed, rows)
+                assert table["source"].tolist() == [str(videos[n // 100]) for n in table["number"]]
+
+
+def test_a_store_without_video_numbers_gets_them(videos, tmp_path, monkeypatch):
+    video_columns = assembly._video_columns
+
+    def as_in_0_3_0(*arguments):
+        columns = video_columns(*arguments)
+        del columns["video_number"]
+        return columns
+
+    with monkeypatch.context() as patch:
+        patch.setattr(assembly, "_video_columns", as_in_0_3_0)
+        va.map_videos(outputs, videos[:2], tmp_path / "out", **QUIET)
+    assert not (tmp_path / "out/video_number").exists()
+    table = va.to_table(va.open_results(tmp_path / "out").isel(video=[1, 0]))
+    assert table["source"].tolist() == [str(videos[n // 100]) for n in table["number"]]
+    va.map_videos(outputs, videos, tmp_path / "out", resume=True, **QUIET)
+    assert xr.open_zarr(tmp_path / "out")["video_number"].values.tolist() == [0, 1, 2]
+
+
+def test_results_that_were_joined_are_refused_and_repeated_rows_are_not(videos):
+    first, second = (va.map_frames(outputs, video, **QUIET) for video in videos[:2])
+    sets = [
+        va.map_videos(outputs, [video], **QUIET).drop_dims(["spots_row", "boxes_row"]) for video in videos
+    ]
+    as_first = {"data_vars": "minimal", "coords": "minimal", "compat": "override", "join": "override"}
+    for joined in (
+        xr.concat([first[["status"]], second[["status"]]], "time", **as_first),
+        xr.concat(sets, "row", **as_first),
+        xr.concat(sets, "row", data_vars="all", coords="different", compat="equals"),
+    ):
+        with pytest.raises(ValueError, match="Join their tables"):
+            va.to_table(joined)
+    assert len(va.to_table(first.isel(time=np.repeat(range(10), 2)))) == 20
+    repeated = va.map_frames(outputs, videos[0], frames=[5, 2, 5], **QUIET)
+    assert va.to_table(repeated)["number"].tolist() == [5, 2, 5]
+
+
+def test_outputs_that_where_has_spread_are_refused(videos):
+    ds = va.map_videos(outputs, videos, **QUIET)[["status", "error", "number", "spots_x"]]
+    for spread in (ds.where(ds["status"] == 0, drop=True), ds[["status", "number"]].where(ds["error"] == "")):
+        with pytest.raises(ValueError, match=r"spread over the dimension .* isel"):
+            va.to_table(spread)
+    assert len(va.to_table(ds.drop_vars("spots_x").where(ds["number"] < 5, drop=True))) == 5
+    with pytest.raises(TypeError, match="whole Dataset"):
+        va.to_table(ds["number"])
+
+
+def test_the_table_of_an_unfinished_store_comes_with_a_warning(clip, tmp_path):
+    def fails_late(batch, *, frames):
+        if 100 in frames:
+            raise RuntimeError("stopped")
+        return frames
+
+    with pytest.raises(RuntimeError, match="stopped"):
+        va.map_frames(fails_late, clip, tmp_path / "out", concurrency=1, **QUIET)
+    with pytest.warns(UserWarning, match="lacks rows"):
+        assert 0 < len(va.to_table(tmp_path / "out")) <= 100
+
+
+def test_a_store_keeps_its_source_when_the_user_adds_a_variable(clip, tmp_path):
+    ds = va.map_frames(outputs, clip, tmp_path / "out", **QUIET)
+    (2 * ds["number"]).rename("twice").to_zarr(tmp_path / "out", mode="a", consolidated=False)
+    assert va.open_results(tmp_path / "out").attrs == ds.attrs
+    assert set(va.to_table(tmp_path / "out")["source"]) == {str(clip)}
 
 
 def test_trackpy_links_the_table_as_it_is(clip):

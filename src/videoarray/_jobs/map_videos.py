@@ -71,8 +71,10 @@ def map_videos(
     -------
     xarray.Dataset
         ``source`` and ``error`` (empty if none) on the dimension ``video``, in the order given. The outputs,
-        with ``row_video``, ``frame``, ``time`` and ``status``, on ``row``. For a table, the coordinate
-        ``video`` has the position of each of its rows, and ``start`` and ``stop`` have any spans.
+        with ``row_video``, ``frame``, ``time`` and ``status``, on ``row``. ``row_video`` is the position
+        of the row's video, which keeps that as its ``video_number`` if you sort or select videos. For a
+        table, the coordinate ``video`` has the position of each of its rows, and ``start`` and ``stop`` have
+        any spans.
 
     Notes
     -----

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 def open_results(store: StoreLike, *, storage_options: Mapping[str, Any] | None = None) -> "xarray.Dataset":
     """What `map_frames` or `map_videos` has saved in a store so far. It needs no video.
 
+    Until a job has finished, this is the only way to read its rows: they are not yet plain Zarr arrays.
+
     A result of `map_videos` has every video that was ever finished in the store, whatever became of its file.
 
     The attribute ``complete`` is 0 while rows are missing. Such a result of `map_frames` has its rows in

@@ -10,6 +10,7 @@ from videoarray._jobs.finishing import Finished, ResultLayout
 from videoarray._jobs.job import Job
 from videoarray._model.index import Ints
 from videoarray._model.options import Options
+from videoarray._model.pieces import JOB_ROWS, VIDEO_NUMBER
 from videoarray._model.spans import TABLE_POSITION
 from videoarray._model.wording import frame_ranges, some_of
 from videoarray._reading import policy
@@ -90,7 +91,11 @@ def _selected(whole: xarray.Dataset, videos: Sequence[int], errors: Sequence[str
             indexers[dimension] = rows
         row_counts = [len(video_rows) for video_rows in rows_by_video]
         renumbered[coordinate] = (dimension, np.repeat(np.arange(len(videos)), row_counts))
-    return whole.isel(indexers).assign_coords(renumbered).assign(error=("video", np.array(errors, object)))
+    if VIDEO_NUMBER in whole.coords:
+        renumbered[VIDEO_NUMBER] = ("video", np.arange(len(videos)))
+    selected = whole.isel(indexers).assign_coords(renumbered)
+    selected.variables["frame"].encoding[JOB_ROWS] = selected["frame"].size
+    return selected.assign(error=("video", np.array(errors, object)))
 
 
 def _video_coordinates(dataset: xarray.Dataset) -> dict[str, str]:

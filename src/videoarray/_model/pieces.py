@@ -19,6 +19,10 @@ TEXT_BYTES = 64  # about what a string takes
 # items of a ragged output name their row. The others hold the frame's status, number and time.
 ROW_ARRAYS = {"frame": "int64", "status": "uint8", "_number": "int64", "_time": "float64"}
 CARRY = "_carry"  # the array of a piece that holds a saved state
+# In a result of `map_videos`, the number by which rows refer to each video. It stays with its video when the
+# user sorts or selects along that dimension.
+VIDEO_NUMBER = "video_number"
+JOB_ROWS = "job_rows"  # in the encoding of a result's ``frame``: how many rows the job gave
 # What a result records of how a video was read, each with its value for a video that was not.
 READ_OPTIONS = {
     "read_format": "",

@@ -14,6 +14,7 @@ from videoarray._model.pieces import (
     BYTES,
     READ_OPTIONS,
     TEXT,
+    VIDEO_NUMBER,
     Arrays,
     Column,
     OutputType,
@@ -71,13 +72,15 @@ def of_videos(catalogue: Catalogue, table: Sequence[TableEntry], chosen: Sequenc
 
 
 def _video_columns(videos: Sequence[VideoEntry], schema: Schema) -> dict[str, Column]:
-    """The variables with a value for each video: its name, its span if any has one, its error and options."""
+    """The variables with a value for each video: its name, any span, its number, error and options."""
     columns = {"source": in_memory("video", np.array([video.name for video in videos], object))}
     are_names_free = schema.keys().isdisjoint(SPAN_COLUMNS)  # a run without spans may have such outputs
     if are_names_free and any(video.span for video in videos):
         spans = [Span.from_text(video.span) for video in videos]
         columns["start"] = in_memory("video", np.array([span.start for span in spans]), units="s")
         columns["stop"] = in_memory("video", np.array([span.stop for span in spans]), units="s")
+    if VIDEO_NUMBER not in schema:
+        columns[VIDEO_NUMBER] = in_memory("video", np.arange(len(videos)))
     errors = np.array([video.error for video in videos], object)
     columns["error"] = in_memory("video", errors, coordinates=" ".join([*columns, *READ_OPTIONS]))
     for name, default in READ_OPTIONS.items():

@@ -15,7 +15,17 @@ from videoarray._io.place import Place
 from videoarray._model.entries import JsonObject, TableEntry, VideoRows
 from videoarray._model.errors import VideoError
 from videoarray._model.index import Ints
-from videoarray._model.pieces import BYTES, Arrays, Column, Piece, numpy_dtype, ragged_groups, zero_of
+from videoarray._model.pieces import (
+    BYTES,
+    JOB_ROWS,
+    VIDEO_NUMBER,
+    Arrays,
+    Column,
+    Piece,
+    numpy_dtype,
+    ragged_groups,
+    zero_of,
+)
 from videoarray._stores import zarr_files
 from videoarray._stores.results import PIECE_FOLDERS, RECORD, ResultStore
 from videoarray._stores.zarr_files import ArrayMetadata, GarbledError
@@ -70,7 +80,9 @@ def of_store(
             raise _loss_error(store, name)
         data = (in_memory or {}).get(name, array)
         variables[name] = _RawVariable(metadata.dimension_names, data, metadata.attributes)
-    dataset = _dataset(variables, store.root.attributes | {"complete": 1} | (attributes or {}))
+    # xarray replaces the root's attributes when the user adds a variable, but the record has the job's.
+    saved_attributes = (store.record.job.attributes or {}) | store.root.attributes
+    dataset = _dataset(variables, saved_attributes | {"complete": 1} | (attributes or {}))
     return _with_user_arrays(dataset, store, list(arrays)) if has_user_arrays else dataset
 
 
@@ -265,6 +277,10 @@ def _dataset(variables: dict[str, _RawVariable], attributes: JsonObject) -> xarr
     # Without the library's record, so that a copy that the user writes is not taken for a job's store.
     shown = {key: value for key, value in attributes.items() if key not in ("videoarray", "coordinates")}
     dataset = xarray.Dataset(decoded, attrs=shown).set_coords(sorted(coordinates & variables.keys()))
+    dataset.variables["frame"].encoding[JOB_ROWS] = dataset["frame"].size
+    is_of_videos = "row_video" in variables and "video" in dataset.dims
+    if is_of_videos and VIDEO_NUMBER not in variables:  # version 0.3.0 did not store it
+        dataset = dataset.assign_coords({VIDEO_NUMBER: ("video", np.arange(dataset.sizes["video"]))})
     if any(isinstance(variable.data, BackendArray) for variable in variables.values()):
         return xarray.open_dataset(lambda: dataset, engine=_Backend)
     return dataset
