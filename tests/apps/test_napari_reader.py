@@ -58,12 +58,14 @@ def test_the_manifest_is_installed_and_claims_every_video_extension():
         ("gray16le", False, "uint16", 65535),
     ],
 )
-def test_a_layer_is_described_without_reading_pixels(tmp_path, counts, pix_fmt, rgb, dtype, white):
+def test_a_layer_is_described_from_no_pixels_or_if_deep_from_three_keyframes(
+    tmp_path, counts, pix_fmt, rgb, dtype, white
+):
     path = clips.write(tmp_path / "day 1.5.MKV", 5, "ffv1", pix_fmt=pix_fmt)
     video = va.VideoArray(path)
     counts.packets.clear()
     data, settings = layer_of(str(path))
-    assert not counts.packets
+    assert len(counts.packets) <= (0 if dtype == np.uint8 else 3)
     assert (settings["name"], settings["rgb"], data.dtype) == ("day 1.5", rgb, dtype)
     assert settings["contrast_limits"] == (0, white)
     assert 0.8 * white < video[1].max() <= white
@@ -114,3 +116,10 @@ def test_asking_for_more_than_any_memory_is_a_quick_error(long_gops, counts):
         ):
             np.asarray(array)
     assert not counts.packets
+
+
+def test_12_bits_in_a_16_bit_video_fill_the_contrast_limits(tmp_path):
+    frames = np.stack([clips.draw(number)[..., 0] for number in range(6)]).astype(np.uint16) * 16
+    va.imwrite(tmp_path / "camera.mkv", frames, fps=30, lossless=True, progress=False)
+    _, settings = layer_of(str(tmp_path / "camera.mkv"))
+    assert settings["contrast_limits"] == (frames.min(), frames.max())

@@ -504,3 +504,8 @@ def test_tasks_with_windows_leave_no_decoders_behind(long_gops):
     for result in (windows, windows.mean()):
         result.compute(scheduler="sync")
         assert not hooks.idle_decoders()
+
+
+def test_bins_that_do_not_fit_get_the_error_of_numpy(clip):
+    with pytest.raises(ValueError, match="cannot reshape array of size"):
+        va.imread(clip)[:115].reshape(-1, 10, 48, 64, 3)

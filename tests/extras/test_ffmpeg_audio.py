@@ -109,3 +109,13 @@ def test_ffmpegs_segments_have_no_hole_in_their_sound(tmp_path, kind):
     )
     video = va.VideoArray(tmp_path / "rig")
     assert len(video.segments) == 4 and (video.audio(0.1, 7.9)[:, 0] == 0).sum() < 3 * RATE / 1000
+
+
+def test_the_main_profile_of_aac_gives_the_sound_of_a_plain_decoding(tmp_path):
+    tones = "aevalsrc=0.3*sin(2*PI*440*t)+0.2*sin(2*PI*1234*t):s=48000:d=12"
+    inputs = "-f", "lavfi", "-i", "color=black:64x48:1:12", "-f", "lavfi", "-i", tones
+    ffmpeg(*inputs, "-c:a", "aac", "-profile:a", "aac_main", "-aac_pns", 0, tmp_path / "main.mp4")
+    played = sounds.played(tmp_path / "main.mp4")
+    sound = va.VideoArray(tmp_path / "main.mp4").audio(7, 11).values
+    assert np.abs(sound).max() > 0.1
+    assert np.abs(sound - played[7 * RATE : 11 * RATE]).max() <= 2**-15

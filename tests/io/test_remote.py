@@ -483,6 +483,20 @@ def test_any_url_is_exact_from_many_threads(server, clip, truth, url):
         assert np.array_equal(list(threads.map(video.__getitem__, frames)), truth[frames])
 
 
+@pytest.mark.parametrize("url", ["tar://a.mp4::all.tar", "tar://*.mp4::file://all.tar"])
+def test_a_relative_archive_does_not_follow_the_current_folder(tmp_path, monkeypatch, url):
+    for first, folder in ((10, tmp_path / "here"), (50, tmp_path / "there")):
+        folder.mkdir()
+        with tarfile.open(folder / "all.tar", "w") as archive:
+            archive.add(clips.write(tmp_path / "member.mp4", 3, first=first), "a.mp4")
+    monkeypatch.chdir(tmp_path / "here")
+    video = va.VideoArray(url)
+    monkeypatch.chdir(tmp_path / "there")
+    assert clips.numbers_of(va.VideoArray(url)) == [50, 51, 52]
+    go_cold()
+    assert clips.numbers_of(video) == [10, 11, 12]
+
+
 @pytest.mark.parametrize("where", ["{folder}/", "{http}"])
 def test_an_archive_is_listed_once_for_all_its_members(server, tmp_path, monkeypatch, where):
     with tarfile.open(server.folder / "shard.tar", "w") as shard:

@@ -205,3 +205,13 @@ def test_importing_and_reading_load_no_heavy_adapter(clip):
     reading = f"v = videoarray.VideoArray({str(clip)!r}); v[3], v[::9], list(v), v.info, repr(v)"
     code = f"import sys, videoarray; {reading}; print(list({heavy} & sys.modules.keys()))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+@pytest.mark.parametrize("opener", [va.VideoArray, va.imread])
+def test_frames_in_place_of_a_source_are_refused_before_any_is_decoded(clip, counts, opener):
+    video = va.VideoArray(clip)
+    counts.packets.clear()
+    for frames in (video, video.to_dask(), video.to_xarray()):
+        with pytest.raises(TypeError, match=f"not {type(frames).__name__}. .*to_dask"):
+            opener(frames)
+    assert not counts.packets

@@ -9,7 +9,7 @@ from videoarray._io.finding import find_files, given_places
 from videoarray._io.place import Place
 from videoarray._model.facts import VERDICTS, Report
 from videoarray._model.index import Ints
-from videoarray._model.wording import printable
+from videoarray._model.wording import counted, printable
 from videoarray._reading.findings import file_faults
 from videoarray._reading.segments import find_segments
 
@@ -64,7 +64,7 @@ def lines(verdict: Verdict, indent: str = "") -> Iterator[str]:
     if "apart" in verdict:
         yield f"{name}: {len(verdict['files'])} videos, checked apart, since {verdict['apart']}"
     elif verdict["status"] != "unreadable":
-        yield f"{name}: {verdict['frames']} frames, {VERDICTS[verdict['ok']]}"
+        yield f"{name}: {counted(verdict['frames'], 'frame')}, {VERDICTS[verdict['ok']]}"
         for finding in verdict.get("findings", ()):
             yield f"{indent}  {finding}"
     elif indent:

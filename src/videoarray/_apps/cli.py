@@ -21,7 +21,7 @@ from videoarray._io.finding import find_files
 from videoarray._io.place import Place
 from videoarray._io.source import SAMPLE_BYTES
 from videoarray._model.errors import DecodeWarning, VideoError
-from videoarray._model.wording import error_text, frame_ranges, printable
+from videoarray._model.wording import counted, error_text, frame_ranges, printable
 from videoarray._reading import passes
 from videoarray._reading.opened_video import Video
 from videoarray._runtime.limits import limit
@@ -170,7 +170,7 @@ def _save_index(file: Place, output: str | None, is_one_of_several: bool) -> int
         index_place = reuse.place_in(Place.parse(output, {}), stream.source, None, is_one_of_several)
     reuse.save(index_place, stream, None)
     index = stream.index
-    print(f"{index_place}: {len(index)} frames, {len(index.keyframes)} keyframes")
+    print(f"{index_place}: {counted(len(index), 'frame')}, {counted(len(index.keyframes), 'keyframe')}")
     return DAMAGED if index.header.cut_short else SOUND
 
 
@@ -211,7 +211,7 @@ def _fill_cache(arguments: argparse.Namespace) -> int:
     assert video.cache is not None
     unsaved_count, damaged_frames = passes.fill_cache(video, video.cache)
     cached_count = frame_count - unsaved_count - len(damaged_frames)
-    print(f"{video.cache.place}: {cached_count} of {frame_count} frames cached")
+    print(f"{video.cache.place}: {cached_count} of {counted(frame_count, 'frame')} cached")
     if len(damaged_frames):
         print(f"Damage in {frame_ranges(damaged_frames)}: left out.")
     if unsaved_count > 0:

@@ -18,7 +18,7 @@ from videoarray._io.place import Place
 from videoarray._model.errors import DecodeWarning
 from videoarray._model.index import Header, Ints
 from videoarray._model.timeline import ARITHMETIC_SECONDS
-from videoarray._model.wording import frame_ranges, printable
+from videoarray._model.wording import counted, frame_ranges, printable
 from videoarray._pixels.images import layout_of
 from videoarray._pixels.levels import to_8_bits
 from videoarray._reading.opened_video import Video
@@ -212,7 +212,8 @@ def _parse_range(text: str, number_type: type) -> tuple[Any, Any]:
 def _frames_by_number(video: VideoArray, text: str) -> range:
     start, stop = _parse_range(text, int)
     if any(end is not None and abs(end) > len(video) for end in (start, stop)):
-        raise ValueError(f"--frames {text} reaches outside the video, which has {len(video)} frames")
+        length = counted(len(video), "frame")
+        raise ValueError(f"--frames {text} reaches outside the video, which has {length}")
     return range(len(video))[start:stop]
 
 

@@ -12,7 +12,7 @@ from videoarray._array import VideoArray
 from videoarray._io.overwriting import check_not_an_input
 from videoarray._io.place import Place
 from videoarray._jobs.map_frames import map_frames
-from videoarray._model.wording import printable
+from videoarray._model.wording import counted, printable
 from videoarray._reading.previews import previews
 
 MOST_LISTED_CHUNKS = 24
@@ -51,7 +51,7 @@ def _print_chunks(video: VideoArray) -> None:
     if len(chunk_lengths) > MOST_LISTED_CHUNKS:
         listed += ", ..."
     print(video)
-    print(f"Frames in each of its {len(chunk_lengths)} chunk(s): {listed}", flush=True)
+    print(f"Frames in its {counted(len(chunk_lengths), 'chunk')}: {listed}", flush=True)
 
 
 def _motion(batch: NDArray[Any]) -> Any:

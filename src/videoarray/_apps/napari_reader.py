@@ -105,17 +105,16 @@ def _layer_settings(array: VideoArray) -> dict[str, Any]:
 
 
 def _contrast_limits(array: VideoArray) -> tuple[float, float]:
-    """The values to show as black and white. For a video they come from its bit depth.
+    """The values to show as black and white.
 
-    Images seldom fill their dtype, so the first, the middle and the last are looked at.
+    Deep frames seldom fill their dtype, so the first, the middle and the last keyframe are looked at.
     """
-    video = array._video
-    if video.indexes[0].header.is_of_images:
-        sampled_frames = array[np.unique([0, len(array) // 2, len(array) - 1])]
-        levels, _ = shown_levels(video, list(sampled_frames))
-        return levels
-    bits = video.bits if array.dtype.itemsize > 1 else 8
-    return 0, 2**bits - 1
+    if array.dtype == np.uint8:
+        return 0, 255
+    keyframes = array._video.reader.safe_keyframes
+    sampled_frames = array[np.unique(keyframes[[0, len(keyframes) // 2, -1]])]
+    levels, _ = shown_levels(array._video, list(sampled_frames))
+    return levels
 
 
 def _show_times(viewer: Any) -> None:

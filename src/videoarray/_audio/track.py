@@ -31,6 +31,9 @@ KEEP_DELAY = {"flags2": "+skip_manual"}  # the decoder trims nothing, so a packe
 PREROLL_SECONDS = {"aac": 0.03, "ac3": 0.03, "opus": 0.6}
 USUAL_PREROLL_SECONDS = 0.3
 HE_AAC_PREROLL_SECONDS = 1
+# AAC's Main profile predicts from earlier packets. One of its 30 groups of predictors is reset at least every
+# 8 packets of 1024 samples.
+MAIN_AAC_PREROLL_SAMPLES = (30 * 8 + 2) * 1024
 # An MP3 frame's data may begin 255 bytes back, and below this rate a frame may hold as few as 3 of them.
 LEAST_MPEG1_RATE, LOW_RATE_MP3_PREROLL_SECONDS = 32_000, 2.2
 MOST_CLOCK_ERROR_SECONDS = 0.5
@@ -280,6 +283,8 @@ class AudioTrack:
 def _preroll_seconds(codec: str, profile: str, rate: int) -> float:
     if "HE-" in profile:
         return HE_AAC_PREROLL_SECONDS
+    if codec.startswith("aac") and profile == "Main":
+        return MAIN_AAC_PREROLL_SAMPLES / rate
     if codec == "mp3" and rate < LEAST_MPEG1_RATE:
         return LOW_RATE_MP3_PREROLL_SECONDS
     if codec.startswith("pcm"):

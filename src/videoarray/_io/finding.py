@@ -79,6 +79,11 @@ def find_videos(place: Place, *, may_be_absent: bool) -> list[Place]:
 
 def given_places(source: Sources, storage_options: Mapping[str, Any]) -> list[Place]:
     """A place for each item of a source. These may still be folders and globs."""
+    if len(getattr(source, "shape", ())) > 2:  # going through it would decode all its frames
+        raise TypeError(
+            f"source must be a path, a URL, bytes, an open file or a list of them, not "
+            f"{type(source).__name__}. For the dask array of a VideoArray, call its to_dask()."
+        )
     is_single = _is_path(source) or is_content(source) or not isinstance(source, Iterable)
     items: list[Any] = [source] if is_single else list(source)  # type: ignore[arg-type]
     if not items:

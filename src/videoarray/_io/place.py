@@ -61,7 +61,7 @@ class Place:
             return cls(os.path.abspath(text), local=True)
         if not is_url(text):
             return cls(os.path.abspath(os.path.expanduser(text)), local=True)
-        url = urls.checked(text.lstrip())
+        url = _with_absolute_file(urls.checked(text.lstrip()))
         options = _options_for(url, storage_options)
         return cls(url, local=False, options=options, options_token=tokenize(options))
 
@@ -211,6 +211,20 @@ class Place:
 def is_url(text: str) -> bool:
     """True if the text has the form of a URL or of a chain of them. A CSV may have put a space before it."""
     return bool(_URL.match(text.lstrip()))
+
+
+def _with_absolute_file(url: str) -> str:
+    """Make absolute the local path that ends a chain, as in ``tar://a.mp4::all.tar``.
+
+    Otherwise it would name another file after a change of folder, and on a cluster's workers.
+    """
+    *outer_links, last_link = url.split("::")
+    if not outer_links or "://[" in outer_links[-1]:  # in an IPv6 address, the colons join no links
+        return url
+    path = last_link.removeprefix("file://").removeprefix("local://")
+    if not path or is_url(path) or os.path.isabs(path):
+        return url
+    return "::".join([*outer_links, os.path.abspath(os.path.expanduser(path))])
 
 
 def _is_keyed_by_protocol(storage_options: Mapping[str, Any]) -> bool:

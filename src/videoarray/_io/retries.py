@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import NoReturn, TypeVar
 
+from videoarray._model.wording import counted
 from videoarray._runtime.limits import limit
 from videoarray._runtime.log import LOG, warn_at_caller
 from videoarray._runtime.threads import check_wanted
@@ -57,7 +58,7 @@ def with_retries(action: Callable[[], T], where: object, scrub: Callable[[str], 
             if type(error).__module__ == "videoarray" or isinstance(error, ImportError | MemoryError):
                 raise
             cause = f"{type(error).__name__}: {scrub(str(error))}"
-            failure = OSError(f"{where}: I/O failed, {attempt} attempt(s) made ({cause})")
+            failure = OSError(f"{where}: I/O failed, {counted(attempt, 'attempt')} made ({cause})")
             if isinstance(error, (ValueError, *BUGS)):
                 break
             LOG.info("%s: attempt %d failed (%s)", where, attempt, cause)

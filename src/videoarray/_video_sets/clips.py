@@ -16,7 +16,7 @@ from videoarray._io.retries import PERMANENT
 from videoarray._model.errors import VideoError
 from videoarray._model.lazy import cached_property
 from videoarray._model.options import check_choice, whole_number
-from videoarray._model.wording import error_text, printable
+from videoarray._model.wording import counted, error_text, printable
 from videoarray._reading import policy
 from videoarray._reading.opened_video import Video
 from videoarray._video_sets.clip_shapes import checked_clip
@@ -41,9 +41,10 @@ class _Unreadable(Exception):
 class Clips:
     """A dataset of clips from many videos, for torch's `DataLoader` or any other. It needs no torch.
 
-    Item ``i`` is a dict. ``pixels`` has the shape ``(length, height, width, 3)``. ``video`` is the position
-    of its video or row in `sources`. ``frames``, ``times`` and ``status`` have each frame's number in that
-    video, its time there in seconds, and 0 if it is good, 1 if it is concealed and 2 if it is missing.
+    Item ``i`` is a dict. ``pixels`` has the shape ``(length, height, width, 3)``, without the last axis if
+    the videos are read as gray. ``video`` is the position of its video or row in `sources`. ``frames``,
+    ``times`` and ``status`` have each frame's number in that video, its time there in seconds, and 0 if it is
+    good, 1 if it is concealed and 2 if it is missing.
 
     An item depends on `seed`, ``i`` and the epoch alone. Shuffling, sharding and resuming are left to the
     loader's sampler. A file is opened when it is first read.
@@ -260,5 +261,7 @@ class Clips:
         return DefaultFormat.of(frames)
 
     def __repr__(self) -> str:
-        what = "rows of a table" if self._set.is_table else "videos"
-        return f"<videoarray.Clips: {len(self)} clips {self._clip} of {len(self._set)} {what}>"
+        sources = counted(len(self._set), "video")
+        if self._set.is_table:
+            sources = f"{counted(len(self._set), 'row')} of a table"
+        return f"<videoarray.Clips: {counted(len(self), 'clip')} {self._clip} of {sources}>"

@@ -164,6 +164,8 @@ class FrameArray(da.Array, metaclass=_Metaclass):
         """Reshape, with NumPy's `order`. Dask's own keywords say only how to chunk."""
         check_choice("order", order, ("C", "F"))
         sizes = shape[0] if len(shape) == 1 else shape
+        if not np.isnan(self.size):  # NumPy's error for sizes that don't fit is clearer than dask's
+            np.broadcast_to(False, self.shape).reshape(sizes)
         if order == "F":
             reversed_sizes = tuple(np.ravel(sizes).tolist())[::-1]
             return self.T.reshape(reversed_sizes, merge_chunks=merge_chunks, limit=limit).T

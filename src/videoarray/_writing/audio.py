@@ -22,6 +22,7 @@ from videoarray._audio.sound import (
 )
 from videoarray._audio.track import AudioTrack, NoSound, borrowed_track
 from videoarray._frame_source import FrameSource
+from videoarray._model.wording import counted
 from videoarray._reading.opened_video import Video
 from videoarray._writing.timestamps import Timestamps
 
@@ -130,7 +131,8 @@ def choose_encoding(sound: Sound, sound_range: SoundRange, container: str, lossl
     if (container == "webm" and not fits_usual_codec) or (
         container == "mp4" and sound.channels not in LAYOUTS
     ):
-        raise NoSound(f".{container} cannot hold {sound.channels} channel(s) at {sound.rate} Hz. Write .mov.")
+        channels = counted(sound.channels, "channel")
+        raise NoSound(f".{container} cannot hold {channels} at {sound.rate} Hz. Write .mov.")
     if container == "webm":
         return SoundEncoding(sound.at_rate(USUAL_RATE), sound_range, usual_codec)
     is_lossy = not usual_codec.startswith("pcm")

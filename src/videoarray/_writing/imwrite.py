@@ -70,7 +70,7 @@ def imwrite(
     fps : float, optional
         An even rate, in place of the video's own times.
     times : array-like, optional
-        Rising seconds, one a frame, in place of the video's own. The file starts at the first.
+        Rising seconds, one a frame, in place of the video's own. They are shifted to start at 0.
     codec : str, optional
         An FFmpeg encoder. By default H.264, or the container's own.
     crf : float, optional
@@ -104,7 +104,7 @@ def imwrite(
     **A TIFF** is not compressed, and needs no times. It has no sound, and its pixels are square. It is a
     BigTIFF if it takes over 4 GB, or if the frames have no length.
 
-    **Times.** The file starts at the first frame's time, and the last frame lasts as long as it did in its
+    **Times.** The first frame is at 0 in the file, and the last frame lasts as long as it did in its
     video. An MP4 whose last frames are uneven gets no B-frames, since it would then list a wrong duration.
 
     **Codecs.** Any encoder will do that FFmpeg can put in the container and read back, which is tried first

@@ -106,7 +106,8 @@ class Timestamps:
             self._set_times(source_times)
         else:
             raise ValueError(
-                "these frames have no times of their own: pass fps=, or times= with seconds for each"
+                "these frames have no times of their own: pass fps=, or times= with seconds for each. A "
+                "slice of va.imread(...) keeps the video's times, while one of a VideoArray does not."
             )
 
     @property
