@@ -18,6 +18,7 @@ from collections import deque
 from functools import reduce
 from itertools import islice, pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import job_code
 import numpy as np
@@ -183,6 +184,13 @@ JOBS = {
 }
 
 
+class Summary(NamedTuple):
+    seconds: float
+    peak_mib: float
+    result: np.ndarray
+    run_count: int
+
+
 def inside(job, library, path, count, answer):
     for module in (*job_code.MODULES[library], "scipy.sparse"):
         importlib.import_module(module)
@@ -208,47 +216,61 @@ def run(job, library, arguments):
         return pickle.loads(answer.read_bytes())
 
 
+def medians(job, libraries, arguments):
+    """For each library, the median seconds, the highest peak of memory, and a result.
+
+    They run in turns. Of the peers, only the fastest in the first turn takes the others.
+    """
+    runs = {library: [run(job, library, arguments)] for library in libraries}
+    slow_peers = sorted(arguments.peers, key=lambda peer: runs[peer][0][0])[1:]
+    for _ in range(arguments.repeats - 1):
+        for library in libraries:
+            if library not in slow_peers:
+                runs[library].append(run(job, library, arguments))
+    summaries = {}
+    for library in libraries:
+        seconds, peaks, results = zip(*runs[library], strict=True)
+        summaries[library] = Summary(statistics.median(seconds), max(peaks), results[0], len(seconds))
+    return summaries
+
+
+def line(job, arguments):
+    summaries = medians(job, ["own pass", "videoarray", *arguments.peers], arguments)
+    ours = summaries["videoarray"]
+    passes = ours.seconds / summaries["own pass"].seconds
+    cells = [JOBS[job][0], f"{ours.seconds:.1f}", f"{passes:.1f}", f"{ours.peak_mib:.0f}"]
+    if not arguments.peers:
+        return f"| {' | '.join(cells)} |"
+
+    for peer in arguments.peers:  # libraries convert to RGB a little differently
+        theirs = summaries[peer].result
+        assert np.abs(theirs - ours.result.astype(float)).mean() <= 0.02 * np.abs(theirs).mean(), job
+    repeated = [peer for peer in arguments.peers if summaries[peer].run_count == arguments.repeats]
+    fastest = min(repeated, key=lambda peer: summaries[peer].seconds)
+    loop = summaries[fastest]
+    cells += [f"{loop.seconds:.1f}, {fastest}", f"{loop.peak_mib:.0f}", f"{loop.seconds / ours.seconds:.1f}"]
+    return f"| {' | '.join(cells)} |"
+
+
 def main():
+    import report  # not in the processes that are measured
+
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("video", type=Path)
     parser.add_argument("--frames", type=int, default=750, help="a multiple of ten, and at least 500")
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="none, to see only memory")
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
     parser.add_argument("--repeats", type=int, default=3, help="of each run, in turns with the others")
     arguments = parser.parse_args()
 
-    def medians(job, libraries):
-        """For each library, the median seconds, the highest peak of memory, and a result."""
-        turns = [[run(job, library, arguments) for library in libraries] for _ in range(arguments.repeats)]
-        summaries = []
-        for runs in zip(*turns, strict=True):
-            seconds, peaks, results = zip(*runs, strict=True)
-            summaries.append((statistics.median(seconds), max(peaks), results[0]))
-        return summaries
-
-    peers = arguments.peers
-    print(
-        f"| Job | s | Passes | {' | '.join(f'{peer}: s' for peer in peers)} | Ratio "
-        f"| MiB: ours / {' / '.join(peers)} |\n" + "|---" * (5 + len(peers)) + "|"
-    )
+    columns = ["Job", "s", "Passes", "Peak MiB"]
+    if arguments.peers:
+        columns += ["Fastest peer, s", "Its peak MiB", "Ratio"]
+    print(report.header(columns))
     for job in arguments.jobs:
-        (one_pass, _, _), *runs = medians(job, ["own pass", "videoarray", *peers])
-        ours, *loops = runs
-        for _, _, result in loops:  # libraries convert to RGB a little differently
-            assert np.abs(result - ours[2].astype(float)).mean() <= 0.02 * np.abs(result).mean(), job
-        cells = [
-            JOBS[job][0],
-            f"{ours[0]:.1f}",
-            f"{ours[0] / one_pass:.1f}",
-            *(f"{own[0]:.1f}" for own in loops),
-        ]
-        cells += [
-            f"{min(own[0] for own in loops) / ours[0]:.1f}",
-            " / ".join(f"{own[1]:.0f}" for own in runs),
-        ]
-        print(f"| {' | '.join(cells)} |", flush=True)
+        print(line(job, arguments), flush=True)
 
 
 if __name__ == "__main__":

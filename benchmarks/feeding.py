@@ -3,8 +3,8 @@
     python benchmarks/feeding.py 1080p.mp4
 
 The model takes half, once and twice as long as all cores take to decode its frames to 224 x 224. The job can
-at best be as fast as the slower of the two. Every run is a new process with a store, and is timed between two
-runs of decoding alone, since a shared machine's speed drifts.
+at best be as fast as the slower of the two. Each repeat is a new process. Each job has a new store, and is
+timed between two runs of decoding alone, since a shared machine's speed drifts.
 """
 
 import argparse
@@ -41,40 +41,49 @@ def timed(func, source, **options):
         return time.perf_counter() - start, result["result"].values
 
 
-def decoded(source):
-    """Decoding alone: the faster of tasks side by side, and of reading ahead of one caller."""
-    return min(
-        (timed(corner, source, concurrency=count) for count in (os.cpu_count(), 1)), key=lambda run: run[0]
-    )
-
-
-def measure(source, share):
-    """The seconds of the job, of decoding alone, and of the model alone."""
-    import videoarray as va
+def job_with_model(source, seconds_a_frame, expected):
+    """The seconds of the job, and of its model alone."""
+    calls = []
 
     def model(batch, _):
         start = time.perf_counter()
-        time.sleep(len(batch) * share * before / len(expected))
+        time.sleep(len(batch) * seconds_a_frame)
         calls.append((start, time.perf_counter()))
         return corner(batch)
 
-    with tempfile.TemporaryDirectory() as store:  # for the imports
-        va.map_frames(corner, va.sample_video(), store, frames=[0], progress=False)
-    calls = []
-    before, expected = decoded(source)
     seconds, rows = timed(model, source, setup=object)
-    after, _ = decoded(source)
     assert np.array_equal(rows, expected), "the rows are wrong"
     assert (np.diff(np.ravel(calls)) >= 0).all(), "calls overlapped"
-    return seconds, (before + after) / 2, float(np.diff(calls).sum())
+    return seconds, float(np.diff(calls).sum())
 
 
-def line(title, source, share, repeats):
-    command = [sys.executable, __file__, "--inside", str(source), str(share)]
-    runs = [json.loads(subprocess.check_output(command)) for _ in range(repeats)]
-    ratio = statistics.median(max(decoding, model) / job for job, decoding, model in runs)
-    times = " | ".join(f"{statistics.median(column):.1f}" for column in zip(*runs, strict=True))
-    return f"| {title} | {share} | {times} | {ratio:.2f} | {'yes' if ratio >= TARGET else '**no**'} |"
+def measure(source):
+    """For each of the model's shares, the seconds of the job, of decoding alone, and of the model alone."""
+    import videoarray as va
+
+    with tempfile.TemporaryDirectory() as store:  # for the imports
+        va.map_frames(corner, va.sample_video(), store, frames=[0], progress=False)
+    # Decoding alone is the faster of tasks side by side, and of reading ahead of one caller.
+    trials = {count: timed(corner, source, concurrency=count) for count in (os.cpu_count(), 1)}
+    concurrency = min(trials, key=lambda count: trials[count][0])
+    before, expected = trials[concurrency]
+
+    measured = []
+    for share in SHARES:
+        job, model = job_with_model(source, share * before / len(expected), expected)
+        after, _ = timed(corner, source, concurrency=concurrency)
+        measured.append((job, (before + after) / 2, model))
+        before = after
+    return measured
+
+
+def lines(title, source, repeats):
+    command = [sys.executable, __file__, "--inside", str(source)]
+    processes = [json.loads(subprocess.check_output(command)) for _ in range(repeats)]
+    for share, runs in zip(SHARES, zip(*processes, strict=True), strict=True):
+        ratio = statistics.median(max(decoding, model) / job for job, decoding, model in runs)
+        times = " | ".join(f"{statistics.median(column):.1f}" for column in zip(*runs, strict=True))
+        yield f"| {title} | {share} | {times} | {ratio:.2f} | {'yes' if ratio >= TARGET else '**no**'} |"
 
 
 def main():
@@ -100,9 +109,8 @@ def main():
             ("One video", videos.resized(video, arguments.frames).path),
             ("Short files", folder),
         ):
-            for share in SHARES:
-                print(line(title, source, share, arguments.repeats), flush=True)
+            print(*lines(title, source, arguments.repeats), sep="\n", flush=True)
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(sys.argv[2], float(sys.argv[3])))) if sys.argv[1:2] == ["--inside"] else main()
+    print(json.dumps(measure(sys.argv[2]))) if sys.argv[1:2] == ["--inside"] else main()

@@ -125,14 +125,18 @@ def line(name, video, repeats):
     title, work, given, peers = ROWS[name]
     path = input_for(given, video)
     run(work, "videoarray", path)  # so that the files are in the page cache
-    runs = {library: [] for library in ("videoarray", *peers)}
-    for _ in range(repeats):
-        for library, own in runs.items():
-            if own and library != "videoarray" and own[0]["seconds"] > 3 * runs["videoarray"][0]["seconds"]:
-                continue  # once is enough for a peer that is far behind
-            own.append(run(work, library, path))
-            np.testing.assert_allclose(own[-1]["values"], runs["videoarray"][0]["values"], atol=1e-3)
-    seconds = {library: statistics.median(one["seconds"] for one in own) for library, own in runs.items()}
+    runs = {library: [run(work, library, path)] for library in ("videoarray", *peers)}
+    least_seconds = min(runs[peer][0]["seconds"] for peer in peers)
+    # Once is enough for a peer that is far behind another.
+    contenders = [peer for peer in peers if runs[peer][0]["seconds"] <= 2 * least_seconds]
+    for _ in range(repeats - 1):
+        for library in ("videoarray", *contenders):
+            runs[library].append(run(work, library, path))
+    seconds = {}
+    for library, outcomes in runs.items():
+        for outcome in outcomes:
+            np.testing.assert_allclose(outcome["values"], runs["videoarray"][0]["values"], atol=1e-3)
+        seconds[library] = statistics.median(outcome["seconds"] for outcome in outcomes)
     best = min(peers, key=seconds.get)
     theirs = ", ".join(f"{1000 * seconds[peer]:,.0f} {peer}" for peer in peers)
     peaks = " / ".join(f"{runs[library][0]['peak'] / 1e6:.0f}" for library in ("videoarray", best))
