@@ -13,7 +13,7 @@ from videoarray._table import to_table
 from videoarray._video_sets.clips import Clips
 from videoarray._writing.imwrite import imwrite
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Clips",
