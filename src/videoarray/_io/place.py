@@ -219,8 +219,11 @@ def _with_absolute_file(url: str) -> str:
     Otherwise it would name another file after a change of folder, and on a cluster's workers.
     """
     *outer_links, last_link = url.split("::")
-    if not outer_links or "://[" in outer_links[-1]:  # in an IPv6 address, the colons join no links
+    if not outer_links:
         return url
+    outer_protocol = outer_links[-1].partition("://")[0]
+    if outer_protocol not in _ARCHIVES and not outer_protocol.endswith("cache"):
+        return url  # the colons are part of it, as in an IPv6 address or a query
     path = last_link.removeprefix("file://").removeprefix("local://")
     if not path or is_url(path) or os.path.isabs(path):
         return url
