@@ -1,4 +1,7 @@
-"""Make the manual's pictures, most by running its pages: python docs/pictures.py [NAME...]"""
+"""Make the manual's pictures, most by running its pages: python docs/pictures.py [NAME...]
+
+player.png and reviewing.png are screenshots, which tests/extras/test_browser.py takes.
+"""
 
 import contextlib
 import importlib

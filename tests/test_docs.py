@@ -53,7 +53,7 @@ def test_links_outside_the_site_lead_somewhere(page):
 def test_the_reviewing_notebook_has_the_code_of_its_page():
     cells = json.loads((ROOT / "notebooks/reviewing.ipynb").read_text(encoding="utf-8"))["cells"]
     code = ["".join(cell["source"]) + "\n" for cell in cells if cell["cell_type"] == "code"]
-    assert code == examples(ROOT / "docs/reviewing.md", "plotly")
+    assert code == examples(ROOT / "docs/reviewing.md", "ipympl")
 
 
 def test_the_manual_names_no_test():

@@ -305,6 +305,14 @@ def test_playing_starts_from_a_typed_number_that_has_no_answer_yet(page, folder,
     wait_for(lambda: on_screen(page) == number + 30)
 
 
+def test_a_click_on_the_slider_overrides_a_number_that_was_not_entered(page):
+    type_number(page, 100)
+    page.get_by_role("slider", name="Frame").click()
+    wait_for(lambda: on_screen(page) > 300)
+    assert int(python(page, "p.frame")) > 300
+    expect(page.get_by_label("Go to frame")).to_have_value(str(on_screen(page)))
+
+
 def test_after_enter_the_keys_step_and_play_and_digits_begin_another_number(page):
     type_number(page, 731)
     page.keyboard.press("Enter")
@@ -510,29 +518,41 @@ def test_the_still_follows_the_player_after_a_reload(page, folder):
 
 
 def test_the_plot_of_the_reviewing_page_is_linked_to_its_player(page):
-    examples = manual.examples(manual.ROOT / "docs/reviewing.md", "plotly")
-    run_cell(page, "\n".join(examples))
-    cursor = "() => document.querySelector('.js-plotly-plot')?.layout?.shapes?.[0].x0"
-    page.wait_for_function(f"() => ({cursor})() === 0")
-    page.get_by_role("slider", name="Frame").fill("215")
-    page.wait_for_function(f"() => ({cursor})() === 215")
+    run_cell(page, "\n".join(manual.examples(manual.ROOT / "docs/reviewing.md", "ipympl")))
+    plot = page.locator(".jupyter-matplotlib-canvas-div canvas").first
+    label = page.locator(".videoarray-label")
+    first_x, last_x = json.loads(python(page, "axes.transData.transform([(0, 0), (599, 0)])[:, 0].tolist()"))
+    pixels_a_frame = (last_x - first_x) / 599
 
+    def wait_for_cursor(number):
+        def is_there():
+            picture = pixels(plot.evaluate("it => it.toDataURL()"))
+            columns = np.flatnonzero((picture[..., :3] == (255, 0, 255)).all(axis=-1).any(axis=0))
+            return len(columns) and abs(columns.mean() - first_x - number * pixels_a_frame) < 2
+
+        wait_for(is_there)
+
+    def click_at(number):
+        plot.click(position={"x": first_x + number * pixels_a_frame, "y": 180}, force=True)
+        wait_for(lambda: abs(int(label.text_content().split()[1].strip(",")) - number) <= 2)
+
+    wait_for_cursor(0)
+    page.get_by_role("slider", name="Frame").fill("215")
+    wait_for_cursor(215)
     x, y = json.loads(python(page, "table[table.frame == 215][['x', 'y']].values[0].round().tolist()"))
     assert np.allclose(pixels(page.evaluate(LOOK)[0])[int(y), int(x), :3], (255, 255, 0), atol=40)
-    area = page.locator(".js-plotly-plot .nsewdrag").bounding_box()
-    assert area["x"] > page.locator(".videoarray").bounding_box()["x"] + 480
+    assert plot.bounding_box()["x"] >= page.locator(".videoarray").bounding_box()["x"] + 480
     keep(page, "reviewing")
 
-    page.mouse.move(area["x"] + 0.75 * area["width"], area["y"] + 3)  # far from either line
-    expect(page.locator(".js-plotly-plot .axistext")).to_be_attached()
-    clicked = int(page.locator(".js-plotly-plot .axistext").text_content())
-    page.mouse.down()
-    page.mouse.up()
-    assert 440 < clicked < 460
-    expect(page.locator(".videoarray-label")).to_have_text(f"frame {clicked}, {clicked / 30:.3f} s")
-    page.wait_for_function(f"() => ({cursor})() === {clicked}")
+    click_at(450)
+    wait_for_cursor(int(python(page, "player.frame")))
+    stop_the_clock(page)
     press(page, "Play")
-    page.wait_for_function(f"() => ({cursor})() === 599")
+    click_at(100)
+    clicked = int(python(page, "player.frame"))
+    let_pass(page, 2010)
+    expect(label).to_contain_text(f"frame {clicked + 60},")
+    wait_for_cursor(clicked + 60)
 
 
 def test_a_narrow_card_breaks_no_word(browser, tmp_path):

@@ -228,6 +228,8 @@ def test_a_mask_of_labels_is_visible_whatever_labels_come_later():
     )
     assert ask(player, row=1)[1].max() == 128
     assert ask(player, row=1, reset_levels=True)[1].max() == 255
+    masks[2, 0, 1] = 17
+    assert [ask(player, row=row)[0]["note"] for row in (2, 1)] == ["levels 0 to 17"] * 2
 
 
 @pytest.mark.parametrize("channels", [0, slice(None)], ids=["gray", "rgb"])

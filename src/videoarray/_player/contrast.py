@@ -63,7 +63,7 @@ class Contrast:
         is_dim = brightest < LEAST_BRIGHT
         if is_dim and self._is_a_fade(frame):
             self._levels_so_far = FULL_RANGE
-        _, white = self._widened((0, brightest))
+        _, white = self._widened((0, brightest), may_be_flash=not is_dim)
         if white < LEAST_BRIGHT:
             return 0, white
         return FULL_RANGE if is_dim else None
@@ -99,13 +99,14 @@ class Contrast:
             return True
         return _is_mostly_zero(frame) and any(np.any(sample < 0) for sample in self._samples())
 
-    def _widened(self, frame_levels: Levels) -> Levels:
-        """Give levels that take in a frame's and those so far, and keep them unless they are much wider."""
+    def _widened(self, frame_levels: Levels, *, may_be_flash: bool = True) -> Levels:
+        """Give levels that take in a frame's and those so far, and keep them unless it is a flash."""
         frame_low, frame_high = frame_levels
         old_low, old_high = self._levels_so_far or frame_levels
         low = min(frame_low, old_low)
         high = max(frame_high, old_high)
-        if high - low <= MOST_WIDENING * (old_high - old_low):
+        is_flash = may_be_flash and high - low > MOST_WIDENING * (old_high - old_low)
+        if not is_flash:
             self._levels_so_far = low, high
         return low, high
 

@@ -62,7 +62,10 @@ function renderView(playback, el) {
   reset.onclick = () => playback.resetLevels();
 
   const listeners = new AbortController();
-  slider.oninput = () => playback.go(Number(slider.value));
+  slider.oninput = () => {
+    isTyping = false; // the entry may lose its focus only after this, and would then submit its number
+    playback.go(Number(slider.value));
+  };
   slider.onpointerdown = (event) => event.button === 0 && playback.hold(true);
   for (const type of ["pointerup", "pointercancel"]) {
     const release = () => playback.held && playback.hold(false);
