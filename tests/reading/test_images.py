@@ -297,7 +297,7 @@ def test_the_command_the_card_and_the_player(tmp_path, capsys, monkeypatch):
     capsys.readouterr()
     assert hooks.run_command(["check", "a"]) == 1
     assert [line for line in capsys.readouterr().out.splitlines() if ".tif" in line] == [
-        f"  {paths[4]}: 1 frames, damaged"
+        f"  {paths[4]}: 1 frame, damaged"
     ]
 
 
