@@ -58,14 +58,14 @@ def test_the_manifest_is_installed_and_claims_every_video_extension():
         ("gray16le", False, "uint16", 65535),
     ],
 )
-def test_a_layer_is_described_from_no_pixels_or_if_deep_from_three_keyframes(
+def test_a_layer_is_described_from_no_pixels_or_if_deep_from_one_keyframe(
     tmp_path, counts, pix_fmt, rgb, dtype, white
 ):
     path = clips.write(tmp_path / "day 1.5.MKV", 5, "ffv1", pix_fmt=pix_fmt)
     video = va.VideoArray(path)
     counts.packets.clear()
     data, settings = layer_of(str(path))
-    assert len(counts.packets) <= (0 if dtype == np.uint8 else 3)
+    assert len(counts.packets) <= (0 if dtype == np.uint8 else 1)
     assert (settings["name"], settings["rgb"], data.dtype) == ("day 1.5", rgb, dtype)
     assert settings["contrast_limits"] == (0, white)
     assert 0.8 * white < video[1].max() <= white
@@ -122,4 +122,4 @@ def test_12_bits_in_a_16_bit_video_fill_the_contrast_limits(tmp_path):
     frames = np.stack([clips.draw(number)[..., 0] for number in range(6)]).astype(np.uint16) * 16
     va.imwrite(tmp_path / "camera.mkv", frames, fps=30, lossless=True, progress=False)
     _, settings = layer_of(str(tmp_path / "camera.mkv"))
-    assert settings["contrast_limits"] == (frames.min(), frames.max())
+    assert settings["contrast_limits"] == pytest.approx((frames[3].min(), frames[3].max()), abs=32)

@@ -107,13 +107,17 @@ def _layer_settings(array: VideoArray) -> dict[str, Any]:
 def _contrast_limits(array: VideoArray) -> tuple[float, float]:
     """The values to show as black and white.
 
-    Deep frames seldom fill their dtype, so the first, the middle and the last keyframe are looked at.
+    Deep frames seldom fill their dtype, so the middle keyframe is looked at. Of images, which are quick to
+    read, so are the first and the last.
     """
     if array.dtype == np.uint8:
         return 0, 255
-    keyframes = array._video.reader.safe_keyframes
-    sampled_frames = array[np.unique(keyframes[[0, len(keyframes) // 2, -1]])]
-    levels, _ = shown_levels(array._video, list(sampled_frames))
+    video = array._video
+    keyframes = video.reader.safe_keyframes
+    numbers = [keyframes[len(keyframes) // 2]]
+    if video.indexes[0].header.is_of_images:
+        numbers += [0, len(array) - 1]
+    levels, _ = shown_levels(video, list(array[np.unique(numbers)]))
     return levels
 
 
