@@ -1,7 +1,6 @@
 """`to_table`: a job's result as one tidy table."""
 
 import math
-import warnings
 from collections.abc import Collection, Iterator
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
@@ -14,6 +13,7 @@ from videoarray._model.options import StoreLike
 from videoarray._model.pieces import JOB_ROWS, VIDEO_NUMBER
 from videoarray._model.spans import SPAN_COLUMNS, TABLE_POSITION
 from videoarray._model.wording import valid_unicode
+from videoarray._runtime.log import warn_at_caller
 from videoarray._runtime.memory import check_fits
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ def _dataset_of(results: "xarray.Dataset | StoreLike") -> "xarray.Dataset":
         raise TypeError("results must be the whole Dataset. Select the columns that you want from its table.")
     dataset = open_results(results)
     if not dataset.attrs["complete"]:
-        warnings.warn("The job is still running, or was stopped, so the table lacks rows.", stacklevel=3)
+        warn_at_caller("The job is still running, or was stopped, so the table lacks rows.", UserWarning)
     return dataset
 
 

@@ -79,20 +79,17 @@ def find_videos(place: Place, *, may_be_absent: bool) -> list[Place]:
 
 def given_places(source: Sources, storage_options: Mapping[str, Any]) -> list[Place]:
     """A place for each item of a source. These may still be folders and globs."""
-    if len(getattr(source, "shape", ())) > 2:  # going through it would decode all its frames
-        raise TypeError(
-            f"source must be a path, a URL, bytes, an open file or a list of them, not "
-            f"{type(source).__name__}. For the dask array of a VideoArray, call its to_dask()."
-        )
-    is_single = _is_path(source) or is_content(source) or not isinstance(source, Iterable)
+    is_of_frames = len(getattr(source, "shape", ())) > 2  # going through it would decode them all
+    is_single = is_of_frames or _is_path(source) or is_content(source) or not isinstance(source, Iterable)
     items: list[Any] = [source] if is_single else list(source)  # type: ignore[arg-type]
     if not items:
         raise FileNotFoundError("the list of videos is empty")
     for item in items:
         if not (_is_path(item) or is_content(item)):
+            remedy = ". For the dask array of a VideoArray, call its to_dask()." if is_of_frames else ""
             raise TypeError(
                 f"source must be a path, a URL, bytes, an open file or a list of them, not "
-                f"{type(item).__name__}"
+                f"{type(item).__name__}{remedy}"
             )
         if _is_path(item) and not os.fspath(item):
             raise FileNotFoundError("the path of the video is empty")
