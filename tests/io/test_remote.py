@@ -514,6 +514,29 @@ def test_an_archive_is_listed_once_for_all_its_members(server, tmp_path, monkeyp
     assert len(listings) == 1
 
 
+@pytest.mark.parametrize("protocol", ["tar", "zip"])
+@pytest.mark.parametrize("prefixes", [("./", "./", "./"), ("", "./", ""), ("", "", "")])
+def test_a_dot_before_a_members_name_makes_no_difference(tmp_path, protocol, prefixes):
+    names = [prefix + name for prefix, name in zip(prefixes, ["0.mp4", "1.mp4", "day/2.mp4"], strict=True)]
+    members = {name: clips.write(tmp_path / f"{at}.mp4", 2, first=2 * at) for at, name in enumerate(names)}
+    path = tmp_path / f"all.{protocol}"
+    if protocol == "tar":
+        with tarfile.open(path, "w") as archive:
+            archive.add(tmp_path, ".", recursive=False)
+            for name, video in members.items():
+                archive.add(video, name)
+    else:
+        with zipfile.ZipFile(path, "w") as archive:
+            archive.writestr("./", b"")
+            for name, video in members.items():
+                archive.writestr(name, video.read_bytes())
+
+    expected = {"1.mp4": [2, 3], "*.mp4": [0, 1, 2, 3], "": [0, 1, 2, 3], "day": [4, 5], "**/2.*": [4, 5]}
+    for prefix in ("", "./"):
+        for name, numbers in expected.items():
+            assert clips.numbers_of(va.VideoArray(f"{protocol}://{prefix}{name}::{path}")) == numbers
+
+
 def test_an_absent_member_of_an_archive(clip, tmp_path, pauses):
     with pytest.raises(FileNotFoundError, match=r"other\.mp4"):
         va.VideoArray(f"zip://day/other.mp4::{pack(tmp_path / 'a.zip', clip)}")

@@ -15,6 +15,7 @@ import fsspec
 from fsspec.asyn import AsyncFileSystem
 
 from videoarray._io import urls
+from videoarray._io.remote import archives
 from videoarray._runtime.forking import after_fork, leak_in_children
 from videoarray._runtime.threads import check_wanted
 
@@ -53,7 +54,9 @@ def connect(url: str, storage_options: Mapping[str, Any], timeout_seconds: int) 
             if link_options:
                 options[protocol] = link_options
     links = [urls.escaped(link) if urls.protocol_of(link) in ("http", "https") else link for link in links]
+    links[0] = archives.without_leading_dot(links[0])
     filesystem, path = fsspec.core.url_to_fs("::".join(links), **options)
+    archives.drop_leading_dots(filesystem)
 
     is_sftp = hasattr(getattr(filesystem, "ftp", None), "get_channel")
     if is_sftp:  # paramiko applies its timeout only to connecting

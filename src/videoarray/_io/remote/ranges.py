@@ -12,7 +12,7 @@ import fsspec
 from fsspec import AbstractFileSystem
 
 from videoarray._io.place import Place
-from videoarray._io.remote import s3
+from videoarray._io.remote import archives, s3
 from videoarray._io.remote.connections import lock_for, lock_of_class, refresh
 from videoarray._io.remote.http import HttpFile, Reply
 from videoarray._model.errors import VideoError
@@ -232,7 +232,8 @@ class _ArchiveMember:
 
     def __init__(self, place: Place) -> None:
         self._place = place
-        self._path, _, _ = place.url.partition("::")
+        first_link, _, _ = place.url.partition("::")
+        self._path = archives.without_leading_dot(first_link)
         self._archive: Any = None
         self._member: Any = None
         self._size = 0
