@@ -108,17 +108,22 @@ def _check_is_a_result(dataset: "xarray.Dataset") -> None:
 
 
 def _is_concatenated(dataset: "xarray.Dataset") -> bool:
-    """True if it has more rows than its job gave, and goes through some frames a second time.
+    """True if it has more frames than its job gave, or has more rows and goes through some frames again.
 
     ``xarray.concat`` keeps the attributes of the first result, and with them only that one's source.
     """
     if "row_video" in dataset.variables and dataset["source"].ndim > 1:
         return True
     frames = dataset["frame"]
-    if frames.size <= frames.encoding.get(JOB_ROWS, frames.size):
+    job_row_count = frames.encoding.get(JOB_ROWS, frames.size)
+    has_filled_rows = frames.dtype.kind == "f"  # as `reindex` and `interp` leave it
+    if frames.size <= job_row_count or has_filled_rows:
         return False
     keys = _keys_of_rows(dataset)
-    return bool((np.diff(keys) < 0).any()) and len(np.unique(keys)) < len(keys)
+    distinct_count = len(np.unique(keys))
+    if distinct_count > job_row_count:
+        return True
+    return distinct_count < len(keys) and bool((np.diff(keys) < 0).any())
 
 
 def _videos_of_rows(dataset: "xarray.Dataset") -> tuple[Array, Array]:

@@ -113,15 +113,19 @@ def test_results_that_were_joined_are_refused_and_repeated_rows_are_not(videos):
     sets = [
         va.map_videos(outputs, [video], **QUIET).drop_dims(["spots_row", "boxes_row"]) for video in videos
     ]
+    early = va.map_frames(outputs, videos[0], frames=slice(0, 4), **QUIET)
+    late = va.map_frames(outputs, videos[1], frames=slice(4, 8), **QUIET)
     as_first = {"data_vars": "minimal", "coords": "minimal", "compat": "override", "join": "override"}
     for joined in (
         xr.concat([first[["status"]], second[["status"]]], "time", **as_first),
+        xr.concat([early[["status"]], late[["status"]]], "time", **as_first),
         xr.concat(sets, "row", **as_first),
         xr.concat(sets, "row", data_vars="all", coords="different", compat="equals"),
     ):
         with pytest.raises(ValueError, match="Join their tables"):
             va.to_table(joined)
     assert len(va.to_table(first.isel(time=np.repeat(range(10), 2)))) == 20
+    assert len(va.to_table(early[["status"]].reindex(time=first["time"]))) == first.sizes["time"]
     repeated = va.map_frames(outputs, videos[0], frames=[5, 2, 5], **QUIET)
     assert va.to_table(repeated)["number"].tolist() == [5, 2, 5]
 
