@@ -42,11 +42,17 @@ from videoarray._reading.findings import warn_of_losses
 from videoarray._reading.iteration import iterate
 from videoarray._reading.opened_video import Video
 from videoarray._reading.segments import find_segments
+from videoarray._runtime.memory import check_fits
 from videoarray._views import card, labelled
 
 if TYPE_CHECKING:
     import dask.array
     import xarray
+
+COMPUTE_WITH_DASK = (
+    "NumPy's functions load every frame of a VideoArray. Give them its to_dask() instead, as in "
+    "np.median(video.to_dask(), axis=0).compute()."
+)
 
 
 class VideoArray:
@@ -263,6 +269,7 @@ class VideoArray:
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise ValueError("a video has no array to share: its frames must be decoded")
+        check_fits(self.shape, self.dtype, remedy=COMPUTE_WITH_DASK)
         return np.asarray(self[:], dtype)
 
     def frame_at(

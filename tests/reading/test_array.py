@@ -96,6 +96,8 @@ def test_a_read_that_cannot_fit_fails_at_once_with_the_numbers(clip, counts):
         for array in (va.VideoArray(clip), va.imread(clip)):
             with pytest.raises(MemoryError, match=r"\(120, 48, 64, 3\) takes 1\.05 MiB.*97\.66 kiB"):
                 np.asarray(array)
+        with pytest.raises(MemoryError, match=r"np\.median\(video\.to_dask\(\)"):
+            np.median(va.VideoArray(clip), axis=0)
         assert not counts.packets
 
 
